@@ -1,0 +1,67 @@
+//! What a client can ask of migd, over the bus or in its own process.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::model::{Device, Fault, Finding, JobReport, LayoutList, Plan, Progress, Request, Status};
+
+#[async_trait]
+pub trait Client: Send + Sync {
+    /// A fresh read. A missing driver is the state `no-driver`, not an error.
+    async fn status(&self) -> Result<Status, Fault>;
+
+    /// Blockers are part of the plan, not an error.
+    async fn plan(&self, request: &Request) -> Result<Plan, Fault>;
+
+    /// Validates the request and starts its job. An error means that nothing was started.
+    async fn apply(&self, request: &Request) -> Result<u64, Fault>;
+
+    /// Waits for a job's end, across a restart of the daemon. Safe to drop and call again.
+    async fn follow(&self, job: u64, on_progress: &(dyn Fn(Progress) + Send + Sync)) -> Result<JobReport, Fault>;
+
+    /// Asks a job to roll back and returns at once. `None` means the running job, else the one parked for a reboot.
+    async fn cancel(&self, job: Option<u64>) -> Result<(), Fault>;
+
+    /// Waits until the layout has been dealt with at this boot and no job is changing a GPU.
+    /// The state is `applying` only if the time ran out.
+    async fn wait(&self, timeout: Duration) -> Result<Status, Fault>;
+
+    /// Returns once the state or the layout may have changed since this client connected or last asked.
+    async fn changed(&self) -> Result<(), Fault>;
+
+    /// The layouts of `layouts.d`, then the generated ones with their counts worked out.
+    async fn layouts(&self) -> Result<LayoutList, Fault>;
+
+    /// Oldest first.
+    async fn history(&self) -> Result<Vec<JobReport>, Fault>;
+
+    /// Releases GPUs from the saved choice, or all of them if none is named. Changes no GPU.
+    async fn forget(&self, gpus: &[Device]) -> Result<(), Fault>;
+
+    async fn reset_failed(&self) -> Result<(), Fault>;
+
+    async fn doctor(&self) -> Result<Vec<Finding>, Fault>;
+}
+
+/// Where a client's requests go.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Endpoint {
+    /// The daemon on the system bus. `interactive` lets polkit prompt.
+    Bus { interactive: bool },
+    /// A daemon's peer-to-peer socket, as a path or a D-Bus address.
+    Address(String),
+    /// The engine in this process. With a `root`, migd's files lie under it and no unit is managed.
+    Direct { root: Option<PathBuf> },
+    /// The engine in this process, on simulated GPUs such as `8xA100-80GB`.
+    Simulate(String),
+    /// The daemon if it is on the bus, else `Direct`.
+    BusOrDirect { root: Option<PathBuf> },
+}
+
+/// Opens a client. The wiring supplies it, so that clients need not know the engine.
+#[async_trait]
+pub trait Connector: Send + Sync {
+    async fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Client>, Fault>;
+}

@@ -1,0 +1,1 @@
+//! Settings and layout files, read into model values.

@@ -1,0 +1,61 @@
+//! What the engine needs of a driver.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Fault, FaultKind, Observation, PciAddress, Step};
+
+/// Holds no GPU handle itself: only a [`Session`] does.
+pub trait Driver: Send + Sync {
+    fn open(&self) -> Result<Box<dyn Session>, DriverError>;
+
+    /// Resets the GPUs. No session may be open. Success proves nothing: read the mode back.
+    fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError>;
+
+    /// Whether a reset can be tried at all. Touches no GPU.
+    fn can_reset(&self) -> Result<(), DriverError>;
+
+    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances. Opens no session.
+    fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError>;
+}
+
+/// One use of the driver. When the drop returns, every handle is closed.
+pub trait Session: Send {
+    /// A fresh read of every GPU. One unreadable GPU is listed as lost and is no error.
+    fn observe(&mut self) -> Result<Observation, DriverError>;
+
+    /// Makes one change. A mode that is left pending is a success, unless the GPU was in use.
+    fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DriverErrorKind {
+    /// No library, no kernel module, or the two differ in version.
+    NotLoaded,
+    NoPermission,
+    InUse,
+    Unsupported,
+    GpuLost,
+    /// The call missed its deadline or its process died. The session is over, and the change may have been made.
+    SessionLost,
+    Other,
+}
+
+/// The message names the call, the driver's answer and the next step.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct DriverError {
+    pub kind: DriverErrorKind,
+    pub message: String,
+}
+
+impl From<DriverError> for Fault {
+    fn from(error: DriverError) -> Self {
+        let kind = match error.kind {
+            DriverErrorKind::NotLoaded => FaultKind::NoDriver,
+            DriverErrorKind::NoPermission => FaultKind::NoPermission,
+            DriverErrorKind::InUse => FaultKind::InUse,
+            _ => FaultKind::Driver,
+        };
+        Fault::new(kind, error.message)
+    }
+}

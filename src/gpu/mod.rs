@@ -1,0 +1,5 @@
+//! The seam between migd and the GPUs.
+
+mod driver;
+
+pub use driver::*;

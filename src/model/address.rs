@@ -1,0 +1,148 @@
+//! Ways to name a GPU.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{Gpu, ParseError, serde_as_text};
+
+/// A PCI address. Unlike an index, it stays put when another card goes missing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PciAddress {
+    pub domain: u32,
+    pub bus: u8,
+    pub device: u8,
+    pub function: u8,
+}
+
+impl fmt::Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { domain, bus, device, function } = self;
+        f.pad(&format!("{domain:04x}:{bus:02x}:{device:02x}.{function:x}"))
+    }
+}
+
+impl FromStr for PciAddress {
+    type Err = ParseError;
+
+    /// Takes the forms that lspci (`65:00.0`), sysfs and nvidia-smi (`00000000:65:00.0`) print.
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let parse = || {
+            let (slot, function) = text.trim().split_once('.')?;
+            let mut parts = slot.rsplitn(3, ':');
+            Some(Self {
+                function: hex(function, 7)? as u8,
+                device: hex(parts.next()?, 0x1f)? as u8,
+                bus: hex(parts.next()?, 0xff)? as u8,
+                domain: parts.next().map_or(Some(0), |domain| hex(domain, u32::MAX))?,
+            })
+        };
+        parse().ok_or_else(|| ParseError::new(text, "a PCI address such as 0000:65:00.0"))
+    }
+}
+
+serde_as_text!(PciAddress);
+
+fn hex(digits: &str, max: u32) -> Option<u32> {
+    let unsigned = digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    u32::from_str_radix(digits, 16).ok().filter(|value| unsigned && *value <= max)
+}
+
+/// One GPU, as a user names it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Device {
+    /// The position among all GPUs of the host, in PCI order.
+    Index(u32),
+    Address(PciAddress),
+    Uuid(String),
+}
+
+impl Device {
+    pub fn matches(&self, gpu: &Gpu) -> bool {
+        match self {
+            Self::Index(index) => gpu.index == *index,
+            Self::Address(address) => gpu.address == *address,
+            Self::Uuid(uuid) => gpu.uuid.eq_ignore_ascii_case(uuid),
+        }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Index(index) => index.fmt(f),
+            Self::Address(address) => address.fmt(f),
+            Self::Uuid(uuid) => uuid.fmt(f),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let word = text.trim().to_ascii_lowercase();
+        let is_uuid = |id: &&str| !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        if let Some(id) = word.strip_prefix("gpu-").filter(is_uuid) {
+            return Ok(Self::Uuid(format!("GPU-{id}")));
+        }
+        word.parse().map(Self::Index).or_else(|_| word.parse().map(Self::Address)).map_err(|_| {
+            ParseError::new(
+                text,
+                "a GPU index (0), PCI address (0000:65:00.0) or UUID (GPU-...); `migctl status` lists them",
+            )
+        })
+    }
+}
+
+serde_as_text!(Device);
+
+/// A kind of GPU.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Filter {
+    /// PCI ids as NVML packs them: the device in the high half, the vendor in the low.
+    PciId { device: u32, subsystem: Option<u32> },
+    /// Part of a product name, in any case.
+    Product(String),
+}
+
+impl Filter {
+    pub fn matches(&self, gpu: &Gpu) -> bool {
+        match self {
+            Self::PciId { device, subsystem } => {
+                gpu.device_id == *device && subsystem.is_none_or(|id| id == gpu.subsystem_id)
+            }
+            Self::Product(part) => gpu.name.to_lowercase().contains(&part.to_lowercase()),
+        }
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PciId { device, subsystem: None } => write!(f, "0x{device:08X}"),
+            Self::PciId { device, subsystem: Some(id) } => write!(f, "0x{device:08X}:0x{id:08X}"),
+            Self::Product(part) => part.fmt(f),
+        }
+    }
+}
+
+impl FromStr for Filter {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let word = text.trim().to_ascii_lowercase();
+        if !word.is_empty() && !word.starts_with("0x") {
+            return Ok(Self::Product(text.trim().to_owned()));
+        }
+        let id = |part: &str| {
+            hex(part.trim_start_matches("0x"), u32::MAX)
+                .ok_or_else(|| ParseError::new(text, "a PCI id such as 0x20B210DE, or part of a product name"))
+        };
+        Ok(match word.split_once(':') {
+            Some((device, subsystem)) => Self::PciId { device: id(device)?, subsystem: Some(id(subsystem)?) },
+            None => Self::PciId { device: id(&word)?, subsystem: None },
+        })
+    }
+}
+
+serde_as_text!(Filter);

@@ -1,0 +1,154 @@
+//! What the driver reports.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Counts, PciAddress, PlacedInstance, Process, ProfileName};
+
+/// One read of every GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Observation {
+    pub driver_version: String,
+    /// In PCI order.
+    pub gpus: Vec<Gpu>,
+    /// GPUs that the driver counts but cannot read. They keep their index.
+    pub lost: Vec<LostGpu>,
+}
+
+impl Observation {
+    pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.address == address)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LostGpu {
+    pub index: u32,
+    pub address: Option<PciAddress>,
+    pub error: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub index: u32,
+    pub address: PciAddress,
+    pub uuid: String,
+    pub name: String,
+    pub device_id: u32,
+    pub subsystem_id: u32,
+    /// The N of `/dev/nvidiaN`, which is not the index.
+    pub minor: Option<u32>,
+    pub memory_mib: u64,
+    pub persistence: Option<bool>,
+    /// Passed through to a virtual machine, where a reset is often impossible.
+    pub virtualized: bool,
+    /// `None` on a GPU without MIG.
+    pub mig: Option<Mig>,
+    /// Processes on the GPU itself, outside any instance.
+    pub users: Vec<Process>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mig {
+    pub enabled: bool,
+    /// The mode after the next reset.
+    pub pending: bool,
+    /// True on Ampere, where any open handle blocks a mode change.
+    pub mode_needs_reset: bool,
+    /// Empty while MIG is off on drivers before R550.
+    pub profiles: Vec<GpuProfile>,
+    /// In order of placement.
+    pub instances: Vec<GpuInstance>,
+}
+
+impl Mig {
+    /// The length of the placement axis.
+    pub fn memory_slices(&self) -> u32 {
+        self.profiles.iter().flat_map(|profile| &profile.placements).map(Placement::end).max().unwrap_or(0)
+    }
+
+    pub fn placed(&self) -> Vec<PlacedInstance> {
+        self.instances.iter().map(GpuInstance::placed).collect()
+    }
+
+    /// How many MIG devices of each profile exist.
+    pub fn devices(&self) -> Counts {
+        let mut counts = BTreeMap::new();
+        for instance in &self.instances {
+            for compute in &instance.compute {
+                *counts.entry(instance.profile.with_compute(compute.slices)).or_default() += 1;
+            }
+        }
+        counts
+    }
+}
+
+/// A kind of GPU instance that one GPU offers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuProfile {
+    pub name: ProfileName,
+    /// The ID column of `nvidia-smi mig -lgip`.
+    pub id: u32,
+    /// The `NVML_GPU_INSTANCE_PROFILE_*` constant.
+    pub index: u32,
+    pub max_instances: u32,
+    pub memory_mib: u64,
+    pub sms: u32,
+    pub decoders: u32,
+    pub encoders: u32,
+    pub jpeg: u32,
+    pub ofa: u32,
+    pub placements: Vec<Placement>,
+}
+
+/// A run of memory slices.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Placement {
+    pub start: u32,
+    pub size: u32,
+}
+
+impl Placement {
+    pub fn end(&self) -> u32 {
+        self.start.saturating_add(self.size)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuInstance {
+    pub id: u32,
+    pub profile: ProfileName,
+    pub profile_id: u32,
+    pub placement: Placement,
+    pub memory_mib: u64,
+    /// The N of its `/dev/nvidia-caps/nvidia-capN`.
+    pub cap_minor: Option<u32>,
+    /// Empty after a half-finished create or destroy.
+    pub compute: Vec<ComputeInstance>,
+}
+
+impl GpuInstance {
+    pub fn users(&self) -> impl Iterator<Item = &Process> {
+        self.compute.iter().flat_map(|compute| &compute.users)
+    }
+
+    pub fn placed(&self) -> PlacedInstance {
+        let mut compute: Vec<u32> = self.compute.iter().map(|compute| compute.slices).collect();
+        compute.sort_unstable_by(|a, b| b.cmp(a));
+        PlacedInstance { profile: self.profile.clone(), start: self.placement.start, compute }
+    }
+}
+
+/// A compute instance, which users see as one MIG device.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComputeInstance {
+    pub id: u32,
+    /// The `NVML_COMPUTE_INSTANCE_PROFILE_*` constant.
+    pub profile_index: u32,
+    pub slices: u32,
+    pub sms: u32,
+    pub uuid: Option<String>,
+    pub cap_minor: Option<u32>,
+    pub users: Vec<Process>,
+}

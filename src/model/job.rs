@@ -1,0 +1,128 @@
+//! Jobs: their progress and how they end.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, word_enum};
+
+word_enum! {
+    Phase {
+        Plan = "plan",
+        Before = "before",
+        WaitIdle = "wait-idle",
+        StopClients = "stop-clients",
+        SetMode = "set-mode",
+        SetInstances = "set-instances",
+        Verify = "verify",
+        Save = "save",
+        RollBack = "roll-back",
+        StartClients = "start-clients",
+        After = "after",
+        Done = "done",
+    }
+}
+
+word_enum! {
+    JobResult {
+        Applied = "applied",
+        Unchanged = "unchanged",
+        Refused = "refused",
+        RolledBack = "rolled-back",
+        RebootRequired = "reboot-required",
+        Rebooting = "rebooting",
+        Degraded = "degraded",
+        /// A boot or repair job missed the layout on some GPU. The others have theirs.
+        Failed = "failed",
+    }
+}
+
+impl JobResult {
+    pub fn is_success(self) -> bool {
+        matches!(self, Self::Applied | Self::Unchanged)
+    }
+}
+
+word_enum! {
+    /// What started a job.
+    JobKind {
+        Apply = "apply",
+        /// A boot, or a driver reload.
+        Boot = "boot",
+        /// The end of a job that a crash interrupted.
+        Recovery = "recovery",
+        Repair = "repair",
+    }
+}
+
+/// Where a running job stands.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub id: u64,
+    pub layout: String,
+    pub phase: Phase,
+    /// From 0 to 1.
+    pub fraction: f64,
+    /// The step under way, for people.
+    pub activity: String,
+}
+
+/// A finished job.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct JobReport {
+    pub id: u64,
+    pub kind: JobKind,
+    pub layout: String,
+    pub requested_by: String,
+    /// Microseconds since the Unix epoch.
+    pub started_usec: u64,
+    pub result: JobResult,
+    /// Whether a GPU or the saved choice differs from before the job.
+    pub changed: bool,
+    /// Why the layout was not reached.
+    pub error: Option<Fault>,
+    /// Why the old layout was not reached either.
+    pub rollback_error: Option<Fault>,
+    /// Units that did not come back, apart from the layout's own result.
+    pub unit_errors: Vec<String>,
+    pub blockers: Vec<Blocker>,
+    pub warnings: Vec<String>,
+    /// What was planned. The history drops it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuPlan>,
+    /// The units that were stopped.
+    pub stopped: Vec<String>,
+    /// Driver changes made, those of a rollback included.
+    pub driver_changes: u32,
+    /// The host's MIG devices at the last read.
+    pub devices: Counts,
+    pub seconds: f64,
+    pub phase_seconds: BTreeMap<Phase, f64>,
+    /// From the first stop to the last start.
+    pub outage_seconds: f64,
+}
+
+impl JobReport {
+    pub fn exit_code(&self) -> u8 {
+        match self.result {
+            JobResult::Applied | JobResult::Unchanged => 0,
+            JobResult::Refused => self.error.as_ref().map_or(2, |fault| fault.kind.exit_code()),
+            JobResult::RolledBack => 4,
+            JobResult::RebootRequired | JobResult::Rebooting => 5,
+            JobResult::Degraded | JobResult::Failed => 6,
+        }
+    }
+
+    /// Everything that went wrong, as one fault.
+    pub fn fault(&self) -> Option<Fault> {
+        let kind = match self.result {
+            JobResult::Degraded => FaultKind::Degraded,
+            _ => self.error.as_ref()?.kind,
+        };
+        let causes: Vec<String> = (self.error.iter().map(Fault::to_string))
+            .chain(self.rollback_error.iter().map(|fault| format!("the rollback failed too: {fault}")))
+            .chain(self.unit_errors.iter().cloned())
+            .collect();
+        Some(Fault::new(kind, causes.join("\n")))
+    }
+}

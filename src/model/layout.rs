@@ -1,0 +1,100 @@
+//! What an operator asks for.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Device, Filter, Gpu, ProfileName};
+
+/// MIG devices by profile. No count is zero.
+pub type Counts = BTreeMap<ProfileName, u32>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    pub name: String,
+    /// Where entries overlap, the last one wins.
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    #[serde(flatten)]
+    pub selector: Selector,
+    pub want: Want,
+}
+
+/// Which GPUs an entry is for.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Selector {
+    /// `None` is `all`: every GPU that supports MIG.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub devices: Option<Vec<Device>>,
+    /// A GPU must match one of these, if there are any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub filters: Vec<Filter>,
+}
+
+impl Selector {
+    pub fn of(devices: Vec<Device>) -> Self {
+        Self { devices: Some(devices), filters: Vec::new() }
+    }
+
+    pub fn matches(&self, gpu: &Gpu) -> bool {
+        let named = match &self.devices {
+            None => gpu.mig.is_some(),
+            Some(devices) => devices.iter().any(|device| device.matches(gpu)),
+        };
+        named && (self.filters.is_empty() || self.filters.iter().any(|filter| filter.matches(gpu)))
+    }
+}
+
+/// What one GPU should hold. Every value but `Disabled` has MIG on.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Want {
+    Disabled,
+    /// The instances belong to another tool.
+    Keep,
+    Devices(Counts),
+    /// As many of one profile as fit. Counted late, because old drivers list no profiles while MIG is off.
+    Fill(ProfileName),
+    /// 2 x 1g + 2g, and a 3g where the board has seven slices.
+    Balanced,
+    /// These instances at these places, as in a checkpoint or a rollback.
+    Placed(Vec<PlacedInstance>),
+}
+
+impl Want {
+    pub fn enabled(&self) -> bool {
+        *self != Self::Disabled
+    }
+
+    pub fn mode_only(&self) -> Self {
+        if self.enabled() { Self::Keep } else { Self::Disabled }
+    }
+}
+
+/// A GPU instance without the ids that the driver hands out.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PlacedInstance {
+    pub profile: ProfileName,
+    pub start: u32,
+    /// The slices of each compute instance, widest first.
+    pub compute: Vec<u32>,
+}
+
+/// A layout that can be asked for by name.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownLayout {
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// The file that defines it; `None` if it is generated from the hardware.
+    pub file: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayoutList {
+    pub layouts: Vec<KnownLayout>,
+    /// Files that could not be read, and why.
+    pub warnings: Vec<String>,
+}

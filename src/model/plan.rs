@@ -1,0 +1,133 @@
+//! The steps from what is to what is wanted.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blocker, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy, word_enum};
+
+/// One driver change. A GPU instance is named by its first slice, since a new one has no id yet.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "kebab-case")]
+pub enum Step {
+    DestroyCompute {
+        profile: ProfileName,
+        start: u32,
+        id: u32,
+    },
+    DestroyInstance {
+        profile: ProfileName,
+        start: u32,
+    },
+    SetMode {
+        enabled: bool,
+    },
+    CreateInstance {
+        profile: ProfileName,
+        profile_id: u32,
+        placement: Placement,
+    },
+    /// `profile` names the MIG device, so its `width` is the compute instance's slices.
+    CreateCompute {
+        profile: ProfileName,
+        start: u32,
+    },
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::DestroyCompute { profile, start, .. } => write!(f, "destroy compute instance {profile} at {start}"),
+            Self::DestroyInstance { profile, start } => write!(f, "destroy GPU instance {profile} at {start}"),
+            Self::SetMode { enabled: true } => f.write_str("turn MIG on"),
+            Self::SetMode { enabled: false } => f.write_str("turn MIG off"),
+            Self::CreateInstance { profile, placement, .. } => {
+                write!(f, "create GPU instance {profile} at {}", placement.start)
+            }
+            Self::CreateCompute { profile, start } => write!(f, "create compute instance {profile} at {start}"),
+        }
+    }
+}
+
+word_enum! {
+    /// What a plan does to a GPU instance.
+    Fate {
+        Kept = "kept",
+        /// The GPU instance stays and its compute instances change.
+        Resplit = "resplit",
+        New = "new",
+        Removed = "removed",
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedInstance {
+    /// As it will be, or as it was if it is removed.
+    #[serde(flatten)]
+    pub instance: PlacedInstance,
+    pub size: u32,
+    pub fate: Fate,
+    pub busy: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuPlan {
+    pub index: u32,
+    pub address: PciAddress,
+    pub name: String,
+    /// The length of the placement axis; 0 where the driver lists no profiles.
+    pub memory_slices: u32,
+    pub enabled_before: bool,
+    pub enabled_after: bool,
+    /// The driver lists no profiles while MIG is off, so the instances are planned after the mode change.
+    pub provisional: bool,
+    pub instances: Vec<PlannedInstance>,
+    /// Destroys, then the mode, then creates.
+    pub steps: Vec<Step>,
+    /// The processes on the fewest busy instances that are in the way. The steps wait for these to end.
+    pub blockers: Vec<Blocker>,
+}
+
+impl GpuPlan {
+    pub fn changes_mode(&self) -> bool {
+        self.enabled_before != self.enabled_after
+    }
+
+    /// The instances that exist once the steps have run.
+    pub fn outcome(&self) -> Vec<PlacedInstance> {
+        let remaining = self.instances.iter().filter(|planned| planned.fate != Fate::Removed);
+        remaining.map(|planned| planned.instance.clone()).collect()
+    }
+}
+
+/// What an apply would do to the host.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub layout: String,
+    /// Whether any GPU would change.
+    pub changes: bool,
+    /// Whether the saved choice would change.
+    pub saves: bool,
+    pub provisional: bool,
+    /// Every selected GPU, changed or not.
+    pub gpus: Vec<GpuPlan>,
+    pub units: PlannedUnits,
+    pub blockers: Vec<Blocker>,
+    /// GPUs whose mode change takes a reset.
+    pub reset: Vec<PciAddress>,
+    pub reboot_likely: bool,
+    /// The policy that an apply would follow.
+    pub reboot: RebootPolicy,
+    pub warnings: Vec<String>,
+    /// Pass it as `expect-plan` to apply these very changes or none.
+    pub digest: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PlannedUnits {
+    pub before: Vec<String>,
+    /// Running clients, with their dependents and triggers. They are started again afterwards.
+    pub stop: Vec<String>,
+    pub refresh: Vec<String>,
+    pub after: Vec<String>,
+}

@@ -1,0 +1,56 @@
+//! Processes that use a GPU.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::PciAddress;
+
+/// A process on a GPU. The driver gives the PID and the host fills in the rest.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub command: Option<String>,
+    pub unit: Option<String>,
+    pub container: Option<String>,
+    /// The UID of its Kubernetes pod.
+    pub pod: Option<String>,
+}
+
+impl Process {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, ..Self::default() }
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let labelled =
+            [("", &self.command), ("unit ", &self.unit), ("container ", &self.container), ("pod ", &self.pod)];
+        // A process chooses its own name, so it must not reach a terminal unescaped.
+        let details: Vec<String> = labelled
+            .iter()
+            .filter_map(|(label, value)| Some(format!("{label}{}", value.as_ref()?.escape_debug())))
+            .collect();
+        write!(f, "PID {}", self.pid)?;
+        if details.is_empty() { Ok(()) } else { write!(f, " ({})", details.join(", ")) }
+    }
+}
+
+/// A process on something that has to change.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blocker {
+    pub gpu: u32,
+    pub address: PciAddress,
+    /// The instance that it runs on, as `3g.40gb at 4`; `None` for the whole GPU.
+    pub instance: Option<String>,
+    #[serde(flatten)]
+    pub process: Process,
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on GPU {}", self.process, self.gpu)?;
+        self.instance.iter().try_for_each(|instance| write!(f, ", {instance}"))
+    }
+}

@@ -1,0 +1,90 @@
+//! Names of MIG devices: `3g.40gb`, `1c.3g.40gb`, `1g.10gb+me`, `3g`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{ParseError, serde_as_text};
+
+/// A MIG device's profile, as a user names it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ProfileName {
+    /// Compute slices of the GPU instance.
+    pub slices: u32,
+    /// `None` stands for each GPU's profile of least memory.
+    pub memory_gb: Option<u32>,
+    /// Empty for a plain profile, else with its sign: `+me`, `+gfx`, `+me.all`, `-me`.
+    pub suffix: String,
+    /// Slices of the compute instance, where it is narrower than its GPU instance.
+    pub compute_slices: Option<u32>,
+}
+
+impl ProfileName {
+    /// The name of a compute instance of `slices` inside this GPU instance.
+    pub fn with_compute(&self, slices: u32) -> Self {
+        Self { compute_slices: (slices != self.slices).then_some(slices), ..self.clone() }
+    }
+
+    /// The name of the GPU instance that holds this device.
+    pub fn gpu_instance(&self) -> Self {
+        self.with_compute(self.slices)
+    }
+
+    /// Slices of the compute instance.
+    pub fn width(&self) -> u32 {
+        self.compute_slices.unwrap_or(self.slices)
+    }
+}
+
+impl fmt::Display for ProfileName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let compute = self.compute_slices.map(|slices| format!("{slices}c.")).unwrap_or_default();
+        let memory = self.memory_gb.map(|size| format!(".{size}gb")).unwrap_or_default();
+        f.pad(&format!("{compute}{}g{memory}{}", self.slices, self.suffix))
+    }
+}
+
+impl FromStr for ProfileName {
+    type Err = ParseError;
+
+    /// Takes any case, and nvidia-smi's `MIG ` prefix.
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let lower = text.trim().to_ascii_lowercase();
+        let name = lower.strip_prefix("mig ").unwrap_or(&lower).trim_start();
+        parse(name).ok_or_else(|| {
+            // Layout names and Kubernetes resources write the suffix with a dot.
+            let meant = parse(&name.replacen("gb.", "gb+", 1));
+            ParseError::new(
+                text,
+                match meant {
+                    Some(meant) => format!("a MIG profile; did you mean {meant}?"),
+                    None => "a MIG profile such as 3g.40gb, 1g.10gb+me, 1c.3g.40gb or 3g".to_owned(),
+                },
+            )
+        })
+    }
+}
+
+serde_as_text!(ProfileName);
+
+fn parse(name: &str) -> Option<ProfileName> {
+    // The suffix comes off first, because `+me.all` holds a dot.
+    let (stem, suffix) = name.split_at(name.find(['+', '-']).unwrap_or(name.len()));
+    let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric());
+    if !suffix.split(['+', '-', '.']).skip(1).all(is_word) {
+        return None;
+    }
+    let number = |part: &str, unit: &str| part.strip_suffix(unit)?.parse::<u32>().ok().filter(|value| *value > 0);
+    let mut parts = stem.split('.').peekable();
+    let compute = number(parts.peek()?, "c");
+    if compute.is_some() {
+        parts.next();
+    }
+    let slices = number(parts.next()?, "g")?;
+    let memory_gb = match parts.next() {
+        Some(part) => Some(number(part, "gb")?),
+        None => None,
+    };
+    let compute = compute.unwrap_or(slices);
+    let whole = ProfileName { slices, memory_gb, suffix: suffix.to_owned(), compute_slices: None };
+    (parts.next().is_none() && compute <= slices).then(|| whole.with_compute(compute))
+}

@@ -1,0 +1,40 @@
+//! A request to plan or apply.
+
+use std::time::Duration;
+
+use super::{Device, RebootPolicy};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Request {
+    /// A name or an inline layout. May be empty if `document` holds one layout.
+    pub layout: String,
+    /// The text of a layout file.
+    pub document: Option<String>,
+    /// If not empty, only these GPUs are selected.
+    pub gpus: Vec<Device>,
+    /// `None` follows the `reboot` setting.
+    pub reboot: Option<RebootPolicy>,
+    pub mode_only: bool,
+    pub skip_reset: bool,
+    pub persist: bool,
+    pub manage_clients: bool,
+    pub expect_plan: Option<String>,
+    pub wait_idle: Option<Duration>,
+}
+
+impl Request {
+    pub fn new(layout: impl Into<String>) -> Self {
+        Self {
+            layout: layout.into(),
+            document: None,
+            gpus: Vec::new(),
+            reboot: None,
+            mode_only: false,
+            skip_reset: false,
+            persist: true,
+            manage_clients: true,
+            expect_plan: None,
+            wait_idle: None,
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The administrator's settings, and their defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::word_enum;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Settings {
+    pub layout: Option<String>,
+    pub reboot: RebootPolicy,
+    pub driver_root: PathBuf,
+    pub clients: ClientSettings,
+    pub boot: BootSettings,
+    pub drift: DriftSettings,
+    pub timeouts: Timeouts,
+    pub publish: PublishSettings,
+}
+
+word_enum! {
+    RebootPolicy { Never = "never", IfIdle = "if-idle", Always = "always", }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct ClientSettings {
+    pub stop: Vec<String>,
+    pub stop_for_mode: Vec<String>,
+    pub gate_only: Vec<String>,
+    pub refresh: Vec<String>,
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+    pub serial: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct BootSettings {
+    pub gate: bool,
+    #[serde(with = "humantime_serde")]
+    pub driver_timeout: Duration,
+    pub on_failure: OnFailure,
+}
+
+word_enum! {
+    OnFailure { Continue = "continue", HoldClients = "hold-clients", }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct DriftSettings {
+    /// Zero turns the periodic check off.
+    #[serde(with = "humantime_serde")]
+    pub interval: Duration,
+    pub action: DriftAction,
+}
+
+word_enum! {
+    DriftAction { Report = "report", Repair = "repair", }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Timeouts {
+    /// One driver call or reset.
+    #[serde(with = "humantime_serde")]
+    pub driver_call: Duration,
+    /// One batch of unit stops or starts.
+    #[serde(with = "humantime_serde")]
+    pub unit: Duration,
+    /// The `before` or `after` units, which may drain a node.
+    #[serde(with = "humantime_serde")]
+    pub hook: Duration,
+    /// A job's changes. A rollback gets as long again.
+    #[serde(with = "humantime_serde")]
+    pub job: Duration,
+}
+
+/// Files that tell other programs the state. Each is written only if its path is set.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct PublishSettings {
+    /// For node_exporter's textfile collector.
+    pub metrics_file: Option<PathBuf>,
+    /// For Node Feature Discovery.
+    pub features_file: Option<PathBuf>,
+    /// What `migctl status --json` prints.
+    pub status_file: Option<PathBuf>,
+}
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            layout: None,
+            reboot: RebootPolicy::IfIdle,
+            driver_root: PathBuf::from("/"),
+            clients: ClientSettings::default(),
+            boot: BootSettings::default(),
+            drift: DriftSettings::default(),
+            timeouts: Timeouts::default(),
+            publish: PublishSettings::default(),
+        }
+    }
+}
+
+impl Default for ClientSettings {
+    fn default() -> Self {
+        let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect();
+        Self {
+            stop: services(&["kubelet", "slurmd", "nvidia-dcgm", "dcgm", "dcgm-exporter"]),
+            stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
+            gate_only: services(&["k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite"]),
+            refresh: services(&["nvidia-cdi-refresh"]),
+            before: Vec::new(),
+            after: Vec::new(),
+            serial: false,
+        }
+    }
+}
+
+impl Default for BootSettings {
+    fn default() -> Self {
+        Self { gate: true, driver_timeout: 2 * MINUTE, on_failure: OnFailure::Continue }
+    }
+}
+
+impl Default for DriftSettings {
+    fn default() -> Self {
+        Self { interval: 5 * MINUTE, action: DriftAction::Report }
+    }
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        // NVML can take a minute to start without persistence, and systemd gives a unit 90 s to stop.
+        Self { driver_call: 2 * MINUTE, unit: 4 * MINUTE, hook: 60 * MINUTE, job: 15 * MINUTE }
+    }
+}
