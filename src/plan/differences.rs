@@ -1,0 +1,83 @@
+//! The verifier: how a GPU differs from what is wanted. It counts what exists and never asks the search.
+
+use std::collections::BTreeSet;
+
+use super::board::Board;
+use super::{join, names};
+use crate::model::{Counts, Fault, Gpu, Mig, PlacedInstance, Want};
+
+/// In words for operators, without the GPU's name. Empty exactly when the GPU matches.
+pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
+    let Some(mig) = &gpu.mig else {
+        return want
+            .enabled()
+            .then(|| "MIG should be on, but this GPU does not support it".into())
+            .into_iter()
+            .collect();
+    };
+    let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
+    if mig.enabled {
+        let board = Board::new(mig);
+        let instances = match want {
+            Want::Disabled | Want::Keep => Ok(Vec::new()),
+            Want::Devices(counts) => names::resolve_all(&board, counts).map(|counts| devices(mig, &counts)),
+            Want::Fill(profile) => names::fill(&board, profile).map(|counts| devices(mig, &counts)),
+            Want::Balanced => names::balanced(&board).map(|counts| devices(mig, &counts)),
+            Want::Placed(instances) => Ok(placements(&board, mig, instances)),
+        };
+        found.extend(instances.unwrap_or_else(|fault: Fault| vec![fault.message]));
+    }
+    found
+}
+
+fn mode(mig: &Mig, wanted: bool) -> Option<String> {
+    let (right, wrong) = if wanted { ("on", "off") } else { ("off", "on") };
+    match (mig.enabled == wanted, mig.pending == wanted) {
+        (true, true) => None,
+        (true, false) => Some(format!("MIG is {right}, but will turn {wrong} at the next reset or reboot")),
+        (false, true) => Some(format!("MIG is {wrong} and should be {right}; the change waits for a reset or reboot")),
+        (false, false) => Some(format!("MIG is {wrong} and should be {right}")),
+    }
+}
+
+fn devices(mig: &Mig, wanted: &Counts) -> Vec<String> {
+    let present = mig.devices();
+    let profiles: BTreeSet<_> = present.keys().chain(wanted.keys()).collect();
+    let counts = profiles.into_iter().filter_map(|profile| {
+        let [has, needs] = [&present, wanted].map(|counts| counts.get(profile).copied().unwrap_or(0));
+        (has != needs).then(|| format!("{profile}: found {has}, wanted {needs}"))
+    });
+    let bare = mig.instances.iter().filter(|instance| instance.compute.is_empty());
+    counts
+        .chain(bare.map(|it| format!("GPU instance {} at {} has no compute instance", it.profile, it.placement.start)))
+        .collect()
+}
+
+fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String> {
+    let mut unwanted = mig.placed();
+    let mut found = Vec::new();
+    for instance in wanted {
+        let profile = names::shape(board, &instance.profile).map_or(&instance.profile, |shape| shape.name);
+        let start = instance.start;
+        let mut compute = instance.compute.clone();
+        compute.sort_unstable_by(|a, b| b.cmp(a));
+        let position = unwanted.iter().position(|it| it.start == start && it.profile == *profile);
+        match position.map(|position| unwanted.remove(position).compute) {
+            None => found.push(format!("{profile} at {start} is missing")),
+            Some(present) if present == compute => {}
+            Some(present) => {
+                let (present, compute) = (spell(&present), spell(&compute));
+                found.push(format!("{profile} at {start} holds {present} and should hold {compute}"));
+            }
+        }
+    }
+    found.extend(unwanted.iter().map(|it| format!("{} at {} should not exist", it.profile, it.start)));
+    found
+}
+
+fn spell(compute: &[u32]) -> String {
+    match compute {
+        [] => "no compute instance".to_owned(),
+        _ => join(compute.iter().map(|width| format!("{width}c")), " + "),
+    }
+}

@@ -1,0 +1,101 @@
+//! Why a set of devices does not fit, and what would.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use super::board::{Board, UNIT_NAMES};
+use super::join;
+use super::search::{self, Demand};
+use crate::model::{Counts, Fault, FaultKind, ProfileName};
+
+/// How many of the wanted profiles take a turn at giving way.
+const MAX_ATTEMPTS: usize = 5;
+const MAX_SUGGESTIONS: usize = 3;
+
+/// A resource that runs out wherever the instances are placed.
+pub enum Shortage<'a> {
+    Resource { name: &'static str, needed: u64, present: u64 },
+    Instances { profile: &'a ProfileName, needed: u64, limit: usize },
+}
+
+impl fmt::Display for Shortage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Resource { name, needed, present } => write!(f, "it needs {needed} {name} and the GPU has {present}"),
+            Self::Instances { profile, needed, limit } => {
+                write!(f, "it needs {needed} GPU instances of {profile} and the limit is {limit}")
+            }
+        }
+    }
+}
+
+pub fn shortage<'a>(board: &Board, demands: &[Demand<'a>]) -> Option<Shortage<'a>> {
+    let mut memory = 0u64;
+    let mut units = [0u64; UNIT_NAMES.len()];
+    let mut over_limit = None;
+    for demand in demands {
+        let (shape, needed) = (demand.shape, demand.least_instances());
+        memory = memory.saturating_add(needed.saturating_mul(shape.size.into()));
+        for (total, each) in units.iter_mut().zip(shape.units) {
+            *total = total.saturating_add(needed.saturating_mul(each));
+        }
+        if needed > shape.limit as u64 {
+            over_limit = Some(Shortage::Instances { profile: shape.name, needed, limit: shape.limit });
+        }
+    }
+    let short = |name, needed, present| (needed > present).then_some(Shortage::Resource { name, needed, present });
+    let mut units =
+        UNIT_NAMES.into_iter().zip(units).zip(board.units).map(|((name, need), has)| short(name, need, has));
+    let compute = units.next().flatten();
+    let memory = short("memory slices", memory, board.memory_slices.into());
+    compute.or(memory).or(over_limit).or_else(|| units.flatten().next())
+}
+
+pub fn explain(board: &Board, devices: &Counts) -> Fault {
+    let demands = Demand::all(board, devices);
+    let cause = shortage(board, &demands).map(|shortage| shortage.to_string()).unwrap_or_else(|| {
+        let starts = demands.iter().map(|Demand { shape, .. }| {
+            format!("{} starts at {}", shape.name, join(shape.placements.iter().map(|at| at.start), "/"))
+        });
+        format!("its placements overlap in the memory slices ({})", join(starts, ", "))
+    });
+    let advice = match nearest(board, devices).as_slice() {
+        [] => "`migctl profiles` shows what does".to_owned(),
+        sets => format!("Nearest that fit: {}", join(sets.iter().map(spell), "; or ")),
+    };
+    Fault::new(FaultKind::DoesNotFit, format!("{} does not fit: {cause}. {advice}", spell(devices)))
+}
+
+/// Parts of `devices` that fit and that nothing more of it could join, those with the most devices first.
+fn nearest(board: &Board, devices: &Counts) -> Vec<Counts> {
+    let mut sets: Vec<Counts> = Vec::new();
+    for yielding in devices.keys().take(MAX_ATTEMPTS) {
+        let others = devices.iter().rev().filter(|(device, _)| *device != yielding);
+        let mut set = Counts::new();
+        for (device, wanted) in others.chain(devices.get_key_value(yielding)) {
+            let fitting = (1..=*wanted).take_while(|count| {
+                set.insert(device.clone(), *count);
+                search::fits(board, &set)
+            });
+            match fitting.last() {
+                Some(count) => set.insert(device.clone(), count),
+                None => set.remove(device),
+            };
+        }
+        if !set.is_empty() && !sets.contains(&set) {
+            sets.push(set);
+        }
+    }
+    sets.sort_by_key(|set| Reverse(set.values().sum::<u32>()));
+    sets.truncate(MAX_SUGGESTIONS);
+    sets
+}
+
+/// As an inline layout, so that a suggestion can be pasted.
+fn spell(devices: &Counts) -> String {
+    let part = |(device, count): (&ProfileName, &u32)| match count {
+        1 => device.to_string(),
+        _ => format!("{device}:{count}"),
+    };
+    join(devices.iter().rev().map(part), ",")
+}

@@ -1,0 +1,73 @@
+//! From the names in a layout to one GPU's own profiles and counts.
+
+use super::board::{Board, Load, Shape};
+use super::join;
+use crate::model::{Counts, Fault, FaultKind, ProfileName};
+
+/// The GPU instance profile that holds a device. A name without memory takes the one with the least.
+pub fn shape<'b, 'a>(board: &'b Board<'a>, device: &ProfileName) -> Result<&'b Shape<'a>, Fault> {
+    let matching = board.shapes.iter().filter(|shape| {
+        (shape.name.slices, &shape.name.suffix) == (device.slices, &device.suffix)
+            && (device.memory_gb.is_none() || device.memory_gb == shape.name.memory_gb)
+    });
+    matching.min_by_key(|shape| (shape.name.memory_gb, shape.memory_mib)).ok_or_else(|| unknown(board, device))
+}
+
+fn unknown(board: &Board, device: &ProfileName) -> Fault {
+    let mut offered: Vec<&ProfileName> = board.shapes.iter().map(|shape| shape.name).collect();
+    if offered.is_empty() {
+        return Fault::new(FaultKind::Driver, "the driver lists no MIG profiles; check `nvidia-smi mig -lgip`");
+    }
+    offered.sort();
+    let memory = |name: &ProfileName| name.memory_gb.unwrap_or(0);
+    let nearest = offered
+        .iter()
+        .filter(|name| name.slices == device.slices)
+        .min_by_key(|name| (name.suffix != device.suffix, memory(name).abs_diff(memory(device))));
+    let suggestion =
+        nearest.map_or(".".into(), |name| format!("; did you mean {}?", name.with_compute(device.width())));
+    let message = format!("it has no profile {device}{suggestion} It offers {}", join(offered, ", "));
+    Fault::new(FaultKind::InvalidLayout, message)
+}
+
+/// The same counts under this GPU's full names.
+pub fn resolve_all(board: &Board, counts: &Counts) -> Result<Counts, Fault> {
+    let mut resolved = Counts::new();
+    for (device, count) in counts.iter().filter(|(_, count)| **count > 0) {
+        let total = resolved.entry(shape(board, device)?.name.with_compute(device.width())).or_default();
+        *total = total.saturating_add(*count);
+    }
+    Ok(resolved)
+}
+
+/// As many of one device as an empty GPU holds.
+pub fn fill(board: &Board, device: &ProfileName) -> Result<Counts, Fault> {
+    let shape = shape(board, device)?;
+    let each = shape.name.slices.checked_div(device.width()).unwrap_or(0).max(1);
+    Ok([(shape.name.with_compute(device.width()), board.room_for(shape, Load::default(), 0) * each)].into())
+}
+
+pub fn balanced(board: &Board) -> Result<Counts, Fault> {
+    let mut counts = Counts::from([(plain(1), 2), (plain(2), 1)]);
+    if board.compute_slices() >= 7 {
+        counts.insert(plain(3), 1);
+    }
+    resolve_all(board, &counts)
+}
+
+pub fn plain(slices: u32) -> ProfileName {
+    ProfileName { slices, memory_gb: None, suffix: String::new(), compute_slices: None }
+}
+
+/// Refuses compute instances that no GPU instance offers. The driver can be asked only once the GPU instance exists.
+pub fn check_widths(devices: &Counts) -> Result<(), Fault> {
+    for device in devices.keys() {
+        let offered = || (1..=device.slices.div_ceil(2).min(4)).filter(|width| *width < device.slices);
+        if device.width() != device.slices && !offered().any(|width| width == device.width()) {
+            let names = offered().chain([device.slices]).map(|width| device.with_compute(width));
+            let message = format!("it has no profile {device}; that GPU instance offers {}", join(names, ", "));
+            return Err(Fault::new(FaultKind::InvalidLayout, message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Which GPUs a layout is for, and what each of them should hold.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{describe, join};
+use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Selection {
+    /// Only GPUs that support MIG.
+    pub wants: BTreeMap<PciAddress, Want>,
+    pub warnings: Vec<String>,
+}
+
+/// Matches a layout's entries to the host. If `only` names any GPUs, the others are left out.
+pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Selection, Fault> {
+    let refuse = |message: String| Fault::new(FaultKind::InvalidLayout, format!("layout {:?} {message}", layout.name));
+    for device in only {
+        check_only(layout, device, host).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))?;
+    }
+    if only.is_empty()
+        && let Some(lost) = host.lost.iter().find(|lost| could_cover(layout, lost, host))
+    {
+        return Err(refuse(format!("may cover {}", lost_advice(layout, lost, host))));
+    }
+
+    let mut beyond = BTreeSet::new();
+    for device in layout.entries.iter().flat_map(|entry| entry.selector.devices.iter().flatten()) {
+        match device {
+            _ if find(device, host).is_some() || host.lost.iter().any(|lost| could_be(device, lost, host)) => {}
+            Device::Index(index) => drop(beyond.insert(*index)),
+            _ => return Err(refuse(format!("names {device}, which is not on this host. {}", inventory(host)))),
+        }
+    }
+
+    let mut selection = Selection::default();
+    let mut overlapping = Vec::new();
+    for gpu in host.gpus.iter().filter(|gpu| only.is_empty() || only.iter().any(|device| device.matches(gpu))) {
+        let mut entries = layout.entries.iter().rev().filter(|entry| entry.selector.matches(gpu));
+        let Some(last) = entries.next() else { continue };
+        if gpu.mig.is_some() {
+            selection.wants.insert(gpu.address, last.want.clone());
+            overlapping.extend(entries.next().map(|_| gpu.index));
+        } else if last.want.enabled() {
+            let gpu = describe(gpu);
+            return Err(refuse(format!("turns MIG on for {gpu}, which does not support it; take it out of `devices`")));
+        }
+    }
+    if selection.wants.is_empty() {
+        let advice = "check its `devices` and `device-filter`";
+        return Err(refuse(format!("selects no GPU that supports MIG; {advice}. {}", inventory(host))));
+    }
+    if !beyond.is_empty() {
+        selection.warnings.push(format!("the layout names {}, which this host does not have", numbered(beyond)));
+    }
+    if !overlapping.is_empty() {
+        selection.warnings.push(format!("more than one entry selects {}; the last one wins", numbered(overlapping)));
+    }
+    Ok(selection)
+}
+
+fn check_only(layout: &Layout, device: &Device, host: &Observation) -> Result<(), String> {
+    let Some(gpu) = find(device, host) else {
+        return Err(match host.lost.iter().find(|lost| could_be(device, lost, host)) {
+            Some(lost) => format!("{device} may be {}", lost_advice(layout, lost, host)),
+            None => format!("there is no GPU {device}. {}", inventory(host)),
+        });
+    };
+    if gpu.mig.is_none() {
+        Err(format!("{} does not support MIG; leave it out of --gpu", describe(gpu)))
+    } else if !selects(layout, gpu) {
+        Err(format!("layout {:?} has no entry for {}; leave it out of --gpu", layout.name, describe(gpu)))
+    } else {
+        Ok(())
+    }
+}
+
+fn find<'a>(device: &Device, host: &'a Observation) -> Option<&'a Gpu> {
+    host.gpus.iter().find(|gpu| device.matches(gpu))
+}
+
+fn selects(layout: &Layout, gpu: &Gpu) -> bool {
+    layout.entries.iter().any(|entry| entry.selector.matches(gpu))
+}
+
+/// A lost GPU's model is unknown, so no filter rules it out.
+fn could_cover(layout: &Layout, lost: &LostGpu, host: &Observation) -> bool {
+    let named = |devices: &Vec<Device>| devices.iter().any(|device| could_be(device, lost, host));
+    layout.entries.iter().any(|entry| entry.selector.devices.as_ref().is_none_or(named))
+}
+
+fn could_be(device: &Device, lost: &LostGpu, host: &Observation) -> bool {
+    match (device, lost.address) {
+        (Device::Index(index), _) => *index == lost.index,
+        (Device::Address(address), Some(known)) => *address == known,
+        _ => find(device, host).is_none(),
+    }
+}
+
+fn lost_advice(layout: &Layout, lost: &LostGpu, host: &Observation) -> String {
+    let address = lost.address.map(|address| format!(" ({address})")).unwrap_or_default();
+    let others = host.gpus.iter().filter(|gpu| gpu.mig.is_some() && selects(layout, gpu));
+    let others = join(others.map(|gpu| gpu.index), ",");
+    let way_round = if others.is_empty() { others } else { format!(", or name the others with --gpu {others}") };
+    format!("GPU {}{address}, which the driver cannot read: {}. Repair it{way_round}", lost.index, lost.error)
+}
+
+fn numbered(indexes: impl IntoIterator<Item = u32>) -> String {
+    let indexes: Vec<u32> = indexes.into_iter().collect();
+    format!("{} {}", if indexes.len() == 1 { "GPU" } else { "GPUs" }, join(indexes, ", "))
+}
+
+fn inventory(host: &Observation) -> String {
+    if host.gpus.is_empty() {
+        return "The driver finds no GPU on this host".to_owned();
+    }
+    let line = |gpu: &Gpu| {
+        let Gpu { index, address, device_id, name, uuid, .. } = gpu;
+        let note = if gpu.mig.is_some() { "" } else { " (no MIG)" };
+        format!("\n  {index}  {address}  0x{device_id:08X}  {name}{note}  {uuid}")
+    };
+    format!("This host has:{}", join(host.gpus.iter().map(line), ""))
+}

@@ -1,0 +1,91 @@
+//! From a chosen arrangement to driver steps, and to the processes in their way.
+
+use std::cmp::Reverse;
+
+use super::board::Slot;
+use crate::model::{
+    Blocker, ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Mig, Placement, PlannedInstance, Process, Step,
+};
+
+/// The plan that ends with MIG `enabled` and exactly the `target` instances.
+pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan {
+    let mut plan = GpuPlan {
+        index: gpu.index,
+        address: gpu.address,
+        name: gpu.name.clone(),
+        memory_slices: mig.memory_slices(),
+        enabled_before: mig.enabled,
+        enabled_after: enabled,
+        provisional: false,
+        instances: Vec::new(),
+        steps: Vec::new(),
+        blockers: Vec::new(),
+    };
+    let mut unbuilt: Vec<&Slot> = target.iter().collect();
+    let mut to_fill: Vec<(&Slot, Fate, Vec<u32>)> = Vec::new();
+
+    for existing in &mig.instances {
+        let (profile, start) = (&existing.profile, existing.placement.start);
+        let position =
+            unbuilt.iter().position(|slot| slot.instance.start == start && slot.instance.profile == *profile);
+        let slot = position.map(|position| unbuilt.remove(position));
+        let (surplus, missing) = compare(existing, slot.map_or(&[], |slot| &slot.instance.compute));
+        for compute in &surplus {
+            let device = profile.with_compute(compute.slices);
+            block(&mut plan, &compute.users, Some(format!("{device} at {start}")));
+            plan.steps.push(Step::DestroyCompute { profile: device, start, id: compute.id });
+        }
+        let (instance, fate) = match slot {
+            None => (existing.placed(), Fate::Removed),
+            Some(slot) if surplus.is_empty() && missing.is_empty() => (slot.instance.clone(), Fate::Kept),
+            Some(slot) => (slot.instance.clone(), Fate::Resplit),
+        };
+        match slot {
+            None => plan.steps.push(Step::DestroyInstance { profile: profile.clone(), start }),
+            Some(slot) => to_fill.push((slot, fate, missing)),
+        }
+        let busy = existing.users().next().is_some();
+        plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy });
+    }
+
+    if mig.enabled != enabled {
+        block(&mut plan, &gpu.users, None);
+    }
+    if mig.enabled != enabled || mig.pending != enabled {
+        plan.steps.push(Step::SetMode { enabled });
+    }
+
+    to_fill.extend(unbuilt.into_iter().map(|slot| (slot, Fate::New, slot.instance.compute.clone())));
+    to_fill.sort_by_key(|(slot, ..)| slot.instance.start);
+    for (Slot { instance, size, profile_id }, fate, widths) in to_fill {
+        let (profile, start) = (&instance.profile, instance.start);
+        if fate == Fate::New {
+            let placement = Placement { start, size: *size };
+            plan.steps.push(Step::CreateInstance { profile: profile.clone(), profile_id: *profile_id, placement });
+            plan.instances.push(PlannedInstance { instance: instance.clone(), size: *size, fate, busy: false });
+        }
+        plan.steps
+            .extend(widths.iter().map(|width| Step::CreateCompute { profile: profile.with_compute(*width), start }));
+    }
+    plan.instances.sort_by_key(|planned| planned.instance.start);
+    plan
+}
+
+/// The compute instances that must go, and the widths that must be made. Of equals, a busy one stays.
+fn compare<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> (Vec<&'a ComputeInstance>, Vec<u32>) {
+    let mut missing = wanted.to_vec();
+    let mut surplus: Vec<&ComputeInstance> = existing.compute.iter().collect();
+    surplus.sort_by_key(|compute| (compute.users.is_empty(), Reverse(compute.sms), compute.id));
+    surplus.retain(|compute| {
+        let position = missing.iter().position(|width| *width == compute.slices);
+        position.map(|position| missing.remove(position)).is_none()
+    });
+    surplus.sort_by_key(|compute| compute.id);
+    (surplus, missing)
+}
+
+fn block(plan: &mut GpuPlan, users: &[Process], instance: Option<String>) {
+    let (gpu, address) = (plan.index, plan.address);
+    let blocker = |process: &Process| Blocker { gpu, address, instance: instance.clone(), process: process.clone() };
+    plan.blockers.extend(users.iter().map(blocker));
+}
