@@ -1,1 +1,23 @@
-//! Settings and layout files, read into model values.
+//! Settings and layout files to model values.
+//!
+//! Each syntax is read into one tree that remembers positions, so every mistake is reported in the same way.
+
+mod document;
+mod entry;
+mod files;
+mod inline;
+mod manifest;
+mod render;
+mod settings;
+mod suggest;
+mod toml_syntax;
+mod tree;
+mod unit_name;
+mod yaml_syntax;
+
+pub use document::Document;
+pub use files::{load_layouts, read_document};
+pub use inline::parse_inline;
+pub use render::{Format, render};
+pub use settings::load_settings;
+pub use suggest::unknown_layout;

@@ -1,0 +1,137 @@
+//! A layout file: its named layouts, each sound or broken by itself.
+
+use std::collections::HashMap;
+
+use super::manifest::{self, LAYOUTS_KEY};
+use super::tree::{self, Field, Mistake, Node, Position, Value};
+use super::{entry, files, suggest};
+use crate::model::{Entry, Fault, FaultKind, Layout};
+
+/// Kubernetes allows no longer name anywhere.
+const MAX_NAME_BYTES: usize = 253;
+
+#[derive(Debug, Clone)]
+pub struct Document {
+    origin: String,
+    /// In file order.
+    definitions: Vec<Definition>,
+}
+
+#[derive(Debug, Clone)]
+struct Definition {
+    name: String,
+    at: Position,
+    entries: Result<Vec<Entry>, Mistake>,
+}
+
+impl Document {
+    /// Reads YAML, JSON or TOML. `origin` names the text in messages.
+    /// A mistake inside a layout is not an error until that layout is asked for.
+    pub fn parse(origin: &str, text: &str) -> Result<Self, Fault> {
+        files::check_size(origin, text.len(), FaultKind::InvalidLayout)?;
+        let definitions = definitions(text.trim_start_matches('\u{feff}'))
+            .map_err(|mistake| mistake.into_fault(FaultKind::InvalidLayout, origin))?;
+        Ok(Self { origin: origin.to_owned(), definitions })
+    }
+
+    /// In file order, those of broken layouts included.
+    pub fn names(&self) -> Vec<&str> {
+        self.definitions.iter().map(|definition| definition.name.as_str()).collect()
+    }
+
+    pub fn layout(&self, name: &str) -> Option<Result<Layout, Fault>> {
+        self.definitions.iter().find(|definition| definition.name == name).map(|definition| self.build(definition))
+    }
+
+    /// Every layout with its name, in file order.
+    pub fn layouts(&self) -> impl Iterator<Item = (&str, Result<Layout, Fault>)> {
+        self.definitions.iter().map(|definition| (definition.name.as_str(), self.build(definition)))
+    }
+
+    /// The layout of a file that holds just one.
+    pub fn only(&self) -> Result<Layout, Fault> {
+        let holds = match self.definitions.as_slice() {
+            [definition] => return self.build(definition),
+            [] => format!("no layouts; add one under {LAYOUTS_KEY:?}, or name a generated one"),
+            several => format!("{} layouts; name one of {}", several.len(), suggest::listed(&self.names())),
+        };
+        Err(Fault::new(FaultKind::InvalidArgs, format!("{} holds {holds}", self.origin)))
+    }
+
+    fn build(&self, definition: &Definition) -> Result<Layout, Fault> {
+        let name = definition.name.clone();
+        match &definition.entries {
+            Ok(entries) => Ok(Layout { name, entries: entries.clone() }),
+            Err(Mistake { at, message }) => Err(at
+                .mistake(format!("layout {name:?}: {message}"))
+                .into_fault(FaultKind::InvalidLayout, &self.origin)),
+        }
+    }
+}
+
+fn definitions(text: &str) -> Result<Vec<Definition>, Mistake> {
+    let mut definitions: Vec<Definition> = Vec::new();
+    let mut index_of: HashMap<String, usize> = HashMap::new();
+    for file in &manifest::layout_files(text)? {
+        for field in layout_fields(file)? {
+            let name = layout_name(field)?;
+            let entries = entry::entries(field);
+            match index_of.get(&name).and_then(|index| definitions.get_mut(*index)) {
+                Some(first) => first.redefine(field.at, entries),
+                None => {
+                    index_of.insert(name.clone(), definitions.len());
+                    definitions.push(Definition { name, at: field.at, entries });
+                }
+            }
+        }
+    }
+    Ok(definitions)
+}
+
+impl Definition {
+    /// Files in the wild repeat a layout word for word, which harms nobody. Of two that differ, neither is safe.
+    fn redefine(&mut self, at: Position, again: Result<Vec<Entry>, Mistake>) {
+        match (&self.entries, again) {
+            (Ok(_), Err(mistake)) => self.entries = Err(mistake),
+            (Ok(first), Ok(second)) if *first != second => {
+                let line = self.at.line;
+                let message =
+                    format!("duplicate name, defined differently on line {line}; rename or remove one of them");
+                self.entries = Err(at.mistake(message));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn layout_fields(file: &Node) -> Result<&[Field], Mistake> {
+    let layouts = file.get(LAYOUTS_KEY);
+    // Beside the layouts there may be keys that exist only to hold anchors.
+    let is_scaffold = |field: &&Field| {
+        layouts.is_some() && *field.key != *LAYOUTS_KEY && (field.node.anchored || field.key.starts_with("x-"))
+    };
+    tree::check_fields(file.fields().iter().filter(|field| !is_scaffold(field)), &["version", LAYOUTS_KEY])?;
+    if let Some(version) = file.get("version").filter(|version| !is_v1(version)) {
+        return Err(version.expected("version v1"));
+    }
+    let layouts = layouts.ok_or_else(|| file.at.mistake(format!("no layouts found; they go under {LAYOUTS_KEY:?}")))?;
+    match &layouts.value {
+        Value::Map(_) | Value::Null => Ok(layouts.fields()),
+        _ => Err(layouts.expected("a map from each layout's name to its entries, with no \"-\" before a name")),
+    }
+}
+
+fn is_v1(version: &Node) -> bool {
+    version.text().is_some_and(|text| ["v1", "V1", "1"].contains(&text.trim()))
+}
+
+fn layout_name(field: &Field) -> Result<String, Mistake> {
+    let name = field.key.trim();
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+        let name = suggest::quoted(name);
+        return Err(field
+            .at
+            .mistake(format!("{name} cannot name a layout; use 1 to {MAX_NAME_BYTES} printable characters")));
+    }
+    Ok(name.to_owned())
+}

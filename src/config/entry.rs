@@ -1,0 +1,175 @@
+//! The schema of one layout: a list of entries, each with GPUs and what they should hold.
+
+use std::collections::BTreeMap;
+
+use super::suggest;
+use super::tree::{Field, Mistake, Node, Value, parse_at};
+use crate::model::{Counts, Device, Entry, Filter, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
+
+const ENTRY_KEYS: [&str; 5] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances"];
+const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
+
+pub fn entries(layout: &Field) -> Result<Vec<Entry>, Mistake> {
+    match &layout.node.value {
+        Value::List(items) if !items.is_empty() => items.iter().map(entry).collect(),
+        Value::List(_) | Value::Null => Err(layout.at.mistake("it has no entries; add one, such as `- devices: all`")),
+        _ => Err(layout.node.expected("a list of entries (each starts with \"- \" in YAML, or has [[ ]] in TOML)")),
+    }
+}
+
+fn entry(node: &Node) -> Result<Entry, Mistake> {
+    node.check_keys("an entry with the keys devices and mig-enabled", &ENTRY_KEYS)?;
+    let devices = devices(required(node, "devices", "all, or a list of GPUs")?)?;
+    let filters = node.get("device-filter").map_or(Ok(Vec::new()), filters)?;
+    Ok(Entry { selector: Selector { devices, filters }, want: want(node)? })
+}
+
+fn required<'a>(map: &'a Node, key: &str, value: &str) -> Result<&'a Node, Mistake> {
+    map.get(key).ok_or_else(|| map.at.mistake(format!("{key:?} is missing; set it to {value}")))
+}
+
+fn devices(node: &Node) -> Result<Option<Vec<Device>>, Mistake> {
+    const WHAT: &str = "all, or a list of GPU indexes, PCI addresses or UUIDs";
+    if node.is_null() {
+        return Err(node.expected(WHAT));
+    }
+    let is_all = |item: &Node| item.text().is_some_and(|text| text.trim().eq_ignore_ascii_case("all"));
+    if matches!(node.items(), [only] if is_all(only)) {
+        return Ok(None);
+    }
+    let mut devices = Vec::new();
+    for item in node.items() {
+        // A template may turn a whole list into one string: "0,1" or "[0, 1]".
+        let text = item.text().ok_or_else(|| item.expected(WHAT))?.trim();
+        let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        for word in text.split(',') {
+            if devices.len() == MAX_GPUS {
+                return Err(item.at.mistake(format!("more than {MAX_GPUS} GPUs are listed; use `devices: all`")));
+            }
+            devices.push(parse_at(item.at, word.trim().trim_matches(['"', '\'']))?);
+        }
+    }
+    Ok(Some(devices))
+}
+
+fn filters(node: &Node) -> Result<Vec<Filter>, Mistake> {
+    // mig-parted reads an empty string as no filter.
+    if node.text() == Some("") {
+        return Ok(Vec::new());
+    }
+    node.items().iter().map(|item| item.parse("a PCI id such as 0x20B210DE, or part of a product name")).collect()
+}
+
+fn want(entry: &Node) -> Result<Want, Mistake> {
+    let enabled = boolean(required(entry, "mig-enabled", "true or false")?)?;
+    let given = |key| entry.get(key).filter(|node| !node.is_null());
+    let (node, want) = match (given("mig-devices"), given("mig-instances")) {
+        (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
+        (Some(node), None) => (node, mig_devices(node)?),
+        (None, Some(node)) => (node, Want::Placed(instances(node)?)),
+        (None, None) if !enabled => return Ok(Want::Disabled),
+        // Either guess could destroy instances, or leave some that should go.
+        (None, None) => {
+            return Err(entry.at.mistake(
+                "\"mig-devices\" is missing or empty; give profiles and counts, {} for no instances, \
+                 or keep to leave them alone",
+            ));
+        }
+    };
+    match want {
+        _ if enabled => Ok(want),
+        Want::Devices(counts) if counts.is_empty() => Ok(Want::Disabled),
+        Want::Placed(instances) if instances.is_empty() => Ok(Want::Disabled),
+        _ => Err(node.at.mistake("a GPU has no instances while mig-enabled is false; set it to true, or remove these")),
+    }
+}
+
+/// YAML 1.1's words, which mig-parted reads.
+fn boolean(node: &Node) -> Result<bool, Mistake> {
+    match node.text().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "y" | "on" => Ok(true),
+        "false" | "no" | "n" | "off" => Ok(false),
+        _ => Err(node.expected("true or false")),
+    }
+}
+
+/// Far above any real count, and low enough that no sum overflows. Templates write 2 as "2" or 2.0.
+pub fn small_number(text: &str) -> Option<u32> {
+    let text = text.trim();
+    text.strip_suffix(".0").unwrap_or(text).parse::<u16>().ok().map(u32::from)
+}
+
+fn number(node: &Node, what: &str) -> Result<u32, Mistake> {
+    node.text().and_then(small_number).ok_or_else(|| node.expected(what))
+}
+
+fn mig_devices(node: &Node) -> Result<Want, Mistake> {
+    match &node.value {
+        Value::Map(fields) => counts(fields).map(Want::Devices),
+        Value::List(_) => {
+            let mistake = node.expected(COUNTS);
+            Err(mistake.at.mistake(format!("{}; remove the \"-\" before each profile, or the [ ]", mistake.message)))
+        }
+        _ if node.text().is_some_and(|text| text.trim().eq_ignore_ascii_case("keep")) => Ok(Want::Keep),
+        _ => Err(node.expected(COUNTS)),
+    }
+}
+
+fn counts(fields: &[Field]) -> Result<Counts, Mistake> {
+    let mut counts = Counts::new();
+    let mut seen = BTreeMap::new();
+    for field in fields {
+        if let Some(inner) = field.node.fields().first() {
+            let key = suggest::quoted(&format!("{}.{}", field.key, inner.key));
+            return Err(field
+                .at
+                .mistake(format!("expected a count, found a map; in TOML a profile needs quotes: {key}")));
+        }
+        let profile: ProfileName = parse_at(field.at, &field.key)?;
+        if let Some(first) = seen.insert(profile.clone(), field.at) {
+            return Err(field.duplicate(first));
+        }
+        let count = number(&field.node, &format!("how many {profile} to make, such as 1"))?;
+        if count > 0 {
+            counts.insert(profile, count);
+        }
+    }
+    Ok(counts)
+}
+
+fn instances(node: &Node) -> Result<Vec<PlacedInstance>, Mistake> {
+    match &node.value {
+        Value::List(items) => items.iter().map(instance).collect(),
+        _ => Err(node.expected("a list such as [{profile: 3g.40gb, start: 4}]")),
+    }
+}
+
+fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
+    node.check_keys("an instance such as {profile: 3g.40gb, start: 4}", &["profile", "start", "compute"])?;
+    let named = required(node, "profile", "a profile such as 3g.40gb")?;
+    let profile: ProfileName = named.parse("a profile such as 3g.40gb")?;
+    if let Some(width) = profile.compute_slices {
+        let whole = profile.gpu_instance();
+        let message = format!("{profile} is a compute instance; write profile: {whole} and compute: [{width}]");
+        return Err(named.at.mistake(message));
+    }
+    let start = number(required(node, "start", "its first memory slice")?, "a memory slice such as 4")?;
+    let compute = match node.get("compute").filter(|widths| !widths.is_null()) {
+        Some(widths) => compute_widths(widths, &profile)?,
+        None => vec![profile.slices],
+    };
+    Ok(PlacedInstance { profile, start, compute })
+}
+
+fn compute_widths(node: &Node, profile: &ProfileName) -> Result<Vec<u32>, Mistake> {
+    let widths = node.items().iter().map(|item| number(item, "a number of slices such as 1"));
+    let mut widths: Vec<u32> = widths.collect::<Result<_, _>>()?;
+    if widths.contains(&0) || widths.iter().copied().fold(0, u32::saturating_add) > profile.slices {
+        let slices = profile.slices;
+        return Err(node
+            .at
+            .mistake(format!("compute instances of {profile} take 1 or more slices each, {slices} in all")));
+    }
+    widths.sort_unstable_by(|a, b| b.cmp(a));
+    Ok(widths)
+}

@@ -1,0 +1,43 @@
+//! Layouts written in one word: `3g.40gb,1g.10gb:4`.
+
+use super::entry::small_number;
+use super::suggest::quoted;
+use crate::model::{Counts, Entry, Fault, FaultKind, Layout, ParseError, ProfileName, Selector, Want};
+
+/// `None` if `text` is a name. The layout selects all GPUs, and is named by its own tidied text.
+pub fn parse_inline(text: &str) -> Option<Result<Layout, Fault>> {
+    is_inline(text).then(|| {
+        layout(text).map_err(|cause| Fault::new(FaultKind::InvalidLayout, format!("layout {}: {cause}", quoted(text))))
+    })
+}
+
+/// A lone word that merely starts like a profile, such as `3g-training`, is a name.
+fn is_inline(text: &str) -> bool {
+    let is_profile = |word: &str| {
+        word.parse::<ProfileName>().is_ok_and(|profile| !profile.suffix.starts_with('-') || profile.suffix == "-me")
+    };
+    text.contains([',', ':'])
+        || is_profile(text)
+        || is_profile(&text.to_ascii_lowercase().replacen("gb.me", "gb+me", 1))
+}
+
+fn layout(text: &str) -> Result<Layout, String> {
+    let mut counts = Counts::new();
+    let mut words = Vec::new();
+    for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
+        let (profile, count) = item.split_once(':').unwrap_or((item, "1"));
+        let profile: ProfileName =
+            profile.parse().map_err(|error: ParseError| format!("{} is not {}", quoted(profile), error.expected))?;
+        let count =
+            small_number(count).ok_or_else(|| format!("{} is not a count; write it as {profile}:2", quoted(count)))?;
+        words.push(if count == 1 { profile.to_string() } else { format!("{profile}:{count}") });
+        let total = counts.entry(profile).or_default();
+        *total = total.saturating_add(count);
+    }
+    if words.is_empty() {
+        return Err("it names no profile; write it as 3g.40gb,1g.10gb:4".to_owned());
+    }
+    counts.retain(|_, count| *count > 0);
+    let entry = Entry { selector: Selector::default(), want: Want::Devices(counts) };
+    Ok(Layout { name: words.join(","), entries: vec![entry] })
+}

@@ -1,0 +1,105 @@
+//! Finds the layout files in a text: itself, or those in the `data` of ConfigMaps and Helm values.
+
+use super::tree::{Field, Mistake, Node, Position, Value};
+use super::yaml_syntax::Size;
+use super::{suggest, toml_syntax, yaml_syntax};
+
+pub const LAYOUTS_KEY: &str = "mig-configs";
+
+/// The top-level map of each layout file in `text`. There is at least one.
+pub fn layout_files(text: &str) -> Result<Vec<Node>, Mistake> {
+    let mut size = Size::default();
+    let documents = match toml_syntax::is_toml(text) {
+        true => vec![toml_syntax::parse(text)?],
+        false => yaml_syntax::parse(text, &mut size, &|at| at)?,
+    };
+    let mut files = Vec::new();
+    for document in &documents {
+        if is_layout_file(document) {
+            files.push(document.clone());
+        } else {
+            search(document, &mut size, &mut files)?;
+        }
+    }
+    if !files.is_empty() {
+        return Ok(files);
+    }
+    Err(match documents.iter().find(|document| !document.is_null()) {
+        None => Position::START.mistake(format!("the file is empty; layouts go under a {LAYOUTS_KEY:?} key")),
+        Some(first) => first.at.mistake(format!(
+            "no layouts found; they go under a {LAYOUTS_KEY:?} key, at the top of the file or in a ConfigMap's data"
+        )),
+    })
+}
+
+/// A misspelt key counts, so that the schema gets to name it.
+fn is_layout_file(node: &Node) -> bool {
+    let is_misspelt = |key: &str| key.len() > LAYOUTS_KEY.len() - 3 && suggest::closest(key, &[LAYOUTS_KEY]).is_some();
+    let holds_lists = |node: &Node| node.fields().iter().any(|layout| matches!(layout.node.value, Value::List(_)));
+    node.fields()
+        .iter()
+        .any(|field| *field.key == *LAYOUTS_KEY || (holds_lists(&field.node) && is_misspelt(&field.key)))
+}
+
+fn search(node: &Node, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
+    if let Value::List(items) = &node.value {
+        return items.iter().try_for_each(|item| search(item, size, files));
+    }
+    for field in node.fields() {
+        if *field.key != *"data" {
+            search(&field.node, size, files)?;
+            continue;
+        }
+        for file in field.node.fields().iter().map(|file| &file.node) {
+            match file.text() {
+                Some(text) if looks_like_layouts(text) => files.extend(embedded(file, text, size)?),
+                None if is_layout_file(file) => files.push(file.clone()),
+                _ => {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Tells a layout file, even a broken one, from the scripts and other files that share a ConfigMap with it.
+fn looks_like_layouts(text: &str) -> bool {
+    let is_json = text.trim_start().starts_with('{');
+    let statements = text.split(|character| character == '\n' || (is_json && matches!(character, '{' | ',')));
+    let mut keys = statements.map(|statement| statement.trim_start_matches([' ', '\t', '"', '\'', '[', '\u{feff}']));
+    keys.any(|key| key.starts_with(LAYOUTS_KEY) || key.starts_with("mig-enabled"))
+}
+
+fn embedded(holder: &Node, text: &str, size: &mut Size) -> Result<Vec<Node>, Mistake> {
+    // A quoted text has no lines of its own in the outer file, so everything in it is placed at its start.
+    let is_block = matches!(holder.value, Value::Block(_));
+    let blank_lines = text.bytes().take_while(|byte| *byte == b'\n').count();
+    let place = |at: Position| match is_block {
+        true => Position {
+            line: (holder.at.line + at.line).saturating_sub(blank_lines + 1),
+            column: holder.at.column + at.column - 1,
+        },
+        false => holder.at,
+    };
+    if !toml_syntax::is_toml(text) {
+        let documents = yaml_syntax::parse(text, size, &place)?;
+        return Ok(documents.into_iter().filter(|document| !document.is_null()).collect());
+    }
+    // Aliases can repeat the text, and each copy becomes a tree of its own.
+    size.grow(text.len() / 4, 0, holder.at)?;
+    let root = toml_syntax::parse(text).map_err(|mistake| place(mistake.at).mistake(mistake.message))?;
+    Ok(vec![moved(&root, &place)])
+}
+
+fn moved(node: &Node, place: &dyn Fn(Position) -> Position) -> Node {
+    let value = match &node.value {
+        Value::List(items) => Value::List(items.iter().map(|item| moved(item, place)).collect()),
+        Value::Map(fields) => Value::Map(
+            fields
+                .iter()
+                .map(|field| Field { key: field.key.clone(), at: place(field.at), node: moved(&field.node, place) })
+                .collect(),
+        ),
+        scalar => scalar.clone(),
+    };
+    Node::new(place(node.at), value)
+}

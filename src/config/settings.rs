@@ -1,0 +1,137 @@
+//! `config.toml` and `config.d/*.toml` to settings.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::Value as Json;
+
+use super::tree::{Field, Mistake, Node, Position, Value};
+use super::{files, parse_inline, suggest, toml_syntax, unit_name};
+use crate::model::{ClientSettings, Fault, FaultKind, Settings};
+
+const KIND: FaultKind = FaultKind::InvalidSettings;
+
+/// Longer than anyone means, and short enough that no deadline overflows.
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+/// Reads `config.toml`, then `config.d/*.toml` in name order, over `defaults`. Tables merge and lists replace.
+pub fn load_settings(dir: &Path, defaults: Settings) -> Result<Settings, Fault> {
+    let main = dir.join("config.toml");
+    let main = Some(main).filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true));
+    let mut fragments = files::files_in(&dir.join("config.d"), KIND)?;
+    fragments.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+
+    let mut settings = defaults;
+    for path in main.into_iter().chain(fragments) {
+        let text = files::read_file(&path, KIND)?;
+        settings =
+            overlay(&settings, &text).map_err(|mistake| mistake.into_fault(KIND, &path.display().to_string()))?;
+    }
+    Ok(tidied(settings))
+}
+
+fn overlay(settings: &Settings, text: &str) -> Result<Settings, Mistake> {
+    let tree = toml_syntax::parse(text)?;
+    // As JSON the settings show every key, set or not, so they double as the schema.
+    let mut merged = serde_json::to_value(settings).map_err(|error| Position::START.mistake(error))?;
+    check_table(&tree, "", &merged, &merged)?;
+    let located = |error: toml::de::Error| toml_syntax::position_of(text, &error).mistake(error.message());
+    // Only this pass knows where a value of the wrong type stands.
+    toml::from_str::<Settings>(text).map_err(located)?;
+    merge(&mut merged, toml::from_str(text).map_err(located)?);
+    serde_json::from_value(merged).map_err(|error| Position::START.mistake(error))
+}
+
+fn merge(base: &mut Json, over: Json) {
+    match (base, over) {
+        (Json::Object(base), Json::Object(over)) => {
+            over.into_iter().for_each(|(key, value)| merge(base.entry(key).or_insert(Json::Null), value));
+        }
+        // TOML has no null, so an empty string is how a later file unsets a value.
+        (base, Json::String(text)) if text.is_empty() => *base = Json::Null,
+        (base, over) => *base = over,
+    }
+}
+
+fn check_table(node: &Node, table: &str, schema: &Json, root: &Json) -> Result<(), Mistake> {
+    if !matches!(node.value, Value::Map(_)) {
+        return Err(node.expected(&format!("a table, written as [{table}]")));
+    }
+    for field in node.fields() {
+        match schema.get(&*field.key) {
+            None => return Err(unknown_key(field, schema, root)),
+            Some(inner @ Json::Object(_)) => check_table(&field.node, &field.key, inner, root)?,
+            Some(_) => check_value(table, &field.key, &field.node)?,
+        }
+    }
+    Ok(())
+}
+
+/// TOML puts a key into whichever table was opened last, so a known key often lands in the wrong one.
+fn unknown_key(field: &Field, schema: &Json, root: &Json) -> Mistake {
+    let key = &*field.key;
+    let mut tables = root.as_object().into_iter().flatten();
+    let home = match tables.find(|(_, table)| table.get(key).is_some()) {
+        Some((name, _)) => format!("under [{name}]"),
+        None if root.get(key).is_some() => "at the top of the file, above every [table]".to_owned(),
+        None => {
+            let known: Vec<&str> = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str()).collect();
+            return field.unknown(&known);
+        }
+    };
+    field.at.mistake(format!("unknown key {key:?} in this table; move it {home}"))
+}
+
+fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
+    match (table, key) {
+        ("", "layout") => match node.text().and_then(parse_inline) {
+            Some(Err(fault)) => Err(node.at.mistake(fault)),
+            _ => Ok(()),
+        },
+        ("publish", _) if node.text() == Some("") => Ok(()),
+        ("", "driver-root") | ("publish", _) => check_path(node),
+        ("clients", "stop" | "stop-for-mode" | "gate-only") => check_units(node, true),
+        ("clients", "refresh" | "before" | "after") => check_units(node, false),
+        ("drift", "interval") => duration(node).map(drop),
+        ("timeouts", _) | ("boot", "driver-timeout") => match duration(node)?.is_zero() {
+            true => Err(node.expected("a time above zero, such as \"2m\"")),
+            false => Ok(()),
+        },
+        _ => Ok(()),
+    }
+}
+
+fn check_path(node: &Node) -> Result<(), Mistake> {
+    match node.text().map(PathBuf::from) {
+        Some(path) if path.is_absolute() && !path.to_string_lossy().contains(char::is_control) => Ok(()),
+        _ => Err(node.expected("an absolute path")),
+    }
+}
+
+fn check_units(node: &Node, allow_patterns: bool) -> Result<(), Mistake> {
+    let Value::List(items) = &node.value else { return Err(node.expected("a list such as [\"kubelet.service\"]")) };
+    items.iter().try_for_each(|item| {
+        let name = item.text().ok_or_else(|| item.expected("a unit name"))?;
+        unit_name::check(name, allow_patterns).map_err(|message| item.at.mistake(message))
+    })
+}
+
+fn duration(node: &Node) -> Result<Duration, Mistake> {
+    const WHAT: &str = "a time in quotes with its unit, such as \"90s\", \"5m\" or \"1h\"";
+    let text = node.text().ok_or_else(|| node.expected(WHAT))?;
+    match humantime::parse_duration(text) {
+        Ok(time) if time <= MAX_DURATION => Ok(time),
+        Ok(_) => Err(node.at.mistake(format!("{} is more than a year; give a shorter time", suggest::quoted(text)))),
+        Err(_) => Err(node.expected(WHAT)),
+    }
+}
+
+fn tidied(mut settings: Settings) -> Settings {
+    let ClientSettings { stop, stop_for_mode, gate_only, refresh, before, after, serial: _ } = &mut settings.clients;
+    for units in [stop, stop_for_mode, gate_only, refresh, before, after] {
+        let mut seen = HashSet::new();
+        *units = units.iter().map(|name| unit_name::with_type(name)).filter(|name| seen.insert(name.clone())).collect();
+    }
+    settings
+}

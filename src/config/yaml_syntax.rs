@@ -1,0 +1,161 @@
+//! YAML, and so JSON, to a tree.
+//!
+//! Built from the parser's events, because serde would lose duplicate keys, a scalar's spelling and block positions.
+
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
+use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, ScanError};
+
+use super::tree::{Field, MAX_DEPTH, Mistake, Node, Position, Value};
+
+const MAX_VALUES: usize = 250_000;
+const MAX_TEXT_BYTES: usize = 8 << 20;
+
+/// How much has been read, with every alias counted as a copy. A file and the texts inside it share one.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Size {
+    values: usize,
+    bytes: usize,
+}
+
+impl Size {
+    pub fn grow(&mut self, values: usize, bytes: usize, at: Position) -> Result<(), Mistake> {
+        self.values += values;
+        self.bytes += bytes;
+        if self.values <= MAX_VALUES && self.bytes <= MAX_TEXT_BYTES {
+            return Ok(());
+        }
+        Err(at.mistake(format!(
+            "too large: more than {MAX_VALUES} values or {} MiB of text, with each alias counted as a copy; \
+             split the file or use fewer aliases",
+            MAX_TEXT_BYTES >> 20
+        )))
+    }
+}
+
+/// A list or map whose end is still to come.
+struct Open {
+    at: Position,
+    anchor: usize,
+    size_before: Size,
+    children: Vec<Node>,
+    height: usize,
+}
+
+struct Anchored {
+    node: Node,
+    size: Size,
+    height: usize,
+}
+
+/// One node for each document. `place` turns a position in `text` into one in the user's file.
+pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
+    let locate = |marker: &Marker| place(Position { line: marker.line(), column: marker.col() + 1 });
+    let mut documents = Vec::new();
+    let mut open: Vec<Open> = Vec::new();
+    let mut anchors: HashMap<usize, Anchored> = HashMap::new();
+    for event in Parser::new_from_str(text) {
+        let (event, span) = event.map_err(|error| locate(error.marker()).mistake(explain(&error)))?;
+        let at = locate(&span.start);
+        let size_before = *size;
+        let (mut node, anchor, size_before, height) = match event {
+            Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
+                size.grow(1, 0, at)?;
+                open.push(Open { at, anchor: anchor_id, size_before, children: Vec::new(), height: 0 });
+                check_depth(open.len(), at)?;
+                continue;
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                let Some(Open { at, anchor, size_before, children, height }) = open.pop() else { continue };
+                let anchored = children.iter().any(|child| child.anchored);
+                let is_list = matches!(event, Event::SequenceEnd { .. });
+                let value = if is_list { Value::List(children.into()) } else { map(&children)? };
+                (Node { at, value, anchored }, anchor, size_before, height + 1)
+            }
+            Event::Scalar { value, style, anchor_id, .. } => {
+                size.grow(1, value.len(), at)?;
+                (Node::new(at, scalar(&value, style)), anchor_id, size_before, 0)
+            }
+            Event::Alias { anchor_id, .. } => {
+                let target = anchors.get(&anchor_id);
+                let target = target.ok_or_else(|| at.mistake("this alias is inside its own anchor; remove it"))?;
+                size.grow(target.size.values, target.size.bytes, at)?;
+                check_depth(open.len() + target.height, at)?;
+                (Node { anchored: false, ..target.node.clone() }, 0, size_before, target.height)
+            }
+            _ => continue,
+        };
+        if anchor != 0 {
+            node.anchored = true;
+            let size = Size { values: size.values - size_before.values, bytes: size.bytes - size_before.bytes };
+            anchors.insert(anchor, Anchored { node: node.clone(), size, height });
+        }
+        match open.last_mut() {
+            Some(parent) => {
+                parent.height = parent.height.max(height);
+                parent.children.push(node);
+            }
+            None => documents.push(node),
+        }
+    }
+    Ok(documents)
+}
+
+fn check_depth(depth: usize, at: Position) -> Result<(), Mistake> {
+    if depth > MAX_DEPTH { Err(at.mistake(too_deep())) } else { Ok(()) }
+}
+
+pub fn too_deep() -> String {
+    format!("nested more than {MAX_DEPTH} levels deep; check the brackets and the indentation")
+}
+
+fn scalar(text: &str, style: ScalarStyle) -> Value {
+    match style {
+        ScalarStyle::Plain { .. } if ["", "~", "null", "Null", "NULL"].contains(&text) => Value::Null,
+        ScalarStyle::Literal { .. } => Value::Block(text.into()),
+        _ => Value::Text(text.into()),
+    }
+}
+
+/// Pairs keys with values. Keys merged in with `<<` yield to the map's own, and to earlier merges.
+fn map(children: &[Node]) -> Result<Value, Mistake> {
+    let mut fields = Vec::new();
+    let mut merged = Vec::new();
+    for [key, node] in children.as_chunks().0 {
+        let name = match &key.value {
+            Value::Text(name) | Value::Block(name) => name.clone(),
+            Value::Null => Rc::from(""),
+            _ => {
+                return Err(key
+                    .at
+                    .mistake("a list or map stands where a key should; if this is a template, render it first"));
+            }
+        };
+        if &*name == "<<" {
+            merged.extend(node.items());
+        } else {
+            fields.push(Field { key: name, at: key.at, node: node.clone() });
+        }
+    }
+    let mut taken: HashSet<Rc<str>> = fields.iter().map(|field| field.key.clone()).collect();
+    for source in merged {
+        let Value::Map(offered) = &source.value else { return Err(source.expected("a map to merge with `<<`")) };
+        fields.extend(offered.iter().filter(|field| !taken.contains(&field.key)).cloned());
+        taken.extend(offered.iter().map(|field| field.key.clone()));
+    }
+    Ok(Value::Map(fields.into()))
+}
+
+fn explain(error: &ScanError) -> String {
+    let hint = match error.kind() {
+        ErrorKind::RecursionLimitExceeded => return too_deep(),
+        ErrorKind::TabNotAllowed
+        | ErrorKind::TabInBlockIndentation
+        | ErrorKind::TabInIndentation
+        | ErrorKind::TabInPlainScalar => "indent with spaces",
+        ErrorKind::UnknownAnchor => "define the anchor (&name) above its alias (*name)",
+        _ => "check the indentation, quotes and brackets here and just above",
+    };
+    format!("not valid YAML or JSON: {}; {hint}", error.info())
+}
