@@ -1,1 +1,69 @@
-//! The command line.
+//! The command line. Each command returns one [`Reply`], and `view` turns model values into text.
+
+mod apply;
+mod args;
+mod docs;
+mod job;
+mod manage;
+mod password;
+mod preview;
+mod progress;
+mod query;
+mod reply;
+mod request;
+mod session;
+mod view;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::api::Connector;
+use crate::model::{Fault, FaultKind};
+use args::{Cli, Command};
+use reply::Reply;
+use session::Session;
+
+/// Runs the command that the process's arguments name.
+pub async fn run(connector: &dyn Connector) -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return usage(&error),
+    };
+    let json = cli.global.json;
+    let reply = match cli.global.endpoint() {
+        Ok(endpoint) => dispatch(cli.command, &Session::new(connector, endpoint, json)).await,
+        Err(fault) => Err(fault),
+    };
+    reply.unwrap_or_else(|fault| Reply::failure(&fault)).send(json)
+}
+
+async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Fault> {
+    match command {
+        Command::Apply(args) => apply::run(session, args).await,
+        Command::Plan(args) => preview::plan(session, args).await,
+        Command::Assert(args) => preview::assert(session, args).await,
+        Command::Status { brief } => Ok(query::status(session, brief).await),
+        Command::Layouts { file } => query::layouts(session, file.as_deref()).await,
+        Command::Profiles { only } => query::profiles(session, &only.gpus).await,
+        Command::History { job, last } => query::history(session, job, last).await,
+        Command::Wait { timeout } => Ok(query::wait(session, timeout).await),
+        Command::Doctor => query::doctor(session).await,
+        Command::Cancel => manage::cancel(session).await,
+        Command::Forget { only } => manage::forget(session, &only.gpus).await,
+        Command::ResetFailed => manage::reset_failed(session).await,
+        Command::GenerateDocs { dir } => docs::generate(&dir),
+    }
+}
+
+/// Prints help, the version, or a usage error, which `--json` wants as an object like any other failure.
+fn usage(error: &clap::Error) -> ExitCode {
+    if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
+        let text = error.to_string();
+        let message = text.trim_start_matches("error: ").trim_end();
+        return Reply::failure(&Fault::new(FaultKind::InvalidArgs, message)).send(true);
+    }
+    // Nobody is left to tell if the pipe is closed.
+    let _ = error.print();
+    ExitCode::from(if error.use_stderr() { FaultKind::InvalidArgs.exit_code() } else { 0 })
+}

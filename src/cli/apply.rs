@@ -1,0 +1,93 @@
+//! `migctl apply`.
+
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use clap::Args;
+use console::Term;
+
+use super::job::{self, Interrupts, JobError};
+use super::reply::{Reply, tell};
+use super::request::{ChangeArgs, LayoutArgs, parse_duration};
+use super::session::Session;
+use super::view::text;
+use crate::api::Client;
+use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request};
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  migctl apply all-1g.10gb                    Fill every GPU with one profile
+  migctl apply 3g.40gb,1g.10gb:4 --gpu 0,1    Change two GPUs, leave the rest
+  migctl apply -f site.yaml research          A layout from a file
+  migctl apply all-balanced --wait-idle 2h    Let running work finish first
+  migctl apply all-disabled                   Turn MIG off")]
+pub struct ApplyArgs {
+    #[command(flatten)]
+    layout: LayoutArgs,
+    #[command(flatten)]
+    change: ChangeArgs,
+    /// Refuse unless the plan still has this digest, as `migctl plan` printed it
+    #[arg(long, value_name = "DIGEST")]
+    expect_plan: Option<String>,
+    /// Wait this long for processes that are in the way to end
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    wait_idle: Option<Duration>,
+}
+
+pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
+    let request = args.change.onto(args.layout.request()?);
+    let request = Request { expect_plan: args.expect_plan, wait_idle: args.wait_idle, ..request };
+    let client = session.client().await?;
+    let attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
+    let report = if attended && request.reboot.is_none() {
+        ask_before_reboot(session, &*client, request).await
+    } else {
+        job::run(session, &*client, &request).await
+    };
+    Ok(report.map_or_else(JobError::reply, |report| job::reply(&report)))
+}
+
+/// Tries without a reboot first, so the question is put only when a reboot is known to be needed.
+async fn ask_before_reboot(
+    session: &Session<'_>,
+    client: &dyn Client,
+    request: Request,
+) -> Result<JobReport, JobError> {
+    let report = job::run(session, client, &Request { reboot: Some(RebootPolicy::Never), ..request.clone() }).await?;
+    let reboot_may_help = match report.result {
+        JobResult::RebootRequired => !request.skip_reset,
+        JobResult::RolledBack => report.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::Mismatch),
+        _ => false,
+    };
+    if !reboot_may_help {
+        return Ok(report);
+    }
+    // The first job has checked the digest, and may have left a pending mode that changes it.
+    let request = Request { expect_plan: None, ..request };
+    let policy = client.plan(&request).await.map_or(RebootPolicy::Never, |plan| plan.reboot);
+    if policy == RebootPolicy::Never || !confirm_reboot(&report, policy).await {
+        return Ok(report);
+    }
+    job::run(session, client, &Request { reboot: Some(policy), ..request }).await
+}
+
+async fn confirm_reboot(report: &JobReport, policy: RebootPolicy) -> bool {
+    let Ok(mut interrupts) = Interrupts::catch() else { return false };
+    if let Some(fault) = &report.error {
+        tell(&text::hang(&text::lines(&fault.message), 0, &Term::stderr()));
+    }
+    let condition = if policy == RebootPolicy::Always { "even if work is running" } else { "if it is idle" };
+    let _ = write!(io::stderr(), "Reboot this host now, {condition}? [y/N] ");
+    // A plain thread, because the runtime would wait at exit for a blocking task that still reads.
+    let (sender, answer) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || sender.send(io::stdin().lines().next()));
+    let answer = tokio::select! {
+        answer = answer => answer.ok().flatten().and_then(Result::ok),
+        () = interrupts.next() => None,
+    };
+    if answer.is_none() {
+        tell("");
+    }
+    answer.is_some_and(|answer| matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

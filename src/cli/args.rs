@@ -1,0 +1,158 @@
+//! Commands and flags. Help, man pages and completions are all made from these definitions.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::apply::ApplyArgs;
+use super::preview::{AssertArgs, PlanArgs};
+use super::request::{GpuArgs, parse_duration};
+use crate::api::Endpoint;
+use crate::model::{Fault, FaultKind};
+
+const EXAMPLES: &str = "\
+Examples:
+  migctl status                            See what the GPUs hold
+  migctl plan all-balanced                 See what a layout would change
+  migctl apply all-balanced                Apply it, now and at every boot
+  migctl apply 3g,1g:4 --gpu 0,1           One 3g and four 1g on two GPUs
+  migctl --simulate 8xA100-80GB status     Try it all without a GPU";
+
+const EXIT_CODES: &str = "\
+Exit status:
+  0  Done, and verified against the hardware
+  1  The GPUs differ from the layout, or the host is not ready
+  2  Bad usage, file or layout; nothing changed
+  3  A GPU is in use, or another job runs; nothing changed
+  4  Failed or cancelled; the old layout is back
+  5  A reboot is needed, or under way
+  6  The rollback failed, or a client did not come back
+  7  No daemon, no driver or no permission";
+
+/// Partition NVIDIA GPUs with MIG, through the migd daemon
+#[derive(Parser)]
+#[command(name = "migctl", version, max_term_width = 80)]
+#[command(after_help = EXAMPLES, after_long_help = format!("{EXAMPLES}\n\n{EXIT_CODES}"))]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub global: GlobalArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct GlobalArgs {
+    /// Print one JSON object, also on failure
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Do the work in this process, without the daemon
+    #[arg(long, global = true)]
+    direct: bool,
+    /// Use simulated GPUs, such as 8xA100-80GB or 2xH100-80GB,A30-24GB
+    #[arg(long, global = true, value_name = "GPUS")]
+    simulate: Option<String>,
+    /// Reach the daemon at this socket, not on the system bus
+    #[arg(long, global = true, value_name = "SOCKET")]
+    address: Option<String>,
+    /// Where --direct keeps etc/migd, var/lib/migd and run/migd
+    #[arg(long, global = true, value_name = "DIR", env = "MIGD_ROOT", hide_env_values = true)]
+    root: Option<PathBuf>,
+    /// Never prompt for authentication
+    #[arg(long, global = true)]
+    no_ask_password: bool,
+}
+
+impl GlobalArgs {
+    /// Conflicts are judged here, because clap misses those between flags before and after the command.
+    pub fn endpoint(self) -> Result<Endpoint, Fault> {
+        match (self.address, self.simulate, self.direct) {
+            (None, Some(gpus), _) => Ok(Endpoint::Simulate(gpus)),
+            (None, None, true) => Ok(Endpoint::Direct { root: self.root }),
+            (None, None, false) => {
+                Ok(Endpoint::Bus { interactive: !self.no_ask_password && std::io::stdin().is_terminal() })
+            }
+            (Some(address), None, false) => Ok(Endpoint::Address(address)),
+            (Some(_), ..) => Err(Fault::new(
+                FaultKind::InvalidArgs,
+                "--address names a daemon, but --direct and --simulate use none; give one or the other",
+            )),
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Give the GPUs a layout, verify it, and keep it across boots
+    ///
+    /// Only what differs is changed. Client units are stopped for the change and started again. After a failure or
+    /// Ctrl-C the old layout comes back. On a terminal, migctl asks before any reboot.
+    Apply(ApplyArgs),
+    /// Show what apply would do, and change nothing
+    Plan(PlanArgs),
+    /// Exit with 0 if the GPUs hold a layout, and with 1 if not
+    Assert(AssertArgs),
+    /// Show the host's state and every MIG device, freshly read
+    ///
+    /// Exits with 0 if the state is ready or unmanaged, with 7 if the driver cannot be read, and otherwise with 1.
+    #[command(after_help = "Examples:\n  migctl status --brief\n  migctl status --json | jq -r .state")]
+    Status {
+        /// Leave out the table of devices and UUIDs
+        #[arg(short, long)]
+        brief: bool,
+    },
+    /// List the layouts that can be applied by name
+    #[command(after_help = "Examples:\n  migctl layouts\n  migctl layouts -f site.yaml")]
+    Layouts {
+        /// List this file's layouts instead; - is standard input
+        #[arg(short, long, alias = "config-file")]
+        file: Option<PathBuf>,
+    },
+    /// Show the profiles that each GPU offers, and how many more fit
+    #[command(after_help = "Examples:\n  migctl profiles\n  migctl profiles --gpu 0")]
+    Profiles {
+        #[command(flatten)]
+        only: GpuArgs,
+    },
+    /// List past jobs, or show one in full
+    #[command(after_help = "Examples:\n  migctl history -n 5\n  migctl history 12")]
+    History {
+        /// The job to show
+        job: Option<u64>,
+        /// List only the newest jobs
+        #[arg(short = 'n', long, value_name = "COUNT", conflicts_with = "job")]
+        last: Option<usize>,
+    },
+    /// Wait until the layout has been dealt with at this boot
+    ///
+    /// Also waits for a job that is changing a GPU. Exits with 0 if the state is then ready or unmanaged, and
+    /// otherwise with 1.
+    #[command(after_help = "Examples:\n  migctl wait --timeout 5m && ./start-jobs")]
+    Wait {
+        /// Give up after this long
+        #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = parse_duration)]
+        timeout: Duration,
+    },
+    /// Roll back the running job, or withdraw one that awaits a reboot
+    #[command(after_help = "Examples:\n  migctl cancel")]
+    Cancel,
+    /// Stop managing GPUs, and leave them as they are
+    #[command(after_help = "Examples:\n  migctl forget\n  migctl forget --gpu 6,7")]
+    Forget {
+        #[command(flatten)]
+        only: GpuArgs,
+    },
+    /// Clear the failed state, and allow a layout another reboot
+    #[command(after_help = "Examples:\n  migctl reset-failed && migctl apply all-balanced")]
+    ResetFailed,
+    /// Check the host for whatever would get in a job's way
+    ///
+    /// Each finding comes with a remedy. Exits with 1 if any is an error; warnings alone give 0.
+    #[command(after_help = "Examples:\n  migctl doctor\n  sudo migctl --direct doctor")]
+    Doctor,
+    /// Write the man pages and shell completions
+    #[command(hide = true)]
+    GenerateDocs { dir: PathBuf },
+}

@@ -1,0 +1,50 @@
+//! The commands that change what migd intends, without asking for a layout.
+
+use serde_json::json;
+
+use super::job::JobError;
+use super::password::PasswordAgent;
+use super::progress::Meter;
+use super::reply::{EXIT_DIFFERS, Reply};
+use super::session::Session;
+use super::view::{self, text};
+use crate::model::{Device, Fault, JobResult};
+
+pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
+    let client = session.client().await?;
+    let running = client.status().await?.job.map(|job| job.id);
+    let _agent = PasswordAgent::start(&session.endpoint).await;
+    client.cancel(running).await?;
+    let Some(id) = running else { return Ok(done("Withdrew the layout that was waiting for a reboot.")) };
+    let meter = Meter::new(session.json);
+    let report = match client.follow(id, &|progress| meter.show(&progress)).await {
+        Ok(report) => report,
+        Err(fault) => return Ok(JobError::Lost { id, fault }.reply()),
+    };
+    Ok(match report.result {
+        JobResult::RolledBack | JobResult::Refused => {
+            Reply::new(&report, format!("Cancelled job {id}. The GPUs are as they were before it."))
+        }
+        JobResult::Applied | JobResult::Unchanged => Reply::new(&report, view::job::outcome(&report))
+            .error(format!("job {id} was too far along to cancel; apply the old layout to go back"))
+            .code(EXIT_DIFFERS),
+        _ => super::job::reply(&report),
+    })
+}
+
+pub async fn forget(session: &Session<'_>, gpus: &[Device]) -> Result<Reply, Fault> {
+    let _agent = PasswordAgent::start(&session.endpoint).await;
+    session.client().await?.forget(gpus).await?;
+    let which = if gpus.is_empty() { "any GPU".to_owned() } else { format!("GPU {}", text::devices(gpus)) };
+    Ok(done(&format!("migd no longer manages {which}. No instance was changed.")))
+}
+
+pub async fn reset_failed(session: &Session<'_>) -> Result<Reply, Fault> {
+    let _agent = PasswordAgent::start(&session.endpoint).await;
+    session.client().await?.reset_failed().await?;
+    Ok(done("Cleared the failed state and the reboot guard."))
+}
+
+fn done(text: &str) -> Reply {
+    Reply::new(&json!({ "result": "done" }), text)
+}

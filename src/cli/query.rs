@@ -1,0 +1,117 @@
+//! The commands that only read.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::reply::{EXIT_DIFFERS, Reply};
+use super::request::LayoutFile;
+use super::session::Session;
+use super::view;
+use crate::model::{Device, Fault, FaultKind, Finding, GpuStatus, HostState, KnownLayout, LayoutList, Severity};
+
+pub async fn status(session: &Session<'_>, brief: bool) -> Reply {
+    let status = match async { session.client().await?.status().await }.await {
+        Ok(status) => status,
+        Err(fault) => return state_unknown(&fault),
+    };
+    let code = match status.driver_version {
+        // A job that has yet to read the driver says nothing against it.
+        None if status.state != HostState::Applying => FaultKind::NoDriver.exit_code(),
+        _ if status.state.is_healthy() => 0,
+        _ => EXIT_DIFFERS,
+    };
+    Reply::new(&status, view::status::status(&status, brief)).warnings(&status.warnings).code(code)
+}
+
+pub async fn wait(session: &Session<'_>, timeout: Duration) -> Reply {
+    let status = match async { session.client().await?.wait(timeout).await }.await {
+        Ok(status) => status,
+        Err(fault) => return state_unknown(&fault),
+    };
+    let mut reply = Reply::new(&status, view::status::headline(&status));
+    if status.state.is_healthy() {
+        return reply;
+    }
+    if status.state == HostState::Applying {
+        let waited = humantime::format_duration(timeout);
+        reply = reply.error(format!("the layout is not settled after {waited}; see `migctl status`"));
+    }
+    status.problems.iter().fold(reply, Reply::error).code(EXIT_DIFFERS)
+}
+
+fn state_unknown(fault: &Fault) -> Reply {
+    Reply::new(&json!({ "state": "unknown", "error": fault }), "").fault(fault)
+}
+
+pub async fn layouts(session: &Session<'_>, file: Option<&Path>) -> Result<Reply, Fault> {
+    let list = match file {
+        Some(path) => layouts_in(path)?,
+        None => session.client().await?.layouts().await?,
+    };
+    Ok(Reply::new(&list, view::layouts::list(&list.layouts)).warnings(&list.warnings))
+}
+
+fn layouts_in(path: &Path) -> Result<LayoutList, Fault> {
+    let document = LayoutFile::read(path)?.document;
+    let mut list = LayoutList::default();
+    for layout in document.names().into_iter().filter_map(|name| document.layout(name)) {
+        match layout {
+            Ok(layout) => list.layouts.push(KnownLayout { layout, file: Some(path.display().to_string()) }),
+            Err(fault) => list.warnings.push(fault.message),
+        }
+    }
+    Ok(list)
+}
+
+pub async fn profiles(session: &Session<'_>, only: &[Device]) -> Result<Reply, Fault> {
+    let status = session.client().await?.status().await?;
+    if status.driver_version.is_none() {
+        let causes: Vec<String> = status.problems.into_iter().chain(status.warnings).collect();
+        return Err(Fault::new(FaultKind::NoDriver, format!("the driver cannot be read: {}", causes.join("\n"))));
+    }
+    if let Some(absent) = only.iter().find(|device| !status.gpus.iter().any(|each| device.matches(&each.gpu))) {
+        let message = format!("this host has no GPU {absent}; `migctl status` lists those it has");
+        return Err(Fault::new(FaultKind::InvalidArgs, message));
+    }
+    let selected = |each: &GpuStatus| only.is_empty() || only.iter().any(|device| device.matches(&each.gpu));
+    let gpus: Vec<GpuStatus> = status.gpus.into_iter().filter(selected).collect();
+    let offers = gpus.iter().map(|GpuStatus { gpu, room, devices, .. }| {
+        let profiles = gpu.mig.as_ref().map_or(&[][..], |mig| &mig.profiles);
+        json!({
+            "index": gpu.index, "address": gpu.address, "name": gpu.name,
+            "profiles": profiles, "devices": devices, "room": room,
+        })
+    });
+    Ok(Reply::new(&json!({ "gpus": offers.collect::<Vec<_>>() }), view::profiles::offers(&gpus)))
+}
+
+pub async fn history(session: &Session<'_>, job: Option<u64>, last: Option<usize>) -> Result<Reply, Fault> {
+    let mut jobs = session.client().await?.history().await?;
+    if let Some(id) = job {
+        let report = jobs.iter().find(|report| report.id == id).ok_or_else(|| {
+            Fault::new(FaultKind::NoJob, format!("the history has no job {id}; `migctl history` lists those it has"))
+        })?;
+        return Ok(Reply::new(report, view::job::record(report)));
+    }
+    jobs.drain(..last.map_or(0, |last| jobs.len().saturating_sub(last)));
+    Ok(Reply::new(&json!({ "jobs": jobs }), view::job::history(&jobs)))
+}
+
+pub async fn doctor(session: &Session<'_>) -> Result<Reply, Fault> {
+    match async { session.client().await?.doctor().await }.await {
+        Ok(findings) => {
+            let failed = findings.iter().any(|finding| finding.severity == Severity::Error);
+            let reply = Reply::new(&json!({ "findings": findings }), view::doctor::findings(&findings));
+            Ok(reply.code(if failed { EXIT_DIFFERS } else { 0 }))
+        }
+        Err(fault) if fault.kind == FaultKind::NoDaemon => {
+            let remedy = "run the other checks without it: `sudo migctl --direct doctor`";
+            let findings = [Finding::error("daemon", &fault.message, remedy)];
+            let object = json!({ "findings": findings, "error": fault });
+            Ok(Reply::new(&object, view::doctor::findings(&findings)).code(fault.kind.exit_code()))
+        }
+        Err(fault) => Err(fault),
+    }
+}

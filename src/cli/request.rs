@@ -1,0 +1,133 @@
+//! The flags that say which layout goes on which GPUs.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
+use crate::config::{self, Document};
+use crate::model::{Device, Fault, FaultKind, RebootPolicy, Request};
+
+const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+#[derive(Args)]
+pub struct GpuArgs {
+    /// Only these GPUs: indexes, PCI addresses or UUIDs, with commas between
+    #[arg(long = "gpu", value_name = "GPUS", value_delimiter = ',')]
+    pub gpus: Vec<Device>,
+}
+
+#[derive(Args)]
+pub struct LayoutArgs {
+    /// A layout's name, or profiles with counts such as 3g.40gb,1g.10gb:4
+    #[arg(conflicts_with = "selected_config")]
+    layout: Option<String>,
+    /// Look for the layout in this YAML, JSON or TOML file first; - is standard input
+    #[arg(short, long, alias = "config-file")]
+    file: Option<PathBuf>,
+    /// The layout's name, as nvidia-mig-parted takes it
+    #[arg(short = 'c', long, value_name = "NAME")]
+    selected_config: Option<String>,
+    #[command(flatten)]
+    only: GpuArgs,
+    /// Only whether MIG is on or off, not the instances
+    #[arg(short, long)]
+    mode_only: bool,
+}
+
+/// How a change is made.
+#[derive(Args)]
+pub struct ChangeArgs {
+    /// Never reset a GPU; a mode that needs it stays pending
+    #[arg(short, long)]
+    skip_reset: bool,
+    /// Whether to reboot if nothing else works; alone it means if-idle
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "if-idle")]
+    #[arg(value_parser = PossibleValuesParser::new(RebootPolicy::ALL.iter().map(|policy| policy.as_str()))
+        .try_map(|word| word.parse::<RebootPolicy>()))]
+    reboot: Option<RebootPolicy>,
+    /// Do not save the layout for the next boot
+    #[arg(long)]
+    no_persist: bool,
+    /// Do not stop or start any unit
+    #[arg(long)]
+    no_manage_clients: bool,
+}
+
+impl ChangeArgs {
+    pub fn onto(&self, request: Request) -> Request {
+        Request {
+            skip_reset: self.skip_reset,
+            reboot: self.reboot,
+            persist: !self.no_persist,
+            manage_clients: !self.no_manage_clients,
+            ..request
+        }
+    }
+}
+
+/// A layout file, parsed here so that its errors carry its name.
+pub struct LayoutFile {
+    pub text: String,
+    pub document: Document,
+}
+
+impl LayoutFile {
+    pub fn read(path: &Path) -> Result<Self, Fault> {
+        let text = config::read_document(path)?;
+        let origin = if path == Path::new("-") { "standard input".into() } else { path.to_string_lossy() };
+        Ok(Self { document: Document::parse(&origin, &text)?, text })
+    }
+}
+
+impl LayoutArgs {
+    pub fn name(&self) -> Option<&str> {
+        self.layout.as_deref().or(self.selected_config.as_deref()).filter(|name| !name.is_empty())
+    }
+
+    pub fn read_file(&self) -> Result<Option<LayoutFile>, Fault> {
+        self.file.as_deref().map(LayoutFile::read).transpose()
+    }
+
+    pub fn request(&self) -> Result<Request, Fault> {
+        let file = self.read_file()?;
+        let name = match (self.name(), &file) {
+            (Some(name), None) if is_layout_file(Path::new(name)) => {
+                return Err(Fault::new(FaultKind::InvalidArgs, format!("{name} is a file; pass it as `-f {name}`")));
+            }
+            (Some(name), _) => name.to_owned(),
+            (None, Some(file)) => file.document.only()?.name,
+            (None, None) => {
+                let message = "no layout was given; name one of `migctl layouts`, or pass a file with -f";
+                return Err(Fault::new(FaultKind::InvalidArgs, message));
+            }
+        };
+        self.request_for(&name, file.as_ref())
+    }
+
+    /// A name that the file lacks is left to the engine, which knows `layouts.d` and the generated layouts.
+    pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
+        file.and_then(|file| file.document.layout(name)).transpose()?;
+        Ok(Request {
+            document: file.map(|file| file.text.clone()),
+            gpus: self.only.gpus.clone(),
+            mode_only: self.mode_only,
+            ..Request::new(name)
+        })
+    }
+}
+
+fn is_layout_file(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ["yaml", "yml", "json", "toml"].iter().any(|known| ending == *known))
+        && path.is_file()
+}
+
+/// A bare number is seconds, as in systemd.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    duration
+        .ok()
+        .filter(|duration| *duration <= LONGEST_WAIT)
+        .ok_or_else(|| "expected a duration of at most a year, such as 90s, 10m or 1h30m".to_owned())
+}

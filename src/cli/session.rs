@@ -1,0 +1,20 @@
+//! What every command needs: a way to the engine, and the form of the output.
+
+use crate::api::{Client, Connector, Endpoint};
+use crate::model::Fault;
+
+pub struct Session<'a> {
+    connector: &'a dyn Connector,
+    pub endpoint: Endpoint,
+    pub json: bool,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(connector: &'a dyn Connector, endpoint: Endpoint, json: bool) -> Self {
+        Self { connector, endpoint, json }
+    }
+
+    pub async fn client(&self) -> Result<Box<dyn Client>, Fault> {
+        self.connector.connect(&self.endpoint).await
+    }
+}

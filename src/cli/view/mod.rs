@@ -1,0 +1,11 @@
+//! Model values as text for people. Maps and tables fit 80 columns, and colour never carries meaning alone.
+
+pub mod doctor;
+pub mod job;
+pub mod layouts;
+mod map;
+pub mod plan;
+pub mod profiles;
+pub mod status;
+mod table;
+pub mod text;

@@ -1,0 +1,137 @@
+//! Words, lists and paragraphs.
+
+use std::fmt::Display;
+
+use console::{Term, measure_text_width, style};
+
+use crate::model::{Counts, Device};
+
+pub const COLUMNS: usize = 80;
+const LABEL_COLUMNS: usize = 10;
+
+/// Foreign text on one line, with nothing in it that a terminal would obey.
+pub fn line(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() }).collect()
+}
+
+/// Like [`line`], but keeps line breaks.
+pub fn lines(text: &str) -> String {
+    text.lines().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Text that starts at column `indent` and stays to the right of it. Only a terminal has it wrapped, so that
+/// `grep` and the journal get whole messages.
+pub fn hang(text: &str, indent: usize, term: &Term) -> String {
+    let columns = term.size_checked().map_or(usize::MAX, |(_, columns)| COLUMNS.min(columns.into()));
+    let wrapped: Vec<String> = text.lines().flat_map(|line| wrap(line, columns.saturating_sub(indent))).collect();
+    wrapped.join(&format!("\n{:indent$}", ""))
+}
+
+/// Breaks at spaces. A longer word, such as a path, stays whole.
+pub fn wrap(text: &str, columns: usize) -> Vec<String> {
+    let mut rows: Vec<String> = Vec::new();
+    for word in text.split(' ') {
+        match rows.last_mut() {
+            Some(row) if measure_text_width(row) + measure_text_width(word) < columns => *row += &format!(" {word}"),
+            _ => rows.push(word.to_owned()),
+        }
+    }
+    rows
+}
+
+/// A labelled line for standard output, with its line break.
+pub fn field(label: &str, value: &str) -> String {
+    let rows: Vec<String> = value.lines().flat_map(|row| wrap(row, COLUMNS - LABEL_COLUMNS)).collect();
+    format!("{:LABEL_COLUMNS$}{}\n", style(label).bold(), rows.join(&format!("\n{:LABEL_COLUMNS$}", "")))
+}
+
+/// A field whose value is a message, which pipes get unwrapped.
+pub fn message_field(label: &str, message: &str) -> String {
+    format!("{:LABEL_COLUMNS$}{}\n", style(label).bold(), hang(&lines(message), LABEL_COLUMNS, &Term::stdout()))
+}
+
+/// A field of names, or nothing if there are none.
+pub fn list_field(label: &str, names: &[String]) -> String {
+    if names.is_empty() { String::new() } else { field(label, &line(&names.join(", "))) }
+}
+
+pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// `0-3,6,7`.
+pub fn ranges(indexes: &[u32]) -> String {
+    let runs = indexes.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        short => join(short, ","),
+    });
+    join(runs, ",")
+}
+
+pub fn devices(devices: &[Device]) -> String {
+    let index = |device: &Device| if let Device::Index(index) = device { Some(*index) } else { None };
+    devices.iter().map(index).collect::<Option<Vec<u32>>>().map_or_else(|| join(devices, ", "), |all| ranges(&all))
+}
+
+/// `1 x 3g.40gb, 4 x 1g.10gb`, largest first.
+pub fn counts(counts: &Counts) -> String {
+    if counts.is_empty() {
+        return "none".to_owned();
+    }
+    join(counts.iter().rev().map(|(profile, count)| format!("{count} x {profile}")), ", ")
+}
+
+pub fn seconds(seconds: f64) -> String {
+    match seconds {
+        ..0.9995 => format!("{:.0}ms", seconds * 1000.0),
+        ..59.95 => format!("{seconds:.1}s"),
+        _ => format!("{}m{:02}s", seconds.round() as u64 / 60, seconds.round() as u64 % 60),
+    }
+}
+
+/// Prints each distinct text once, headed by the GPUs that share it.
+pub fn fold(gpus: impl IntoIterator<Item = (u32, String)>, separator: &str) -> String {
+    let mut groups: Vec<(Vec<u32>, String)> = Vec::new();
+    for (index, text) in gpus {
+        match groups.iter_mut().find(|(_, known)| *known == text) {
+            Some((indexes, _)) => indexes.push(index),
+            None => groups.push((vec![index], text)),
+        }
+    }
+    let headed = groups.iter().map(|(indexes, text)| {
+        let (title, body) = text.split_once('\n').unwrap_or((text, ""));
+        let title = format!("{}  {title}", style(format!("GPU {}", ranges(indexes))).bold());
+        format!("{}\n{body}", wrap(&title, COLUMNS - 2).join("\n  "))
+    });
+    join(headed, separator)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_of_three_become_ranges() {
+        assert_eq!(ranges(&[0, 1, 2, 3, 5, 7, 8, u32::MAX]), "0-3,5,7,8,4294967295");
+    }
+
+    #[test]
+    fn control_characters_are_spelt_out() {
+        assert_eq!(line("a\x1b[2J\n\u{9b}é"), r"a\u{1b}[2J\n\u{9b}é");
+        assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
+    }
+
+    #[test]
+    fn wrapping_keeps_long_words_and_indentation() {
+        assert_eq!(wrap("  a bb /a/long/path c", 6), ["  a bb", "/a/long/path", "c"]);
+    }
+
+    #[test]
+    fn durations_round_into_the_next_unit() {
+        assert_eq!([0.0123, 0.9999, 59.99, 125.0].map(seconds), ["12ms", "1.0s", "1m00s", "2m05s"]);
+    }
+}
