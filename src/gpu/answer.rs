@@ -1,0 +1,70 @@
+//! NVML's return codes, and what each means for an operator.
+
+use std::fmt;
+
+use super::{DriverError, DriverErrorKind};
+use crate::model::{PciAddress, Step};
+
+/// An `nvmlReturn_t` other than success.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub u32);
+
+const LOG_ADVICE: &str = "look for NVRM lines in the kernel log (journalctl -k)";
+const PERMISSION_ADVICE: &str = "run as root or through the migd daemon; a container must be privileged, or have \
+    NVIDIA_MIG_CONFIG_DEVICES=all and NVIDIA_MIG_MONITOR_DEVICES=all";
+
+impl Code {
+    pub const INVALID_ARGUMENT: Self = Self(2);
+    pub const NOT_SUPPORTED: Self = Self(3);
+    pub const NO_PERMISSION: Self = Self(4);
+    pub const NOT_FOUND: Self = Self(6);
+    pub const GPU_IS_LOST: Self = Self(15);
+    pub const IN_USE: Self = Self(19);
+
+    /// Whether the driver is saying that it does not offer the thing asked for.
+    pub fn is_unoffered(self) -> bool {
+        // 13 is a function that the library lacks, and 25 a struct version that it does not know.
+        matches!(self.0, 2 | 3 | 13 | 25)
+    }
+
+    /// The error of a call that tried to do `what`.
+    pub fn error(self, what: impl fmt::Display) -> DriverError {
+        use DriverErrorKind::*;
+        let (kind, meaning, advice) = match self.0 {
+            1 => (SessionLost, "the driver closed the session", "try again once the driver has loaded"),
+            2 => (Other, "invalid argument", "check that no other tool is changing MIG"),
+            3 => (Unsupported, "not supported", "check that this GPU and its platform allow MIG changes"),
+            4 => (NoPermission, "no permission", PERMISSION_ADVICE),
+            6 => (Other, "not found", "check that no other tool is changing MIG"),
+            9 => (NotLoaded, "the NVIDIA driver is not loaded", "install it, or load it with `modprobe nvidia`"),
+            13 => (Unsupported, "the library lacks this call", "upgrade the NVIDIA driver"),
+            15 => (GpuLost, "the GPU is lost", "look for Xid lines in the kernel log, then reboot or service the host"),
+            16 => (Other, "the GPU needs a reset", "run `nvidia-smi -r`, or reboot"),
+            17 => (NoPermission, "the system blocks access to /dev/nvidia*", PERMISSION_ADVICE),
+            18 => (NotLoaded, "driver and library version mismatch", "reload the NVIDIA kernel modules, or reboot"),
+            19 => (InUse, "in use", "stop whatever holds the GPU, monitors included, and try again"),
+            23 => (Other, "insufficient resources", "check that no other tool is changing MIG"),
+            _ => (Other, "driver error", LOG_ADVICE),
+        };
+        DriverError { kind, message: format!("cannot {what}: {meaning} (NVML error {}); {advice}", self.0) }
+    }
+
+    pub fn step_error(self, gpu: PciAddress, step: &Step) -> DriverError {
+        self.error(describe(gpu, step))
+    }
+}
+
+pub fn describe(gpu: PciAddress, step: &Step) -> String {
+    format!("{step} on GPU {gpu}")
+}
+
+/// The error of a call that never answered.
+pub fn session_lost(what: impl fmt::Display, cause: impl fmt::Display) -> DriverError {
+    DriverError { kind: DriverErrorKind::SessionLost, message: format!("cannot {what}: {cause}; {LOG_ADVICE}") }
+}
+
+/// Whether a failure to read one GPU says nothing about that GPU, and so fails the whole read.
+pub fn fails_every_gpu(error: &DriverError) -> bool {
+    use DriverErrorKind::*;
+    matches!(error.kind, NoPermission | NotLoaded | SessionLost)
+}

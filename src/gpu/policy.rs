@@ -1,0 +1,57 @@
+//! Choices that both drivers make alike.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::answer::Code;
+
+/// A compute instance profile that a GPU instance offers.
+#[derive(Debug, Clone, Copy)]
+pub struct ComputeOffer {
+    pub index: u32,
+    pub id: u32,
+    pub slices: u32,
+    pub max_instances: u32,
+    pub sms: u32,
+}
+
+/// Creates a compute instance of `slices` from the best profile that the driver accepts.
+///
+/// Of two profiles with one name, the one with more SMs is the better, unless fewer of it fit: a 26-SM `1c` in a
+/// 32-SM `2g` would leave no room for the second `1c`.
+pub fn create_compute(
+    offers: &[ComputeOffer],
+    slices: u32,
+    mut create: impl FnMut(u32) -> Result<(), Code>,
+) -> Result<(), Code> {
+    let mut offers: Vec<&ComputeOffer> = offers.iter().filter(|offer| offer.slices == slices).collect();
+    offers.sort_by_key(|offer| (Reverse((offer.max_instances, offer.sms)), offer.index));
+    let mut result = Err(Code::NOT_SUPPORTED);
+    for offer in offers {
+        result = create(offer.id);
+        if !result.is_err_and(Code::is_unoffered) {
+            break;
+        }
+    }
+    result
+}
+
+/// Destroys a GPU instance, which can stay in use for a moment after its last compute instance has gone.
+pub fn destroy_instance(mut destroy: impl FnMut() -> Result<(), Code>, wait: fn(Duration)) -> Result<(), Code> {
+    // About two seconds in all.
+    for milliseconds in [4, 8, 16, 32, 64, 128, 256, 512, 1024] {
+        match destroy() {
+            Err(Code::IN_USE) => wait(Duration::from_millis(milliseconds)),
+            result => return result,
+        }
+    }
+    destroy()
+}
+
+/// Judges the activation status of a mode change. Any status but "in use" leaves the verdict to the readback.
+pub fn check_activation(status: u32) -> Result<(), Code> {
+    match Code(status) {
+        code @ (Code::IN_USE | Code::NO_PERMISSION) => Err(code),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,179 @@
+//! What each change does to the machine, and the record of it.
+
+use serde::{Deserialize, Serialize};
+
+use super::code::{self, Code};
+use super::{Call, Machine, Reset, UserKind};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    SetMode(bool),
+    /// The placement is a start and a size.
+    CreateGi {
+        profile_id: u32,
+        placement: Option<(u32, u32)>,
+    },
+    DestroyGi {
+        gi: u32,
+    },
+    CreateCi {
+        gi: u32,
+        profile_id: u32,
+    },
+    DestroyCi {
+        gi: u32,
+        ci: u32,
+    },
+    Reset,
+}
+
+impl Change {
+    pub fn call(self) -> Call {
+        match self {
+            Self::SetMode(_) => Call::SetMode,
+            Self::CreateGi { .. } => Call::CreateGi,
+            Self::DestroyGi { .. } => Call::DestroyGi,
+            Self::CreateCi { .. } => Call::CreateCi,
+            Self::DestroyCi { .. } => Call::DestroyCi,
+            Self::Reset => Call::Reset,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counters {
+    pub sessions: u64,
+    /// Mode, create and destroy calls, refused ones included.
+    pub changes: u64,
+    /// GPU instances destroyed.
+    pub destroys: u64,
+    pub compute_destroys: u64,
+    /// Resets tried, one for each GPU.
+    pub resets: u64,
+    pub reboots: u64,
+}
+
+/// One change or reset.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub call: Call,
+    pub gpu: usize,
+    pub address: String,
+    /// Of the GPU instance.
+    pub profile: Option<String>,
+    pub start: Option<u32>,
+    pub code: Code,
+    /// Seconds on the store's clock.
+    pub started: f64,
+    pub ended: f64,
+}
+
+impl Machine {
+    /// Makes and records a change, unless a fault has `forced` the answer. Gives the activation status or the new id.
+    pub(super) fn change(
+        &mut self,
+        slot: u32,
+        change: Change,
+        session: Option<u64>,
+        forced: Option<Result<u32, Code>>,
+    ) -> Result<u32, Code> {
+        let index = self.index_of(slot)?;
+        let gpu = &self.gpus[index];
+        let (profile, start) = match change {
+            Change::CreateGi { profile_id, placement } => {
+                (gpu.profile(profile_id).ok().map(|it| it.name.clone()), placement.map(|(start, _)| start))
+            }
+            Change::DestroyGi { gi } | Change::CreateCi { gi, .. } | Change::DestroyCi { gi, .. } => {
+                gpu.instance(gi).ok().map(|it| (it.profile.clone(), it.start)).unzip()
+            }
+            Change::SetMode(_) | Change::Reset => (None, None),
+        };
+        let (address, was_enabled) = (gpu.address.clone(), gpu.enabled);
+        let result = forced.unwrap_or_else(|| self.carry_out(index, change, session));
+
+        let call = change.call();
+        self.counters.changes += u64::from(call.is_change());
+        self.counters.resets += u64::from(call == Call::Reset);
+        if result.is_ok() && forced.is_none() {
+            self.counters.destroys += u64::from(call == Call::DestroyGi);
+            self.counters.compute_destroys += u64::from(call == Call::DestroyCi);
+            let (delays, gpu) = (self.host.delays, &self.gpus[index]);
+            self.delay = match change {
+                Change::SetMode(_) if gpu.is_ampere() && gpu.enabled != was_enabled => delays.set_mode,
+                Change::SetMode(_) => 0.0,
+                Change::CreateGi { .. } => delays.create_gi,
+                Change::DestroyGi { .. } => delays.destroy_gi,
+                Change::CreateCi { .. } => delays.create_ci,
+                Change::DestroyCi { .. } => delays.destroy_ci,
+                Change::Reset => delays.reset,
+            };
+        }
+        let code = result.err().unwrap_or(code::SUCCESS);
+        let (started, ended) = (self.now, self.now + self.delay);
+        self.log.push(Record { call, gpu: index, address, profile, start, code, started, ended });
+        result
+    }
+
+    pub(super) fn carry_out(&mut self, index: usize, change: Change, session: Option<u64>) -> Result<u32, Code> {
+        let gpu = &mut self.gpus[index];
+        let slot = gpu.slot;
+        let users = || self.users.iter().filter(move |user| user.slot == slot);
+        let working = users().any(|user| user.kind.is_listed());
+        let held =
+            users().next().is_some() || self.host.nvidia_drm || self.sessions.iter().any(|id| Some(*id) != session);
+        let subscribed = users().any(|user| user.kind == UserKind::Subscriber && user.on.is_none());
+        match change {
+            _ if gpu.lost => Err(code::GPU_IS_LOST),
+            Change::Reset => match gpu.passthrough.map_or(Reset::Works, |passthrough| passthrough.reset) {
+                Reset::Unsupported => Err(code::NOT_SUPPORTED),
+                _ if held => Err(code::IN_USE),
+                Reset::Ignored => Ok(0),
+                Reset::Works => {
+                    gpu.instances.clear();
+                    gpu.enabled = gpu.pending;
+                    Ok(0)
+                }
+            },
+            _ if !gpu.has_mig() => Err(code::NOT_SUPPORTED),
+            Change::SetMode(false) if !gpu.instances.is_empty() => Err(code::IN_USE),
+            Change::SetMode(enabled) => {
+                gpu.pending = enabled;
+                Ok(match gpu.passthrough {
+                    _ if gpu.enabled == enabled => code::SUCCESS,
+                    _ if working || (held && gpu.is_ampere()) => code::IN_USE,
+                    Some(passthrough) if gpu.is_ampere() => passthrough.activation,
+                    _ => {
+                        gpu.enabled = enabled;
+                        code::SUCCESS
+                    }
+                })
+            }
+            _ if !gpu.enabled => Err(code::NOT_SUPPORTED),
+            Change::CreateGi { .. } if working && gpu.instances.is_empty() => Err(code::IN_USE),
+            Change::CreateGi { profile_id, placement } => {
+                let size = gpu.profile(profile_id)?.size;
+                if placement.is_some_and(|placement| placement.1 != size) {
+                    return Err(code::INVALID_ARGUMENT);
+                }
+                gpu.create_instance(profile_id, placement.map(|(start, _)| start))
+            }
+            Change::CreateCi { gi, profile_id } => gpu.create_compute(gi, profile_id),
+            Change::DestroyGi { gi } => {
+                if !gpu.instance(gi)?.compute.is_empty() || subscribed {
+                    return Err(code::IN_USE);
+                }
+                gpu.instances.retain(|instance| instance.id != gi);
+                Ok(0)
+            }
+            Change::DestroyCi { gi, ci } => {
+                let compute = &mut gpu.instance_mut(gi)?.compute;
+                let position = compute.iter().position(|it| it.id == ci).ok_or(code::INVALID_ARGUMENT)?;
+                if subscribed || users().any(|user| user.on == Some((gi, ci))) {
+                    return Err(code::IN_USE);
+                }
+                compute.remove(position);
+                Ok(0)
+            }
+        }
+    }
+}

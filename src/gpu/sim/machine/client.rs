@@ -1,0 +1,160 @@
+//! A caller's way into the machine, through its faults, permissions and lock.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::code::{self, Code};
+use super::{Call, Change, Effect, Gpu, Machine, Store, Trap};
+
+/// The id that an ignored create gives. No instance has it.
+const NO_INSTANCE: u32 = 0xff;
+const PAUSE_POLL: Duration = Duration::from_millis(5);
+
+/// Why a call gave no result. Each face acts out a hang or a crash in its own way.
+#[derive(Debug)]
+pub enum Failure {
+    Code(Code),
+    Hang,
+    Crash,
+    Storage(io::Error),
+}
+
+impl From<Code> for Failure {
+    fn from(code: Code) -> Self {
+        Self::Code(code)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Storage(error)
+    }
+}
+
+/// An NVML session.
+pub struct Client {
+    store: Arc<Store>,
+    id: u64,
+    root: bool,
+    _lease: Option<File>,
+}
+
+impl Client {
+    pub fn init(store: Arc<Store>, root: bool) -> Result<Self, Failure> {
+        store.pass(Call::Init, None)?;
+        store.read(Machine::driver_status)??;
+        let (id, lease) = store.update(|machine| {
+            let id = machine.new_lease();
+            let lease = store.lease(id)?;
+            machine.sessions.push(id);
+            machine.counters.sessions += 1;
+            machine.delay = machine.host.delays.init;
+            io::Result::Ok((id, lease))
+        })??;
+        Ok(Self { store, id, root, _lease: lease })
+    }
+
+    /// Lets the faults of a call that changes nothing strike.
+    pub fn pass(&self, call: Call, slot: Option<u32>) -> Result<(), Failure> {
+        self.store.pass(call, slot)
+    }
+
+    pub fn read<T>(&self, look: impl FnOnce(&Machine) -> Result<T, Code>) -> Result<T, Failure> {
+        Ok(self.store.read(|machine| machine.check_session(Some(self.id)).and_then(|()| look(machine)))??)
+    }
+
+    /// A read of instances or placements, which needs privilege.
+    pub fn list<T>(&self, slot: u32, look: impl FnOnce(&Machine, &Gpu) -> Result<T, Code>) -> Result<T, Failure> {
+        self.read(|machine| match machine.gpu(slot)? {
+            gpu if !gpu.has_mig() => Err(code::NOT_SUPPORTED),
+            _ if !machine.host.may_list(self.root) => Err(code::NO_PERMISSION),
+            gpu => look(machine, gpu),
+        })
+    }
+
+    /// Gives the activation status of a mode change, or the id of a new instance.
+    pub fn change(&self, slot: u32, change: Change) -> Result<u32, Failure> {
+        self.store.change(slot, change, Some(self.id), self.root)
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        // On disk the end of the lease is enough, and it needs no write.
+        self.store.end_lease(self.id);
+        if self._lease.is_none() {
+            let _ = self.store.update(|machine| machine.sessions.retain(|id| *id != self.id));
+        }
+    }
+}
+
+impl Machine {
+    /// An id that no earlier machine in the same place has used.
+    pub fn new_lease(&self) -> u64 {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        let taken = self.sessions.iter().copied().chain(self.users.iter().filter_map(|user| user.lease));
+        taken.fold(now, |id, taken| id.max(taken + 1))
+    }
+
+    /// A session does not outlive the driver that it was opened on.
+    fn check_session(&self, session: Option<u64>) -> Result<(), Code> {
+        self.driver_status()?;
+        if session.is_none_or(|id| self.sessions.contains(&id)) { Ok(()) } else { Err(code::UNINITIALIZED) }
+    }
+}
+
+impl Store {
+    /// Resets one GPU, as `nvidia-smi -r` does.
+    pub fn reset(&self, slot: u32, root: bool) -> Result<(), Failure> {
+        self.change(slot, Change::Reset, None, root).map(drop)
+    }
+
+    fn change(&self, slot: u32, change: Change, session: Option<u64>, root: bool) -> Result<u32, Failure> {
+        let call = change.call();
+        let trap = self.spring(call, Some(slot))?;
+        let forced = match trap.filter(|trap| !trap.after).map(|trap| trap.effect) {
+            Some(Effect::Code(code)) => Some(Err(code)),
+            Some(Effect::Ignore) => Some(Ok(if call == Call::SetMode { code::SUCCESS } else { NO_INSTANCE })),
+            Some(effect) => self.suffer(call, effect).map(|()| None)?,
+            None => None,
+        };
+        let result = self.update(|machine| {
+            machine.check_session(session)?;
+            let denied = (!machine.host.may_change(root)).then_some(Err(code::NO_PERMISSION));
+            machine.change(slot, change, session, forced.or(denied))
+        })?;
+        if let Some(trap) = trap.filter(|trap| trap.after) {
+            self.suffer(call, trap.effect)?;
+        }
+        Ok(result?)
+    }
+
+    fn pass(&self, call: Call, slot: Option<u32>) -> Result<(), Failure> {
+        self.spring(call, slot)?.map_or(Ok(()), |trap| self.suffer(call, trap.effect))
+    }
+
+    fn spring(&self, call: Call, slot: Option<u32>) -> io::Result<Option<Trap>> {
+        let watched = self.read(|machine| machine.faults.iter().any(|trap| trap.watches(call, slot)))?;
+        if watched { self.update(|machine| machine.spring(call, slot)) } else { Ok(None) }
+    }
+
+    fn suffer(&self, call: Call, effect: Effect) -> Result<(), Failure> {
+        if matches!(effect, Effect::Hang | Effect::Pause) {
+            self.update(|machine| machine.paused = Some(call))?;
+        }
+        match effect {
+            Effect::Code(code) => Err(Failure::Code(code)),
+            Effect::Ignore => Ok(()),
+            Effect::Hang => Err(Failure::Hang),
+            Effect::Crash => Err(Failure::Crash),
+            Effect::Pause => {
+                while self.read(|machine| machine.paused.is_some())? {
+                    std::thread::sleep(PAUSE_POLL);
+                }
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The `nvmlReturn_t` values that the machine answers with.
+
+pub type Code = u32;
+
+pub const SUCCESS: Code = 0;
+pub const UNINITIALIZED: Code = 1;
+pub const INVALID_ARGUMENT: Code = 2;
+pub const NOT_SUPPORTED: Code = 3;
+pub const NO_PERMISSION: Code = 4;
+pub const NOT_FOUND: Code = 6;
+pub const INSUFFICIENT_SIZE: Code = 7;
+pub const DRIVER_NOT_LOADED: Code = 9;
+pub const FUNCTION_NOT_FOUND: Code = 13;
+pub const GPU_IS_LOST: Code = 15;
+pub const RESET_REQUIRED: Code = 16;
+pub const VERSION_MISMATCH: Code = 18;
+pub const IN_USE: Code = 19;
+pub const INSUFFICIENT_RESOURCES: Code = 23;
+pub const UNKNOWN: Code = 999;

@@ -1,0 +1,138 @@
+//! How the simulated driver behaves, and who uses its GPUs.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Host {
+    pub driver: DriverState,
+    /// Seconds after a boot or a reload until the driver answers.
+    pub driver_late: f64,
+    /// Before 550, profiles are listed only while MIG is on.
+    pub version: String,
+    pub permission: Permission,
+    /// The module is loaded, and blocks every reset.
+    pub nvidia_drm: bool,
+    pub profile_names: ProfileNames,
+    /// The library prints on standard output.
+    pub chatter: bool,
+    pub delays: Delays,
+}
+
+impl Default for Host {
+    fn default() -> Self {
+        Self {
+            driver: DriverState::Loaded,
+            driver_late: 0.0,
+            version: "580.105.08".to_owned(),
+            permission: Permission::All,
+            nvidia_drm: false,
+            profile_names: ProfileNames::Always,
+            chatter: false,
+            delays: Delays::default(),
+        }
+    }
+}
+
+impl Host {
+    pub const R535: &str = "535.183.01";
+
+    pub fn lists_profiles_while_off(&self) -> bool {
+        self.version.split('.').next().and_then(|branch| branch.parse::<u32>().ok()).is_none_or(|branch| branch >= 550)
+    }
+
+    pub fn may_list(&self, root: bool) -> bool {
+        self.permission == Permission::ReadOnly || self.may_change(root)
+    }
+
+    pub fn may_change(&self, root: bool) -> bool {
+        self.permission == Permission::All || (self.permission == Permission::Root && root)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DriverState {
+    Loaded,
+    Absent,
+    /// The library and the kernel module differ in version.
+    Mismatch,
+}
+
+/// Who may list and change instances.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Permission {
+    All,
+    Root,
+    /// Anyone lists, and no one changes.
+    ReadOnly,
+    None,
+}
+
+/// When the profile call that gives names works.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ProfileNames {
+    Always,
+    WhileOn,
+    Never,
+}
+
+/// Seconds for which a call holds the one lock that all GPUs share.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Delays {
+    pub init: f64,
+    /// On Ampere only.
+    pub set_mode: f64,
+    pub create_gi: f64,
+    pub destroy_gi: f64,
+    pub create_ci: f64,
+    pub destroy_ci: f64,
+    pub reset: f64,
+}
+
+impl Delays {
+    /// Modelled on public logs of A30 and A100 hosts.
+    pub const BASELINE: Self = Self {
+        init: 0.010,
+        set_mode: 2.75,
+        create_gi: 0.100,
+        destroy_gi: 0.070,
+        create_ci: 0.045,
+        destroy_ci: 0.035,
+        reset: 2.5,
+    };
+}
+
+/// A process on a GPU.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub pid: u32,
+    pub kind: UserKind,
+    pub slot: u32,
+    /// The ids of its GPU instance and compute instance; `None` on the GPU itself.
+    pub on: Option<(u32, u32)>,
+    /// It leaves when this lease does. Without one it stays until it is removed.
+    pub lease: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum UserKind {
+    #[default]
+    Compute,
+    Graphics,
+    Mps,
+    /// In no process list. Blocks a reset and an Ampere mode change.
+    Monitor,
+    /// A monitor that also blocks destroys, as DCGM can.
+    Subscriber,
+}
+
+impl UserKind {
+    pub fn is_listed(self) -> bool {
+        matches!(self, Self::Compute | Self::Graphics | Self::Mps)
+    }
+}

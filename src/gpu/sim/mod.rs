@@ -1,0 +1,105 @@
+//! Simulated GPUs, in this process.
+
+pub mod machine;
+mod session;
+mod view;
+
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use machine::{Client, Failure, Machine, Store};
+use session::SimSession;
+
+use super::answer::{Code, session_lost};
+use super::{Driver, DriverError, DriverErrorKind, Session};
+use crate::model::{Fault, FaultKind, Observation, PciAddress};
+
+/// Clones share one machine.
+#[derive(Clone)]
+pub struct SimDriver {
+    store: Arc<Store>,
+}
+
+impl SimDriver {
+    /// Keeps the machine in `state_file`. A stored machine of other boards is replaced.
+    pub fn persistent(spec: &str, state_file: &Path) -> Result<Self, Fault> {
+        let machine = build(spec)?;
+        let boards = machine.boards.clone();
+        let store = Store::at(state_file, clock);
+        store.install(machine, |stored| stored.boards == boards).map_err(|error| {
+            let file = state_file.display();
+            Fault::new(
+                FaultKind::Storage,
+                format!("cannot keep simulated GPUs in {file}: {error}; make its folder writable"),
+            )
+        })?;
+        Ok(Self { store: Arc::new(store) })
+    }
+
+    pub fn in_memory(spec: &str) -> Result<Self, Fault> {
+        Ok(Self { store: Arc::new(Store::in_memory(build(spec)?, clock)) })
+    }
+
+    /// Reads or edits the machine from outside, between driver calls.
+    pub fn steer<T>(&self, edit: impl FnOnce(&mut Machine) -> T) -> Result<T, DriverError> {
+        self.store.update(edit).map_err(|error| explain(error.into(), "steer the simulator"))
+    }
+}
+
+impl Driver for SimDriver {
+    fn open(&self) -> Result<Box<dyn Session>, DriverError> {
+        let client = Client::init(self.store.clone(), is_root()).map_err(|failure| explain(failure, "start NVML"))?;
+        Ok(Box::new(SimSession::new(client)))
+    }
+
+    fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError> {
+        // Like nvidia-smi, it tries every GPU and reports the first failure.
+        let reset = |address: &PciAddress| {
+            let slot = self.store.read(|machine| machine.find(&address.to_string()).map(|gpu| gpu.slot))?;
+            self.store.reset(slot.ok_or(machine::code::GPU_IS_LOST)?, is_root())
+        };
+        let results: Vec<_> = gpus
+            .iter()
+            .map(|gpu| reset(gpu).map_err(|failure| explain(failure, &format!("reset GPU {gpu}"))))
+            .collect();
+        results.into_iter().collect()
+    }
+
+    fn can_reset(&self) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    /// Simulated GPUs have no device nodes.
+    fn create_device_nodes(&self, _: &Observation) -> Result<(), DriverError> {
+        Ok(())
+    }
+}
+
+fn build(spec: &str) -> Result<Machine, Fault> {
+    Machine::new(spec).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))
+}
+
+/// Seconds since this process first used a simulator.
+fn clock() -> f64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_secs_f64()
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+fn explain(failure: Failure, what: &str) -> DriverError {
+    match failure {
+        Failure::Code(code) => Code(code).error(what),
+        Failure::Hang => session_lost(what, "the driver did not answer"),
+        Failure::Crash => session_lost(what, "the driver's process died"),
+        Failure::Storage(error) => DriverError {
+            kind: DriverErrorKind::Other,
+            message: format!(
+                "cannot {what}: the simulator's state file is unusable: {error}; delete it to start afresh"
+            ),
+        },
+    }
+}

@@ -1,0 +1,109 @@
+//! A session on the simulated machine.
+
+use super::machine::{Call, Change, Client, Failure, code};
+use super::{explain, view};
+use crate::gpu::answer::{Code, describe, fails_every_gpu, session_lost};
+use crate::gpu::policy::{self, ComputeOffer};
+use crate::gpu::{DriverError, DriverErrorKind, Session};
+use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
+
+pub struct SimSession {
+    /// `None` after a hang or a crash.
+    client: Option<Client>,
+}
+
+impl SimSession {
+    pub fn new(client: Client) -> Self {
+        Self { client: Some(client) }
+    }
+
+    fn run<T>(&mut self, work: impl FnOnce(&Client) -> Result<T, DriverError>) -> Result<T, DriverError> {
+        let client = self.client.as_ref().ok_or_else(|| session_lost("call the driver", "the session has ended"))?;
+        let result = work(client);
+        if result.as_ref().is_err_and(|error| error.kind == DriverErrorKind::SessionLost) {
+            self.client = None;
+        }
+        result
+    }
+}
+
+impl Session for SimSession {
+    fn observe(&mut self) -> Result<Observation, DriverError> {
+        self.run(observe)
+    }
+
+    fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
+        self.run(|client| change(client, gpu, step).map_err(|failure| explain(failure, &describe(gpu, step))))
+    }
+}
+
+fn observe(client: &Client) -> Result<Observation, DriverError> {
+    let (driver_version, slots) = client
+        .read(|machine| Ok((machine.host.version.clone(), machine.gpus.iter().map(|gpu| gpu.slot).collect::<Vec<_>>())))
+        .map_err(|failure| explain(failure, "count the GPUs"))?;
+    let mut observation = Observation { driver_version, ..Observation::default() };
+    for (index, slot) in (0..).zip(slots) {
+        let mut address = None;
+        match read_gpu(client, index, slot, &mut address).map_err(|it| explain(it, &format!("read GPU {index}"))) {
+            Ok(gpu) => observation.gpus.push(gpu),
+            Err(error) if fails_every_gpu(&error) => return Err(error),
+            Err(error) => observation.lost.push(LostGpu { index, address, error: error.message }),
+        }
+    }
+    Ok(observation)
+}
+
+/// Sets `address` as soon as NVML would know it.
+fn read_gpu(client: &Client, index: u32, slot: u32, address: &mut Option<PciAddress>) -> Result<Gpu, Failure> {
+    client.pass(Call::GetHandle, Some(slot))?;
+    let gpu = client.read(|machine| view::gpu(machine, machine.gpu(slot)?, index).ok_or(code::UNKNOWN))?;
+    *address = Some(gpu.address);
+    client.pass(Call::GetMode, Some(slot))?;
+    if gpu.mig.as_ref().is_some_and(|mig| !mig.profiles.is_empty()) {
+        client.list(slot, |_, _| Ok(()))?;
+    }
+    Ok(gpu)
+}
+
+fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failure> {
+    let slot = client.read(|machine| Ok(machine.find(&address.to_string()).ok_or(code::GPU_IS_LOST)?.slot))?;
+    let instance_at = |start| client.list(slot, |_, gpu| Ok(gpu.instance_at(start).ok_or(code::NOT_FOUND)?.id));
+    // The policies speak in codes, so anything worse is set aside and ends them.
+    let mut worse = None;
+    let mut attempt = |change| {
+        client.change(slot, change).map_err(|failure| match failure {
+            Failure::Code(code) => Code(code),
+            failure => {
+                worse = Some(failure);
+                Code(code::UNKNOWN)
+            }
+        })
+    };
+    let result = match step {
+        Step::SetMode { enabled } => attempt(Change::SetMode(*enabled)).and_then(policy::check_activation),
+        Step::CreateInstance { profile_id, placement, .. } => {
+            attempt(Change::CreateGi { profile_id: *profile_id, placement: Some((placement.start, placement.size)) })
+                .map(drop)
+        }
+        Step::DestroyInstance { start, .. } => {
+            let gi = instance_at(*start)?;
+            policy::destroy_instance(|| attempt(Change::DestroyGi { gi }).map(drop), |_| ())
+        }
+        Step::DestroyCompute { start, id, .. } => {
+            let gi = instance_at(*start)?;
+            client.list(slot, |_, gpu| {
+                gpu.instance(gi)?.compute.iter().find(|it| it.id == *id).map(drop).ok_or(code::NOT_FOUND)
+            })?;
+            attempt(Change::DestroyCi { gi, ci: *id }).map(drop)
+        }
+        Step::CreateCompute { profile, start } => {
+            let gi = instance_at(*start)?;
+            let offers: Vec<ComputeOffer> =
+                client.list(slot, |_, gpu| gpu.compute_profiles(gi))?.iter().map(view::offer).collect();
+            policy::create_compute(&offers, profile.width(), |profile_id| {
+                attempt(Change::CreateCi { gi, profile_id }).map(drop)
+            })
+        }
+    };
+    result.map_err(|Code(code)| worse.unwrap_or(Failure::Code(code)))
+}
