@@ -1,0 +1,239 @@
+#!/usr/bin/python
+# SPDX-License-Identifier: Apache-2.0
+
+DOCUMENTATION = r"""
+module: layout
+short_description: Give NVIDIA GPUs a MIG layout
+version_added: 0.1.0
+description:
+  - Applies a layout through migd, which changes only what differs, verifies it and brings it back at every boot.
+  - Never reboots. Where only a reboot can change the MIG mode, the task succeeds with C(reboot_required), and migd
+    finishes the layout at the next boot.
+  - Check mode asks migd for its plan, and fails where the plan shows that an apply would be refused.
+author: The migd project (!UNKNOWN)
+extends_documentation_fragment: migd.mig.migctl
+options:
+  name:
+    description:
+      - A layout's name, such as C(all-balanced), or profiles with counts, such as C(3g.40gb,1g.10gb:4).
+      - With I(entries), the name to save them under, which is otherwise C(ansible).
+    type: str
+  entries:
+    description: The layout itself. The keys may be written with hyphens, as in a layout file.
+    type: list
+    elements: dict
+    suboptions:
+      devices:
+        description: C(all), or GPU indexes, quoted PCI addresses and UUIDs.
+        type: raw
+        default: all
+      device_filter:
+        description: One or more PCI ids such as C(0x20B210DE), or parts of a product name.
+        type: raw
+        aliases: [device-filter]
+      mig_enabled:
+        description: Whether MIG is on.
+        type: bool
+        default: true
+        aliases: [mig-enabled]
+      mig_devices:
+        description: Counts by profile, or C(keep) to leave the instances to another tool. Required if MIG is on.
+        type: raw
+        aliases: [mig-devices]
+  file:
+    description: A layout file on the managed host, in which I(name) is looked up first.
+    type: path
+  gpus:
+    description: Only these GPUs, by index, quoted PCI address or UUID. An empty list is refused.
+    type: list
+    elements: raw
+  mode_only:
+    description: Set only whether MIG is on.
+    type: bool
+    default: false
+  skip_reset:
+    description: Never reset a GPU. A mode that needs it gives C(reboot_required).
+    type: bool
+    default: false
+  persist:
+    description: Save the layout for the next boot.
+    type: bool
+    default: true
+  manage_clients:
+    description: Stop the client units for a change, and start them again.
+    type: bool
+    default: true
+  wait_idle:
+    description: How long to wait for processes that are in the way, such as C(30m). A bare number is seconds.
+    type: str
+"""
+
+EXAMPLES = r"""
+- name: Fill every GPU with its smallest profile
+  migd.mig.layout:
+    name: all-1g
+
+- name: Split two GPUs, once their work has ended
+  migd.mig.layout:
+    name: training
+    entries:
+      - devices: [0, "0000:65:00.0"]
+        mig_devices: {3g.40gb: 1, 1g.10gb: 4}
+    wait_idle: 2h
+  register: mig
+
+- name: Reboot if the MIG mode needs it
+  ansible.builtin.reboot:
+  when: mig.reboot_required
+"""
+
+RETURN = r"""
+reboot_required:
+  description: Whether the layout waits for a reboot. In check mode, whether migd thinks that likely.
+  returned: always
+  type: bool
+result:
+  description: The job's result, or C(planned) in check mode.
+  returned: always
+  type: str
+  sample: applied
+error_kind:
+  description: Why the layout was not reached, as one word. Null on success.
+  returned: always
+  type: str
+  sample: InUse
+report:
+  description: What C(migctl apply --json) printed, or C(migctl plan --json) in check mode.
+  returned: always
+  type: dict
+"""
+
+import json
+from typing import Any, List, Optional
+
+from ansible.module_utils.basic import AnsibleModule
+from ansible_collections.migd.mig.plugins.module_utils import plans
+from ansible_collections.migd.mig.plugins.module_utils.migctl import MIGCTL_OPTIONS, Json, migctl
+
+DEFAULT_NAME = "ansible"
+ACCEPTED_RESULTS = ("applied", "unchanged", "reboot-required")
+
+ENTRY_OPTIONS = {
+    "devices": {"type": "raw", "default": "all"},
+    "device_filter": {"type": "raw", "aliases": ["device-filter"]},
+    "mig_enabled": {"type": "bool", "default": True, "aliases": ["mig-enabled"]},
+    "mig_devices": {"type": "raw", "aliases": ["mig-devices"]},
+}
+
+OPTIONS = {
+    "name": {"type": "str"},
+    "entries": {"type": "list", "elements": "dict", "options": ENTRY_OPTIONS},
+    "file": {"type": "path"},
+    "gpus": {"type": "list", "elements": "raw"},
+    "mode_only": {"type": "bool", "default": False},
+    "skip_reset": {"type": "bool", "default": False},
+    "persist": {"type": "bool", "default": True},
+    "manage_clients": {"type": "bool", "default": True},
+    "wait_idle": {"type": "str"},
+}
+
+
+def finish(module: AnsibleModule, report: Json, failure: Optional[str] = None, **facts: Any) -> None:
+    """Ends the task, with the same keys on every path."""
+    error_kind = (report.get("error") or {}).get("kind")
+    keys = {"changed": False, "reboot_required": False, "result": "refused", "error_kind": error_kind}
+    keys.update(facts, report=report)
+    if failure is not None:
+        module.fail_json(msg=failure, **keys)
+    if module._diff:
+        keys["diff"] = plans.diff(report.get("gpus", []))
+    module.exit_json(**keys)
+
+
+def refuse(module: AnsibleModule, message: str) -> None:
+    finish(module, {}, message, error_kind="InvalidArgs")
+
+
+def check_quoted(module: AnsibleModule, devices: Any) -> None:
+    """YAML reads an unquoted 0000:17:00.0 as a number in base 60."""
+    for device in devices if isinstance(devices, list) else [devices]:
+        if isinstance(device, float):
+            refuse(module, f"YAML read a PCI address as the number {device}; put the address in quotes")
+
+
+def document(module: AnsibleModule, name: str) -> str:
+    entries = []
+    for entry in module.params["entries"]:
+        check_quoted(module, entry["devices"])
+        entries.append({key.replace("_", "-"): entry[key] for key in ENTRY_OPTIONS if entry[key] is not None})
+    return json.dumps({"version": "v1", "mig-configs": {name: entries}}, ensure_ascii=False)
+
+
+def run(module: AnsibleModule, command: List[str]) -> Json:
+    params = module.params
+    switches = {
+        "--mode-only": params["mode_only"],
+        "--skip-reset": params["skip_reset"],
+        "--no-persist": not params["persist"],
+        "--no-manage-clients": not params["manage_clients"],
+    }
+    arguments = [*command, "--reboot=never", *(flag for flag, wanted in switches.items() if wanted)]
+    if params["gpus"] == []:
+        refuse(module, "gpus is an empty list; leave it out to select every GPU")
+    check_quoted(module, params["gpus"])
+    arguments += [f"--gpu={gpu}" for gpu in params["gpus"] or []]
+    name, file, text = params["name"], params["file"], None
+    if params["entries"] is not None:
+        name, file = name or DEFAULT_NAME, "-"
+        text = document(module, name)
+    if file:
+        arguments.append(f"--file={file}")
+    if name:
+        arguments.append(f"--selected-config={name}")
+    return migctl(module, arguments, text)
+
+
+def check(module: AnsibleModule) -> None:
+    plan = run(module, ["plan"])
+    if plan.get("error"):
+        finish(module, plan, plan["error"]["message"])
+    # Waiting, or a `before` unit that drains the host, may yet clear the way.
+    if plan["blockers"] and not module.params["wait_idle"] and not plan["units"]["before"]:
+        holders = ", ".join(f"PID {each['pid']} ({each['command']}) on GPU {each['gpu']}" for each in plan["blockers"])
+        finish(module, plan, f"in use by {holders}; end that work or set wait_idle", error_kind="InUse")
+    changed = plan["changes"] or plan["saves"]
+    finish(module, plan, result="planned", changed=changed, reboot_required=plan["reboot_likely"])
+
+
+def apply(module: AnsibleModule) -> None:
+    wait_idle = module.params["wait_idle"]
+    job = run(module, ["apply", f"--wait-idle={wait_idle}"] if wait_idle else ["apply"])
+    # A layout that waits for a reboot changes what the next boot does.
+    reboot_required = job["result"] == "reboot-required"
+    changed = job.get("changed", True) or reboot_required
+    failure = None if job["result"] in ACCEPTED_RESULTS else f"{job['result']}: {causes(job)}"
+    finish(module, job, failure, result=job["result"], changed=changed, reboot_required=reboot_required)
+
+
+def causes(job: Json) -> str:
+    messages = [job["error"]["message"]] if job.get("error") else []
+    if job.get("rollback_error"):
+        messages.append("the rollback failed too: " + job["rollback_error"]["message"])
+    return "; ".join(messages + job.get("unit_errors", []))
+
+
+def main() -> None:
+    module = AnsibleModule(
+        argument_spec={**OPTIONS, **MIGCTL_OPTIONS},
+        required_one_of=[("name", "entries", "file")],
+        mutually_exclusive=[("entries", "file")],
+        supports_check_mode=True,
+    )
+    if module.check_mode:
+        check(module)
+    else:
+        apply(module)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,9 @@
+# meta/argument_specs.yml describes these.
+migd_install: true
+migd_package_file: ""
+migd_settings: {}
+migd_layouts: {}
+migd_layout: ""
+migd_wait_idle: ""
+migd_reboot: if-idle
+migd_reboot_timeout: 1800
