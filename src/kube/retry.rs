@@ -1,0 +1,93 @@
+//! What the agent remembers of its attempts at one request.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::verdict::Verdict;
+
+/// The delay stops growing at 128 intervals: about 21 minutes by default.
+const MOST_DOUBLINGS: u32 = 7;
+
+pub fn backoff(interval: Duration, failures: u32) -> Duration {
+    interval * 2_u32.pow(failures.min(MOST_DOUBLINGS))
+}
+
+/// What, besides the end of its delay or a new request, lets a failed request go on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cure {
+    Time,
+    /// A GPU was in use. If the user can be seen, waiting for it replaces the delay.
+    FreeGpu,
+    /// No delay helps while the daemon waits for one.
+    Reboot,
+}
+
+#[derive(Debug)]
+struct Failure {
+    verdict: Verdict,
+    cure: Cure,
+    retry_at: Instant,
+}
+
+#[derive(Debug, Default)]
+pub struct Attempts {
+    digest: String,
+    failures: u32,
+    last_failure: Option<Failure>,
+    /// A job for this request has succeeded.
+    pub succeeded: bool,
+    /// It did so in the pass before this one.
+    pub just_succeeded: bool,
+}
+
+impl Attempts {
+    /// Another request, or an edit, starts afresh.
+    pub fn turn_to(&mut self, digest: &str) {
+        if self.digest != digest {
+            *self = Self { digest: digest.to_owned(), ..Self::default() };
+        }
+    }
+
+    pub fn fail(&mut self, mut verdict: Verdict, cure: Cure, interval: Duration) -> Verdict {
+        self.failures = self.failures.saturating_add(1);
+        self.succeeded = false;
+        let delay = backoff(interval, self.failures);
+        if cure != Cure::Reboot {
+            verdict.message += &format!("; next attempt in {}", humantime::format_duration(delay));
+            verdict.retry = Some(delay);
+        }
+        self.last_failure = Some(Failure { verdict: verdict.clone(), cure, retry_at: Instant::now() + delay });
+        verdict
+    }
+
+    pub fn forget_failures(&mut self) {
+        self.failures = 0;
+        self.last_failure = None;
+    }
+
+    pub fn awaits_free_gpu(&self) -> bool {
+        self.last_failure.as_ref().is_some_and(|failure| failure.cure == Cure::FreeGpu)
+    }
+
+    /// The last failure, for as long as it forbids another attempt.
+    pub fn standing_failure(&self, reboot_pending: bool) -> Option<Verdict> {
+        let failure = self.last_failure.as_ref()?;
+        if failure.cure == Cure::Reboot && reboot_pending {
+            return Some(failure.verdict.clone());
+        }
+        let left = failure.retry_at.checked_duration_since(Instant::now())?;
+        Some(failure.verdict.clone().retry_in(left))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_delay_doubles_up_to_a_limit() {
+        let seconds = [1, 2, 3, 7, 8, u32::MAX].map(|failures| backoff(Duration::from_secs(10), failures).as_secs());
+        assert_eq!(seconds, [20, 40, 80, 1280, 1280, 1280]);
+    }
+}
