@@ -17,3 +17,7 @@ pub mod kube;
 pub mod model;
 #[doc(hidden)]
 pub mod plan;
+#[doc(hidden)]
+pub mod host;
+#[doc(hidden)]
+pub mod store;

@@ -1,0 +1,113 @@
+//! The seam between migd and the machine around the GPUs: units, processes and reboots.
+
+mod processes;
+mod standalone;
+pub mod systemd;
+pub mod uevents;
+
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use crate::model::{Fault, FaultKind, Finding, Process, Settings};
+pub use standalone::{Simulated, Standalone};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RunningUnit {
+    pub name: String,
+    pub main_pid: Option<u32>,
+    /// False where a stop ends only the main process, as with slurmd and its job steps.
+    pub stop_ends_all: bool,
+}
+
+impl RunningUnit {
+    pub fn stop_ends(&self, process: &Process) -> bool {
+        self.main_pid == Some(process.pid) || (self.stop_ends_all && process.unit.as_ref() == Some(&self.name))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Stop,
+    Start,
+    /// Runs a oneshot again, whether or not it is still active.
+    Restart,
+}
+
+/// How a batch of units is waited for.
+pub struct Patience<'a> {
+    pub timeout: Duration,
+    /// One unit at a time.
+    pub serial: bool,
+    /// Ends the wait early with a `Cancelled` fault.
+    pub cancel: Option<&'a AtomicBool>,
+}
+
+/// A process with `/dev/nvidia<minor>` open.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Holder {
+    pub minor: u32,
+    pub pid: u32,
+}
+
+/// Every method may block, and none for ever. The provided ones read `/proc`.
+pub trait Host: Send + Sync {
+    /// The running units that match, with everything that stopping them stops or that would start them again,
+    /// in the order in which they start.
+    fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault>;
+
+    /// The units that match and can be started.
+    fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault>;
+
+    /// Acts on units, given in start order, and returns a fault for each that did not follow.
+    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault>;
+
+    fn reboot(&self) -> Result<(), Fault>;
+
+    /// The matching units that `hold-clients` kept from starting.
+    fn held(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// Whoever has asked that the host not shut down, and why.
+    fn inhibitors(&self) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    fn is_shutting_down(&self) -> bool {
+        false
+    }
+
+    /// Checks of the service manager's set-up, for `migctl doctor`.
+    fn findings(&self, _settings: &Settings) -> Vec<Finding> {
+        Vec::new()
+    }
+
+    fn boot_id(&self) -> Result<String, Fault> {
+        procfs::sys::kernel::random::boot_id()
+            .map_err(|error| Fault::new(FaultKind::Storage, format!("cannot read the boot id: {error}; mount /proc")))
+    }
+
+    /// Where the host's processes are listed.
+    fn proc_root(&self) -> &Path {
+        Path::new("/proc")
+    }
+
+    fn describe(&self, pid: u32) -> Process {
+        processes::describe(self.proc_root(), pid)
+    }
+
+    /// Leaves out this process and its children.
+    fn holders(&self) -> Vec<Holder> {
+        processes::holders(self.proc_root())
+    }
+
+    /// One running Slurm step or pod, if there is any.
+    fn workload(&self) -> Option<Process> {
+        processes::workload(self.proc_root())
+    }
+
+    fn has_nvidia_drm(&self) -> bool {
+        procfs::modules().is_ok_and(|modules| modules.contains_key("nvidia_drm"))
+    }
+}

@@ -1,0 +1,106 @@
+//! Who a process is, from `/proc`. Processes come and go, so one that cannot be read is passed over.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use procfs::process::{FDTarget, all_processes_with_root};
+
+use super::Holder;
+use crate::model::Process;
+
+pub fn describe(root: &Path, pid: u32) -> Process {
+    let found = procfs::process::Process::new_with_root(root.join(pid.to_string()));
+    found.map_or(Process::new(pid), |process| read(&process))
+}
+
+fn read(process: &procfs::process::Process) -> Process {
+    let cgroups = process.cgroups().map(|cgroups| cgroups.0).unwrap_or_default();
+    // systemd keeps units in the unified hierarchy, or in its named one on cgroup v1.
+    let named = cgroups.iter().find(|cgroup| cgroup.controllers == ["name=systemd"] && cgroup.pathname != "/");
+    let cgroup = named.or_else(|| cgroups.iter().find(|cgroup| cgroup.hierarchy == 0));
+    Process {
+        pid: process.pid.unsigned_abs(),
+        command: process.stat().ok().map(|stat| stat.comm),
+        ..from_cgroup(cgroup.map_or("", |cgroup| &cgroup.pathname))
+    }
+}
+
+fn from_cgroup(path: &str) -> Process {
+    let words = || path.split(['/', '-', '.', ':']);
+    let container = words().rfind(|word| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    // The systemd cgroup driver writes the UID with underscores; static pods have a bare hash.
+    let pod = path.contains("kubepods").then(|| {
+        let tail = path.rsplit("pod").next()?;
+        let uid = tail.split(['/', '.']).next()?.replace('_', "-");
+        (uid.len() >= 32).then_some(uid)
+    });
+    Process {
+        unit: path.split('/').find(|part| part.ends_with(".service") || part.ends_with(".scope")).map(str::to_owned),
+        container: container.map(|id| id.chars().take(12).collect()),
+        pod: pod.flatten(),
+        ..Process::default()
+    }
+}
+
+pub fn holders(root: &Path) -> Vec<Holder> {
+    let own = procfs::process::Process::new_with_root(root.join("self")).map_or(-1, |own| own.pid);
+    let mut holders = BTreeSet::new();
+    for process in all_processes_with_root(root).into_iter().flatten().flatten() {
+        let pid = process.pid.unsigned_abs();
+        let minors = process.fd().into_iter().flatten().flatten().filter_map(|fd| match fd.target {
+            FDTarget::Path(path) => gpu_minor(&path),
+            _ => None,
+        });
+        let is_ours = || process.pid == own || process.stat().is_ok_and(|stat| stat.ppid == own);
+        holders.extend(minors.filter(|_| !is_ours()).map(|minor| Holder { minor, pid }));
+    }
+    holders.into_iter().collect()
+}
+
+/// A driver container has its own `dev` folder, so only the end of the path counts.
+fn gpu_minor(path: &Path) -> Option<u32> {
+    path.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok()
+}
+
+pub fn workload(root: &Path) -> Option<Process> {
+    all_processes_with_root(root).ok()?.flatten().find_map(|found| {
+        let process = read(&found);
+        // `slurmstepd infinity` only keeps its scope alive, and is there with no job at all.
+        let is_step = process.command.as_deref() == Some("slurmstepd")
+            && !found.cmdline().is_ok_and(|words| words.last().is_some_and(|last| last == "infinity"));
+        (is_step || process.pod.is_some()).then_some(process)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UID: &str = "0b5e3a52-7c1d-4f6e-9a10-3d2c1b0a9f8e";
+
+    #[test]
+    fn a_cgroup_names_the_unit_the_container_and_the_pod() {
+        let id = "ab".repeat(32);
+        let slice = format!("kubepods-burstable-pod{}.slice", UID.replace('-', "_"));
+        for (path, unit, container, pod) in [
+            ("/system.slice/slurmd.service/job".to_owned(), Some("slurmd.service".to_owned()), false, None),
+            (format!("/system.slice/docker-{id}.scope"), Some(format!("docker-{id}.scope")), true, None),
+            (format!("/kubepods.slice/{slice}/crio-{id}.scope"), Some(format!("crio-{id}.scope")), true, Some(UID)),
+            (format!("/kubepods/besteffort/pod{UID}/{id}"), None, true, Some(UID)),
+            ("/kubepods.slice".to_owned(), None, false, None),
+        ] {
+            let process = from_cgroup(&path);
+            assert_eq!(process.unit, unit, "{path}");
+            assert_eq!(process.container.as_deref(), container.then_some("abababababab"), "{path}");
+            assert_eq!(process.pod.as_deref(), pod, "{path}");
+        }
+    }
+
+    #[test]
+    fn only_a_gpu_node_is_a_hold() {
+        let minor = |path: &str| gpu_minor(Path::new(path));
+        assert_eq!(minor("/dev/nvidia3"), Some(3));
+        assert_eq!(minor("/run/nvidia/driver/dev/nvidia12"), Some(12));
+        assert_eq!([minor("/dev/nvidiactl"), minor("/dev/nvidia-caps/nvidia-cap3"), minor("/home/nvidia1")], [None; 3]);
+    }
+}

@@ -1,0 +1,67 @@
+//! Hosts with no service manager.
+
+use super::{Holder, Host, Patience, RunningUnit, Verb};
+use crate::model::{Fault, FaultKind, Process};
+
+/// A container or an image build: real processes, but no unit and no way to reboot.
+pub struct Standalone;
+
+impl Host for Standalone {
+    fn running(&self, _patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
+        Ok(Vec::new())
+    }
+
+    fn present(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    fn change_units(&self, _verb: Verb, units: &[String], _patience: &Patience<'_>) -> Vec<Fault> {
+        let unmanaged = |unit| format!("{unit} is out of reach without a service manager; start it by hand");
+        units.iter().map(|unit| Fault::new(FaultKind::Unit, unmanaged(unit))).collect()
+    }
+
+    fn reboot(&self) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::RebootRequired, "there is no service manager here to ask for a reboot"))
+    }
+}
+
+/// The host around `--simulate`, which does not even read the real one.
+pub struct Simulated;
+
+impl Host for Simulated {
+    fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
+        Standalone.running(patterns)
+    }
+
+    fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Standalone.present(patterns)
+    }
+
+    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault> {
+        Standalone.change_units(verb, units, patience)
+    }
+
+    fn reboot(&self) -> Result<(), Fault> {
+        Standalone.reboot()
+    }
+
+    fn boot_id(&self) -> Result<String, Fault> {
+        Ok("simulated".to_owned())
+    }
+
+    fn describe(&self, pid: u32) -> Process {
+        Process::new(pid)
+    }
+
+    fn holders(&self) -> Vec<Holder> {
+        Vec::new()
+    }
+
+    fn workload(&self) -> Option<Process> {
+        None
+    }
+
+    fn has_nvidia_drm(&self) -> bool {
+        false
+    }
+}

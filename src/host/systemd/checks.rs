@@ -1,0 +1,62 @@
+//! What `migctl doctor` asks of systemd.
+
+use super::manager::Manager;
+use super::{DAEMON_UNIT, GATE_UNIT, gated};
+use crate::model::{Fault, Finding, Settings};
+
+const RIVAL_UNIT: &str = "nvidia-mig-manager.service";
+
+pub async fn run(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {
+    let mut findings = ordering(manager, settings).await?;
+    if findings.is_empty() {
+        let message = if settings.boot.gate { "clients start after the layout" } else { "the boot gate is turned off" };
+        findings.push(Finding::ok("unit-ordering", message));
+    }
+    findings.push(rival(manager).await?);
+    Ok(findings)
+}
+
+async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {
+    let mut findings = Vec::new();
+    let mut warn = |message: String, remedy: String| findings.push(Finding::warning("unit-ordering", message, remedy));
+    let own: &[&str] = if settings.boot.gate { &[DAEMON_UNIT, GATE_UNIT] } else { &[DAEMON_UNIT] };
+    for name in own {
+        if !starts_at_boot(manager, name).await? {
+            warn(format!("{name} does not start at boot"), format!("systemctl enable {name}"));
+        }
+    }
+    let clients = if settings.boot.gate { manager.list(&gated(settings)).await? } else { Vec::new() };
+    for client in clients.iter().filter(|unit| unit.loaded && unit.name.ends_with(".service")) {
+        let properties = manager.properties(client).await?;
+        let lists = |key: &str, unit: &str| properties.get::<Vec<String>>(key).iter().any(|name| name == unit);
+        if !lists("After", GATE_UNIT) && !lists("Before", DAEMON_UNIT) {
+            let message =
+                format!("{} is not ordered after {GATE_UNIT}, so it may start before the layout", client.name);
+            warn(message, "systemctl daemon-reload; if this stays, the unit is ordered before migd".to_owned());
+        }
+        if ["Wants", "Requires", "BindsTo"].iter().any(|key| lists(key, GATE_UNIT) || lists(key, DAEMON_UNIT)) {
+            let message = format!("{} pulls in migd or its gate, which can deadlock or restart it", client.name);
+            warn(message, format!("keep only After={GATE_UNIT} in that unit"));
+        }
+    }
+    Ok(findings)
+}
+
+async fn starts_at_boot(manager: &Manager, name: &str) -> Result<bool, Fault> {
+    let units = manager.list(&[name.to_owned()]).await?;
+    let Some(unit) = units.first().filter(|unit| unit.loaded) else { return Ok(false) };
+    let wanted_by: Vec<String> = manager.properties(unit).await?.get("WantedBy");
+    Ok(wanted_by.iter().any(|unit| unit.ends_with(".target")))
+}
+
+async fn rival(manager: &Manager) -> Result<Finding, Fault> {
+    for unit in manager.list(&[RIVAL_UNIT.to_owned()]).await? {
+        // migd-mig-parted keeps the name for units ordered after it. That one follows the gate.
+        let follows_gate = manager.properties(&unit).await?.get::<Vec<String>>("After").iter().any(|u| u == GATE_UNIT);
+        if unit.name == RIVAL_UNIT && !follows_gate && starts_at_boot(manager, RIVAL_UNIT).await? {
+            let message = format!("{RIVAL_UNIT} is enabled, and applies its own layout at every boot");
+            return Ok(Finding::error("rival-managers", message, "migctl migrate"));
+        }
+    }
+    Ok(Finding::ok("rival-managers", format!("{RIVAL_UNIT} does not run at boot")))
+}

@@ -1,0 +1,102 @@
+//! Which units a job has to stop. A stop spreads to dependents, and a later start does not undo that.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use super::manager::{Manager, Properties, Unit, bus_fault};
+use super::{DAEMON_UNIT, is_glob};
+use crate::host::RunningUnit;
+use crate::model::{Fault, FaultKind};
+
+const STOP_REACHES: [&str; 5] = ["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"];
+const NEVER_STOPPED: [&str; 4] = [DAEMON_UNIT, "dbus.service", "dbus.socket", "dbus-broker.service"];
+
+pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
+    let gate_is_closed = manager.gate_is_closed().await?;
+    let mut queue: VecDeque<(Unit, Option<String>)> =
+        manager.list(patterns).await?.into_iter().map(|unit| (unit, None)).collect();
+    let mut seen = BTreeSet::new();
+    let mut found = Vec::new();
+    while let Some((unit, stopped_through)) = queue.pop_front() {
+        // Stopping a unit that waits behind the gate would cancel its start for good.
+        let runs = unit.is_up() || (unit.job.ends_with("start") && !gate_is_closed);
+        if !runs && (!unit.loaded || gate_is_closed) {
+            if !unit.loaded && patterns.iter().any(|pattern| !is_glob(pattern) && *pattern == unit.name) {
+                tracing::info!(unit = unit.name, "skipping {}: it is absent or masked", unit.name);
+            }
+            continue;
+        }
+        // A stop passes through a dependent that is down, so the same unit can be met in two roles.
+        let stops = runs || stopped_through.is_some();
+        if !seen.insert((unit.name.clone(), stops)) {
+            continue;
+        }
+        let properties = manager.properties(&unit).await?;
+        let triggers = manager.list(&properties.get::<Vec<String>>("TriggeredBy")).await?;
+        queue.extend(triggers.into_iter().map(|trigger| (trigger, None)));
+        if stops {
+            let reached: Vec<String> = STOP_REACHES.iter().flat_map(|key| properties.get::<Vec<String>>(key)).collect();
+            let dependents = manager.list(&reached).await?;
+            queue.extend(dependents.into_iter().map(|dependent| (dependent, Some(unit.name.clone()))));
+        }
+        if runs {
+            check_stoppable(manager, &unit, &properties, stopped_through.as_deref()).await?;
+            found.push((describe(manager, &unit).await?, properties.get("After")));
+        }
+    }
+    Ok(in_start_order(found))
+}
+
+async fn check_stoppable(
+    manager: &Manager,
+    unit: &Unit,
+    properties: &Properties,
+    stopped_through: Option<&str>,
+) -> Result<(), Fault> {
+    let upholders = manager.list(&properties.get::<Vec<String>>("UpheldBy")).await?;
+    let obstacle = if NEVER_STOPPED.contains(&unit.name.as_str()) {
+        "migd cannot work without it".to_owned()
+    } else if properties.get("RefuseManualStop") {
+        "it has RefuseManualStop=yes".to_owned()
+    } else if let Some(upholder) = upholders.iter().find(|upholder| upholder.is_up()) {
+        format!("{} upholds it and would start it again", upholder.name)
+    } else {
+        return Ok(());
+    };
+    let route = stopped_through.map(|client| format!(", which stops with {client},")).unwrap_or_default();
+    let message = format!("{}{route} cannot be stopped: {obstacle}; change that unit, or [clients]", unit.name);
+    Err(Fault::new(FaultKind::Unit, message))
+}
+
+async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> {
+    let mut running = RunningUnit { name: unit.name.clone(), main_pid: None, stop_ends_all: true };
+    if unit.name.ends_with(".service") {
+        let service = manager.service(unit).await?;
+        let kill_mode = service.kill_mode().await.map_err(bus_fault)?;
+        running.stop_ends_all = matches!(kill_mode.as_str(), "control-group" | "mixed");
+        running.main_pid = Some(service.main_pid().await.map_err(bus_fault)?).filter(|pid| *pid != 0);
+    }
+    Ok(running)
+}
+
+/// systemd orders only the jobs that it already has, so they are queued in its own order.
+fn in_start_order(mut waiting: Vec<(RunningUnit, Vec<String>)>) -> Vec<RunningUnit> {
+    let mut ordered = Vec::new();
+    while !waiting.is_empty() {
+        let is_free = |after: &Vec<String>| waiting.iter().all(|(other, _)| !after.contains(&other.name));
+        // From the back, so that units with no order among them stop as they are listed.
+        let next = waiting.iter().rposition(|(_, after)| is_free(after)).unwrap_or(0);
+        ordered.push(waiting.remove(next).0);
+    }
+    ordered
+}
+
+pub async fn held(manager: &Manager, patterns: &[String]) -> Result<Vec<String>, Fault> {
+    let mut held = Vec::new();
+    for unit in manager.list(patterns).await?.into_iter().filter(|unit| unit.loaded && !unit.is_up()) {
+        let properties = manager.properties(&unit).await?;
+        if properties.get::<u64>("AssertTimestamp") != 0 && !properties.get::<bool>("AssertResult") {
+            held.push(unit.name);
+        }
+    }
+    Ok(held)
+}

@@ -1,0 +1,102 @@
+//! Orders the configured clients after the boot gate.
+//!
+//! Only `After=` is written. `Wants=` deadlocks after a failed gate, `Requires=` restarts kubelet with
+//! the gate, and ordering a socket makes a cycle.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use super::ordering::Ordering;
+use super::{DAEMON_UNIT, GATE_UNIT, gated, is_glob};
+use crate::model::{OnFailure, Settings};
+
+const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
+
+/// Writes drop-ins into `output`, for the units installed under `root`.
+pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<()> {
+    if !settings.boot.gate {
+        // Or multi-user.target would wait for a driver that comes only after kubelet.
+        return std::os::unix::fs::symlink("/dev/null", output.join(GATE_UNIT));
+    }
+    let folders: Vec<PathBuf> = UNIT_FOLDERS.iter().map(|base| root.join(base).join("systemd/system")).collect();
+    for (unit, lines) in drop_ins(settings, Ordering::read(&folders)) {
+        let folder = output.join(format!("{unit}.d"));
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("50-migd.conf"), format!("# Generated from /etc/migd.\n[Unit]\n{}\n", lines.join("\n")))?;
+    }
+    Ok(())
+}
+
+fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec<String>> {
+    let clients = services(&gated(settings), &ordering);
+    let refreshers = services(&settings.clients.refresh, &ordering);
+    // What systemd adds to every ordinary service that is enabled.
+    ordering.add(DAEMON_UNIT, "basic.target");
+    ordering.add(GATE_UNIT, DAEMON_UNIT);
+    ordering.add("multi-user.target", GATE_UNIT);
+    clients.iter().for_each(|client| _ = ordering.try_add("multi-user.target", client));
+
+    let mut drop_ins: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for unit in clients.union(&refreshers) {
+        if ordering.try_add(unit, GATE_UNIT) {
+            drop_ins.entry(unit.clone()).or_default().push(format!("After={GATE_UNIT}"));
+        }
+    }
+    for client in &clients {
+        let Some(lines) = drop_ins.get_mut(client) else { continue };
+        let earlier = refreshers.iter().filter(|refresher| ordering.try_add(client, refresher));
+        lines.extend(earlier.map(|refresher| format!("After={refresher}")));
+        if settings.boot.on_failure == OnFailure::HoldClients {
+            lines.push("AssertPathExists=/run/migd/released".to_owned());
+        }
+    }
+    drop_ins
+}
+
+fn services(patterns: &[String], ordering: &Ordering) -> BTreeSet<String> {
+    let expand = |pattern: &String| match glob::Pattern::new(pattern) {
+        Ok(glob) if is_glob(pattern) => ordering.unit_files().filter(|file| glob.matches(file)).cloned().collect(),
+        _ => vec![pattern.clone()],
+    };
+    patterns.iter().flat_map(expand).filter(|unit| unit.ends_with(".service")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn generated(settings: &Settings, units: &[(&str, &str)]) -> BTreeMap<String, Vec<String>> {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in units {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        drop_ins(settings, Ordering::read(&[folder.path().to_owned()]))
+    }
+
+    #[test]
+    fn refresh_units_stand_between_the_gate_and_the_clients() {
+        let drop_ins = generated(&Settings::default(), &[("nvsm-core.service", "")]);
+        let client = ["After=mig-ready.service", "After=nvidia-cdi-refresh.service"];
+        assert_eq!(drop_ins["kubelet.service"], client);
+        assert_eq!(drop_ins["nvsm-core.service"], client);
+        assert_eq!(drop_ins["nvidia-cdi-refresh.service"], ["After=mig-ready.service"]);
+    }
+
+    #[test]
+    fn an_order_that_closes_a_cycle_is_left_out() {
+        let mut settings = Settings::default();
+        settings.clients.stop_for_mode.push("nvidia-persistenced.service".to_owned());
+        settings.clients.stop.push("docker.socket".to_owned());
+        let units = [
+            ("nvidia-cdi-refresh.service", "After=a.service \\\n multi-user.target"),
+            ("migd.service", "After=nvidia-persistenced.service"),
+            ("nv_peer_mem.service", "Before=basic.target"),
+        ];
+        let drop_ins = generated(&settings, &units);
+        assert_eq!(drop_ins["kubelet.service"], ["After=mig-ready.service"]);
+        for unit in ["nvidia-persistenced.service", "nv_peer_mem.service", "docker.socket"] {
+            assert!(!drop_ins.contains_key(unit), "{unit}");
+        }
+    }
+}

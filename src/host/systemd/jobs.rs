@@ -1,0 +1,127 @@
+//! Queues unit jobs and waits for them.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use tokio::time::Instant;
+use zbus::OwnedObjectPath;
+
+use super::manager::{Manager, bus_fault};
+use crate::host::{Patience, Verb};
+use crate::model::{Fault, FaultKind};
+
+/// How often a wait looks for a cancel, and for a job whose signal was lost in a reload of systemd.
+const RECHECK: Duration = Duration::from_millis(250);
+
+pub async fn run(
+    manager: &Manager,
+    verb: Verb,
+    units: &[String],
+    patience: &Patience<'_>,
+) -> Result<Vec<Fault>, Fault> {
+    let mut units = units.to_vec();
+    if verb == Verb::Stop {
+        units.reverse();
+    }
+    // A live trigger undoes a stop, and a socket refuses to start once its service runs.
+    units.sort_by_key(|unit| ![".socket", ".timer", ".path"].iter().any(|kind| unit.ends_with(kind)));
+
+    let waits = verb == Verb::Stop || !manager.gate_is_closed().await?;
+    let mut faults = Vec::new();
+    for batch in units.chunks(if patience.serial { 1 } else { units.len().max(1) }) {
+        faults.extend(run_batch(manager, verb, batch, waits.then_some(patience)).await?);
+        if verb == Verb::Stop && !faults.is_empty() {
+            break;
+        }
+    }
+    // A host that shuts down refuses every start, and its next boot makes up for it.
+    if verb != Verb::Stop && !faults.is_empty() && manager.is_stopping().await? {
+        faults.retain(|fault| fault.kind == FaultKind::Cancelled);
+    }
+    Ok(faults)
+}
+
+async fn run_batch(
+    manager: &Manager,
+    verb: Verb,
+    units: &[String],
+    patience: Option<&Patience<'_>>,
+) -> Result<Vec<Fault>, Fault> {
+    let mut removals = manager.proxy.receive_job_removed().await.map_err(bus_fault)?;
+    let results = std::sync::Mutex::new(HashMap::new());
+    let result_of = |job: &OwnedObjectPath| results.lock().ok()?.get(job).cloned();
+    let arrived = tokio::sync::Notify::new();
+    // An unread signal stream stalls the whole connection, so it is drained beside every call.
+    let drain = async {
+        while let Some(signal) = removals.next().await {
+            if let (Ok(args), Ok(mut results)) = (signal.args(), results.lock()) {
+                results.insert(args.job, args.result);
+                arrived.notify_one();
+            }
+        }
+    };
+    let work = async {
+        let mut faults = Vec::new();
+        let mut jobs = Vec::new();
+        for unit in units {
+            match queue(manager, verb, unit).await {
+                Ok(job) => jobs.push((unit, job)),
+                Err(error) => faults.push(failure(verb, unit, &error.to_string())),
+            }
+        }
+        let Some(patience) = patience else { return Ok(faults) };
+        let deadline = Instant::now() + patience.timeout;
+        while jobs.iter().any(|(_, job)| result_of(job).is_none()) && Instant::now() < deadline {
+            if patience.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
+                return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
+            }
+            let quiet = tokio::time::timeout(RECHECK, arrived.notified()).await.is_err();
+            if quiet && manager.list(units).await?.iter().all(|unit| unit.job.is_empty()) {
+                break;
+            }
+        }
+        // `done` also covers an unmet condition or a revived unit, so the state has the last word.
+        for state in manager.list(units).await? {
+            let Some((unit, job)) = jobs.iter().find(|(unit, _)| **unit == state.name) else { continue };
+            let cause = match result_of(job) {
+                None if !state.job.is_empty() => {
+                    format!("it is still {} after {}", state.state, humantime::format_duration(patience.timeout))
+                }
+                _ if verb == Verb::Stop && state.is_up() => "something started it again".to_owned(),
+                _ if verb == Verb::Stop => continue,
+                Some(result) if result != "done" => format!("its job ended as {result:?}"),
+                _ if state.state == "failed" => "it failed".to_owned(),
+                _ => continue,
+            };
+            faults.push(failure(verb, unit, &cause));
+        }
+        Ok(faults)
+    };
+    match futures_util::future::select(pin!(work), pin!(drain)).await {
+        futures_util::future::Either::Left((faults, _)) => faults,
+        futures_util::future::Either::Right(_) => Err(bus_fault(zbus::Error::Failure("the bus went away".to_owned()))),
+    }
+}
+
+async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedObjectPath> {
+    let proxy = &manager.proxy;
+    if verb == Verb::Stop {
+        return proxy.stop_unit(unit.to_owned(), "replace".to_owned()).await;
+    }
+    // Clears the start rate limit, which a few applies in a row would reach. A unit not in memory has none.
+    let _ = proxy.reset_failed_unit(unit.to_owned()).await;
+    // A target would also pull in units that were not running.
+    let mode = if verb == Verb::Start && unit.ends_with(".target") { "ignore-dependencies" } else { "replace" };
+    match verb {
+        Verb::Restart => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
+        _ => proxy.start_unit(unit.to_owned(), mode.to_owned()).await,
+    }
+}
+
+fn failure(verb: Verb, unit: &str, cause: &str) -> Fault {
+    let action = if verb == Verb::Stop { "stop" } else { "start" };
+    Fault::new(FaultKind::Unit, format!("{unit} did not {action}: {cause}; see `journalctl -u {unit}`"))
+}

@@ -1,0 +1,106 @@
+//! Reads units from systemd. Nothing is cached: unit state changes under us.
+
+use std::collections::HashMap;
+
+use zbus::proxy::CacheProperties;
+use zbus::{Connection, OwnedObjectPath, OwnedVariant};
+use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy};
+
+use super::{CALL_TIMEOUT, GATE_UNIT, is_glob};
+use crate::model::{Fault, FaultKind};
+
+#[derive(Clone)]
+pub struct Manager {
+    pub proxy: ManagerProxy<'static>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Unit {
+    /// The real name, where an alias was asked for.
+    pub name: String,
+    /// False if it is absent or masked.
+    pub loaded: bool,
+    pub state: String,
+    /// The type of its queued job, or empty.
+    pub job: String,
+    path: OwnedObjectPath,
+}
+
+impl Unit {
+    /// A unit that waits to be restarted is `activating`.
+    pub fn is_up(&self) -> bool {
+        !matches!(self.state.as_str(), "inactive" | "failed" | "deactivating")
+    }
+}
+
+pub struct Properties(HashMap<String, OwnedVariant>);
+
+impl Properties {
+    /// The default stands for a property that this systemd does not have yet.
+    pub fn get<T: TryFrom<OwnedVariant> + Default>(&self, name: &str) -> T {
+        self.0.get(name).and_then(|value| T::try_from(value.try_clone().ok()?).ok()).unwrap_or_default()
+    }
+}
+
+impl Manager {
+    pub async fn connect() -> Result<Self, Fault> {
+        let connect = async {
+            let connection = zbus::connection::Builder::system().method_timeout(CALL_TIMEOUT).build().await?;
+            let proxy = ManagerProxy::builder(&connection).cache_properties(CacheProperties::No).build().await?;
+            proxy.subscribe().await?;
+            Ok(Self { proxy })
+        };
+        let silent = || zbus::Error::Failure("the system bus does not answer".to_owned());
+        tokio::time::timeout(CALL_TIMEOUT, connect).await.unwrap_or_else(|_| Err(silent())).map_err(bus_fault)
+    }
+
+    pub fn connection(&self) -> &Connection {
+        self.proxy.inner().connection()
+    }
+
+    /// Named units come first, in the order given. A glob finds only units that systemd has loaded.
+    pub async fn list(&self, patterns: &[String]) -> Result<Vec<Unit>, Fault> {
+        let (globs, names): (Vec<_>, Vec<_>) = patterns.iter().cloned().partition(|pattern| is_glob(pattern));
+        let mut rows = Vec::new();
+        if !names.is_empty() {
+            rows.extend(self.proxy.list_units_by_names(names).await.map_err(bus_fault)?);
+        }
+        // No pattern at all would match every unit.
+        if !globs.is_empty() {
+            rows.extend(self.proxy.list_units_by_patterns(Vec::new(), globs).await.map_err(bus_fault)?);
+        }
+        let mut units: Vec<Unit> = Vec::new();
+        for (name, _, load, state, _, _, path, _, job, _) in rows {
+            if units.iter().all(|unit| unit.name != name) {
+                units.push(Unit { name, loaded: load == "loaded", state, job, path });
+            }
+        }
+        Ok(units)
+    }
+
+    pub async fn properties(&self, unit: &Unit) -> Result<Properties, Fault> {
+        let destination = Some(self.proxy.inner().destination());
+        let interface = Some("org.freedesktop.DBus.Properties");
+        let body = &"org.freedesktop.systemd1.Unit";
+        let reply = self.connection().call_method(destination, &unit.path, interface, "GetAll", body).await;
+        reply.and_then(|reply| reply.body().deserialize()).map(Properties).map_err(bus_fault)
+    }
+
+    pub async fn service(&self, unit: &Unit) -> Result<ServiceProxy<'static>, Fault> {
+        let builder = ServiceProxy::builder(self.connection()).path(unit.path.clone());
+        builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)
+    }
+
+    /// While this holds, clients cannot start, and to wait for one is to deadlock.
+    pub async fn gate_is_closed(&self) -> Result<bool, Fault> {
+        Ok(self.list(&[GATE_UNIT.to_owned()]).await?.iter().any(|gate| gate.job.ends_with("start")))
+    }
+
+    pub async fn is_stopping(&self) -> Result<bool, Fault> {
+        Ok(self.proxy.system_state().await.map_err(bus_fault)? == "stopping")
+    }
+}
+
+pub fn bus_fault(error: zbus::Error) -> Fault {
+    Fault::new(FaultKind::Unit, format!("cannot talk to systemd: {error}; check `systemctl status dbus`"))
+}

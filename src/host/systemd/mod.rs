@@ -1,0 +1,132 @@
+//! The host as systemd and logind present it on the system bus.
+
+mod checks;
+mod clients;
+pub mod generator;
+mod jobs;
+mod manager;
+mod ordering;
+
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::Mutex;
+use zbus_systemd::login1;
+
+use super::{Host, Patience, RunningUnit, Verb};
+use crate::model::{Fault, FaultKind, Finding, Settings};
+use manager::Manager;
+
+const DAEMON_UNIT: &str = "migd.service";
+const GATE_UNIT: &str = "mig-ready.service";
+const CALL_TIMEOUT: Duration = Duration::from_secs(25);
+/// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
+const CHECK_INHIBITORS: u64 = 0x01;
+
+/// Call it from outside the runtime's own thread: it blocks.
+pub struct SystemdHost {
+    runtime: Handle,
+    manager: Mutex<Option<Manager>>,
+}
+
+impl SystemdHost {
+    pub fn new(runtime: Handle) -> Self {
+        Self { runtime, manager: Mutex::new(None) }
+    }
+
+    /// Whether systemd is this machine's init.
+    pub fn is_running() -> bool {
+        libsystemd::daemon::booted()
+    }
+
+    fn ask<T>(&self, question: impl AsyncFnOnce(&Manager) -> Result<T, Fault>) -> Result<T, Fault> {
+        self.runtime.block_on(async {
+            let manager = {
+                let mut cached = self.manager.lock().await;
+                match cached.as_ref().filter(|manager| !manager.connection().is_closed()) {
+                    Some(manager) => manager.clone(),
+                    None => cached.insert(Manager::connect().await?).clone(),
+                }
+            };
+            question(&manager).await
+        })
+    }
+}
+
+impl Host for SystemdHost {
+    fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
+        self.ask(async |manager| clients::running(manager, patterns).await)
+    }
+
+    fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| {
+            let units = manager.list(patterns).await?;
+            Ok(units.into_iter().filter(|unit| unit.loaded).map(|unit| unit.name).collect())
+        })
+    }
+
+    fn held(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| clients::held(manager, patterns).await)
+    }
+
+    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault> {
+        self.ask(async |manager| jobs::run(manager, verb, units, patience).await).unwrap_or_else(|fault| vec![fault])
+    }
+
+    /// systemd 252 lets root pass its own inhibitors, so the list is checked here.
+    fn inhibitors(&self) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| {
+            let locks = logind(manager).await?.list_inhibitors().await.map_err(logind_fault)?;
+            let blocking = locks.into_iter().filter(|(what, _, _, mode, ..)| {
+                mode.starts_with("block") && what.split(':').any(|kind| kind == "shutdown")
+            });
+            Ok(blocking.map(|(_, who, why, _, _, pid)| format!("{who:?} (PID {pid}): {why:?}")).collect())
+        })
+    }
+
+    /// Not `systemctl reboot`, which may turn into a kexec and skip the firmware's device reset.
+    fn reboot(&self) -> Result<(), Fault> {
+        self.ask(async |manager| {
+            let logind = logind(manager).await?;
+            match logind.reboot_with_flags(CHECK_INHIBITORS).await {
+                // The flags came with systemd 248.
+                Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnknownMethod") => {
+                    logind.reboot(false).await
+                }
+                answer => answer,
+            }
+            .map_err(logind_fault)
+        })
+    }
+
+    fn is_shutting_down(&self) -> bool {
+        let preparing = async |manager: &Manager| {
+            Ok(manager.is_stopping().await? || logind(manager).await?.preparing_for_shutdown().await.unwrap_or(false))
+        };
+        self.ask(preparing).unwrap_or(false)
+    }
+
+    fn findings(&self, settings: &Settings) -> Vec<Finding> {
+        self.ask(async |manager| checks::run(manager, settings).await)
+            .unwrap_or_else(|fault| vec![Finding::error("systemd", fault.message, "start dbus.service")])
+    }
+}
+
+async fn logind(manager: &Manager) -> Result<login1::ManagerProxy<'static>, Fault> {
+    let builder = login1::ManagerProxy::builder(manager.connection());
+    builder.cache_properties(zbus::proxy::CacheProperties::No).build().await.map_err(logind_fault)
+}
+
+fn logind_fault(error: zbus::Error) -> Fault {
+    Fault::new(FaultKind::Unit, format!("logind answered: {error}; see `journalctl -u systemd-logind`"))
+}
+
+/// Every unit that the gate orders.
+fn gated(settings: &Settings) -> Vec<String> {
+    let clients = &settings.clients;
+    [&clients.stop[..], &clients.stop_for_mode, &clients.gate_only].concat()
+}
+
+fn is_glob(pattern: &str) -> bool {
+    pattern.contains(['*', '?', '['])
+}
