@@ -38,7 +38,7 @@ pub struct Client {
     store: Arc<Store>,
     id: u64,
     root: bool,
-    _lease: Option<File>,
+    lease: Option<File>,
 }
 
 impl Client {
@@ -53,7 +53,7 @@ impl Client {
             machine.delay = machine.host.delays.init;
             io::Result::Ok((id, lease))
         })??;
-        Ok(Self { store, id, root, _lease: lease })
+        Ok(Self { store, id, root, lease })
     }
 
     /// Lets the faults of a call that changes nothing strike.
@@ -84,7 +84,7 @@ impl Drop for Client {
     fn drop(&mut self) {
         // On disk the end of the lease is enough, and it needs no write.
         self.store.end_lease(self.id);
-        if self._lease.is_none() {
+        if self.lease.is_none() {
             let _ = self.store.update(|machine| machine.sessions.retain(|id| *id != self.id));
         }
     }

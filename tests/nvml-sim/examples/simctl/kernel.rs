@@ -1,0 +1,30 @@
+//! The files that the kernel driver would provide.
+
+use std::fmt::Write;
+use std::fs;
+use std::path::Path;
+
+use nvml_sim::machine::Gpu;
+
+use crate::Result;
+
+/// Gives a driver root its own `proc` and `dev`, with the table of capability minors.
+pub fn write_caps(root: &Path) -> Result<()> {
+    if root == Path::new("/") {
+        return Err(
+            "the host's /proc cannot be written; install the simulator in a folder such as /opt/nvml-sim".into()
+        );
+    }
+    let mut table = String::from("config 1\nmonitor 2\n");
+    for (gpu, gi) in (0..32).flat_map(|gpu| (0..15).map(move |gi| (gpu, gi))) {
+        for ci in [None].into_iter().chain((0..8).map(Some)) {
+            let compute = ci.map(|id| format!("ci{id}/")).unwrap_or_default();
+            writeln!(table, "gpu{gpu}/gi{gi}/{compute}access {}", Gpu::cap_minor(gpu, gi, ci).unwrap_or(0))?;
+        }
+    }
+    fs::create_dir_all(root.join("dev"))?;
+    fs::create_dir_all(root.join("proc/driver/nvidia-caps"))?;
+    fs::write(root.join("proc/driver/nvidia-caps/mig-minors"), table)?;
+    // Major 240 is set aside for local use, so the nodes lead to no real device.
+    Ok(fs::write(root.join("proc/devices"), "Character devices:\n195 nvidia\n240 nvidia-caps\n\nBlock devices:\n")?)
+}

@@ -1,0 +1,89 @@
+//! Init, shutdown and the calls that concern no one GPU.
+
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::abi::Pointer;
+use crate::machine::code::{self, Code};
+use crate::machine::{Call, Client, Failure, Gpu};
+
+/// One entry for each init that has not been shut down.
+static INITS: Mutex<Vec<Arc<Client>>> = Mutex::new(Vec::new());
+
+fn inits() -> MutexGuard<'static, Vec<Arc<Client>>> {
+    INITS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn client() -> Result<Arc<Client>, Code> {
+    inits().first().cloned().ok_or(code::UNINITIALIZED)
+}
+
+pub fn read_gpu<T>(slot: u32, look: impl FnOnce(&Gpu) -> T) -> Result<T, Failure> {
+    client()?.read(|machine| machine.gpu(slot).map(look))
+}
+
+fn library_path() -> PathBuf {
+    // SAFETY: `Dl_info` is plain data, and on success its file name is a C string that outlives this call.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr((&raw const INITS).cast(), &mut info) == 0 {
+            return PathBuf::new();
+        }
+        OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into()
+    }
+}
+
+export! {
+    fn nvmlInit_v2() {
+        let mut inits = inits();
+        let client = match inits.first() {
+            Some(client) => client.clone(),
+            None => Arc::new(Client::init(Arc::new(crate::store(&library_path())), crate::is_root())?),
+        };
+        inits.push(client.clone());
+        client.read(|machine| {
+            if machine.host.chatter {
+                println!("{{\"NVRM\": this line is not JSON");
+            }
+            Ok(())
+        })
+    }
+
+    fn nvmlShutdown() {
+        let client = inits().pop().ok_or(code::UNINITIALIZED)?;
+        client.pass(Call::Shutdown, None)
+    }
+
+    fn nvmlSystemGetDriverVersion(text: Pointer<u8>, room: u32) {
+        client()?.read(|machine| text.put_text(&machine.host.version, room))
+    }
+
+    fn nvmlSystemGetNVMLVersion(text: Pointer<u8>, room: u32) {
+        client()?.read(|machine| text.put_text(&format!("13.{}", machine.host.version), room))
+    }
+
+    fn nvmlDeviceGetCount_v2(count: Pointer<u32>) {
+        client()?.read(|machine| count.put(machine.gpus.len() as u32))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString(result: Code) -> *const c_char {
+    match result {
+        code::SUCCESS => c"Success",
+        code::UNINITIALIZED => c"Uninitialized",
+        code::INVALID_ARGUMENT => c"Invalid Argument",
+        code::NOT_SUPPORTED => c"Not Supported",
+        code::NO_PERMISSION => c"Insufficient Permissions",
+        code::NOT_FOUND => c"Not Found",
+        code::DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        code::GPU_IS_LOST => c"GPU is lost",
+        code::VERSION_MISMATCH => c"Driver/library version mismatch",
+        code::IN_USE => c"In use by another client",
+        code::INSUFFICIENT_RESOURCES => c"Insufficient Resources",
+        _ => c"Unknown Error",
+    }
+    .as_ptr()
+}
