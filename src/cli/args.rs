@@ -57,8 +57,8 @@ pub struct GlobalArgs {
     /// Reach the daemon at this socket, not on the system bus
     #[arg(long, global = true, value_name = "SOCKET")]
     address: Option<String>,
-    /// Where --direct keeps etc/migd, var/lib/migd and run/migd
-    #[arg(long, global = true, value_name = "DIR", env = "MIGD_ROOT", hide_env_values = true)]
+    /// Where --direct keeps etc/migd, var/lib/migd and run/migd [env: MIGD_ROOT]
+    #[arg(long, global = true, value_name = "DIR")]
     root: Option<PathBuf>,
     /// Never prompt for authentication
     #[arg(long, global = true)]
@@ -70,7 +70,14 @@ impl GlobalArgs {
     pub fn endpoint(self) -> Result<Endpoint, Fault> {
         match (self.address, self.simulate, self.direct) {
             (None, Some(gpus), _) => Ok(Endpoint::Simulate(gpus)),
-            (None, None, true) => Ok(Endpoint::Direct { root: self.root }),
+            (None, None, true) => {
+                let inherited = std::env::var_os("MIGD_ROOT").filter(|root| !root.is_empty());
+                Ok(Endpoint::Direct { root: self.root.or(inherited.map(PathBuf::from)) })
+            }
+            // Whoever names a root does not mean the real host's daemon.
+            (None, None, false) if self.root.is_some() => {
+                Err(Fault::new(FaultKind::InvalidArgs, "--root has no effect on the daemon; add --direct"))
+            }
             (None, None, false) => {
                 Ok(Endpoint::Bus { interactive: !self.no_ask_password && std::io::stdin().is_terminal() })
             }
