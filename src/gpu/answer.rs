@@ -18,8 +18,11 @@ impl Code {
     pub const NOT_SUPPORTED: Self = Self(3);
     pub const NO_PERMISSION: Self = Self(4);
     pub const NOT_FOUND: Self = Self(6);
+    pub const INSUFFICIENT_SIZE: Self = Self(7);
+    pub const FUNCTION_NOT_FOUND: Self = Self(13);
     pub const GPU_IS_LOST: Self = Self(15);
     pub const IN_USE: Self = Self(19);
+    pub const UNKNOWN: Self = Self(999);
 
     /// Whether the driver is saying that it does not offer the thing asked for.
     pub fn is_unoffered(self) -> bool {
@@ -47,10 +50,6 @@ impl Code {
             _ => (Other, "driver error", LOG_ADVICE),
         };
         DriverError { kind, message: format!("cannot {what}: {meaning} (NVML error {}); {advice}", self.0) }
-    }
-
-    pub fn step_error(self, gpu: PciAddress, step: &Step) -> DriverError {
-        self.error(describe(gpu, step))
     }
 }
 

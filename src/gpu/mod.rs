@@ -2,6 +2,7 @@
 
 mod answer;
 mod driver;
+pub mod nvml;
 mod policy;
 pub mod sim;
 

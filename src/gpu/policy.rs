@@ -4,6 +4,13 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::answer::Code;
+use crate::model::ProfileName;
+
+/// Whether a step that names `wanted` means a GPU instance of the profile `found`.
+pub fn means(wanted: &ProfileName, found: &ProfileName) -> bool {
+    (wanted.slices, &wanted.suffix) == (found.slices, &found.suffix)
+        && wanted.memory_gb.is_none_or(|size| found.memory_gb == Some(size))
+}
 
 /// A compute instance profile that a GPU instance offers.
 #[derive(Debug, Clone, Copy)]

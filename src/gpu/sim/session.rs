@@ -1,6 +1,6 @@
 //! A session on the simulated machine.
 
-use super::machine::{Call, Change, Client, Failure, code};
+use super::machine::{Call, Change, Client, Failure, Instance, code};
 use super::{explain, view};
 use crate::gpu::answer::{Code, describe, fails_every_gpu, session_lost};
 use crate::gpu::policy::{self, ComputeOffer};
@@ -67,7 +67,10 @@ fn read_gpu(client: &Client, index: u32, slot: u32, address: &mut Option<PciAddr
 
 fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failure> {
     let slot = client.read(|machine| Ok(machine.find(&address.to_string()).ok_or(code::GPU_IS_LOST)?.slot))?;
-    let instance_at = |start| client.list(slot, |_, gpu| Ok(gpu.instance_at(start).ok_or(code::NOT_FOUND)?.id));
+    let instance_at = |name, start| {
+        let is_meant = |it: &&Instance| it.profile.parse().is_ok_and(|found| policy::means(name, &found));
+        client.list(slot, |_, gpu| Ok(gpu.instance_at(start).filter(is_meant).ok_or(code::NOT_FOUND)?.id))
+    };
     // The policies speak in codes, so anything worse is set aside and ends them.
     let mut worse = None;
     let mut attempt = |change| {
@@ -75,7 +78,7 @@ fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failu
             Failure::Code(code) => Code(code),
             failure => {
                 worse = Some(failure);
-                Code(code::UNKNOWN)
+                Code::UNKNOWN
             }
         })
     };
@@ -85,19 +88,19 @@ fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failu
             attempt(Change::CreateGi { profile_id: *profile_id, placement: Some((placement.start, placement.size)) })
                 .map(drop)
         }
-        Step::DestroyInstance { start, .. } => {
-            let gi = instance_at(*start)?;
+        Step::DestroyInstance { profile, start } => {
+            let gi = instance_at(profile, *start)?;
             policy::destroy_instance(|| attempt(Change::DestroyGi { gi }).map(drop), |_| ())
         }
-        Step::DestroyCompute { start, id, .. } => {
-            let gi = instance_at(*start)?;
+        Step::DestroyCompute { profile, start, id } => {
+            let gi = instance_at(profile, *start)?;
             client.list(slot, |_, gpu| {
                 gpu.instance(gi)?.compute.iter().find(|it| it.id == *id).map(drop).ok_or(code::NOT_FOUND)
             })?;
             attempt(Change::DestroyCi { gi, ci: *id }).map(drop)
         }
         Step::CreateCompute { profile, start } => {
-            let gi = instance_at(*start)?;
+            let gi = instance_at(profile, *start)?;
             let offers: Vec<ComputeOffer> =
                 client.list(slot, |_, gpu| gpu.compute_profiles(gi))?.iter().map(view::offer).collect();
             policy::create_compute(&offers, profile.width(), |profile_id| {

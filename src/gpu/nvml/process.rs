@@ -1,0 +1,59 @@
+//! A child process that is never waited for without a deadline.
+
+use std::io;
+use std::process::{Child, Command, ExitStatus};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+
+use super::ffi::shield_from_signals;
+
+/// A killed process that takes longer than this is stuck in the kernel.
+pub const KILL_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Process {
+    child: Child,
+    /// Disconnects when the child has ended.
+    ended: Receiver<()>,
+}
+
+impl Process {
+    /// Takes the command, so that the parent's copies of the child's descriptors are closed.
+    pub fn spawn(mut command: Command) -> io::Result<Self> {
+        let mut child = shield_from_signals(&mut command).spawn()?;
+        let (sender, ended) = mpsc::channel();
+        let pid = Pid::from_child(&child);
+        // This does not reap, so the PID stays ours to kill.
+        let watch = move || {
+            let _sender = sender;
+            let _ =
+                rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        };
+        if let Err(error) = thread::Builder::new().spawn(watch) {
+            let _ = child.kill();
+            let _ = child.try_wait();
+            return Err(error);
+        }
+        Ok(Self { child, ended })
+    }
+
+    /// Gives `None`, and kills the child, if it has not ended within `patience`.
+    pub fn finish(mut self, patience: Duration) -> Option<ExitStatus> {
+        if self.ends_within(patience) {
+            return self.child.wait().ok();
+        }
+        let _ = self.child.kill();
+        if self.ends_within(KILL_GRACE) {
+            let _ = self.child.wait();
+        } else {
+            let _ = thread::Builder::new().spawn(move || self.child.wait());
+        }
+        None
+    }
+
+    fn ends_within(&self, patience: Duration) -> bool {
+        self.ended.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
+    }
+}

@@ -1,0 +1,67 @@
+//! A GPU reset. NVML has no call for it, so it goes through nvidia-smi.
+
+use std::fs::File;
+use std::io::{self, Seek};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+
+use super::process::Process;
+use super::root::DriverRoot;
+use crate::gpu::answer::{Code, session_lost};
+use crate::gpu::{DriverError, DriverErrorKind};
+use crate::model::PciAddress;
+
+pub fn reset(root: &DriverRoot, gpus: &[PciAddress], timeout: Duration) -> Result<(), DriverError> {
+    if gpus.is_empty() {
+        return Ok(());
+    }
+    let list = gpus.iter().map(PciAddress::to_string).collect::<Vec<_>>().join(",");
+    let what = format!("reset GPU {list}");
+    let program = root.nvidia_smi()?;
+    let mut command = Command::new(&program);
+    command.args(["-r", "-i", &list]);
+    if !root.is_host() {
+        // Only this library: the root's whole folder would bring a foreign libc with it.
+        command.env("LD_PRELOAD", root.library()?);
+    }
+    match run(command, timeout) {
+        Ok((Some(status), _)) if status.success() => Ok(()),
+        Ok((Some(status), output)) => {
+            let said = output.split_whitespace().collect::<Vec<_>>().join(" ");
+            let error = classify(status, &said).error(what);
+            Err(DriverError { message: format!("{} (nvidia-smi, {status}: {said})", error.message), ..error })
+        }
+        Ok((None, _)) => {
+            Err(session_lost(what, format!("nvidia-smi did not end within {}", humantime::format_duration(timeout))))
+        }
+        Err(error) => Err(DriverError {
+            kind: DriverErrorKind::Unsupported,
+            message: format!("cannot {what}: cannot run {}: {error}; repair it, or reboot", program.display()),
+        }),
+    }
+}
+
+fn run(mut command: Command, timeout: Duration) -> io::Result<(Option<ExitStatus>, String)> {
+    // Unlike a pipe, a file never makes the writer or the reader wait.
+    let mut output = File::from(memfd_create("nvidia-smi", MemfdFlags::CLOEXEC)?);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
+    let status = Process::spawn(command)?.finish(timeout);
+    output.rewind()?;
+    Ok((status, io::read_to_string(output).unwrap_or_default()))
+}
+
+/// nvidia-smi exits with 255 for a GPU in use, as for unknown errors, so its words count too.
+fn classify(status: ExitStatus, output: &str) -> Code {
+    let output = output.to_lowercase();
+    match status.code() {
+        _ if output.contains("in use") || output.contains("being used") => Code::IN_USE,
+        // These statuses are NVML's codes.
+        Some(code @ (3 | 4 | 9 | 15 | 18)) => Code(code.unsigned_abs()),
+        Some(6) => Code::GPU_IS_LOST,
+        _ if output.contains("not supported") => Code::NOT_SUPPORTED,
+        _ if output.contains("insufficient permissions") => Code::NO_PERMISSION,
+        _ => Code::UNKNOWN,
+    }
+}
