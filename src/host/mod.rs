@@ -3,6 +3,8 @@
 mod processes;
 mod standalone;
 pub mod systemd;
+#[cfg(feature = "talos")]
+pub mod talos;
 pub mod uevents;
 
 use std::path::Path;
