@@ -85,6 +85,9 @@ impl FromStr for Device {
         if let Some(id) = word.strip_prefix("gpu-").filter(is_uuid) {
             return Ok(Self::Uuid(format!("GPU-{id}")));
         }
+        if word.starts_with("mig-") {
+            return Err(ParseError::new(text, "a GPU but a MIG device; give its GPU's UUID (GPU-...)"));
+        }
         word.parse().map(Self::Index).or_else(|_| word.parse().map(Self::Address)).map_err(|_| {
             ParseError::new(
                 text,
@@ -131,17 +134,35 @@ impl FromStr for Filter {
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let word = text.trim().to_ascii_lowercase();
-        if !word.is_empty() && !word.starts_with("0x") {
+        if let Some(device) = unprefixed_id(&word) {
+            return Ok(Self::PciId { device, subsystem: None });
+        }
+        if !word.is_empty() && !word.starts_with("0x") && !word.contains(char::is_control) {
             return Ok(Self::Product(text.trim().to_owned()));
         }
         let id = |part: &str| {
-            hex(part.trim_start_matches("0x"), u32::MAX)
+            hex(part.strip_prefix("0x").unwrap_or(part), u32::MAX)
                 .ok_or_else(|| ParseError::new(text, "a PCI id such as 0x20B210DE, or part of a product name"))
         };
-        Ok(match word.split_once(':') {
-            Some((device, subsystem)) => Self::PciId { device: id(device)?, subsystem: Some(id(subsystem)?) },
-            None => Self::PciId { device: id(&word)?, subsystem: None },
-        })
+        let (device, subsystem) = match word.split_once(':') {
+            Some((device, subsystem)) => (id(device)?, Some(id(subsystem)?)),
+            None => (id(&word)?, None),
+        };
+        if device <= 0xffff {
+            return Err(ParseError::new(text, format!("a whole PCI id; did you mean 0x{device:04X}{NVIDIA:04X}?")));
+        }
+        Ok(Self::PciId { device, subsystem })
+    }
+}
+
+const NVIDIA: u32 = 0x10de;
+
+/// An NVIDIA id as lspci prints it (`10de:20b2`), without its `0x`, or turned into decimal by a YAML tool.
+fn unprefixed_id(word: &str) -> Option<u32> {
+    let is_whole = |id: &u32| id & 0xffff == NVIDIA && *id > 0xffff;
+    match word.strip_prefix("10de:") {
+        Some(device) => hex(device, 0xffff).map(|device| device << 16 | NVIDIA).filter(is_whole),
+        None => word.parse().ok().filter(is_whole).or_else(|| hex(word, u32::MAX).filter(is_whole)),
     }
 }
 

@@ -51,8 +51,10 @@ impl FromStr for ProfileName {
         let lower = text.trim().to_ascii_lowercase();
         let name = lower.strip_prefix("mig ").unwrap_or(&lower).trim_start();
         parse(name).ok_or_else(|| {
-            // Layout names and Kubernetes resources write the suffix with a dot.
-            let meant = parse(&name.replacen("gb.", "gb+", 1));
+            // Layout names and Kubernetes resources write the suffix with a dot, and people drop the last b.
+            let dotted = name.replacen(".me", "+me", 1).replacen(".gfx", "+gfx", 1);
+            let resource = dotted.trim_start_matches("nvidia.com/").trim_start_matches("mig-");
+            let meant = parse(resource).or_else(|| parse(&format!("{resource}b")));
             ParseError::new(
                 text,
                 match meant {
@@ -73,7 +75,9 @@ fn parse(name: &str) -> Option<ProfileName> {
     if !suffix.split(['+', '-', '.']).skip(1).all(is_word) {
         return None;
     }
-    let number = |part: &str, unit: &str| part.strip_suffix(unit)?.parse::<u32>().ok().filter(|value| *value > 0);
+    // Sixteen bits are plenty, and keep every sum of slices from overflowing.
+    let number =
+        |part: &str, unit: &str| part.strip_suffix(unit)?.parse::<u16>().ok().filter(|value| *value > 0).map(u32::from);
     let mut parts = stem.split('.').peekable();
     let compute = number(parts.peek()?, "c");
     if compute.is_some() {
