@@ -1,12 +1,14 @@
 //! `migctl apply`.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use console::Term;
 
 use super::job::{self, Interrupts, JobError};
+use super::parted::Hooks;
 use super::reply::{Reply, tell};
 use super::request::{ChangeArgs, LayoutArgs, parse_duration};
 use super::session::Session;
@@ -33,19 +35,26 @@ pub struct ApplyArgs {
     /// Wait this long for processes that are in the way to end
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     wait_idle: Option<Duration>,
+    /// Run this nvidia-mig-parted hooks file around the change
+    #[arg(short = 'k', long, value_name = "FILE")]
+    hooks_file: Option<PathBuf>,
 }
 
 pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
     let request = args.change.onto(args.layout.request()?);
     let request = Request { expect_plan: args.expect_plan, wait_idle: args.wait_idle, ..request };
+    let hooks =
+        Hooks::load(args.hooks_file.as_deref(), &session.endpoint)?.for_apply(args.layout.file.as_deref(), &request);
     let client = session.client().await?;
     let attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
-    let report = if attended && request.reboot.is_none() {
-        ask_before_reboot(session, &*client, request).await
-    } else {
-        job::run(session, &*client, &request).await
+    let job = async {
+        if attended && request.reboot.is_none() {
+            ask_before_reboot(session, &*client, request.clone()).await
+        } else {
+            job::run(session, &*client, &request).await
+        }
     };
-    Ok(report.map_or_else(JobError::reply, |report| job::reply(&report)))
+    Ok(hooks.around(&*client, &request, job).await.reply())
 }
 
 /// Tries without a reboot first, so the question is put only when a reboot is known to be needed.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::apply::ApplyArgs;
+use super::parted;
 use super::preview::{AssertArgs, PlanArgs};
 use super::request::{GpuArgs, parse_duration};
 use crate::api::Endpoint;
@@ -159,6 +160,8 @@ pub enum Command {
     /// Each finding comes with a remedy. Exits with 1 if any is an error; warnings alone give 0.
     #[command(after_help = "Examples:\n  migctl doctor\n  sudo migctl --direct doctor")]
     Doctor,
+    #[command(flatten)]
+    Parted(parted::Command),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     GenerateDocs { dir: PathBuf },

@@ -5,6 +5,7 @@ mod args;
 mod docs;
 mod job;
 mod manage;
+mod parted;
 mod password;
 mod preview;
 mod progress;
@@ -26,6 +27,9 @@ use session::Session;
 
 /// Runs the command that the process's arguments name.
 pub async fn run(connector: &dyn Connector) -> ExitCode {
+    if parted::is_called() {
+        return parted::run(connector).await;
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return usage(&error),
@@ -52,6 +56,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Cancel => manage::cancel(session).await,
         Command::Forget { only } => manage::forget(session, &only.gpus).await,
         Command::ResetFailed => manage::reset_failed(session).await,
+        Command::Parted(command) => command.run(session).await,
         Command::GenerateDocs { dir } => docs::generate(&dir),
     }
 }

@@ -25,7 +25,7 @@ pub struct LayoutArgs {
     layout: Option<String>,
     /// Look for the layout in this YAML, JSON or TOML file first; - is standard input
     #[arg(short, long, alias = "config-file")]
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     /// The layout's name, as nvidia-mig-parted takes it
     #[arg(short = 'c', long, value_name = "NAME")]
     selected_config: Option<String>,

@@ -21,3 +21,4 @@ pub use inline::parse_inline;
 pub use render::{Format, render};
 pub use settings::load_settings;
 pub use suggest::unknown_layout;
+pub use unit_name::client_unit;

@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use super::tree::{Field, Mistake, Node, Position, Value};
 use super::{files, parse_inline, suggest, toml_syntax, unit_name};
-use crate::model::{ClientSettings, Fault, FaultKind, Settings};
+use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, RebootPolicy, Settings};
 
 const KIND: FaultKind = FaultKind::InvalidSettings;
 
@@ -89,6 +89,9 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
             Some(Err(fault)) => Err(node.at.mistake(fault)),
             _ => Ok(()),
         },
+        ("", "reboot") => node.parse::<RebootPolicy>("a word in quotes").map(drop),
+        ("boot", "on-failure") => node.parse::<OnFailure>("a word in quotes").map(drop),
+        ("drift", "action") => node.parse::<DriftAction>("a word in quotes").map(drop),
         ("publish", _) if node.text() == Some("") => Ok(()),
         ("", "driver-root") | ("publish", _) => check_path(node),
         ("clients", "stop" | "stop-for-mode" | "gate-only") => check_units(node, true),
@@ -120,6 +123,11 @@ fn check_units(node: &Node, allow_patterns: bool) -> Result<(), Mistake> {
 fn duration(node: &Node) -> Result<Duration, Mistake> {
     const WHAT: &str = "a time in quotes with its unit, such as \"90s\", \"5m\" or \"1h\"";
     let text = node.text().ok_or_else(|| node.expected(WHAT))?;
+    if text.trim_end().ends_with('M') {
+        return Err(node
+            .at
+            .mistake(format!("M means months; for minutes write {}", suggest::quoted(&text.to_lowercase()))));
+    }
     match humantime::parse_duration(text) {
         Ok(time) if time <= MAX_DURATION => Ok(time),
         Ok(_) => Err(node.at.mistake(format!("{} is more than a year; give a shorter time", suggest::quoted(text)))),

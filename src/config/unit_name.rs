@@ -19,6 +19,11 @@ pub fn with_type(name: &str) -> String {
     }
 }
 
+/// A name or pattern as `clients.stop` would hold it, or why it cannot.
+pub fn client_unit(name: &str) -> Result<String, String> {
+    check(name, true).map(|()| with_type(name))
+}
+
 pub fn check(name: &str, allow_pattern: bool) -> Result<(), String> {
     let refuse = |why: &str| Err(format!("{} {why}", quoted(name)));
     let unit = with_type(name);

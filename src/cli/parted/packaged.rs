@@ -1,0 +1,35 @@
+//! The paths of the nvidia-mig-manager package, which scripts and units still name.
+
+use std::path::{self, Path, PathBuf};
+
+use crate::api::Endpoint;
+
+/// Relative to the root.
+pub const DIR: &str = "etc/nvidia-mig-manager";
+pub const CONFIG: &str = "config.yaml";
+pub const HOOKS: &str = "hooks.yaml";
+
+pub fn root(endpoint: &Endpoint) -> PathBuf {
+    match endpoint {
+        Endpoint::Direct { root: Some(root) } | Endpoint::BusOrDirect { root: Some(root) } => root.clone(),
+        _ => PathBuf::from("/"),
+    }
+}
+
+pub fn is_config(path: &Path, root: &Path) -> bool {
+    is_one_of(path, root, &[CONFIG])
+}
+
+/// In the old package `hooks.yaml` is a link to one of the other two.
+pub fn is_hooks(path: &Path, root: &Path) -> bool {
+    is_one_of(path, root, &[HOOKS, "hooks-default.yaml", "hooks-minimal.yaml"])
+}
+
+/// The folder is resolved but not the file, which may be missing, or a link to the site's own.
+fn is_one_of(path: &Path, root: &Path, names: &[&str]) -> bool {
+    let resolved = |dir: &Path| dir.canonicalize().or_else(|_| path::absolute(dir)).ok();
+    let dir = path::absolute(path).ok().and_then(|path| resolved(path.parent()?));
+    path.file_name().is_some_and(|name| names.iter().any(|known| name == *known))
+        && dir.is_some()
+        && dir == resolved(&root.join(DIR))
+}
