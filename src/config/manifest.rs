@@ -85,7 +85,7 @@ fn embedded(holder: &Node, text: &str, size: &mut Size) -> Result<Vec<Node>, Mis
         return Ok(documents.into_iter().filter(|document| !document.is_null()).collect());
     }
     // Aliases can repeat the text, and each copy becomes a tree of its own.
-    size.grow(text.len() / 4, 0, holder.at)?;
+    size.grow(text.len() / 2, 0, holder.at)?;
     let root = toml_syntax::parse(text).map_err(|mistake| place(mistake.at).mistake(mistake.message))?;
     Ok(vec![moved(&root, &place)])
 }

@@ -55,6 +55,8 @@ pub struct Node {
 #[derive(Debug, Clone)]
 pub enum Value {
     Null,
+    /// YAML's unquoted `<<`.
+    Merge,
     /// Any scalar, as written. The schema gives it a type, so quotes change nothing and `65:00.0` is no number.
     Text(Rc<str>),
     /// A YAML literal block, whose lines are those of the file. Its position is that of its first character.
@@ -112,6 +114,7 @@ impl Node {
         let found = match &self.value {
             Value::Null => "nothing".to_owned(),
             Value::Text(text) | Value::Block(text) => suggest::quoted(text),
+            Value::Merge => "<<".to_owned(),
             Value::List(_) => "a list".to_owned(),
             Value::Map(_) => "a map".to_owned(),
         };

@@ -113,6 +113,7 @@ pub fn too_deep() -> String {
 fn scalar(text: &str, style: ScalarStyle) -> Value {
     match style {
         ScalarStyle::Plain { .. } if ["", "~", "null", "Null", "NULL"].contains(&text) => Value::Null,
+        ScalarStyle::Plain { .. } if text == "<<" => Value::Merge,
         ScalarStyle::Literal { .. } => Value::Block(text.into()),
         _ => Value::Text(text.into()),
     }
@@ -126,17 +127,17 @@ fn map(children: &[Node]) -> Result<Value, Mistake> {
         let name = match &key.value {
             Value::Text(name) | Value::Block(name) => name.clone(),
             Value::Null => Rc::from(""),
+            Value::Merge => {
+                merged.extend(node.items());
+                continue;
+            }
             _ => {
                 return Err(key
                     .at
                     .mistake("a list or map stands where a key should; if this is a template, render it first"));
             }
         };
-        if &*name == "<<" {
-            merged.extend(node.items());
-        } else {
-            fields.push(Field { key: name, at: key.at, node: node.clone() });
-        }
+        fields.push(Field { key: name, at: key.at, node: node.clone() });
     }
     let mut taken: HashSet<Rc<str>> = fields.iter().map(|field| field.key.clone()).collect();
     for source in merged {
