@@ -28,3 +28,23 @@ pub fn write_caps(root: &Path) -> Result<()> {
     // Major 240 is set aside for local use, so the nodes lead to no real device.
     Ok(fs::write(root.join("proc/devices"), "Character devices:\n195 nvidia\n240 nvidia-caps\n\nBlock devices:\n")?)
 }
+
+/// Writes a folder for each GPU, as under `/sys/bus/pci/devices`.
+pub fn write_pci(folder: &Path, gpus: &[Gpu]) -> Result<()> {
+    for gpu in gpus {
+        let device = folder.join(&gpu.address);
+        fs::create_dir_all(device.join("vfio-dev"))?;
+        let id = |value: u32| format!("0x{:04x}\n", value & 0xffff);
+        let files = [
+            ("vendor", id(gpu.device_id)),
+            ("device", id(gpu.device_id >> 16)),
+            ("subsystem_vendor", id(gpu.subsystem_id)),
+            ("subsystem_device", id(gpu.subsystem_id >> 16)),
+            ("class", if gpu.has_mig() { "0x030200\n" } else { "0x030000\n" }.to_owned()),
+            ("numa_node", "0\n".to_owned()),
+            ("resource", "0x0 0x0 0x0\n".to_owned()),
+        ];
+        files.iter().try_for_each(|(name, text)| fs::write(device.join(name), text))?;
+    }
+    Ok(())
+}

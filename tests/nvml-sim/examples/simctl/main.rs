@@ -14,7 +14,7 @@ use options::Options;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: simctl COMMAND; docs/simulator.md has the keys
-  init SPEC [KEY=VALUE...] | boards | show | log | caps
+  init SPEC [KEY=VALUE...] | boards | show | log | caps | pci DIR
   set KEY=VALUE... | delays baseline|none|KEY=SECONDS... | reboot | reload
   gpu GPUS KEY=VALUE... | profile GPUS NAME KEY=VALUE... | passthrough GPUS [off|KEY=VALUE...] | add SPEC | remove GPUS
   mode GPUS on|off | create GPUS PROFILES [at=N] [compute=[N,...]] | destroy GPUS [at=N]
@@ -48,6 +48,7 @@ fn dispatch(arguments: &[&str]) -> Result<()> {
         }
         _ if !state.exists() => return Err(format!("no machine in {}; run `simctl init SPEC`", state.display()).into()),
         ["show"] => println!("{}", serde_json::to_string_pretty(&store.update(|machine| machine.clone())?)?),
+        ["pci", folder] => store.read(|machine| kernel::write_pci(folder.as_ref(), &machine.gpus))??,
         ["log"] => println!("{}", serde_json::to_string_pretty(&store.log()?)?),
         ["wait-paused"] => wait_paused(&store, 30.0)?,
         ["wait-paused", seconds] => wait_paused(&store, seconds.parse()?)?,
