@@ -21,3 +21,5 @@ pub mod plan;
 pub mod host;
 #[doc(hidden)]
 pub mod store;
+#[doc(hidden)]
+pub mod engine;

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, word_enum};
+use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, word_enum};
 
 word_enum! {
     Phase {
+        WaitDriver = "wait-driver",
         Plan = "plan",
         Before = "before",
         WaitIdle = "wait-idle",
@@ -65,6 +66,12 @@ pub struct Progress {
     pub fraction: f64,
     /// The step under way, for people.
     pub activity: String,
+}
+
+impl Progress {
+    pub fn host_state(&self) -> HostState {
+        if self.phase == Phase::WaitDriver { HostState::NoDriver } else { HostState::Applying }
+    }
 }
 
 /// A finished job.

@@ -36,6 +36,13 @@ pub struct ClientSettings {
     pub serial: bool,
 }
 
+impl ClientSettings {
+    /// Every unit that starts after the boot gate.
+    pub fn gated(&self) -> Vec<String> {
+        [&self.stop[..], &self.stop_for_mode, &self.gate_only].concat()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct BootSettings {

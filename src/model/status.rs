@@ -1,5 +1,7 @@
 //! How the host stands.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::{Counts, Gpu, JobReport, LostGpu, Progress, word_enum};
@@ -77,5 +79,44 @@ impl Finding {
 
     pub fn error(check: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { severity: Severity::Error, ..Self::warning(check, message, remedy) }
+    }
+}
+
+impl Status {
+    /// The observed MIG mode of the whole host: `enabled`, `disabled` or `mixed`.
+    pub fn mode_label(&self) -> Option<&'static str> {
+        let migs = self.gpus.iter().filter_map(|gpu| gpu.gpu.mig.as_ref());
+        common(migs.map(|mig| if mig.enabled { "enabled" } else { "disabled" }))
+    }
+
+    /// The layout as a Kubernetes label value, and only while the GPUs have it: any other would mislead a scheduler.
+    pub fn layout_label(&self) -> Option<String> {
+        let intact = self.state != HostState::Drifted && self.gpus.iter().all(|gpu| gpu.differences.is_empty());
+        common(self.gpus.iter().filter_map(|gpu| gpu.layout.as_deref())).filter(|_| intact).map(label_value)
+    }
+}
+
+fn common<'a>(values: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let values: BTreeSet<&str> = values.collect();
+    if values.len() > 1 { Some("mixed") } else { values.first().copied() }
+}
+
+/// A label value has at most 63 of `A-Za-z0-9._-`, and a letter or digit at each end.
+fn label_value(name: &str) -> String {
+    let allowed = |c: char| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' };
+    let value: String = name.chars().map(allowed).take(63).collect();
+    value.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::label_value;
+
+    #[test]
+    fn any_layout_name_becomes_a_label_value() {
+        assert_eq!(label_value("all-1g.10gb"), "all-1g.10gb");
+        assert_eq!(label_value("3g.40gb,1g.10gb+me:1"), "3g.40gb_1g.10gb_me_1");
+        assert_eq!(label_value("(équipe a)"), "quipe_a");
+        assert_eq!(label_value(&format!("{}-b", "a".repeat(62))), "a".repeat(62));
     }
 }

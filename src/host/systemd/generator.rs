@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::ordering::Ordering;
-use super::{DAEMON_UNIT, GATE_UNIT, gated, is_glob};
+use super::{DAEMON_UNIT, GATE_UNIT, is_glob};
 use crate::model::{OnFailure, Settings};
 
 const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
@@ -29,7 +29,7 @@ pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<(
 }
 
 fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec<String>> {
-    let clients = services(&gated(settings), &ordering);
+    let clients = services(&settings.clients.gated(), &ordering);
     let refreshers = services(&settings.clients.refresh, &ordering);
     // What systemd adds to every ordinary service that is enabled.
     ordering.add(DAEMON_UNIT, "basic.target");

@@ -121,12 +121,6 @@ fn logind_fault(error: zbus::Error) -> Fault {
     Fault::new(FaultKind::Unit, format!("logind answered: {error}; see `journalctl -u systemd-logind`"))
 }
 
-/// Every unit that the gate orders.
-fn gated(settings: &Settings) -> Vec<String> {
-    let clients = &settings.clients;
-    [&clients.stop[..], &clients.stop_for_mode, &clients.gate_only].concat()
-}
-
 fn is_glob(pattern: &str) -> bool {
     pattern.contains(['*', '?', '['])
 }

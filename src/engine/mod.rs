@@ -1,0 +1,68 @@
+//! The job: its phases, rollback and recovery. Everything here blocks, and nothing knows D-Bus.
+
+mod apply;
+mod blockers;
+mod choice;
+mod converge;
+mod doctor;
+mod events;
+mod job;
+mod live;
+mod proposal;
+mod publish;
+mod reboot;
+mod restore;
+mod sources;
+mod status;
+mod upkeep;
+
+use std::sync::Arc;
+
+use crate::gpu::Driver;
+use crate::host::Host;
+use crate::model::Settings;
+use crate::store::Store;
+pub use events::Event;
+use live::Live;
+pub use live::busy;
+pub use sources::{ConfigFolder, Sources};
+pub use status::Reading;
+
+pub type DriverFactory = Box<dyn Fn(&Settings) -> Arc<dyn Driver> + Send + Sync>;
+pub type Observer = Box<dyn Fn(Event) + Send + Sync>;
+
+/// What an engine is made of.
+pub struct Parts {
+    /// A factory, because `driver-root` and the timeouts can change between jobs.
+    pub driver: DriverFactory,
+    pub host: Arc<dyn Host>,
+    pub store: Store,
+    pub sources: Box<dyn Sources>,
+}
+
+/// Keeps nothing in memory that a restart would miss: the truth is the hardware and the store.
+pub struct Engine {
+    driver: DriverFactory,
+    host: Arc<dyn Host>,
+    store: Store,
+    sources: Box<dyn Sources>,
+    observer: Observer,
+    live: Live,
+}
+
+impl Engine {
+    pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
+        Self { driver, host, store, sources, observer, live: Live::default() }
+    }
+}
+
+/// A short name for some data, the same in every process.
+fn digest(data: &impl serde::Serialize) -> String {
+    use sha2::Digest;
+    let hash = sha2::Sha256::digest(serde_json::to_vec(data).unwrap_or_default());
+    hash.iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
