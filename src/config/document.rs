@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::manifest::{self, LAYOUTS_KEY};
 use super::tree::{self, Field, Mistake, Node, Position, Value};
 use super::{entry, files, suggest};
-use crate::model::{Entry, Fault, FaultKind, Layout};
+use crate::model::{Entry, Fault, FaultKind, Layout, ProfileName};
 
 /// Kubernetes allows no longer name anywhere.
 const MAX_NAME_BYTES: usize = 253;
@@ -22,6 +22,7 @@ struct Definition {
     name: String,
     at: Position,
     entries: Result<Vec<Entry>, Mistake>,
+    profiles: Vec<(ProfileName, Position)>,
 }
 
 impl Document {
@@ -58,6 +59,22 @@ impl Document {
         Err(Fault::new(FaultKind::InvalidArgs, format!("{} holds {holds}", self.origin)))
     }
 
+    /// Puts the file, line and column before a refusal that took the hardware to find. Other faults pass through.
+    pub fn locate(&self, name: &str, fault: Fault) -> Fault {
+        let is_about_layout = matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit);
+        let found = self.definitions.iter().find(|definition| is_about_layout && definition.name == name);
+        let Some(definition) = found.filter(|definition| definition.entries.is_ok()) else { return fault };
+        let blamed = fault.message.split("no profile ").nth(1).and_then(|rest| rest.split([' ', ';']).next());
+        let blamed = blamed.and_then(|word| word.trim_end_matches('.').parse::<ProfileName>().ok());
+        let mut places = definition.profiles.iter().filter(|(profile, _)| Some(profile) == blamed.as_ref());
+        // On a mixed host the same profile may be right in one entry and wrong in another.
+        let at = match (places.next(), places.next()) {
+            (Some((_, at)), None) => *at,
+            _ => definition.at,
+        };
+        fault.within(format_args!("{}:{at}", self.origin))
+    }
+
     fn build(&self, definition: &Definition) -> Result<Layout, Fault> {
         let name = definition.name.clone();
         match &definition.entries {
@@ -80,7 +97,7 @@ fn definitions(text: &str) -> Result<Vec<Definition>, Mistake> {
                 Some(first) => first.redefine(field.at, entries),
                 None => {
                     index_of.insert(name.clone(), definitions.len());
-                    definitions.push(Definition { name, at: field.at, entries });
+                    definitions.push(Definition { name, at: field.at, entries, profiles: entry::profiles(field) });
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::suggest;
-use super::tree::{Field, Mistake, Node, Value, parse_at};
+use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
 use crate::model::{Counts, Device, Entry, Filter, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
 
 const ENTRY_KEYS: [&str; 5] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances"];
@@ -15,6 +15,15 @@ pub fn entries(layout: &Field) -> Result<Vec<Entry>, Mistake> {
         Value::List(_) | Value::Null => Err(layout.at.mistake("it has no entries; add one, such as `- devices: all`")),
         _ => Err(layout.node.expected("a list of entries (each starts with \"- \" in YAML, or has [[ ]] in TOML)")),
     }
+}
+
+/// Where a layout names each profile.
+pub fn profiles(layout: &Field) -> Vec<(ProfileName, Position)> {
+    let under = |key| layout.node.items().iter().filter_map(move |entry| entry.get(key));
+    let counted = under("mig-devices").flat_map(Node::fields).map(|field| (Some(&*field.key), field.at));
+    let placed = under("mig-instances").flat_map(Node::items).filter_map(|instance| instance.get("profile"));
+    let named = counted.chain(placed.map(|profile| (profile.text(), profile.at)));
+    named.filter_map(|(text, at)| Some((text?.parse().ok()?, at))).collect()
 }
 
 fn entry(node: &Node) -> Result<Entry, Mistake> {

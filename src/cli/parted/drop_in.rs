@@ -95,6 +95,13 @@ impl Choice {
         Ok(Self { path, file, name, is_in_file })
     }
 
+    fn locate(&self, fault: Fault) -> Fault {
+        match &self.file {
+            Some(file) => file.document.locate(&self.name, fault),
+            None => fault,
+        }
+    }
+
     fn request(&self, matches: &ArgMatches) -> Request {
         Request {
             document: self.file.as_ref().filter(|_| self.is_in_file).map(|file| file.text.clone()),
@@ -108,7 +115,9 @@ async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fau
     let choice = Choice::read(session, matches)?;
     let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..choice.request(matches) };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
-    change(session, &*session.client().await?, request, &hooks, "MIG configuration applied successfully").await
+    let client = session.client().await?;
+    let reply = change(session, &*client, request, &hooks, "MIG configuration applied successfully").await;
+    reply.map_err(|fault| choice.locate(fault))
 }
 
 async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
@@ -140,6 +149,7 @@ async fn change(
     let mut faults = Vec::new();
     let mut warnings = Vec::new();
     match ending.job {
+        Err(error) if ending.exit_hook.is_ok() => return Err(error.into()),
         Err(error) => faults.push(Fault::from(error)),
         Ok(report) => {
             let left_pending = report.result == JobResult::RebootRequired && request.skip_reset;
@@ -158,8 +168,9 @@ async fn change(
 }
 
 async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
-    let request = Request { persist: false, manage_clients: false, ..Choice::read(session, matches)?.request(matches) };
-    let plan = session.client().await?.plan(&request).await?;
+    let choice = Choice::read(session, matches)?;
+    let request = Request { persist: false, manage_clients: false, ..choice.request(matches) };
+    let plan = session.client().await?.plan(&request).await.map_err(|fault| choice.locate(fault))?;
     if plan.changes {
         let differing: Vec<u32> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).map(|gpu| gpu.index).collect();
         let message = format!(

@@ -31,9 +31,13 @@ pub async fn generate(session: &Session<'_>, format: Format, path: Option<&Path>
     if gpus.iter().all(|gpu| gpu.mig.is_none()) {
         return Err(Fault::new(FaultKind::InvalidLayout, "no GPU of this host supports MIG; see `migctl status`"));
     }
+    // A file in layouts.d can take over a generated name, and scripts expect that name to be there.
     let known = client.layouts().await?.layouts;
-    let mut layouts: Vec<Layout> =
-        known.into_iter().filter(|known| known.file.is_none()).map(|known| known.layout).collect();
+    let mut layouts: Vec<Layout> = known
+        .into_iter()
+        .filter(|known| known.file.is_none() || known.layout.name.starts_with("all-"))
+        .map(|known| known.layout)
+        .collect();
     layouts.sort_by(|a, b| a.name.cmp(&b.name));
     let unlisted = gpus.iter().find(|gpu| gpu.mig.as_ref().is_some_and(|mig| mig.profiles.is_empty()));
     let warning = unlisted.map(|gpu| {

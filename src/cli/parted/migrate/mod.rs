@@ -99,7 +99,7 @@ async fn compare_with_gpus(session: &Session<'_>, request: &Request, is_adopted:
     }
 }
 
-/// Lets systemd and the daemon see the changed files. A failure is only a warning, since a boot does the same.
+/// Lets systemd see the changed unit. A failure is only a warning, since a boot does the same.
 async fn reload(root: &Path) -> Option<String> {
     if root != Path::new("/") || !Path::new("/run/systemd/system").exists() {
         return None;
@@ -107,15 +107,14 @@ async fn reload(root: &Path) -> Option<String> {
     let calls = async {
         let bus = zbus::Connection::system().await?;
         let systemd = ManagerProxy::new(&bus).await?;
-        systemd.reload().await?;
-        systemd.reload_or_try_restart_unit("migd.service".to_owned(), "replace".to_owned()).await
+        systemd.reload().await
     };
     let cause = match tokio::time::timeout(SYSTEMD_TIMEOUT, calls).await {
-        Ok(Ok(_)) => return None,
+        Ok(Ok(())) => return None,
         Ok(Err(error)) => error.to_string(),
         Err(elapsed) => elapsed.to_string(),
     };
-    Some(format!("the files are not loaded yet ({cause}); run `systemctl daemon-reload` and `systemctl reload migd`"))
+    Some(format!("systemd has not seen the change yet ({cause}); run `systemctl daemon-reload`"))
 }
 
 fn reply(root: &Path, record: &Record, changes: &[Change], dry_run: bool, summary: &str, warnings: &[String]) -> Reply {
