@@ -1,25 +1,26 @@
 //! The code behind `migd`, `migctl` and `mig-node-agent`.
 //!
-//! The stable interfaces are D-Bus, the command line and the files. Nothing here is a public Rust API.
+//! The stable interfaces are D-Bus, the command line and the files. Nothing here is a public Rust API: a module is
+//! `pub` only where a binary or a test needs it.
 
+mod api;
 #[doc(hidden)]
-pub mod api;
-#[doc(hidden)]
-pub mod cli;
+pub mod app;
+mod cli;
 #[doc(hidden)]
 pub mod config;
+mod daemon;
+#[doc(hidden)]
+pub mod engine;
 #[doc(hidden)]
 pub mod gpu;
-#[cfg(feature = "kubernetes")]
 #[doc(hidden)]
-pub mod kube;
+pub mod host;
+#[cfg(feature = "kubernetes")]
+mod kube;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]
-pub mod host;
-#[doc(hidden)]
 pub mod store;
-#[doc(hidden)]
-pub mod engine;

@@ -29,6 +29,7 @@ pub trait Client: Send + Sync {
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault>;
 
     /// Returns once the state or the layout may have changed since this client connected or last asked.
+    #[cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
     async fn changed(&self) -> Result<(), Fault>;
 
     /// The layouts of `layouts.d`, then the generated ones with their counts worked out.

@@ -7,8 +7,17 @@ use crate::model::{HostState, JobResult, Status};
 use crate::store::History;
 
 impl Engine {
+    /// A running job publishes at its end, and what it publishes is newer.
+    pub fn publish_if_idle(&self, status: &Status) {
+        if let Ok(Some(_no_job)) = self.store.try_lock(false)
+            && status.last_job.as_ref().map(|job| job.id) == self.history().unwrap_or_default().last().map(|job| job.id)
+        {
+            self.publish(status);
+        }
+    }
+
     /// A file that cannot be written is logged: it is no reason to fail a job.
-    pub fn publish(&self, status: &Status) {
+    pub(super) fn publish(&self, status: &Status) {
         if self.live.shared().logged_state.replace(status.state) != Some(status.state) {
             events::log_state(status);
         }

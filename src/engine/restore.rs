@@ -118,6 +118,10 @@ impl Engine {
         Ok(Some(job.finish(false)))
     }
 
+    pub fn check_settings(&self) -> Result<(), Fault> {
+        self.sources.settings().map(drop)
+    }
+
     /// A typo in the settings must not cost the saved layout, nor allow a reboot that they forbade.
     pub fn settings_or_defaults(&self) -> Settings {
         self.sources.settings().unwrap_or_else(|_| Settings { reboot: RebootPolicy::Never, ..self.sources.defaults() })

@@ -1,0 +1,66 @@
+//! Faults as D-Bus errors, and back. The names are API; the messages are not.
+
+use zbus::message::{Header, Message};
+use zbus::names::ErrorName;
+
+use crate::model::{Fault, FaultKind};
+
+const OWN: &str = "org.nvidia.Mig1.Error.";
+const STANDARD: &str = "org.freedesktop.DBus.Error.";
+
+#[derive(Debug)]
+pub struct BusError {
+    name: String,
+    message: String,
+}
+
+impl BusError {
+    pub fn name_of(kind: FaultKind) -> String {
+        let is_standard = matches!(kind, FaultKind::InvalidArgs | FaultKind::AccessDenied);
+        format!("{}{kind}", if is_standard { STANDARD } else { OWN })
+    }
+
+    /// polkit would allow the call if the caller let it ask for a password.
+    pub fn needs_prompt(message: String) -> Self {
+        Self { name: format!("{STANDARD}InteractiveAuthorizationRequired"), message }
+    }
+}
+
+impl From<Fault> for BusError {
+    fn from(fault: Fault) -> Self {
+        // A NUL from a user's file would make the bus drop the connection.
+        Self { name: Self::name_of(fault.kind), message: fault.message.replace('\0', "\\0") }
+    }
+}
+
+impl zbus::DBusError for BusError {
+    fn create_reply(&self, call: &Header<'_>) -> zbus::Result<Message> {
+        Message::error(call, self.name()).build(&self.message)
+    }
+
+    fn name(&self) -> ErrorName<'_> {
+        ErrorName::from_str_unchecked(&self.name)
+    }
+
+    fn description(&self) -> Option<&str> {
+        Some(&self.message)
+    }
+}
+
+pub fn to_fault(error: zbus::Error) -> Fault {
+    let zbus::Error::MethodError(name, message, _) = &error else { return no_daemon(&error) };
+    let kind = match name.strip_prefix(STANDARD) {
+        Some("InvalidArgs") => Some(FaultKind::InvalidArgs),
+        Some("AccessDenied" | "InteractiveAuthorizationRequired") => Some(FaultKind::AccessDenied),
+        Some("UnknownObject") => Some(FaultKind::NoJob),
+        Some(_) => None,
+        // A newer daemon may know more kinds than this client.
+        None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::InvalidArgs)),
+    };
+    kind.map_or_else(|| no_daemon(&error), |kind| Fault::new(kind, message.clone().unwrap_or_default()))
+}
+
+pub fn no_daemon(cause: &dyn std::fmt::Display) -> Fault {
+    let next = "start it with `systemctl start migd`, or do without it: `sudo migctl --direct`, or `migctl --simulate 8xA100-80GB`";
+    Fault::new(FaultKind::NoDaemon, format!("cannot reach the migd daemon ({cause}); {next}"))
+}

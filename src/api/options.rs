@@ -1,0 +1,78 @@
+//! A request as the `a{sv}` of `Apply` and `Plan`, and back.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use zbus::{OwnedVariant, Variant};
+
+use crate::model::{Fault, FaultKind, MAX_GPUS, RebootPolicy, Request};
+
+pub type Options = HashMap<String, OwnedVariant>;
+
+const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
+                     manage-clients (b), expect-plan (s), wait-idle (s or t)";
+/// An inline layout is a name too, and every name ends up in the history and the journal.
+const LONGEST_NAME: usize = 1024;
+
+/// Only what differs from the default is sent, so that an older daemon serves whatever it can.
+pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
+    let gpus: Vec<String> = request.gpus.iter().map(ToString::to_string).collect();
+    let options = [
+        ("document", request.document.as_deref().map(Variant::from)),
+        ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
+        ("reboot", request.reboot.map(|policy| policy.as_str().into())),
+        ("mode-only", request.mode_only.then(|| true.into())),
+        ("skip-reset", request.skip_reset.then(|| true.into())),
+        ("persist", (!request.persist).then(|| false.into())),
+        ("manage-clients", (!request.manage_clients).then(|| false.into())),
+        ("expect-plan", request.expect_plan.as_deref().map(Variant::from)),
+        ("wait-idle", request.wait_idle.map(|limit| microseconds(limit).into())),
+    ];
+    options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
+}
+
+pub fn microseconds(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// Returns the request and its `wait` option. An ignored safety option is dangerous, so an unknown one is refused.
+pub fn decode_options(layout: String, options: &Options) -> Result<(Request, bool), Fault> {
+    let invalid = |message: String| Fault::new(FaultKind::InvalidArgs, message);
+    if layout.len() > LONGEST_NAME {
+        return Err(invalid(format!(
+            "a layout name has at most {LONGEST_NAME} bytes; pass a file's text as `document`"
+        )));
+    }
+    let mut request = Request::new(layout);
+    let mut wait = false;
+    for (key, value) in options {
+        let bad = |cause: &dyn std::fmt::Display| invalid(format!("option {key:?}: {cause}"));
+        match (key.as_str(), &**value) {
+            ("document", Variant::Str(text)) => request.document = Some(text.to_string()),
+            ("expect-plan", Variant::Str(digest)) => request.expect_plan = Some(digest.to_string()),
+            ("wait", Variant::Bool(on)) => wait = *on,
+            ("mode-only", Variant::Bool(on)) => request.mode_only = *on,
+            ("skip-reset", Variant::Bool(on)) => request.skip_reset = *on,
+            ("persist", Variant::Bool(on)) => request.persist = *on,
+            ("manage-clients", Variant::Bool(on)) => request.manage_clients = *on,
+            ("reboot", Variant::Str(policy)) => request.reboot = Some(policy.parse().map_err(|error| bad(&error))?),
+            ("reboot", Variant::Bool(true)) => request.reboot = Some(RebootPolicy::IfIdle),
+            ("reboot", Variant::Bool(false)) => request.reboot = Some(RebootPolicy::Never),
+            ("wait-idle", Variant::U64(usec)) => request.wait_idle = Some(Duration::from_micros(*usec)),
+            ("wait-idle", Variant::Str(text)) => {
+                request.wait_idle = Some(humantime::parse_duration(text).map_err(|error| bad(&error))?);
+            }
+            ("gpus", Variant::Array(gpus)) if gpus.len() > MAX_GPUS => {
+                return Err(bad(&format!("at most {MAX_GPUS} GPUs")));
+            }
+            ("gpus", Variant::Array(gpus)) => {
+                for gpu in gpus.iter() {
+                    let Variant::Str(gpu) = gpu else { return Err(bad(&"each GPU is a string")) };
+                    request.gpus.push(gpu.parse().map_err(|error| bad(&error))?);
+                }
+            }
+            _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
+        }
+    }
+    Ok((request, wait))
+}

@@ -1,0 +1,193 @@
+//! The client of a running daemon.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
+use zbus::message::Message;
+
+use super::error::{no_daemon, to_fault};
+use super::link::{self, Call, HostNews, JobNews, Link};
+use super::options::{encode_options, microseconds};
+use super::{BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, job_id, job_path};
+use crate::model::{Device, Fault, FaultKind, Finding, JobReport, LayoutList, Plan, Progress, Request, Status};
+
+/// Room for a password prompt and for a driver that starts slowly.
+const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long a followed job's daemon may be away.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
+/// A restarted daemon may have ended the job with nobody listening.
+const RECHECK: Duration = Duration::from_millis(500);
+
+pub struct Remote {
+    address: Option<String>,
+    interactive: bool,
+    link: Mutex<Arc<Link>>,
+}
+
+impl Remote {
+    /// `None` is the system bus.
+    pub async fn connect(address: Option<String>, interactive: bool) -> Result<Self, Fault> {
+        let link = Mutex::new(Arc::new(Link::open(address.as_deref()).await?));
+        Ok(Self { address, interactive, link })
+    }
+
+    /// Starts the daemon if the bus knows how.
+    pub async fn ping(&self) -> Result<(), Fault> {
+        self.call_at(OBJECT_PATH, "org.freedesktop.DBus.Peer", "Ping", &()).await.map(drop)
+    }
+
+    async fn link(&self) -> Result<Arc<Link>, Fault> {
+        let mut link = self.link.lock().await;
+        if link.connection.is_closed() {
+            *link = Arc::new(Link::open(self.address.as_deref()).await?);
+        }
+        Ok(link.clone())
+    }
+
+    async fn call_at<B>(&self, path: &str, interface: &str, member: &str, body: &B) -> Result<Message, Fault>
+    where
+        B: serde::Serialize + zbus::DynamicType + Sync,
+    {
+        let call = Call { path, interface, member, interactive: self.interactive, timeout: CALL_TIMEOUT };
+        self.link().await?.call(call, body).await
+    }
+
+    async fn call<B>(&self, member: &str, body: &B) -> Result<Message, Fault>
+    where
+        B: serde::Serialize + zbus::DynamicType + Sync,
+    {
+        self.call_at(OBJECT_PATH, BUS_NAME, member, body).await
+    }
+
+    async fn call_with_request(&self, member: &str, request: &Request) -> Result<Message, Fault> {
+        if request.document.iter().chain([&request.layout]).any(|text| text.contains('\0')) {
+            return Err(Fault::new(
+                FaultKind::InvalidLayout,
+                "the layout holds a NUL byte; save the file as UTF-8 text",
+            ));
+        }
+        self.call(member, &(&request.layout, encode_options(request))).await
+    }
+
+    async fn job_properties(&self, job: u64) -> Result<Options, Fault> {
+        let reply = self.call_at(&job_path(job), PROPERTIES_INTERFACE, "GetAll", &JOB_INTERFACE).await?;
+        reply.body().deserialize().map_err(to_fault)
+    }
+}
+
+fn json<T: DeserializeOwned>(reply: Message) -> Result<T, Fault> {
+    parse(reply.body().deserialize().map_err(to_fault)?)
+}
+
+fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
+    let unreadable = |error| format!("cannot read the daemon's answer ({error}); use the migctl that came with it");
+    serde_json::from_str(text).map_err(|error| Fault::new(FaultKind::NoDaemon, unreadable(error)))
+}
+
+#[async_trait]
+impl Client for Remote {
+    async fn status(&self) -> Result<Status, Fault> {
+        json(self.call("Status", &()).await?)
+    }
+
+    async fn plan(&self, request: &Request) -> Result<Plan, Fault> {
+        json(self.call_with_request("Plan", request).await?)
+    }
+
+    async fn apply(&self, request: &Request) -> Result<u64, Fault> {
+        let reply = self.call_with_request("Apply", request).await?;
+        let path: zbus::OwnedObjectPath = reply.body().deserialize().map_err(to_fault)?;
+        job_id(&path).ok_or_else(|| no_daemon(&format_args!("{path} is not a job")))
+    }
+
+    async fn follow(&self, job: u64, on_progress: &(dyn Fn(Progress) + Send + Sync)) -> Result<JobReport, Fault> {
+        let mut last_answer = Instant::now();
+        loop {
+            // Subscribed before asking, so that the end cannot fall between the two.
+            let _ = self.link().await;
+            let mut news = self.link.lock().await.jobs.subscribe();
+            match self.job_properties(job).await {
+                Ok(properties) => {
+                    if let Some(report) = link::text(&properties, "Report").filter(|report| !report.is_empty()) {
+                        return parse(report);
+                    }
+                    link::progress(job, &properties).into_iter().for_each(on_progress);
+                }
+                Err(fault) if fault.kind == FaultKind::NoDaemon && last_answer.elapsed() < RESTART_TIMEOUT => {
+                    tokio::time::sleep(RECHECK).await;
+                    continue;
+                }
+                Err(fault) => return Err(fault),
+            }
+            while let Ok(Ok(JobNews::Progress(progress))) = tokio::time::timeout(RECHECK, news.recv()).await {
+                if progress.id != job {
+                    break;
+                }
+                on_progress(progress);
+            }
+            last_answer = Instant::now();
+        }
+    }
+
+    async fn cancel(&self, job: Option<u64>) -> Result<(), Fault> {
+        match job {
+            Some(job) => self.call_at(&job_path(job), JOB_INTERFACE, "Cancel", &()).await.map(drop),
+            None => self.call("Cancel", &()).await.map(drop),
+        }
+    }
+
+    async fn wait(&self, timeout: Duration) -> Result<Status, Fault> {
+        let began = Instant::now();
+        let mut has_answered = false;
+        loop {
+            let left = timeout.saturating_sub(began.elapsed());
+            let timeout = left.saturating_add(CALL_TIMEOUT);
+            let call = Call { path: OBJECT_PATH, interface: BUS_NAME, member: "Wait", interactive: false, timeout };
+            let wait = async {
+                self.ping().await?;
+                has_answered = true;
+                self.link().await?.call(call, &microseconds(left)).await
+            };
+            match wait.await {
+                // The gate must stay shut while a crashed daemon restarts.
+                Err(fault) if fault.kind == FaultKind::NoDaemon && has_answered && !left.is_zero() => {
+                    tokio::time::sleep(RECHECK).await;
+                }
+                answer => return json(answer?),
+            }
+        }
+    }
+
+    async fn changed(&self) -> Result<(), Fault> {
+        let link = self.link.lock().await.clone();
+        let mut news = link.host.lock().await;
+        match news.changed().await.map(|()| *news.borrow_and_update()) {
+            Ok(HostNews::Changed) => Ok(()),
+            _ => Err(no_daemon(&"it went away")),
+        }
+    }
+
+    async fn layouts(&self) -> Result<LayoutList, Fault> {
+        json(self.call("ListLayouts", &()).await?)
+    }
+
+    async fn history(&self) -> Result<Vec<JobReport>, Fault> {
+        json(self.call("History", &()).await?)
+    }
+
+    async fn forget(&self, gpus: &[Device]) -> Result<(), Fault> {
+        let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
+        self.call("Forget", &(gpus,)).await.map(drop)
+    }
+
+    async fn reset_failed(&self) -> Result<(), Fault> {
+        self.call("ResetFailed", &()).await.map(drop)
+    }
+
+    async fn doctor(&self) -> Result<Vec<Finding>, Fault> {
+        json(self.call("Doctor", &()).await?)
+    }
+}

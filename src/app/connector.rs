@@ -1,0 +1,63 @@
+//! Opens the client that a command line asks for.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use super::wiring;
+use crate::api::{Client, Connector, Endpoint, Remote};
+use crate::daemon::Local;
+use crate::host::systemd::SystemdHost;
+use crate::host::{Host, Standalone};
+use crate::model::{Fault, FaultKind, Settings};
+use crate::store::Paths;
+
+pub struct Connections;
+
+#[async_trait]
+impl Connector for Connections {
+    async fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Client>, Fault> {
+        match endpoint {
+            Endpoint::Simulate(spec) => {
+                Ok(Box::new(Local::new(wiring::simulated(spec, &wiring::simulation_root(spec)?)?)))
+            }
+            Endpoint::BusOrDirect { root: None } => match Remote::connect(None, false).await {
+                Ok(daemon) if daemon.ping().await.is_ok() => Ok(Box::new(daemon)),
+                _ => Ok(direct(None)),
+            },
+            // The daemon on the bus serves another root.
+            Endpoint::Direct { root } | Endpoint::BusOrDirect { root } => Ok(direct(root.as_deref())),
+            Endpoint::Bus { .. } | Endpoint::Address(_) => DaemonOnly.connect(endpoint).await,
+        }
+    }
+}
+
+fn direct(root: Option<&Path>) -> Box<dyn Client> {
+    let host: Arc<dyn Host> = if root.is_none() && SystemdHost::is_running() {
+        Arc::new(SystemdHost::new(tokio::runtime::Handle::current()))
+    } else {
+        Arc::new(Standalone)
+    };
+    let root = root.unwrap_or(Path::new("/"));
+    Box::new(Local::new(wiring::real(root, Paths::under(root), host, Settings::default())))
+}
+
+/// For a program that must never own GPUs itself.
+pub struct DaemonOnly;
+
+#[async_trait]
+impl Connector for DaemonOnly {
+    async fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Client>, Fault> {
+        Ok(Box::new(match endpoint {
+            Endpoint::Bus { interactive } => Remote::connect(None, *interactive).await?,
+            Endpoint::Address(address) => Remote::connect(Some(address.clone()), false).await?,
+            _ => {
+                return Err(Fault::new(
+                    FaultKind::InvalidArgs,
+                    "this program works only through the daemon; start migd",
+                ));
+            }
+        }))
+    }
+}

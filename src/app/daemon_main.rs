@@ -1,0 +1,139 @@
+//! The `migd` program, and the unit generator that is a link to it.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, ValueEnum};
+
+use super::{block_on, init, wiring};
+use crate::daemon::{self, FirstJob, Prompt, Service, Transport};
+use crate::engine::Parts;
+use crate::host::Standalone;
+use crate::host::systemd::{SystemdHost, generator};
+use crate::host::uevents::ModuleLoads;
+use crate::model::{Fault, Settings};
+use crate::store::Paths;
+use crate::{config, gpu};
+
+/// Owns this host's NVIDIA MIG layout. Control it with migctl(1).
+#[derive(Parser)]
+#[command(name = "migd", version)]
+struct Arguments {
+    /// What manages the host's services
+    #[arg(long, value_enum, default_value_t = Platform::Systemd)]
+    platform: Platform,
+    /// Keep etc/migd, var/lib/migd and run/migd under DIR
+    #[arg(long, value_name = "DIR", env = "MIGD_ROOT")]
+    root: Option<PathBuf>,
+    /// Use simulated GPUs, such as 8xA100-80GB, and touch nothing of the real host. Any user but root gets a socket
+    /// in place of the system bus
+    #[arg(long, value_name = "GPUS")]
+    simulate: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Platform {
+    /// Manage units through systemd, and serve the system bus
+    Systemd,
+    /// Manage no units, and serve /run/migd/migd.sock
+    Container,
+    /// Manage extension services through machined, and serve /run/migd/migd.sock
+    #[cfg(feature = "talos")]
+    Talos,
+}
+
+pub fn migd() -> ExitCode {
+    if let Some(code) = gpu::nvml::run_if_child() {
+        return code;
+    }
+    let mut words = std::env::args_os().map(PathBuf::from);
+    if words.next().is_some_and(|program| program.ends_with("migd-generator")) {
+        return generate(words.next());
+    }
+    let arguments = Arguments::parse();
+    daemon::logging::init();
+    block_on(async {
+        let outcome = if std::process::id() == 1 {
+            init::supervise_own_copy().await.map_err(|error| format!("cannot run the daemon under PID 1: {error}"))
+        } else {
+            serve(arguments).await.map(|()| ExitCode::SUCCESS).map_err(|fault| fault.message)
+        };
+        outcome.inspect_err(|message| tracing::error!("{message}")).unwrap_or(ExitCode::FAILURE)
+    })
+}
+
+async fn serve(arguments: Arguments) -> Result<(), Fault> {
+    let root = match (arguments.root, &arguments.simulate) {
+        (Some(root), _) => root,
+        (None, Some(spec)) => wiring::simulation_root(spec)?,
+        (None, None) => PathBuf::from("/"),
+    };
+    let on_bus = arguments.platform == Platform::Systemd
+        && (arguments.simulate.is_none() || (rustix::process::geteuid().is_root() && SystemdHost::is_running()));
+    let socket = Paths::under(&root).runtime.join("migd.sock");
+    if !on_bus {
+        tracing::info!("serving `migctl --address {}`", socket.display());
+    }
+    let (parts, first_job) = match &arguments.simulate {
+        Some(spec) => (wiring::simulated(spec, &root)?, FirstJob::EveryStart),
+        None => platform_parts(arguments.platform, &root),
+    };
+    let service = Service::new(parts);
+    if arguments.simulate.is_none() {
+        tokio::spawn(watch_module_loads(service.clone()));
+    }
+    daemon::run(service, if on_bus { Transport::SystemBus } else { Transport::Socket(socket) }, first_job).await
+}
+
+fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {
+    let paths = Paths::under(root);
+    match platform {
+        Platform::Systemd => {
+            let host = Arc::new(SystemdHost::new(tokio::runtime::Handle::current()));
+            (wiring::real(root, paths, host, Settings::default()), FirstJob::OncePerBoot)
+        }
+        Platform::Container => {
+            (wiring::real(root, paths, Arc::new(Standalone), Settings::default()), FirstJob::OncePerBoot)
+        }
+        #[cfg(feature = "talos")]
+        Platform::Talos => {
+            use crate::host::talos;
+            // Its /etc is read-only.
+            let paths = Paths { choice: paths.state.join("selected.toml"), ..paths };
+            let host = Arc::new(talos::TalosHost::new(talos::MACHINED_SOCKET.into()));
+            (wiring::real(root, paths, host, talos::default_settings()), FirstJob::EveryStart)
+        }
+    }
+}
+
+async fn watch_module_loads(service: Service) {
+    let watch = async {
+        let loads = ModuleLoads::listen()?;
+        loop {
+            loads.next().await?;
+            service.prompt(Prompt::DriverLoaded);
+        }
+    };
+    let Err(error): std::io::Result<std::convert::Infallible> = watch.await;
+    tracing::warn!("cannot hear of driver reloads ({error}); only the drift check will notice one");
+}
+
+fn generate(output: Option<PathBuf>) -> ExitCode {
+    let Some(output) = output else {
+        eprintln!("migd-generator: systemd runs this with a folder to write to; see systemd.generator(7)");
+        return ExitCode::FAILURE;
+    };
+    // A typo in the settings must not take the usual clients out from behind the gate.
+    let settings = config::load_settings(Path::new("/etc/migd"), Settings::default()).unwrap_or_else(|fault| {
+        eprintln!("migd-generator: {fault}");
+        Settings::default()
+    });
+    match generator::generate(&settings, Path::new("/"), &output) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("migd-generator: cannot write to {}: {error}", output.display());
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Serves `api` from `engine`.
+
+mod access;
+mod interface;
+mod job_interface;
+mod local;
+pub mod logging;
+mod notify;
+mod serve;
+mod service;
+mod signals;
+mod supervise;
+mod view;
+
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::model::{Fault, FaultKind};
+pub use local::Local;
+pub use serve::Transport;
+pub use service::Service;
+pub use supervise::{FirstJob, Prompt};
+
+/// Long enough for a follower to fetch the result of a job that the stop cancelled.
+const FAREWELL: Duration = Duration::from_millis(300);
+
+/// Runs until SIGTERM or SIGINT, and then until the running job has rolled back.
+pub async fn run(service: Service, transport: Transport, first_job: FirstJob) -> Result<(), Fault> {
+    let listen =
+        |kind| signal(kind).map_err(|error| Fault::new(FaultKind::NoDaemon, format!("cannot handle signals: {error}")));
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut hangup = listen(SignalKind::hangup())?;
+
+    let mut serving = pin!(serve::start(&service, transport).await?);
+    tokio::spawn(notify::run(service.clone()));
+    tokio::spawn(supervise::run(service.clone(), first_job));
+    let outcome = loop {
+        tokio::select! {
+            _ = terminate.recv() => break Ok(()),
+            _ = interrupt.recv() => break Ok(()),
+            _ = hangup.recv() => service.reload().await.unwrap_or_else(|fault| tracing::error!("{fault}")),
+            fault = &mut serving => break Err(fault),
+        }
+    };
+    notify::stopping();
+    if service.stop().await {
+        tokio::time::sleep(FAREWELL).await;
+    }
+    outcome
+}
