@@ -1,0 +1,100 @@
+<!DOCTYPE node PUBLIC "-//freedesktop//DTD D-BUS Object Introspection 1.0//EN"
+  "http://www.freedesktop.org/standards/dbus/1.0/introspect.dtd">
+<node>
+  <!-- The object /org/nvidia/Mig1. Anyone may read. A change needs root or the polkit action named.
+       Options, errors and JSON keys are in docs/dbus.md. -->
+  <interface name="org.nvidia.Mig1">
+    <!-- Validates the request, then returns a job that outlives its caller. With the option "wait" it replies
+         at the job's end, and a failure is an error. Needs org.nvidia.mig1.apply. -->
+    <method name="Apply">
+      <arg name="layout" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="job" type="o" direction="out"/>
+    </method>
+    <!-- What Apply would do: steps, units, blockers, resets and a digest. Blockers are no error here. -->
+    <method name="Plan">
+      <arg name="layout" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- A fresh read of the GPUs. Concurrent callers share one; during a job they get its latest. -->
+    <method name="Status">
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- The status, once this boot's layout has been dealt with and no job is changing a GPU.
+         The state is "applying" only if the time ran out. -->
+    <method name="Wait">
+      <arg name="timeout_usec" type="t" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- The layouts of layouts.d, and those generated from the hardware. -->
+    <method name="ListLayouts">
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- The last 100 jobs, oldest first. -->
+    <method name="History">
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- Checks of the host's set-up, each with a remedy. -->
+    <method name="Doctor">
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- Rolls the running job back, or else withdraws the one that waits for a reboot.
+         Needs org.nvidia.mig1.apply. -->
+    <method name="Cancel"/>
+    <!-- Releases GPUs (indexes, PCI addresses or UUIDs; none means all) from the saved choice, and leaves
+         their instances. Needs org.nvidia.mig1.apply. -->
+    <method name="Forget">
+      <arg name="gpus" type="as" direction="in"/>
+    </method>
+    <!-- Clears "failed", "degraded" and the reboot guard. Needs org.nvidia.mig1.reset-failed. -->
+    <method name="ResetFailed"/>
+    <!-- Checks the settings, and looks for drift now. Needs org.nvidia.mig1.reload. -->
+    <method name="Reload"/>
+
+    <!-- A job has ended. Its result is stored, and the properties have changed, before this is sent. -->
+    <signal name="JobFinished">
+      <arg name="job" type="o"/>
+      <arg name="result" type="s"/>
+    </signal>
+    <!-- Status would now give another answer, or the files were reloaded. -->
+    <signal name="Changed"/>
+
+    <!-- unmanaged, ready, applying, drifted, reboot-required, no-driver, degraded or failed, as of the last
+         read. No property calls the driver. -->
+    <property name="State" type="s" access="read"/>
+    <!-- The name last saved, or empty. -->
+    <property name="Layout" type="s" access="read"/>
+    <!-- The running job, or "/". -->
+    <property name="CurrentJob" type="o" access="read"/>
+    <property name="Version" type="s" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="const"/>
+    </property>
+  </interface>
+
+  <!-- The objects /org/nvidia/Mig1/job/<id>, for the running job and the last 100. They survive a restart. -->
+  <interface name="org.nvidia.Mig1.Job">
+    <!-- Rolls back at the next safe step. Needs org.nvidia.mig1.apply. -->
+    <method name="Cancel"/>
+
+    <property name="Layout" type="s" access="read"/>
+    <!-- wait-driver, plan, before, wait-idle, stop-clients, set-mode, set-instances, verify, save, roll-back,
+         start-clients, after or done. -->
+    <property name="Phase" type="s" access="read"/>
+    <!-- From 0 to 1. -->
+    <property name="Progress" type="d" access="read"/>
+    <!-- The step under way, for people. -->
+    <property name="Activity" type="s" access="read"/>
+    <!-- Empty while it runs. Then applied, unchanged, refused, rolled-back, reboot-required, rebooting,
+         degraded or, for a job that migd began itself, failed. -->
+    <property name="Result" type="s" access="read"/>
+    <!-- The cause and the next step, or empty. -->
+    <property name="Error" type="s" access="read"/>
+    <!-- The D-Bus name of that error, or empty. -->
+    <property name="ErrorName" type="s" access="read"/>
+    <!-- The whole result as JSON, or empty while it runs. -->
+    <property name="Report" type="s" access="read">
+      <annotation name="org.freedesktop.DBus.Property.EmitsChangedSignal" value="invalidates"/>
+    </property>
+  </interface>
+</node>

@@ -1,0 +1,37 @@
+# Prometheus rules for the file that publish.metrics-file names.
+groups:
+  - name: migd
+    rules:
+      - alert: MigLayoutFailed
+        expr: migd_state{state=~"failed|degraded"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} is {{ $labels.state }}: run migctl status there"
+      - alert: MigDriverMissing
+        expr: migd_state{state="no-driver"} == 1
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has a MIG layout but no working driver"
+      - alert: MigLayoutDrifted
+        expr: migd_state{state="drifted"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The GPUs of {{ $labels.instance }} differ from the saved layout"
+      - alert: MigRebootRequired
+        expr: migd_reboot_required == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} needs a reboot to finish its MIG layout"
+      - alert: MigJobsRolledBack
+        expr: increase(migd_jobs_total{result="rolled-back"}[1h]) > 2
+        labels:
+          severity: warning
+        annotations:
+          summary: "MIG jobs keep rolling back on {{ $labels.instance }}: see migctl history"
