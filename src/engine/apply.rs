@@ -7,9 +7,8 @@ use super::blockers::{Survey, in_use};
 use super::converge::{Manner, Misses, Targets, combine, snapshot};
 use super::job::Job;
 use super::live::Backoff;
-use super::proposal::Proposal;
+use super::proposal::{Proposal, withdrawal};
 use super::reboot::Escalation;
-use crate::host::Verb;
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, Phase, Request};
 use crate::store::{Choice, Ledger, Wants};
 
@@ -30,7 +29,7 @@ impl Engine {
         let mut proposal = self.propose(layout, request, &job.settings, saved.as_ref(), &job.observation)?;
         proposal.withdraw(&ledger, &job.observation);
         job.intent.manage_clients = request.manage_clients;
-        job.intent.layout.clone_from(&proposal.name);
+        job.rename(&proposal.name);
         job.intent.target = proposal.wants.clone();
         job.intent.choice = proposal.choice.clone();
         job.report.warnings = proposal.warnings.clone();
@@ -81,20 +80,6 @@ impl Job<'_> {
         self.report.gpus = survey.plans.clone();
         self.report.blockers = survey.blockers.clone();
         Ok(survey)
-    }
-
-    /// Runs the administrator's `before` units, and says whether there were any.
-    pub fn run_before_units(&mut self) -> Result<bool, Fault> {
-        let units = self.engine.host.present(&self.settings.clients.before)?;
-        if units.is_empty() {
-            return Ok(false);
-        }
-        self.enter(Phase::Before);
-        let veto = combine(&self.change_units(Verb::Restart, &units, self.settings.timeouts.hook, true));
-        self.check_cancel()?;
-        veto.map_or(Ok(true), |fault| {
-            Err(Fault::new(FaultKind::Vetoed, format!("a `before` unit vetoed the job: {fault}")))
-        })
     }
 
     /// Everything up to the first change. On an error no GPU has been touched.
@@ -188,7 +173,9 @@ impl Job<'_> {
             ledger.running.iter_mut().for_each(|intent| intent.choice = None);
         });
         let mut old = self.intent.old.clone();
-        old.retain(|address, _| self.touched.contains(address));
+        // An earlier parked job is withdrawn whole, not only on the GPUs that this one reached.
+        let parked = self.engine.store.load().map(|ledger| withdrawal(&ledger, &self.observation)).unwrap_or_default();
+        old.retain(|address, _| self.touched.contains(address) || parked.contains_key(address));
         let mut failure = self.restore(&old).err();
         if result == JobResult::RebootRequired && failure.is_none() {
             failure = self.park().err();

@@ -154,9 +154,7 @@ impl Run<'_, '_> {
 
     fn gpu(&self, address: PciAddress) -> Result<Gpu, Fault> {
         let mut gpu = present(&self.job.observation, address)?.clone();
-        if let Some(mig) = gpu.mig.as_mut().filter(|_| self.job.left_pending.contains(&address)) {
-            mig.pending = mig.enabled;
-        }
+        self.job.overlook_pending(&mut gpu);
         Ok(gpu)
     }
 

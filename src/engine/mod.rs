@@ -2,6 +2,7 @@
 
 mod apply;
 mod blockers;
+mod boot;
 mod choice;
 mod converge;
 mod doctor;
@@ -11,16 +12,18 @@ mod live;
 mod proposal;
 mod publish;
 mod reboot;
-mod restore;
+mod recover;
+mod repair;
 mod sources;
 mod status;
+mod unattended;
 mod upkeep;
 
 use std::sync::Arc;
 
 use crate::gpu::Driver;
 use crate::host::Host;
-use crate::model::Settings;
+use crate::model::{Fault, RebootPolicy, Settings};
 use crate::store::Store;
 pub use events::Event;
 use live::Live;
@@ -53,6 +56,15 @@ pub struct Engine {
 impl Engine {
     pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
         Self { driver, host, store, sources, observer, live: Live::default() }
+    }
+
+    pub fn check_settings(&self) -> Result<(), Fault> {
+        self.sources.settings().map(drop)
+    }
+
+    /// A typo in the settings must not cost the saved layout, nor allow a reboot that they forbade.
+    pub fn settings_or_defaults(&self) -> Settings {
+        self.sources.settings().unwrap_or_else(|_| Settings { reboot: RebootPolicy::Never, ..self.sources.defaults() })
     }
 }
 

@@ -88,6 +88,10 @@ impl Engine {
         if let Some(known) = files.layouts.iter().find(|known| known.layout.name == name) {
             return Ok(known.layout.clone());
         }
+        // A generated layout of the same name is not what that file's author meant.
+        if let Some(mistake) = files.warnings.iter().find(|warning| warning.contains(&format!("layout {name:?}:"))) {
+            return Err(Fault::new(FaultKind::InvalidLayout, mistake));
+        }
         if let Some(layout) = config::parse_inline(name).or_else(|| plan::generated_layout(name, observation).map(Ok)) {
             return layout;
         }
@@ -111,7 +115,11 @@ impl Engine {
         if request.mode_only {
             layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
         }
-        let plan::Selection { wants, warnings } = plan::select(&layout, &request.gpus, observation)?;
+        let plan::Selection { wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
+        // A file that cannot be read at all may hold another definition of this name.
+        if request.document.is_none() {
+            warnings.extend(self.sources.layouts().warnings);
+        }
         let saved = saved.cloned().unwrap_or_default();
 
         // Asking for the mode that is already saved must not drop the saved instances.

@@ -27,48 +27,28 @@ impl Engine {
             return Err(Fault::new(FaultKind::Busy, message));
         }
         ledger.parked.filter(|intent| is_meant(intent.job)).ok_or_else(no_job)?;
-        self.withdraw_parked()
-    }
-
-    /// Cancels the pending modes too, or the next reboot would bring them about.
-    fn withdraw_parked(&self) -> Result<(), Fault> {
-        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?;
-        let ledger: Ledger = self.store.load()?;
-        let Some(parked) = &ledger.parked else { return Ok(()) };
-        job.observe()?;
-        let targets = withdrawal(&ledger, &job.observation);
-        combine(job.converge(&targets, Manner::RollBack, false).faults()).map_or(Ok(()), Err)?;
-        self.store.update(|ledger: &mut Ledger| ledger.parked = None)?;
-        Ok(self.store.update(|history: &mut History| {
-            for report in history.jobs.iter_mut().filter(|report| report.id == parked.job) {
-                report.result = JobResult::RolledBack;
-                report.error = Some(Fault::new(FaultKind::Cancelled, "the job was withdrawn before its reboot"));
-            }
-        })?)
+        Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?.withdraw_parked()
     }
 
     /// Releases GPUs from the saved choice; all of them if none is named.
     pub fn forget(&self, devices: &[Device]) -> Result<(), Fault> {
-        // A parked job would save its choice again at the next boot.
-        if self.store.load::<Ledger>().is_ok_and(|ledger| ledger.parked.is_some()) {
-            self.withdraw_parked()?;
-        }
-        let settings = self.settings_or_defaults();
-        let mut job = Job::new(self, settings.clone(), JobKind::Apply, "")?;
+        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?;
         let mut left = None;
         if !devices.is_empty() {
-            let Some(saved) = self.store.choice()? else { return Ok(()) };
             job.observe()?;
             let devices = devices.iter().map(|device| identify(device, &job.observation));
             let devices: Vec<Device> = devices.collect::<Result<_, _>>()?;
-            left = saved.without(&devices, &job.observation);
+            left = self.store.choice()?.and_then(|saved| saved.without(&devices, &job.observation));
         }
+        // A parked job would save its choice again at the next boot.
+        job.withdraw_parked()?;
         self.store.save_choice(left.as_ref())?;
         if left.is_some() {
             return Ok(());
         }
         self.store.update(|ledger: &mut Ledger| ledger.alarm = None)?;
-        combine(&self.release_clients(&settings)).map_or(Ok(()), Err)
+        job.close_session();
+        combine(&self.release_clients(&job.settings)).map_or(Ok(()), Err)
     }
 
     /// Clears `failed` and `degraded`, lets every target reboot again, and discards damaged state files.
@@ -105,6 +85,25 @@ impl Engine {
             Ok(held) => self.host.change_units(Verb::Start, &held, &patience),
             Err(fault) => vec![fault],
         }
+    }
+}
+
+impl Job<'_> {
+    /// Cancels the pending modes too, or the next reboot would bring them about.
+    fn withdraw_parked(&mut self) -> Result<(), Fault> {
+        let store = &self.engine.store;
+        let ledger: Ledger = store.load()?;
+        let Some(parked) = &ledger.parked else { return Ok(()) };
+        self.observe()?;
+        let targets = withdrawal(&ledger, &self.observation);
+        combine(self.converge(&targets, Manner::RollBack, false).faults()).map_or(Ok(()), Err)?;
+        store.update(|ledger: &mut Ledger| ledger.parked = None)?;
+        Ok(store.update(|history: &mut History| {
+            for report in history.jobs.iter_mut().filter(|report| report.id == parked.job) {
+                report.result = JobResult::RolledBack;
+                report.error = Some(Fault::new(FaultKind::Cancelled, "the job was withdrawn before its reboot"));
+            }
+        })?)
     }
 }
 

@@ -1,20 +1,20 @@
-//! One job's driver session, clients, intent and report.
+//! One job: its driver session, its intent and its report.
+
+mod clients;
+mod finish;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
-use super::converge::combine;
-use super::events::{self, Event, id};
+use super::Engine;
+use super::events::{Event, id};
 use super::live::Claim;
-use super::{Engine, Reading};
 use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
-use crate::host::{Patience, RunningUnit, Verb};
 use crate::model::{
-    Fault, FaultKind, HostState, JobKind, JobReport, JobResult, Observation, PciAddress, Phase, Progress, Settings,
-    Step,
+    Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, Observation, PciAddress, Phase, Progress, Settings, Step,
 };
-use crate::store::{Alarm, History, Intent, Ledger};
+use crate::store::{History, Intent, Ledger};
 
 pub struct Job<'e> {
     pub engine: &'e Engine,
@@ -109,9 +109,13 @@ impl<'e> Job<'e> {
         })
     }
 
-    pub fn announce_start(&mut self, layout: &str) {
+    pub fn rename(&mut self, layout: &str) {
         self.intent.layout = layout.to_owned();
         self.report.layout = layout.to_owned();
+    }
+
+    pub fn announce_start(&mut self, layout: &str) {
+        self.rename(layout);
         self.announced = true;
         let JobReport { id, kind, requested_by, .. } = &self.report;
         tracing::info!(
@@ -196,6 +200,13 @@ impl<'e> Job<'e> {
         self.observe().or_else(|_| self.observe())
     }
 
+    /// Hides a pending mode that waits for a reboot, so that no plan cancels it.
+    pub fn overlook_pending(&self, gpu: &mut Gpu) {
+        if let Some(mig) = gpu.mig.as_mut().filter(|_| self.left_pending.contains(&gpu.address)) {
+            mig.pending = mig.enabled;
+        }
+    }
+
     pub fn change(&mut self, address: PciAddress, step: &Step) -> Result<(), DriverError> {
         self.touched.insert(address);
         self.call(|session| session.change(address, step))?;
@@ -203,130 +214,16 @@ impl<'e> Job<'e> {
         Ok(())
     }
 
-    pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {
+    pub fn close_session(&mut self) {
         self.session = None;
+    }
+
+    pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {
+        self.close_session();
         self.driver.reset(addresses)
     }
 
     pub fn save_intent(&self) -> Result<(), Fault> {
         Ok(self.engine.store.update(|ledger: &mut Ledger| ledger.running = Some(self.intent.clone()))?)
-    }
-
-    pub fn change_units(&self, verb: Verb, units: &[String], timeout: Duration, cancellable: bool) -> Vec<Fault> {
-        if units.is_empty() {
-            return Vec::new();
-        }
-        let cancel = cancellable.then_some(&self.engine.live.cancel);
-        self.engine.host.change_units(verb, units, &Patience { timeout, serial: self.settings.clients.serial, cancel })
-    }
-
-    /// Adds to the units that must come back. Save the intent before stopping them.
-    pub fn note_clients(&mut self, units: &[RunningUnit]) {
-        for unit in units {
-            if !self.intent.stopped.contains(&unit.name) {
-                self.intent.stopped.push(unit.name.clone());
-            }
-        }
-    }
-
-    pub fn stop_clients(&mut self, units: &[RunningUnit], cancellable: bool) -> Result<(), Fault> {
-        if units.is_empty() {
-            return Ok(());
-        }
-        self.enter(Phase::StopClients);
-        self.outage_began.get_or_insert_with(Instant::now);
-        let names: Vec<String> = units.iter().map(|unit| unit.name.clone()).collect();
-        combine(&self.change_units(Verb::Stop, &names, self.settings.timeouts.unit, cancellable)).map_or(Ok(()), Err)
-    }
-
-    /// Makes the instances usable, in this order: device nodes, `refresh` units, clients, `after` units.
-    fn bring_back(&mut self, refresh: bool) {
-        let mut faults = Vec::new();
-        if refresh || !self.intent.stopped.is_empty() {
-            self.enter(Phase::StartClients);
-        }
-        if refresh {
-            faults.extend(self.driver.create_device_nodes(&self.observation).err().map(Fault::from));
-        }
-        if refresh && self.intent.manage_clients {
-            let failures = match self.engine.host.present(&self.settings.clients.refresh) {
-                Ok(units) => self.change_units(Verb::Restart, &units, self.settings.timeouts.unit, false),
-                Err(fault) => vec![fault],
-            };
-            // nvidia-ctk fails on a GPU with MIG on and nothing in it.
-            let migs = || self.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
-            if migs().all(|mig| !mig.enabled) || migs().any(|mig| mig.enabled && mig.devices().is_empty()) {
-                self.report.warnings.extend(failures.iter().map(Fault::to_string));
-            } else {
-                faults.extend(failures);
-            }
-        }
-        faults.extend(self.change_units(Verb::Start, &self.intent.stopped, self.settings.timeouts.unit, false));
-        self.report.outage_seconds = self.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
-        if self.report.result.is_success() {
-            faults.extend(self.engine.release_clients(&self.settings));
-        }
-        if !self.intent.after.is_empty() {
-            self.enter(Phase::After);
-            faults.extend(self.change_units(Verb::Restart, &self.intent.after, self.settings.timeouts.hook, false));
-        }
-        self.report.unit_errors = faults.iter().map(Fault::to_string).collect();
-    }
-
-    /// Keeps or clears the lasting state, as the result so far demands.
-    fn update_alarm(&self, ledger: &mut Ledger) {
-        let raised = |state| self.report.fault().map(|fault| Alarm { state, message: fault.message });
-        match self.report.result {
-            JobResult::Applied | JobResult::Unchanged => ledger.alarm = None,
-            JobResult::Failed if self.intent.kind == JobKind::Boot => ledger.alarm = raised(HostState::Failed),
-            JobResult::Failed | JobResult::Degraded => ledger.alarm = raised(HostState::Degraded),
-            _ => {}
-        }
-    }
-
-    /// Ends the job with `self.report.result`. `refresh` is for changes that an earlier process made.
-    pub fn finish(mut self, refresh: bool) -> JobReport {
-        // Clients open the GPUs as they start, and must not meet a handle of ours.
-        self.session = None;
-        let engine = self.engine;
-        let reading: Reading = self.unreadable.clone().map_or_else(|| Ok(self.observation.clone()), Err);
-        let rebooting = self.report.result == JobResult::Rebooting;
-        if !rebooting {
-            let mut ledger = engine.store.load().unwrap_or_default();
-            self.update_alarm(&mut ledger);
-            if self.intent.kind != JobKind::Boot {
-                (engine.observer)(Event::Settled(Box::new(engine.status_given(&reading, Ok(ledger)))));
-            }
-            self.bring_back(refresh || !self.touched.is_empty());
-        }
-        if !self.report.unit_errors.is_empty() && self.report.result != JobResult::Failed {
-            self.report.result = JobResult::Degraded;
-        }
-        self.enter(Phase::Done);
-        self.report.stopped = self.intent.stopped.clone();
-        self.report.seconds = self.began.elapsed().as_secs_f64();
-        for mig in self.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref()) {
-            mig.devices().into_iter().for_each(|(name, count)| *self.report.devices.entry(name).or_default() += count);
-        }
-
-        // The record comes first: a crash before the intent goes repeats a finished job, and loses none.
-        let mut history: History = engine.store.load().unwrap_or_default();
-        history.add(&self.report);
-        let recorded = engine.store.save(&history);
-        let closed = engine.store.update(|ledger: &mut Ledger| {
-            self.update_alarm(ledger);
-            ledger.running.take_if(|_| !rebooting);
-        });
-        self.report
-            .warnings
-            .extend([recorded, closed].into_iter().filter_map(Result::err).map(|error| error.to_string()));
-        engine.live.shared().reboot_asked = rebooting.then(Instant::now);
-        events::log_end(&self.report);
-
-        let status = engine.status_given(&reading, engine.store.load());
-        engine.publish(&status);
-        drop(self.claim);
-        (engine.observer)(Event::Finished(Box::new(self.report.clone()), Box::new(status)));
-        self.report
     }
 }
