@@ -48,11 +48,15 @@ pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault>
     let client = session.client().await?;
     let attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
     let job = async {
-        if attended && request.reboot.is_none() {
+        let report = if attended && request.reboot.is_none() {
             ask_before_reboot(session, &*client, request.clone()).await
         } else {
             job::run(session, &*client, &request).await
-        }
+        };
+        report.map_err(|error| match error {
+            JobError::Refused(fault) => args.layout.locate(&request, fault).into(),
+            lost => lost,
+        })
     };
     Ok(hooks.around(&*client, &request, job).await.reply())
 }

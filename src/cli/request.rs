@@ -76,8 +76,7 @@ pub struct LayoutFile {
 impl LayoutFile {
     pub fn read(path: &Path) -> Result<Self, Fault> {
         let text = config::read_document(path)?;
-        let origin = if path == Path::new("-") { "standard input".into() } else { path.to_string_lossy() };
-        Ok(Self { document: Document::parse(&origin, &text)?, text })
+        Ok(Self { document: Document::parse(&origin(path), &text)?, text })
     }
 }
 
@@ -116,6 +115,19 @@ impl LayoutArgs {
             ..Request::new(name)
         })
     }
+
+    /// Gives the engine's refusal its file and line, which only this side knows.
+    pub fn locate(&self, request: &Request, fault: Fault) -> Fault {
+        let source = self.file.as_deref().zip(request.document.as_deref());
+        match source.map(|(path, text)| Document::parse(&origin(path), text)) {
+            Some(Ok(document)) => document.locate(&request.layout, fault),
+            _ => fault,
+        }
+    }
+}
+
+fn origin(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
 fn is_layout_file(path: &Path) -> bool {
