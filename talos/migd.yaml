@@ -1,0 +1,33 @@
+# The extension service `ext-migd`. Talos holds the boot until it runs, and reboots the node if it
+# never does. So everything that it mounts or depends on exists on every node, with or without a GPU.
+name: migd
+container:
+  entrypoint: /usr/bin/migd
+  args: [--platform, talos]
+  environment:
+    # The container's own glibc comes first, to match its loader. The driver is in
+    # /usr/local/lib from Talos 1.13, and in /usr/local/glibc/usr/lib before.
+    - LD_LIBRARY_PATH=/usr/lib:/usr/local/lib:/usr/local/glibc/usr/lib
+    - PATH=/usr/bin:/usr/local/bin
+  security:
+    # For GPU resets.
+    writeableSysfs: true
+  mounts:
+    - {source: /dev, destination: /dev, type: bind, options: [rshared, rbind, rw]}
+    # NVML and nvidia-smi.
+    - {source: /usr/local, destination: /usr/local, type: bind, options: [bind, ro]}
+    # The driver reports the host's PIDs, and the container has its own.
+    - {source: /proc, destination: /host/proc, type: bind, options: [bind, ro]}
+    - {source: /run/migd, destination: /run/migd, type: bind, options: [bind, rw]}
+    - {source: /var/lib/migd, destination: /var/lib/migd, type: bind, options: [bind, rw]}
+    - source: /system/run/machined/machine.sock
+      destination: /system/run/machined/machine.sock
+      type: bind
+      options: [rbind, rw]
+# Neither the driver nor `configuration: true` is listed: a node without them would never finish booting.
+depends:
+  - service: udevd
+  # Starts after /var is mounted, and stops before it is unmounted.
+  - service: cri
+  - path: /system/run/machined/machine.sock
+restart: always
