@@ -1,0 +1,42 @@
+"""Test hosts for every folder of tests. See testhost.py."""
+
+import os
+import signal
+
+import pytest
+
+pytest.register_assert_rewrite("testhost")
+
+from testhost import Lab, Stage  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def stage(tmp_path_factory):
+    return Stage(tmp_path_factory.mktemp("stage"))
+
+
+@pytest.fixture
+def hosts(stage):
+    """`hosts(gpus, migd=, driver_root=, boot=)` makes a fresh host that lasts for this test."""
+    with Lab(stage) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def module_hosts(stage):
+    with Lab(stage) as lab:
+        yield lab
+
+
+def pytest_configure():
+    os.umask(0o022)
+    # Unwind as on Ctrl-C, so that the hosts are destroyed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.failed:
+        report.sections += [(f"journal of {host.name}", host.last_words()) for host in Lab.live]
+    return report
