@@ -1,5 +1,6 @@
 //! A running job on standard error: a live bar on a terminal, and a line for each phase elsewhere.
 
+use std::mem;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,14 +17,14 @@ const TEMPLATE: &str = "{spinner:.cyan} {prefix:13.bold} [{bar:16.cyan}] {elapse
 pub struct Meter {
     bar: ProgressBar,
     quiet: bool,
-    last_phase: Mutex<Option<Phase>>,
+    last_line: Mutex<String>,
 }
 
 impl Meter {
     pub fn new(quiet: bool) -> Self {
         let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
         let bar = ProgressBar::new(BAR_STEPS).with_style(style.progress_chars("=> ").tick_chars("-\\|/ "));
-        Self { bar: bar.with_finish(ProgressFinish::AndClear), quiet, last_phase: Mutex::new(None) }
+        Self { bar: bar.with_finish(ProgressFinish::AndClear), quiet, last_line: Mutex::default() }
     }
 
     pub fn show(&self, progress: &Progress) {
@@ -31,16 +32,21 @@ impl Meter {
             return;
         }
         let activity = text::line(&progress.activity);
-        let previous = self.last_phase.lock().unwrap_or_else(PoisonError::into_inner).replace(progress.phase);
+        // A log needs no line for each driver call, but should say what a long wait is for.
+        let line = match progress.phase {
+            Phase::WaitIdle if !activity.is_empty() => format!("job {}: {activity}", progress.id),
+            phase => format!("job {}: {phase}", progress.id),
+        };
+        let previous = mem::replace(&mut *self.last_line.lock().unwrap_or_else(PoisonError::into_inner), line.clone());
         if !self.bar.is_hidden() {
             self.bar.set_prefix(progress.phase.as_str());
             self.bar.set_message(activity);
             self.bar.set_position((progress.fraction * BAR_STEPS as f64) as u64);
-            if previous.is_none() {
+            if previous.is_empty() {
                 self.bar.enable_steady_tick(REDRAW_INTERVAL);
             }
-        } else if previous != Some(progress.phase) && progress.phase != Phase::Plan {
-            tell(format!("job {}: {:13} {activity}", progress.id, progress.phase).trim_end());
+        } else if previous != line && progress.phase != Phase::Plan {
+            tell(&line);
         }
     }
 

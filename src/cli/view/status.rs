@@ -11,9 +11,9 @@ use crate::model::{Gpu, GpuInstance, GpuStatus, HostState, Placement, Process, S
 pub fn status(status: &Status, brief: bool) -> String {
     let mut out = headline(status);
     out.extend(status.problems.iter().map(|problem| text::message_field("Problem", problem)));
-    if let Some(version) = &status.driver_version {
-        out += &field("Driver", &format!("{}, {}", text::line(version), text::count(status.gpus.len(), "GPU")));
-    }
+    let gpus = text::count(status.gpus.len(), "GPU");
+    let driver = status.driver_version.as_deref().map(|version| format!("{}, {gpus}", text::line(version)));
+    out += &field("Driver", driver.as_deref().unwrap_or("unavailable"));
     if let Some(running) = &status.job {
         let (id, phase, percent) = (running.id, running.phase, running.fraction * 100.0);
         out += &field("Job", &text::line(&format!("{id}, {}: {phase}, {percent:.0}%", running.layout)));

@@ -29,8 +29,12 @@ pub fn hang(text: &str, indent: usize, term: &Term) -> String {
 
 /// Breaks at spaces. A longer word, such as a path, stays whole.
 pub fn wrap(text: &str, columns: usize) -> Vec<String> {
+    fill(text.split(' '), columns)
+}
+
+fn fill<'a>(words: impl Iterator<Item = &'a str>, columns: usize) -> Vec<String> {
     let mut rows: Vec<String> = Vec::new();
-    for word in text.split(' ') {
+    for word in words {
         match rows.last_mut() {
             Some(row) if measure_text_width(row) + measure_text_width(word) < columns => *row += &format!(" {word}"),
             _ => rows.push(word.to_owned()),
@@ -39,9 +43,11 @@ pub fn wrap(text: &str, columns: usize) -> Vec<String> {
     rows
 }
 
-/// A labelled line for standard output, with its line break.
+/// A labelled line for standard output, with its line break. A list breaks between its items.
 pub fn field(label: &str, value: &str) -> String {
-    let rows: Vec<String> = value.lines().flat_map(|row| wrap(row, COLUMNS - LABEL_COLUMNS)).collect();
+    let columns = COLUMNS - LABEL_COLUMNS;
+    let items = fill(value.split_inclusive(", ").map(str::trim_end), columns);
+    let rows: Vec<String> = items.iter().flat_map(|row| wrap(row, columns)).collect();
     format!("{:LABEL_COLUMNS$}{}\n", style(label).bold(), rows.join(&format!("\n{:LABEL_COLUMNS$}", "")))
 }
 
