@@ -1,0 +1,9 @@
+//! The shipped `migctl`, on `--simulate` and through a real `migd` on the simulated library.
+
+mod harness;
+mod jobs;
+mod output;
+mod refusals;
+mod simulated;
+#[path = "../support/mod.rs"]
+mod support;
