@@ -48,7 +48,12 @@ impl zbus::DBusError for BusError {
 }
 
 pub fn to_fault(error: zbus::Error) -> Fault {
-    let zbus::Error::MethodError(name, message, _) = &error else { return no_daemon(&error) };
+    use zbus::DBusError;
+    let (name, message) = match &error {
+        zbus::Error::MethodError(name, message, _) => (name.to_string(), message.as_deref()),
+        zbus::Error::FDO(standard) => (standard.name().to_string(), standard.description()),
+        _ => return no_daemon(&error),
+    };
     let kind = match name.strip_prefix(STANDARD) {
         Some("InvalidArgs") => Some(FaultKind::InvalidArgs),
         Some("AccessDenied" | "InteractiveAuthorizationRequired") => Some(FaultKind::AccessDenied),
@@ -57,7 +62,7 @@ pub fn to_fault(error: zbus::Error) -> Fault {
         // A newer daemon may know more kinds than this client.
         None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::InvalidArgs)),
     };
-    kind.map_or_else(|| no_daemon(&error), |kind| Fault::new(kind, message.clone().unwrap_or_default()))
+    kind.map_or_else(|| no_daemon(&error), |kind| Fault::new(kind, message.unwrap_or_default()))
 }
 
 pub fn no_daemon(cause: &dyn std::fmt::Display) -> Fault {

@@ -90,7 +90,7 @@ impl Host for SystemdHost {
             let logind = logind(manager).await?;
             match logind.reboot_with_flags(CHECK_INHIBITORS).await {
                 // The flags came with systemd 248.
-                Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnknownMethod") => {
+                Err(zbus::Error::FDO(error)) if matches!(*error, zbus::fdo::Error::UnknownMethod(_)) => {
                     logind.reboot(false).await
                 }
                 answer => answer,
