@@ -18,6 +18,9 @@ use crate::model::{
 /// Under the 25 s after which most D-Bus clients give up.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.
+const CLIENTS_GRACE: Duration = Duration::from_secs(10);
+
 #[derive(Clone)]
 pub struct Service(Arc<Inner>);
 
@@ -230,17 +233,19 @@ impl Service {
 
     pub async fn wait(&self, limit: Duration) -> Status {
         let began = tokio::time::Instant::now();
+        let left = || limit.saturating_sub(began.elapsed());
         let mut view = self.view.subscribe();
-        let had_to_wait = !view.borrow().is_settled();
-        let outcome = timeout(limit, view.wait_for(View::is_settled))
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .map(|view| view.settled.clone().filter(|_| had_to_wait || view.job.is_some()));
+        let is_idle = view.borrow().is_settled() && view.borrow().job.is_none();
+        if timeout(limit, view.wait_for(View::is_settled)).await.is_err() {
+            return Status { state: HostState::Applying, ..self.status().await };
+        }
+        let settled = view.borrow().settled.clone();
+        let _ = timeout(CLIENTS_GRACE.min(left()), view.wait_for(|view| view.job.is_none())).await;
+        // The job's own readback is as fresh as a new one, and a cold driver can take a minute to start.
+        let outcome = view.borrow().settled.clone().or(settled).filter(|_| !is_idle);
         match outcome {
-            Some(Some(status)) => Status::clone(&status),
-            Some(None) => self.status_within(limit.saturating_sub(began.elapsed()).max(ANSWER_TIMEOUT)).await,
-            None => Status { state: HostState::Applying, ..self.status().await },
+            Some(status) => Status::clone(&status),
+            None => self.status_within(left().max(ANSWER_TIMEOUT)).await,
         }
     }
 
