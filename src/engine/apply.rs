@@ -146,7 +146,9 @@ impl Job<'_> {
 
     fn handle_miss(&mut self, fault: Fault, misses: &Misses, request: &Request) {
         if misses.any_error() {
-            return self.roll_back(fault, JobResult::RolledBack);
+            // A driver that lets this process read but not write shows it only at the first change.
+            let is_refusal = fault.kind == FaultKind::NoPermission && self.report.driver_changes == 0;
+            return self.roll_back(fault, if is_refusal { JobResult::Refused } else { JobResult::RolledBack });
         }
         let stuck = misses.wrong_modes();
         let escalation = match self.check_cancel() {

@@ -218,12 +218,11 @@ impl Store {
     }
 
     fn replace(&self, path: &Path, text: &str) -> io::Result<()> {
-        let first = self.disk.read(path).is_err();
         let staged = self.stage(path, text)?;
         self.disk.rename(&staged, path)?;
         self.disk.sync(folder(path))?;
         // The folder may be as new as the file.
-        if first { self.disk.sync(folder(folder(path))) } else { Ok(()) }
+        self.disk.sync(folder(folder(path)))
     }
 
     /// Writes beside `path`, under a name that node_exporter and Node Feature Discovery both ignore.

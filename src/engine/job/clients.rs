@@ -71,11 +71,11 @@ impl Job<'_> {
                 faults.extend(failures);
             }
         }
-        faults.extend(self.change_units(Verb::Start, &self.intent.stopped, self.settings.timeouts.unit, false));
-        self.report.outage_seconds = self.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
         if release {
             faults.extend(self.engine.release_clients(&self.settings));
         }
+        faults.extend(self.change_units(Verb::Start, &self.intent.stopped, self.settings.timeouts.unit, false));
+        self.report.outage_seconds = self.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
         if !self.intent.after.is_empty() {
             self.enter(Phase::After);
             faults.extend(self.change_units(Verb::Restart, &self.intent.after, self.settings.timeouts.hook, false));
