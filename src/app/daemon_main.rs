@@ -69,8 +69,9 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
         (None, Some(spec)) => wiring::simulation_root(spec)?,
         (None, None) => PathBuf::from("/"),
     };
-    let on_bus = arguments.platform == Platform::Systemd
-        && (arguments.simulate.is_none() || (rustix::process::geteuid().is_root() && SystemdHost::is_running()));
+    let may_own_name = rustix::process::geteuid().is_root() && SystemdHost::is_running()
+        || std::env::var_os("DBUS_SYSTEM_BUS_ADDRESS").is_some();
+    let on_bus = arguments.platform == Platform::Systemd && (arguments.simulate.is_none() || may_own_name);
     let socket = Paths::under(&root).runtime.join("migd.sock");
     if !on_bus {
         tracing::info!("serving `migctl --address {}`", socket.display());

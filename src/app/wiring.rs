@@ -31,6 +31,8 @@ pub fn simulated(spec: &str, root: &Path) -> Result<Parts, Fault> {
 /// Each set of simulated GPUs is a host of its own, in the user's state folder.
 pub fn simulation_root(spec: &str) -> Result<PathBuf, Fault> {
     let configured = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    // A system service has no home, and systemd names its folder.
+    let configured = configured.or_else(|| std::env::var_os("STATE_DIRECTORY").map(PathBuf::from));
     let state = configured.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let state =
         state.ok_or_else(|| Fault::new(FaultKind::Storage, "there is no folder for the simulation; set HOME"))?;

@@ -1,6 +1,7 @@
 //! Which units a job has to stop. A stop spreads to dependents, and a later start does not undo that.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Mutex;
 
 use super::manager::{Manager, Properties, Unit, bus_fault};
 use super::{DAEMON_UNIT, is_glob};
@@ -21,7 +22,7 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         let runs = unit.is_up() || (unit.job.ends_with("start") && !gate_is_closed);
         if !runs && (!unit.loaded || gate_is_closed) {
             if !unit.loaded && patterns.iter().any(|pattern| !is_glob(pattern) && *pattern == unit.name) {
-                tracing::info!(unit = unit.name, "skipping {}: it is absent or masked", unit.name);
+                log_skip(&unit.name);
             }
             continue;
         }
@@ -44,6 +45,14 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         }
     }
     Ok(in_start_order(found))
+}
+
+/// Once, because every plan meets the same absent defaults.
+fn log_skip(unit: &str) {
+    static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if LOGGED.lock().is_ok_and(|mut logged| logged.insert(unit.to_owned())) {
+        tracing::info!("skipping {unit}: it is absent or masked");
+    }
 }
 
 async fn check_stoppable(
