@@ -74,7 +74,7 @@ fn unknown_key(field: &Field, schema: &Json, root: &Json) -> Mistake {
     let mut tables = root.as_object().into_iter().flatten();
     let home = match tables.find(|(_, table)| table.get(key).is_some()) {
         Some((name, _)) => format!("under [{name}]"),
-        None if root.get(key).is_some() => "at the top of the file, above every [table]".to_owned(),
+        None if root.get(key).is_some() => "to the top of the file, above every [table]".to_owned(),
         None => {
             let known: Vec<&str> = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str()).collect();
             return field.unknown(&known);

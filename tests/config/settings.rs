@@ -43,7 +43,7 @@ fn mistakes_are_placed_and_explained() {
     for (text, at, words) in [
         ("driver_root = '/'", "1:1", r#"unknown key "driver_root"; did you mean "driver-root"?"#),
         ("[client]", "1:2", r#"did you mean "clients"?"#),
-        ("[clients]\nlayout = 'a'", "2:1", "move it at the top of the file"),
+        ("[clients]\nlayout = 'a'", "2:1", "move it to the top of the file"),
         ("gate = false", "1:1", "move it under [boot]"),
         ("boot = true", "1:8", "expected a table, written as [boot]"),
         ("reboot = 'sometimes'", "1:10", "one of never, if-idle, always"),

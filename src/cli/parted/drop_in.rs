@@ -9,7 +9,7 @@ use clap::ArgMatches;
 use super::checkpoint::{self, Checkpoint};
 use super::flags::{self, PROGRAM};
 use super::hooks::Hooks;
-use super::{FileFormat, export, packaged};
+use super::{FileFormat, export, packaged, settled_gpus};
 use crate::api::{Client, Connector, Endpoint};
 use crate::cli::job;
 use crate::cli::reply::Reply;
@@ -95,11 +95,23 @@ impl Choice {
         Ok(Self { path, file, name, is_in_file })
     }
 
-    fn locate(&self, fault: Fault) -> Fault {
-        match &self.file {
+    /// The engine refuses a layout that selects no GPU with MIG. But fleets turn MIG off on every host, and on one
+    /// whose GPUs cannot have it on, that is done.
+    async fn refused(&self, client: &dyn Client, fault: Fault, success: &str) -> Result<Reply, Fault> {
+        let only_disables = match self.file.as_ref().and_then(|file| file.document.layout(&self.name)) {
+            Some(layout) => layout?.entries.iter().all(|entry| !entry.want.enabled()),
+            None => self.name == "all-disabled",
+        };
+        if fault.kind == FaultKind::InvalidLayout && only_disables {
+            let gpus = settled_gpus(client).await.unwrap_or_default();
+            if !gpus.is_empty() && gpus.iter().all(|gpu| gpu.mig.is_none()) {
+                return Ok(say(success));
+            }
+        }
+        Err(match &self.file {
             Some(file) => file.document.locate(&self.name, fault),
             None => fault,
-        }
+        })
     }
 
     fn request(&self, matches: &ArgMatches) -> Request {
@@ -116,8 +128,11 @@ async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fau
     let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..choice.request(matches) };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
     let client = session.client().await?;
-    let reply = change(session, &*client, request, &hooks, "MIG configuration applied successfully").await;
-    reply.map_err(|fault| choice.locate(fault))
+    let success = "MIG configuration applied successfully";
+    match change(session, &*client, request, &hooks, success).await {
+        Err(fault) => choice.refused(&*client, fault, success).await,
+        reply => reply,
+    }
 }
 
 async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
@@ -152,7 +167,7 @@ async fn change(
         Err(error) if ending.exit_hook.is_ok() => return Err(error.into()),
         Err(error) => faults.push(Fault::from(error)),
         Ok(report) => {
-            let left_pending = report.result == JobResult::RebootRequired && request.skip_reset;
+            let left_pending = report.result == JobResult::RebootRequired && request.skip_reset && request.mode_only;
             match report.fault() {
                 Some(fault) if left_pending => warnings.push(fault.message),
                 Some(fault) => faults.push(fault),
@@ -170,7 +185,15 @@ async fn change(
 async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
     let request = Request { persist: false, manage_clients: false, ..choice.request(matches) };
-    let plan = session.client().await?.plan(&request).await.map_err(|fault| choice.locate(fault))?;
+    let success = match request.mode_only {
+        true => "Selected MIG mode settings from configuration currently applied",
+        false => "Selected MIG configuration currently applied",
+    };
+    let client = session.client().await?;
+    let plan = match client.plan(&request).await {
+        Ok(plan) => plan,
+        Err(fault) => return choice.refused(&*client, fault, success).await,
+    };
     if plan.changes {
         let differing: Vec<u32> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).map(|gpu| gpu.index).collect();
         let message = format!(
@@ -179,11 +202,7 @@ async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fa
         );
         return Err(Fault::new(FaultKind::Mismatch, message));
     }
-    let line = match request.mode_only {
-        true => "Selected MIG mode settings from configuration currently applied",
-        false => "Selected MIG configuration currently applied",
-    };
-    Ok(say(line).warnings(&plan.warnings))
+    Ok(say(success).warnings(&plan.warnings))
 }
 
 /// Sites use this to check a whole file, so a mistake in any layout counts.
