@@ -55,7 +55,8 @@ fn devices(node: &Node) -> Result<Option<Vec<Device>>, Mistake> {
             if devices.len() == MAX_GPUS {
                 return Err(item.at.mistake(format!("more than {MAX_GPUS} GPUs are listed; use `devices: all`")));
             }
-            devices.push(parse_at(item.at, word.trim().trim_matches(['"', '\'']))?);
+            let word = word.trim().trim_matches(['"', '\'']);
+            devices.push(small_number(word).map_or_else(|| parse_at(item.at, word), |index| Ok(Device::Index(index)))?);
         }
     }
     Ok(Some(devices))

@@ -7,6 +7,7 @@ mod entry;
 mod files;
 mod inline;
 mod manifest;
+mod pasted;
 mod render;
 mod settings;
 mod suggest;

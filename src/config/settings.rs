@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde_json::Value as Json;
 
 use super::tree::{Field, Mistake, Node, Position, Value};
-use super::{files, parse_inline, suggest, toml_syntax, unit_name};
+use super::{files, parse_inline, pasted, suggest, toml_syntax, unit_name};
 use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, RebootPolicy, Settings};
 
 const KIND: FaultKind = FaultKind::InvalidSettings;
@@ -25,8 +25,8 @@ pub fn load_settings(dir: &Path, defaults: Settings) -> Result<Settings, Fault> 
     let mut settings = defaults;
     for path in main.into_iter().chain(fragments) {
         let text = files::read_file(&path, KIND)?;
-        settings =
-            overlay(&settings, &text).map_err(|mistake| mistake.into_fault(KIND, &path.display().to_string()))?;
+        settings = overlay(&settings, &pasted::tidied(&text))
+            .map_err(|mistake| pasted::blame(&text, mistake).into_fault(KIND, &path.display().to_string()))?;
     }
     Ok(tidied(settings))
 }

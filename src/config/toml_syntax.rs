@@ -27,7 +27,7 @@ pub fn parse(text: &str) -> Result<Node, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
         let hint = match error.message() {
             "duplicate key" => "; keep one of them",
-            _ => "; text needs quotes, and so does a key with a dot, as in \"3g.40gb\" = 2",
+            _ => "; check the brackets here, and that all text has straight quotes",
         };
         position_of(text, &error).mistake(format!("not valid TOML: {}{hint}", error.message()))
     })?;

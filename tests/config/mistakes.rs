@@ -123,3 +123,9 @@ fn in_an_inline_layout() {
         assert!(message.contains(words), "{message}");
     }
 }
+
+#[test]
+fn a_line_of_another_language_is_named() {
+    assert_mistake(&format!("```yaml\n{FILE}```\n"), "1:1", "Markdown fence");
+    assert_mistake("{\n  // ours\n  \"mig-configs\": {}\n}", "2:3", "// starts no comment");
+}

@@ -48,7 +48,7 @@ fn mistakes_are_placed_and_explained() {
         ("boot = true", "1:8", "expected a table, written as [boot]"),
         ("reboot = 'sometimes'", "1:10", "one of never, if-idle, always"),
         ("reboot = false", "1:10", "one of never, if-idle, always"),
-        ("reboot = never", "1:10", "text needs quotes"),
+        ("reboot = never", "1:10", "text has straight quotes"),
         ("layout = '1g.10gb.me'", "1:10", "did you mean 1g.10gb+me?"),
         ("[boot]\ngate = 'no'", "2:8", "expected a boolean"),
         ("driver-root = 'run/nvidia'", "1:15", "expected an absolute path"),

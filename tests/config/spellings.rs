@@ -48,6 +48,7 @@ fn every_syntax_with_any_line_ending_and_a_byte_order_mark() {
         is_clean(text);
         is_clean(&format!("\u{feff}{}", text.replace('\n', "\r\n")));
         is_clean(text.trim_end());
+        is_clean(&text.replace('\n', "\r").replace(' ', "\u{a0}"));
     }
 }
 
@@ -56,7 +57,7 @@ fn values_in_other_spellings() {
     for (clean, others) in [
         ("version: v1\n", &["", "---\n", "%YAML 1.1\n---\nversion: 'v1' # a = b\n"][..]),
         ("true", &["yes", "On", "y", "TRUE", "\"true\""]),
-        ("[7]", &["7", "\"7\"", "['7']", "\"[7]\"", "\n    - 7"]),
+        ("[7]", &["7", "\"7\"", "['7']", "[7.0]", "\"[7]\"", "\n    - 7"]),
         ("\"0x20B210DE\"", &["0x20b210de", "0X20B210DE", "[0x20B210DE]", "20B210DE", "548540638", "10de:20b2"]),
         ("1g.10gb: 4", &["MIG 1g.10gb: 4", "1G.10GB: \"4\"", "1c.1g.10gb: 4.0", "1g.10gb: 4\n      7g.80gb: 0"]),
     ] {

@@ -154,7 +154,8 @@ impl Command {
 async fn settled_gpus(client: &dyn Client) -> Result<Vec<Gpu>, Fault> {
     let status = client.status().await?;
     if status.driver_version.is_none() {
-        return Err(Fault::new(FaultKind::NoDriver, status.problems.join("\n")));
+        // With no layout chosen, a missing driver is only a warning in the status.
+        return Err(Fault::new(FaultKind::NoDriver, [status.problems, status.warnings].concat().join("\n")));
     }
     if status.state == HostState::Applying {
         return Err(Fault::new(FaultKind::Busy, "a job is changing the GPUs; run `migctl wait`, then try again"));
