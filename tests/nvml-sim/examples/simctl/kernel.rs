@@ -33,7 +33,7 @@ pub fn write_caps(root: &Path) -> Result<()> {
 pub fn write_pci(folder: &Path, gpus: &[Gpu]) -> Result<()> {
     for gpu in gpus {
         let device = folder.join(&gpu.address);
-        fs::create_dir_all(device.join("vfio-dev"))?;
+        fs::create_dir_all(&device)?;
         let id = |value: u32| format!("0x{:04x}\n", value & 0xffff);
         let files = [
             ("vendor", id(gpu.device_id)),
