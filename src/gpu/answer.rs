@@ -37,7 +37,7 @@ impl Code {
             1 => (SessionLost, "the driver closed the session", "try again once the driver has loaded"),
             2 => (Other, "invalid argument", "check that no other tool is changing MIG"),
             3 => (Unsupported, "not supported", "check that this GPU and its platform allow MIG changes"),
-            4 => (NoPermission, "no permission", PERMISSION_ADVICE),
+            4 => (NoPermission, "no permission: Insufficient Permissions", PERMISSION_ADVICE),
             6 => (Other, "not found", "check that no other tool is changing MIG"),
             9 => (NotLoaded, "the NVIDIA driver is not loaded", "install it, or load it with `modprobe nvidia`"),
             13 => (Unsupported, "the library lacks this call", "upgrade the NVIDIA driver"),
