@@ -95,7 +95,7 @@ impl Job<'_> {
                 self.announce(format!("waiting for {first}"));
             }
             if !backoff.wait(&self.engine.live) {
-                return Err(in_use(&survey.blockers));
+                return Err(in_use(&survey.blockers, &self.report.layout));
             }
             self.check_cancel()?;
             self.observe()?;
@@ -114,7 +114,7 @@ impl Job<'_> {
         self.observe()?;
         let survey = self.survey(targets, &Request { manage_clients: false, ..request.clone() })?;
         if !survey.blockers.is_empty() {
-            return Err(in_use(&survey.blockers));
+            return Err(in_use(&survey.blockers, &self.report.layout));
         }
         // A client may have changed instances as it stopped.
         self.intent.old = snapshot(&self.observation, targets.keys().copied());
@@ -172,7 +172,7 @@ impl Job<'_> {
         self.report.error = Some(cause);
         // Where the choice is the same before and after, only this tells recovery which way to go.
         let _ = self.engine.store.update(|ledger: &mut Ledger| {
-            ledger.running.iter_mut().for_each(|intent| intent.choice = None);
+            ledger.running.iter_mut().for_each(|intent| intent.settled = Some(JobResult::RolledBack));
         });
         let mut old = self.intent.old.clone();
         // An earlier parked job is withdrawn whole, not only on the GPUs that this one reached.

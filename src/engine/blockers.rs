@@ -104,10 +104,16 @@ impl Engine {
     }
 
     /// Adds to the driver's bare "in use" whatever can be seen to hold the GPUs.
-    pub(super) fn explain_in_use(&self, mut fault: Fault, gpus: &[&Gpu], for_reset: bool) -> (Fault, Vec<Blocker>) {
+    pub(super) fn explain_in_use(
+        &self,
+        mut fault: Fault,
+        gpus: &[&Gpu],
+        for_reset: bool,
+        layout: &str,
+    ) -> (Fault, Vec<Blocker>) {
         let holders = self.holders(gpus);
         if !holders.is_empty() {
-            fault.message += &format!("\n{}", in_use(&holders));
+            fault.message += &format!("\n{}", in_use(&holders, layout));
         }
         let unload = "stop what draws on the GPU, run `modprobe -r nvidia_drm`, and apply again";
         if for_reset && self.host.has_nvidia_drm() {
@@ -161,7 +167,7 @@ pub fn is_cooperative(process: &Process) -> bool {
     process.command.as_deref().is_some_and(|command| COOPERATIVE.iter().any(|name| command.starts_with(name)))
 }
 
-pub fn in_use(blockers: &[Blocker]) -> Fault {
+pub fn in_use(blockers: &[Blocker], layout: &str) -> Fault {
     let mut message = format!(
         "in use by:\n  {}\nlet these end (`--wait-idle` waits for that), or list their units under [clients]",
         join(blockers, "\n  ")
@@ -171,8 +177,13 @@ pub fn in_use(blockers: &[Blocker]) -> Fault {
         process.pod.is_some() && OPERATOR_PODS.iter().any(|name| command.starts_with(name))
     };
     if blockers.iter().any(is_operator_pod) {
-        message += "\nthe GPU Operator's pods hold the GPU; have mig-node-agent pause them:\n  \
-                    kubectl label node <node> nvidia.com/mig.config=<layout> --overwrite";
+        // Users paste this, so only a name that is safe in a shell and valid as a label goes in.
+        let is_label = layout.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        let layout = if is_label && !layout.is_empty() { layout } else { "<layout>" };
+        message += &format!(
+            "\nthe GPU Operator's pods hold the GPU; have mig-node-agent pause them:\n  \
+             kubectl label node <node> nvidia.com/mig.config={layout} --overwrite"
+        );
     }
     Fault::new(FaultKind::InUse, message)
 }

@@ -7,7 +7,7 @@ use super::job::Job;
 use super::proposal::withdrawal;
 use super::reboot::Escalation;
 use super::unattended::OWN_NAME;
-use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, Observation, Request};
+use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, Observation, Request};
 use crate::store::{Choice, Intent, Ledger, Marker, Wants};
 
 /// The job's name where there is only an interrupted job to undo.
@@ -47,8 +47,11 @@ impl Job<'_> {
     fn run_boot(&mut self, mut ledger: Ledger, saved: Result<Option<Choice>, Fault>) -> Result<(), Fault> {
         let mut faults: Vec<Fault> = saved.as_ref().err().cloned().into_iter().collect();
         let saved = saved.unwrap_or_default();
-        self.take_over(&mut ledger, saved.as_ref());
+        let to_undo = self.take_over(&mut ledger, saved.as_ref());
         self.wait_for_driver()?;
+        if let Some(interrupted) = to_undo.filter(|interrupted| self.cannot_undo(interrupted)) {
+            self.replace_parked(&mut ledger, Some(interrupted));
+        }
 
         // A driver reload can bring a pending mode about just as a reboot does.
         let mut pending = withdrawal(&ledger, &self.observation);
@@ -102,7 +105,13 @@ impl Job<'_> {
         match combine(misses.faults()) {
             Some(miss) if misses.0.values().any(|miss| !matches!(miss, Miss::Error(_))) => {
                 // The boot after a reboot never reboots, whoever asked for that one.
-                let escalation = if follows_reboot { Escalation::Spent } else { self.escalate(self.settings.reboot) };
+                let escalation = if follows_reboot {
+                    Escalation::Spent
+                } else if !self.intent.old.is_empty() {
+                    Escalation::Held("it is undoing an interrupted job".to_owned())
+                } else {
+                    self.escalate(self.settings.reboot)
+                };
                 let (result, fault) = escalation.verdict(miss, !misses.wrong_modes().is_empty());
                 (result, Some(fault))
             }
@@ -111,19 +120,34 @@ impl Job<'_> {
     }
 
     /// Inherits an interrupted job's duties. One that rebooted the host is parked, and so outlives a late driver.
-    fn take_over(&mut self, ledger: &mut Ledger, saved: Option<&Choice>) {
-        let Some(interrupted) = ledger.running.take() else { return };
+    fn take_over(&mut self, ledger: &mut Ledger, saved: Option<&Choice>) -> Option<Intent> {
+        let interrupted = ledger.running.take()?;
         (self.intent.stopped, self.intent.after) = (interrupted.stopped.clone(), interrupted.after.clone());
         if interrupted.settled == Some(JobResult::Rebooting) && interrupted.boot_id != self.intent.boot_id {
-            ledger.parked = Some(interrupted);
+            self.replace_parked(ledger, Some(interrupted));
         } else if interrupted.kind == JobKind::Apply && interrupted.is_committed(saved) {
-            ledger.parked = None;
+            self.replace_parked(ledger, None);
         } else if interrupted.settled != Some(JobResult::RebootRequired) {
             self.report.warnings.push(format!("job {}, {:?}, was interrupted", interrupted.job, interrupted.layout));
-            self.intent.old = interrupted.old;
+            self.intent.old.clone_from(&interrupted.old);
+            return Some(interrupted);
         }
+        None
+    }
+
+    fn replace_parked(&mut self, ledger: &mut Ledger, parked: Option<Intent>) {
+        ledger.parked = parked;
         let kept = self.engine.store.save(&Ledger { running: Some(self.intent.clone()), ..ledger.clone() });
         self.report.warnings.extend(kept.err().map(|error| error.to_string()));
+    }
+
+    /// A power cut brings a pending mode about, and a passed-through GPU would need another reboot to go back.
+    fn cannot_undo(&self, interrupted: &Intent) -> bool {
+        let is_stuck = |gpu: &Gpu| {
+            let mig = gpu.mig.as_ref().filter(|mig| gpu.virtualized && mig.mode_needs_reset);
+            mig.zip(interrupted.old.get(&gpu.address)).is_some_and(|(mig, old)| mig.enabled != old.enabled())
+        };
+        interrupted.kind == JobKind::Apply && self.observation.gpus.iter().any(is_stuck)
     }
 
     fn adopt_parked(&mut self, parked: &Intent) {
@@ -154,7 +178,7 @@ impl Job<'_> {
         let proposal = self.engine.propose(layout, &request, &self.settings, saved, &healthy)?;
         let survey = self.engine.survey(&proposal.targets, &healthy, &self.settings, true)?.all_fit()?;
         if survey.plans.iter().any(|plan| !plan.blockers.is_empty()) {
-            return Err(in_use(&survey.blockers));
+            return Err(in_use(&survey.blockers, &self.report.layout));
         }
         self.report.warnings.extend(proposal.warnings);
         (self.intent.target, self.intent.choice) = (proposal.wants, proposal.choice);

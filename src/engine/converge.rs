@@ -165,7 +165,7 @@ impl Run<'_, '_> {
         }
         let mut plan = plan::plan_gpu(&gpu, &target.want, &target.hints)?;
         if !plan.blockers.is_empty() {
-            return Err(in_use(&plan.blockers));
+            return Err(in_use(&plan.blockers, &self.job.report.layout));
         }
         if stage == Stage::Mode {
             let mode = plan.steps.iter().position(|step| matches!(step, Step::SetMode { .. }));
@@ -195,7 +195,7 @@ impl Run<'_, '_> {
                     return Ok(());
                 }
             }
-            let fault = Fault::from(error).within(format_args!("{place}: cannot {step}"));
+            let fault = Fault::from(error).within(&place);
             return Err(self.explain(fault, &[address], matches!(step, Step::SetMode { .. })));
         }
         Ok(())
@@ -206,7 +206,7 @@ impl Run<'_, '_> {
             return fault;
         }
         let gpus: Vec<&Gpu> = addresses.iter().filter_map(|address| self.job.observation.gpu(*address)).collect();
-        let (fault, holders) = self.job.engine.explain_in_use(fault, &gpus, for_reset);
+        let (fault, holders) = self.job.engine.explain_in_use(fault, &gpus, for_reset, &self.job.report.layout);
         self.job.report.blockers = holders;
         fault
     }

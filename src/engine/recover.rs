@@ -74,7 +74,7 @@ impl Job<'_> {
         } else {
             if self.intent.settled == Some(JobResult::Rebooting) {
                 self.unspend();
-                (self.intent.choice, self.intent.settled) = (None, None);
+                self.intent.settled = Some(JobResult::RolledBack);
             }
             let cause = "migd was interrupted in the middle of the job; apply again";
             (self.intent.old.clone(), JobResult::RolledBack, Some(Fault::new(FaultKind::Cancelled, cause)))

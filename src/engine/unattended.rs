@@ -43,7 +43,7 @@ impl Job<'_> {
         let survey = self.engine.survey(open, &observation, &self.settings, self.intent.manage_clients)?;
         misses.0.extend(survey.misfits.iter().map(|(address, fault)| (*address, Miss::Error(fault.clone()))));
         for plan in survey.plans.iter().filter(|plan| !plan.blockers.is_empty()) {
-            misses.0.insert(plan.address, Miss::Error(in_use(&plan.blockers)));
+            misses.0.insert(plan.address, Miss::Error(in_use(&plan.blockers, &self.report.layout)));
         }
         open.retain(|address, _| !misses.0.contains_key(address));
         let workable = survey.plans.iter().filter(|plan| open.contains_key(&plan.address));
