@@ -16,19 +16,13 @@ LAB = Path(os.environ.get("TESTHOST_DIR", "/var/tmp/migd-testhosts"))
 SCRIPT = PROJECT / "tests/testhost.sh"
 DEADLINE = 120
 DRIVER_ROOT = "/opt/nvml-sim"
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 NOTE_EVENT = """#!/usr/bin/python3 -IS
 import sys, time
 with open("/var/log/stand-ins", "a") as log:
     log.write(f"{sys.argv[1]} {sys.argv[2]} {time.monotonic()}\\n")
 """
-
-# nspawn mounts each boot's id over the kernel's. A sandboxed unit gets a fresh /proc, which lacks that mount.
-BOOT_ID = "/proc/sys/kernel/random/boot_id"
-OWN_BOOT_ID = {
-    "/usr/local/lib/tmpfiles.d/boot-id.conf": f"C /run/boot-id 0444 - - - {BOOT_ID}\n",
-    "/usr/local/lib/systemd/system/migd.service.d/boot-id.conf": f"[Service]\nBindPaths=/run/boot-id:{BOOT_ID}\n",
-}
 
 # `time` is CLOCK_MONOTONIC, as in the simulator's log and in time.monotonic(). It runs on across a host's reboots.
 Event = namedtuple("Event", "unit what time")
@@ -110,8 +104,6 @@ class Host:
         self.simctl = "simctl"
         self.powered = False
         self.write("/usr/local/bin/note-event", NOTE_EVENT, mode=0o755)
-        for path, text in OWN_BOOT_ID.items():
-            self.write(path, text)
 
     def add_driver(self, layer, gpus, driver_root):
         staged = layer / DRIVER_ROOT[1:]

@@ -34,7 +34,9 @@ def job_property(host, path, name):
 
 
 def error_name(host, arguments, user=None):
-    done = host.run(f"dbus-send --system --print-reply --dest={NAME} /org/nvidia/Mig1 {arguments}", user=user, check=False)
+    done = host.run(
+        f"dbus-send --system --print-reply --dest={NAME} /org/nvidia/Mig1 {arguments}", user=user, check=False
+    )
     assert done.returncode
     return done.stderr.split()[1].rstrip(":")
 
