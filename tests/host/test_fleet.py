@@ -1,0 +1,245 @@
+"""What comes after a change: device nodes and CDI, Slurm, and the files that monitoring reads."""
+
+import json
+import time
+
+import pytest
+from testhost import DRIVER_ROOT, PROJECT, checked, eventually
+
+EXAMPLES = "/usr/share/doc/migd/examples"
+REFRESH = "nvidia-cdi-refresh.service"
+METRICS = "/var/lib/prometheus/node-exporter/migd.prom"
+FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/migd"
+
+# Like nvidia-ctk, it writes down whichever nodes exist, and fails where there is no MIG device.
+REFRESH_UNIT = f"""[Unit]
+StartLimitIntervalSec=10
+StartLimitBurst=2
+[Service]
+Type=oneshot
+ExecStart=sh -c 'ls {DRIVER_ROOT}/dev/nvidia-caps >/run/cdi-nodes'
+ExecStart=sh -c '! test -e /run/break-cdi && {DRIVER_ROOT}/usr/bin/nvidia-smi -L | grep -q MIG-'
+ExecStart=note-event %n done
+[Install]
+WantedBy=multi-user.target
+"""
+
+SLURM_COMMANDS = {
+    "sinfo": "cat /run/slurm-reason",
+    "squeue": "cat /run/slurm-jobs",
+    "scontrol": """case $3 in
+State=DRAIN) echo "${4#Reason=}" >/run/slurm-reason; note-event slurm drain ;;
+State=RESUME) echo none >/run/slurm-reason; note-event slurm resume ;;
+esac""",
+}
+
+
+def devices(status):
+    for gpu in status["gpus"]:
+        for instance in gpu["mig"]["instances"]:
+            for compute in instance["compute"]:
+                yield gpu, instance, compute
+
+
+def needed_nodes(host):
+    found = devices(host.migctl("status"))
+    return {f"nvidia-cap{part['cap_minor']}" for _, instance, compute in found for part in (instance, compute)}
+
+
+def cdi_host(hosts, gpus):
+    host = hosts(gpus, driver_root=True)
+    host.sim("caps")
+    host.write(f"/etc/systemd/system/{REFRESH}", REFRESH_UNIT)
+    host.run(["systemctl", "enable", REFRESH])
+    host.stand_in("kubelet.service")
+    return host
+
+
+@pytest.mark.parametrize("gpus", ["2xA100-80GB", "2xH100-80GB"])
+def test_f31_nodes_then_cdi_then_clients_after_a_change_and_at_boot(hosts, gpus):
+    host = cdi_host(hosts, gpus)
+
+    def reboot_with_an_empty_dev():
+        host.run(f"rm -r {DRIVER_ROOT}/dev/nvidia-caps")
+        host.reboot()
+
+    for act in (lambda: host.migctl("apply 3g,1g:2"), reboot_with_an_empty_dev):
+        since = time.monotonic()
+        act()
+        last = host.events(since=since)[-2:]
+        assert [event[:2] for event in last] == [(REFRESH, "done"), ("kubelet.service", "start")]
+        assert host.changes()[-1]["ended"] < last[0].time
+        assert len(needed_nodes(host)) == 12
+        assert set(host.read("/run/cdi-nodes").split()) == needed_nodes(host)
+
+
+def test_f31_a_failed_refresh_is_an_error_only_where_there_are_instances(hosts):
+    host = cdi_host(hosts, "2xH100-80GB")
+    for empty in ("all-enabled", "all-disabled"):
+        job = host.migctl(f"apply {empty}")
+        assert job["result"] == "applied"
+        assert any(REFRESH in warning for warning in job["warnings"])
+
+    # By now the unit is past its start limit, which must not count against the job.
+    assert host.migctl("apply all-3g")["warnings"] == []
+
+    host.run("touch /run/break-cdi")
+    job = host.migctl("apply all-2g", code=6)
+    assert job["error"] is None and REFRESH in job["unit_errors"][0]
+    assert host.active("kubelet.service")
+
+
+def test_cdi_is_refreshed_after_a_rollback(hosts):
+    host = cdi_host(hosts, "2xH100-80GB")
+    host.migctl("apply all-3g")
+    host.sim("fault create-gi fail nth=2")
+    since = time.monotonic()
+    host.migctl("apply all-2g", code=4)
+    assert [event.what for event in host.events(since=since)] == ["stop", "done", "start"]
+    assert needed_nodes(host) <= set(host.read("/run/cdi-nodes").split())
+
+
+def test_f32_slurmd_restarts_after_the_readback_and_the_result_has_the_counts(hosts):
+    host = hosts("1xA100-80GB")
+    host.stand_in("slurmd.service", service="KillMode=process")
+    host.migctl("apply 1g.20gb:4")
+    since = time.monotonic()
+    job = host.migctl("apply 1g.20gb:2,3g.40gb")
+    assert job["devices"] == {"1g.20gb": 2, "3g.40gb": 1}
+    stop, start = host.events("slurmd.service", since)
+    changes = [change for change in host.changes() if change["started"] > since]
+    assert stop.time < changes[0]["started"] and changes[-1]["ended"] < start.time
+
+
+def test_f33_an_ordinary_user_gets_every_id_and_a_reboot_repeats_the_order(hosts):
+    host = hosts("2xH100-80GB")
+    host.migctl("apply 3g,2g,1g:2")
+
+    def identities():
+        found = devices(host.migctl("status", user="tester"))
+        return [(gpu["address"], gi["id"], ci["id"], gi["placement"], ci["uuid"]) for gpu, gi, ci in found]
+
+    def creations():
+        return [(change["call"], change["gpu"], change["start"]) for change in host.changes()]
+
+    before, first_order = identities(), creations()
+    assert len({uuid for *_, uuid in before if uuid.startswith("MIG-")}) == 8
+    host.reboot()
+    assert identities() == before
+    assert creations() == first_order * 2
+
+
+def test_the_slurm_examples_drain_wait_and_resume(hosts):
+    host = hosts("1xH100-80GB")
+    for name, script in SLURM_COMMANDS.items():
+        host.write(f"/usr/local/bin/{name}", f"#!/bin/sh\n{script}\n", mode=0o755)
+    host.write(
+        "/etc/systemd/system/migd-slurm-drain.service.d/poll.conf", "[Service]\nEnvironment=SLURM_POLL_SECONDS=0.1"
+    )
+    host.run(f"cd {EXAMPLES} && install -m755 slurm-drain /usr/local/sbin/")
+    host.run(f"cd {EXAMPLES} && install -m644 migd-slurm-*.service /etc/systemd/system/")
+    host.configure('[clients]\nbefore = ["migd-slurm-drain.service"]\nafter = ["migd-slurm-resume.service"]')
+    host.stand_in("slurmd.service")
+    host.run("echo none >/run/slurm-reason; echo 4711 >/run/slurm-jobs")
+
+    def drain_begins(layout):
+        since = time.monotonic()
+        apply = host.spawn(f"migctl apply {layout}")
+        eventually(lambda: host.events("slurm", since), "the node drains")
+        return apply, since
+
+    apply, since = drain_begins("all-3g")
+    assert host.changes() == [] and host.active("slurmd.service")
+    host.write("/run/slurm-jobs", "")
+    assert apply.wait(60) == 0
+    assert [event.what for event in host.events(since=since)] == ["drain", "stop", "start", "resume"]
+
+    host.write("/run/slurm-jobs", "4712\n")
+    apply, since = drain_begins("all-2g")
+    host.migctl("cancel")
+    assert apply.wait(60) == 4
+    assert [event.what for event in host.events(since=since)] == ["drain", "resume"]
+    assert not host.show("migd-slurm-drain.service", "ActiveState").startswith("activ")
+
+    host.run("echo 'bad fan' >/run/slurm-reason; rm /run/slurm-jobs")
+    assert host.migctl("apply all-2g", code=3)["error"]["kind"] == "Vetoed"
+    assert host.read("/run/slurm-reason") == "bad fan\n"
+    assert host.instances() == [["3g.40gb", "3g.40gb"]]
+
+
+def samples(host):
+    text = host.run(["cat", METRICS], user="tester").stdout
+    checked(["promtool", "check", "metrics"], input=text)
+    return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")}
+
+
+def features(host):
+    return {line.removeprefix("nvidia.com/migd.host.") for line in host.read(FEATURES).splitlines()}
+
+
+def test_metrics_and_features_follow_the_hardware(hosts):
+    host = hosts("2xA100-80GB", boot=False)
+    host.write(FEATURES, "")
+    host.configure(f'[drift]\ninterval = "300ms"\n[publish]\nmetrics-file = "{METRICS}"\nfeatures-file = "{FEATURES}"')
+    host.stand_in("kubelet.service")
+    host.boot()
+    eventually(lambda: features(host) == {"state=unmanaged", "mode=disabled", "layout=none"}, "the first read is out")
+
+    name = 'team "a"\\b'
+    entry = {"devices": [0], "mig-enabled": True, "mig-devices": {"1g.10gb+me": 1, "3g.40gb": 1}}
+    job = host.migctl("apply -f -", input=json.dumps({"mig-configs": {name: [entry]}}))
+    gpu = 'gpu="0",address="0000:07:00.0"'
+    expected = {
+        'migd_state{state="ready"}': 1,
+        'migd_state{state="drifted"}': 0,
+        'migd_layout_info{layout="team \\"a\\"\\\\b"}': 1,
+        f'migd_instances{{{gpu},profile="1g.10gb+me"}}': 1,
+        f"migd_gpu_drifted{{{gpu}}}": 0,
+        "migd_reboot_required": 0,
+        'migd_jobs_total{result="applied"}': 1,
+        "migd_last_outage_seconds": pytest.approx(job["outage_seconds"]),
+    }
+    now = samples(host)
+    assert {key: now[key] for key in expected} == expected
+    assert features(host) == {"state=ready", "mode=mixed", "layout=team__a__b"}
+
+    host.sim("destroy 0")
+    eventually(lambda: features(host) == {"state=drifted", "mode=mixed", "layout=none"}, "the drift is published")
+    now = samples(host)
+    assert now[f"migd_gpu_drifted{{{gpu}}}"] == 1
+    assert not any(key.startswith("migd_instances") for key in now)
+
+    host.run("systemctl restart migd")
+    host.sim("passthrough 1")
+    host.migctl("apply all-1g --gpu 1 --reboot=never", code=5)
+    now = samples(host)
+    assert now["migd_reboot_required"] == 1
+    assert now['migd_jobs_total{result="applied"}'] == now['migd_jobs_total{result="reboot-required"}'] == 1
+
+
+def test_the_example_alerts_fire_on_the_states_that_they_name(tmp_path):
+    rules = PROJECT / "etc/examples/alerts.yml"
+    checked(["promtool", "check", "rules", rules])
+    cases = {
+        "MigLayoutFailed": 'migd_state{state="failed"}',
+        "MigDriverMissing": 'migd_state{state="no-driver"}',
+        "MigLayoutDrifted": 'migd_state{state="drifted"}',
+        "MigRebootRequired": "migd_reboot_required",
+        "MigJobsRolledBack": 'migd_jobs_total{result="rolled-back"}',
+    }
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [{"series": series, "values": "0+1x90" if "total" in series else "1+0x90"}],
+            "promql_expr_test": [
+                {
+                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+                    "eval_time": "80m",
+                    "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}],
+                }
+            ],
+        }
+        for alert, series in cases.items()
+    ]
+    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
+    checked(["promtool", "test", "rules", tmp_path / "test.yml"])
