@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import shlex
 import subprocess
 import time
@@ -17,6 +18,8 @@ SCRIPT = PROJECT / "tests/testhost.sh"
 DEADLINE = 120
 DRIVER_ROOT = "/opt/nvml-sim"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
+# What every boot and shutdown logs.
+ROUTINE = re.compile(r" systemd-journald\[| systemd\[1\]: .*(systemd-|\.mount|\.target|\.slice|getty)")
 
 NOTE_EVENT = """#!/usr/bin/python3 -IS
 import sys, time
@@ -253,7 +256,7 @@ class Host:
         self.write(
             f"/etc/systemd/system/{name}",
             f"[Unit]\nStartLimitIntervalSec=0\n{unit}\n"
-            f"[Service]\nExecStartPre=note-event %n start\nExecStart={command}\nExecStopPost=note-event %n stop\n"
+            f"[Service]\nExecStartPre=+note-event %n start\nExecStart={command}\nExecStopPost=+note-event %n stop\n"
             f"{service}\n[Install]\nWantedBy=multi-user.target\n",
         )
         if self.powered:
@@ -281,6 +284,7 @@ class Host:
 
     def last_words(self):
         """The end of the journal, read from the disk so that it also works on a host that is off or stuck."""
-        command = ["journalctl", "-D", self.disk / "var/log/journal", "-o", "short-monotonic", "--no-hostname", "-n100"]
+        command = ["journalctl", "-D", self.disk / "var/log/journal", "-o", "short-monotonic", "--no-hostname"]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        return done.stdout + done.stderr
+        lines = [line for line in (done.stdout + done.stderr).splitlines() if not ROUTINE.search(line)]
+        return "\n".join(lines[-100:])

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 from host_checks import (
     GATE,
     HALVES,
@@ -112,7 +113,7 @@ def test_f23_without_a_driver_the_gate_fails_and_the_layout_follows_when_one_com
     host = gpu_host(settings='[boot]\ndriver-timeout = "1s"', layout="all-3g.40gb")
     host.sim(f"set driver={driver}")
     host.reboot()
-    assert (failed_units(host), host.migctl("status", code=1)["state"]) == ([GATE], "no-driver")
+    assert (failed_units(host), host.migctl("status", code=7)["state"]) == ([GATE], "no-driver")
     assert host.active(KUBELET)
     assert_no_reboot(host, 1)
 

@@ -4,6 +4,7 @@ import itertools
 import time
 
 import pytest
+
 from host_checks import (
     HOLD,
     KUBELET,

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+
 from host_checks import (
     GATE,
     HALVES,
