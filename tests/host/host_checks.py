@@ -72,11 +72,19 @@ def outcome(process):
 
 
 def paused_apply(host, arguments, fault="create-gi pause"):
-    """Returns the running migctl, once the driver is in the middle of its job."""
+    """Returns the running migctl, once the driver is in the middle of its job. Its PID is in /run/migctl.pid."""
     host.sim(f"fault {fault}")
-    process = host.spawn(f"migctl --json apply {arguments}")
+    process = host.spawn(f"echo $$ >/run/migctl.pid; exec migctl --json apply {arguments}")
     host.sim(f"wait-paused {DEADLINE}")
     return process
+
+
+def apply_with_reboot(host, arguments, user=None):
+    """The caller must learn the result before the host goes down."""
+    old = host.boot_id()
+    code, job = outcome(host.spawn(["migctl", "--json", "apply", *arguments.split()], user))
+    assert (code, job["result"]) == (5, "rebooting")
+    host.wait_boot(old)
 
 
 def at_rest(host):

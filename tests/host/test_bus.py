@@ -11,6 +11,7 @@ from host_checks import (
     SEVENTHS,
     allow,
     announced_state,
+    apply_with_reboot,
     assert_clients_waited,
     assert_no_reboot,
     at_rest,
@@ -126,6 +127,17 @@ def test_migctl_follows_its_job_across_a_restart_of_the_daemon(gpu_host):
     assert (code, job["result"]) == (4, "rolled-back")
 
 
+def test_sigterm_ends_a_migctl_whose_daemon_is_gone(gpu_host):
+    host = gpu_host()
+    apply = paused_apply(host, "all-balanced")
+    host.run("systemctl mask migd.service && systemctl kill --signal=KILL migd.service")
+    host.run("kill -TERM $(cat /run/migctl.pid)")
+    # Well within the time that it gives a daemon to come back, and that systemd gives it at a shutdown.
+    apply.wait(45)
+    code, job = outcome(apply)
+    assert (code, job["result"]) == (7, "unknown")
+
+
 def test_f21_an_ordinary_user_reads_but_changes_nothing_until_polkit_allows_it(gpu_host):
     host = gpu_host(layout="all-3g.40gb")
     with untouched(host):
@@ -158,9 +170,7 @@ def test_rebooting_takes_a_polkit_action_of_its_own(gpu_host):
     assert_no_reboot(host)
 
     allow(host, "apply", "reboot")
-    old = host.boot_id()
-    host.spawn("migctl apply all-3g.40gb", user="tester")
-    host.wait_boot(old)
+    apply_with_reboot(host, "all-3g.40gb", user="tester")
     assert host.instances() == [HALVES]
 
 

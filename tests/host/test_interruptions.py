@@ -69,7 +69,8 @@ def power_cut(host):
 def interrupt_at(host, interrupt, *, faults=(), hold=None):
     """Returns the layout that the host ends at, or None if the job never came to that point."""
     began = time.monotonic()
-    host.run(f"touch /run/hold-{hold}") if hold else None
+    if hold:
+        host.run(f"touch /run/hold-{hold}")
     host.sim("clear-faults", *(f"fault {fault}" for fault in faults))
     apply = host.spawn("migctl --json apply new")
 
@@ -78,7 +79,7 @@ def interrupt_at(host, interrupt, *, faults=(), hold=None):
 
     eventually(lambda: reached() or apply.poll() is not None, "the job has reached the point or its end")
     arrived = apply.poll() is None
-    interrupt(host) if arrived else let_go(host)
+    (interrupt if arrived else let_go)(host)
     apply.wait(DEADLINE)
 
     now, layout = at_rest(host), saved_layout(host)
@@ -132,9 +133,7 @@ def test_a_recovery_that_is_killed_in_its_turn_is_finished_too(host):
 @pytest.mark.parametrize("how", ["cancel", "ctrl-c", "sigterm"])
 def test_a_request_to_stop_rolls_back_at_the_next_safe_step(host, how):
     began, choice = time.monotonic(), host.read(SELECTED)
-    host.sim("fault change pause nth=4")
-    apply = host.spawn("echo $$ >/run/migctl.pid; exec migctl --json apply new")
-    host.sim(f"wait-paused {DEADLINE}")
+    apply = paused_apply(host, "new", "change pause nth=4")
     host.spawn("busctl monitor --match member=Cancel --match type=method_return >/run/calls 2>/run/monitoring")
     eventually(lambda: host.out("cat /run/monitoring", check=False), "the monitor listens")
 
@@ -145,7 +144,7 @@ def test_a_request_to_stop_rolls_back_at_the_next_safe_step(host, how):
         host.spawn("migctl cancel" if how == "cancel" else "kill -INT $(cat /run/migctl.pid)")
         eventually(lambda: "Member=Cancel" in host.read("/run/calls"), "the cancel is sent")
     # The daemon answers in order, so after this it has heard.
-    host.run("busctl --auto-start=no status org.nvidia.Mig1 && migctl status; true")
+    host.run("migctl status", check=False)
     host.sim("release")
 
     code, job = outcome(apply)

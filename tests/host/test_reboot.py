@@ -8,6 +8,7 @@ from host_checks import (
     GATE,
     HALVES,
     KUBELET,
+    apply_with_reboot,
     assert_clients_waited,
     assert_no_reboot,
     changes_since,
@@ -26,12 +27,6 @@ from testhost import eventually
 
 GUARD = "/var/lib/migd/reboot-guard.json"
 REBOOTING = "MESSAGE_ID=8f3c5a0e6d1b4f27a9c4e2b7d0a61c05"
-
-
-def apply_with_reboot(host, arguments):
-    old = host.boot_id()
-    host.spawn(f"migctl apply {arguments}")
-    host.wait_boot(old)
 
 
 def assert_parked(host, reason, arguments="all-disabled"):

@@ -73,3 +73,11 @@ def test_restarting_the_daemon_or_the_gate_never_restarts_a_client(gpu_host):
         assert host.migctl("wait")["state"] == "ready"
         host.run("systemctl stop migd.service mig-ready.service")
     assert history(host) == jobs
+
+
+def test_the_daemon_stops_cleanly_and_before_the_bus_at_a_shutdown(gpu_host):
+    host = gpu_host(layout="all-enabled")
+    host.reboot()
+    said = [entry["MESSAGE"].split(" - ")[0] for entry in host.journal("--boot=-1", "_PID=1")]
+    assert said.index("Stopped migd.service") < said.index("Stopping dbus.service")
+    assert "migd.service: Deactivated successfully." in said
