@@ -18,9 +18,10 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
     let mut seen = BTreeSet::new();
     let mut found = Vec::new();
     while let Some((unit, stopped_through)) = queue.pop_front() {
-        // Stopping a unit that waits behind the gate would cancel its start for good.
-        let runs = unit.is_up() || (unit.job.ends_with("start") && !gate_is_closed);
-        if !runs && (!unit.loaded || gate_is_closed) {
+        // A stop cancels a queued start. So a unit behind the gate is left alone, unless another's stop reaches it.
+        let is_spared = gate_is_closed && stopped_through.is_none();
+        let runs = unit.is_up() || (unit.job.ends_with("start") && !is_spared);
+        if !runs && (!unit.loaded || is_spared) {
             if !unit.loaded && patterns.iter().any(|pattern| !is_glob(pattern) && *pattern == unit.name) {
                 log_skip(&unit.name);
             }
