@@ -23,8 +23,8 @@ pub use serve::Transport;
 pub use service::Service;
 pub use supervise::{FirstJob, Prompt};
 
-/// Long enough for a follower to fetch the result of a job that the stop cancelled.
-const FAREWELL: Duration = Duration::from_millis(300);
+/// Long enough for a follower to fetch the result of a job that the stop cancelled, or that caused it.
+const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs until SIGTERM or SIGINT, and then until the running job has rolled back.
 pub async fn run(service: Service, transport: Transport, first_job: FirstJob) -> Result<(), Fault> {

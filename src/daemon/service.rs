@@ -88,9 +88,9 @@ impl Service {
         self.blocking(work).await
     }
 
-    /// Returns whether a job had to end first. Each of its steps has a deadline.
+    /// Returns whether a job has only just ended. Each of its steps has a deadline.
     pub(super) async fn stop(&self) -> bool {
-        let had_job = self.view.borrow().job.is_some();
+        let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();
         drop(self.at_work.write().await);
         had_job
