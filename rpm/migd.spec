@@ -7,7 +7,7 @@
 # Cargo strips the programs, which may be for another architecture.
 %global debug_package %{nil}
 %global _build_id_links none
-%global __os_install_post /usr/lib/rpm/brp-compress
+%global __os_install_post %{nil}
 %global units /usr/lib/systemd/system
 
 Name: migd
@@ -32,7 +32,7 @@ changes no GPU until a layout is chosen. It is not an NVIDIA product.
 %package mig-parted
 Summary: Names and paths of nvidia-mig-manager, served by migd
 BuildArch: noarch
-Requires: migd = %{version}-%{release}
+Requires: migd >= %{version}
 Requires(preun): coreutils diffutils
 Requires(posttrans): coreutils grep systemd
 Provides: nvidia-mig-manager = 1
@@ -51,6 +51,7 @@ make install DESTDIR=%{buildroot} ENABLE=no %{?prebuilt:BIN="$BIN" DOCS_TOOL="$D
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 install -D -m 644 -t %{buildroot}/usr/lib/systemd/system-preset rpm/80-migd.preset
 packaging/mig-parted/install %{buildroot}
+gzip -9n %{buildroot}/usr/share/man/man*/*
 
 %post
 if [ "$1" -eq 1 ]; then
@@ -59,6 +60,8 @@ if [ "$1" -eq 1 ]; then
         # With this marker the daemon's first start is not a boot, so it leaves the GPUs alone.
         mkdir -p /run/migd && touch /run/migd/booted
         systemctl daemon-reload || :
+        # The daemon cannot take its name until the bus has read its policy.
+        if systemctl --quiet is-active dbus.service; then systemctl reload dbus.service || :; fi
         if systemctl --quiet is-enabled migd.service; then systemctl start migd.service || :; fi
     fi
 fi
