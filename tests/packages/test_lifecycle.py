@@ -1,0 +1,96 @@
+"""Install, upgrade and removal, by dpkg and by rpm, on hosts with real systemd."""
+
+UNITS = "migd.service mig-ready.service"
+LARGE = [["3g.40gb"] * 2] * 2
+
+
+def test_installing_and_booting_leave_handmade_instances_alone(bare_host, manager):
+    host = bare_host("2xA100-80GB")
+    host.sim("create 0 3g.40gb")
+    host.configure('layout = "all-1g.10gb"')
+    kubelet = host.show("kubelet", "MainPID")
+
+    manager.install(host)
+    assert host.out(f"systemctl is-enabled {UNITS}").split() == ["enabled"] * 2
+    assert host.active("migd")
+    assert "mig-ready.service" in host.show("kubelet", "After")
+    host.run("migctl wait")
+    assert host.changes() == []
+    assert host.instances() == [["3g.40gb"], []]
+    assert host.show("kubelet", "MainPID") == kubelet
+
+    host.configure("")
+    host.reboot()
+    assert host.active("mig-ready") and host.active("kubelet")
+    assert host.changes() == []
+    assert host.machine()["gpus"][0]["enabled"]
+
+
+def test_a_host_without_a_driver_installs_and_boots(bare_host, manager):
+    host = bare_host(None)
+    manager.install(host)
+    assert host.active("migd")
+    host.reboot()
+    assert host.out("systemctl is-system-running") == "running"
+    assert host.active("migd") and host.active("mig-ready") and host.active("kubelet")
+
+
+def test_an_upgrade_keeps_the_choice_the_settings_and_every_client(bare_host, manager):
+    host = bare_host()
+    manager.install(host)
+    host.migctl("apply all-3g.40gb")
+    host.run("echo '# ours' >>/etc/migd/config.toml")
+    host.stand_in("strict.service", unit="Requires=mig-ready.service\nAfter=mig-ready.service")
+
+    def kept():
+        pids = [host.show(unit, "MainPID") for unit in ("kubelet", "strict")]
+        files = host.out("cat /etc/migd/config.toml /etc/migd/selected.toml")
+        return pids, files, host.changes(), host.out(f"systemctl is-enabled {UNITS}")
+
+    before, daemon = kept(), host.show("migd", "MainPID")
+    manager.install(host, release=2)
+    assert host.show("migd", "MainPID") not in (daemon, "0")
+    assert host.migctl("wait")["layout"] == "all-3g.40gb"
+    assert kept() == before
+
+    host.reboot()
+    assert host.instances() == LARGE
+
+    host.run(f"systemctl disable --now {UNITS}")
+    manager.install(host, release=2)
+    assert host.out(f"systemctl is-enabled {UNITS}", check=False).split() == ["disabled"] * 2
+    assert not host.active("migd")
+
+
+def test_removal_leaves_the_instances_and_clients_still_start(bare_host, manager):
+    host = bare_host()
+    manager.install(host)
+    host.configure('[boot]\non-failure = "hold-clients"')
+    host.migctl("apply all-3g.40gb")
+    kubelet = host.show("kubelet", "MainPID")
+
+    manager.remove(host)
+    assert not host.active("migd") and not host.exists("/usr/bin/migd")
+    assert host.instances() == LARGE
+    assert host.show("kubelet", "MainPID") == kubelet
+    assert "mig-ready.service" not in host.show("kubelet", "After")
+    host.run("systemctl restart kubelet")
+    host.reboot()
+    assert host.out("systemctl is-system-running") == "running"
+    assert host.active("kubelet")
+
+    manager.install(host)
+    assert host.out(f"systemctl is-enabled {UNITS}").split() == ["enabled"] * 2
+    assert host.migctl("wait", code=1)["state"] == "drifted"
+    host.reboot()
+    assert host.instances() == LARGE
+
+
+def test_a_purge_leaves_nothing_but_the_instances(bare_host):
+    host = bare_host()
+    host.run("apt-get install -y /srv/packages/migd*-1_*.deb")
+    host.migctl("apply all-3g.40gb")
+    host.run("dpkg --purge migd-mig-parted migd")
+    names = "-iname '*migd*' -o -iname '*mig-ready*' -o -iname '*nvidia-mig*' -o -iname '*nvidia.Mig1*'"
+    assert host.out(f"find /etc /usr/bin /usr/lib /usr/share /var/lib {names}") == ""
+    assert host.instances() == LARGE
