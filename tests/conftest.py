@@ -40,3 +40,16 @@ def pytest_runtest_makereport():
     if report.failed:
         report.sections += [(f"journal of {host.name}", host.last_words()) for host in Lab.live]
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """With `--dist loadgroup`, tests that share a costly fixture go to one worker, and long ones start early."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        if item.path.parent.name != "host":
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        elif "module_hosts" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -4,6 +4,8 @@ import re
 import time
 from collections import Counter
 
+import pytest
+
 from host_checks import MANAGER, NAME, announced_state, daemon_pid, history, state
 from testhost import BIN
 
@@ -45,6 +47,7 @@ def test_an_idle_daemon_uses_no_cpu_little_memory_and_no_gpu(gpu_host):
     assert not re.search("nvidia|nvml", host.read(f"/proc/{pid}/maps") + " ".join(descriptors(host, pid)))
 
 
+@pytest.mark.long
 def test_2000_jobs_leave_no_memory_or_descriptors_behind(hosts):
     host = hosts("H100-80GB")
     host.run("systemctl service-log-level migd warning")
