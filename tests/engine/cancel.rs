@@ -1,0 +1,77 @@
+//! Cancelling, stopping the daemon, and waiting for blockers.
+
+use std::time::Duration;
+
+use migd::engine::Engine;
+use migd::model::{FaultKind, HostState, JobResult, Request};
+
+use crate::apply::mixed_job;
+use crate::world::*;
+
+#[test]
+fn a_cancel_or_a_stop_rolls_back_at_the_next_step() {
+    let (new, request) = mixed_job(false);
+    new.expect(&request, JobResult::Applied);
+    let ways: [fn(&Engine); 2] = [|engine| engine.cancel(None).unwrap(), Engine::stop];
+    let last_change = new.trace.count("gpu") - 1;
+    let points = [("stop", 0), ("stop", 1)].into_iter().chain((0..last_change).map(|change| ("gpu", change)));
+    for ((effect, skip), ask) in points.flat_map(|point| ways.map(|way| (point, way))) {
+        let (world, request) = mixed_job(false);
+        let old = (world.hardware(), world.saved());
+        let engine = world.engine();
+        world.trace.before(effect, skip, move || ask(&engine));
+        assert_eq!(world.expect(&request, JobResult::RolledBack).error.unwrap().kind, FaultKind::Cancelled);
+        assert_eq!((world.hardware(), world.saved()), old, "{effect} {skip}");
+        assert!(world.trace.count("gpu") <= 2 * (skip + 1), "it went on after {effect} {skip}");
+        assert_eq!(world.state(), HostState::Ready);
+        world.assert_clients_run();
+    }
+}
+
+#[test]
+fn a_cancel_after_the_save_comes_too_late_and_does_not_reach_the_next_job() {
+    let world = World::with("H100", "7g");
+    let engine = world.engine();
+    world.trace.before("start", 0, move || engine.cancel(None).unwrap());
+    world.apply("3g");
+    world.assert_clients_run();
+    world.apply("7g");
+}
+
+#[test]
+fn a_cancel_reaches_only_the_job_that_it_names() {
+    let world = World::with("H100", "7g");
+    assert_eq!(world.engine().cancel(None).unwrap_err().kind, FaultKind::NoJob);
+    let engine = world.engine();
+    world.trace.before("gpu", 0, move || assert_eq!(engine.cancel(Some(1)).unwrap_err().kind, FaultKind::NoJob));
+    assert_eq!(world.apply("3g").id, 2);
+}
+
+fn patiently(limit: Duration) -> (World, Request) {
+    let world = World::with("H100", "7g");
+    world.occupy(0, Some(0));
+    (world, Request { wait_idle: Some(limit), ..Request::new("3g") })
+}
+
+#[test]
+fn wait_idle_keeps_the_clients_running_until_the_blockers_leave() {
+    let (world, request) = patiently(Duration::from_secs(60));
+    let outside = world.clone();
+    world.trace.before("read", 3, move || {
+        assert_eq!(outside.actions(), NOTHING);
+        outside.end_processes();
+    });
+    world.expect(&request, JobResult::Applied);
+}
+
+#[test]
+fn wait_idle_ends_at_its_deadline_or_on_a_cancel() {
+    let (world, request) = patiently(Duration::from_millis(5));
+    assert_eq!(world.refusal(&request).kind, FaultKind::InUse);
+
+    let (world, request) = patiently(Duration::MAX);
+    let engine = world.engine();
+    world.trace.before("read", 2, move || engine.cancel(None).unwrap());
+    assert_eq!(world.expect(&request, JobResult::RolledBack).error.unwrap().kind, FaultKind::Cancelled);
+    assert_eq!(world.actions(), NOTHING);
+}

@@ -1,0 +1,47 @@
+//! Seeded random histories of applies, faults, kills, power cuts, busy instances and reboots, held to the promises:
+//!
+//! 1. Success is true.
+//! 2. Nothing is touched before the whole plan is known to fit.
+//! 3. Only what differs changes.
+//! 4. All or nothing, with the clients back.
+//! 5. The layout is there before its clients start.
+//! 6. At most one reboot for a layout, and never because a GPU is busy.
+//! 7. Idle costs nothing.
+
+mod goals;
+mod history;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use history::History;
+
+const HISTORIES: u64 = 10_000;
+const THREADS: u64 = 2;
+const ENDINGS: &str = "applied unchanged refused rolled-back reboot-required rebooting killed boot repair withdrawn";
+
+/// Counts how the events ended, and tells the story of the first few histories that break a promise.
+fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {
+    let mut endings = BTreeMap::new();
+    let broken = seeds.filter_map(|seed| {
+        let mut history = History::new(seed);
+        let outcome = catch_unwind(AssertUnwindSafe(|| history.run(&mut endings)));
+        outcome.is_err().then(|| format!("seed {seed}: {}", history.story()))
+    });
+    let broken = broken.take(4).collect();
+    (endings, broken)
+}
+
+#[test]
+fn ten_thousand_histories_keep_the_seven_promises() {
+    let share = |first| std::thread::spawn(move || run((first..HISTORIES).step_by(THREADS as usize)));
+    let threads: Vec<_> = (0..THREADS).map(share).collect();
+    let (counts, broken): (Vec<_>, Vec<_>) = threads.into_iter().map(|thread| thread.join().unwrap()).unzip();
+    assert!(broken.concat().is_empty(), "{}", broken.concat().join("\n\n"));
+
+    for ending in ENDINGS.split(' ') {
+        let count: u32 = counts.iter().filter_map(|counts| counts.get(ending)).sum();
+        println!("{ending}: {count}");
+        assert!(count > 10, "the histories hardly reach it");
+    }
+}

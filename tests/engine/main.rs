@@ -1,0 +1,18 @@
+//! The engine on simulated GPUs, with a model of a host and a disk that loses what was not synced.
+//!
+//! A test named `fN_` is field report N: a failure that users of other MIG tools have reported in public.
+
+mod apply;
+mod boot;
+mod cancel;
+mod choice;
+mod clients;
+mod crashes;
+mod drift;
+mod field_reports;
+mod formats;
+mod histories;
+mod public_layouts;
+mod reboot;
+mod storage;
+mod world;

@@ -1,0 +1,44 @@
+//! The simulator, with each call entered in the trace.
+
+use std::sync::Arc;
+
+use migd::gpu::sim::SimDriver;
+use migd::gpu::{Driver, DriverError, Session};
+use migd::model::{Observation, PciAddress, Step};
+
+use super::Trace;
+
+pub struct Traced<T>(pub T, pub Arc<Trace>);
+
+impl Driver for Traced<SimDriver> {
+    fn open(&self) -> Result<Box<dyn Session>, DriverError> {
+        self.1.record("open".to_owned());
+        Ok(Box::new(Traced(self.0.open()?, self.1.clone())))
+    }
+
+    fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError> {
+        self.1.record("gpu reset".to_owned());
+        self.0.reset(gpus)
+    }
+
+    fn can_reset(&self) -> Result<(), DriverError> {
+        self.0.can_reset()
+    }
+
+    fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
+        self.1.record("nodes".to_owned());
+        self.0.create_device_nodes(observation)
+    }
+}
+
+impl Session for Traced<Box<dyn Session>> {
+    fn observe(&mut self) -> Result<Observation, DriverError> {
+        self.1.record("read".to_owned());
+        self.0.observe()
+    }
+
+    fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
+        self.1.record(format!("gpu {step}"));
+        self.0.change(gpu, step)
+    }
+}

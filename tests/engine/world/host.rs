@@ -1,0 +1,130 @@
+//! Units, processes and reboots, as far as the engine can tell. The tests of the systemd host use the real thing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use migd::gpu::sim::SimDriver;
+use migd::host::{Holder, Host, Patience, RunningUnit, Verb};
+use migd::model::{Fault, FaultKind, Process};
+
+use super::Trace;
+
+#[derive(Default)]
+pub struct HostState {
+    pub boots: u32,
+    pub installed: BTreeSet<String>,
+    /// Started at boot, after the gate.
+    pub enabled: BTreeSet<String>,
+    pub running: BTreeSet<String>,
+    pub held: Vec<String>,
+    /// Effects that fail, such as `stop slurmd.service`.
+    pub failing: BTreeSet<String>,
+    pub processes: BTreeMap<u32, Process>,
+    pub inhibitors: Vec<String>,
+    pub workload: Option<Process>,
+    pub reboot_asked: bool,
+}
+
+pub struct FakeHost {
+    pub trace: Arc<Trace>,
+    pub sim: SimDriver,
+    pub state: Mutex<HostState>,
+}
+
+impl FakeHost {
+    pub fn state(&self) -> MutexGuard<'_, HostState> {
+        self.state.lock().unwrap()
+    }
+
+    fn attempt(&self, effect: String) -> Result<(), Fault> {
+        self.trace.record(effect.clone());
+        let fails = self.state().failing.contains(&effect);
+        if fails { Err(Fault::new(FaultKind::Unit, format!("cannot {effect}"))) } else { Ok(()) }
+    }
+
+    fn stop(&self, name: &str) -> Result<(), Fault> {
+        self.attempt(format!("stop {name}"))?;
+        let mut state = self.state();
+        state.running.remove(name);
+        let ends = |pid| state.processes.get(&pid).is_some_and(|process| unit(name).stop_ends(process));
+        self.sim.steer(|machine| machine.users.retain(|user| !ends(user.pid))).unwrap();
+        Ok(())
+    }
+}
+
+/// Job steps outlive slurmd.
+fn unit(name: &str) -> RunningUnit {
+    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != super::SLURMD }
+}
+
+fn matching<'a>(names: &'a BTreeSet<String>, patterns: &'a [String]) -> impl Iterator<Item = &'a String> {
+    let matches = |pattern: &String, name: &str| match pattern.split_once('*') {
+        Some((head, tail)) => name.starts_with(head) && name.ends_with(tail),
+        None => pattern == name,
+    };
+    names.iter().filter(move |name| patterns.iter().any(|pattern| matches(pattern, name)))
+}
+
+impl Host for FakeHost {
+    fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
+        Ok(matching(&self.state().running, patterns).map(|name| unit(name)).collect())
+    }
+
+    fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Ok(matching(&self.state().installed, patterns).cloned().collect())
+    }
+
+    fn change_units(&self, verb: Verb, units: &[String], _patience: &Patience<'_>) -> Vec<Fault> {
+        let change = |name: &String| match verb {
+            Verb::Stop => self.stop(name),
+            Verb::Start => {
+                self.attempt(format!("start {name}")).map(|()| _ = self.state().running.insert(name.clone()))
+            }
+            Verb::Restart => self.attempt(format!("restart {name}")),
+        };
+        units.iter().filter_map(|name| change(name).err()).collect()
+    }
+
+    fn reboot(&self) -> Result<(), Fault> {
+        self.attempt("reboot".to_owned()).map(|()| self.state().reboot_asked = true)
+    }
+
+    fn held(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
+        let state = self.state();
+        Ok(state.held.iter().filter(|name| !state.running.contains(*name)).cloned().collect())
+    }
+
+    fn inhibitors(&self) -> Result<Vec<String>, Fault> {
+        Ok(self.state().inhibitors.clone())
+    }
+
+    fn is_shutting_down(&self) -> bool {
+        self.state().reboot_asked
+    }
+
+    fn boot_id(&self) -> Result<String, Fault> {
+        Ok(format!("boot-{}", self.state().boots))
+    }
+
+    fn describe(&self, pid: u32) -> Process {
+        self.state().processes.get(&pid).cloned().unwrap_or(Process::new(pid))
+    }
+
+    fn holders(&self) -> Vec<Holder> {
+        let holders = self.sim.steer(|machine| {
+            let holder = |user: &migd::gpu::sim::machine::User| {
+                Some(Holder { minor: machine.gpu(user.slot).ok()?.minor, pid: user.pid })
+            };
+            machine.users.iter().filter_map(holder).collect()
+        });
+        holders.unwrap()
+    }
+
+    fn workload(&self) -> Option<Process> {
+        self.state().workload.clone()
+    }
+
+    fn has_nvidia_drm(&self) -> bool {
+        self.sim.steer(|machine| machine.host.nvidia_drm).unwrap()
+    }
+}

@@ -1,0 +1,291 @@
+//! A whole host in memory, around the real engine and store.
+
+mod disk;
+mod driver;
+mod host;
+mod trace;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+pub use disk::{Loss, MemoryDisk};
+use driver::Traced;
+use host::FakeHost;
+use migd::config::Document;
+use migd::engine::{Engine, Parts, Sources};
+use migd::gpu::sim::SimDriver;
+use migd::gpu::sim::machine::{Call, Effect, Gpu, Machine, Passthrough, Trap, UserKind, code};
+use migd::model::{
+    Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, OnFailure, Process, Request, Settings, Status,
+};
+use migd::store::{Choice, Marker, Paths, Store};
+pub use trace::Trace;
+
+pub const KUBELET: &str = "kubelet.service";
+pub const SLURMD: &str = "slurmd.service";
+pub const DCGM: &str = "nvidia-dcgm.service";
+pub const CDI_REFRESH: &str = "nvidia-cdi-refresh.service";
+
+pub const DRIVER_ERROR: Effect = Effect::Code(code::UNKNOWN);
+pub const NOTHING: [&str; 0] = [];
+
+#[derive(Clone, Default)]
+struct Files(Arc<Mutex<(Settings, LayoutList)>>);
+
+impl Sources for Files {
+    fn settings(&self) -> Result<Settings, Fault> {
+        Ok(self.0.lock().unwrap().0.clone())
+    }
+
+    fn defaults(&self) -> Settings {
+        Settings::default()
+    }
+
+    fn layouts(&self) -> LayoutList {
+        self.0.lock().unwrap().1.clone()
+    }
+}
+
+/// Clones share one host, so that a trigger can take one along.
+#[derive(Clone)]
+pub struct World {
+    pub trace: Arc<Trace>,
+    pub disk: Arc<MemoryDisk>,
+    pub host: Arc<FakeHost>,
+    files: Files,
+    engine: Arc<Mutex<Option<Arc<Engine>>>>,
+}
+
+/// A request for some GPUs only.
+pub fn on(gpus: &[u32], layout: &str) -> Request {
+    Request { gpus: gpus.iter().copied().map(migd::model::Device::Index).collect(), ..Request::new(layout) }
+}
+
+/// A layout file whose one layout is `site`.
+pub fn document(entries: &str) -> String {
+    format!("version: v1\nmig-configs:\n  site: [{entries}]\n")
+}
+
+pub fn from_file(entries: &str) -> Request {
+    Request { document: Some(document(entries)), ..Request::new("site") }
+}
+
+/// `off`, `on`, or the instances as `3g.40gb@4`, with `=21` for 2c + 1c and `=` for a bare one.
+pub fn contents(gpu: &Gpu) -> String {
+    let instances = gpu.instances.iter().map(|it| {
+        let mut widths: Vec<String> = it.compute.iter().map(|compute| compute.slices.to_string()).collect();
+        widths.sort_by(|a, b| b.cmp(a));
+        let split = if widths == [&it.profile[..1]] { String::new() } else { format!("={}", widths.concat()) };
+        format!("{}@{}{split}", it.profile, it.start)
+    });
+    match (gpu.enabled, gpu.instances.is_empty()) {
+        (false, _) => "off".to_owned(),
+        (true, true) => "on".to_owned(),
+        (true, false) => instances.collect::<Vec<_>>().join(" "),
+    }
+}
+
+impl World {
+    /// A booted host with MIG off. kubelet and slurmd run; DCGM and the CDI refresh unit are only installed.
+    pub fn new(spec: &str) -> Self {
+        let trace = Arc::new(Trace::default());
+        let host = FakeHost { trace: trace.clone(), sim: SimDriver::in_memory(spec).unwrap(), state: Mutex::default() };
+        let disk = Arc::new(MemoryDisk::new(trace.clone()));
+        let world = Self { trace, disk, host: Arc::new(host), files: Files::default(), engine: Arc::default() };
+        world.configure(|settings| settings.boot.driver_timeout = Duration::ZERO);
+        world.host.state().installed.extend([KUBELET, SLURMD, DCGM, CDI_REFRESH].map(String::from));
+        world.host.state().enabled.extend([KUBELET, SLURMD].map(String::from));
+        world.boot();
+        world.trace.clear();
+        world
+    }
+
+    /// The same with a layout applied and saved.
+    pub fn with(spec: &str, layout: &str) -> Self {
+        let world = Self::new(spec);
+        world.apply(layout);
+        world.trace.clear();
+        world
+    }
+
+    pub fn store(&self) -> Store {
+        Store::new(self.disk.clone(), Paths::under(Path::new("/")))
+    }
+
+    /// Another process on the same host, as `migctl --direct` is.
+    pub fn second_engine(&self) -> Engine {
+        let driver = Arc::new(Traced(self.host.sim.clone(), self.trace.clone()));
+        let parts = Parts {
+            driver: Box::new(move |_| driver.clone()),
+            host: self.host.clone(),
+            store: self.store(),
+            sources: Box::new(self.files.clone()),
+        };
+        Engine::new(parts, Box::new(drop))
+    }
+
+    pub fn engine(&self) -> Arc<Engine> {
+        self.engine.lock().unwrap().get_or_insert_with(|| Arc::new(self.second_engine())).clone()
+    }
+
+    /// Starts a new daemon.
+    pub fn restart(&self) -> Option<JobReport> {
+        self.engine.lock().unwrap().take();
+        self.engine().start().unwrap()
+    }
+
+    pub fn power_off(&self, loss: Loss) {
+        self.disk.power_cut(loss);
+        self.machine(Machine::reboot);
+        let mut host = self.host.state();
+        host.boots += 1;
+        host.reboot_asked = false;
+        host.running.clear();
+        host.held.clear();
+    }
+
+    /// Starts the daemon, and the enabled units once the gate has opened.
+    pub fn boot(&self) -> Option<JobReport> {
+        let report = self.restart();
+        self.open_gate();
+        report
+    }
+
+    pub fn open_gate(&self) {
+        let holds = self.files.settings().unwrap().boot.on_failure == OnFailure::HoldClients;
+        let released = self.store().is_marked(Marker::Released);
+        let host = &mut *self.host.state();
+        if holds && !released {
+            host.held = host.enabled.iter().cloned().collect();
+        } else if !host.reboot_asked {
+            host.running.extend(host.enabled.iter().cloned());
+        }
+    }
+
+    pub fn reboot(&self) -> Option<JobReport> {
+        self.power_off(Loss::Everything);
+        self.boot()
+    }
+
+    pub fn configure(&self, edit: impl FnOnce(&mut Settings)) {
+        edit(&mut self.files.0.lock().unwrap().0);
+    }
+
+    /// Puts the layout `site` into `layouts.d`.
+    pub fn define(&self, entries: &str) {
+        let layout = Document::parse("site.yaml", &document(entries)).unwrap().only().unwrap();
+        self.files.0.lock().unwrap().1.layouts = vec![KnownLayout { layout, file: Some("site.yaml".into()) }];
+    }
+
+    pub fn install(&self, unit: &str, running: bool) {
+        let mut host = self.host.state();
+        host.installed.insert(unit.to_owned());
+        host.running.extend(running.then(|| unit.to_owned()));
+    }
+
+    pub fn machine<T>(&self, edit: impl FnOnce(&mut Machine) -> T) -> T {
+        self.host.sim.steer(edit).unwrap()
+    }
+
+    pub fn plant(&self, trap: Trap) {
+        self.machine(|machine| machine.faults.push(trap));
+    }
+
+    pub fn plant_for_ever(&self, call: Call, effect: Effect) {
+        self.plant(Trap { times: None, ..Trap::new(call, effect) });
+    }
+
+    pub fn clear_faults(&self) {
+        self.machine(|machine| machine.faults.clear());
+    }
+
+    pub fn pass_through(&self, passthrough: Passthrough) {
+        self.machine(|machine| machine.gpus.iter_mut().for_each(|gpu| gpu.passthrough = Some(passthrough)));
+    }
+
+    /// Starts a process on the GPU itself, or on the instance that starts `at` a slice.
+    pub fn spawn(&self, gpu: usize, at: Option<u32>, kind: UserKind, command: &str, unit: &str) -> u32 {
+        let mut host = self.host.state();
+        let pid = 1000 + host.processes.len() as u32;
+        host.processes
+            .insert(pid, Process { command: Some(command.into()), unit: Some(unit.into()), ..Process::new(pid) });
+        self.machine(|machine| machine.add_user(gpu, at, pid, kind).map(drop)).unwrap();
+        pid
+    }
+
+    pub fn occupy(&self, gpu: usize, at: Option<u32>) -> u32 {
+        self.spawn(gpu, at, UserKind::Compute, "python", "train.service")
+    }
+
+    pub fn end_processes(&self) {
+        self.machine(|machine| machine.users.clear());
+    }
+
+    pub fn submit(&self, request: &Request) -> Result<JobReport, Fault> {
+        self.engine().apply(request, "test", drop)
+    }
+
+    #[track_caller]
+    pub fn expect(&self, request: &Request, result: JobResult) -> JobReport {
+        let report = self.submit(request).unwrap();
+        assert_eq!(report.result, result, "{:?} {:#?}", report.fault(), self.actions());
+        assert!(self.machine(|machine| machine.sessions.is_empty()), "a session is left open");
+        report
+    }
+
+    #[track_caller]
+    pub fn apply(&self, layout: &str) -> JobReport {
+        self.expect(&Request::new(layout), JobResult::Applied)
+    }
+
+    /// Asserts that the request is refused, and that no GPU, unit or saved choice is touched.
+    #[track_caller]
+    pub fn refusal(&self, request: &Request) -> Fault {
+        let before = (self.actions(), self.saved());
+        let fault = self.submit(request).map(|report| {
+            assert_eq!(report.result, JobResult::Refused, "{:?}", report.fault());
+            report.error.unwrap()
+        });
+        assert_eq!((self.actions(), self.saved()), before);
+        fault.unwrap_or_else(|fault| fault)
+    }
+
+    /// What was done to GPUs, units and the host.
+    pub fn actions(&self) -> Vec<String> {
+        self.trace.only(&["gpu", "stop", "start", "restart", "reboot"])
+    }
+
+    /// Read from the simulator, not through the engine. A pending mode shows as ` (pending)`.
+    pub fn hardware(&self) -> Vec<String> {
+        let describe = |gpu: &Gpu| contents(gpu) + if gpu.pending == gpu.enabled { "" } else { " (pending)" };
+        self.machine(|machine| machine.gpus.iter().map(describe).collect())
+    }
+
+    pub fn saved(&self) -> Option<Choice> {
+        self.store().choice().unwrap()
+    }
+
+    pub fn status(&self) -> Status {
+        self.engine().status(&self.engine().read())
+    }
+
+    pub fn state(&self) -> HostState {
+        self.status().state
+    }
+
+    pub fn running(&self) -> Vec<String> {
+        self.host.state().running.iter().cloned().collect()
+    }
+
+    #[track_caller]
+    pub fn assert_clients_run(&self) {
+        assert_eq!(self.running(), [KUBELET, SLURMD], "{:#?}", self.actions());
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: impl ToString, words: &[&str]) {
+    let text = text.to_string();
+    words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in: {text}"));
+}
