@@ -7,7 +7,7 @@ use super::job::Job;
 use super::proposal::withdrawal;
 use super::reboot::Escalation;
 use super::unattended::OWN_NAME;
-use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, Observation, Request};
+use crate::model::{Fault, FaultKind, Gpu, HostState, JobKind, JobReport, JobResult, Observation, Request};
 use crate::store::{Choice, Intent, Ledger, Marker, Wants};
 
 /// The job's name where there is only an interrupted job to undo.
@@ -77,7 +77,8 @@ impl Job<'_> {
         let wants: Wants = fallback.clone().into_iter().chain(self.intent.target.clone()).collect();
         let misses = self.reach_each(&old.targets_for(&wants, &self.observation), Manner::EachGpu);
         self.report.changed = !self.touched.is_empty();
-        let (reboot, failure) = self.consider_reboot(&misses, due.is_some());
+        let has_failed = !is_new && ledger.alarm.is_some_and(|alarm| alarm.state == HostState::Failed);
+        let (reboot, failure) = self.consider_reboot(&misses, due.is_some() || has_failed);
         if !misses.0.keys().any(|address| self.intent.target.contains_key(address)) {
             self.report.changed |= self.save_choice()?;
             self.unspend();
@@ -154,7 +155,8 @@ impl Job<'_> {
         self.intent.old.extend(parked.old.clone());
         (self.intent.target, self.intent.choice) = (parked.target.clone(), parked.choice.clone());
         self.rename(&parked.layout);
-        self.report.warnings.extend(self.spend(parked).err().map(|fault| fault.message));
+        let recorded = self.spend(parked).and_then(|()| self.save_intent());
+        self.report.warnings.extend(recorded.err().map(|fault| fault.message));
     }
 
     /// Makes the `layout` setting this job's target, if nothing is saved or it changed since the save.

@@ -191,7 +191,7 @@ impl Run<'_, '_> {
             let earlier = steps.get(..done).unwrap_or_default();
             if error.kind != DriverErrorKind::SessionLost && !earlier.is_empty() && self.job.observe().is_ok() {
                 let mig = self.job.observation.gpu(address).and_then(|gpu| gpu.mig.as_ref());
-                if mig.is_some_and(|mig| had_no_effect(earlier, step, mig)) {
+                if mig.is_some_and(|mig| had_no_effect(earlier, mig)) {
                     return Ok(());
                 }
             }
@@ -266,19 +266,16 @@ fn mode_is_wrong(gpu: &Gpu, want: &Want) -> bool {
     gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled() || mig.pending != want.enabled())
 }
 
-fn had_no_effect(done: &[Step], failed: &Step, mig: &Mig) -> bool {
+fn had_no_effect(done: &[Step], mig: &Mig) -> bool {
     let at = |start: u32| mig.instances.iter().find(|instance| instance.placement.start == start);
-    // Ids are reused, so a compute instance counts as still there only if none was made since.
-    let refilled = |at: u32| {
-        done.iter().chain([failed]).any(|step| matches!(step, Step::CreateCompute { start, .. } if *start == at))
-    };
     done.iter().any(|step| match step {
         Step::CreateInstance { placement, .. } => at(placement.start).is_none(),
         Step::DestroyInstance { profile, start } => at(*start).is_some_and(|instance| instance.profile == *profile),
-        Step::DestroyCompute { start, id, .. } => {
-            !refilled(*start)
-                && at(*start).is_some_and(|instance| instance.compute.iter().any(|compute| compute.id == *id))
-        }
+        // Ids are reused, but no plan creates the width that it destroys.
+        Step::DestroyCompute { profile, start, id } => at(*start).is_some_and(|instance| {
+            instance.profile == profile.gpu_instance()
+                && instance.compute.iter().any(|compute| compute.id == *id && compute.slices == profile.width())
+        }),
         Step::SetMode { .. } | Step::CreateCompute { .. } => false,
     })
 }
