@@ -15,6 +15,7 @@ import yaml
 
 from talos_machined import Machined
 
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
 SIM_STATE = "/dev/nvml-sim/state.json"
 
 
@@ -57,7 +58,7 @@ class Node:
         (self.root / "run").mkdir()
         boot_id = self.root / "run/boot_id"
         boot_id.write_text(f"{uuid.uuid4()}\n")
-        script = f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id && echo up && exec cat"
+        script = f"mount --bind {boot_id} {BOOT_ID} && echo up && exec cat"
         unshare = "unshare --mount --net --cgroup --pid --fork --kill-child --mount-proc sh -c".split()
         self.supervisor = subprocess.Popen([*unshare, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self.supervisor.stdout.readline() == b"up\n"
@@ -124,7 +125,7 @@ class Node:
         environment = [*container["environment"], f"MIGD_SIM_STATE={SIM_STATE}"]
         # env sets the variables last, so that only the service runs with them.
         script += [
-            "mount -t proc proc root/proc; mount --bind /proc/sys/kernel/random/boot_id root/proc/sys/kernel/random/boot_id",
+            f"mount -t proc proc root/proc; mount --bind {BOOT_ID} root{BOOT_ID}",
             "mount -o remount,bind,ro root",
             "exec setpriv --bounding-set=-sys_boot,-sys_module env -i "
             + shlex.join([*environment, shutil.which("chroot"), "root", container["entrypoint"], *container["args"]]),
