@@ -106,7 +106,7 @@ impl<'a> Agent<'a> {
             if self.job.is_none() {
                 self.api.node.refresh().await?;
             }
-            if self.pause().is_some() {
+            if self.pause().is_some_and(|pause| !pause.rebooting) {
                 self.settle(Knowledge::Stale).await?;
             }
             Ok::<(), Error>(())
@@ -149,7 +149,8 @@ impl<'a> Agent<'a> {
 
     async fn pass(&mut self, knowledge: Knowledge) -> Result<Option<Verdict>, Error> {
         if let Some(job) = self.job {
-            return self.conclude(job).await;
+            self.conclude(job).await;
+            return Ok(None);
         }
         if knowledge == Knowledge::Stale {
             self.api.node.refresh().await?;

@@ -11,7 +11,7 @@ use super::pods::Role;
 use super::retry::Cure;
 use super::verdict::{PENDING, Reason, Verdict};
 use super::wish::Wish;
-use crate::model::{Fault, FaultKind, JobResult, Plan, Request, Status};
+use crate::model::{Fault, FaultKind, HostState, JobResult, Plan, RebootPolicy, Request, Status};
 
 impl Agent<'_> {
     /// Starts the job, which the next pass follows.
@@ -45,38 +45,58 @@ impl Agent<'_> {
             // Nothing is paused, so the job may save the choice but must change no GPU.
             request.expect_plan = Some(plan.digest.clone());
         }
-        match self.daemon.apply(&request).await {
+        Ok(self.start_job(&request).await)
+    }
+
+    /// The Node is told first: once the host is going down, the bus or the network may be gone before any reply.
+    pub async fn change_with_reboot(&mut self, request: &Request) -> Result<Option<Verdict>, Error> {
+        self.publish(&self.rebooting()).await?;
+        // A node always runs pods, so `if-idle` would mean never.
+        Ok(self.start_job(&Request { reboot: Some(RebootPolicy::Always), ..request.clone() }).await)
+    }
+
+    /// Whether a job that was not allowed to reboot should be followed by one that is.
+    pub fn reboot_may_help(&self, fault: &Fault, host: Option<HostState>) -> bool {
+        let wants_reboot = match fault.kind {
+            FaultKind::RebootRequired => true,
+            // A host that has failed at boot has had its reboot.
+            FaultKind::Mismatch => host != Some(HostState::Failed),
+            _ => false,
+        };
+        let is_first_job = self.pause().is_some_and(|pause| !pause.rebooting && pause.time_left().is_some());
+        self.options.with_reboot && wants_reboot && is_first_job
+    }
+
+    async fn start_job(&mut self, request: &Request) -> Option<Verdict> {
+        match self.daemon.apply(request).await {
             Ok(job) => self.job = Some(job),
             Err(fault) if matches!(fault.kind, FaultKind::Busy | FaultKind::NoDaemon) => {
-                return Ok(Some(self.waiting(Reason::Applying, fault.message)));
+                return Some(self.waiting(Reason::Applying, fault.message));
             }
             Err(fault) => drop(self.failed_job(fault)),
         }
-        Ok(None)
+        None
     }
 
     /// Waits for our job. Its result is only noted: the next pass reads the GPUs again and publishes that.
-    pub async fn conclude(&mut self, job: u64) -> Result<Option<Verdict>, Error> {
+    pub async fn conclude(&mut self, job: u64) {
         let report = self.daemon.follow(job).await;
         self.job = None;
         match report {
-            // The machine is going down, so there is no time for another pass.
-            Ok(report) if report.result == JobResult::Rebooting => return Ok(Some(self.rebooting())),
+            Ok(report) if report.result == JobResult::Rebooting => {}
             Ok(report) if report.result.is_success() => {
                 self.attempts.succeeded = true;
                 self.attempts.just_succeeded = true;
             }
             Ok(report) => {
                 let unexplained = || Fault::new(FaultKind::Degraded, format!("job {job} ended {}", report.result));
-                let mut fault = report.fault().unwrap_or_else(unexplained);
-                if report.result == JobResult::RebootRequired {
-                    fault.kind = FaultKind::RebootRequired;
+                let fault = report.fault().unwrap_or_else(unexplained);
+                if !self.reboot_may_help(&fault, None) {
+                    self.failed_job(fault);
                 }
-                self.failed_job(fault);
             }
             Err(fault) => tracing::warn!("lost sight of job {job}: {fault}"),
         }
-        Ok(None)
     }
 
     pub fn failed_job(&mut self, fault: Fault) -> Verdict {

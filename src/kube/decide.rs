@@ -30,8 +30,10 @@ impl Agent<'_> {
         }
         Ok(Some(match (status, wish) {
             (Err(fault), _) => self.waiting(Reason::DaemonUnreachable, fault.message),
-            (Ok(status), wish) if status.state == HostState::NoDriver => {
-                let verdict = self.waiting(Reason::WaitingForDriver, status.problems.join("; "));
+            (Ok(status), wish) if status.driver_version.is_none() => {
+                // With nothing chosen yet, the daemon only warns of it.
+                let verdict =
+                    self.waiting(Reason::WaitingForDriver, [status.problems, status.warnings].concat().join("; "));
                 let awaited = wish.is_some() || self.api.node.known().has_startup_taint;
                 Verdict { retry: verdict.retry.filter(|_| awaited), ..verdict }
             }
@@ -61,7 +63,7 @@ impl Agent<'_> {
         }
         let pause = pause?;
         let in_time = !rebooting || pause.time_left().is_some();
-        let Some(status) = status.filter(|status| status.state != HostState::NoDriver) else {
+        let Some(status) = status.filter(|status| status.driver_version.is_some()) else {
             return (rebooting && in_time).then(|| self.rebooting());
         };
         pause.job(status).filter(|job| job.result == JobResult::Rebooting)?;
@@ -93,8 +95,19 @@ impl Agent<'_> {
             let message = "the layout was applied and is already gone; stop whatever else manages MIG on this node";
             return Ok(Some(self.fail(Reason::ApplyFailed, message, Cure::Time)));
         }
-        match self.obstacle(wish, status, &plan).await? {
-            Some(verdict) => Ok(Some(verdict)),
+        if let Some(verdict) = self.obstacle(wish, status, &plan).await? {
+            return Ok(Some(verdict));
+        }
+
+        // A job that ended while no agent watched, as across a reboot, counts as an attempt too.
+        let pause = self.pause().filter(|pause| pause.request == wish.digest);
+        let fault = pause.and_then(|pause| pause.job(status)).and_then(JobReport::fault);
+        match fault.filter(|fault| fault.kind != FaultKind::NoDriver) {
+            Some(fault) if !self.reboot_may_help(&fault, Some(status.state)) => Ok(Some(self.failed_job(fault))),
+            _ if self.stopping => {
+                Ok(Some(Verdict::new(Reason::AgentStopped, "the agent was stopped before the change")))
+            }
+            Some(_) => self.change_with_reboot(request).await,
             None => self.change(wish, request, status, &plan).await,
         }
     }
@@ -120,15 +133,7 @@ impl Agent<'_> {
             let message = format!("layout {} will be applied once these are gone: {workloads}", wish.name);
             return Ok(Some(self.waiting(Reason::GpuBusy, message)));
         }
-        if standing.is_some() {
-            return Ok(standing);
-        }
-        // A job that ended while no agent watched, as across a reboot, counts as an attempt too.
-        let pause = self.pause().filter(|pause| pause.request == wish.digest);
-        if let Some(fault) = pause.and_then(|pause| pause.job(status)).and_then(JobReport::fault) {
-            return Ok(Some(self.failed_job(fault)));
-        }
-        Ok(self.stopping.then(|| Verdict::new(Reason::AgentStopped, "the agent was stopped before the change")))
+        Ok(standing)
     }
 
     fn unplannable(&self, fault: Fault) -> Verdict {
@@ -149,7 +154,7 @@ impl Agent<'_> {
     }
 
     pub fn rebooting(&self) -> Verdict {
-        self.waiting(Reason::Rebooting, "the layout needs a reboot, which migd has asked for")
+        self.waiting(Reason::Rebooting, "the layout needs a reboot, and migd is allowed one")
     }
 }
 

@@ -7,7 +7,6 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{ArgAction, Parser};
 
 use crate::api::Endpoint;
-use crate::model::RebootPolicy;
 
 /// Keeps this node's GPUs at the MIG layout that its nvidia.com/mig.config label names.
 ///
@@ -66,11 +65,6 @@ impl Options {
     pub fn endpoint(&self) -> Endpoint {
         let address = self.address.clone().filter(|address| !address.is_empty());
         address.map_or(Endpoint::Bus { interactive: false }, Endpoint::Address)
-    }
-
-    /// The node always runs pods, so `if-idle` would mean never.
-    pub fn reboot(&self) -> RebootPolicy {
-        if self.with_reboot { RebootPolicy::Always } else { RebootPolicy::Never }
     }
 }
 

@@ -10,11 +10,11 @@ use tokio::net::unix::pipe;
 
 use super::options::Options;
 use crate::config;
-use crate::model::{Fault, LayoutList, Request};
+use crate::model::{Fault, LayoutList, RebootPolicy, Request};
 
 pub struct Wish {
     pub name: String,
-    /// An error if the layout file cannot be read.
+    /// An error if the layout file cannot be read, or has a mistake.
     pub request: Result<Request, Fault>,
     /// Changes with the name, and with any edit to a layout file.
     pub digest: String,
@@ -43,13 +43,23 @@ impl<'a> Files<'a> {
 
     pub fn wish(&self, name: &str) -> Wish {
         let Contents { document, host } = &self.contents;
-        let reboot = Some(self.options.reboot());
+        // A reboot is allowed only by a second job, once the Node says so.
+        let reboot = Some(RebootPolicy::Never);
         let digest = Sha256::digest(serde_json::json!([name, document, host]).to_string());
         Wish {
             name: name.to_owned(),
-            request: document.clone().map(|document| Request { document, reboot, ..Request::new(name) }),
+            request: document.clone().and_then(|document| {
+                self.check(name, document.as_deref())?;
+                Ok(Request { document, reboot, ..Request::new(name) })
+            }),
             digest: digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect(),
         }
+    }
+
+    /// The daemon would find the same mistakes, but could not name the file.
+    fn check(&self, name: &str, document: Option<&str>) -> Result<(), Fault> {
+        let Some((path, text)) = self.options.config_file().zip(document) else { return Ok(()) };
+        config::Document::parse(&path.display().to_string(), text)?.layout(name).transpose().map(drop)
     }
 
     /// Reads the files again, and says whether they differ.
