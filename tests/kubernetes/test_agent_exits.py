@@ -1,0 +1,130 @@
+"""Every way out of a change resumes what it paused."""
+
+import signal
+
+import pytest
+
+from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, VALIDATOR
+from testhost import eventually
+
+
+def test_a_pod_that_will_not_stop_is_named(node, machine):
+    plugin = node.make_stuck(PLUGIN)
+    machine.start(MIGD_POD_TIMEOUT="500ms", MIGD_RETRY_INTERVAL="1m")
+    node.ask("all-3g.40gb")
+    node.await_reason("PodsDidNotStop", plugin["metadata"]["name"])
+    node.assert_resumed()
+    assert (node.state(), machine.count("changes")) == ("failed", 0)
+
+
+def test_a_crash_during_the_pause_is_undone_even_with_the_request_gone(node, machine):
+    node.make_stuck(PLUGIN)
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("PausingClients")
+    machine.stop_agent(signal.SIGKILL)
+    node.label({DEPLOY + "dcgm-exporter": "false"})
+    node.ask(None)
+    machine.start_agent()
+    node.await_reason("NoLayout")
+    node.assert_resumed()
+    assert [node.labels()[DEPLOY + key] for key in ("device-plugin", "dcgm-exporter")] == ["true", "false"]
+
+
+def test_a_crash_during_the_job_keeps_the_pause_until_it_ends(node, machine):
+    validator = node.await_pod(VALIDATOR)
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.stop_agent(signal.SIGKILL)
+    machine.start_agent()
+    node.await_reason("Applying", "migd runs a job")
+    assert node.labels()[DEPLOY + "device-plugin"] == PAUSED
+    machine.sim("release")
+    node.await_success("all-3g.40gb")
+    assert node.pauses() == 1
+    assert [job["result"] for job in machine.history() if job["kind"] == "apply"] == ["applied"]
+    eventually(lambda: validator["metadata"]["uid"] not in str(node.pods(VALIDATOR)), "the validator is deleted")
+
+
+def test_sigterm_during_the_pause_resumes_the_pods(node, machine):
+    node.make_stuck(PLUGIN)
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("PausingClients")
+    assert machine.stop_agent() == 0
+    node.assert_resumed()
+    assert (node.condition()["reason"], machine.count("changes")) == ("AgentStopped", 0)
+
+
+def test_sigterm_during_the_job_waits_for_it(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.agent.terminate()
+    machine.sim("release")
+    assert machine.agent.wait(60) == 0
+    node.await_success("all-3g.40gb")
+
+
+def test_a_daemon_killed_during_the_job_recovers_and_the_request_is_met(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.daemon.kill()
+    machine.daemon.wait()
+    machine.sim("release")
+    machine.start_daemon()
+    node.await_success("all-3g.40gb")
+    assert machine.instances() == [["3g.40gb"] * 2] * 2
+
+
+def test_an_unreadable_record_and_no_daemon_still_resume_the_pods(node, machine):
+    metadata = {"annotations": {RECORD: "{"}, "labels": {DEPLOY + "device-plugin": PAUSED}}
+    node.plane.call("PATCH", node.path, {"metadata": metadata})
+    machine.start_agent()
+    assert node.await_reason("DaemonUnreachable")["status"] == "Unknown"
+    node.assert_resumed()
+    assert node.observed() == ("unknown", None, None)
+    machine.start_daemon()
+    node.await_reason("NoLayout")
+
+
+@pytest.mark.parametrize("with_reboot", ["false", "true"])
+def test_a_reboot_that_cannot_happen_fails(node, machine, with_reboot):
+    machine.sim("passthrough all")
+    machine.start(WITH_REBOOT=with_reboot, MIGD_RETRY_INTERVAL="1m")
+    node.ask("all-3g.40gb")
+    message = node.await_reason("RebootRequired")["message"]
+    node.assert_resumed()
+    assert (node.state(), node.observed()[:2]) == ("failed", ("reboot-required", "disabled"))
+    assert ("WITH_REBOOT=true" in message) == (with_reboot == "false")
+
+    node.ask("all-disabled")
+    node.await_success("all-disabled")
+    assert not any(gpu["pending"] for gpu in machine.show()["gpus"])
+    assert node.observed()[0] == "ready"
+
+
+def test_an_api_outage_changes_no_gpu(node, machine):
+    machine.sim("busy 0")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_event("GpuBusy")
+    machine.relay.cut()
+    machine.sim("idle 0")
+    node.ask("all-7g.80gb")
+    eventually(lambda: machine.relay.refused >= 6, "the agent tries the API server again and again")
+    assert machine.count("changes") == 0
+    machine.relay.mend()
+    node.await_success("all-7g.80gb")
+    assert machine.count("destroys") == 0
+
+
+def test_an_api_outage_during_the_job_delays_only_the_restore(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.relay.cut()
+    machine.sim("release")
+    assert machine.migctl("wait").returncode == 0
+    eventually(lambda: machine.relay.refused >= 3, "the agent tries the API server again and again")
+    machine.relay.mend()
+    node.await_success("all-3g.40gb")
+    assert node.states() == ["pending", "success"]

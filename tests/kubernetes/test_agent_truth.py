@@ -1,0 +1,128 @@
+"""The start-up taint, labels that stay true, and living beside the GPU Operator."""
+
+import pytest
+import yaml
+
+from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, create_daemon_set
+from control_plane import KUBELET_NODE, MANIFESTS
+from testhost import eventually
+
+OTHER_TAINT = {"key": "example.com/other", "effect": "PreferNoSchedule"}
+
+
+@pytest.mark.node(labels={REQUEST: "all-3g.40gb"}, taints=[OTHER_TAINT, TAINT])
+def test_the_taint_goes_only_once_the_layout_is_verified(node, machine):
+    machine.sim("fault create-gi fail")
+    machine.sim("fault create-ci pause")
+    machine.start()
+    machine.sim("wait-paused 60")
+    assert node.events("ApplyFailed") and node.condition()["status"] == "False"
+    assert (node.taints(), node.pods(PLUGIN)) == ([OTHER_TAINT, TAINT], [])
+    machine.sim("release")
+    node.await_event("TaintRemoved")
+    node.await_success("all-3g.40gb")
+    assert node.taints() == [OTHER_TAINT]
+    node.await_pod(PLUGIN)
+
+
+@pytest.mark.node(taints=[TAINT])
+def test_a_layout_chosen_on_the_host_lifts_the_taint_too(node, machine):
+    machine.start()
+    node.await_reason("NoLayout")
+    assert node.taints() == [TAINT]
+    assert machine.migctl("apply", "all-7g.80gb").returncode == 0
+    node.await_event("TaintRemoved")
+    assert (node.taints(), node.state(), node.observed()) == ([], None, ("ready", "enabled", "all-7g.80gb"))
+
+
+@pytest.mark.node(name=KUBELET_NODE, labels={REQUEST: "all-3g.40gb"}, taints=[TAINT])
+def test_kubelets_credentials_do_all_but_the_taint_and_say_so(node, machine):
+    machine.use_token(node.plane.kubelet_token)
+    machine.start()
+    assert "kubelet's credentials, which cannot change taints" in node.await_event("TaintForbidden")["message"]
+    node.await_success("all-3g.40gb")
+    assert node.taints() == [TAINT]
+
+
+@pytest.mark.node(labels={REQUEST: "all-3g.40gb", DEPLOY + "driver": "true"}, taints=[TAINT])
+def test_the_taint_does_not_hold_back_a_driver_container(node, machine):
+    overlay = MANIFESTS / "driver-container"
+    values = yaml.safe_load((overlay / "operator-values.yaml").read_text())
+    rendered = yaml.safe_load_all(node.plane.kubectl("kustomize", overlay))
+    settings = next(it["data"]["config.toml"] for it in rendered if "config.toml" in it.get("data", {}))
+    machine.configure(settings.replace('"/host/', f'"{machine.root}/host/'))
+    machine.start()
+    node.await_reason("WaitingForDriver")
+    assert (node.state(), node.taints(), node.observed()) == ("pending", [TAINT], ("unmanaged", None, None))
+
+    for app, chart in ("nfd-worker", values["node-feature-discovery"]["worker"]), ("driver", values["daemonsets"]):
+        create_daemon_set(node.plane, app, "driver", tolerations=chart["tolerations"])
+        node.await_pod(app)
+    (machine.root / "host/run/nvidia").mkdir(parents=True)
+    machine.driver_root = machine.driver_root.rename(machine.root / "host/run/nvidia/driver")
+    node.await_event("TaintRemoved")
+    assert machine.instances() == [["3g.40gb"] * 2] * 2
+    assert "failed" not in node.states()
+
+
+def test_the_labels_follow_a_manual_change(node, machine):
+    machine.configure(f'driver-root = "{machine.driver_root}"\n[drift]\ninterval = "1s"')
+    machine.start()
+    assert node.observed() == ("unmanaged", "disabled", None)
+    machine.sim("mode 0 on")
+    eventually(lambda: node.observed() == ("unmanaged", "mixed", None), "the mode label follows")
+
+    node.ask("all-7g.80gb")
+    node.await_success("all-7g.80gb")
+    node.ask(None)
+    eventually(lambda: node.state() is None, "the state label goes with the request")
+    assert machine.instances() == [["7g.80gb"]] * 2
+    machine.sim("destroy 1")
+    node.await_reason("HostNotReady", "drifted")
+    assert node.observed() == ("drifted", "enabled", None)
+
+
+@pytest.mark.node(labels={REQUEST: "all-7g.80gb"})
+def test_the_request_wins_over_the_host_and_outlives_the_agent(node, machine):
+    machine.start()
+    node.await_success("all-7g.80gb")
+    assert machine.migctl("apply", "all-3g.40gb").returncode == 0
+    eventually(lambda: node.pauses() == 2, "the agent changes it back")
+    node.await_success("all-7g.80gb")
+
+    node.label({STATE: "failed", "nvidia.com/migd.mode": None})
+    eventually(lambda: node.state() == "success" and node.observed()[1] == "enabled", "the labels are put right")
+    assert machine.stop_agent() == 0
+    assert machine.instances() == [["7g.80gb"]] * 2
+
+
+@pytest.mark.node(labels={REQUEST: "all-disabled", DEPLOY + "mig-manager": "true"})
+def test_the_operators_mig_manager_is_reported_and_not_fought(node, machine):
+    machine.sim("create all 7g.80gb")
+    manager = node.await_pod("nvidia-mig-manager")
+    machine.start()
+    assert manager["metadata"]["name"] in node.await_event("ConflictingManager")["message"]
+    assert (node.state(), node.pauses(), machine.count("changes")) == (None, 0, 0)
+    node.label({DEPLOY + "mig-manager": "false", REQUEST: "all-3g.40gb"})
+    node.await_success("all-3g.40gb")
+
+
+def test_the_operators_default_label_wipes_nothing(node, machine):
+    machine.sim("create all 7g.80gb")
+    machine.start()
+    node.plane.call(
+        "PATCH", f"{node.path}?fieldManager=gpu-operator", {"metadata": {"labels": {REQUEST: "all-disabled"}}}
+    )
+    node.await_reason("OperatorDefault")
+    assert (node.pauses(), machine.count("changes")) == (0, 0)
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+
+
+@pytest.mark.node(labels={REQUEST: "all-3g.40gb"}, taints=[TAINT])
+def test_a_pod_without_privilege_is_told_so(node, machine):
+    machine.sim("set permission=read-only")
+    machine.start(MIGD_RETRY_INTERVAL="1m")
+    node.await_reason("ApplyFailed", "must be privileged")
+    node.assert_resumed()
+    assert node.taints() == [TAINT]
