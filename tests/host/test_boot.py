@@ -10,6 +10,7 @@ from host_checks import (
     HOLD_CLIENTS,
     KUBELET,
     ONESHOT,
+    SELECTED,
     SEVENTHS,
     announced_state,
     assert_clients_waited,
@@ -86,6 +87,17 @@ def test_f22_boot_finishes_with_a_socket_activated_runtime_and_a_late_refresh_un
     assert all(host.active(unit) for unit in (KUBELET, GATE, "docker.socket", "docker.service", "follower.service"))
     assert not [entry for entry in host.journal("_PID=1") if "ordering cycle" in entry["MESSAGE"]]
     assert host.events(REFRESH)[0].time > host.changes()[-1]["ended"]
+
+
+def test_a_client_that_runs_before_migd_is_stopped_at_boot_and_those_that_need_it_still_start(gpu_host):
+    early = "nvidia-persistenced.service"
+    host = gpu_host("H100-80GB", settings=f'layout = "all-3g.40gb"\n[clients]\nstop-for-mode = ["{early}"]', boot=False)
+    host.stand_in(early)
+    host.stand_in("slurmd.service", unit=f"Requires={early}\nAfter={early}")
+    host.boot()
+    assert (host.instances(), failed_units(host)) == ([HALVES], [])
+    eventually(lambda: all(map(host.active, (early, "slurmd.service", KUBELET))), "every client runs")
+    assert_clients_waited(host, 0, early)
 
 
 def test_f22_boot_completes_while_the_driver_hangs(gpu_host):
@@ -187,6 +199,30 @@ def test_settings_that_do_not_parse_still_leave_a_boot_with_the_layout_first(gpu
     assert host.instances() == [HALVES, HALVES]
     assert_clients_waited(host, began)
     assert host.migctl("apply all-1g", code=2)["error"]["kind"] == "InvalidSettings"
+
+
+def test_the_layout_comes_back_at_a_boot_with_a_full_disk(gpu_host):
+    host = gpu_host(layout="all-3g.40gb")
+    host.write("/etc/fstab", "full /var/lib/migd tmpfs nr_inodes=1 0 0\n")
+    began = time.monotonic()
+    host.reboot()
+    assert "No space left" in host.run("touch /var/lib/migd/probe", check=False).stderr
+    assert host.instances() == [HALVES, HALVES]
+    assert_clients_waited(host, began)
+
+
+def test_damaged_files_are_named_and_never_keep_the_host_from_booting(gpu_host):
+    host = gpu_host(layout="all-3g.40gb")
+    host.run("truncate -s 20 /var/lib/migd/*.json")
+    host.reboot()
+    assert host.instances() == [HALVES, HALVES] and host.active(KUBELET)
+
+    host.write(SELECTED, "\0" * 100)
+    host.reboot()
+    now = host.migctl("status", code=1)
+    assert SELECTED in " ".join(now["problems"]) and host.active(KUBELET)
+    host.run("migctl reset-failed && migctl forget && migctl apply all-1g.10gb")
+    assert state(host) == "ready"
 
 
 def test_f25_with_nothing_saved_instances_made_by_hand_are_left_alone(gpu_host):

@@ -219,3 +219,19 @@ def test_before_refresh_and_after_units_run_in_order_and_before_may_veto(gpu_hos
     began = time.monotonic()
     assert host.migctl("apply all-disabled", code=3)["error"]["kind"] == "Vetoed"
     assert (starts(began), changes_since(host, began)) == (["drain.service", "resume.service"], [])
+
+
+def test_a_client_may_itself_wait_for_the_layout_as_it_starts(gpu_host):
+    host = gpu_host()
+    host.stand_in(SLURMD, service="ExecStartPre=migctl wait --timeout 10m\nTimeoutStartSec=10min")
+    host.migctl("apply all-3g.40gb")
+    assert host.active(SLURMD)
+
+
+def test_a_reload_of_systemd_in_the_middle_of_a_job_loses_nothing(gpu_host):
+    host, apply = two_slow_clients(gpu_host, "")
+    for verb in ("stop", "start"):
+        eventually(lambda verb=verb: held_units(host, verb), f"the clients begin to {verb}")
+        host.run(f"rm /run/hold-{verb}-* && systemctl daemon-reexec")
+    assert outcome(apply)[0] == 0
+    assert all(map(host.active, (KUBELET, SLURMD, DCGM)))

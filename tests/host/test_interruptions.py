@@ -164,3 +164,16 @@ def test_a_reboot_in_the_middle_of_a_job_ends_at_the_saved_layout(host):
     host.wait_boot(old)
     assert (at_rest(host)["state"], host.placements()) == ("ready", PLACEMENTS[saved_layout(host)])
     assert host.active(KUBELET)
+
+
+def test_direct_shares_the_daemons_lock_and_the_daemon_finishes_a_direct_job_that_was_killed(host):
+    began = time.monotonic()
+    paused_apply(host, "new --direct", "change pause nth=5 after=true")
+    assert not host.active(KUBELET)
+    assert host.migctl("apply old", code=3)["error"]["kind"] == "Busy"
+
+    host.run("kill -KILL $(cat /run/migctl.pid)")
+
+    eventually(lambda: host.active(KUBELET), "the daemon has brought kubelet back unasked")
+    assert (at_rest(host)["state"], host.placements()) == ("ready", PLACEMENTS["old"])
+    assert_clients_waited(host, began)

@@ -7,6 +7,7 @@ import pytest
 from host_checks import (
     GATE,
     HALVES,
+    HOLD_CLIENTS,
     KUBELET,
     apply_with_reboot,
     assert_clients_waited,
@@ -184,3 +185,29 @@ def test_instances_that_read_back_wrong_are_rolled_back_where_no_reboot_is_allow
     assert host.migctl("apply all-3g.40gb", code=4)["error"]["kind"] == "Mismatch"
     assert (host.placements(), state(host)) == ([[]], "ready")
     assert_no_reboot(host)
+
+
+def test_hold_clients_releases_them_after_migds_own_reboot(vm):
+    vm.configure(HOLD_CLIENTS)
+    began = time.monotonic()
+    apply_with_reboot(vm, "all-disabled")
+    assert (state(vm), failed_units(vm)) == ("ready", [])
+    assert_clients_waited(vm, began)
+
+
+def test_while_a_delay_lock_holds_the_shutdown_a_restarted_daemon_keeps_the_job(vm):
+    vm.write("/etc/systemd/logind.conf.d/patient.conf", "[Login]\nInhibitDelayMaxSec=1h\n")
+    vm.run("systemctl restart systemd-logind.service")
+    vm.run("systemd-run -u flush systemd-inhibit --what=shutdown --mode=delay --who=flusher sleep 1d")
+    eventually(lambda: "flusher" in vm.out("systemd-inhibit --list"), "the lock is taken")
+    old = vm.boot_id()
+    assert vm.migctl("apply all-disabled", code=5)["result"] == "rebooting"
+
+    kill_daemon(vm)
+    assert vm.migctl("apply all-1g", code=3)["error"]["kind"] == "Busy"
+    assert not vm.active(KUBELET)
+
+    vm.run("systemctl stop flush.service", check=False)
+    vm.wait_boot(old)
+    assert (vm.placements()[0], state(vm), vm.reboots()) == (None, "ready", 1)
+    assert vm.active(KUBELET)

@@ -2,8 +2,18 @@
 
 import re
 
-from host_checks import HOLD_CLIENTS, NAME, daemon_pid, history, restart_daemon, untouched
-from testhost import PROJECT, eventually
+from host_checks import (
+    HOLD_CLIENTS,
+    KUBELET,
+    NAME,
+    at_rest,
+    daemon_pid,
+    history,
+    paused_apply,
+    restart_daemon,
+    untouched,
+)
+from testhost import DRIVER_ROOT, PROJECT, eventually
 
 STARTED, SUCCEEDED, FAILED, GPU_CHANGED, STATE = (f"8f3c5a0e6d1b4f27a9c4e2b7d0a61c0{n}" for n in (1, 2, 3, 4, 6))
 LOG_CONTROL = f"{NAME} /org/freedesktop/LogControl1 org.freedesktop.LogControl1"
@@ -11,6 +21,7 @@ LOG_CONTROL = f"{NAME} /org/freedesktop/LogControl1 org.freedesktop.LogControl1"
 
 def test_systemd_finds_nothing_wrong_with_the_units(gpu_host):
     host = gpu_host(settings=HOLD_CLIENTS)
+    host.run("install /usr/share/doc/migd/examples/slurm-drain /usr/local/sbin")
     # It exits 0 on an ordering cycle, so its output is what counts.
     units = "migd.service mig-ready.service kubelet.service multi-user.target /usr/share/doc/migd/examples/*.service"
     verified = host.run(f"systemd-analyze verify --man=no --generators=yes {units}")
@@ -81,3 +92,25 @@ def test_the_daemon_stops_cleanly_and_before_the_bus_at_a_shutdown(gpu_host):
     said = [entry["MESSAGE"].split(" - ")[0] for entry in host.journal("--boot=-1", "_PID=1")]
     assert said.index("Stopped migd.service") < said.index("Stopping dbus.service")
     assert "migd.service: Deactivated successfully." in said
+
+
+def test_the_sandbox_lets_the_daemon_make_device_nodes_before_the_refresh_units_run(gpu_host):
+    host = gpu_host("H100-80GB", driver_root=True)
+    host.sim("caps")
+    count = f"sh -c 'find {DRIVER_ROOT}/dev/nvidia-caps -type c | wc -l >/run/nodes'"
+    host.stand_in("nvidia-cdi-refresh.service", command=count, service="Type=oneshot", start=False)
+    host.migctl("apply all-3g.40gb")
+    # One for each GPU instance, and one for each compute instance.
+    assert int(host.read("/run/nodes")) == 4
+
+
+def test_the_watchdog_replaces_a_frozen_daemon_and_its_job_is_rolled_back(gpu_host):
+    host = gpu_host(boot=False)
+    host.write("/etc/systemd/system/migd.service.d/watchdog.conf", "[Service]\nWatchdogSec=6s\nTimeoutAbortSec=1s\n")
+    host.boot()
+    paused_apply(host, "all-balanced")
+    pid = daemon_pid(host)
+    host.run(f"kill -STOP {pid}")
+    eventually(lambda: daemon_pid(host) not in (0, pid), "systemd has replaced the daemon")
+    assert (at_rest(host)["last_job"]["result"], host.placements()) == ("rolled-back", [None, None])
+    assert host.active(KUBELET)
