@@ -167,6 +167,8 @@ def test_a_reboot_in_the_middle_of_a_job_ends_at_the_saved_layout(host):
 
 
 def test_direct_shares_the_daemons_lock_and_the_daemon_finishes_a_direct_job_that_was_killed(host):
+    host.configure('[drift]\ninterval = "1s"')
+    host.run("systemctl reload migd.service")
     began = time.monotonic()
     paused_apply(host, "new --direct", "change pause nth=5 after=true")
     assert not host.active(KUBELET)
@@ -174,6 +176,6 @@ def test_direct_shares_the_daemons_lock_and_the_daemon_finishes_a_direct_job_tha
 
     host.run("kill -KILL $(cat /run/migctl.pid)")
 
-    eventually(lambda: host.active(KUBELET), "the daemon has brought kubelet back unasked")
+    eventually(lambda: host.active(KUBELET), "the daemon has brought kubelet back at its next check")
     assert (at_rest(host)["state"], host.placements()) == ("ready", PLACEMENTS["old"])
     assert_clients_waited(host, began)

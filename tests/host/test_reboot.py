@@ -85,7 +85,7 @@ def test_a_target_that_a_reboot_did_not_help_never_gets_another_and_two_cannot_t
     assert_no_reboot(host, 1)
 
     apply_with_reboot(host, "all-1g.10gb")
-    for layout in ("all-3g.40gb", "all-1g.10gb", "3g.40gb:2"):
+    for layout in ("all-3g.40gb", "all-1g.10gb", "all-3g.40gb --gpu 0,1"):
         host.migctl(f"apply {layout} --reboot=always", code=4)
     assert state(host) == "failed"
     assert_no_reboot(host, 2)
