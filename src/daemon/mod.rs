@@ -44,7 +44,6 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
             fault = &mut serving => break Err(fault),
         }
     };
-    notify::stopping();
     if service.stop().await {
         tokio::time::sleep(FAREWELL).await;
     }

@@ -17,7 +17,7 @@ pub async fn run(service: Service) {
     }
     let mut view = service.view.subscribe();
     loop {
-        let (line, has_job) = {
+        let (line, stopping) = {
             let view = view.borrow_and_update();
             let line = match (&view.job, view.state) {
                 (Some(job), _) => {
@@ -27,10 +27,13 @@ pub async fn run(service: Service) {
                 (None, Some(state)) => format!("{state}: {:?}", view.layout),
                 (None, None) => "starting".to_owned(),
             };
-            (line, view.job.is_some())
+            (line, view.stopping)
         };
         let mut states = vec![NotifyState::Status(&line)];
-        states.extend(has_job.then_some(NotifyState::ExtendTimeoutUsec(STOP_EXTENSION_USEC)));
+        // Only then, because an extension puts the watchdog off too.
+        if stopping {
+            states.extend([NotifyState::Stopping, NotifyState::ExtendTimeoutUsec(STOP_EXTENSION_USEC)]);
+        }
         let _ = sd_notify::notify(&states);
         if view.changed().await.is_err() {
             return;
@@ -43,8 +46,4 @@ async fn feed_watchdog(every: Duration) {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
         tokio::time::sleep(every).await;
     }
-}
-
-pub fn stopping() {
-    let _ = sd_notify::notify(&[NotifyState::Stopping]);
 }

@@ -92,6 +92,7 @@ impl Service {
     pub(super) async fn stop(&self) -> bool {
         let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();
+        self.view.send_modify(|view| view.stopping = true);
         drop(self.at_work.write().await);
         had_job
     }

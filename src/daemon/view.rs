@@ -18,6 +18,7 @@ pub struct View {
     /// Whether this boot's layout has been dealt with, well or badly.
     pub booted: bool,
     pub rebooting: bool,
+    pub stopping: bool,
     /// The outcome of the running or latest job, once its GPUs are final.
     pub settled: Option<Arc<Status>>,
     pub recent: VecDeque<Arc<JobReport>>,
