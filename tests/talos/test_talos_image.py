@@ -1,9 +1,12 @@
 """The built archive, against the rules of Talos's imager, extension loader and service loader."""
 
+import os
 import re
 import stat
+from pathlib import Path
 
 import yaml
+from testhost import PROJECT, checked
 
 
 def test_the_imager_finds_the_platform(talos_image):
@@ -47,3 +50,13 @@ def test_the_service_spec_is_valid_and_cannot_stall_a_boot(talos_image):
     # Talos creates a missing source, but only where it can write. All of /run would bring kubelet's D-Bus relay.
     sources = {mount["source"] for mount in container["mounts"]}
     assert sources <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
+
+
+def test_the_agents_pod_gets_migds_socket_and_never_kubelets_bus():
+    tools = Path(os.environ.get("MIGD_TOOLS", Path.home() / ".cache/migd-tools"))
+    rendered = checked([tools / "kubernetes/bin/kubectl", "kustomize", PROJECT / "talos/agent"])
+    (daemon_set,) = [item for item in yaml.safe_load_all(rendered) if item["kind"] == "DaemonSet"]
+    pod = daemon_set["spec"]["template"]["spec"]
+    assert [volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume] == ["/run/migd"]
+    assert {"name": "MIGD_ADDRESS", "value": "/run/migd/migd.sock"} in pod["containers"][0]["env"]
+    assert "dbus" not in str(pod).lower()
