@@ -19,11 +19,11 @@ use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
-  migctl apply all-1g.10gb                    Fill every GPU with one profile
-  migctl apply 3g.40gb,1g.10gb:4 --gpu 0,1    Change two GPUs, leave the rest
-  migctl apply -f site.yaml research          A layout from a file
-  migctl apply all-balanced --wait-idle 2h    Let running work finish first
-  migctl apply all-disabled                   Turn MIG off")]
+  migctl apply all-1g.10gb              Fill every GPU with one profile
+  migctl apply 3g,1g:4 --gpu 0,1        Change two GPUs, leave the rest
+  migctl apply -f site.yaml research    A layout from a file
+  migctl apply all-1g --wait-idle 2h    Let running work finish first
+  migctl apply all-disabled             Turn MIG off")]
 pub struct ApplyArgs {
     #[command(flatten)]
     layout: LayoutArgs,

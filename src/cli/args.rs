@@ -15,11 +15,11 @@ use crate::model::{Fault, FaultKind};
 
 const EXAMPLES: &str = "\
 Examples:
-  migctl status                            See what the GPUs hold
-  migctl plan all-balanced                 See what a layout would change
-  migctl apply all-balanced                Apply it, now and at every boot
-  migctl apply 3g,1g:4 --gpu 0,1           One 3g and four 1g on two GPUs
-  migctl --simulate 8xA100-80GB status     Try it all without a GPU";
+  migctl status                         See what the GPUs hold
+  migctl plan all-balanced              See what a layout would change
+  migctl apply all-balanced             Apply it, now and at every boot
+  migctl apply 3g,1g:4 --gpu 0,1        A 3g and four 1g on two GPUs
+  migctl --simulate 8xA100-80GB status  Try it all without a GPU";
 
 const EXIT_CODES: &str = "\
 Exit status:
@@ -158,8 +158,14 @@ pub enum Command {
     /// Check the host for whatever would get in a job's way
     ///
     /// Each finding comes with a remedy. Exits with 1 if any is an error; warnings alone give 0.
-    #[command(after_help = "Examples:\n  migctl doctor\n  sudo migctl --direct doctor")]
-    Doctor,
+    #[command(
+        after_help = "Examples:\n  migctl doctor\n  sudo migctl --direct doctor\n  migctl doctor --settings ./etc/migd"
+    )]
+    Doctor {
+        /// Check only this folder's config.toml and config.d; needs no GPU or daemon
+        #[arg(long, value_name = "DIR")]
+        settings: Option<PathBuf>,
+    },
     #[command(flatten)]
     Parted(parted::Command),
     /// Write the man pages and shell completions

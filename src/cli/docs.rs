@@ -3,8 +3,10 @@
 use std::path::Path;
 use std::{fs, io};
 
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
 
 use super::args::Cli;
 use super::reply::Reply;
@@ -19,9 +21,30 @@ fn write_all(dir: &Path) -> io::Result<()> {
     let (man, completions) = (dir.join("man"), dir.join("completions"));
     fs::create_dir_all(&man)?;
     fs::create_dir_all(&completions)?;
-    clap_mangen::generate_to(Cli::command(), &man)?;
+    let mut migctl = Cli::command().disable_help_subcommand(true);
+    migctl.build();
+    for command in migctl.get_subcommands().filter(|command| !command.is_hide_set()).chain([&migctl]) {
+        write_page(command, &man)?;
+    }
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
         clap_complete::generate_to(shell, &mut Cli::command(), "migctl", &completions)?;
     }
     Ok(())
+}
+
+/// The text after the options becomes sections of its own, because `man` would reflow its columns.
+fn write_page(command: &Command, dir: &Path) -> io::Result<()> {
+    let appendix = command.get_after_long_help().or(command.get_after_help()).map(ToString::to_string);
+    let mut sections = Roff::new();
+    for line in appendix.unwrap_or_default().lines().filter(|line| !line.is_empty()) {
+        match line.strip_prefix("  ") {
+            Some(row) => sections.text([roman(row)]),
+            None => sections.control("SH", [line.trim_end_matches(':').to_uppercase().as_str()]).control("nf", []),
+        };
+    }
+    let page = Man::new(command.clone().after_help(None).after_long_help(None))
+        .source(concat!("migd ", env!("CARGO_PKG_VERSION")));
+    let mut file = fs::File::create(dir.join(page.get_filename()))?;
+    page.render(&mut file)?;
+    sections.to_writer(&mut file)
 }

@@ -9,7 +9,10 @@ use super::reply::{EXIT_DIFFERS, Reply};
 use super::request::LayoutFile;
 use super::session::Session;
 use super::view;
-use crate::model::{Device, Fault, FaultKind, Finding, GpuStatus, HostState, KnownLayout, LayoutList, Severity};
+use crate::config;
+use crate::model::{
+    Device, Fault, FaultKind, Finding, GpuStatus, HostState, KnownLayout, LayoutList, Settings, Severity,
+};
 
 pub async fn status(session: &Session<'_>, brief: bool) -> Reply {
     let status = match async { session.client().await?.status().await }.await {
@@ -114,4 +117,15 @@ pub async fn doctor(session: &Session<'_>) -> Result<Reply, Fault> {
         }
         Err(fault) => Err(fault),
     }
+}
+
+pub fn check_settings(dir: &Path) -> Result<Reply, Fault> {
+    // Every settings file is optional, so a mistyped folder would pass.
+    if !dir.is_dir() {
+        let message = format!("{} is not a folder; name the one that holds config.toml", dir.display());
+        return Err(Fault::new(FaultKind::InvalidArgs, message));
+    }
+    config::load_settings(dir, Settings::default())?;
+    let findings = [Finding::ok("files", "the settings are valid")];
+    Ok(Reply::new(&json!({ "findings": findings }), view::doctor::findings(&findings)))
 }

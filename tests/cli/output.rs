@@ -126,10 +126,10 @@ fn every_command_has_examples_a_man_page_and_completions() {
     let names = commands();
     assert!(names.len() >= 17, "{names:?}");
     for name in names {
-        assert!(read(&format!("man/migctl-{name}.1")).contains("Example"), "{name} has no example");
+        assert!(read(&format!("man/migctl-{name}.1")).contains(".SH EXAMPLES"), "{name} has no example");
         assert!(completions.iter().all(|script| script.contains(&name)), "{name} is not completed");
         assert!(manual.contains(&format!("`{name}")), "{name} is not in docs/migctl.md");
     }
-    assert!(read("man/migctl.1").contains("Exit status"));
+    assert!(read("man/migctl.1").contains("EXIT STATUS"));
     assert!(!folder.path().join("man/migctl-generate-docs.1").exists());
 }

@@ -45,6 +45,17 @@ fn a_mistake_in_a_file_carries_its_name_and_line() {
 }
 
 #[test]
+fn a_folder_of_settings_is_checked_before_it_is_installed() {
+    let host = Simulated::new("A30-24GB");
+    let check = format!("doctor --settings {}", host.home.path().display());
+    fs::write(host.home.path().join("config.toml"), "reboot = 'never'").unwrap();
+    host.run(&check).exits(0).prints("valid");
+    fs::write(host.home.path().join("config.toml"), "rebot = 'never'").unwrap();
+    host.run(&check).exits(2).complains("config.toml:1:");
+    host.run(&format!("{check}/absent")).exits(2).complains("not a folder");
+}
+
+#[test]
 fn bad_usage_exits_with_2() {
     let host = Simulated::new("A30-24GB");
     host.run("apply").exits(2).complains("migctl layouts");
@@ -95,5 +106,5 @@ fn missing_driver_permission_is_named_with_the_fix() {
     let refusal = sim.run("apply all-1g --json").exits(7).json();
     assert_eq!(refusal["error"]["kind"], "NoPermission");
     assert!(refusal["error"]["message"].as_str().unwrap().contains("root"), "{refusal}");
-    assert_eq!(sim.counter("changes"), 0);
+    assert_eq!((&refusal["driver_changes"], sim.instances(0).len()), (&0.into(), 0));
 }
