@@ -3,9 +3,8 @@
     src: settings.toml.j2
     dest: /etc/migd/config.d/50-ansible.toml
     mode: "0644"
-    # Loads the file under a scratch root, so that a mistake never reaches the daemon or the next boot.
-    validate: >-
-      sh -c 'install -D "$0" "$0.root/etc/migd/config.toml" && exec migctl --direct --root "$0.root" history' %s
+    # migctl checks a folder, so the file gets one to itself beside Ansible's temporary copy.
+    validate: sh -c 'install -D "$0" "$0.d/config.toml" && exec migctl doctor --settings "$0.d"' %s
   register: migd_settings_file
 
 - name: Write the layouts

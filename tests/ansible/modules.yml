@@ -1,0 +1,70 @@
+# GPUs 0 and 1 are H100s, and 2 is an A30. GPU 1 is busy.
+- hosts: all
+  gather_facts: false
+  tasks:
+    - name: Check mode predicts a change, and shows it
+      migd.mig.layout: &inline
+        name: "it's $HOME"
+        entries:
+          - devices: ["{{ address }}"]
+            mig_devices: {1c.3g.40gb: 3, 1g: 1}
+          - device-filter: 0x20B710DE
+            mig-devices: {2g: 2}
+      check_mode: true
+      diff: true
+      register: mig
+      failed_when: >-
+        mig is failed or mig is not changed or 'MIG off' not in mig.diff.before
+        or '3g.40gb at 4, split into 1c+1c+1c' not in mig.diff.after
+
+    - name: The apply makes that change
+      migd.mig.layout: *inline
+      register: mig
+      failed_when: mig.result != 'applied' or mig is not changed or mig.report.layout != "it's $HOME"
+
+    - name: And then none
+      migd.mig.layout: *inline
+      register: mig
+      failed_when: mig.result != 'unchanged' or mig is changed or mig.reboot_required
+
+    - name: A GPU is chosen by UUID
+      migd.mig.layout: {name: all-4g, gpus: ["{{ uuid }}"]}
+
+    - name: Saving what a GPU holds already is a change
+      migd.mig.layout: {name: all-7g, gpus: [1]}
+      register: mig
+      failed_when: mig.result != 'unchanged' or mig is not changed
+
+    - name: A busy GPU fails check mode
+      migd.mig.layout: {name: all-1g}
+      check_mode: true
+      register: mig
+      failed_when: mig.error_kind != 'InUse' or '4000123' not in mig.msg
+
+    - name: And the apply
+      migd.mig.layout: {name: all-1g}
+      register: mig
+      failed_when: mig.error_kind != 'InUse' or mig is changed or '4000123' not in mig.msg
+
+    - name: An unquoted PCI address is explained
+      migd.mig.layout:
+        name: all-1g
+        gpus:
+          - 0000:17:00.0
+      register: mig
+      failed_when: "'in quotes' not in mig.msg"
+
+    - name: An empty list is not every GPU
+      migd.mig.layout: {name: all-disabled, gpus: []}
+      register: mig
+      failed_when: mig.error_kind != 'InvalidArgs'
+
+    - migd.mig.mig_facts:
+
+    - ansible.builtin.assert:
+        that:
+          - ansible_facts.mig.state == 'ready' and ansible_facts.mig.busy
+          - devices | map(attribute='profile') | sort == ['1c.3g.40gb'] * 3 + ['1g.10gb', '4g.24gb', '7g.80gb']
+          - devices | map(attribute='uuid') | select('match', 'MIG-') | unique | length == 6
+      vars:
+        devices: "{{ ansible_facts.mig.instances }}"
