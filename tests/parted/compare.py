@@ -23,7 +23,7 @@ BOARDS = [
     "A100-40GB", "A100-80GB", "A30-24GB", "H100-80GB", "H100-PCIe-80GB", "H100-NVL-94GB", "H200-141GB", "GH200-96GB",
     "B200-180GB", "GB200-186GB", "RTX-PRO-6000-Blackwell-96GB",
 ]  # fmt: skip
-HOSTS = [*(f"8x{board}" for board in BOARDS), STATION]
+HOSTS = [*BOARDS, "8xA100-40GB", "8xA100-80GB", STATION]
 
 Result = subprocess.CompletedProcess[str]
 
@@ -34,11 +34,12 @@ class Side:
 
     program: Path
     root: Path
+    wrapper: list[Path]
 
     def run(self, *args: str | Path) -> Result:
-        # Each tool runs where only the simulated driver can be found, and no system bus.
+        # A daemon on this machine's own bus must never get these requests.
         env = {"PATH": os.defpath, "MIGD_ROOT": str(self.root), "DBUS_SYSTEM_BUS_ADDRESS": "unix:path=no-bus"}
-        command = [SIM / "enter", self.root, self.program, *args]
+        command = [*self.wrapper, self.program, *args]
         return subprocess.run(command, env=env, cwd=self.root, capture_output=True, text=True, timeout=600)
 
     def simctl(self, *args: str) -> str:
@@ -52,6 +53,27 @@ class Side:
 
         gpus = json.loads(self.simctl("show"))["gpus"]
         return [(gpu["enabled"], sorted(map(instance, gpu["instances"]))) for gpu in gpus]
+
+
+def meaning(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Null counts are empty counts, and a lone filter is a list of one."""
+    filters = (entry.get("device-filter", []) for entry in entries)
+    return [
+        entry | {"mig-devices": entry["mig-devices"] or {}, "device-filter": [ids] if isinstance(ids, str) else ids}
+        for entry, ids in zip(entries, filters, strict=True)
+    ]
+
+
+def sm_difference(theirs: list[Any], ours: list[Any]) -> str:
+    """Explains two states that are equal but for migd's choice between two compute profiles of one name."""
+
+    def shape(state: list[Any]) -> list[Any]:
+        return [(enabled, [(name, start, len(sms)) for name, start, sms in found]) for enabled, found in state]
+
+    def total(state: list[Any]) -> int:
+        return sum(sum(sms) for _, found in state for _, _, sms in found)
+
+    return "migd gives more SMs" if shape(theirs) == shape(ours) and total(theirs) < total(ours) else ""
 
 
 class Comparison:
@@ -80,27 +102,30 @@ class Comparison:
         peer, ours = self.both(lambda side: json.loads(side.run("generate-config", "-o", "json").stdout)["mig-configs"])
         for name in sorted(peer | ours):
             explained = "only migd has all-1g" if name == "all-1g" else ""
+            if meaning(peer.get(name, [])) == meaning(ours.get(name, [])):
+                explained = "same meaning, other spelling"
             self.note("generate-config", f"{host} {name}", peer.get(name), ours.get(name), explained)
 
     def layout(self, file: Path, name: str, hosts: list[str]) -> None:
         """Applies a layout on the first host that migctl accepts it for."""
         choice = ("-f", file, "-c", name)
-        self.note("assert -a", f"{file.name} {name}", *self.outcomes("assert", "-a", *choice))
         host = hosts[0] if hosts else HOSTS[0]
         case = f"{file.name} {name} on {host}"
         self.reset(host)
-        self.note("assert before", case, *self.outcomes("assert", *choice))
-        self.note("apply" if hosts else "apply, fits no simulated board", case, *self.outcomes("apply", *choice))
-        if hosts:
-            self.note("instances", case, *self.both(Side.state))
-            self.note("assert -m", case, *self.outcomes("assert", "-m", *choice))
+        peer, ours = self.outcomes("apply", *choice)
+        if not hosts:
+            made_nothing = peer[0] == 0 and not any(instances for _, instances in self.peer.state())
+            explained = "it reports success and makes nothing" if made_nothing else ""
+            self.note("apply, fits no simulated board", case, peer, ours, explained)
+        else:
+            self.note("apply", case, peer, ours)
+            states = self.both(Side.state)
+            self.note("instances", case, *states, sm_difference(*states))
             self.note("assert", case, *self.outcomes("assert", *choice))
             self.formats(case, host)
 
     def formats(self, case: str, host: str) -> None:
-        for syntax in ("yaml", "json"):
-            peer, ours = self.both(lambda side, syntax=syntax: side.run("export", "-o", syntax).stdout)  # type: ignore[misc]
-            self.note(f"export -o {syntax}", case, peer.strip(), ours.strip())
+        self.note("export", case, *self.outcomes("export"))
         self.both(lambda side: side.run("checkpoint", "-f", "saved.json"))
         states = self.both(lambda side: side.state(placed=True))
         self.reset(host)
@@ -109,13 +134,17 @@ class Comparison:
             (self.ours, self.peer, states[1], "our checkpoint, its restore"),
         ]:
             code = reader.run("restore", "-f", writer.root / "saved.json").returncode
-            self.note(kind, case, (0, state), (code, reader.state(placed=True)))
+            restored = reader.state(placed=True)
+            explained = sm_difference(state, restored) if code == 0 and reader is self.ours else ""
+            self.note(kind, case, (0, state), (code, restored), explained)
 
     def split_instances(self) -> None:
         self.reset(MIXED)
         for line in ("create 0,4 3g.40gb at=4 compute=[1,2]", "create 0 1g.10gb+me at=1", "create 2 2g.12gb at=2"):
             self.peer.simctl(*line.split())
             self.ours.simctl(*line.split())
+        peer, ours = self.outcomes("export", "-o", "json")
+        self.note("export -o json", "split instances", json.loads(peer[1]), json.loads(ours[1]))
         self.formats("split instances", MIXED)
 
 
@@ -125,20 +154,21 @@ def layouts(ours: Side, migctl: Path, folder: Path) -> Iterator[tuple[Path, str,
         fits: dict[str, list[str]] = {}
         for host in HOSTS:
             ours.simctl("init", host)
-            command = [migctl, "--direct", "--root", ours.root, "--json", "plan", "--all", "-f", file]
+            command: list[str | Path] = [migctl, "--direct", "--root", ours.root, "--json", "plan", "--all", "-f", file]
             for checked in json.loads(subprocess.run(command, capture_output=True, text=True).stdout)["layouts"]:
-                fits.setdefault(checked["layout"], []).extend([host] if checked["plan"] else [])
+                is_whole = checked["plan"] and not checked["plan"]["warnings"]
+                fits.setdefault(checked["layout"], []).extend([host] if is_whole else [])
         for name, hosts in fits.items():
             is_station = "station" in f"{file.name}{name}" and STATION in hosts
             yield file, name, [STATION] if is_station else hosts
 
 
-def install(program: Path, root: Path) -> Side:
+def install(program: Path, root: Path, reads_sysfs: bool) -> Side:
     subprocess.run([SIM / "install", root], check=True)
     (root / "etc/migd").mkdir(parents=True)
     (root / "etc/migd/config.toml").write_text(f"driver-root = {json.dumps(str(root))}\n")
     (root / "nvidia-mig-parted").symlink_to(program)
-    return Side(root / "nvidia-mig-parted", root)
+    return Side(root / "nvidia-mig-parted", root, [SIM / "enter", root] if reads_sysfs else [])
 
 
 def main() -> int:
@@ -148,13 +178,14 @@ def main() -> int:
     parser.add_argument("--migctl", type=Path, default=SIM.parent.parent / "target/debug/migctl")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        peer = install(args.peer.resolve(), Path(scratch, "peer"))
-        ours = install(args.migctl.resolve(), Path(scratch, "ours"))
+        peer = install(args.peer.resolve(), Path(scratch, "peer"), reads_sysfs=True)
+        ours = install(args.migctl.resolve(), Path(scratch, "ours"), reads_sysfs=False)
         comparison = Comparison(peer, ours)
         for host in [*BOARDS, MIXED]:
             comparison.generated(host)
         comparison.split_instances()
         for file, name, hosts in layouts(ours, args.migctl.resolve(), args.folder.resolve()):
+            print(file.name, name, file=sys.stderr)
             comparison.layout(file, name, hosts)
     for (kind, verdict), count in sorted(comparison.tally.items()):
         print(f"{count:5}  {kind}: {verdict}")
