@@ -128,3 +128,12 @@ def test_an_api_outage_during_the_job_delays_only_the_restore(node, machine):
     machine.relay.mend()
     node.await_success("all-3g.40gb")
     assert node.states() == ["pending", "success"]
+
+
+def test_instances_that_silently_stay_away_are_offered_a_reboot_too(node, machine):
+    machine.sim("fault create-gi ignore times=forever")
+    machine.start(WITH_REBOOT="true", MIGD_RETRY_INTERVAL="1m")
+    node.ask("all-3g.40gb")
+    node.await_reason("ApplyFailed", "no service manager")
+    node.assert_resumed()
+    assert node.states() == ["pending", "rebooting", "failed"]
