@@ -3,7 +3,6 @@
 use std::fmt;
 
 use super::{DriverError, DriverErrorKind};
-use crate::model::{PciAddress, Step};
 
 /// An `nvmlReturn_t` other than success.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,10 +50,6 @@ impl Code {
         };
         DriverError { kind, message: format!("cannot {what}: {meaning} (NVML error {}); {advice}", self.0) }
     }
-}
-
-pub fn describe(gpu: PciAddress, step: &Step) -> String {
-    format!("{step} on GPU {gpu}")
 }
 
 /// The error of a call that never answered.

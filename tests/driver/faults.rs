@@ -67,7 +67,7 @@ fn pulling_a_card_moves_indexes_but_not_addresses() {
         sim.ctl("add A30");
         let gpus = driver.open().unwrap().observe().unwrap().gpus;
         assert_eq!((gpus[0].index, gpus[0].address, gpus[1].name.as_str()), (0, GPU1, "NVIDIA A30"));
-        assert_fails(change(driver, &ON), GpuLost, "0000:07:00.0");
+        assert_fails(change(driver, &ON), GpuLost, "the GPU is lost");
     });
 }
 
@@ -90,7 +90,7 @@ fn an_error_names_the_step_and_the_code_and_leaves_the_session_usable() {
         sim.ctl("fault change fail nth=2");
         let mut session = driver.open().unwrap();
         session.change(GPU0, &ON).unwrap();
-        let words = "cannot create GPU instance 3g.40gb at 4 on GPU 0000:07:00.0: driver error (NVML error 999)";
+        let words = "cannot create GPU instance 3g.40gb at 4: driver error (NVML error 999)";
         assert_fails(create(&mut *session, "3g.40gb", 4), Other, words);
         create(&mut *session, "3g.40gb", 4).unwrap();
         assert_eq!(sim.log().iter().map(|it| it["code"].as_u64().unwrap()).collect::<Vec<_>>(), [0, 999, 0]);

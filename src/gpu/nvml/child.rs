@@ -14,7 +14,7 @@ use super::profiles::Catalogue;
 use super::root::DriverRoot;
 use super::wire::{CHILD_MARKER, Channel, Part, Reply, Request};
 use super::{change, read};
-use crate::gpu::answer::{describe, fails_every_gpu};
+use crate::gpu::answer::fails_every_gpu;
 use crate::gpu::{DriverError, DriverErrorKind};
 use crate::model::LostGpu;
 
@@ -40,8 +40,9 @@ fn serve(root: &DriverRoot) -> io::Result<()> {
     while let Ok(request) = channel.receive() {
         let result = match request {
             Request::Observe => server.observe(&mut channel)?,
-            Request::Change(gpu, step) => change::make(&server.library, &mut server.catalogue, gpu, &step)
-                .map_err(|code| code.error(describe(gpu, &step))),
+            Request::Change(gpu, step) => {
+                change::make(&server.library, &mut server.catalogue, gpu, &step).map_err(|code| code.error(step))
+            }
         };
         channel.send(&result.map(|()| Part::Done))?;
     }

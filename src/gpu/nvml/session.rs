@@ -12,7 +12,7 @@ use std::time::Duration;
 use super::process::{KILL_GRACE, Process};
 use super::root::DriverRoot;
 use super::wire::{CHILD_MARKER, Channel, Part, Reply, Request};
-use crate::gpu::answer::{describe, session_lost};
+use crate::gpu::answer::session_lost;
 use crate::gpu::{DriverError, DriverErrorKind, Session};
 use crate::model::{Observation, PciAddress, Step};
 
@@ -84,7 +84,7 @@ impl Session for NvmlSession {
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
-        self.exchange(Some(Request::Change(gpu, step.clone())), &describe(gpu, step)).map(drop)
+        self.exchange(Some(Request::Change(gpu, step.clone())), &step.to_string()).map(drop)
     }
 }
 

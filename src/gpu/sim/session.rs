@@ -2,7 +2,7 @@
 
 use super::machine::{Call, Change, Client, Failure, Instance, code};
 use super::{explain, view};
-use crate::gpu::answer::{Code, describe, fails_every_gpu, session_lost};
+use crate::gpu::answer::{Code, fails_every_gpu, session_lost};
 use crate::gpu::policy::{self, ComputeOffer};
 use crate::gpu::{DriverError, DriverErrorKind, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
@@ -33,7 +33,7 @@ impl Session for SimSession {
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
-        self.run(|client| change(client, gpu, step).map_err(|failure| explain(failure, &describe(gpu, step))))
+        self.run(|client| change(client, gpu, step).map_err(|failure| explain(failure, &step.to_string())))
     }
 }
 
