@@ -97,6 +97,17 @@ fn a_job_is_followed_across_a_restart_of_the_daemon() {
 }
 
 #[test]
+fn ctrl_c_ends_the_wait_for_a_daemon_that_is_gone() {
+    let mut host = Daemon::new("H100-80GB");
+    let mut apply = paused_apply(&host, &host.sim, "");
+    await_message(&mut apply, ": set-instances");
+    host.kill();
+    signal(&apply, Signal::INT);
+    Ran::of(apply).exits(7).complains("the result of job 2 is unknown");
+    host.sim.ctl("release");
+}
+
+#[test]
 fn wait_idle_applies_once_the_blocker_has_left() {
     let host = Daemon::new("H100-80GB");
     host.run("apply all-3g").exits(0);
