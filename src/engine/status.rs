@@ -14,6 +14,10 @@ impl Engine {
     /// While a job runs this opens no session, which would block an Ampere mode change.
     pub fn read(&self) -> Reading {
         let jobs_latest = || self.live.shared().reading.clone().unwrap_or_else(|| Err(busy()));
+        // A stream of readers must not keep a job from the lock that it waits for.
+        if self.live.shared().claimed {
+            return jobs_latest();
+        }
         // A user who may not take the lock may not change a GPU either, and is let through.
         let lock = self.store.try_lock(false);
         if matches!(lock, Ok(None)) {
