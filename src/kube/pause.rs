@@ -20,6 +20,7 @@ const OPERATOR_LABELS: [&str; 5] = [
 ];
 const PAUSED: &str = "paused-for-mig-change";
 const RUNNING: &str = "true";
+const FORMAT_VERSION: u32 = 1;
 
 /// Longer than a job and its rollback with the daemon's default timeouts, a drain included.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
@@ -28,6 +29,7 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Pause {
+    version: u32,
     labels: BTreeSet<String>,
     /// The digest of the request that it serves.
     pub request: String,
@@ -42,14 +44,16 @@ pub struct Pause {
 impl Pause {
     /// A record that cannot be read counts as one that has run out, over every label.
     pub fn of(node: &Node) -> Option<Self> {
-        let unreadable = |_| Self {
+        let unreadable = || Self {
+            version: FORMAT_VERSION,
             labels: all_labels().map(str::to_owned).collect(),
             request: String::new(),
             until: SystemTime::UNIX_EPOCH,
             after_job: Some(0),
             rebooting: false,
         };
-        Some(serde_json::from_str(node.pause.as_deref()?).unwrap_or_else(unreadable))
+        let record = serde_json::from_str::<Self>(node.pause.as_deref()?).ok();
+        Some(record.filter(|record| record.version == FORMAT_VERSION).unwrap_or_else(unreadable))
     }
 
     pub fn time_left(&self) -> Option<Duration> {
@@ -90,12 +94,35 @@ pub fn begin(node: &Node, request: &str, after_job: Option<u64>, edit: &mut Edit
         edit.label(key, Some(PAUSED));
     }
     let until = SystemTime::now() + LONGEST_PAUSE;
-    Pause { labels, request: request.to_owned(), until, after_job, rebooting: false }.write(edit);
+    Pause { version: FORMAT_VERSION, labels, request: request.to_owned(), until, after_job, rebooting: false }
+        .write(edit);
 }
 
 /// Resumes pods that the operator's MIG manager left paused, with no record, before it was removed.
 pub fn restore_all(node: &Node, edit: &mut Edit) {
     for key in all_labels().filter(|key| node.label(key) == Some(PAUSED)) {
         edit.label(key, Some(RUNNING));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = include_str!("../../tests/fixtures/formats/v1/pause-annotation.json");
+
+    fn read(record: &str) -> Pause {
+        Pause::of(&Node { pause: Some(record.to_owned()), ..Node::default() }).unwrap()
+    }
+
+    #[test]
+    fn a_record_of_version_1_is_read_whole() {
+        assert_eq!(serde_json::to_string(&read(VERSION_1)).unwrap(), VERSION_1.trim());
+    }
+
+    #[test]
+    fn a_record_of_a_later_version_has_run_out_over_every_label() {
+        let pause = read(&VERSION_1.replace(r#""version":1"#, r#""version":2"#));
+        assert_eq!((pause.time_left(), pause.labels.len()), (None, all_labels().count()));
     }
 }
