@@ -1,6 +1,6 @@
 //! Reading files and folders of them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -79,6 +79,7 @@ fn is_leftover(path: &Path) -> bool {
 pub fn load_layouts(dir: &Path) -> LayoutList {
     let mut warnings = Vec::new();
     let mut layouts = Vec::new();
+    let mut broken = BTreeMap::new();
     let mut defined_in: HashMap<String, String> = HashMap::new();
     let paths = files_in(dir, FaultKind::InvalidLayout).unwrap_or_else(|fault| {
         warnings.push(fault.message);
@@ -96,14 +97,18 @@ pub fn load_layouts(dir: &Path) -> LayoutList {
         for (name, layout) in document.layouts() {
             if let Some(earlier) = defined_in.insert(name.to_owned(), file.clone()) {
                 warnings.push(format!("{file}: layout {name:?} replaces the one in {earlier}"));
+                broken.remove(name);
             }
             match layout {
                 Ok(layout) => layouts.push(KnownLayout { layout, file: Some(file.clone()) }),
-                Err(fault) => warnings.push(fault.message),
+                Err(fault) => {
+                    warnings.push(fault.message.clone());
+                    broken.insert(name.to_owned(), fault);
+                }
             }
         }
     }
     // A broken definition replaces too: the administrator no longer wants the earlier one.
     layouts.retain(|known| known.file.as_ref() == defined_in.get(&known.layout.name));
-    LayoutList { layouts, warnings }
+    LayoutList { layouts, warnings, broken }
 }

@@ -89,8 +89,8 @@ impl Engine {
             return Ok(known.layout.clone());
         }
         // A generated layout of the same name is not what that file's author meant.
-        if let Some(mistake) = files.warnings.iter().find(|warning| warning.contains(&format!("layout {name:?}:"))) {
-            return Err(Fault::new(FaultKind::InvalidLayout, mistake));
+        if let Some(mistake) = files.broken.get(name) {
+            return Err(mistake.clone());
         }
         if let Some(layout) = config::parse_inline(name).or_else(|| plan::generated_layout(name, observation).map(Ok)) {
             return layout;

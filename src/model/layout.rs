@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Filter, Gpu, ProfileName};
+use super::{Device, Fault, Filter, Gpu, ProfileName};
 
 /// MIG devices by profile. No count is zero.
 pub type Counts = BTreeMap<ProfileName, u32>;
@@ -97,4 +97,7 @@ pub struct LayoutList {
     pub layouts: Vec<KnownLayout>,
     /// Files that could not be read, and why.
     pub warnings: Vec<String>,
+    /// The layouts that are defined with a mistake, by name. Clients get these among the warnings.
+    #[serde(skip)]
+    pub broken: BTreeMap<String, Fault>,
 }

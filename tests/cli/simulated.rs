@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::harness::{Simulated, Target};
+use crate::harness::{FIXTURES, Simulated, Target};
 
 #[test]
 fn a_config_map_is_planned_applied_asserted_and_undone() {
@@ -44,6 +44,29 @@ fn a_file_comes_from_standard_input_and_other_names_fall_through() {
     assert_eq!(host.feed("apply -f - --json", file).exits(0).json()["layout"], "halves");
     assert_eq!(host.feed("apply -f - all-1g.6gb --json", file).exits(0).json()["devices"], json!({"1g.6gb": 4}));
     host.feed("layouts -f -", file).exits(0).prints("2 x 2g.12gb");
+}
+
+#[test]
+fn a_broken_layout_does_not_fall_through_to_the_generated_one_of_its_name() {
+    let host = Simulated::new("A30");
+    let folder = host.home.path().join("migd/simulate/a30/etc/migd/layouts.d");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("10.yaml"), "mig-configs: {all-balanced: [{devices: all, mig-enable: true}]}").unwrap();
+    host.run("apply all-balanced").exits(2).complains("10.yaml:1:").complains("mig-enabled");
+    std::fs::write(folder.join("20.yaml"), "mig-configs: {all-balanced: [{devices: all, mig-enabled: no}]}").unwrap();
+    assert_eq!(host.run("apply all-balanced --json").exits(0).json()["devices"], json!({}));
+}
+
+#[test]
+fn simulated_gpus_of_format_version_1_keep_their_instances() {
+    let host = Simulated::new("A30");
+    let folder = host.home.path().join("migd/simulate/a30");
+    std::fs::create_dir_all(&folder).unwrap();
+    let stored = std::fs::read_to_string(format!("{FIXTURES}/formats/v1/gpus.json")).unwrap();
+    // No instance outlives the boot that made it.
+    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    std::fs::write(folder.join("gpus.json"), stored.replace("BOOT-ID", boot_id.trim())).unwrap();
+    assert_eq!(host.run("status --json").exits(0).json()["gpus"][0]["devices"], json!({"2g.12gb": 1, "1g.6gb": 2}));
 }
 
 #[test]

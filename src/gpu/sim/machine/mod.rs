@@ -26,6 +26,8 @@ pub use store::Store;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
+    /// Of the stored form.
+    version: u32,
     /// The boards that it was built with.
     pub boards: Vec<String>,
     pub boot_id: String,
@@ -55,7 +57,7 @@ pub struct Machine {
 impl Machine {
     /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off.
     pub fn new(spec: &str) -> Result<Self, String> {
-        let mut machine = Self::default();
+        let mut machine = Self { version: 1, ..Self::default() };
         machine.add_gpus(spec)?;
         machine.boards = machine.gpus.iter().map(|gpu| gpu.board.clone()).collect();
         Ok(machine)
