@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+
 from testhost import DRIVER_ROOT, PROJECT, checked, eventually
 
 EXAMPLES = "/usr/share/doc/migd/examples"

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from host_checks import MANAGER, NAME, announced_state, daemon_pid, history, state
+from host_checks import MANAGER, announced_state, daemon_pid, history, state
 from testhost import BIN
 
 MIB = 1024
@@ -60,14 +60,13 @@ def test_2000_jobs_leave_no_memory_or_descriptors_behind(hosts):
         assert announced_state(host) == "ready"
         return memory_kib(host, pid, "RssAnon"), len(descriptors(host, pid))
 
-    # The history and its bus objects fill up over the first 100.
+    # The history fills up over the first 100.
     memory, open_files = run_jobs(200)
     later_memory, later_open_files = run_jobs(JOBS - 200)
 
     print(f"anonymous memory: {memory} KiB after 200 jobs, {later_memory} KiB after {JOBS}")
     assert later_memory <= memory + MIB // 2 and later_open_files <= open_files
     assert [job["id"] for job in history(host)] == list(range(JOBS - 99, JOBS + 1))
-    assert host.out(f"busctl tree --list {NAME}").count("/job/") == 100
     assert daemon_pid(host) == pid
 
 

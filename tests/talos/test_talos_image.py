@@ -6,6 +6,7 @@ import stat
 from pathlib import Path
 
 import yaml
+
 from testhost import PROJECT, checked
 
 

@@ -7,7 +7,10 @@ macro_rules! export {
     ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)+) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> $crate::machine::code::Code {
-            let run = || -> Result<(), $crate::machine::Failure> { Ok($body?) };
+            let run = || -> Result<(), $crate::machine::Failure> {
+                $body?;
+                Ok(())
+            };
             run().map_or_else($crate::act_out, |()| $crate::machine::code::SUCCESS)
         }
     )+};
