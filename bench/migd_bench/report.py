@@ -1,0 +1,130 @@
+"""Builds, measures and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from . import outage
+from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, time_job
+from .rig import SIMULATOR, Contender, run
+
+BUILD_SECONDS = 3600
+RANDOM_LAYOUTS = 80
+# A measure, its target, then a figure for each tool that has one.
+Row = list[str]
+
+
+def progress(text: str) -> None:
+    print(f"bench: {text}", file=sys.stderr)
+
+
+def span(values: Sequence[float], digits: int) -> str:
+    low, high = (f"{value:.{digits}f}" for value in (min(values), max(values)))
+    return low if low == high else f"{low} to {high}"
+
+
+def table(heading: Row, rows: list[Row]) -> str:
+    lines = ["| " + " | ".join(row + [""] * (len(heading) - len(row))) + " |" for row in [heading, *rows]]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
+
+
+class Bench:
+    def __init__(self, driver_root: Path, peer: Path | None, runs: int) -> None:
+        self.driver_root = driver_root
+        self.runs = runs
+        self.migd = Contender(driver_root)
+        self.tools = {"migd": self.migd} | ({"mig-parted": Contender(driver_root, peer)} if peer else {})
+        self.job_rows: list[Row] = []
+
+    def jobs(self) -> list[Row]:
+        timings = [[time_job(tool, job, self.runs) for job in CHANGING_JOBS] for tool in self.tools.values()]
+        for job, *results in zip(CHANGING_JOBS, *timings, strict=True):
+            self.add_job(job.name, job.fewest_changes, results)
+        return [
+            [
+                "Wall time over the floor",
+                "at most 1.05",
+                *(span([t.seconds / t.floor for t in ts], 3) for ts in timings),
+            ],
+            ["NVML sessions a job", "1", *(span([t.sessions for t in ts], 0) for ts in timings)],
+        ]
+
+    def idle(self) -> list[Row]:
+        results = [time_job(tool, NOTHING_TO_DO, 5 * self.runs) for tool in self.tools.values()]
+        self.add_job(NOTHING_TO_DO.name, 0, results)
+        figures = [f"{result.seconds * 1000:.0f} ms" for result in results]
+        if len(results) > 1:
+            figures[0] += f" ({results[0].seconds / results[1].seconds:.2f})"
+        return [["Nothing to do, 8 GPUs", "at most 0.10 of mig-parted's", *figures]]
+
+    def add_job(self, name: str, fewest: int, results: Sequence[Timing]) -> None:
+        figures = (f"{result.seconds:.3f} s, {result.changes}, {result.sessions}" for result in results)
+        self.job_rows.append([name, f"{results[0].floor:.3f} s, {fewest}", *figures])
+
+    def destroys(self) -> list[Row]:
+        counts = (count_destroys(tool, RANDOM_LAYOUTS) for tool in self.tools.values())
+        figures = (f"{made / fewest:.2f} ({made} of {fewest})" for made, fewest in counts)
+        return [["Instances destroyed over the fewest possible", "1", *figures]]
+
+    def outage(self) -> list[Row]:
+        seconds = outage.excess(self.driver_root, 3 * self.runs)
+        name = "Client outage beyond the slowest stop, the changes and the slowest start"
+        return [[name, "at most 100 ms", f"{seconds * 1000:.0f} ms"]]
+
+    def planner(self) -> list[Row]:
+        output = run("cargo", "bench", "--locked", "--bench", "planner", timeout=BUILD_SECONDS)
+        worst = max(map(int, re.findall(r"(\d+) µs", output)))
+        return [["Planning or refusing one GPU, worst case", "at most 1 ms", f"{worst / 1000:.2f} ms"]]
+
+    def scale(self) -> list[Row]:
+        (time_8, memory_8), (time_80, memory_80) = (own_cost(self.migd, gpus, 3 * self.runs) for gpus in (8, 80))
+        time = f"{time_80 / time_8:.1f} ({time_80 * 1000:.0f} and {time_8 * 1000:.0f} ms)"
+        memory = f"{memory_80 / memory_8:.1f} ({memory_80:.1f} and {memory_8:.1f} MiB)"
+        return [
+            ["80 GPUs against 8, own time", "at most 10", time],
+            ["80 GPUs against 8, memory", "at most 10", memory],
+        ]
+
+
+PARTS: dict[str, Callable[[Bench], list[Row]]] = {
+    part.__name__: part for part in (Bench.jobs, Bench.destroys, Bench.idle, Bench.outage, Bench.planner, Bench.scale)
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(epilog="PEER=path/to/nvidia-mig-parted measures that too, on the same library.")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
+    parser.add_argument("--runs", type=int, default=3, help="runs of each long job; short ones get more (default: 3)")
+    parser.add_argument("--no-build", action="store_true", help="use the release binaries that are there")
+    arguments = parser.parse_args()
+    peer = Path(os.environ["PEER"]).resolve() if os.environ.get("PEER") else None
+    if set(arguments.parts) - set(PARTS) or arguments.runs < 1:
+        parser.error(f"the parts are {', '.join(PARTS)}, and --runs is at least 1")
+    if peer and not (peer.is_file() and os.access(peer, os.X_OK)):
+        parser.error(f"PEER is {peer}, which is not a program")
+
+    progress("building")
+    if not arguments.no_build:
+        run("cargo", "build", "--release", "--locked", timeout=BUILD_SECONDS)
+    with tempfile.TemporaryDirectory() as driver_root:
+        run(SIMULATOR / "install", "--release", driver_root, timeout=BUILD_SECONDS)
+        bench = Bench(Path(driver_root), peer, arguments.runs)
+        rows = []
+        for part in arguments.parts or PARTS:
+            progress(part)
+            rows += PARTS[part](bench)
+
+    print(table(["Measure", "Target", *bench.tools], rows))
+    if bench.job_rows:
+        heading = [
+            "Job on 8 GPUs",
+            "Floor: time, changes",
+            *(f"{tool}: time, changes, sessions" for tool in bench.tools),
+        ]
+        print("\n" + table(heading, bench.job_rows))
+    print(f"\n{os.cpu_count()} cores; load average {os.getloadavg()[1]:.1f} over the last five minutes.")
+    return 0
