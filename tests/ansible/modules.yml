@@ -27,6 +27,14 @@
       register: mig
       failed_when: mig.result != 'unchanged' or mig is changed or mig.reboot_required
 
+    - name: Exact placements are passed on
+      migd.mig.layout:
+        entries: [{devices: [2], mig-instances: [{profile: 2g.12gb, start: 2}]}]
+      check_mode: true
+      diff: true
+      register: mig
+      failed_when: mig is failed or '2g.12gb at 0' in mig.diff.after or '2g.12gb at 2' not in mig.diff.after
+
     - name: A GPU is chosen by UUID
       migd.mig.layout: {name: all-4g, gpus: ["{{ uuid }}"]}
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from testhost import BIN, PROJECT, checked
+from testhost import BIN, PROJECT, checked, eventually
 
 PLAYBOOK = "migd.mig.rolling"
 SITE = {
@@ -71,3 +71,15 @@ def test_the_run_stops_at_the_first_failure(ansible, fleet):
         assert fleet["c"].instances() == SPLIT and fleet["b"].reboots() == 1
     finally:
         fleet["b"].migctl("cancel", code=None)
+
+
+def test_a_shutdown_inhibitor_holds_the_reboot(ansible, fleet):
+    host = fleet["b"]
+    host.run("systemd-run --unit=backup systemd-inhibit --what=shutdown sleep infinity")
+    eventually(lambda: "sleep infinity" in host.out("systemd-inhibit --list"), "the inhibitor is held")
+    variables = SITE | {"migd_layout": "all-disabled", "migd_install": False, "migd_reboot": "always"}
+    try:
+        play = ansible.play(PLAYBOOK, {"b": host}, code=2, **variables)
+        assert "shutdown is inhibited" in play.output and host.reboots() == 1
+    finally:
+        host.run("systemctl stop backup; migctl cancel", check=False)

@@ -37,9 +37,14 @@ options:
         default: true
         aliases: [mig-enabled]
       mig_devices:
-        description: Counts by profile, or C(keep) to leave the instances to another tool. Required if MIG is on.
+        description: Counts by profile, or C(keep) to leave the instances to another tool. MIG needs this or the next.
         type: raw
         aliases: [mig-devices]
+      mig_instances:
+        description: Exact placements, each with C(profile), C(start) and optionally C(compute).
+        type: list
+        elements: dict
+        aliases: [mig-instances]
   file:
     description: A layout file on the managed host, in which I(name) is looked up first.
     type: path
@@ -123,6 +128,7 @@ ENTRY_OPTIONS = {
     "device_filter": {"type": "raw", "aliases": ["device-filter"]},
     "mig_enabled": {"type": "bool", "default": True, "aliases": ["mig-enabled"]},
     "mig_devices": {"type": "raw", "aliases": ["mig-devices"]},
+    "mig_instances": {"type": "list", "elements": "dict", "aliases": ["mig-instances"]},
 }
 
 OPTIONS = {
@@ -140,7 +146,7 @@ OPTIONS = {
 
 def finish(module: AnsibleModule, report: Json, failure: Optional[str] = None, **facts: Any) -> None:
     """Ends the task, with the same keys on every path."""
-    error_kind = (report.get("error") or {}).get("kind")
+    error_kind = "Degraded" if report.get("result") == "degraded" else (report.get("error") or {}).get("kind")
     keys = {"changed": False, "reboot_required": False, "result": "refused", "error_kind": error_kind}
     keys.update(facts, report=report)
     if failure is not None:

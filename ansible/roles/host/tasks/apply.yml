@@ -20,6 +20,20 @@
           migd finishes the layout at the next boot; `migctl cancel` withdraws it.
       when: migd_reboot == 'never' or (migd_reboot == 'if-idle' and ansible_facts.mig.busy)
 
+    # The reboot module would not honour them.
+    - name: Look for shutdown inhibitors
+      ansible.builtin.command:
+        cmd: busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager BlockInhibited
+      register: migd_inhibited
+      changed_when: false
+
+    - name: Stop short of a reboot that is inhibited
+      ansible.builtin.fail:
+        msg: >-
+          {{ migd_layout }} needs a reboot, but shutdown is inhibited; see `systemd-inhibit --list`.
+          migd finishes the layout at the next boot; `migctl cancel` withdraws it.
+      when: "'shutdown' in migd_inhibited.stdout"
+
     - name: Reboot
       ansible.builtin.reboot:
         msg: Rebooting to change the MIG mode

@@ -22,9 +22,10 @@
   when: migd_layouts | length == 0
 
 # Not a handler: the layout below needs the new settings. systemd reloads too, since they order the client units.
+# A restart touches no client, and lets the sandbox see a [publish] folder that is new.
 - name: Run migd with these settings, now and at every boot
   ansible.builtin.systemd:
     name: migd.service
     enabled: true
-    state: "{{ 'reloaded' if migd_settings_file is changed else 'started' }}"
+    state: "{{ 'restarted' if migd_settings_file is changed else 'started' }}"
     daemon_reload: "{{ migd_settings_file is changed }}"
