@@ -9,7 +9,7 @@ use super::request::{ChangeArgs, LayoutArgs};
 use super::session::Session;
 use super::view::{self, text};
 use crate::config;
-use crate::model::{Fault, FaultKind, Plan, Request};
+use crate::model::{Fault, FaultKind, LayoutList, Plan, Request};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -68,13 +68,15 @@ pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault>
 async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault> {
     let file = args.layout.read_file()?;
     let client = session.client().await?;
-    let (names, mut warnings): (Vec<String>, _) = match &file {
-        Some(file) => (file.document.names().into_iter().map(str::to_owned).collect(), Vec::new()),
-        None => {
-            let list = client.layouts().await?;
-            (list.layouts.into_iter().map(|known| known.layout.name).collect(), list.warnings)
-        }
+    let list = if file.is_some() { LayoutList::default() } else { client.layouts().await? };
+    let names: Vec<String> = match &file {
+        Some(file) => file.document.names().into_iter().map(str::to_owned).collect(),
+        None => list.layouts.into_iter().map(|known| known.layout.name).collect(),
     };
+    let mut warnings = list.warnings;
+    if let Some(file) = file.as_ref().filter(|_| names.is_empty()) {
+        file.document.only()?;
+    }
     let mut results = Vec::new();
     for name in names {
         let result = match args.layout.request_for(&name, file.as_ref()) {
@@ -85,12 +87,16 @@ async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault
             Err(fault) => Err(fault),
         };
         match &result {
-            Ok(plan) => warnings.extend(plan.warnings.iter().map(|warning| format!("{name}: {warning}"))),
+            Ok(plan) => {
+                let own: Vec<&String> = plan.warnings.iter().filter(|warning| !warnings.contains(*warning)).collect();
+                warnings.extend(own.into_iter().map(|warning| format!("{name}: {warning}")));
+            }
             Err(fault) if is_about_layout(fault) => {}
             Err(fault) => return Err(fault.clone()),
         }
         results.push((name, result));
     }
+    results.extend(list.broken.into_iter().map(|(name, fault)| (name, Err(fault))));
     let checked: Vec<Checked> = (results.iter())
         .map(|(layout, result)| Checked { layout, plan: result.as_ref().ok(), error: result.as_ref().err() })
         .collect();

@@ -59,10 +59,13 @@ pub async fn layouts(session: &Session<'_>, file: Option<&Path>) -> Result<Reply
 fn layouts_in(path: &Path) -> Result<LayoutList, Fault> {
     let document = LayoutFile::read(path)?.document;
     let mut list = LayoutList::default();
-    for layout in document.names().into_iter().filter_map(|name| document.layout(name)) {
+    for (name, layout) in document.layouts() {
         match layout {
             Ok(layout) => list.layouts.push(KnownLayout { layout, file: Some(path.display().to_string()) }),
-            Err(fault) => list.warnings.push(fault.message),
+            Err(fault) => {
+                list.warnings.push(fault.message.clone());
+                list.broken.insert(name.to_owned(), fault);
+            }
         }
     }
     Ok(list)

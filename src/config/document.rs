@@ -125,7 +125,9 @@ fn layout_fields(file: &Node) -> Result<&[Field], Mistake> {
     let layouts = file.get(LAYOUTS_KEY);
     // Beside the layouts there may be keys that exist only to hold anchors.
     let is_scaffold = |field: &&Field| {
-        layouts.is_some() && *field.key != *LAYOUTS_KEY && (field.node.anchored || field.key.starts_with("x-"))
+        // An `all-` key is a layout that has lost its indent, and a generated one would silently take its place.
+        let holds_anchor = field.node.anchored && !field.key.starts_with("all-");
+        layouts.is_some() && *field.key != *LAYOUTS_KEY && (holds_anchor || field.key.starts_with("x-"))
     };
     tree::check_fields(file.fields().iter().filter(|field| !is_scaffold(field)), &["version", LAYOUTS_KEY])?;
     if let Some(version) = file.get("version").filter(|version| !is_v1(version)) {

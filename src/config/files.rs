@@ -75,6 +75,16 @@ fn is_leftover(path: &Path) -> bool {
         || SKIPPED_EXTENSIONS.contains(&&*extension)
 }
 
+/// The words of a file that does not parse. Any may be a layout that is meant to replace another of its name.
+fn names_in_unparsed(path: &Path) -> Vec<String> {
+    let mut bytes = Vec::new();
+    let _ = File::open(path).and_then(|file| file.take(MAX_DOCUMENT_BYTES as u64).read_to_end(&mut bytes));
+    let text = String::from_utf8_lossy(&bytes);
+    let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'{}[],:=".contains(c)));
+    words.map(|word| word.trim_start_matches("mig-configs.").to_owned()).collect()
+}
+
 /// Every layout in a folder. What is broken becomes a warning and leaves the rest usable.
 pub fn load_layouts(dir: &Path) -> LayoutList {
     let mut warnings = Vec::new();
@@ -90,7 +100,14 @@ pub fn load_layouts(dir: &Path) -> LayoutList {
         let document = match read_file(&path, FaultKind::InvalidLayout).and_then(|text| Document::parse(&file, &text)) {
             Ok(document) => document,
             Err(fault) => {
-                warnings.push(fault.message);
+                for name in names_in_unparsed(&path) {
+                    if name.starts_with("all-") || defined_in.contains_key(&name) {
+                        defined_in.insert(name.clone(), file.clone());
+                        broken.insert(name, fault.clone());
+                    }
+                }
+                warnings.push(fault.message.clone());
+                broken.insert(file, fault);
                 continue;
             }
         };

@@ -66,7 +66,7 @@ fn looks_like_layouts(text: &str) -> bool {
     let is_json = text.trim_start().starts_with('{');
     let statements = text.split(|character| character == '\n' || (is_json && matches!(character, '{' | ',')));
     let mut keys = statements.map(|statement| statement.trim_start_matches([' ', '\t', '"', '\'', '[', '\u{feff}']));
-    keys.any(|key| key.starts_with(LAYOUTS_KEY) || key.starts_with("mig-enabled"))
+    keys.any(|key| key.starts_with("mig-config") || key.starts_with("mig-enabled"))
 }
 
 fn embedded(holder: &Node, text: &str, size: &mut Size) -> Result<Vec<Node>, Mistake> {

@@ -114,9 +114,14 @@ impl Filter {
             Self::PciId { device, subsystem } => {
                 gpu.device_id == *device && subsystem.is_none_or(|id| id == gpu.subsystem_id)
             }
-            Self::Product(part) => gpu.name.to_lowercase().contains(&part.to_lowercase()),
+            Self::Product(part) => has_words(&gpu.name.to_lowercase(), &part.to_lowercase()),
         }
     }
+}
+
+/// In order, but with anything between them: `A100-80GB` is in `NVIDIA A100-SXM4-80GB`.
+fn has_words(name: &str, words: &str) -> bool {
+    words.split([' ', '-', '_']).try_fold(name, |rest, word| Some(rest.split_once(word)?.1)).is_some()
 }
 
 impl fmt::Display for Filter {
@@ -137,7 +142,7 @@ impl FromStr for Filter {
         if let Some(device) = unprefixed_id(&word) {
             return Ok(Self::PciId { device, subsystem: None });
         }
-        if !word.is_empty() && !word.starts_with("0x") && !word.contains(char::is_control) {
+        if word.contains(char::is_alphanumeric) && !word.starts_with("0x") && !word.contains(char::is_control) {
             return Ok(Self::Product(text.trim().to_owned()));
         }
         let id = |part: &str| {
@@ -150,6 +155,12 @@ impl FromStr for Filter {
         };
         if device <= 0xffff {
             return Err(ParseError::new(text, format!("a whole PCI id; did you mean 0x{device:04X}{NVIDIA:04X}?")));
+        }
+        if device & 0xffff != NVIDIA {
+            return Err(ParseError::new(text, format!("an NVIDIA PCI id, which ends in {NVIDIA:04X}")));
+        }
+        if subsystem.is_some_and(|id| (1..=0xffff).contains(&id)) {
+            return Err(ParseError::new(text, "a PCI id with a whole subsystem id, such as 0x20B210DE:0x146310DE"));
         }
         Ok(Self::PciId { device, subsystem })
     }

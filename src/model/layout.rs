@@ -16,6 +16,12 @@ pub struct Layout {
     pub entries: Vec<Entry>,
 }
 
+impl Layout {
+    pub fn only_disables(&self) -> bool {
+        self.entries.iter().all(|entry| !entry.want.enabled())
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     #[serde(flatten)]
@@ -97,7 +103,6 @@ pub struct LayoutList {
     pub layouts: Vec<KnownLayout>,
     /// Files that could not be read, and why.
     pub warnings: Vec<String>,
-    /// The layouts that are defined with a mistake, by name. Clients get these among the warnings.
-    #[serde(skip)]
+    /// The layouts that have a mistake, by name, and the files that do not parse, by path.
     pub broken: BTreeMap<String, Fault>,
 }

@@ -32,7 +32,8 @@ fn device() -> impl Strategy<Value = Device> {
 }
 
 fn filter() -> impl Strategy<Value = Filter> {
-    let id = (0x1_0000u32.., any::<Option<u32>>()).prop_map(|(device, subsystem)| Filter::PciId { device, subsystem });
+    let id = (1..=0xffff_u32, prop::option::of(0x1_0000_u32..))
+        .prop_map(|(device, subsystem)| Filter::PciId { device: device << 16 | 0x10de, subsystem });
     prop_oneof![id, "[A-Z][0-9]{2,4}([ ,:#-][A-Za-z]{1,4})?".prop_map(Filter::Product)]
 }
 
