@@ -48,7 +48,7 @@ fn a_host_is_adopted_and_given_back() {
     );
     assert_is_as_before(&host);
 
-    assert_eq!(host.migctl("migrate").ok().stderr, "");
+    assert_eq!(host.migctl("migrate").ok().warns("hooks.sh").stderr.lines().count(), 1);
     assert_eq!((settings(&host), host.read(COPY)), (toml::toml!(layout = "halves"), LAYOUTS.to_owned()));
     assert!(!host.has(LINK) && host.has(STAND_DOWN));
     host.migctl("assert halves").ok();
@@ -105,6 +105,7 @@ fn after_the_old_package_was_replaced() {
     let host = old_host(SITE);
     fs::remove_dir_all(host.root().join("etc/nvidia-mig-manager")).unwrap();
     fs::rename(host.root().join(OVERRIDE), host.root().join(format!("{OVERRIDE}.rpmsave"))).unwrap();
+    host.migctl("migrate --dry-run").ok().warns("hooks.sh is gone");
     assert_eq!(host.migctl("--json migrate").json()["layout"], "halves");
     assert!(!host.has(STAND_DOWN));
 }

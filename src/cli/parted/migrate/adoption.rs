@@ -112,6 +112,12 @@ impl Adoption {
                 "only the two lists of units in {} are carried over; migd kills no container, and runs none of its code",
                 path.display()
             ));
+        } else {
+            self.warnings.push(format!(
+                "{} is gone, as it is once the old package has been removed; if you had added units to it, or hooks \
+                 beside it, name them under [clients] yourself",
+                path.display()
+            ));
         }
         self.write(SETTINGS, format!("{HEADER}{table}"));
         Ok(())

@@ -76,7 +76,7 @@ pub async fn undo(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> 
 
 fn root(endpoint: &Endpoint) -> Result<PathBuf, Fault> {
     if matches!(endpoint, Endpoint::Simulate(_) | Endpoint::Address(_)) {
-        let message = "migrate changes this host's own files; leave out --simulate and --address, or try --dry-run";
+        let message = "migrate changes this host's own files; leave out --simulate and --address";
         return Err(Fault::new(FaultKind::InvalidArgs, message));
     }
     Ok(packaged::root(endpoint))
