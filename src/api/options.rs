@@ -10,7 +10,7 @@ use crate::model::{Fault, FaultKind, MAX_GPUS, RebootPolicy, Request};
 pub type Options = HashMap<String, OwnedVariant>;
 
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
-                     manage-clients (b), expect-plan (s), wait-idle (s or t)";
+                     manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t)";
 /// An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
 
@@ -22,6 +22,7 @@ pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
         ("reboot", request.reboot.map(|policy| policy.as_str().into())),
         ("mode-only", request.mode_only.then(|| true.into())),
+        ("defer-instances", request.defer_instances.then(|| true.into())),
         ("skip-reset", request.skip_reset.then(|| true.into())),
         ("persist", (!request.persist).then(|| false.into())),
         ("manage-clients", (!request.manage_clients).then(|| false.into())),
@@ -52,6 +53,7 @@ pub fn decode_options(layout: String, options: &Options) -> Result<(Request, boo
             ("expect-plan", Variant::Str(digest)) => request.expect_plan = Some(digest.to_string()),
             ("wait", Variant::Bool(on)) => wait = *on,
             ("mode-only", Variant::Bool(on)) => request.mode_only = *on,
+            ("defer-instances", Variant::Bool(on)) => request.defer_instances = *on,
             ("skip-reset", Variant::Bool(on)) => request.skip_reset = *on,
             ("persist", Variant::Bool(on)) => request.persist = *on,
             ("manage-clients", Variant::Bool(on)) => request.manage_clients = *on,

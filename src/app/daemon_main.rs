@@ -125,10 +125,11 @@ fn generate(output: Option<PathBuf>) -> ExitCode {
         eprintln!("migd-generator: systemd runs this with a folder to write to; see systemd.generator(7)");
         return ExitCode::FAILURE;
     };
-    // A typo in the settings must not take the usual clients out from behind the gate.
-    let settings = config::load_settings(Path::new("/etc/migd"), Settings::default()).unwrap_or_else(|fault| {
+    // A typo in the settings must not take the clients out from behind the gate.
+    let folder = Path::new("/etc/migd");
+    let settings = config::load_settings(folder, Settings::default()).unwrap_or_else(|fault| {
         eprintln!("migd-generator: {fault}");
-        Settings::default()
+        config::salvage_settings(folder, Settings::default())
     });
     match generator::generate(&settings, Path::new("/"), &output) {
         Ok(()) => ExitCode::SUCCESS,

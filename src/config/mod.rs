@@ -20,6 +20,6 @@ pub use document::Document;
 pub use files::{load_layouts, read_document};
 pub use inline::parse_inline;
 pub use render::{Format, render};
-pub use settings::load_settings;
+pub use settings::{load_settings, salvage_settings};
 pub use suggest::unknown_layout;
 pub use unit_name::client_unit;

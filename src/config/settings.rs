@@ -17,18 +17,36 @@ const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Reads `config.toml`, then `config.d/*.toml` in name order, over `defaults`. Tables merge and lists replace.
 pub fn load_settings(dir: &Path, defaults: Settings) -> Result<Settings, Fault> {
-    let main = dir.join("config.toml");
-    let main = Some(main).filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true));
-    let mut fragments = files::files_in(&dir.join("config.d"), KIND)?;
-    fragments.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
-
     let mut settings = defaults;
-    for path in main.into_iter().chain(fragments) {
+    for path in settings_files(dir)? {
         let text = files::read_file(&path, KIND)?;
         settings = overlay(&settings, &pasted::tidied(&text))
             .map_err(|mistake| pasted::blame(&text, mistake).into_fault(KIND, &path.display().to_string()))?;
     }
     Ok(tidied(settings))
+}
+
+/// The keys that are sound, for a boot that must go on in spite of a mistake in another.
+pub fn salvage_settings(dir: &Path, defaults: Settings) -> Settings {
+    let read = |path: PathBuf| pasted::tidied(&files::read_file(&path, KIND).ok()?).parse::<toml::Table>().ok();
+    let alone = |key: String, value: toml::Value| toml::Table::from_iter([(key, value)]);
+    let keys =
+        settings_files(dir).unwrap_or_default().into_iter().filter_map(read).flatten().flat_map(|(key, value)| {
+            match value {
+                toml::Value::Table(table) => {
+                    table.into_iter().map(|(inner, value)| alone(key.clone(), alone(inner, value).into())).collect()
+                }
+                value => vec![alone(key, value)],
+            }
+        });
+    tidied(keys.fold(defaults, |settings, key| overlay(&settings, &key.to_string()).unwrap_or(settings)))
+}
+
+fn settings_files(dir: &Path) -> Result<Vec<PathBuf>, Fault> {
+    let main = Some(dir.join("config.toml")).filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true));
+    let mut fragments = files::files_in(&dir.join("config.d"), KIND)?;
+    fragments.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
+    Ok(main.into_iter().chain(fragments).collect())
 }
 
 fn overlay(settings: &Settings, text: &str) -> Result<Settings, Mistake> {

@@ -145,6 +145,9 @@ impl Service {
                     Err(fault) if fault.kind == FaultKind::NoDriver => service.prompt(Prompt::DriverSeen(None)),
                     Err(_) => {}
                 }
+                if engine.interrupted_job().is_some() {
+                    service.prompt(Prompt::Check);
+                }
                 service.prompt(Prompt::Publish(Box::new(status.clone())));
             }
             status
@@ -202,9 +205,10 @@ impl Service {
     }
 
     pub async fn job(&self, id: u64) -> Result<JobState, Fault> {
-        let in_memory = |view: &View| match view.recent.iter().find(|report| report.id == id) {
-            Some(report) if report.result != JobResult::RebootRequired => Some(JobState::Ended(report.clone())),
-            _ => view.job.clone().filter(|job| job.id == id).map(JobState::Running),
+        let in_memory = |view: &View| {
+            let ended = view.recent.iter().find(|report| report.id == id);
+            let ended = ended.filter(|report| report.result != JobResult::RebootRequired).cloned();
+            view.job.clone().filter(|job| job.id == id).map(JobState::Running).or(ended.map(JobState::Ended))
         };
         // A daemon that has just started may be about to take the job up again.
         let has_begun = |view: &View| view.booted || view.job.is_some();

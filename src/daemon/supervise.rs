@@ -36,12 +36,14 @@ struct Supervisor {
     service: Service,
     /// `Some(None)` once the driver has been found absent.
     driver: Option<Option<String>>,
+    /// A job has missed the driver, and must run again once that appears.
+    job_is_owed: bool,
     poll: Duration,
 }
 
 pub async fn run(service: Service, first_job: FirstJob) {
     let mut prompts = service.prompted.lock().await;
-    let mut supervisor = Supervisor { service: service.clone(), driver: None, poll: FIRST_POLL };
+    let mut supervisor = Supervisor { service: service.clone(), driver: None, job_is_owed: false, poll: FIRST_POLL };
     supervisor.start(first_job).await;
     let mut last_check = Instant::now();
     loop {
@@ -66,7 +68,8 @@ impl Supervisor {
             FirstJob::EveryStart => self.run_job(Engine::recover).await | self.run_job(Engine::boot).await,
         };
         let rebooting = self.service.blocking(Engine::reboot_is_coming).await;
-        self.service.view.send_modify(|view| (view.booted, view.rebooting) = (true, rebooting));
+        // A daemon that is stopping may have left the boot job to the next, so it does not open the gate.
+        self.service.view.send_modify(|view| (view.booted, view.rebooting) = (!view.stopping, rebooting));
         if !job && self.service.status_within(FOR_EVER).await.state.is_healthy() {
             let release = |engine: &Engine| engine.release_clients(&engine.settings_or_defaults());
             self.service.changing(release).await.iter().for_each(|fault| tracing::warn!("{fault}"));
@@ -82,6 +85,7 @@ impl Supervisor {
                     // A job that could not read the driver leaves its work to the driver's return.
                     self.driver =
                         self.service.view.borrow().settled.as_ref().map(|status| status.driver_version.clone());
+                    self.job_is_owed = self.driver == Some(None);
                     return true;
                 }
                 Err(fault) if fault.kind == FaultKind::Busy => tokio::time::sleep(FIRST_POLL).await,
@@ -129,8 +133,10 @@ impl Supervisor {
         }
     }
 
+    /// No instance outlives a reload, so where one is left the driver only failed to answer.
     fn is_new_driver(&self, version: &Option<String>) -> bool {
-        self.driver.as_ref().is_some_and(|known| known != version)
+        let may_have_reloaded = self.job_is_owed || !self.service.view.borrow().has_instances();
+        may_have_reloaded && self.driver.as_ref().is_some_and(|known| known != version)
     }
 
     async fn saw_driver(&mut self, version: Option<String>) {
@@ -144,7 +150,7 @@ impl Supervisor {
     /// A reload loses every instance, just as a boot does.
     async fn driver_returned(&mut self) {
         tracing::info!("the driver has been loaded");
-        self.driver = None;
+        (self.driver, self.job_is_owed) = (None, false);
         if !self.run_job(Engine::boot).await {
             self.service.status_within(FOR_EVER).await;
         }

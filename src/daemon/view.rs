@@ -67,6 +67,10 @@ impl View {
         is_new
     }
 
+    pub fn has_instances(&self) -> bool {
+        self.hardware.iter().any(|(_, _, instances, _)| !instances.is_empty())
+    }
+
     /// The gate waits for the layout, and never for a unit.
     pub fn is_settled(&self) -> bool {
         self.booted && !self.rebooting && (self.job.is_none() || self.settled.is_some())

@@ -1,13 +1,12 @@
 //! The boot job: the saved choice, a job that waited for this boot, or the `layout` setting.
 
 use super::Engine;
-use super::blockers::in_use;
 use super::converge::{Manner, Miss, Misses, combine};
 use super::job::Job;
 use super::proposal::withdrawal;
 use super::reboot::Escalation;
 use super::unattended::OWN_NAME;
-use crate::model::{Fault, FaultKind, Gpu, HostState, JobKind, JobReport, JobResult, Observation, Request};
+use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, Want};
 use crate::store::{Choice, Intent, Ledger, Marker, Wants};
 
 /// The job's name where there is only an interrupted job to undo.
@@ -34,9 +33,9 @@ impl Engine {
         }
         // Even with no change: whatever writes the CDI files may have run before the instances existed.
         let refresh = !job.observation.gpus.is_empty();
+        let postponed = job.postponed;
         let report = job.finish(refresh);
-        let cut_short = report.result == JobResult::Failed && self.live.shared().stopping;
-        if !cut_short && report.result != JobResult::Rebooting {
+        if !postponed && report.result != JobResult::Rebooting {
             self.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
         }
         Ok(Some(report))
@@ -74,15 +73,19 @@ impl Job<'_> {
             self.intent.target = fallback.clone();
         }
 
-        let wants: Wants = fallback.clone().into_iter().chain(self.intent.target.clone()).collect();
+        let mut wants: Wants = fallback.clone().into_iter().chain(self.intent.target.clone()).collect();
+        // A job that set only the mode may save instances too.
+        let chosen = self.intent.choice.iter().flat_map(|choice| choice.wants(&self.observation));
+        wants.extend(chosen.filter(|(address, _)| self.intent.target.get(address) == Some(&Want::Keep)));
         let misses = self.reach_each(&old.targets_for(&wants, &self.observation), Manner::EachGpu);
         self.report.changed = !self.touched.is_empty();
-        let has_failed = !is_new && ledger.alarm.is_some_and(|alarm| alarm.state == HostState::Failed);
+        self.follows_reboot = due.is_some();
+        let has_failed = !is_new && ledger.alarm.is_some_and(|alarm| alarm.after_reboot);
         let (reboot, failure) = self.consider_reboot(&misses, due.is_some() || has_failed);
         if !misses.0.keys().any(|address| self.intent.target.contains_key(address)) {
             self.report.changed |= self.save_choice()?;
             self.unspend();
-        } else if is_new && reboot != Some(JobResult::Rebooting) && self.check_cancel().is_ok() {
+        } else if is_new && reboot != Some(JobResult::Rebooting) {
             // The new layout is not saved, so the GPUs have to agree with the old one.
             self.left_pending.extend(misses.wrong_modes().into_iter().filter(|_| reboot.is_some()));
             self.report.rollback_error = self.restore(&fallback).err();
@@ -92,7 +95,7 @@ impl Job<'_> {
             return if result == JobResult::RebootRequired { self.park() } else { Ok(()) };
         }
 
-        if is_new && !self.engine.live.shared().stopping {
+        if is_new {
             self.engine.store.update(|ledger: &mut Ledger| ledger.parked = None)?;
         }
         let missing = self.intent.choice.as_ref().unwrap_or(&old).missing(&self.observation);
@@ -157,33 +160,5 @@ impl Job<'_> {
         self.rename(&parked.layout);
         let recorded = self.spend(parked).and_then(|()| self.save_intent());
         self.report.warnings.extend(recorded.err().map(|fault| fault.message));
-    }
-
-    /// Makes the `layout` setting this job's target, if nothing is saved or it changed since the save.
-    fn adopt_setting(&mut self, saved: Option<&Choice>) -> Result<(), Fault> {
-        let Some(now) = self.engine.configured(&self.settings, &saved.cloned().unwrap_or_default()) else {
-            return Ok(());
-        };
-        // An edit of its definition counts only while it is still the layout in use.
-        let is_current = |saved: &Choice| {
-            let then = saved.configured.as_ref().filter(|then| then.name == now.name);
-            then.is_some_and(|then| saved.layout != now.name || then.definition == now.definition)
-        };
-        if saved.is_some_and(is_current) {
-            return Ok(());
-        }
-        self.rename(&now.name);
-        let request = Request::new(now.name);
-        // A dead GPU is reported apart, and must not keep the layout from the others.
-        let healthy = Observation { lost: Vec::new(), ..self.observation.clone() };
-        let layout = self.engine.find_layout(&request, &healthy)?;
-        let proposal = self.engine.propose(layout, &request, &self.settings, saved, &healthy)?;
-        let survey = self.engine.survey(&proposal.targets, &healthy, &self.settings, true)?.all_fit()?;
-        if survey.plans.iter().any(|plan| !plan.blockers.is_empty()) {
-            return Err(in_use(&survey.blockers, &self.report.layout));
-        }
-        self.report.warnings.extend(proposal.warnings);
-        (self.intent.target, self.intent.choice) = (proposal.wants, proposal.choice);
-        Ok(())
     }
 }

@@ -53,6 +53,15 @@ impl Choice {
             .collect()
     }
 
+    /// `all` asks for no particular card, so only the saved placements show that there were more.
+    pub(super) fn shortfall(&self, observation: &Observation) -> Option<String> {
+        let gone = self.placements.keys().filter(|address| observation.gpu(**address).is_none());
+        let advice = "if that is meant, release them with `migctl forget --gpu`";
+        (observation.gpus.len() + observation.lost.len() < self.placements.len()
+            && self.missing(observation).is_empty())
+        .then(|| format!("these GPUs held instances and are gone: {}; {advice}", super::join(gone, ", ")))
+    }
+
     /// The choice after `layout` is applied to the GPUs of `wants`. `narrowed` pins even an `all`.
     pub(super) fn merged(&self, layout: &Layout, wants: &Wants, narrowed: bool, observation: &Observation) -> Self {
         let mut merged = Self { layout: layout.name.clone(), ..self.clone() };

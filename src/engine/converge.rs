@@ -55,11 +55,11 @@ pub fn combine<'a>(faults: impl IntoIterator<Item = &'a Fault>) -> Option<Fault>
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Manner {
-    /// The first miss ends it.
+    /// The first miss, or a cancel, ends it.
     AllOrNothing,
-    /// One GPU's miss does not stop the others.
+    /// One GPU's miss does not stop the others. Nor does a cancel: there is no good layout to go back to.
     EachGpu,
-    /// Likewise, and it cannot be cancelled.
+    /// Likewise, within the one phase.
     RollBack,
 }
 
@@ -77,6 +77,7 @@ impl Job<'_> {
     pub fn converge(&mut self, targets: &Targets, manner: Manner, may_reset: bool) -> Misses {
         let mut run = Run { job: self, open: targets.clone(), misses: Misses::default(), manner };
         run.stage(Stage::Mode, Phase::SetMode);
+        run.fail_pending_modes();
         let stuck = run.wrong_modes();
         let reset_note =
             if may_reset && !stuck.is_empty() { run.reset(&stuck) } else { "the reset was skipped".to_owned() };
@@ -178,7 +179,7 @@ impl Run<'_, '_> {
         let place = label(&self.job.observation, address);
         for (done, step) in steps.iter().enumerate() {
             self.job.check_deadline()?;
-            if self.manner != Manner::RollBack {
+            if self.manner == Manner::AllOrNothing {
                 self.job.check_cancel()?;
             }
             self.job.announce(format!("{place}: {step}"));
@@ -218,6 +219,19 @@ impl Run<'_, '_> {
             .filter(|(address, target)| is_wrong(**address, &target.want))
             .map(|(address, _)| *address)
             .collect()
+    }
+
+    /// Where only the pending mode is wrong, a reset or a reboot would bring that about.
+    fn fail_pending_modes(&mut self) {
+        for address in self.wrong_modes() {
+            let enabled = self.gpu(address).ok().and_then(|gpu| gpu.mig).map(|mig| mig.enabled);
+            if self.open.get(&address).is_some_and(|target| enabled == Some(target.want.enabled())) {
+                let message =
+                    "the driver will not cancel a pending change of MIG mode; see `nvidia-smi -q` and `dmesg`";
+                let fault = Fault::new(FaultKind::Driver, message).within(label(&self.job.observation, address));
+                self.fail(address, fault);
+            }
+        }
     }
 
     /// Returns what to say of the reset if the mode is still wrong.

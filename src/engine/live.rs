@@ -24,6 +24,8 @@ pub struct Shared {
     pub reading: Option<Reading>,
     /// The process is about to exit.
     pub stopping: bool,
+    /// The newest job that was announced. The history misses it if the disk was full.
+    pub last_job: u64,
     pub reboot_asked: Option<Instant>,
     pub logged_state: Option<HostState>,
 }

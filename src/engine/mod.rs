@@ -14,6 +14,7 @@ mod publish;
 mod reboot;
 mod recover;
 mod repair;
+mod setting;
 mod sources;
 mod status;
 mod unattended;
@@ -62,9 +63,10 @@ impl Engine {
         self.sources.settings().map(drop)
     }
 
-    /// A typo in the settings must not cost the saved layout, nor allow a reboot that they forbade.
+    /// A typo in the settings must not cost the saved layout, nor bring another layout or a reboot.
     pub fn settings_or_defaults(&self) -> Settings {
-        self.sources.settings().unwrap_or_else(|_| Settings { reboot: RebootPolicy::Never, ..self.sources.defaults() })
+        let cautious = |_| Settings { layout: None, reboot: RebootPolicy::Never, ..self.sources.salvaged_settings() };
+        self.sources.settings().unwrap_or_else(cautious)
     }
 }
 

@@ -112,10 +112,13 @@ impl Engine {
         saved: Option<&Choice>,
         observation: &Observation,
     ) -> Result<Proposal, Fault> {
-        if request.mode_only {
+        let name = layout.name.clone();
+        let saves_mode_only = request.mode_only && !request.defer_instances;
+        let is_cut = saves_mode_only && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
+        if is_cut {
             layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
         }
-        let plan::Selection { wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
+        let plan::Selection { mut wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
         // A file that cannot be read at all may hold another definition of this name.
         if request.document.is_none() {
             warnings.extend(self.sources.layouts().warnings);
@@ -124,16 +127,24 @@ impl Engine {
 
         // Asking for the mode that is already saved must not drop the saved instances.
         let mut replaced = wants.clone();
-        if request.mode_only {
+        if saves_mode_only {
             let before = saved.wants(observation);
             replaced.retain(|address, want| before.get(address).is_none_or(|old| old.enabled() != want.enabled()));
         }
         let narrowed = !request.gpus.is_empty() || replaced.len() < wants.len();
+        if is_cut {
+            // Status and node labels show the saved name, and must not promise the instances.
+            layout.name += " (mode only)";
+        }
         let choice = request.persist.then(|| Choice {
             configured: self.configured(settings, &saved),
             ..if replaced.is_empty() { saved.clone() } else { saved.merged(&layout, &replaced, narrowed, observation) }
         });
-        Ok(Proposal { name: layout.name, targets: saved.targets_for(&wants, observation), wants, choice, warnings })
+        if request.mode_only && request.defer_instances {
+            self.survey(&saved.targets_for(&wants, observation), observation, settings, false)?.all_fit()?;
+            wants.values_mut().for_each(|want| *want = want.mode_only());
+        }
+        Ok(Proposal { name, targets: saved.targets_for(&wants, observation), wants, choice, warnings })
     }
 
     /// The `layout` setting as it stands.

@@ -71,6 +71,9 @@ impl Job<'_> {
     }
 
     fn objection(&mut self, policy: RebootPolicy) -> Option<String> {
+        if let Err(cancelled) = self.check_cancel() {
+            return Some(cancelled.message);
+        }
         let host = &self.engine.host;
         match policy {
             RebootPolicy::Never => return Some("`reboot` is \"never\"".to_owned()),

@@ -80,6 +80,9 @@ impl Job<'_> {
             (self.intent.old.clone(), JobResult::RolledBack, Some(Fault::new(FaultKind::Cancelled, cause)))
         };
 
+        if self.intent.old.is_empty() && !self.intent.after.is_empty() {
+            self.end_before_units();
+        }
         let failure = self.wait_for_driver().err().or_else(|| {
             if result == JobResult::RolledBack {
                 self.enter(Phase::RollBack);

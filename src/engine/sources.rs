@@ -7,8 +7,8 @@ use crate::model::{Fault, LayoutList, Settings};
 
 pub trait Sources: Send + Sync {
     fn settings(&self) -> Result<Settings, Fault>;
-    /// What stands in for settings that cannot be read.
-    fn defaults(&self) -> Settings;
+    /// As much as can be read of settings that have a mistake.
+    fn salvaged_settings(&self) -> Settings;
     fn layouts(&self) -> LayoutList;
 }
 
@@ -20,11 +20,11 @@ pub struct ConfigFolder {
 
 impl Sources for ConfigFolder {
     fn settings(&self) -> Result<Settings, Fault> {
-        config::load_settings(&self.path, self.defaults())
+        config::load_settings(&self.path, self.defaults.clone())
     }
 
-    fn defaults(&self) -> Settings {
-        self.defaults.clone()
+    fn salvaged_settings(&self) -> Settings {
+        config::salvage_settings(&self.path, self.defaults.clone())
     }
 
     fn layouts(&self) -> LayoutList {

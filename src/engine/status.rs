@@ -35,8 +35,18 @@ impl Engine {
         if is_at_work || reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy) {
             status.state = HostState::Applying;
             status.problems.clear();
+        } else if let Some(job) = self.interrupted_job() {
+            status.state = if status.state.is_healthy() { HostState::Degraded } else { status.state };
+            status.problems.push(format!("job {job} was interrupted; the daemon, or the next apply, ends it"));
         }
         status
+    }
+
+    /// A job whose process is gone. Its clients may be down.
+    pub fn interrupted_job(&self) -> Option<u64> {
+        let _no_job = self.store.try_lock(false).ok()??;
+        let intent = self.store.load::<Ledger>().ok()?.running?;
+        (intent.settled != Some(JobResult::Rebooting)).then_some(intent.job)
     }
 
     pub fn history(&self) -> Result<Vec<JobReport>, Fault> {
@@ -82,6 +92,7 @@ impl Engine {
         }
         if reading.is_ok() {
             problems.extend(saved.missing(&observation).into_iter().map(|gpu| (HostState::Drifted, gpu)));
+            warnings.extend(saved.shortfall(&observation));
         }
         warnings.extend(self.file_warnings(&saved, &observation));
 

@@ -17,6 +17,7 @@ impl Job<'_> {
             if fault.kind == FaultKind::NoPermission || !backoff.wait(&self.engine.live) {
                 return Err(fault);
             }
+            self.postponed = self.engine.live.shared().stopping;
             self.check_cancel()?;
         }
         self.enter(Phase::Plan);
@@ -27,7 +28,7 @@ impl Job<'_> {
     pub fn reach_each(&mut self, targets: &Targets, manner: Manner) -> Misses {
         let mut open = targets.clone();
         let mut misses = Misses::default();
-        if let Err(fault) = self.prepare_each(&mut open, &mut misses, manner) {
+        if let Err(fault) = self.prepare_each(&mut open, &mut misses) {
             misses.0.extend(open.into_keys().map(|address| (address, Miss::Error(fault.clone()))));
             return misses;
         }
@@ -37,7 +38,7 @@ impl Job<'_> {
     }
 
     /// Moves the GPUs that cannot be worked on from `open` to `misses`, so that no client stops in vain.
-    fn prepare_each(&mut self, open: &mut Targets, misses: &mut Misses, manner: Manner) -> Result<(), Fault> {
+    fn prepare_each(&mut self, open: &mut Targets, misses: &mut Misses) -> Result<(), Fault> {
         let mut observation = self.observation.clone();
         observation.gpus.iter_mut().for_each(|gpu| self.overlook_pending(gpu));
         let survey = self.engine.survey(open, &observation, &self.settings, self.intent.manage_clients)?;
@@ -59,7 +60,7 @@ impl Job<'_> {
             Err(fault) if survey.units.is_empty() => self.report.warnings.push(fault.message),
             saved => saved?,
         }
-        self.stop_clients(&survey.units, manner != Manner::RollBack)?;
+        self.stop_clients(&survey.units, false)?;
         if survey.units.is_empty() { Ok(()) } else { self.observe_again() }
     }
 }

@@ -5,7 +5,7 @@ use super::converge::{Manner, combine};
 use super::job::Job;
 use super::proposal::withdrawal;
 use crate::host::{Patience, Verb};
-use crate::model::{Device, Fault, FaultKind, JobKind, JobResult, Observation, OnFailure, Settings};
+use crate::model::{Device, Fault, FaultKind, HostState, JobKind, JobResult, Observation, OnFailure, Settings};
 use crate::store::{Guard, History, Ledger, Marker, Record, StoreError};
 
 impl Engine {
@@ -52,13 +52,20 @@ impl Engine {
     }
 
     /// Clears `failed` and `degraded`, lets every target reboot again, and discards damaged state files.
+    /// Held clients start if the GPUs hold the saved choice.
     pub fn reset_failed(&self) -> Result<(), Fault> {
-        let _claim = self.claim(self.settings_or_defaults().timeouts.driver_call)?;
+        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?;
         self.discard_if_damaged::<Ledger>()?;
         self.discard_if_damaged::<History>()?;
         self.discard_if_damaged::<Guard>()?;
         self.store.update(|guard: &mut Guard| guard.spent.clear())?;
-        Ok(self.store.update(|ledger: &mut Ledger| ledger.alarm = None)?)
+        self.store.update(|ledger: &mut Ledger| ledger.alarm = None)?;
+        if self.store.is_marked(Marker::Released) || job.observe().is_err() {
+            return Ok(());
+        }
+        job.close_session();
+        let verifies = self.status_given(&Ok(job.observation.clone()), self.store.load()).state == HostState::Ready;
+        combine(&if verifies { self.release_clients(&job.settings) } else { Vec::new() }).map_or(Ok(()), Err)
     }
 
     fn discard_if_damaged<R: Record>(&self) -> Result<(), StoreError> {

@@ -34,6 +34,8 @@ pub enum Verb {
     Start,
     /// Runs a oneshot again, whether or not it is still active.
     Restart,
+    /// The same for a unit whose verdict counts, so it is waited for even while starts are only queued.
+    Consult,
 }
 
 /// How a batch of units is waited for.

@@ -17,6 +17,11 @@ pub struct Observation {
 }
 
 impl Observation {
+    /// There are GPUs, and none can have MIG.
+    pub fn lacks_mig(&self) -> bool {
+        !self.gpus.is_empty() && self.lost.is_empty() && self.gpus.iter().all(|gpu| gpu.mig.is_none())
+    }
+
     pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.address == address)
     }

@@ -15,6 +15,8 @@ pub struct Request {
     /// `None` follows the `reboot` setting.
     pub reboot: Option<RebootPolicy>,
     pub mode_only: bool,
+    /// With `mode_only`: the whole layout is saved, so the next boot makes its instances.
+    pub defer_instances: bool,
     pub skip_reset: bool,
     pub persist: bool,
     pub manage_clients: bool,
@@ -30,6 +32,7 @@ impl Request {
             gpus: Vec::new(),
             reboot: None,
             mode_only: false,
+            defer_instances: false,
             skip_reset: false,
             persist: true,
             manage_clients: true,

@@ -75,6 +75,34 @@ pub struct Intent {
 pub struct Alarm {
     pub state: HostState,
     pub message: String,
+    /// A target failed although it had its reboot. Later boots neither reboot nor clear the state.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub after_reboot: bool,
+    #[serde(default, skip_serializing_if = "Owed::is_empty")]
+    pub owed: Owed,
+}
+
+/// What failed after the GPUs were final. The next apply tries it again.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owed {
+    /// The device nodes and the `refresh` units.
+    pub refresh: bool,
+    pub clients: Vec<String>,
+    pub after: Vec<String>,
+}
+
+impl Owed {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn add(&mut self, more: Self) {
+        self.refresh |= more.refresh;
+        for (units, more) in [(&mut self.clients, more.clients), (&mut self.after, more.after)] {
+            let new: Vec<String> = more.into_iter().filter(|unit| !units.contains(unit)).collect();
+            units.extend(new);
+        }
+    }
 }
 
 /// `reboot-guard.json`: the targets that have had their reboot.

@@ -169,3 +169,25 @@ fn an_apply_with_nothing_to_do_opens_the_driver_once() {
     assert_eq!((ran.out.lines().count(), ran.err.as_str()), (1, ""));
     assert_eq!(host.sim.counter("sessions"), sessions + 1);
 }
+
+#[test]
+fn a_job_never_gets_the_result_of_an_earlier_one_when_the_history_is_lost() {
+    let host = Daemon::new("H100-80GB");
+    host.run("apply all-3g").exits(0);
+    std::fs::write(host.sim.root().join("var/lib/migd/history.json"), "junk").unwrap();
+    host.sim.ctl("fault create-gi fail");
+    assert_eq!(host.run("apply all-1g --json").exits(4).json()["layout"], "all-1g");
+}
+
+#[test]
+fn a_driver_that_fails_to_answer_once_has_not_been_reloaded() {
+    let host = Daemon::new("H100-80GB");
+    host.run("apply all-3g").exits(0);
+    host.run("apply all-7g --no-persist").exits(0);
+    host.sim.ctl("fault init fail code=9");
+    host.run("status").prints("no-driver");
+    for _ in 0..5 {
+        host.run("status").prints("drifted");
+    }
+    assert_eq!(host.sim.instances(0), ["7g.80gb@0"]);
+}

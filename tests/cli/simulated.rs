@@ -53,6 +53,10 @@ fn a_broken_layout_does_not_fall_through_to_the_generated_one_of_its_name() {
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("10.yaml"), "mig-configs: {all-balanced: [{devices: all, mig-enable: true}]}").unwrap();
     host.run("apply all-balanced").exits(2).complains("10.yaml:1:").complains("mig-enabled");
+    std::fs::write(folder.join("10.yaml"), "mig-configs: {all-balanced: [").unwrap();
+    host.run("apply all-balanced").exits(2).complains("10.yaml:1:");
+    host.run("plan all-1g").exits(0);
+    host.run("plan --all").exits(2).prints("refused  all-balanced");
     std::fs::write(folder.join("20.yaml"), "mig-configs: {all-balanced: [{devices: all, mig-enabled: no}]}").unwrap();
     assert_eq!(host.run("apply all-balanced --json").exits(0).json()["devices"], json!({}));
 }
@@ -75,6 +79,40 @@ fn no_persist_and_mode_only_do_less() {
     assert_eq!(host.run("apply all-balanced -m --no-persist --json").exits(0).json()["devices"], json!({}));
     let status = host.run("status --json").exits(0).json();
     assert_eq!((&status["state"], &status["gpus"][0]["mig"]["enabled"]), (&json!("unmanaged"), &json!(true)));
+}
+
+#[test]
+fn a_mode_only_choice_does_not_go_by_the_layouts_name() {
+    let host = Simulated::new("H100-80GB");
+    host.run("apply all-balanced -m").exits(0);
+    assert_eq!(host.run("status --json").json()["layout"], "all-balanced (mode only)");
+}
+
+#[test]
+fn a_filter_finds_a_product_by_its_words_and_refuses_half_an_id() {
+    let host = Simulated::new("A100-80GB,A100-40GB");
+    let plan = |filter: &str| {
+        let entry = format!("{{devices: all, device-filter: '{filter}', mig-enabled: true, mig-devices: {{}}}}");
+        host.feed("plan -f - --json", &format!("mig-configs: {{a: [{entry}]}}"))
+    };
+    for filter in ["A100-80GB", "NVIDIA-A100-SXM4-80GB", "a100 80gb"] {
+        let gpus = &plan(filter).exits(0).json()["gpus"];
+        assert_eq!((gpus.as_array().unwrap().len(), &gpus[0]["index"]), (1, &json!(0)));
+    }
+    for filter in ["0x20B210D", "0x10DE20B2", "0x20B210DE:0x1463"] {
+        plan(filter).exits(2).prints("PCI id");
+    }
+}
+
+#[test]
+fn no_file_passes_by_losing_its_layouts() {
+    let host = Simulated::new("H100-80GB");
+    host.feed("plan -f - --all", "mig-configs:\n").exits(2).complains("no layouts");
+    let off = "[{devices: all, mig-enabled: false}]";
+    let outdented = format!("mig-configs:\n  a: {off}\nall-balanced: &b {off}\n");
+    host.feed("plan -f - all-balanced", &outdented).exits(2).complains(":3:1:");
+    let misspelt = format!("data:\n  a: |\n    mig-configs: {{a: {off}}}\n  b: |\n    mig-config: {{all-1g: {off}}}\n");
+    host.feed("plan -f - all-1g", &misspelt).exits(2).complains("mig-configs");
 }
 
 #[test]

@@ -146,3 +146,49 @@ fn the_layout_setting_wins_only_when_nothing_is_saved_or_it_changed() {
         assert_eq!((after_boot(), world.state()), ("4g.40gb@0".into(), HostState::Failed));
     }
 }
+
+#[test]
+fn the_layout_setting_skips_a_dead_gpu_names_it_and_comes_back_to_it() {
+    for devices in ["[0, 1]", "['07:00.0', '0f:00.0']", "all"] {
+        let world = World::new("2xH100");
+        world.define(&format!("{{devices: {devices}, mig-enabled: true, mig-devices: {{7g: 1}}}}"));
+        world.configure(|settings| settings.layout = Some("site".into()));
+        world.machine(|machine| machine.gpus[1].lost = true);
+        assert_says(world.reboot().unwrap().error.unwrap(), &["cannot be read"]);
+        assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0".into(), "off".into()], HostState::Failed));
+        world.machine(|machine| machine.gpus[1].lost = false);
+        world.reboot();
+        assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0".into(); 2], HostState::Ready), "{devices}");
+    }
+}
+
+#[test]
+fn a_setting_that_turns_mig_off_does_not_fail_a_host_without_it() {
+    let world = World::new("T4");
+    world.configure(|settings| settings.layout = Some("all-disabled".into()));
+    assert_eq!((world.reboot().unwrap().result, world.state()), (JobResult::Unchanged, HostState::Unmanaged));
+}
+
+#[test]
+fn a_card_that_all_has_lost_is_a_warning() {
+    let world = World::with("2xH100", "7g");
+    world.machine(|machine| machine.remove_gpu(1)).unwrap();
+    world.reboot();
+    assert_says(world.status().warnings.concat(), &["are gone: 0000:0f:00.0"]);
+    world.engine().forget(&["0f:00.0".parse().unwrap()]).unwrap();
+    assert_eq!(world.status().warnings, NOTHING);
+}
+
+#[test]
+fn reset_failed_releases_held_clients_only_once_the_choice_verifies() {
+    let world = World::new("2xH100");
+    world.configure(|settings| settings.boot.on_failure = OnFailure::HoldClients);
+    world.expect(&on(&[0, 1], "7g"), JobResult::Applied);
+    world.machine(|machine| machine.remove_gpu(1)).unwrap();
+    world.reboot();
+    world.engine().reset_failed().unwrap();
+    assert_eq!(world.running(), NOTHING);
+    world.engine().forget(&["0f:00.0".parse().unwrap()]).unwrap();
+    world.engine().reset_failed().unwrap();
+    world.assert_clients_run();
+}

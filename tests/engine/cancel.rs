@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use migd::engine::Engine;
+use migd::gpu::sim::machine::{DriverState, Machine};
 use migd::model::{FaultKind, HostState, JobResult, Request};
 
 use crate::apply::mixed_job;
@@ -74,4 +75,42 @@ fn wait_idle_ends_at_its_deadline_or_on_a_cancel() {
     world.trace.before("read", 2, move || engine.cancel(None).unwrap());
     assert_eq!(world.expect(&request, JobResult::RolledBack).error.unwrap().kind, FaultKind::Cancelled);
     assert_eq!(world.actions(), NOTHING);
+}
+
+#[test]
+fn a_job_of_migds_own_is_finished_in_spite_of_a_stop() {
+    for job in [Engine::boot, Engine::repair] {
+        let world = World::with("2xH100", "3g:2");
+        let layout = world.hardware();
+        world.machine(Machine::reload_driver);
+        let engine = world.engine();
+        world.trace.before("gpu", 3, move || engine.stop());
+        assert_eq!(job(&world.engine()).unwrap().unwrap().result, JobResult::Applied);
+        assert_eq!((world.hardware(), world.state()), (layout, HostState::Ready));
+        world.assert_clients_run();
+    }
+}
+
+#[test]
+fn a_job_that_is_stopped_while_it_waits_for_the_driver_falls_to_the_next_daemon() {
+    for was_killed in [false, true] {
+        let world = World::with("H100", "7g");
+        world.configure(|settings| settings.boot.driver_timeout = Duration::from_secs(60));
+        if was_killed {
+            world.trace.kill_before("gpu create", 1);
+            assert!(world.trace.unless_killed(|| world.submit(&Request::new("3g:2"))).is_none());
+        } else {
+            world.machine(Machine::reload_driver);
+        }
+        world.machine(|machine| machine.host.driver = DriverState::Absent);
+        let engine = world.engine();
+        world.trace.before("open", 1, move || engine.stop());
+        if was_killed { world.engine().recover() } else { world.engine().boot() }.unwrap();
+        world.assert_clients_run();
+
+        world.machine(|machine| machine.host.driver = DriverState::Loaded);
+        world.restart();
+        assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0".into()], HostState::Ready));
+        world.assert_clients_run();
+    }
 }

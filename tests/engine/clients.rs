@@ -56,7 +56,7 @@ fn after_units_run_whatever_the_result_but_not_for_a_job_with_nothing_to_do() {
     world.expect(&Request::new("7g"), JobResult::Unchanged);
     world.host.state().failing.insert("restart drain.service".into());
     assert_eq!(world.expect(&Request::new("3g"), JobResult::Refused).error.unwrap().kind, FaultKind::Vetoed);
-    assert_eq!(world.actions(), ["restart drain.service", "restart resume.service"]);
+    assert_eq!(world.actions(), ["restart drain.service", "stop drain.service", "restart resume.service"]);
 
     let world = with_hooks();
     world.plant(Trap::new(Call::CreateGi, DRIVER_ERROR));
@@ -185,4 +185,24 @@ fn f31_only_an_empty_layout_tolerates_a_failed_refresh() {
     assert_says(world.apply("all-enabled").warnings.concat(), &[CDI_REFRESH]);
     world.expect(&Request::new("7g"), JobResult::Degraded);
     world.assert_clients_run();
+}
+
+#[test]
+fn what_failed_after_the_change_is_tried_again_by_the_next_apply() {
+    for effect in [format!("restart {CDI_REFRESH}"), format!("start {SLURMD}"), "restart resume.service".to_owned()] {
+        let world = World::with("H100", "7g");
+        world.install("resume.service", false);
+        world.configure(|settings| settings.clients.after = vec!["resume.service".into()]);
+        world.host.state().failing.insert(effect.clone());
+        world.expect(&Request::new("3g"), JobResult::Degraded);
+        world.expect(&Request::new("3g"), JobResult::Degraded);
+        world.expect(&Request { manage_clients: false, ..Request::new("3g") }, JobResult::Unchanged);
+        assert_eq!(world.state(), HostState::Degraded);
+
+        world.host.state().failing.clear();
+        world.trace.clear();
+        world.expect(&Request::new("3g"), JobResult::Unchanged);
+        assert_eq!((world.actions(), world.state()), (vec![effect], HostState::Ready));
+        world.assert_clients_run();
+    }
 }

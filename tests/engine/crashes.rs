@@ -212,3 +212,14 @@ fn a_job_killed_ahead_of_the_boot_job_does_not_stand_in_for_it() {
     world.boot();
     assert_eq!(world.hardware(), ["7g.80gb@0"; 2]);
 }
+
+#[test]
+fn a_job_whose_process_died_shows_in_the_status_until_it_is_ended() {
+    let world = World::with("H100", "7g");
+    world.trace.kill_before("gpu", 0);
+    assert!(world.trace.unless_killed(|| world.second_engine().apply(&Request::new("3g"), "test", drop)).is_none());
+    assert_says(world.status().problems.concat(), &["job 2 was interrupted"]);
+    assert_eq!(world.state(), HostState::Degraded);
+    world.engine().recover().unwrap();
+    assert_eq!(world.state(), HostState::Ready);
+}

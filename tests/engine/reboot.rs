@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use migd::gpu::sim::machine::{Call, Effect, Machine, Passthrough, Reset, Trap, UserKind};
+use migd::gpu::sim::machine::{Call, DriverState, Effect, Machine, Passthrough, Reset, Trap, UserKind};
 use migd::model::{Device, HostState, JobResult, Process, RebootPolicy, Request};
 
 use crate::world::*;
@@ -209,4 +209,51 @@ fn a_refused_request_leaves_a_parked_job_alone() {
     world.refusal(&Request::new("1g:8"));
     world.engine().forget(&[Device::Index(9)]).unwrap_err();
     assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0 (pending)".into()], HostState::RebootRequired));
+}
+
+#[test]
+fn a_failure_after_the_reboot_outlasts_later_boots() {
+    let world = World::new("A100");
+    world.expect(&Request::new("all-disabled"), JobResult::Unchanged);
+    world.pass_through(Passthrough { reboot_helps: false, ..Passthrough::default() });
+    world.expect(&Request::new("7g"), JobResult::Rebooting);
+    for _ in 0..3 {
+        world.reboot();
+        assert_eq!((world.state(), world.trace.count("reboot")), (HostState::Failed, 1));
+    }
+    world.expect(&Request::new("all-disabled"), JobResult::Unchanged);
+    assert_eq!(world.state(), HostState::Ready);
+}
+
+#[test]
+fn a_driver_that_came_too_late_does_not_use_up_the_reboot() {
+    let world = World::with("A100", "7g");
+    world.pass_through(Passthrough::default());
+    world.machine(|machine| machine.force_mode(0, false)).unwrap();
+    world.machine(|machine| machine.host.driver = DriverState::Absent);
+    world.reboot();
+    world.machine(|machine| machine.host.driver = DriverState::Loaded);
+    assert_eq!(world.engine().boot().unwrap().unwrap().result, JobResult::Rebooting);
+    world.reboot();
+    assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0".into()], HostState::Ready));
+}
+
+#[test]
+fn a_pending_mode_that_cannot_be_cancelled_gets_no_reset_and_no_reboot() {
+    let world = World::with("A100", "7g");
+    world.machine(|machine| machine.gpus[0].pending = false);
+    world.plant_for_ever(Call::SetMode, Effect::Ignore);
+    assert_says(world.submit(&Request::new("7g")).unwrap().fault().unwrap(), &["pending"]);
+    assert_eq!((world.hardware(), world.trace.count("reboot")), (vec!["7g.80gb@0 (pending)".into()], 0));
+}
+
+#[test]
+fn deferred_instances_are_made_by_the_boot_that_brings_the_mode() {
+    let world = World::new("A100");
+    world.pass_through(Passthrough::default());
+    let request = |layout| Request { mode_only: true, defer_instances: true, skip_reset: true, ..Request::new(layout) };
+    assert_says(world.refusal(&request("7g:2")), &["does not fit"]);
+    world.expect(&request("7g"), JobResult::RebootRequired);
+    world.reboot();
+    assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0".into()], HostState::Ready));
 }

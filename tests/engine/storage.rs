@@ -116,3 +116,13 @@ fn damaged_state_files_do_not_cost_the_layout_and_reset_failed_discards_them() {
         world.apply("3g");
     }
 }
+
+#[test]
+fn a_history_of_a_later_version_is_kept_and_job_ids_still_rise() {
+    let world = World::with("H100", "7g");
+    world.disk.put("/var/lib/migd/history.json", r#"{"version": 2}"#);
+    let (first, second) = (world.apply("3g"), world.apply("4g"));
+    assert_eq!((first.id, second.id), (2, 3));
+    assert_says(second.warnings.concat(), &["format version 2"]);
+    assert_eq!(world.disk.text("/var/lib/migd/history.json").unwrap(), r#"{"version": 2}"#);
+}

@@ -266,3 +266,39 @@ def test_f29_a_host_with_nothing_chosen_boots_clean(gpu_host, gpus):
     assert (failed_units(host), state(host), history(host)) == ([], "unmanaged", [])
     assert all(host.active(unit) for unit in (GATE, KUBELET, "nv_peer_mem.service"))
     assert [entry["MESSAGE"] for entry in host.journal("-u", "migd.service", "-p", "warning")] == []
+
+
+def test_restarting_the_daemon_while_it_waits_for_the_driver_keeps_the_gate_shut(gpu_host):
+    host = gpu_host(layout="all-3g.40gb")
+    host.sim("set driver=absent")
+    began = time.monotonic()
+    host.reboot(wait=False)
+    eventually(lambda: status(host).get("job"), "the boot job waits")
+    host.run("systemctl restart migd")
+    host.sim("set driver=loaded")
+    host.wait_boot()
+    assert (state(host), failed_units(host)) == ("ready", [])
+    assert steps(host, began) == [(KUBELET, "stop"), (KUBELET, "start")]
+    assert_clients_waited(host, began)
+
+
+def test_a_typo_in_the_settings_costs_neither_driver_root_nor_a_clients_order(gpu_host):
+    host = gpu_host(driver_root=True, layout="all-3g.40gb")
+    host.stand_in("trainer.service")
+    host.configure('[clients]\nstop = ["trainer"]\n[drift]\nintervall = "1m"')
+    host.reboot()
+    assert host.instances() == [HALVES] * 2 and GATE in host.show("trainer.service", "After")
+    assert "intervall" in status(host)["problems"][0]
+
+
+def test_releasing_held_clients_starts_the_units_that_require_them(gpu_host):
+    host = gpu_host(settings=HOLD_CLIENTS, layout="all-3g.40gb")
+    needs_kubelet = f"Requires={KUBELET}\nAfter={KUBELET}"
+    host.stand_in("enabled.service", unit=needs_kubelet)
+    host.stand_in("disabled.service", unit=needs_kubelet, start=False)
+    host.sim("fault create-gi fail times=forever")
+    host.reboot()
+    assert not host.active("enabled.service")
+    host.sim("clear-faults")
+    host.migctl("apply all-3g.40gb")
+    assert [host.active(unit) for unit in (KUBELET, "enabled.service", "disabled.service")] == [True, True, False]

@@ -2,7 +2,10 @@
 
 import time
 
+import pytest
+
 from host_checks import (
+    GATE,
     HALVES,
     HOLD,
     KUBELET,
@@ -11,6 +14,7 @@ from host_checks import (
     assert_clients_waited,
     changes_since,
     gpu_user,
+    history,
     message,
     outcome,
     saved_layout,
@@ -19,7 +23,7 @@ from host_checks import (
     steps,
     untouched,
 )
-from testhost import eventually
+from testhost import DEADLINE, eventually
 
 SLURMD, DCGM, REFRESH = "slurmd.service", "nvidia-dcgm.service", "nvidia-cdi-refresh.service"
 
@@ -235,3 +239,48 @@ def test_a_reload_of_systemd_in_the_middle_of_a_job_loses_nothing(gpu_host):
         host.run(f"rm /run/hold-{verb}-* && systemctl daemon-reexec")
     assert outcome(apply)[0] == 0
     assert all(map(host.active, (KUBELET, SLURMD, DCGM)))
+
+
+def test_a_client_that_could_not_come_back_refuses_the_job(gpu_host):
+    host = gpu_host(layout="all-3g.40gb")
+    host.write("/usr/lib/systemd/system/dcgm.service", "[Service]\nExecStart=sleep infinity\n")
+    for start, cause in [
+        ("systemctl daemon-reload && systemctl start dcgm && systemctl mask dcgm", "masked"),
+        ("systemctl stop dcgm && systemd-run --unit=dcgm-exporter sleep infinity", "transient"),
+    ]:
+        host.run(start)
+        with untouched(host):
+            assert cause in message(host.migctl("apply all-1g.10gb", code=None))
+
+
+def test_a_cancel_ends_the_before_unit_ahead_of_the_after_unit(gpu_host):
+    host = gpu_host(settings='[clients]\nbefore = ["drain"]\nafter = ["resume"]')
+    host.stand_in("drain.service", service="Type=oneshot", start=False)
+    host.stand_in("resume.service", command="true", service="Type=oneshot", start=False)
+    began = time.monotonic()
+    apply = host.spawn("migctl --json apply all-1g.10gb")
+    eventually(lambda: host.events("drain.service"), "the drain runs")
+    host.migctl("cancel")
+    assert outcome(apply)[0] == 4
+    assert [unit for unit, _ in steps(host, began)] == ["drain.service"] * 2 + ["resume.service"] * 2
+
+
+@pytest.mark.parametrize(("order", "cause"), [("", "failed"), (f"After={GATE}", "waits its turn")])
+def test_a_before_unit_vetoes_while_the_gate_is_shut(gpu_host, order, cause):
+    host = gpu_host(settings='[clients]\nbefore = ["veto"]', boot=False)
+    host.stand_in("veto.service", command="false", unit=order, service="Type=oneshot", start=False)
+    early = f"After=migd.service\nBefore={GATE}"
+    host.stand_in("site.service", command="migctl apply all-3g.40gb", unit=early, service="Type=oneshot")
+    host.boot()
+    (job,) = history(host)
+    assert (job["result"], host.changes()) == ("refused", []) and cause in message(job)
+
+
+def test_jobs_succeed_while_systemd_keeps_leaving_the_bus(gpu_host):
+    host = gpu_host("H100-80GB")
+    upgrades = host.spawn("until [ -e /run/enough ]; do systemctl daemon-reexec; sleep 0.05; done")
+    for layout in ("all-3g", "all-7g") * 2:
+        assert host.migctl(f"apply {layout}")["stopped"] == [KUBELET]
+    host.run("touch /run/enough")
+    upgrades.communicate(timeout=DEADLINE)
+    assert host.active(KUBELET)

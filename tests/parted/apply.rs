@@ -135,3 +135,11 @@ fn mig_is_off_on_a_host_that_has_none() {
     host.parted(&format!("assert {PACKAGED} -c all-disabled")).prints(HELD);
     host.parted("apply -f layouts.yaml -c halves").fails(1, "selects no GPU");
 }
+
+#[test]
+fn mode_only_with_the_packaged_hooks_saves_the_whole_layout_for_the_next_boot() {
+    let host = Host::new("H100-80GB");
+    host.parted("apply -f layouts.yaml -c halves -m -k etc/nvidia-mig-manager/hooks.yaml").ok();
+    assert_eq!(host.instances(0), [""; 0]);
+    assert!(host.migctl("status").stdout.starts_with("State     drifted\nLayout    halves\n"));
+}

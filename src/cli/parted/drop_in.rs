@@ -99,7 +99,7 @@ impl Choice {
     /// whose GPUs cannot have it on, that is done.
     async fn refused(&self, client: &dyn Client, fault: Fault, success: &str) -> Result<Reply, Fault> {
         let only_disables = match self.file.as_ref().and_then(|file| file.document.layout(&self.name)) {
-            Some(layout) => layout?.entries.iter().all(|entry| !entry.want.enabled()),
+            Some(layout) => layout?.only_disables(),
             None => self.name == "all-disabled",
         };
         if fault.kind == FaultKind::InvalidLayout && only_disables {
@@ -127,6 +127,8 @@ async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fau
     let choice = Choice::read(session, matches)?;
     let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..choice.request(matches) };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
+    // The packaged hooks save the whole selection even with -m, and scripts count on the next boot for the instances.
+    let request = Request { defer_instances: request.mode_only && hooks.is_packaged(), ..request };
     let client = session.client().await?;
     let success = "MIG configuration applied successfully";
     match change(session, &*client, request, &hooks, success).await {

@@ -6,6 +6,7 @@ use super::Job;
 use crate::engine::converge::combine;
 use crate::host::{Patience, RunningUnit, Verb};
 use crate::model::{Fault, FaultKind, Phase};
+use crate::store::Owed;
 
 impl Job<'_> {
     /// Runs the administrator's `before` units, and says whether there were any.
@@ -15,11 +16,21 @@ impl Job<'_> {
             return Ok(false);
         }
         self.enter(Phase::Before);
-        let veto = combine(&self.change_units(Verb::Restart, &units, self.settings.timeouts.hook, true));
+        let veto = combine(&self.change_units(Verb::Consult, &units, self.settings.timeouts.hook, true));
+        if veto.is_some() {
+            self.end_before_units();
+        }
         self.check_cancel()?;
         veto.map_or(Ok(true), |fault| {
             Err(Fault::new(FaultKind::Vetoed, format!("a `before` unit vetoed the job: {fault}")))
         })
+    }
+
+    /// A drain that went on by itself would end after the resume.
+    pub fn end_before_units(&mut self) {
+        let units = self.engine.host.present(&self.settings.clients.before).unwrap_or_default();
+        let failures = self.change_units(Verb::Stop, &units, self.settings.timeouts.unit, false);
+        self.report.warnings.extend(failures.into_iter().map(|fault| fault.message));
     }
 
     fn change_units(&self, verb: Verb, units: &[String], timeout: Duration, cancellable: bool) -> Vec<Fault> {
@@ -50,36 +61,52 @@ impl Job<'_> {
     }
 
     /// Makes the instances usable, in this order: device nodes, `refresh` units, clients, `after` units.
-    pub(super) fn bring_back(&mut self, refresh: bool, release: bool) {
-        let mut faults = Vec::new();
-        if refresh || !self.intent.stopped.is_empty() {
+    /// Returns the part that failed.
+    pub(super) fn bring_back(&mut self, due: &Owed, release: bool) -> Owed {
+        if due.refresh || !due.clients.is_empty() {
             self.enter(Phase::StartClients);
         }
-        if refresh {
-            faults.extend(self.driver.create_device_nodes(&self.observation).err().map(Fault::from));
-        }
-        if refresh && self.intent.manage_clients {
-            let failures = match self.engine.host.present(&self.settings.clients.refresh) {
-                Ok(units) => self.change_units(Verb::Restart, &units, self.settings.timeouts.unit, false),
-                Err(fault) => vec![fault],
-            };
-            // nvidia-ctk fails on a GPU with MIG on and nothing in it.
-            let migs = || self.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
-            if migs().all(|mig| !mig.enabled) || migs().any(|mig| mig.enabled && mig.devices().is_empty()) {
-                self.report.warnings.extend(failures.iter().map(Fault::to_string));
-            } else {
-                faults.extend(failures);
-            }
-        }
+        let mut faults = if due.refresh { self.refresh() } else { Vec::new() };
+        let mut owed = Owed { refresh: !faults.is_empty(), ..Owed::default() };
         if release {
             faults.extend(self.engine.release_clients(&self.settings));
         }
-        faults.extend(self.change_units(Verb::Start, &self.intent.stopped, self.settings.timeouts.unit, false));
+        let failures = self.change_units(Verb::Start, &due.clients, self.settings.timeouts.unit, false);
         self.report.outage_seconds = self.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
-        if !self.intent.after.is_empty() {
+        if !failures.is_empty() {
+            let running = self.engine.host.running(&due.clients).unwrap_or_default();
+            let is_down = |name: &&String| running.iter().all(|unit| unit.name != **name);
+            owed.clients = due.clients.iter().filter(is_down).cloned().collect();
+            faults.extend(failures);
+        }
+        if !due.after.is_empty() {
             self.enter(Phase::After);
-            faults.extend(self.change_units(Verb::Restart, &self.intent.after, self.settings.timeouts.hook, false));
+            let failures = self.change_units(Verb::Restart, &due.after, self.settings.timeouts.hook, false);
+            if !failures.is_empty() {
+                owed.after.clone_from(&due.after);
+            }
+            faults.extend(failures);
         }
         self.report.unit_errors = faults.iter().map(Fault::to_string).collect();
+        owed
+    }
+
+    fn refresh(&mut self) -> Vec<Fault> {
+        let mut faults = Vec::from_iter(self.driver.create_device_nodes(&self.observation).err().map(Fault::from));
+        if !self.intent.manage_clients {
+            return faults;
+        }
+        let failures = match self.engine.host.present(&self.settings.clients.refresh) {
+            Ok(units) => self.change_units(Verb::Restart, &units, self.settings.timeouts.unit, false),
+            Err(fault) => vec![fault],
+        };
+        // nvidia-ctk fails on a GPU with MIG on and nothing in it.
+        let migs = || self.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
+        if migs().all(|mig| !mig.enabled) || migs().any(|mig| mig.enabled && mig.devices().is_empty()) {
+            self.report.warnings.extend(failures.iter().map(Fault::to_string));
+        } else {
+            faults.extend(failures);
+        }
+        faults
     }
 }

@@ -29,6 +29,10 @@ pub struct Job<'e> {
     pub left_pending: BTreeSet<PciAddress>,
     /// The changes that the plan holds, for the progress figure.
     pub planned_changes: usize,
+    /// The job is the second half of one that rebooted the host.
+    pub follows_reboot: bool,
+    /// The daemon is stopping before the job could begin, and the next one is to run it.
+    pub postponed: bool,
     driver: Arc<dyn Driver>,
     session: Option<Box<dyn Session>>,
     /// Why the latest read failed.
@@ -50,7 +54,8 @@ impl<'e> Job<'e> {
         let history: History = engine.store.load().unwrap_or_default();
         let ledger: Ledger = engine.store.load().unwrap_or_default();
         let unfinished = ledger.running.iter().chain(&ledger.parked).map(|intent| intent.job);
-        let id = history.jobs.iter().map(|job| job.id).chain(unfinished).max().unwrap_or(0).saturating_add(1);
+        let recorded = history.jobs.iter().map(|job| job.id).chain(unfinished);
+        let id = recorded.fold(engine.live.shared().last_job, u64::max).saturating_add(1);
         let started_usec = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
         let intent = Intent {
             job: id,
@@ -98,6 +103,8 @@ impl<'e> Job<'e> {
             touched: BTreeSet::new(),
             left_pending: BTreeSet::new(),
             planned_changes: 0,
+            follows_reboot: false,
+            postponed: false,
             session: None,
             unreadable: None,
             announced: false,
@@ -117,6 +124,10 @@ impl<'e> Job<'e> {
     pub fn announce_start(&mut self, layout: &str) {
         self.rename(layout);
         self.announced = true;
+        {
+            let mut shared = self.engine.live.shared();
+            shared.last_job = shared.last_job.max(self.report.id);
+        }
         let JobReport { id, kind, requested_by, .. } = &self.report;
         tracing::info!(
             message_id = id::JOB_STARTED,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;
 
-use super::manager::{Manager, Properties, Unit, bus_fault};
+use super::manager::{Manager, Properties, Unit, bus_fault, despite_reexec};
 use super::{DAEMON_UNIT, is_glob};
 use crate::host::RunningUnit;
 use crate::model::{Fault, FaultKind};
@@ -67,13 +67,20 @@ async fn check_stoppable(
         "migd cannot work without it".to_owned()
     } else if properties.get("RefuseManualStop") {
         "it has RefuseManualStop=yes".to_owned()
+    } else if properties.get("RefuseManualStart") {
+        "it has RefuseManualStart=yes, so it would not come back".to_owned()
+    } else if properties.get("Transient") {
+        "it is transient, so it would not come back".to_owned()
+    } else if !unit.loaded {
+        "it is masked or its file is gone, so it would not come back".to_owned()
     } else if let Some(upholder) = upholders.iter().find(|upholder| upholder.is_up()) {
         format!("{} upholds it and would start it again", upholder.name)
     } else {
         return Ok(());
     };
     let route = stopped_through.map(|client| format!(", which stops with {client},")).unwrap_or_default();
-    let message = format!("{}{route} cannot be stopped: {obstacle}; change that unit, or [clients]", unit.name);
+    let next = "stop it yourself, or change that unit or [clients]";
+    let message = format!("{}{route} cannot be stopped: {obstacle}; {next}", unit.name);
     Err(Fault::new(FaultKind::Unit, message))
 }
 
@@ -81,9 +88,10 @@ async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> 
     let mut running = RunningUnit { name: unit.name.clone(), main_pid: None, stop_ends_all: true };
     if unit.name.ends_with(".service") {
         let service = manager.service(unit).await?;
-        let kill_mode = service.kill_mode().await.map_err(bus_fault)?;
+        let kill_mode = despite_reexec(|| service.kill_mode()).await.map_err(bus_fault)?;
         running.stop_ends_all = matches!(kill_mode.as_str(), "control-group" | "mixed");
-        running.main_pid = Some(service.main_pid().await.map_err(bus_fault)?).filter(|pid| *pid != 0);
+        let main_pid = despite_reexec(|| service.main_pid()).await.map_err(bus_fault)?;
+        running.main_pid = Some(main_pid).filter(|pid| *pid != 0);
     }
     Ok(running)
 }
@@ -100,12 +108,24 @@ fn in_start_order(mut waiting: Vec<(RunningUnit, Vec<String>)>) -> Vec<RunningUn
     ordered
 }
 
+/// With the enabled units that never started because they require a held one.
 pub async fn held(manager: &Manager, patterns: &[String]) -> Result<Vec<String>, Fault> {
+    let mut queue: VecDeque<(Unit, bool)> =
+        manager.list(patterns).await?.into_iter().map(|unit| (unit, false)).collect();
     let mut held = Vec::new();
-    for unit in manager.list(patterns).await?.into_iter().filter(|unit| unit.loaded && !unit.is_up()) {
+    while let Some((unit, is_dependent)) = queue.pop_front() {
+        if !unit.loaded || unit.is_up() || held.contains(&unit.name) {
+            continue;
+        }
         let properties = manager.properties(&unit).await?;
-        if properties.get::<u64>("AssertTimestamp") != 0 && !properties.get::<bool>("AssertResult") {
+        let failed_assert = properties.get::<u64>("AssertTimestamp") != 0 && !properties.get::<bool>("AssertResult");
+        let is_enabled = properties.get::<String>("UnitFileState") == "enabled";
+        let never_ran = properties.get::<u64>("InactiveExitTimestamp") == 0;
+        let is_held = if is_dependent { is_enabled && never_ran } else { failed_assert };
+        if is_held {
             held.push(unit.name);
+            let dependents = ["RequiredBy", "BoundBy"].map(|key| properties.get::<Vec<String>>(key)).concat();
+            queue.extend(manager.list(&dependents).await?.into_iter().map(|unit| (unit, true)));
         }
     }
     Ok(held)

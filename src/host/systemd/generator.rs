@@ -84,6 +84,17 @@ mod tests {
     }
 
     #[test]
+    fn a_pattern_finds_the_enabled_instances_of_a_template() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::create_dir(folder.path().join("multi-user.target.wants")).unwrap();
+        fs::write(folder.path().join("multi-user.target.wants/trainer@0.service"), "").unwrap();
+        let mut settings = Settings::default();
+        settings.clients.stop = vec!["trainer@[01].service".to_owned()];
+        let drop_ins = drop_ins(&settings, Ordering::read(&[folder.path().to_owned()]));
+        assert_eq!(drop_ins["trainer@0.service"][0], "After=mig-ready.service");
+    }
+
+    #[test]
     fn an_order_that_closes_a_cycle_is_left_out() {
         let mut settings = Settings::default();
         settings.clients.stop_for_mode.push("nvidia-persistenced.service".to_owned());

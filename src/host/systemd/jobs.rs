@@ -9,7 +9,8 @@ use futures_util::StreamExt;
 use tokio::time::Instant;
 use zbus::OwnedObjectPath;
 
-use super::manager::{Manager, bus_fault};
+use super::GATE_UNIT;
+use super::manager::{Manager, bus_fault, despite_reexec};
 use crate::host::{Patience, Verb};
 use crate::model::{Fault, FaultKind};
 
@@ -29,7 +30,7 @@ pub async fn run(
     // A live trigger undoes a stop, and a socket refuses to start once its service runs.
     units.sort_by_key(|unit| ![".socket", ".timer", ".path"].iter().any(|kind| unit.ends_with(kind)));
 
-    let waits = verb == Verb::Stop || !manager.gate_is_closed().await?;
+    let waits = matches!(verb, Verb::Stop | Verb::Consult) || !manager.gate_is_closed().await?;
     let mut faults = Vec::new();
     for batch in units.chunks(if patience.serial { 1 } else { units.len().max(1) }) {
         faults.extend(run_batch(manager, verb, batch, waits.then_some(patience)).await?);
@@ -38,7 +39,7 @@ pub async fn run(
         }
     }
     // A host that shuts down refuses every start, and its next boot makes up for it.
-    if verb != Verb::Stop && !faults.is_empty() && manager.is_stopping().await? {
+    if matches!(verb, Verb::Start | Verb::Restart) && !faults.is_empty() && manager.is_stopping().await? {
         faults.retain(|fault| fault.kind == FaultKind::Cancelled);
     }
     Ok(faults)
@@ -67,7 +68,7 @@ async fn run_batch(
         let mut faults = Vec::new();
         let mut jobs = Vec::new();
         for unit in units {
-            match queue(manager, verb, unit).await {
+            match despite_reexec(|| queue(manager, verb, unit)).await {
                 Ok(job) => jobs.push((unit, job)),
                 Err(error) => faults.push(failure(verb, unit, &error.to_string())),
             }
@@ -79,7 +80,7 @@ async fn run_batch(
                 return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
             }
             let quiet = tokio::time::timeout(RECHECK, arrived.notified()).await.is_err();
-            if quiet && manager.list(units).await?.iter().all(|unit| unit.job.is_empty()) {
+            if quiet && nothing_can_move(manager, verb, units).await? {
                 break;
             }
         }
@@ -87,6 +88,9 @@ async fn run_batch(
         for state in manager.list(units).await? {
             let Some((unit, job)) = jobs.iter().find(|(unit, _)| **unit == state.name) else { continue };
             let cause = match result_of(job) {
+                None if !state.job.is_empty() && Instant::now() < deadline => {
+                    format!("it waits its turn behind {GATE_UNIT}, which waits for this job")
+                }
                 None if !state.job.is_empty() => {
                     format!("it is still {} after {}", state.state, humantime::format_duration(patience.timeout))
                 }
@@ -106,6 +110,14 @@ async fn run_batch(
     }
 }
 
+/// Every job has ended, or has not begun and may be held by the gate.
+async fn nothing_can_move(manager: &Manager, verb: Verb, units: &[String]) -> Result<bool, Fault> {
+    let mut queued = manager.list(units).await?;
+    queued.retain(|unit| !unit.job.is_empty());
+    let none_began = queued.iter().all(|unit| matches!(unit.state.as_str(), "inactive" | "failed"));
+    Ok(queued.is_empty() || (verb == Verb::Consult && none_began && manager.gate_is_closed().await?))
+}
+
 async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedObjectPath> {
     let proxy = &manager.proxy;
     if verb == Verb::Stop {
@@ -116,7 +128,7 @@ async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedO
     // A target would also pull in units that were not running.
     let mode = if verb == Verb::Start && unit.ends_with(".target") { "ignore-dependencies" } else { "replace" };
     match verb {
-        Verb::Restart => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
+        Verb::Restart | Verb::Consult => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
         _ => proxy.start_unit(unit.to_owned(), mode.to_owned()).await,
     }
 }

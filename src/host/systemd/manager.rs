@@ -1,6 +1,7 @@
 //! Reads units from systemd. Nothing is cached: unit state changes under us.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, OwnedVariant};
@@ -47,7 +48,7 @@ impl Manager {
         let connect = async {
             let connection = zbus::connection::Builder::system().method_timeout(CALL_TIMEOUT).build().await?;
             let proxy = ManagerProxy::builder(&connection).cache_properties(CacheProperties::No).build().await?;
-            proxy.subscribe().await?;
+            despite_reexec(|| proxy.subscribe()).await?;
             Ok(Self { proxy })
         };
         let silent = || zbus::Error::Failure("the system bus does not answer".to_owned());
@@ -63,11 +64,12 @@ impl Manager {
         let (globs, names): (Vec<_>, Vec<_>) = patterns.iter().cloned().partition(|pattern| is_glob(pattern));
         let mut rows = Vec::new();
         if !names.is_empty() {
-            rows.extend(self.proxy.list_units_by_names(names).await.map_err(bus_fault)?);
+            rows.extend(despite_reexec(|| self.proxy.list_units_by_names(names.clone())).await.map_err(bus_fault)?);
         }
         // No pattern at all would match every unit.
         if !globs.is_empty() {
-            rows.extend(self.proxy.list_units_by_patterns(Vec::new(), globs).await.map_err(bus_fault)?);
+            let list = || self.proxy.list_units_by_patterns(Vec::new(), globs.clone());
+            rows.extend(despite_reexec(list).await.map_err(bus_fault)?);
         }
         let mut units: Vec<Unit> = Vec::new();
         for (name, _, load, state, _, _, path, _, job, _) in rows {
@@ -82,7 +84,8 @@ impl Manager {
         let destination = Some(self.proxy.inner().destination());
         let interface = Some("org.freedesktop.DBus.Properties");
         let body = &"org.freedesktop.systemd1.Unit";
-        let reply = self.connection().call_method(destination, &unit.path, interface, "GetAll", body).await;
+        let get_all = || self.connection().call_method(destination, &unit.path, interface, "GetAll", body);
+        let reply = despite_reexec(get_all).await;
         reply.and_then(|reply| reply.body().deserialize()).map(Properties).map_err(bus_fault)
     }
 
@@ -97,7 +100,23 @@ impl Manager {
     }
 
     pub async fn is_stopping(&self) -> Result<bool, Fault> {
-        Ok(self.proxy.system_state().await.map_err(bus_fault)? == "stopping")
+        Ok(despite_reexec(|| self.proxy.system_state()).await.map_err(bus_fault)? == "stopping")
+    }
+}
+
+/// systemd leaves the bus for a moment when it is upgraded, and drops the calls that it had not answered.
+pub async fn despite_reexec<T, F: Future<Output = zbus::Result<T>>>(call: impl Fn() -> F) -> zbus::Result<T> {
+    use zbus::fdo::Error::{NameHasNoOwner, NoReply, ServiceUnknown};
+    const PAUSE: Duration = Duration::from_millis(50);
+    let began = Instant::now();
+    loop {
+        match call().await {
+            Err(zbus::Error::FDO(error))
+                if matches!(*error, NoReply(_) | ServiceUnknown(_) | NameHasNoOwner(_))
+                    && began.elapsed() < CALL_TIMEOUT => {}
+            answer => return answer,
+        }
+        tokio::time::sleep(PAUSE).await;
     }
 }
 

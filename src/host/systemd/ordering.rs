@@ -19,6 +19,9 @@ impl Ordering {
             if let Some(unit) = name.strip_suffix(".d") {
                 let drop_ins = entries(&path).filter(|file| file.extension().is_some_and(|end| end == "conf"));
                 drop_ins.for_each(|file| ordering.read_file(unit, &file));
+            } else if name.ends_with(".wants") || name.ends_with(".requires") {
+                // An instance of a template has no file but its link.
+                ordering.files.extend(entries(&path).filter_map(|link| Some(link.file_name()?.to_str()?.to_owned())));
             } else if path.is_file() {
                 ordering.files.insert(name.to_owned());
                 ordering.read_file(name, &path);

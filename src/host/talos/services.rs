@@ -79,7 +79,7 @@ async fn change_one(machined: &Machined, verb: Verb, id: &str, patience: &Patien
     let (doing, failed) = match verb {
         Verb::Stop => ("stopping", format!("{id} did not stop")),
         Verb::Start => ("starting", format!("{id} did not start")),
-        Verb::Restart => ("running", format!("{id} did not finish")),
+        Verb::Restart | Verb::Consult => ("running", format!("{id} did not finish")),
     };
     let failure = |cause| Fault::new(FaultKind::Unit, format!("{failed}: {cause}; see `talosctl logs {id}`"));
     let began = Instant::now();

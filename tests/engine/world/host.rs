@@ -80,7 +80,7 @@ impl Host for FakeHost {
             Verb::Start => {
                 self.attempt(format!("start {name}")).map(|()| _ = self.state().running.insert(name.clone()))
             }
-            Verb::Restart => self.attempt(format!("restart {name}")),
+            Verb::Restart | Verb::Consult => self.attempt(format!("restart {name}")),
         };
         units.iter().filter_map(|name| change(name).err()).collect()
     }

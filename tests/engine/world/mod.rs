@@ -38,7 +38,7 @@ impl Sources for Files {
         Ok(self.0.lock().unwrap().0.clone())
     }
 
-    fn defaults(&self) -> Settings {
+    fn salvaged_settings(&self) -> Settings {
         Settings::default()
     }
 
