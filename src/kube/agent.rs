@@ -49,6 +49,8 @@ pub struct Agent<'a> {
     pub attempts: Attempts,
     /// The job that this process started and has not seen end.
     pub job: Option<u64>,
+    /// The newest job that the operator's pods have been compared with.
+    pub checked_job: Option<u64>,
     /// The request of the pass before; `None` before the first.
     pub last_request: Option<Option<String>>,
     /// The refusal to remove the taint has been reported.
@@ -74,6 +76,7 @@ impl<'a> Agent<'a> {
             observed: Observed::default(),
             attempts: Attempts::default(),
             job: None,
+            checked_job: None,
             last_request: None,
             taint_forbidden: false,
             stopping: false,

@@ -1,5 +1,7 @@
 //! An attempt: pause the operator's pods, wait for them, and run the daemon's job.
 
+use std::time::{Duration, SystemTime};
+
 use tokio::time::{Instant, sleep_until};
 
 use super::agent::Agent;
@@ -11,7 +13,7 @@ use super::pods::Role;
 use super::retry::Cure;
 use super::verdict::{PENDING, Reason, Verdict};
 use super::wish::Wish;
-use crate::model::{Fault, FaultKind, HostState, JobResult, Plan, RebootPolicy, Request, Status};
+use crate::model::{Fault, FaultKind, HostState, JobReport, JobResult, Phase, Plan, RebootPolicy, Request, Status};
 
 impl Agent<'_> {
     /// Starts the job, which the next pass follows.
@@ -46,6 +48,23 @@ impl Agent<'_> {
             request.expect_plan = Some(plan.digest.clone());
         }
         Ok(self.start_job(&request).await)
+    }
+
+    /// Where nothing holds kubelet back, the operator's pods can start before the daemon's own job has made the
+    /// instances, and would go on advertising what they found then. The next verdict resumes them.
+    pub async fn restart_stale_clients(&mut self, wish: &Wish, status: &Status) -> Result<(), Error> {
+        let is_new = |job: &&JobReport| job.driver_changes > 0 && self.checked_job.replace(job.id) != Some(job.id);
+        let Some(job) = status.last_job.as_ref().filter(is_new) else { return Ok(()) };
+        let began = SystemTime::UNIX_EPOCH + Duration::from_micros(job.started_usec);
+        let phases = job.phase_seconds.range(..Phase::Verify).map(|(_, seconds)| seconds).sum();
+        let changed = began + Duration::try_from_secs_f64(phases).unwrap_or_default();
+        if self.stopping || self.pause().is_some() || !self.api.pods.has_client_older_than(changed) {
+            return Ok(());
+        }
+        self.write_pause(wish, Some(job.id)).await?;
+        let message = format!("restarting the GPU Operator's pods, which are older than layout {}", wish.name);
+        self.publish(&Verdict::new(Reason::PausingClients, message)).await?;
+        self.await_clients(wish).await.map(drop)
     }
 
     /// The Node is told first: once the host is going down, the bus or the network may be gone before any reply.

@@ -82,13 +82,14 @@ impl Agent<'_> {
         };
         let plan = match self.daemon.plan(request).await {
             Ok(plan) => plan,
-            Err(fault) => return Ok(Some(self.unplannable(fault))),
+            Err(fault) => return Ok(Some(self.unplannable(fault, wish, status))),
         };
         // Only an apply clears these states, or withdraws another layout that waits for a reboot.
         let stuck = matches!(status.state, HostState::RebootRequired | HostState::Failed | HostState::Degraded);
         let just_succeeded = std::mem::take(&mut self.attempts.just_succeeded);
         if !plan.changes && !plan.saves && (!stuck || self.attempts.succeeded) {
             self.attempts.forget_failures();
+            self.restart_stale_clients(wish, status).await?;
             return Ok(Some(verified(&wish.name)));
         }
         if just_succeeded {
@@ -136,9 +137,16 @@ impl Agent<'_> {
         Ok(standing)
     }
 
-    fn unplannable(&self, fault: Fault) -> Verdict {
+    fn unplannable(&self, fault: Fault, wish: &Wish, status: &Status) -> Verdict {
         use FaultKind::*;
+        let lacks_mig = !status.gpus.is_empty() && status.gpus.iter().all(|each| each.gpu.mig.is_none());
+        let lost = status.lost_gpus.iter().map(|gpu| format!("GPU {} cannot be read: {}", gpu.index, gpu.error));
         match fault.kind {
+            InvalidLayout if !status.lost_gpus.is_empty() => {
+                self.waiting(Reason::GpuLost, lost.collect::<Vec<_>>().join("; "))
+            }
+            // It selects no GPU there, but a fleet sets it on every node.
+            InvalidLayout if lacks_mig && wish.name == "all-disabled" => verified(&wish.name),
             InvalidArgs | InvalidLayout | UnknownLayout | DoesNotFit => {
                 Verdict::new(Reason::InvalidLayout, fault.message)
             }

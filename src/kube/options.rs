@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Parser};
 
 use crate::api::Endpoint;
@@ -27,7 +27,7 @@ pub struct Options {
     pub layouts_dir: PathBuf,
 
     /// Let migd reboot the node, once, where a layout needs it
-    #[arg(long, env = "WITH_REBOOT", action = ArgAction::SetTrue, value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WITH_REBOOT", action = ArgAction::SetTrue, value_parser = switch)]
     pub with_reboot: bool,
 
     /// The namespace of the GPU Operator's pods
@@ -65,6 +65,14 @@ impl Options {
     pub fn endpoint(&self) -> Endpoint {
         let address = self.address.clone().filter(|address| !address.is_empty());
         address.map_or(Endpoint::Bus { interactive: false }, Endpoint::Address)
+    }
+}
+
+fn switch(text: &str) -> Result<bool, String> {
+    match text.to_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "on" | "1" => Ok(true),
+        "false" | "f" | "no" | "n" | "off" | "0" | "" => Ok(false),
+        _ => Err("expected true or false".to_owned()),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::time::SystemTime;
 
 use futures_util::StreamExt;
 use kube::ResourceExt;
@@ -32,6 +33,8 @@ struct Pod {
     name: String,
     role: Role,
     ended: bool,
+    /// Of its oldest running container, by the node's clock.
+    started: Option<SystemTime>,
 }
 
 impl Pod {
@@ -53,7 +56,10 @@ impl Pod {
             _ => Role::Workload,
         };
         let ended = matches!(object.data["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
-        Self { namespace, name: object.name_any(), role, ended }
+        let containers = object.data["status"]["containerStatuses"].as_array().into_iter().flatten();
+        let starts = containers.filter_map(|container| container["state"]["running"]["startedAt"].as_str());
+        let started = starts.filter_map(|time| humantime::parse_rfc3339(time).ok()).min();
+        Self { namespace, name: object.name_any(), role, ended, started }
     }
 }
 
@@ -96,6 +102,10 @@ impl Pods {
     pub fn running(&self, role: Role) -> Option<String> {
         let running = self.by_uid.values().filter(|pod| pod.role == role && !pod.ended);
         summary(running.map(Pod::to_string).collect())
+    }
+
+    pub fn has_client_older_than(&self, time: SystemTime) -> bool {
+        self.by_uid.values().any(|pod| pod.role == Role::Client && pod.started.is_some_and(|started| started < time))
     }
 
     /// Names the blockers that a pause would not remove. A pod stands for all its processes, so that their coming

@@ -16,6 +16,7 @@ pub enum Reason {
     DaemonUnreachable,
     AgentStopped,
     InvalidLayout,
+    GpuLost,
     PodsDidNotStop,
     ApplyFailed,
     RebootRequired,

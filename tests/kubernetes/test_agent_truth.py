@@ -1,9 +1,11 @@
 """The start-up taint, labels that stay true, and living beside the GPU Operator."""
 
+import time
+
 import pytest
 import yaml
 
-from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, create_daemon_set
+from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set, path_of
 from control_plane import KUBELET_NODE, MANIFESTS
 from testhost import eventually
 
@@ -126,3 +128,44 @@ def test_a_pod_without_privilege_is_told_so(node, machine):
     node.await_reason("ApplyFailed", "must be privileged")
     node.assert_resumed()
     assert node.taints() == [TAINT]
+
+
+def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine):
+    machine.sim("init 2xH100")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+    plugin, validator = node.await_pod(PLUGIN), node.await_pod(VALIDATOR)
+    machine.stop_agent()
+    machine.daemon.terminate()
+    machine.daemon.wait()
+
+    machine.sim("reboot")
+    (machine.root / "run/migd/booted").unlink()
+    running = {"running": {"startedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}}
+    container = {"name": "main", "image": "none", "imageID": "", "ready": True, "restartCount": 1, "state": running}
+    node.plane.call("PATCH", path_of(plugin) + "/status", {"status": {"containerStatuses": [container]}})
+    machine.start()
+    for app, old in [(PLUGIN, plugin), (VALIDATOR, validator)]:
+        uid = old["metadata"]["uid"]
+        eventually(lambda app=app, uid=uid: node.await_pod(app)["metadata"]["uid"] != uid, f"{app} is new")
+    node.await_success("all-3g.40gb")
+    assert node.pauses() == 2
+
+
+@pytest.mark.node(taints=[TAINT])
+def test_all_disabled_is_verified_on_a_node_without_mig(node, machine):
+    machine.sim("init T4")
+    machine.start(WITH_REBOOT="")
+    node.ask("all-disabled")
+    node.await_success("all-disabled")
+    node.await_event("TaintRemoved")
+
+
+def test_a_lost_gpu_is_not_blamed_on_the_layout(node, machine):
+    machine.sim("gpu 1 lost=true")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("GpuLost", "GPU 1")
+    machine.sim("gpu 1 lost=false")
+    node.await_success("all-3g.40gb")
