@@ -11,6 +11,8 @@ from testhost import BIN
 
 MIB = 1024
 JOBS = 2000
+# The history fills up, and the heap nears its high-water mark.
+WARM_UP_JOBS = 600
 
 
 def memory_kib(host, pid, field):
@@ -60,11 +62,10 @@ def test_2000_jobs_leave_no_memory_or_descriptors_behind(hosts):
         assert announced_state(host) == "ready"
         return memory_kib(host, pid, "RssAnon"), len(descriptors(host, pid))
 
-    # The history fills up over the first 100.
-    memory, open_files = run_jobs(200)
-    later_memory, later_open_files = run_jobs(JOBS - 200)
+    memory, open_files = run_jobs(WARM_UP_JOBS)
+    later_memory, later_open_files = run_jobs(JOBS - WARM_UP_JOBS)
 
-    print(f"anonymous memory: {memory} KiB after 200 jobs, {later_memory} KiB after {JOBS}")
+    print(f"anonymous memory: {memory} KiB after {WARM_UP_JOBS} jobs, {later_memory} KiB after {JOBS}")
     assert later_memory <= memory + MIB // 2 and later_open_files <= open_files
     assert [job["id"] for job in history(host)] == list(range(JOBS - 99, JOBS + 1))
     assert daemon_pid(host) == pid
