@@ -71,7 +71,7 @@ impl Supervisor {
         // A daemon that is stopping may have left the boot job to the next, so it does not open the gate.
         self.service.view.send_modify(|view| (view.booted, view.rebooting) = (!view.stopping, rebooting));
         if !job && self.service.status_within(FOR_EVER).await.state.is_healthy() {
-            let release = |engine: &Engine| engine.release_clients(&engine.settings_or_defaults());
+            let release = |engine: &Engine| engine.release_clients(&engine.usable_settings());
             self.service.changing(release).await.iter().for_each(|fault| tracing::warn!("{fault}"));
         }
     }
@@ -102,7 +102,7 @@ impl Supervisor {
             let view = self.service.view.borrow();
             (view.state, view.rebooting, view.job.is_some())
         };
-        let drift = self.service.blocking(Engine::settings_or_defaults).await.drift.interval;
+        let drift = self.service.blocking(Engine::usable_settings).await.drift.interval;
         let drift = if drift.is_zero() { FOR_EVER } else { drift.min(FOR_EVER) };
         if rebooting || (!own_job && matches!(state, Some(HostState::NoDriver | HostState::Applying))) {
             return self.poll.min(drift);
@@ -119,10 +119,10 @@ impl Supervisor {
         // A `migctl --direct` may have died, or a reboot may never have come.
         let _ = self.service.changing(Engine::recover).await;
         let status = self.service.status_within(FOR_EVER).await;
-        if status.driver_version.is_some() && self.is_new_driver(&status.driver_version) {
+        if self.is_new_driver(&status.driver_version) {
             return self.driver_returned().await;
         }
-        let repairs = self.service.blocking(Engine::settings_or_defaults).await.drift.action == DriftAction::Repair;
+        let repairs = self.service.blocking(Engine::usable_settings).await.drift.action == DriftAction::Repair;
         let is_drifted = status.state == HostState::Drifted;
         self.service.blocking(move |engine| engine.publish_if_idle(&status)).await;
         if repairs
@@ -136,11 +136,11 @@ impl Supervisor {
     /// No instance outlives a reload, so where one is left the driver only failed to answer.
     fn is_new_driver(&self, version: &Option<String>) -> bool {
         let may_have_reloaded = self.job_is_owed || !self.service.view.borrow().has_instances();
-        may_have_reloaded && self.driver.as_ref().is_some_and(|known| known != version)
+        version.is_some() && may_have_reloaded && self.driver.as_ref().is_some_and(|known| known != version)
     }
 
     async fn saw_driver(&mut self, version: Option<String>) {
-        if version.is_some() && self.is_new_driver(&version) {
+        if self.is_new_driver(&version) {
             self.driver_returned().await;
         } else {
             self.driver = Some(version);

@@ -33,6 +33,12 @@ impl Survey {
         self.plans.iter().any(disrupts)
     }
 
+    /// The GPUs whose change of mode takes a reset.
+    pub fn resetting<'o>(&self, observation: &'o Observation) -> Vec<&'o Gpu> {
+        let changing = self.plans.iter().filter(|plan| plan.changes_mode());
+        changing.filter_map(|plan| observation.gpu(plan.address)).filter(|gpu| gpu.mode_needs_reset()).collect()
+    }
+
     pub fn all_fit(self) -> Result<Self, Fault> {
         self.misfits.values().next().cloned().map_or(Ok(self), Err)
     }
@@ -67,11 +73,7 @@ impl Engine {
         }
 
         survey.blockers = survey.plans.iter().flat_map(|plan| plan.blockers.clone()).collect();
-        let changing =
-            survey.plans.iter().filter(|plan| plan.changes_mode()).filter_map(|plan| observation.gpu(plan.address));
-        let resetting: Vec<&Gpu> =
-            changing.filter(|gpu| gpu.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset)).collect();
-        for holder in self.holders(&resetting) {
+        for holder in self.holders(&survey.resetting(observation)) {
             let is_listed =
                 |other: &Blocker| other.address == holder.address && other.process.pid == holder.process.pid;
             if !is_cooperative(&holder.process)

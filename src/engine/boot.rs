@@ -18,7 +18,7 @@ impl Engine {
         if self.reboot_is_coming() {
             return Ok(None);
         }
-        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Boot, OWN_NAME)?;
+        let mut job = Job::new(self, self.usable_settings(), JobKind::Boot, OWN_NAME)?;
         let ledger: Ledger = self.store.load().unwrap_or_default();
         let saved = self.store.choice().map_err(Fault::from);
         if saved == Ok(None) && job.settings.layout.is_none() && ledger.running.is_none() && ledger.parked.is_none() {
@@ -81,7 +81,7 @@ impl Job<'_> {
         self.report.changed = !self.touched.is_empty();
         self.follows_reboot = due.is_some();
         let has_failed = !is_new && ledger.alarm.is_some_and(|alarm| alarm.after_reboot);
-        let (reboot, failure) = self.consider_reboot(&misses, due.is_some() || has_failed);
+        let (reboot, failure) = self.consider_reboot(&misses, self.follows_reboot || has_failed);
         if !misses.0.keys().any(|address| self.intent.target.contains_key(address)) {
             self.report.changed |= self.save_choice()?;
             self.unspend();

@@ -44,7 +44,7 @@ impl Choice {
         let lost = observation.lost.iter().filter(|lost| covers_all && !lost.address.is_some_and(is_released));
         let named: BTreeSet<&Device> = managing().flat_map(|entry| entry.selector.devices.iter().flatten()).collect();
         let absent = named.into_iter().filter(|device| !observation.gpus.iter().any(|gpu| device.matches(gpu)));
-        lost.map(|lost| format!("GPU {} cannot be read: {}", lost.index, lost.error))
+        lost.map(ToString::to_string)
             .chain(
                 absent.map(|gpu| {
                     format!("GPU {gpu} is missing; if it is gone for good, run `migctl forget --gpu {gpu}`")

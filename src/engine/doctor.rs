@@ -10,7 +10,7 @@ const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-pl
 
 impl Engine {
     pub fn doctor(&self, reading: &Reading) -> Vec<Finding> {
-        let settings = self.settings_or_defaults();
+        let settings = self.usable_settings();
         let mut findings = self.file_findings();
         match reading {
             Ok(observation) => {
@@ -62,8 +62,7 @@ impl Engine {
     }
 
     fn reset_findings(&self, observation: &Observation, settings: &Settings) -> Vec<Finding> {
-        let needs_reset = |gpu: &&Gpu| gpu.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset);
-        let gpus: Vec<&Gpu> = observation.gpus.iter().filter(needs_reset).collect();
+        let gpus: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mode_needs_reset()).collect();
         if gpus.is_empty() {
             return vec![Finding::ok("reset", "no GPU needs a reset to change its mode")];
         }
@@ -133,13 +132,12 @@ fn driver_findings(observation: &Observation) -> Vec<Finding> {
     } else {
         Finding::ok("driver", summary)
     }];
-    findings.extend(observation.lost.iter().map(|lost| {
-        Finding::error(
-            "driver",
-            format!("GPU {} cannot be read: {}", lost.index, lost.error),
-            "look for Xid errors in `dmesg`",
-        )
-    }));
+    findings.extend(
+        observation
+            .lost
+            .iter()
+            .map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")),
+    );
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();
     findings.push(if cold.is_empty() {
         Finding::ok("persistence", "no GPU has persistence off")

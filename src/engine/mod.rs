@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use crate::gpu::Driver;
 use crate::host::Host;
-use crate::model::{Fault, RebootPolicy, Settings};
+use crate::model::{Fault, RebootPolicy, Settings, digest, join};
 use crate::store::Store;
 pub use events::Event;
 use live::Live;
@@ -64,19 +64,8 @@ impl Engine {
     }
 
     /// A typo in the settings must not cost the saved layout, nor bring another layout or a reboot.
-    pub fn settings_or_defaults(&self) -> Settings {
+    pub fn usable_settings(&self) -> Settings {
         let cautious = |_| Settings { layout: None, reboot: RebootPolicy::Never, ..self.sources.salvaged_settings() };
         self.sources.settings().unwrap_or_else(cautious)
     }
-}
-
-/// A short name for some data, the same in every process.
-fn digest(data: &impl serde::Serialize) -> String {
-    use sha2::Digest;
-    let hash = sha2::Sha256::digest(serde_json::to_vec(data).unwrap_or_default());
-    hash.iter().take(8).map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

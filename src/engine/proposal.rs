@@ -4,7 +4,7 @@ use super::blockers::Survey;
 use super::converge::Targets;
 use super::{Engine, digest};
 use crate::model::{
-    Device, Fault, FaultKind, Gpu, KnownLayout, Layout, LayoutList, Observation, Plan, PlannedUnits, Request, Settings,
+    Device, Fault, FaultKind, KnownLayout, Layout, LayoutList, Observation, Plan, PlannedUnits, Request, Settings,
     Step, Want,
 };
 use crate::store::{Choice, Configured, Ledger, Wants};
@@ -39,10 +39,7 @@ impl Engine {
                 after: self.host.present(&settings.clients.after)?,
             };
         }
-        let changing =
-            survey.plans.iter().filter(|plan| plan.changes_mode()).filter_map(|plan| observation.gpu(plan.address));
-        let reset: Vec<&Gpu> =
-            changing.filter(|gpu| gpu.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset)).collect();
+        let reset = survey.resetting(observation);
         Ok(Plan {
             layout: proposal.name,
             changes: survey.changes(),

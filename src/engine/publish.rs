@@ -21,7 +21,7 @@ impl Engine {
         if self.live.shared().logged_state.replace(status.state) != Some(status.state) {
             events::log_state(status);
         }
-        let paths = self.settings_or_defaults().publish;
+        let paths = self.usable_settings().publish;
         let files = [
             paths.metrics_file.map(|path| (path, metrics(status, &self.store.load().unwrap_or_default()))),
             paths.features_file.map(|path| (path, features(status))),

@@ -29,7 +29,7 @@ impl Engine {
         if intent.boot_id != self.host.boot_id()? || intent.kind == JobKind::Boot {
             return self.boot();
         }
-        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Recovery, &intent.requested_by)?;
+        let mut job = Job::new(self, self.usable_settings(), JobKind::Recovery, &intent.requested_by)?;
         // Another process may have ended it while this one waited for the lock.
         if self.store.load::<Ledger>()?.running.as_ref() != Some(&intent) {
             return Ok(None);

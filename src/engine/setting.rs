@@ -3,7 +3,7 @@
 use super::blockers::in_use;
 use super::converge::combine;
 use super::job::Job;
-use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request};
+use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request, lack_mig};
 use crate::store::Choice;
 
 impl Job<'_> {
@@ -25,7 +25,7 @@ impl Job<'_> {
         // A dead GPU is reported apart, and must not keep the layout from the others.
         let healthy = Observation { lost: Vec::new(), ..self.observation.clone() };
         let mut layout = self.engine.find_layout(&request, &healthy)?;
-        if layout.only_disables() && self.observation.lacks_mig() {
+        if layout.only_disables() && self.observation.lost.is_empty() && lack_mig(&self.observation.gpus) {
             return Ok(());
         }
         let unreachable = take_unreachable(&mut layout, &self.observation);

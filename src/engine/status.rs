@@ -23,7 +23,7 @@ impl Engine {
         if matches!(lock, Ok(None)) {
             return jobs_latest();
         }
-        let mut observation = (self.driver)(&self.settings_or_defaults()).open()?.observe()?;
+        let mut observation = (self.driver)(&self.usable_settings()).open()?.observe()?;
         self.name_users(&mut observation);
         Ok(observation)
     }

@@ -27,12 +27,12 @@ impl Engine {
             return Err(Fault::new(FaultKind::Busy, message));
         }
         ledger.parked.filter(|intent| is_meant(intent.job)).ok_or_else(no_job)?;
-        Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?.withdraw_parked()
+        self.upkeep_job()?.withdraw_parked()
     }
 
     /// Releases GPUs from the saved choice; all of them if none is named.
     pub fn forget(&self, devices: &[Device]) -> Result<(), Fault> {
-        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?;
+        let mut job = self.upkeep_job()?;
         let mut left = None;
         if !devices.is_empty() {
             job.observe()?;
@@ -54,7 +54,7 @@ impl Engine {
     /// Clears `failed` and `degraded`, lets every target reboot again, and discards damaged state files.
     /// Held clients start if the GPUs hold the saved choice.
     pub fn reset_failed(&self) -> Result<(), Fault> {
-        let mut job = Job::new(self, self.settings_or_defaults(), JobKind::Apply, "")?;
+        let mut job = self.upkeep_job()?;
         self.discard_if_damaged::<Ledger>()?;
         self.discard_if_damaged::<History>()?;
         self.discard_if_damaged::<Guard>()?;
@@ -64,8 +64,15 @@ impl Engine {
             return Ok(());
         }
         job.close_session();
-        let verifies = self.status_given(&Ok(job.observation.clone()), self.store.load()).state == HostState::Ready;
-        combine(&if verifies { self.release_clients(&job.settings) } else { Vec::new() }).map_or(Ok(()), Err)
+        if self.status_given(&Ok(job.observation.clone()), self.store.load()).state != HostState::Ready {
+            return Ok(());
+        }
+        combine(&self.release_clients(&job.settings)).map_or(Ok(()), Err)
+    }
+
+    /// For the lock and a driver session. It is never announced, so it takes no id and leaves no record.
+    fn upkeep_job(&self) -> Result<Job<'_>, Fault> {
+        Job::new(self, self.usable_settings(), JobKind::Apply, "")
     }
 
     fn discard_if_damaged<R: Record>(&self) -> Result<(), StoreError> {

@@ -8,7 +8,7 @@ use super::pods::Role;
 use super::retry::Cure;
 use super::verdict::{PENDING, Reason, Verdict};
 use super::wish::Wish;
-use crate::model::{Fault, FaultKind, HostState, JobReport, JobResult, Plan, Status};
+use crate::model::{Fault, FaultKind, HostState, JobReport, JobResult, Plan, Status, join, lack_mig};
 
 impl Agent<'_> {
     /// `None` means that a step was taken, and another pass is due at once.
@@ -139,11 +139,10 @@ impl Agent<'_> {
 
     fn unplannable(&self, fault: Fault, wish: &Wish, status: &Status) -> Verdict {
         use FaultKind::*;
-        let lacks_mig = !status.gpus.is_empty() && status.gpus.iter().all(|each| each.gpu.mig.is_none());
-        let lost = status.lost_gpus.iter().map(|gpu| format!("GPU {} cannot be read: {}", gpu.index, gpu.error));
+        let lacks_mig = lack_mig(status.gpus.iter().map(|each| &each.gpu));
         match fault.kind {
             InvalidLayout if !status.lost_gpus.is_empty() => {
-                self.waiting(Reason::GpuLost, lost.collect::<Vec<_>>().join("; "))
+                self.waiting(Reason::GpuLost, join(&status.lost_gpus, "; "))
             }
             // It selects no GPU there, but a fleet sets it on every node.
             InvalidLayout if lacks_mig && wish.name == "all-disabled" => verified(&wish.name),

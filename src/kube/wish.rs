@@ -4,13 +4,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use sha2::{Digest, Sha256};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
 use super::options::Options;
 use crate::config;
-use crate::model::{Fault, LayoutList, RebootPolicy, Request};
+use crate::model::{Fault, LayoutList, RebootPolicy, Request, digest};
 
 pub struct Wish {
     pub name: String,
@@ -45,14 +44,13 @@ impl<'a> Files<'a> {
         let Contents { document, host } = &self.contents;
         // A reboot is allowed only by a second job, once the Node says so.
         let reboot = Some(RebootPolicy::Never);
-        let digest = Sha256::digest(serde_json::json!([name, document, host]).to_string());
         Wish {
             name: name.to_owned(),
             request: document.clone().and_then(|document| {
                 self.check(name, document.as_deref())?;
                 Ok(Request { document, reboot, ..Request::new(name) })
             }),
-            digest: digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect(),
+            digest: digest(&serde_json::json!([name, document, host])),
         }
     }
 

@@ -17,11 +17,6 @@ pub struct Observation {
 }
 
 impl Observation {
-    /// There are GPUs, and none can have MIG.
-    pub fn lacks_mig(&self) -> bool {
-        !self.gpus.is_empty() && self.lost.is_empty() && self.gpus.iter().all(|gpu| gpu.mig.is_none())
-    }
-
     pub fn gpu(&self, address: PciAddress) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.address == address)
     }
@@ -32,6 +27,12 @@ pub struct LostGpu {
     pub index: u32,
     pub address: Option<PciAddress>,
     pub error: String,
+}
+
+impl std::fmt::Display for LostGpu {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "GPU {} cannot be read: {}", self.index, self.error)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +53,18 @@ pub struct Gpu {
     pub mig: Option<Mig>,
     /// Processes on the GPU itself, outside any instance.
     pub users: Vec<Process>,
+}
+
+impl Gpu {
+    pub fn mode_needs_reset(&self) -> bool {
+        self.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset)
+    }
+}
+
+/// There are GPUs, and none can have MIG.
+pub(crate) fn lack_mig<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> bool {
+    let mut gpus = gpus.into_iter().peekable();
+    gpus.peek().is_some() && gpus.all(|gpu| gpu.mig.is_none())
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

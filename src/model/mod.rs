@@ -11,6 +11,7 @@ mod profile_name;
 mod request;
 mod settings;
 mod status;
+mod text;
 
 pub use address::*;
 pub use fault::*;
@@ -23,6 +24,7 @@ pub use profile_name::*;
 pub use request::*;
 pub use settings::*;
 pub use status::*;
+pub(crate) use text::{digest, join};
 
 /// The most GPUs that one host, or one list of devices, may have.
 pub const MAX_GPUS: usize = 256;

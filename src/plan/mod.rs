@@ -14,7 +14,7 @@ pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
 pub use select::{Selection, select};
 
-use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};
+use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want, join};
 use board::{Board, Slot};
 
 /// The least disruptive steps that bring one GPU to `want`. `hints` are saved placements.
@@ -88,8 +88,4 @@ fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec
 
 fn describe(gpu: &Gpu) -> String {
     format!("GPU {} ({}, {})", gpu.index, gpu.name, gpu.address)
-}
-
-fn join<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }

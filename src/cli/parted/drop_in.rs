@@ -17,7 +17,7 @@ use crate::cli::request::LayoutFile;
 use crate::cli::session::Session;
 use crate::cli::view::text;
 use crate::config;
-use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Request};
+use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Request, lack_mig};
 
 /// Whether this process was started through the link of that name.
 pub fn is_called() -> bool {
@@ -102,11 +102,11 @@ impl Choice {
             Some(layout) => layout?.only_disables(),
             None => self.name == "all-disabled",
         };
-        if fault.kind == FaultKind::InvalidLayout && only_disables {
-            let gpus = settled_gpus(client).await.unwrap_or_default();
-            if !gpus.is_empty() && gpus.iter().all(|gpu| gpu.mig.is_none()) {
-                return Ok(say(success));
-            }
+        if fault.kind == FaultKind::InvalidLayout
+            && only_disables
+            && lack_mig(&settled_gpus(client).await.unwrap_or_default())
+        {
+            return Ok(say(success));
         }
         Err(match &self.file {
             Some(file) => file.document.locate(&self.name, fault),

@@ -1,9 +1,8 @@
 //! Words, lists and paragraphs.
 
-use std::fmt::Display;
-
 use console::{Term, measure_text_width, style};
 
+pub(crate) use crate::model::join;
 use crate::model::{Counts, Device};
 
 pub const COLUMNS: usize = 80;
@@ -59,10 +58,6 @@ pub fn message_field(label: &str, message: &str) -> String {
 /// A field of names, or nothing if there are none.
 pub fn list_field(label: &str, names: &[String]) -> String {
     if names.is_empty() { String::new() } else { field(label, &line(&names.join(", "))) }
-}
-
-pub fn join(items: impl IntoIterator<Item = impl Display>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 pub fn count(number: usize, noun: &str) -> String {
