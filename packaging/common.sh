@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2034
-# Shared by packaging/build and the scripts that it runs.
+# Shared by packaging/build, the scripts that it runs, and tests/install-tools.
 #
 # Each builder (deb, rpm, tarball, image, ../talos/build) makes one kind of package for one architecture.
 # It gets ARCH, BIN (the binaries), WORK (an empty folder), OUT, RELEASE, QUICK and DOCS_TOOL in its environment.
