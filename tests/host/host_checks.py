@@ -9,6 +9,7 @@ from testhost import DEADLINE, eventually
 
 KUBELET = "kubelet.service"
 GATE = "mig-ready.service"
+REFRESH = "nvidia-cdi-refresh.service"
 SELECTED = "/etc/migd/selected.toml"
 NAME = "org.nvidia.Mig1"
 MANAGER = f"{NAME} /org/nvidia/Mig1 {NAME}"

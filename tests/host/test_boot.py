@@ -10,6 +10,7 @@ from host_checks import (
     HOLD_CLIENTS,
     KUBELET,
     ONESHOT,
+    REFRESH,
     SELECTED,
     SEVENTHS,
     announced_state,
@@ -27,7 +28,6 @@ from host_checks import (
 )
 from testhost import eventually
 
-REFRESH = "nvidia-cdi-refresh.service"
 SITE = "version: v1\nmig-configs:\n  site: [{devices: all, mig-enabled: true, mig-devices: %s}]\n"
 
 

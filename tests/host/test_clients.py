@@ -10,6 +10,7 @@ from host_checks import (
     HOLD,
     KUBELET,
     ONESHOT,
+    REFRESH,
     SEVENTHS,
     assert_clients_waited,
     changes_since,
@@ -25,7 +26,7 @@ from host_checks import (
 )
 from testhost import DEADLINE, eventually
 
-SLURMD, DCGM, REFRESH = "slurmd.service", "nvidia-dcgm.service", "nvidia-cdi-refresh.service"
+SLURMD, DCGM = "slurmd.service", "nvidia-dcgm.service"
 
 
 def test_f14_what_ran_comes_back_and_what_did_not_stays_down(gpu_host):

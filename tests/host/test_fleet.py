@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from host_checks import REFRESH, changes_since
 from testhost import DRIVER_ROOT, PROJECT, checked, eventually
 
 EXAMPLES = "/usr/share/doc/migd/examples"
-REFRESH = "nvidia-cdi-refresh.service"
 METRICS = "/var/lib/prometheus/node-exporter/migd.prom"
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/migd"
 
@@ -108,7 +108,7 @@ def test_f32_slurmd_restarts_after_the_readback_and_the_result_has_the_counts(ho
     job = host.migctl("apply 1g.20gb:2,3g.40gb")
     assert job["devices"] == {"1g.20gb": 2, "3g.40gb": 1}
     stop, start = host.events("slurmd.service", since)
-    changes = [change for change in host.changes() if change["started"] > since]
+    changes = changes_since(host, since)
     assert stop.time < changes[0]["started"] and changes[-1]["ended"] < start.time
 
 
