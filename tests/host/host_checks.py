@@ -92,6 +92,9 @@ def at_rest(host):
     """Returns the status once the daemon answers and runs no job."""
 
     def resting():
+        # A daemon that has just started answers a status call before it takes up an interrupted job.
+        if host.migctl("wait --timeout 5s", code=None).get("state") in (None, "unknown", "applying"):
+            return None
         now = status(host)
         return now.get("state") not in (None, "applying") and now["job"] is None and now
 
