@@ -3,6 +3,7 @@
 mod board;
 mod differences;
 mod generated;
+mod matches;
 mod misfit;
 mod names;
 mod search;

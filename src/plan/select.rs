@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::matches::{Directory, Match};
 use super::{describe, join};
 use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want};
 
@@ -15,19 +16,22 @@ pub struct Selection {
 /// Matches a layout's entries to the host. If `only` names any GPUs, the others are left out.
 pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Selection, Fault> {
     let refuse = |message: String| Fault::new(FaultKind::InvalidLayout, format!("layout {:?} {message}", layout.name));
+    let directory = Directory::new(&host.gpus);
+    let host = &Matched { observation: host, matches: directory.matches(layout), directory };
+    let mut chosen = BTreeSet::new();
     for device in only {
-        check_only(layout, device, host).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))?;
+        chosen.insert(check_only(layout, device, host).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))?);
     }
     if only.is_empty()
-        && let Some(lost) = host.lost.iter().find(|lost| could_cover(layout, lost, host))
+        && let Some(lost) = host.observation.lost.iter().find(|lost| could_cover(layout, lost, host))
     {
-        return Err(refuse(format!("may cover {}", lost_advice(layout, lost, host))));
+        return Err(refuse(format!("may cover {}", lost_advice(lost, host))));
     }
 
     let mut beyond = BTreeSet::new();
     for device in layout.entries.iter().flat_map(|entry| entry.selector.devices.iter().flatten()) {
         match device {
-            _ if find(device, host).is_some() || host.lost.iter().any(|lost| could_be(device, lost, host)) => {}
+            _ if host.directory.position(device).is_some() || host.lost(device).is_some() => {}
             Device::Index(index) => drop(beyond.insert(*index)),
             _ => return Err(refuse(format!("names {device}, which is not on this host. {}", inventory(host)))),
         }
@@ -35,12 +39,11 @@ pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Se
 
     let mut selection = Selection::default();
     let mut overlapping = Vec::new();
-    for gpu in host.gpus.iter().filter(|gpu| only.is_empty() || only.iter().any(|device| device.matches(gpu))) {
-        let mut entries = layout.entries.iter().rev().filter(|entry| entry.selector.matches(gpu));
-        let Some(last) = entries.next() else { continue };
+    for (gpu, matched) in host.gpus().filter(|(gpu, _)| only.is_empty() || chosen.contains(&gpu.address)) {
+        let Some(last) = matched.last else { continue };
         if gpu.mig.is_some() {
             selection.wants.insert(gpu.address, last.want.clone());
-            overlapping.extend(entries.next().map(|_| gpu.index));
+            overlapping.extend(matched.overlaps.then_some(gpu.index));
         } else if last.want.enabled() {
             let gpu = describe(gpu);
             return Err(refuse(format!("turns MIG on for {gpu}, which does not support it; take it out of `devices`")));
@@ -59,48 +62,58 @@ pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Se
     Ok(selection)
 }
 
-fn check_only(layout: &Layout, device: &Device, host: &Observation) -> Result<(), String> {
-    let Some(gpu) = find(device, host) else {
-        return Err(match host.lost.iter().find(|lost| could_be(device, lost, host)) {
-            Some(lost) => format!("{device} may be {}", lost_advice(layout, lost, host)),
+/// A host, with the layout's entries for each of its GPUs.
+struct Matched<'a> {
+    observation: &'a Observation,
+    directory: Directory<'a>,
+    matches: Vec<Match<'a>>,
+}
+
+impl Matched<'_> {
+    fn gpus(&self) -> impl Iterator<Item = (&Gpu, &Match<'_>)> {
+        self.observation.gpus.iter().zip(&self.matches)
+    }
+
+    /// The first lost GPU that `device` may name.
+    fn lost(&self, device: &Device) -> Option<&LostGpu> {
+        self.observation.lost.iter().find(|lost| could_be(device, lost, self))
+    }
+}
+
+fn check_only(layout: &Layout, device: &Device, host: &Matched) -> Result<PciAddress, String> {
+    let Some((gpu, matched)) = host.directory.position(device).and_then(|at| host.gpus().nth(at)) else {
+        return Err(match host.lost(device) {
+            Some(lost) => format!("{device} may be {}", lost_advice(lost, host)),
             None => format!("there is no GPU {device}. {}", inventory(host)),
         });
     };
     if gpu.mig.is_none() {
         Err(format!("{} does not support MIG; leave it out of --gpu", describe(gpu)))
-    } else if !selects(layout, gpu) {
+    } else if matched.last.is_none() {
         Err(format!("layout {:?} has no entry for {}; leave it out of --gpu", layout.name, describe(gpu)))
     } else {
-        Ok(())
+        Ok(gpu.address)
     }
 }
 
-fn find<'a>(device: &Device, host: &'a Observation) -> Option<&'a Gpu> {
-    host.gpus.iter().find(|gpu| device.matches(gpu))
-}
-
-fn selects(layout: &Layout, gpu: &Gpu) -> bool {
-    layout.entries.iter().any(|entry| entry.selector.matches(gpu))
-}
-
 /// A lost GPU's model is unknown, so no filter rules it out.
-fn could_cover(layout: &Layout, lost: &LostGpu, host: &Observation) -> bool {
+fn could_cover(layout: &Layout, lost: &LostGpu, host: &Matched) -> bool {
     let named = |devices: &Vec<Device>| devices.iter().any(|device| could_be(device, lost, host));
     layout.entries.iter().any(|entry| entry.selector.devices.as_ref().is_none_or(named))
 }
 
-fn could_be(device: &Device, lost: &LostGpu, host: &Observation) -> bool {
+fn could_be(device: &Device, lost: &LostGpu, host: &Matched) -> bool {
     match (device, lost.address) {
         (Device::Index(index), _) => *index == lost.index,
         (Device::Address(address), Some(known)) => *address == known,
-        _ => find(device, host).is_none(),
+        _ => host.directory.position(device).is_none(),
     }
 }
 
-fn lost_advice(layout: &Layout, lost: &LostGpu, host: &Observation) -> String {
+fn lost_advice(lost: &LostGpu, host: &Matched) -> String {
     let address = lost.address.map(|address| format!(" ({address})")).unwrap_or_default();
-    let others = host.gpus.iter().filter(|gpu| gpu.mig.is_some() && selects(layout, gpu));
-    let others = join(others.map(|gpu| gpu.index), ",");
+    let others = host.gpus().filter(|(gpu, matched)| gpu.mig.is_some() && matched.last.is_some());
+    let others = join(others.map(|(gpu, _)| gpu.index), ",");
     let way_round = if others.is_empty() { others } else { format!(", or name the others with --gpu {others}") };
     format!("GPU {}{address}, which the driver cannot read: {}. Repair it{way_round}", lost.index, lost.error)
 }
@@ -110,7 +123,8 @@ fn numbered(indexes: impl IntoIterator<Item = u32>) -> String {
     format!("{} {}", if indexes.len() == 1 { "GPU" } else { "GPUs" }, join(indexes, ", "))
 }
 
-fn inventory(host: &Observation) -> String {
+fn inventory(host: &Matched) -> String {
+    let host = host.observation;
     if host.gpus.is_empty() {
         return "The driver finds no GPU on this host".to_owned();
     }
