@@ -75,6 +75,7 @@ pub enum Kind {
     GpuInstance,
     ComputeInstance,
     MigDevice,
+    EventSet,
 }
 
 /// A kind, a slot and two ids, packed into what the caller takes for a pointer.
@@ -100,6 +101,11 @@ impl Handle {
 
     pub fn slot(self) -> Result<u32, Code> {
         Ok(self.open(Kind::Device)?.0)
+    }
+
+    /// The slot of a GPU, or of a MIG device's GPU.
+    pub fn parent_slot(self) -> Result<u32, Code> {
+        self.open(Kind::MigDevice).map(|(slot, ..)| slot).or_else(|_| self.slot())
     }
 }
 
@@ -155,4 +161,11 @@ pub struct ComputeInstanceInfo {
     pub id: u32,
     pub profile_id: u32,
     pub placement: [u32; 2],
+}
+
+#[repr(C)]
+pub struct Attributes {
+    /// SMs, copy engines, decoders, encoders, JPEG, OFA, and the slices of the GPU and the compute instance.
+    pub counts: [u32; 8],
+    pub memory_mib: u64,
 }

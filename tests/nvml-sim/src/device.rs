@@ -2,9 +2,11 @@
 
 use crate::abi::{Handle, Kind, PciInfo, Pointer, ProcessInfo, field};
 use crate::machine::{Call, Change, Failure, User, UserKind, code};
+use crate::mig_device::{self, read_device};
 use crate::session::{client, read_gpu};
 
 const NO_ID: u32 = u32::MAX;
+const BRAND_NVIDIA: u32 = 14;
 
 fn attach(slot: u32, handle: &Pointer<Handle>) -> Result<(), Failure> {
     client()?.pass(Call::GetHandle, Some(slot))?;
@@ -46,7 +48,10 @@ export! {
     }
 
     fn nvmlDeviceGetHandleByUUID(uuid: Pointer<u8>, handle: Pointer<Handle>) {
-        attach_by_name(&uuid, &handle)
+        match uuid.text()? {
+            name if name.starts_with("MIG-") => client()?.read(|machine| handle.put(mig_device::by_uuid(machine, &name)?)),
+            _ => attach_by_name(&uuid, &handle),
+        }
     }
 
     fn nvmlDeviceGetIndex(device: Handle, index: Pointer<u32>) {
@@ -54,18 +59,22 @@ export! {
     }
 
     fn nvmlDeviceGetName(device: Handle, text: Pointer<u8>, room: u32) {
-        read_gpu(device.slot()?, |gpu| text.put_text(&gpu.name, room))?
+        let name = match device.slot() {
+            Ok(slot) => read_gpu(slot, |gpu| gpu.name.clone())?,
+            Err(_) => read_device(device, mig_device::name)?,
+        };
+        text.put_text(&name, room)
     }
 
     fn nvmlDeviceGetUUID(device: Handle, text: Pointer<u8>, room: u32) {
         match device.open(Kind::MigDevice) {
-            Ok((slot, gi, ci)) => read_gpu(slot, |gpu| text.put_text(&gpu.mig_uuid(gi, ci), room))?,
+            Ok((_, gi, ci)) => read_device(device, |gpu, _, _| text.put_text(&gpu.mig_uuid(gi, ci), room))?,
             Err(_) => read_gpu(device.slot()?, |gpu| text.put_text(&gpu.uuid, room))?,
         }
     }
 
     fn nvmlDeviceGetPciInfo_v3(device: Handle, info: Pointer<PciInfo>) {
-        read_gpu(device.slot()?, |gpu| {
+        read_gpu(device.parent_slot()?, |gpu| {
             let mut numbers = gpu.address.split([':', '.']).map(|part| u32::from_str_radix(part, 16).unwrap_or(0));
             info.put(PciInfo {
                 legacy_bus_id: field(&gpu.address.to_uppercase()),
@@ -78,7 +87,27 @@ export! {
     }
 
     fn nvmlDeviceGetMemoryInfo(device: Handle, total_free_used: Pointer<[u64; 3]>) {
-        read_gpu(device.slot()?, |gpu| total_free_used.put([gpu.memory_mib << 20, gpu.memory_mib << 20, 0]))?
+        let mib = match device.slot() {
+            Ok(slot) => read_gpu(slot, |gpu| gpu.memory_mib)?,
+            Err(_) => read_device(device, |_, profile, _| profile.memory_mib)?,
+        };
+        total_free_used.put([mib << 20, mib << 20, 0])
+    }
+
+    fn nvmlDeviceGetCudaComputeCapability(device: Handle, major: Pointer<u32>, minor: Pointer<u32>) {
+        let (first, second) = read_gpu(device.parent_slot()?, |gpu| match gpu.architecture {
+            ..=6 => (7, 5),
+            7 | 8 => (8, 0),
+            9 => (9, 0),
+            _ if gpu.name.contains("RTX") => (12, 0),
+            _ if gpu.name.contains("B300") => (10, 3),
+            _ => (10, 0),
+        })?;
+        major.put(first).and(minor.put(second))
+    }
+
+    fn nvmlDeviceGetBrand(device: Handle, brand: Pointer<u32>) {
+        read_gpu(device.parent_slot()?, |_| brand.put(BRAND_NVIDIA))?
     }
 
     fn nvmlDeviceGetMinorNumber(device: Handle, minor: Pointer<u32>) {
@@ -106,30 +135,6 @@ export! {
 
     fn nvmlDeviceSetMigMode(device: Handle, mode: u32, activation: Pointer<u32>) {
         activation.put(client()?.change(device.slot()?, Change::SetMode(mode != 0))?)
-    }
-
-    fn nvmlDeviceGetMaxMigDeviceCount(device: Handle, count: Pointer<u32>) {
-        read_gpu(device.slot()?, |gpu| {
-            count.put(gpu.table().iter().map(|profile| profile.slices).max().filter(|_| gpu.enabled).unwrap_or(0))
-        })?
-    }
-
-    fn nvmlDeviceGetMigDeviceHandleByIndex(device: Handle, index: u32, handle: Pointer<Handle>) {
-        client()?.list(device.slot()?, |_, gpu| {
-            // Last first and with gaps, since a caller may rely on neither the order nor a dense list.
-            let ids = gpu.instances.iter().rev().flat_map(|gi| gi.compute.iter().map(move |ci| (gi.id, ci)));
-            let mut slots = ids.flat_map(|(gi, ci)| (0..ci.slices).map(move |n| (n + 1 == ci.slices).then_some((gi, ci.id))));
-            let (gi, ci) = slots.nth(index as usize).flatten().ok_or(code::NOT_FOUND)?;
-            handle.put(Handle::new(Kind::MigDevice, gpu.slot, gi, ci))
-        })
-    }
-
-    fn nvmlDeviceGetGpuInstanceId(device: Handle, id: Pointer<u32>) {
-        id.put(device.open(Kind::MigDevice)?.1)
-    }
-
-    fn nvmlDeviceGetComputeInstanceId(device: Handle, id: Pointer<u32>) {
-        id.put(device.open(Kind::MigDevice)?.2)
     }
 
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: Pointer<u32>, list: Pointer<ProcessInfo>) {

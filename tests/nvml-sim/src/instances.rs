@@ -85,6 +85,13 @@ export! {
         })
     }
 
+    fn nvmlDeviceGetGpuInstanceById(device: Handle, id: u32, handle: Pointer<Handle>) {
+        client()?.list(device.slot()?, |_, gpu| {
+            enabled(gpu)?.instance(id).map_err(|_| code::NOT_FOUND)?;
+            handle.put(Handle::new(Kind::GpuInstance, gpu.slot, id, 0))
+        })
+    }
+
     fn nvmlGpuInstanceGetInfo(instance: Handle, info: Pointer<GpuInstanceInfo>) {
         let (slot, id, _) = instance.open(Kind::GpuInstance)?;
         client()?.list(slot, |_, gpu| {

@@ -7,10 +7,13 @@
 #[macro_use]
 mod abi;
 mod device;
+mod events;
 mod instances;
 #[path = "../../../src/gpu/sim/machine/mod.rs"]
 pub mod machine;
+mod mig_device;
 mod session;
+mod topology;
 
 use std::path::{Path, PathBuf};
 

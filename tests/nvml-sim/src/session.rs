@@ -24,6 +24,11 @@ pub fn read_gpu<T>(slot: u32, look: impl FnOnce(&Gpu) -> T) -> Result<T, Failure
     client()?.read(|machine| machine.gpu(slot).map(look))
 }
 
+/// The result of another export.
+fn answer(code: Code) -> Result<(), Code> {
+    if code == code::SUCCESS { Ok(()) } else { Err(code) }
+}
+
 fn library_path() -> PathBuf {
     // SAFETY: `Dl_info` is plain data, and on success its file name is a C string that outlives this call.
     unsafe {
@@ -49,6 +54,26 @@ export! {
             }
             Ok(())
         })
+    }
+
+    fn nvmlInit() {
+        answer(nvmlInit_v2())
+    }
+
+    fn nvmlInitWithFlags(_flags: u32) {
+        answer(nvmlInit_v2())
+    }
+
+    fn nvmlSystemGetCudaDriverVersion(version: Pointer<u32>) {
+        client()?.read(|machine| {
+            // The CUDA release that each branch came with.
+            let releases = [(580, 13000), (570, 12080), (550, 12040), (535, 12020)];
+            version.put(releases.iter().find(|(branch, _)| machine.host.branch() >= *branch).map_or(11040, |it| it.1))
+        })
+    }
+
+    fn nvmlSystemGetCudaDriverVersion_v2(version: Pointer<u32>) {
+        answer(nvmlSystemGetCudaDriverVersion(version))
     }
 
     fn nvmlShutdown() {
@@ -79,6 +104,7 @@ extern "C" fn nvmlErrorString(result: Code) -> *const c_char {
         code::NO_PERMISSION => c"Insufficient Permissions",
         code::NOT_FOUND => c"Not Found",
         code::DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        code::TIMEOUT => c"Timeout",
         code::GPU_IS_LOST => c"GPU is lost",
         code::VERSION_MISMATCH => c"Driver/library version mismatch",
         code::IN_USE => c"In use by another client",

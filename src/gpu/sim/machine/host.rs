@@ -37,8 +37,13 @@ impl Default for Host {
 impl Host {
     pub const R535: &str = "535.183.01";
 
+    /// The first number of the version. One that has none counts as the newest.
+    pub fn branch(&self) -> u32 {
+        self.version.split('.').next().and_then(|branch| branch.parse().ok()).unwrap_or(u32::MAX)
+    }
+
     pub fn lists_profiles_while_off(&self) -> bool {
-        self.version.split('.').next().and_then(|branch| branch.parse::<u32>().ok()).is_none_or(|branch| branch >= 550)
+        self.branch() >= 550
     }
 
     pub fn may_list(&self, root: bool) -> bool {
