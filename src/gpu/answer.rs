@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{DriverError, DriverErrorKind};
+use crate::model::PciAddress;
 
 /// An `nvmlReturn_t` other than success.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,6 +32,11 @@ impl Code {
 
     /// The error of a call that tried to do `what`.
     pub fn error(self, what: impl fmt::Display) -> DriverError {
+        failed_to(what, self.cause())
+    }
+
+    /// The meaning and the next step, without the call.
+    pub fn cause(self) -> DriverError {
         use DriverErrorKind::*;
         let (kind, meaning, advice) = match self.0 {
             1 => (SessionLost, "the driver closed the session", "try again once the driver has loaded"),
@@ -48,13 +54,29 @@ impl Code {
             23 => (Other, "insufficient resources", "check that no other tool is changing MIG"),
             _ => (Other, "driver error", LOG_ADVICE),
         };
-        DriverError { kind, message: format!("cannot {what}: {meaning} (NVML error {}); {advice}", self.0) }
+        DriverError { kind, message: format!("{meaning} (NVML error {}); {advice}", self.0) }
     }
+}
+
+/// Puts what was tried before its cause.
+pub fn failed_to(what: impl fmt::Display, cause: DriverError) -> DriverError {
+    DriverError { kind: cause.kind, message: format!("cannot {what}: {cause}") }
 }
 
 /// The error of a call that never answered.
 pub fn session_lost(what: impl fmt::Display, cause: impl fmt::Display) -> DriverError {
-    DriverError { kind: DriverErrorKind::SessionLost, message: format!("cannot {what}: {cause}; {LOG_ADVICE}") }
+    failed_to(what, unanswered(DriverErrorKind::SessionLost, cause))
+}
+
+/// The cause and the next step of a call that never answered.
+pub fn unanswered(kind: DriverErrorKind, cause: impl fmt::Display) -> DriverError {
+    DriverError { kind, message: format!("{cause}; {LOG_ADVICE}") }
+}
+
+/// The error of a read of one GPU alone.
+pub fn unreadable(address: PciAddress, cause: DriverError) -> DriverError {
+    let kind = if fails_every_gpu(&cause) { cause.kind } else { DriverErrorKind::GpuLost };
+    failed_to(format!("read GPU {address}"), DriverError { kind, ..cause })
 }
 
 /// Whether a failure to read one GPU says nothing about that GPU, and so fails the whole read.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Fault, FaultKind, Observation, PciAddress, Step};
+use crate::model::{Fault, FaultKind, Gpu, Observation, PciAddress, Step};
 
 /// Holds no GPU handle itself: only a [`Session`] does.
 pub trait Driver: Send + Sync {
@@ -20,8 +20,13 @@ pub trait Driver: Send + Sync {
 
 /// One use of the driver. When the drop returns, every handle is closed.
 pub trait Session: Send {
-    /// A fresh read of every GPU. One unreadable GPU is listed as lost and is no error.
+    /// A fresh read of every GPU. One whose read fails, hangs or crashes is listed as lost and is no error.
+    ///
+    /// A GPU that has hung may stay lost until the next session.
     fn observe(&mut self) -> Result<Observation, DriverError>;
+
+    /// A fresh read of one GPU, which touches no other. One that [`Self::observe`] would list as lost is `GpuLost`.
+    fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError>;
 
     /// Makes one change. A mode that is left pending is a success, unless the GPU was in use.
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;

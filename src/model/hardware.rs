@@ -25,7 +25,9 @@ impl Observation {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LostGpu {
     pub index: u32,
+    /// `None` where neither NVML nor the kernel module can tell.
     pub address: Option<PciAddress>,
+    /// The cause and the next step, without the GPU's name.
     pub error: String,
 }
 

@@ -55,7 +55,13 @@ fn a_lost_gpu_keeps_its_index_and_hides_no_other() {
         let observation = driver.open().unwrap().observe().unwrap();
         assert_eq!(observation.gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>(), [2]);
         let lost: Vec<_> = observation.lost.iter().map(|gpu| (gpu.index, gpu.address)).collect();
-        assert_eq!(lost, [(0, None), (1, Some(GPU1))]);
+        assert_eq!(lost, [(0, Some(GPU0)), (1, Some(GPU1))]);
+        assert!(observation.lost[0].to_string().starts_with("GPU 0 cannot be read: the GPU is lost (NVML error 15)"));
+        assert_fails(
+            driver.open().unwrap().observe_gpu(GPU0),
+            GpuLost,
+            "cannot read GPU 0000:07:00.0: the GPU is lost",
+        );
         assert_fails(change(driver, &ON), GpuLost, "Xid");
     });
 }

@@ -4,6 +4,7 @@ mod agreement;
 mod child;
 mod faults;
 mod files;
+mod lost;
 mod modes;
 mod profiles;
 mod simulator;

@@ -7,8 +7,7 @@ use crate::gpu::policy;
 use crate::model::{PciAddress, ProfileName, Step};
 
 pub fn make(library: &Library, catalogue: &mut Catalogue, gpu: PciAddress, step: &Step) -> Result<(), Code> {
-    let device =
-        library.by_address(gpu).map_err(|code| if code == Code::NOT_FOUND { Code::GPU_IS_LOST } else { code })?;
+    let device = library.by_address(gpu)?;
     match step {
         Step::SetMode { enabled } => policy::check_activation(device.set_mig_mode(*enabled)?),
         Step::CreateInstance { profile_id, placement, .. } => device.create_instance(*profile_id, *placement),

@@ -12,11 +12,10 @@ use super::caps::Minors;
 use super::ffi::{Library, OpenError};
 use super::profiles::Catalogue;
 use super::root::DriverRoot;
-use super::wire::{CHILD_MARKER, Channel, Part, Reply, Request};
+use super::wire::{Answer, CHILD_MARKER, Channel, Reply, Request};
 use super::{change, read};
-use crate::gpu::answer::fails_every_gpu;
+use crate::gpu::answer::Code;
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::LostGpu;
 
 /// Serves one session if this process was started as the NVML child. Call it first in `main`.
 pub fn run_if_child() -> Option<ExitCode> {
@@ -36,15 +35,10 @@ fn serve(root: &DriverRoot) -> io::Result<()> {
         Ok(library) => Server { library, catalogue: Catalogue::default(), minors: Minors::new(root) },
         Err(error) => return channel.send(&Reply::Err(error)),
     };
-    channel.send(&Reply::Ok(Part::Done))?;
+    channel.send(&Reply::Ok(Answer::Done))?;
     while let Ok(request) = channel.receive() {
-        let result = match request {
-            Request::Observe => server.observe(&mut channel)?,
-            Request::Change(gpu, step) => {
-                change::make(&server.library, &mut server.catalogue, gpu, &step).map_err(|code| code.error(step))
-            }
-        };
-        channel.send(&result.map(|()| Part::Done))?;
+        let reply: Reply = server.answer(request, &mut channel).map_err(Code::cause);
+        channel.send(&reply)?;
     }
     Ok(())
 }
@@ -79,21 +73,16 @@ struct Server {
 }
 
 impl Server {
-    fn observe(&mut self, channel: &mut Channel) -> io::Result<Result<(), DriverError>> {
-        let (version, count) = match self.library.driver_version().and_then(|it| Ok((it, self.library.count()?))) {
-            Ok(found) => found,
-            Err(code) => return Ok(Err(code.error("count the GPUs"))),
-        };
-        channel.send(&Reply::Ok(Part::DriverVersion(version)))?;
-        for index in 0..count {
-            let mut address = None;
-            let gpu = read::gpu(&self.library, &mut self.catalogue, &self.minors, index, &mut address);
-            channel.send(&Reply::Ok(match gpu.map_err(|code| code.error(format!("read GPU {index}"))) {
-                Ok(gpu) => Part::Gpu(Box::new(gpu)),
-                Err(error) if fails_every_gpu(&error) => return Ok(Err(error)),
-                Err(error) => Part::Lost(LostGpu { index, address, error: error.message }),
-            }))?;
+    fn answer(&mut self, request: Request, channel: &mut Channel) -> Result<Answer, Code> {
+        let Self { library, catalogue, minors } = self;
+        match request {
+            Request::Count => Ok(Answer::Count { driver_version: library.driver_version()?, gpus: library.count()? }),
+            Request::Read(which) => {
+                // If the channel has failed, so will the reply.
+                let announce = |address| drop(channel.send(&Reply::Ok(Answer::Reading(address))));
+                read::gpu(library, catalogue, minors, which, announce).map(|gpu| Answer::Gpu(Box::new(gpu)))
+            }
+            Request::Change(gpu, step) => change::make(library, catalogue, gpu, &step).map(|()| Answer::Done),
         }
-        Ok(Ok(()))
     }
 }

@@ -116,7 +116,10 @@ impl Library {
 
     pub fn by_address(&self, address: PciAddress) -> Result<Device<'_>, Code> {
         let address = CString::new(address.to_string()).map_err(|_| Code::INVALID_ARGUMENT)?;
-        get!(self.0, nvmlDeviceGetHandleByPciBusId_v2(address.as_ptr())).map(|handle| Device(&self.0, handle))
+        match get!(self.0, nvmlDeviceGetHandleByPciBusId_v2(address.as_ptr())) {
+            Err(Code::NOT_FOUND) => Err(Code::GPU_IS_LOST),
+            handle => Ok(Device(&self.0, handle?)),
+        }
     }
 }
 
@@ -137,6 +140,10 @@ impl<'a> Device<'a> {
     pub fn pci(self) -> Result<Pci, Code> {
         let info: sys::nvmlPciInfo_t = get!(self.0, nvmlDeviceGetPciInfo_v3(self.1))?;
         Ok(Pci { bus_id: text(&info.busId), device_id: info.pciDeviceId, subsystem_id: info.pciSubSystemId })
+    }
+
+    pub fn index(self) -> Result<u32, Code> {
+        get!(self.0, nvmlDeviceGetIndex(self.1))
     }
 
     pub fn name(self) -> Result<String, Code> {

@@ -3,7 +3,10 @@
 mod caps;
 mod change;
 mod child;
+mod connection;
 mod ffi;
+mod hangs;
+mod lost;
 mod process;
 mod profiles;
 mod read;
@@ -16,45 +19,51 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use child::run_if_child;
+use connection::Launcher;
+use hangs::Hangs;
 use root::DriverRoot;
 use session::NvmlSession;
 
 use super::{Driver, DriverError, Session};
 use crate::model::{Observation, PciAddress};
 
+/// It remembers which GPUs hang, so keep one for as long as the settings stay the same.
 #[derive(Debug, Clone)]
 pub struct NvmlDriver {
-    root: DriverRoot,
-    call_timeout: Duration,
-    program: PathBuf,
+    launcher: Launcher,
+    hangs: Hangs,
 }
 
 impl NvmlDriver {
     pub fn new(driver_root: PathBuf, call_timeout: Duration) -> Self {
         // The running image, even after a package upgrade has replaced its file.
-        Self { root: DriverRoot(driver_root), call_timeout, program: "/proc/self/exe".into() }
+        let program = "/proc/self/exe".into();
+        Self {
+            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout },
+            hangs: Hangs::default(),
+        }
     }
 
     /// For a caller whose own `main` does not call [`run_if_child`].
     pub fn with_child_program(self, program: PathBuf) -> Self {
-        Self { program, ..self }
+        Self { launcher: Launcher { program, ..self.launcher }, ..self }
     }
 }
 
 impl Driver for NvmlDriver {
     fn open(&self) -> Result<Box<dyn Session>, DriverError> {
-        Ok(Box::new(NvmlSession::open(&self.program, &self.root, self.call_timeout)?))
+        Ok(Box::new(NvmlSession::open(self.launcher.clone(), self.hangs.clone())?))
     }
 
     fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError> {
-        reset::reset(&self.root, gpus, self.call_timeout)
+        reset::reset(&self.launcher.root, gpus, self.launcher.timeout)
     }
 
     fn can_reset(&self) -> Result<(), DriverError> {
-        self.root.nvidia_smi().map(drop)
+        self.launcher.root.nvidia_smi().map(drop)
     }
 
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
-        caps::create_nodes(&self.root, observation)
+        caps::create_nodes(&self.launcher.root, observation)
     }
 }

@@ -5,23 +5,28 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::caps::Minors;
 use super::ffi::{Device, Library};
 use super::profiles::{Catalogue, Offers, offered};
+use super::wire::Which;
 use crate::gpu::answer::Code;
 use crate::model::{ComputeInstance, Gpu, GpuInstance, Mig, PciAddress, Process};
 
 /// A GPU instance id and a compute instance id.
 type Ids = (u32, u32);
 
-/// Sets `address` as soon as it is known, so that a GPU that fails later can still be named.
+/// Calls `announce` as soon as the GPU's address is known.
 pub fn gpu(
     library: &Library,
     catalogue: &mut Catalogue,
     minors: &Minors,
-    index: u32,
-    address: &mut Option<PciAddress>,
+    which: Which,
+    announce: impl FnOnce(PciAddress),
 ) -> Result<Gpu, Code> {
-    let device = library.by_index(index)?;
+    let (device, index) = match which {
+        Which::Index(index) => (library.by_index(index)?, index),
+        Which::Address(address) => library.by_address(address).and_then(|device| Ok((device, device.index()?)))?,
+    };
     let pci = device.pci()?;
-    let address = *address.insert(pci.bus_id.parse().map_err(|_| Code::UNKNOWN)?);
+    let address = pci.bus_id.parse().map_err(|_| Code::UNKNOWN)?;
+    announce(address);
     let minor = device.minor().ok();
     let mut users = users(device)?;
     let mig = match offered(device.mig_mode())? {

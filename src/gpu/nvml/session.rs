@@ -1,99 +1,149 @@
-//! The parent's end of a session.
+//! A session on the real driver. A read that hangs or crashes costs one child and one GPU, not the session.
 
-use std::io;
-use std::net::Shutdown;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::process::{KILL_GRACE, Process};
-use super::root::DriverRoot;
-use super::wire::{CHILD_MARKER, Channel, Part, Reply, Request};
-use crate::gpu::answer::session_lost;
+use super::connection::{Connection, Launcher, Silence};
+use super::hangs::{Hangs, PROBE};
+use super::lost;
+use super::wire::{Answer, Request, Which};
+use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unanswered, unreadable};
 use crate::gpu::{DriverError, DriverErrorKind, Session};
-use crate::model::{Observation, PciAddress, Step};
+use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
+
+/// Once this many GPUs have hung in a session, the driver itself is the likely cause, and the rest are only probed.
+const WHOLE_DEADLINES: usize = 2;
 
 pub struct NvmlSession {
-    channel: Channel,
-    /// `None` once the session is lost.
-    child: Option<Process>,
-    timeout: Duration,
+    launcher: Launcher,
+    /// `None` after a read has ended the child, until the next call starts another.
+    connection: Option<Connection>,
+    hangs: Hangs,
+    /// The GPUs that have hung in this session, which it does not touch again.
+    skipped: Vec<(Which, Unread)>,
+    /// Learnt from reads, so that a hang is remembered under both of a GPU's names.
+    indexes: BTreeMap<PciAddress, u32>,
+}
+
+/// A read that failed.
+#[derive(Clone)]
+struct Unread {
+    address: Option<PciAddress>,
+    cause: DriverError,
 }
 
 impl NvmlSession {
-    pub fn open(program: &Path, root: &DriverRoot, timeout: Duration) -> Result<Self, DriverError> {
-        let mut session = Self::spawn(program, root, timeout).map_err(|error| DriverError {
-            kind: DriverErrorKind::Other,
-            message: format!(
-                "cannot run {} to call the driver: {error}; check that /proc is mounted and that processes can be started",
-                program.display()
-            ),
-        })?;
-        session.exchange(None, "start NVML")?;
-        Ok(session)
+    pub fn open(launcher: Launcher, hangs: Hangs) -> Result<Self, DriverError> {
+        let connection = Some(launcher.connect()?);
+        Ok(Self { launcher, connection, hangs, skipped: Vec::new(), indexes: BTreeMap::new() })
     }
 
-    fn spawn(program: &Path, root: &DriverRoot, timeout: Duration) -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        // A socket refuses a timeout of zero.
-        ours.set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
-        let mut command = Command::new(program);
-        command.arg0("migd-nvml").arg(CHILD_MARKER).arg(&root.0).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        Ok(Self { channel: Channel::new(ours), child: Some(Process::spawn(command)?), timeout })
+    fn connection(&mut self) -> Result<&mut Connection, DriverError> {
+        let connection = self.connection.take().map_or_else(|| self.launcher.connect(), Ok)?;
+        Ok(self.connection.insert(connection))
     }
 
-    /// Sends the request and gathers the reply. Only a read fills the observation.
-    fn exchange(&mut self, request: Option<Request>, what: &str) -> Result<Observation, DriverError> {
-        if self.child.is_none() {
-            return Err(session_lost(what, "the session has ended"));
-        }
-        if let Some(request) = request {
-            self.channel.send(&request).map_err(|error| self.abandon(what, &error))?;
-        }
-        let mut observation = Observation::default();
-        loop {
-            match self.channel.receive::<Reply>().map_err(|error| self.abandon(what, &error))?? {
-                Part::DriverVersion(version) => observation.driver_version = version,
-                Part::Gpu(gpu) => observation.gpus.push(*gpu),
-                Part::Lost(lost) => observation.lost.push(lost),
-                Part::Done => return Ok(observation),
-            }
-        }
+    fn call(&mut self, request: &Request, what: &str) -> Result<Answer, DriverError> {
+        let timeout = self.launcher.timeout;
+        let reply = self.connection()?.ask(request, timeout).map_err(|silence| session_lost(what, silence))?;
+        reply.map_err(|cause| failed_to(what, cause))
     }
 
-    fn abandon(&mut self, what: &str, error: &io::Error) -> DriverError {
-        let timed_out = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
-        let patience = if timed_out { Duration::ZERO } else { KILL_GRACE };
-        let cause = match self.child.take().and_then(|child| child.finish(patience)) {
-            _ if timed_out => format!("the driver did not answer within {}", humantime::format_duration(self.timeout)),
-            Some(status) => format!("the driver's process died ({status})"),
-            None => format!("the driver's process gave no readable answer ({error})"),
+    fn skipped(&self, which: Which) -> Option<&Unread> {
+        let is_it = |(name, unread): &&(Which, Unread)| match (which, *name) {
+            (Which::Address(address), _) => unread.address == Some(address),
+            (Which::Index(index), Which::Address(address)) => self.indexes.get(&address) == Some(&index),
+            (which, name) => which == name,
         };
-        session_lost(what, cause)
+        self.skipped.iter().find(is_it).map(|(_, unread)| unread)
+    }
+
+    fn deadline(&self, which: Which) -> Duration {
+        let whole = self.launcher.timeout;
+        if self.hangs.has(which) || self.skipped.len() >= WHOLE_DEADLINES { whole.min(PROBE) } else { whole }
+    }
+
+    /// The outer error is a child that cannot be started.
+    fn read(&mut self, which: Which) -> Result<Result<Gpu, Unread>, DriverError> {
+        if let Some(unread) = self.skipped(which) {
+            return Ok(Err(unread.clone()));
+        }
+        let mut address = if let Which::Address(address) = which { Some(address) } else { None };
+        let deadline = self.deadline(which);
+        let connection = self.connection()?;
+        let mut reply = connection.ask(&Request::Read(which), deadline);
+        if let Ok(Ok(Answer::Reading(found))) = reply {
+            address = Some(found);
+            reply = connection.receive(deadline);
+        }
+        let cause = match reply {
+            Ok(Ok(Answer::Gpu(gpu))) => {
+                self.indexes.insert(gpu.address, gpu.index);
+                self.names(which, address).for_each(|name| self.hangs.remove(name));
+                return Ok(Ok(*gpu));
+            }
+            Ok(Ok(_)) => Code::UNKNOWN.cause(),
+            Ok(Err(cause)) => cause,
+            Err(silence @ Silence::Ended) => unanswered(DriverErrorKind::SessionLost, silence),
+            Err(silence) => return Ok(Err(self.give_up(which, address, silence))),
+        };
+        Ok(Err(Unread { address, cause }))
+    }
+
+    fn give_up(&mut self, which: Which, address: Option<PciAddress>, silence: Silence) -> Unread {
+        self.connection = None;
+        let Silence::Hung(waited) = silence else {
+            return Unread { address, cause: unanswered(DriverErrorKind::GpuLost, silence) };
+        };
+        // A probe repeats the first verdict, so that the status does not change with every read.
+        let waited = if self.hangs.has(which) { self.launcher.timeout } else { waited };
+        let unread = Unread { address, cause: unanswered(DriverErrorKind::GpuLost, Silence::Hung(waited)) };
+        self.names(which, address).for_each(|name| self.hangs.add(name));
+        self.skipped.push((which, unread.clone()));
+        unread
+    }
+
+    fn names(&self, which: Which, address: Option<PciAddress>) -> impl Iterator<Item = Which> {
+        let index = address.and_then(|address| self.indexes.get(&address).copied());
+        [Some(which), address.map(Which::Address), index.map(Which::Index)].into_iter().flatten()
     }
 }
 
 impl Session for NvmlSession {
     fn observe(&mut self) -> Result<Observation, DriverError> {
-        let mut observation = self.exchange(Some(Request::Observe), "read the GPUs")?;
+        let Answer::Count { driver_version, gpus } = self.call(&Request::Count, "count the GPUs")? else {
+            return Err(Code::UNKNOWN.error("count the GPUs"));
+        };
+        let mut observation = Observation { driver_version, ..Observation::default() };
+        for index in 0..gpus {
+            match self.read(Which::Index(index))? {
+                Ok(gpu) => observation.gpus.push(gpu),
+                Err(Unread { cause, .. }) if fails_every_gpu(&cause) => {
+                    return Err(failed_to(format!("read GPU {index}"), cause));
+                }
+                Err(Unread { address, cause }) => {
+                    observation.lost.push(LostGpu { index, address, error: cause.message })
+                }
+            }
+        }
         observation.gpus.sort_by_key(|gpu| gpu.address);
+        lost::locate(&self.launcher.root, &mut observation);
+        for (which, unread) in &mut self.skipped {
+            let located = observation.lost.iter().find(|lost| Which::Index(lost.index) == *which);
+            unread.address = unread.address.or(located.and_then(|lost| lost.address));
+            unread.address.into_iter().for_each(|address| self.hangs.add(Which::Address(address)));
+        }
         Ok(observation)
     }
 
-    fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
-        self.exchange(Some(Request::Change(gpu, step.clone())), &step.to_string()).map(drop)
+    fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
+        self.read(Which::Address(address))?.map_err(|unread| unreadable(address, unread.cause))
     }
-}
 
-impl Drop for NvmlSession {
-    fn drop(&mut self) {
-        // The end of its input tells the child to shut NVML down and exit.
-        let _ = self.channel.socket().shutdown(Shutdown::Write);
-        if let Some(child) = self.child.take() {
-            child.finish(self.timeout);
+    fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
+        match self.skipped(Which::Address(gpu)) {
+            Some(unread) => Err(failed_to(step, unread.cause.clone())),
+            None => self.call(&Request::Change(gpu, step.clone()), &step.to_string()).map(drop),
         }
     }
 }

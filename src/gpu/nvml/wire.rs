@@ -9,26 +9,38 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::DriverError;
-use crate::model::{Gpu, LostGpu, PciAddress, Step};
+use crate::model::{Gpu, PciAddress, Step};
 
 /// The child's first argument. The second is the driver root.
 pub const CHILD_MARKER: &str = "--nvml-child";
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    Observe,
+    Count,
+    /// One GPU at a time, so that each has a deadline of its own.
+    Read(Which),
     Change(PciAddress, Step),
 }
 
-/// The start of the child, and each request, ends in `Done` or an error.
-pub type Reply = Result<Part, DriverError>;
+/// A GPU to read. Its address is unknown until it has answered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Which {
+    Index(u32),
+    Address(PciAddress),
+}
 
-/// A read comes in parts, so that each GPU has a deadline of its own.
+/// The child answers its start, and each request, with one of these. A request's error gives only the cause.
+pub type Reply = Result<Answer, DriverError>;
+
 #[derive(Serialize, Deserialize)]
-pub enum Part {
-    DriverVersion(String),
+pub enum Answer {
+    Count {
+        driver_version: String,
+        gpus: u32,
+    },
+    /// Comes before the reply to a read, so that a GPU that then fails or hangs can be named.
+    Reading(PciAddress),
     Gpu(Box<Gpu>),
-    Lost(LostGpu),
     Done,
 }
 

@@ -11,7 +11,7 @@ use std::time::Instant;
 use machine::{Client, Failure, Machine, Store};
 use session::SimSession;
 
-use super::answer::{Code, session_lost};
+use super::answer::{Code, failed_to, unanswered};
 use super::{Driver, DriverError, DriverErrorKind, Session};
 use crate::model::{Fault, FaultKind, Observation, PciAddress};
 
@@ -91,15 +91,18 @@ fn is_root() -> bool {
 }
 
 fn explain(failure: Failure, what: &str) -> DriverError {
+    failed_to(what, cause(failure, DriverErrorKind::SessionLost))
+}
+
+/// `silence` is what a hang or a crash amounts to.
+fn cause(failure: Failure, silence: DriverErrorKind) -> DriverError {
     match failure {
-        Failure::Code(code) => Code(code).error(what),
-        Failure::Hang => session_lost(what, "the driver did not answer"),
-        Failure::Crash => session_lost(what, "the driver's process died"),
+        Failure::Code(code) => Code(code).cause(),
+        Failure::Hang => unanswered(silence, "the driver did not answer"),
+        Failure::Crash => unanswered(silence, "the driver's process died"),
         Failure::Storage(error) => DriverError {
             kind: DriverErrorKind::Other,
-            message: format!(
-                "cannot {what}: the simulator's state file is unusable: {error}; delete it to start afresh"
-            ),
+            message: format!("the simulator's state file is unusable: {error}; delete it to start afresh"),
         },
     }
 }

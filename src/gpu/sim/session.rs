@@ -1,8 +1,8 @@
 //! A session on the simulated machine.
 
-use super::machine::{Call, Change, Client, Failure, Instance, code};
-use super::{explain, view};
-use crate::gpu::answer::{Code, fails_every_gpu, session_lost};
+use super::machine::{Call, Change, Client, Failure, Instance, Machine, code};
+use super::{cause, explain, view};
+use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unreadable};
 use crate::gpu::policy::{self, ComputeOffer};
 use crate::gpu::{DriverError, DriverErrorKind, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
@@ -32,6 +32,13 @@ impl Session for SimSession {
         self.run(observe)
     }
 
+    fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
+        self.run(|client| {
+            let gpu = slot_of(client, address).and_then(|slot| read_gpu(client, slot));
+            gpu.map_err(|failure| unreadable(address, cause(failure, DriverErrorKind::GpuLost)))
+        })
+    }
+
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
         self.run(|client| change(client, gpu, step).map_err(|failure| explain(failure, &step.to_string())))
     }
@@ -43,21 +50,27 @@ fn observe(client: &Client) -> Result<Observation, DriverError> {
         .map_err(|failure| explain(failure, "count the GPUs"))?;
     let mut observation = Observation { driver_version, ..Observation::default() };
     for (index, slot) in (0..).zip(slots) {
-        let mut address = None;
-        match read_gpu(client, index, slot, &mut address).map_err(|it| explain(it, &format!("read GPU {index}"))) {
+        match read_gpu(client, slot).map_err(|failure| cause(failure, DriverErrorKind::GpuLost)) {
             Ok(gpu) => observation.gpus.push(gpu),
-            Err(error) if fails_every_gpu(&error) => return Err(error),
-            Err(error) => observation.lost.push(LostGpu { index, address, error: error.message }),
+            Err(cause) if fails_every_gpu(&cause) => return Err(failed_to(format!("read GPU {index}"), cause)),
+            Err(cause) => {
+                let address = client.read(|machine| Ok(machine.gpus[machine.index_of(slot)?].address.parse().ok()));
+                observation.lost.push(LostGpu { index, address: address.ok().flatten(), error: cause.message });
+            }
         }
     }
     Ok(observation)
 }
 
-/// Sets `address` as soon as NVML would know it.
-fn read_gpu(client: &Client, index: u32, slot: u32, address: &mut Option<PciAddress>) -> Result<Gpu, Failure> {
+fn slot_of(client: &Client, address: PciAddress) -> Result<u32, Failure> {
+    client.read(|machine| Ok(machine.find(&address.to_string()).ok_or(code::GPU_IS_LOST)?.slot))
+}
+
+fn read_gpu(client: &Client, slot: u32) -> Result<Gpu, Failure> {
     client.pass(Call::GetHandle, Some(slot))?;
-    let gpu = client.read(|machine| view::gpu(machine, machine.gpu(slot)?, index).ok_or(code::UNKNOWN))?;
-    *address = Some(gpu.address);
+    let view =
+        |machine: &Machine| view::gpu(machine, machine.gpu(slot)?, machine.index_of(slot)? as u32).ok_or(code::UNKNOWN);
+    let gpu = client.read(view)?;
     client.pass(Call::GetMode, Some(slot))?;
     if gpu.mig.as_ref().is_some_and(|mig| !mig.profiles.is_empty()) {
         client.list(slot, |_, _| Ok(()))?;
@@ -66,7 +79,7 @@ fn read_gpu(client: &Client, index: u32, slot: u32, address: &mut Option<PciAddr
 }
 
 fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failure> {
-    let slot = client.read(|machine| Ok(machine.find(&address.to_string()).ok_or(code::GPU_IS_LOST)?.slot))?;
+    let slot = slot_of(client, address)?;
     let instance_at = |name, start| {
         let is_meant = |it: &&Instance| it.profile.parse().is_ok_and(|found| policy::means(name, &found));
         client.list(slot, |_, gpu| Ok(gpu.instance_at(start).filter(is_meant).ok_or(code::NOT_FOUND)?.id))

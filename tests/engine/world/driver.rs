@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use migd::gpu::sim::SimDriver;
 use migd::gpu::{Driver, DriverError, Session};
-use migd::model::{Observation, PciAddress, Step};
+use migd::model::{Gpu, Observation, PciAddress, Step};
 
 use super::Trace;
 
@@ -35,6 +35,11 @@ impl Session for Traced<Box<dyn Session>> {
     fn observe(&mut self) -> Result<Observation, DriverError> {
         self.1.record("read".to_owned());
         self.0.observe()
+    }
+
+    fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
+        self.1.record("read".to_owned());
+        self.0.observe_gpu(address)
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {

@@ -29,6 +29,20 @@ pub fn write_caps(root: &Path) -> Result<()> {
     Ok(fs::write(root.join("proc/devices"), "Character devices:\n195 nvidia\n240 nvidia-caps\n\nBlock devices:\n")?)
 }
 
+/// Keeps the kernel module's list of GPUs up to date, if the driver root has its own `proc`.
+pub fn list_gpus(root: &Path, gpus: &[Gpu]) -> Result<()> {
+    if root == Path::new("/") || !root.join("proc/devices").exists() {
+        return Ok(());
+    }
+    let folder = root.join("proc/driver/nvidia/gpus");
+    for listed in fs::read_dir(&folder).into_iter().flatten().flatten() {
+        if gpus.iter().all(|gpu| listed.file_name() != *gpu.address) {
+            fs::remove_dir(listed.path())?;
+        }
+    }
+    Ok(gpus.iter().try_for_each(|gpu| fs::create_dir_all(folder.join(&gpu.address)))?)
+}
+
 /// Writes a folder for each GPU, as under `/sys/bus/pci/devices`.
 pub fn write_pci(folder: &Path, gpus: &[Gpu]) -> Result<()> {
     for gpu in gpus {

@@ -55,6 +55,9 @@ fn dispatch(arguments: &[&str]) -> Result<()> {
         ["run", gpus, rest @ ..] => run(&store, gpus, rest)?,
         _ => all_or_nothing(&store, |machine| edits::edit(machine, arguments))?,
     }
+    if matches!(arguments, ["init" | "caps" | "add" | "remove" | "gpu", ..]) && state.exists() {
+        store.read(|machine| kernel::list_gpus(&nvml_sim::driver_root(&program), &machine.gpus))??;
+    }
     Ok(())
 }
 
