@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::answer::Code;
-use crate::model::ProfileName;
+use crate::model::{ComputeProfile, Placement, ProfileName};
 
 /// Whether a step that names `wanted` means a GPU instance of the profile `found`.
 pub fn means(wanted: &ProfileName, found: &ProfileName) -> bool {
@@ -13,13 +13,20 @@ pub fn means(wanted: &ProfileName, found: &ProfileName) -> bool {
 }
 
 /// A compute instance profile that a GPU instance offers.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct ComputeOffer {
-    pub index: u32,
     pub id: u32,
-    pub slices: u32,
-    pub max_instances: u32,
-    pub sms: u32,
+    pub profile: ComputeProfile,
+}
+
+/// What a read shows of the offers. An instance of one slice cannot be split, so they would only add bulk.
+pub fn compute_profiles(parent: &ProfileName, offers: &[ComputeOffer]) -> Vec<ComputeProfile> {
+    offers.iter().filter(|_| parent.slices > 1).map(|offer| offer.profile.clone()).collect()
+}
+
+/// What a read shows of a compute instance's place: nothing, unless the driver lists such places.
+pub fn compute_placement(profiles: &[ComputeProfile], placement: Option<Placement>) -> Option<Placement> {
+    placement.filter(|_| profiles.iter().any(|profile| !profile.placements.is_empty()))
 }
 
 /// Creates a compute instance of `slices` from the best profile that the driver accepts.
@@ -31,8 +38,8 @@ pub fn create_compute(
     slices: u32,
     mut create: impl FnMut(u32) -> Result<(), Code>,
 ) -> Result<(), Code> {
-    let mut offers: Vec<&ComputeOffer> = offers.iter().filter(|offer| offer.slices == slices).collect();
-    offers.sort_by_key(|offer| (Reverse((offer.max_instances, offer.sms)), offer.index));
+    let mut offers: Vec<&ComputeOffer> = offers.iter().filter(|offer| offer.profile.slices == slices).collect();
+    offers.sort_by_key(|ComputeOffer { profile, .. }| (Reverse((profile.max_instances, profile.sms)), profile.index));
     let mut result = Err(Code::NOT_SUPPORTED);
     for offer in offers {
         result = create(offer.id);
@@ -55,10 +62,14 @@ pub fn destroy_instance(mut destroy: impl FnMut() -> Result<(), Code>, wait: fn(
     destroy()
 }
 
-/// Judges the activation status of a mode change. Any status but "in use" leaves the verdict to the readback.
-pub fn check_activation(status: u32) -> Result<(), Code> {
+/// Judges the activation status of a change to the mode `wanted`. `read` gives the current and the pending mode.
+///
+/// Any status but "in use" leaves the verdict to the caller's readback. That one is no failure if the mode is right
+/// all the same, as it may be after a pending change was cancelled on a held GPU.
+pub fn check_activation(status: u32, wanted: bool, read: impl FnOnce() -> Option<(bool, bool)>) -> Result<(), Code> {
     match Code(status) {
-        code @ (Code::IN_USE | Code::NO_PERMISSION) => Err(code),
+        Code::IN_USE => (read() == Some((wanted, wanted))).then_some(()).ok_or(Code::IN_USE),
+        Code::NO_PERMISSION => Err(Code::NO_PERMISSION),
         _ => Ok(()),
     }
 }

@@ -47,6 +47,7 @@ pub struct Gpu {
     pub subsystem_id: u32,
     /// The N of `/dev/nvidiaN`, which is not the index.
     pub minor: Option<u32>,
+    /// 0 on an integrated GPU, which shares the host's memory.
     pub memory_mib: u64,
     pub persistence: Option<bool>,
     /// Passed through to a virtual machine, where a reset is often impossible.
@@ -122,7 +123,7 @@ pub struct GpuProfile {
     pub placements: Vec<Placement>,
 }
 
-/// A run of memory slices.
+/// A run of slices: of a GPU's memory, or of a GPU instance's compute.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Placement {
     pub start: u32,
@@ -132,6 +133,10 @@ pub struct Placement {
 impl Placement {
     pub fn end(&self) -> u32 {
         self.start.saturating_add(self.size)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.start < other.end() && other.start < self.end()
     }
 }
 
@@ -146,6 +151,21 @@ pub struct GpuInstance {
     pub cap_minor: Option<u32>,
     /// Empty after a half-finished create or destroy.
     pub compute: Vec<ComputeInstance>,
+    /// What it can be split into. Empty in an instance of one slice.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub compute_profiles: Vec<ComputeProfile>,
+}
+
+/// A kind of compute instance that one GPU instance offers.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComputeProfile {
+    /// The `NVML_COMPUTE_INSTANCE_PROFILE_*` constant.
+    pub index: u32,
+    pub slices: u32,
+    pub max_instances: u32,
+    pub sms: u32,
+    /// In compute slices of the GPU instance. Empty before R525.
+    pub placements: Vec<Placement>,
 }
 
 impl GpuInstance {
@@ -168,6 +188,9 @@ pub struct ComputeInstance {
     pub profile_index: u32,
     pub slices: u32,
     pub sms: u32,
+    /// Its place in the GPU instance, where the driver lists such places.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Placement>,
     pub uuid: Option<String>,
     pub cap_minor: Option<u32>,
     pub users: Vec<Process>,

@@ -85,6 +85,8 @@ fn parse(name: &str) -> Option<ProfileName> {
     }
     let slices = number(parts.next()?, "g")?;
     let memory_gb = match parts.next() {
+        // An integrated GPU has no memory of its own.
+        Some("0gb") => Some(0),
         Some(part) => Some(number(part, "gb")?),
         None => None,
     };

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::board::Board;
-use super::{join, names};
+use super::compute::spell;
+use super::names;
 use crate::model::{Counts, Fault, Gpu, Mig, PlacedInstance, Want};
 
 /// In words for operators, without the GPU's name. Empty exactly when the GPU matches.
@@ -73,11 +74,4 @@ fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String
     }
     found.extend(unwanted.iter().map(|it| format!("{} at {} should not exist", it.profile, it.start)));
     found
-}
-
-fn spell(compute: &[u32]) -> String {
-    match compute {
-        [] => "no compute instance".to_owned(),
-        _ => join(compute.iter().map(|width| format!("{width}c")), " + "),
-    }
 }

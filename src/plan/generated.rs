@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::board::Board;
-use super::names;
+use super::{names, search};
 use crate::model::{Counts, Entry, Filter, Layout, Observation, ProfileName, Selector, Want};
 
 /// The layout of that name, with counts left to the planner: a driver may list no profiles until MIG is on.
@@ -74,11 +74,11 @@ fn models(observation: &Observation) -> BTreeMap<u32, Board<'_>> {
     models
 }
 
-/// `None` if the board lacks a profile that it takes.
+/// `None` if the board lacks a profile that it takes, or the room.
 fn counts(board: &Board, want: &Want) -> Option<Counts> {
     match want {
         Want::Fill(profile) => names::fill(board, profile).ok(),
-        Want::Balanced => names::balanced(board).ok(),
+        Want::Balanced => names::balanced(board).ok().filter(|counts| search::fits(board, counts)),
         _ => Some(Counts::new()),
     }
 }

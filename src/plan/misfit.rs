@@ -6,7 +6,7 @@ use std::fmt;
 use super::board::{Board, UNIT_NAMES};
 use super::join;
 use super::search::{self, Demand};
-use crate::model::{Counts, Fault, FaultKind, ProfileName};
+use crate::model::{ComputeProfile, Counts, Fault, FaultKind, GpuInstance, ProfileName};
 
 /// How many of the wanted profiles take a turn at giving way.
 const MAX_ATTEMPTS: usize = 5;
@@ -64,6 +64,25 @@ pub fn explain(board: &Board, devices: &Counts) -> Fault {
         sets => format!("Nearest that fit: {}", join(sets.iter().map(spell), "; or ")),
     };
     Fault::new(FaultKind::DoesNotFit, format!("{} does not fit: {cause}. {advice}", spell(devices)))
+}
+
+/// For devices whose slices add up, but for which an existing GPU instance lists no places.
+pub fn explain_compute(devices: &Counts, existing: &[GpuInstance]) -> Fault {
+    let mut places = Vec::new();
+    for instance in existing {
+        let is_wanted = |it: &&ComputeProfile| devices.contains_key(&instance.profile.with_compute(it.slices));
+        for profile in instance.compute_profiles.iter().filter(is_wanted) {
+            let runs = profile.placements.iter().map(|at| format!("{}:{}", at.start, at.size));
+            places.push(format!("{} at {}", instance.profile.with_compute(profile.slices), join(runs, ", ")));
+        }
+    }
+    places.dedup();
+    let (devices, places) = (spell(devices), join(places, "; "));
+    let advice = "ask for fewer or narrower compute instances";
+    Fault::new(
+        FaultKind::DoesNotFit,
+        format!("{devices} does not fit on the driver's places (start:size): {places}; {advice}"),
+    )
 }
 
 /// Parts of `devices` that fit and that nothing more of it could join, those with the most devices first.

@@ -1,6 +1,7 @@
 //! From what is observed and what is wanted to steps. Pure: no I/O.
 
 mod board;
+mod compute;
 mod differences;
 mod generated;
 mod matches;
@@ -11,6 +12,7 @@ mod select;
 mod steps;
 
 pub use board::room;
+pub use compute::warnings;
 pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
 pub use select::{Selection, select};
@@ -54,7 +56,10 @@ fn arrange(board: &Board, mig: &Mig, devices: &Counts, hints: &[PlacedInstance])
         return Ok(Slot::existing(mig));
     }
     names::check_widths(devices)?;
-    search::best(board, devices, &mig.instances, hints).ok_or_else(|| misfit::explain(board, devices))
+    search::best(board, devices, &mig.instances, hints).ok_or_else(|| match search::fits(board, devices) {
+        true => misfit::explain_compute(devices, &mig.instances),
+        false => misfit::explain(board, devices),
+    })
 }
 
 fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {

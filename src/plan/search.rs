@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use super::board::{Board, Load, Shape, Slot};
+use super::compute;
 use crate::model::{Counts, GpuInstance, PlacedInstance, Placement, ProfileName};
 
 /// Real boards need a small part of this. It bounds the time on driver data that describes no real board.
@@ -89,15 +90,13 @@ struct Kept {
 }
 
 impl Kept {
-    fn of(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Self {
+    /// `None` if the existing GPU instance has no places for this split.
+    fn of(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Option<Self> {
         let hinted = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied()));
-        let mut kept = Self { gpu_instances: existing.is_some().into(), hints: hinted.into(), ..Self::default() };
-        for (width, count) in widths(shape).into_iter().zip(split).filter(|(_, count)| *count > 0) {
-            let alike = existing.iter().flat_map(|instance| &instance.compute).filter(|it| it.slices == width);
-            kept.compute_instances += alike.clone().take(count as usize).count();
-            kept.busy += alike.filter(|it| !it.users.is_empty()).take(count as usize).count();
-        }
-        kept
+        let Some(existing) = existing else { return Some(Self { hints: hinted.into(), ..Self::default() }) };
+        let kept = compute::resplit(existing, &compute_of(shape, split).collect::<Vec<_>>())?.kept;
+        let busy = kept.iter().filter(|it| !it.users.is_empty()).count();
+        Some(Self { busy, gpu_instances: 1, compute_instances: kept.len(), hints: hinted.into() })
     }
 
     fn plus(self, other: Self) -> Self {
@@ -207,9 +206,10 @@ fn run<'a>(
             let existing =
                 existing.iter().find(|it| it.placement.start == placement.start && it.profile == *shape.name);
             let hint = hints.iter().find(|it| it.start == placement.start && it.profile == *shape.name);
-            let candidate =
-                move |&split| Candidate { shape, placement, split, kept: Kept::of(shape, split, existing, hint) };
-            splits.iter().map(candidate)
+            let candidate = move |&split| {
+                Some(Candidate { shape, placement, split, kept: Kept::of(shape, split, existing, hint)? })
+            };
+            splits.iter().filter_map(candidate)
         });
         Group { candidates: candidates.collect(), demand }
     };

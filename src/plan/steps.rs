@@ -1,11 +1,8 @@
 //! From a chosen arrangement to driver steps, and to the processes in their way.
 
-use std::cmp::Reverse;
-
 use super::board::Slot;
-use crate::model::{
-    Blocker, ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Mig, Placement, PlannedInstance, Process, Step,
-};
+use super::compute::{Resplit, resplit_or_count};
+use crate::model::{Blocker, Fate, Gpu, GpuPlan, Mig, Placement, PlannedInstance, Process, Step};
 
 /// The plan that ends with MIG `enabled` and exactly the `target` instances.
 pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan {
@@ -29,7 +26,8 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         let position =
             unbuilt.iter().position(|slot| slot.instance.start == start && slot.instance.profile == *profile);
         let slot = position.map(|position| unbuilt.remove(position));
-        let (surplus, missing) = compare(existing, slot.map_or(&[], |slot| &slot.instance.compute));
+        let Resplit { surplus, missing, .. } =
+            resplit_or_count(existing, slot.map_or(&[], |slot| &slot.instance.compute));
         for compute in &surplus {
             let device = profile.with_compute(compute.slices);
             block(&mut plan, &compute.users, Some(format!("{device} at {start}")));
@@ -69,19 +67,6 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
     }
     plan.instances.sort_by_key(|planned| planned.instance.start);
     plan
-}
-
-/// The compute instances that must go, and the widths that must be made. Of equals, a busy one stays.
-fn compare<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> (Vec<&'a ComputeInstance>, Vec<u32>) {
-    let mut missing = wanted.to_vec();
-    let mut surplus: Vec<&ComputeInstance> = existing.compute.iter().collect();
-    surplus.sort_by_key(|compute| (compute.users.is_empty(), Reverse(compute.sms), compute.id));
-    surplus.retain(|compute| {
-        let position = missing.iter().position(|width| *width == compute.slices);
-        position.map(|position| missing.remove(position)).is_none()
-    });
-    surplus.sort_by_key(|compute| compute.id);
-    (surplus, missing)
 }
 
 fn block(plan: &mut GpuPlan, users: &[Process], instance: Option<String>) {

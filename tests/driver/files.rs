@@ -71,6 +71,16 @@ fn nodes_follow_the_device_minor_or_the_error_names_the_missing_privilege() {
         let made = fs::metadata(node(minor)).unwrap();
         assert!(made.file_type().is_char_device());
         assert_eq!((made.rdev(), made.mode() & 0o777), (makedev(240, minor), 0o444));
+        assert_eq!(sim.root().join(format!("dev/char/240:{minor}")).canonicalize().unwrap(), node(minor));
     }
+
+    // What the kernel module asks for.
+    let folder = sim.root().join("proc/driver/nvidia/capabilities/gpu1/mig/gi1");
+    fs::create_dir_all(folder.join("ci0")).unwrap();
+    fs::write(folder.join("access"), "DeviceFileMinor: 147\nDeviceFileMode: 256\nDeviceFileModify: 1\n").unwrap();
+    fs::write(folder.join("ci0/access"), "DeviceFileMinor: 148\nDeviceFileMode: 292\nDeviceFileModify: 0\n").unwrap();
+    fs::remove_file(node(148)).unwrap();
+    nvml(&sim).create_device_nodes(&observation).unwrap();
+    assert_eq!((fs::metadata(node(147)).unwrap().mode() & 0o777, node(148).exists()), (0o400, false));
     assert_eq!(sim.counter("sessions"), 1);
 }

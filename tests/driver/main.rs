@@ -6,7 +6,9 @@ mod faults;
 mod files;
 mod lost;
 mod modes;
+mod processes;
 mod profiles;
+mod replay;
 mod simulator;
 #[path = "../support/mod.rs"]
 mod support;

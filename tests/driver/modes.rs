@@ -56,8 +56,11 @@ fn setting_the_current_mode_cancels_a_pending_one() {
     on_both("A100", |sim, driver| {
         sim.ctl("busy 0");
         change(driver, &ON).unwrap_err();
+        // The driver answers "in use" both times, so only the readback tells them apart.
         change(driver, &OFF).unwrap();
         assert_eq!(modes(driver), (false, false));
+        sim.ctl(r#"gpu 0 pending=true quirks=["keeps-pending"]"#);
+        assert_fails(change(driver, &OFF), InUse, "turn MIG off");
     });
 }
 
@@ -104,4 +107,37 @@ fn a_failed_reset_quotes_nvidia_smi() {
     let sim = Sim::new("A100");
     sim.ctl("fault reset fail");
     assert_fails(nvml(&sim).reset(&[GPU0]), Other, "could not be reset: Unknown Error");
+}
+
+#[test]
+fn nvidia_drm_holds_a_gpu_only_with_modeset_and_a_poller_only_for_a_moment() {
+    on_both("A100", |sim, driver| {
+        sim.ctl("set nvidia-drm=true modeset=false");
+        sim.ctl("fault set-mode held");
+        assert_fails(change(driver, &ON), InUse, "in use");
+        assert_eq!(modes(driver), (false, true));
+        change(driver, &ON).unwrap();
+    });
+}
+
+#[test]
+fn linked_ampere_gpus_reset_together_unless_fabric_manager_runs() {
+    on_both("2xA100", |sim, driver| {
+        sim.ctl("set nvswitch=true");
+        assert_fails(driver.reset(&[GPU0]), Other, "reset GPU 0000:07:00.0");
+        driver.reset(&[GPU0, GPU1]).unwrap();
+        sim.ctl("busy 1 kind=fabric-manager");
+        driver.reset(&[GPU0]).unwrap();
+    });
+}
+
+#[test]
+fn without_persistence_a_confidential_gpu_serves_one_session_until_a_reset() {
+    on_both("H100", |sim, driver| {
+        sim.ctl("gpu 0 confidential=on persistence=false");
+        assert_eq!(gpu(driver).address, GPU0);
+        assert_fails(driver.open().unwrap().observe_gpu(GPU0), GpuLost, "needs a reset");
+        driver.reset(&[GPU0]).unwrap();
+        assert_eq!(gpu(driver).address, GPU0);
+    });
 }

@@ -1,4 +1,4 @@
-//! Profiles, instances and the processes on them.
+//! Profiles and instances.
 
 use migd::gpu::DriverErrorKind::*;
 use migd::gpu::sim::machine::BOARDS;
@@ -10,7 +10,7 @@ fn the_naming_rule_gives_the_drivers_names_on_every_board() {
     let spec = BOARDS.iter().map(|board| board.key.as_str()).collect::<Vec<_>>().join(",");
     let sim = Sim::new(&spec);
     let named = nvml(&sim).open().unwrap().observe().unwrap();
-    assert_eq!(named.gpus.iter().flat_map(|gpu| &gpu.mig).map(|mig| mig.profiles.len()).sum::<usize>(), 79);
+    assert_eq!(named.gpus.iter().flat_map(|gpu| &gpu.mig).map(|mig| mig.profiles.len()).sum::<usize>(), 127);
     for names in ["never", "while-on"] {
         sim.ctl(&format!("set profile-names={names}"));
         assert_eq!(nvml(&sim).open().unwrap().observe().unwrap(), named);
@@ -123,6 +123,7 @@ fn uuids_belong_to_their_compute_instances() {
     let sim = Sim::new("H100");
     sim.ctl("create 0 3g.40gb at=0 compute=[2,1]");
     sim.ctl("create 0 1g.10gb,1g.20gb");
+    sim.ctl("set slot-gaps=true");
     let listing = std::process::Command::new(sim.root().join("usr/bin/nvidia-smi")).arg("-L").output().unwrap().stdout;
     let listing = String::from_utf8(listing).unwrap();
     let mut lines = listing.lines().skip(1);
@@ -137,35 +138,43 @@ fn uuids_belong_to_their_compute_instances() {
 }
 
 #[test]
-fn processes_of_every_kind_are_found_on_their_instance() {
-    on_both("H100", |sim, driver| {
-        sim.ctl("create 0 3g.40gb at=4 compute=[1,1]");
-        for user in [
-            "at=4 pid=1",
-            "at=4 pid=1 kind=graphics",
-            "at=4 ci=1 pid=2 kind=mps",
-            "pid=3 kind=graphics",
-            "pid=4 kind=monitor",
-        ] {
-            sim.ctl(&format!("busy 0 {user}"));
-        }
-        let gpu = gpu(driver);
-        let compute = &gpu.mig.as_ref().unwrap().instances[0].compute;
-        let pids = [&compute[0].users, &compute[1].users, &gpu.users]
-            .map(|users| users.iter().map(|it| it.pid).collect::<Vec<_>>());
-        assert_eq!(pids, [[1], [2], [3]]);
-        assert_fails(change(driver, &destroy_compute("1c.3g.40gb", 4)), InUse, "destroy compute instance");
+fn a_device_that_another_tool_destroys_during_a_session_is_skipped() {
+    let sim = Sim::new("H100");
+    sim.ctl("create 0 3g.40gb,1g.10gb");
+    let mut session = nvml(&sim).open().unwrap();
+    sim.ctl("destroy 0 at=0");
+    let left = session.observe_gpu(GPU0).unwrap().mig.unwrap().instances;
+    assert!(left.len() == 1 && left[0].compute[0].uuid.is_some());
+}
+
+#[test]
+fn a_read_that_an_instance_vanishes_under_is_begun_again() {
+    let sim = Sim::new("H100");
+    sim.ctl("fault list-processes fail code=6 times=2");
+    assert_eq!(gpu(&nvml(&sim)).address, GPU0);
+}
+
+#[test]
+fn an_integrated_gpu_has_no_memory_of_its_own() {
+    on_both("Thor", |_, driver| {
+        let mut session = driver.open().unwrap();
+        session.change(GPU0, &ON).unwrap();
+        create(&mut *session, "1g.0gb+me", 2).unwrap();
+        session.change(GPU0, &create_compute("1g.0gb+me", 2)).unwrap();
+        assert_eq!((gpu(driver).memory_mib, mig(driver).devices().len()), (0, 1));
     });
 }
 
 #[test]
-fn a_long_process_list_is_read_whole() {
-    let sim = Sim::new("H100");
-    let add = |machine: &mut migd::gpu::sim::machine::Machine| {
-        for pid in 1..=300 {
-            machine.add_user(0, None, pid, Default::default()).unwrap();
-        }
-    };
-    in_process(&sim, "H100").steer(add).unwrap();
-    assert_eq!(gpu(&nvml(&sim)).users.len(), 300);
+fn compute_instances_are_aligned_on_hopper_and_only_contiguous_on_ampere() {
+    for (spec, size, fits) in [("H100", 4, false), ("A100", 3, true)] {
+        on_both(spec, |sim, driver| {
+            sim.ctl("create 0 7g.80gb compute=[3,3]");
+            assert!(mig(driver).instances[0].compute.iter().all(|it| it.placement.unwrap().size == size));
+            assert_eq!(change(driver, &create_compute("1c.7g.80gb", 0)).is_ok(), fits, "{spec}");
+            sim.ctl("set version=470.256.02");
+            let instance = &mig(driver).instances[0];
+            assert!(instance.compute[0].placement.is_none() && instance.compute_profiles[0].placements.is_empty());
+        });
+    }
 }

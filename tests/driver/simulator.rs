@@ -129,3 +129,15 @@ fn a_mistaken_command_fails_and_changes_nothing() {
     }
     assert_eq!(sim.show(), before);
 }
+
+#[test]
+fn a_machine_that_the_first_release_stored_still_opens() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("gpus.json");
+    let mut stored: serde_json::Value = serde_json::from_str(include_str!("../fixtures/formats/v1/gpus.json")).unwrap();
+    stored["boot_id"] = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().trim().into();
+    fs::write(&file, stored.to_string()).unwrap();
+    let spec: Vec<&str> = stored["boards"].as_array().unwrap().iter().map(|it| it.as_str().unwrap()).collect();
+    let instances = mig(&SimDriver::persistent(&spec.join(","), &file).unwrap()).instances.len();
+    assert!(instances > 0 && instances == stored["gpus"][0]["instances"].as_array().unwrap().len());
+}

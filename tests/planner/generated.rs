@@ -38,7 +38,9 @@ fn a_listed_layout_gives_what_its_name_gives() {
         let sim = Sim::off(board);
         let host = sim.observe();
         let layouts = generated_layouts(&host);
-        assert_eq!(layouts.len(), 4 + host.gpus[0].mig.as_ref().unwrap().profiles.len());
+        let profiles = &host.gpus[0].mig.as_ref().unwrap().profiles;
+        let has_balanced = profiles.iter().any(|profile| profile.name.slices >= 4);
+        assert_eq!(layouts.len(), 3 + usize::from(has_balanced) + profiles.len(), "{board}");
         for listed in layouts {
             let named = generated_layout(&listed.name, &host).unwrap();
             assert_eq!((&entries(&listed)[0].0[..], &entries(&named)[0].0[..]), ("", ""), "one model needs no filter");
@@ -78,4 +80,11 @@ fn a_name_selects_the_gpus_that_have_the_profile_or_else_all() {
 
     sim.steer(|machine| machine.host.version = Host::R535.into());
     assert_eq!(selected("all-1g.6gb").len(), 3, "a GPU that lists nothing may have it");
+}
+
+#[test]
+fn all_balanced_leaves_out_a_board_of_two_slices() {
+    let host = Sim::off("RTX-PRO-4500,H100").observe();
+    let wants = select(&generated_layout("all-balanced", &host).unwrap(), &[], &host).unwrap().wants;
+    assert_eq!(wants.into_keys().collect::<Vec<_>>(), [host.gpus[1].address]);
 }

@@ -1,6 +1,7 @@
 //! The planner, judged by a brute force and by the simulator. Neither shares code with it.
 
 mod brute_force;
+mod compute;
 mod generated;
 mod odd_data;
 mod proof;

@@ -11,6 +11,7 @@ use crate::support::{RTX, Sim, counts, mig_boards};
 
 /// Every other board has the placements, limits and engines of one of these.
 const SEVEN_SLICE_GEOMETRIES: [&str; 3] = ["A100-80GB", "H100-80GB", "GB200-186GB"];
+const SMALL_GEOMETRIES: [&str; 3] = ["RTX-PRO-5000", "RTX-PRO-4500", "Thor"];
 
 fn brute_force(board: &str, split: bool) -> BruteForce {
     BruteForce::new(&Sim::off(board).gpu().mig.unwrap().profiles, split)
@@ -150,6 +151,11 @@ fn room_is_the_most_that_still_fits() {
 }
 
 #[test]
+fn every_pair_on_the_boards_of_two_and_three_slices() {
+    assert_eq!(SMALL_GEOMETRIES.map(|board| every_pair(board, true)), [748, 468, 1600]);
+}
+
+#[test]
 fn the_proven_geometries_cover_every_board() {
     let geometry = |board: &str| -> BTreeSet<_> {
         let profiles = Sim::off(board).gpu().mig.unwrap().profiles.into_iter();
@@ -157,7 +163,8 @@ fn the_proven_geometries_cover_every_board() {
             .map(|it| (it.index, it.max_instances, it.placements, [it.decoders, it.encoders, it.jpeg, it.ofa]))
             .collect()
     };
-    let proven: Vec<_> = SEVEN_SLICE_GEOMETRIES.into_iter().chain(["A30", RTX]).map(geometry).collect();
+    let proven: Vec<_> =
+        SEVEN_SLICE_GEOMETRIES.into_iter().chain(["A30", RTX]).chain(SMALL_GEOMETRIES).map(geometry).collect();
     mig_boards().for_each(|board| assert!(proven.contains(&geometry(board)), "{board}"));
 }
 

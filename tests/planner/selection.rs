@@ -96,3 +96,28 @@ fn a_lost_gpu_refuses_every_entry_that_could_cover_it() {
         assert_eq!(run(&host, &[("0", "", true)], "").unwrap().0, "0=on");
     }
 }
+
+#[test]
+fn random_layouts_select_what_trying_every_entry_on_every_gpu_selects() {
+    let host = Sim::off("2xH100,A30,H100,A100").observe();
+    let names = ["0", "1", "4", "0000:47:00.0", &host.gpus[3].uuid.to_uppercase()];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let mut entry = |_| {
+            let devices = random
+                .bool()
+                .then(|| (0..random.u8(1..4)).map(|_| random.choice(names).unwrap().parse().unwrap()).collect());
+            let filters =
+                (0..random.u8(..3)).map(|_| random.choice(["h100", "A30", "0x20B210DE"]).unwrap().parse().unwrap());
+            let filters = filters.collect();
+            Entry {
+                selector: Selector { devices, filters },
+                want: Want::Fill(format!("{}g", random.u16(1..)).parse().unwrap()),
+            }
+        };
+        let layout = Layout { name: "random".into(), entries: (0..3).map(&mut entry).collect() };
+        let last = |gpu| layout.entries.iter().rfind(|entry| entry.selector.matches(gpu));
+        let expected = host.gpus.iter().filter_map(|gpu| Some((gpu.address, last(gpu)?.want.clone()))).collect();
+        assert_eq!(select(&layout, &[], &host).unwrap_or_default().wants, expected, "{layout:?}");
+    }
+}

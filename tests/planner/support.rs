@@ -1,7 +1,7 @@
 use migd::gpu::Driver;
 use migd::gpu::sim::SimDriver;
-use migd::gpu::sim::machine::{BOARDS, Machine, UserKind};
-use migd::model::{Counts, Fault, Gpu, GpuPlan, Observation, PlacedInstance, Want};
+use migd::gpu::sim::machine::{BOARDS, ComputeRule, Machine, UserKind};
+use migd::model::{Counts, Fault, Gpu, GpuPlan, Observation, PlacedInstance, Step, Want};
 use migd::plan::{differences, plan_gpu};
 
 pub const RTX: &str = "RTX-PRO-6000";
@@ -46,9 +46,11 @@ impl Sim {
         Self(SimDriver::in_memory(spec).unwrap())
     }
 
+    /// Its driver lists no compute placements. `compute.rs` has the tests of those.
     pub fn holding(board: &str, instances: &[PlacedInstance]) -> Self {
         let sim = Self::off(board);
         sim.steer(|machine| {
+            machine.gpus[0].compute_rule = Some(ComputeRule::Counted);
             machine.force_mode(0, true).unwrap();
             for it in instances {
                 machine.create(0, &it.profile.to_string(), Some(it.start), Some(&it.compute)).unwrap();
@@ -72,6 +74,10 @@ impl Sim {
             let ids = (instance.id, instance.compute[nth].id);
             machine.add_user(0, Some(start), pid, UserKind::Compute).unwrap().on = Some(ids);
         });
+    }
+
+    pub fn accepts(&self, step: &Step) -> bool {
+        self.0.open().unwrap().change(self.gpu().address, step).is_ok()
     }
 
     pub fn observe(&self) -> Observation {

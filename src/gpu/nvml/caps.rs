@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use procfs::{Devices, FromRead};
@@ -12,7 +12,7 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use super::root::DriverRoot;
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::Observation;
+use crate::model::{ComputeInstance, Observation};
 
 /// The driver's fixed table of minors, read when first needed.
 pub struct Minors {
@@ -37,15 +37,45 @@ impl Minors {
     }
 }
 
+/// A node, as the kernel module asks for it.
+struct Node {
+    minor: u32,
+    mode: u32,
+    /// False where the administrator manages the nodes, as with `NVreg_ModifyDeviceFiles=0`.
+    modify: bool,
+}
+
+impl Node {
+    /// Reads the instance's `access` file, as nvidia-modprobe does. The defaults are the driver's.
+    fn new(minor: u32, folder: &Path) -> Self {
+        let text = fs::read_to_string(folder.join("access")).unwrap_or_default();
+        let value = |key| text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
+        let mode = value("DeviceFileMode:").map_or(0o444, |mode| mode & 0o777);
+        Self { minor, mode, modify: value("DeviceFileModify:").is_none_or(|modify| modify == 1) }
+    }
+}
+
+fn nodes(proc: &Path, observation: &Observation) -> Vec<Node> {
+    let mut nodes = Vec::new();
+    for (minor, mig) in observation.gpus.iter().filter_map(|gpu| gpu.minor.zip(gpu.mig.as_ref())) {
+        for gi in &mig.instances {
+            let folder = proc.join(format!("driver/nvidia/capabilities/gpu{minor}/mig/gi{}", gi.id));
+            nodes.extend(gi.cap_minor.map(|minor| Node::new(minor, &folder)));
+            let of_compute =
+                |ci: &ComputeInstance| Some(Node::new(ci.cap_minor?, &folder.join(format!("ci{}", ci.id))));
+            nodes.extend(gi.compute.iter().filter_map(of_compute));
+        }
+    }
+    nodes
+}
+
 pub fn create_nodes(root: &DriverRoot, observation: &Observation) -> Result<(), DriverError> {
-    let instances = observation.gpus.iter().flat_map(|gpu| &gpu.mig).flat_map(|mig| &mig.instances);
-    let minors: Vec<u32> =
-        instances.flat_map(|gi| gi.compute.iter().map(|ci| ci.cap_minor).chain([gi.cap_minor])).flatten().collect();
-    if minors.is_empty() {
+    let nodes = nodes(&root.proc(), observation);
+    if nodes.is_empty() {
         return Ok(());
     }
     let folder = root.dev().join("nvidia-caps");
-    create_all(&root.proc().join("devices"), &folder, &minors).map_err(|error| DriverError {
+    create_all(&root.proc().join("devices"), &root.dev(), &nodes).map_err(|error| DriverError {
         kind: match error.kind() {
             io::ErrorKind::PermissionDenied => DriverErrorKind::NoPermission,
             _ => DriverErrorKind::Other,
@@ -58,28 +88,52 @@ pub fn create_nodes(root: &DriverRoot, observation: &Observation) -> Result<(), 
     })
 }
 
-fn create_all(devices: &Path, folder: &Path, minors: &[u32]) -> io::Result<()> {
+fn create_all(devices: &Path, dev: &Path, nodes: &[Node]) -> io::Result<()> {
     let drivers = Devices::from_file(devices).map_err(io::Error::other)?.char_devices;
     let driver = drivers.iter().find(|driver| driver.name == "nvidia-caps");
     let major = driver.ok_or_else(|| io::Error::other(format!("{} lacks nvidia-caps", devices.display())))?.major;
-    if !folder.exists() {
-        fs::create_dir_all(folder)?;
-        fs::set_permissions(folder, Permissions::from_mode(0o755))?;
+    for node in nodes {
+        let name = format!("nvidia-caps/nvidia-cap{}", node.minor);
+        if node.modify {
+            create_folder(&dev.join("nvidia-caps"))?;
+            create(&dev.join(&name), makedev(major, node.minor), node.mode)?;
+        }
+        // With systemd's cgroup driver, runc grants a device by this name, and a reload of systemd revokes any other.
+        let (link, target) = (dev.join(format!("char/{major}:{}", node.minor)), Path::new("..").join(&name));
+        if dev.join(&name).exists() && fs::read_link(&link).ok().as_ref() != Some(&target) {
+            create_folder(&dev.join("char"))?;
+            let _ = fs::remove_file(&link);
+            unless_made(symlink(target, link))?;
+        }
     }
-    minors.iter().try_for_each(|minor| create(&folder.join(format!("nvidia-cap{minor}")), makedev(major, *minor)))
+    Ok(())
 }
 
-fn create(node: &Path, device: u64) -> io::Result<()> {
-    match fs::symlink_metadata(node) {
-        Ok(found) if found.file_type().is_char_device() && found.rdev() == device => return Ok(()),
+fn create_folder(folder: &Path) -> io::Result<()> {
+    if folder.exists() {
+        return Ok(());
+    }
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, Permissions::from_mode(0o755))
+}
+
+fn create(node: &Path, device: u64, mode: u32) -> io::Result<()> {
+    let found = fs::symlink_metadata(node).ok();
+    let right = found.as_ref().filter(|found| found.file_type().is_char_device() && found.rdev() == device);
+    if right.is_none() {
         // The major number can change when the driver is loaded again.
-        Ok(_) => fs::remove_file(node)?,
-        Err(_) => (),
+        if found.is_some() {
+            fs::remove_file(node)?;
+        }
+        unless_made(mknodat(CWD, node, FileType::CharacterDevice, Mode::empty(), device).map_err(io::Error::from))?;
     }
-    match mknodat(CWD, node, FileType::CharacterDevice, Mode::empty(), device) {
-        // Any NVML client that runs as root makes these nodes too.
-        Err(rustix::io::Errno::EXIST) => Ok(()),
-        // The driver's default mode for an instance's node, whatever the umask.
-        made => made.map_err(io::Error::from).and_then(|()| fs::set_permissions(node, Permissions::from_mode(0o444))),
+    match right {
+        Some(found) if found.mode() & 0o777 == mode => Ok(()),
+        _ => fs::set_permissions(node, Permissions::from_mode(mode)),
     }
+}
+
+/// Any NVML client that runs as root makes these files too.
+fn unless_made(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }

@@ -9,7 +9,9 @@ use crate::model::{PciAddress, ProfileName, Step};
 pub fn make(library: &Library, catalogue: &mut Catalogue, gpu: PciAddress, step: &Step) -> Result<(), Code> {
     let device = library.by_address(gpu)?;
     match step {
-        Step::SetMode { enabled } => policy::check_activation(device.set_mig_mode(*enabled)?),
+        Step::SetMode { enabled } => {
+            policy::check_activation(device.set_mig_mode(*enabled)?, *enabled, || device.mig_mode().ok())
+        }
         Step::CreateInstance { profile_id, placement, .. } => device.create_instance(*profile_id, *placement),
         Step::DestroyInstance { profile, start } => {
             let (_, instance) = find(device, offers(catalogue, gpu, device)?, profile, *start)?;

@@ -80,7 +80,7 @@ impl Server {
             Request::Read(which) => {
                 // If the channel has failed, so will the reply.
                 let announce = |address| drop(channel.send(&Reply::Ok(Answer::Reading(address))));
-                read::gpu(library, catalogue, minors, which, announce).map(|gpu| Answer::Gpu(Box::new(gpu)))
+                read::gpu(library, catalogue, minors, which, announce).map(|read| Answer::Gpu(Box::new(read)))
             }
             Request::Change(gpu, step) => change::make(library, catalogue, gpu, &step).map(|()| Answer::Done),
         }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::process::{KILL_GRACE, Process};
 use super::root::DriverRoot;
+use super::sockets;
 use super::wire::{Answer, CHILD_MARKER, Channel, Reply, Request};
 use crate::gpu::answer::session_lost;
 use crate::gpu::{DriverError, DriverErrorKind};
@@ -22,6 +23,8 @@ pub struct Launcher {
     pub root: DriverRoot,
     /// The deadline of a call.
     pub timeout: Duration,
+    /// The host's `/proc`, where the child will run in a PID namespace of its own.
+    pub host_proc: Option<PathBuf>,
 }
 
 /// Why a child gave no reply. It has been ended.
@@ -47,6 +50,8 @@ pub struct Connection {
 
 impl Launcher {
     pub fn connect(&self) -> Result<Connection, DriverError> {
+        // Reads work without the sockets, and a reset that fails for want of them says so.
+        let _ = sockets::link(&self.root);
         let mut connection = self.spawn().map_err(|error| DriverError {
             kind: DriverErrorKind::Other,
             message: format!(

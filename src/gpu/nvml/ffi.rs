@@ -16,7 +16,7 @@ use nvml_wrapper_sys::bindings as sys;
 
 use crate::gpu::answer::Code;
 use crate::gpu::policy::ComputeOffer;
-use crate::model::{PciAddress, Placement};
+use crate::model::{ComputeProfile, PciAddress, Placement};
 
 /// The list calls take no capacity, and A30 misreports how many instances there can be.
 const LIST_ROOM: usize = 64;
@@ -130,7 +130,7 @@ pub struct Pci {
 }
 
 pub type ProfileInfo = sys::nvmlGpuInstanceProfileInfo_t;
-pub type ProcessInfo = sys::nvmlProcessInfo_t;
+pub type ProcessInfo = sys::nvmlProcessInfo_v2_t;
 
 /// A GPU or a MIG device.
 #[derive(Clone, Copy)]
@@ -243,16 +243,22 @@ impl<'a> Device<'a> {
     }
 
     /// The compute, graphics and MPS lists.
+    ///
+    /// Not `_v3`: R470 lacks it, and from 535.43 to 535.86 it writes larger records than later headers declare.
     pub fn processes(self) -> [Result<Vec<ProcessInfo>, Code>; 3] {
         [
-            growing(|count, list| call!(self.0, nvmlDeviceGetComputeRunningProcesses_v3(self.1, count, list))),
-            growing(|count, list| call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v3(self.1, count, list))),
-            growing(|count, list| call!(self.0, nvmlDeviceGetMPSComputeRunningProcesses_v3(self.1, count, list))),
+            growing(|count, list| call!(self.0, nvmlDeviceGetComputeRunningProcesses_v2(self.1, count, list))),
+            growing(|count, list| call!(self.0, nvmlDeviceGetGraphicsRunningProcesses_v2(self.1, count, list))),
+            growing(|count, list| call!(self.0, nvmlDeviceGetMPSComputeRunningProcesses_v2(self.1, count, list))),
         ]
     }
 }
 
 fn placement(raw: sys::nvmlGpuInstancePlacement_t) -> Placement {
+    Placement { start: raw.start, size: raw.size }
+}
+
+fn compute_placement(raw: sys::nvmlComputeInstancePlacement_t) -> Placement {
     Placement { start: raw.start, size: raw.size }
 }
 
@@ -286,13 +292,20 @@ impl Instance<'_> {
         let info: sys::nvmlComputeInstanceProfileInfo_t =
             get!(self.nvml, nvmlGpuInstanceGetComputeInstanceProfileInfo(self.handle, index, 0))?;
         let (slices, max_instances, sms) = (info.sliceCount, info.instanceCount, info.multiprocessorCount);
-        Ok(ComputeOffer { index, id: info.id, slices, max_instances, sms })
+        let placements =
+            match list!(self.nvml, nvmlGpuInstanceGetComputeInstancePossiblePlacements(self.handle, info.id)) {
+                Ok(list) => list.map(compute_placement).collect(),
+                Err(code) if code.is_unoffered() => Vec::new(),
+                Err(code) => return Err(code),
+            };
+        Ok(ComputeOffer { id: info.id, profile: ComputeProfile { index, slices, max_instances, sms, placements } })
     }
 
-    pub fn compute_ids(&self, profile_id: u32) -> Result<Vec<u32>, Code> {
+    /// The id and the place of each compute instance of one profile.
+    pub fn compute_instances(&self, profile_id: u32) -> Result<Vec<(u32, Placement)>, Code> {
         list!(self.nvml, nvmlGpuInstanceGetComputeInstances(self.handle, profile_id))?
             .map(|handle| get!(self.nvml, nvmlComputeInstanceGetInfo_v2(handle)))
-            .map(|info| info.map(|info: sys::nvmlComputeInstanceInfo_t| info.id))
+            .map(|info| info.map(|info: sys::nvmlComputeInstanceInfo_t| (info.id, compute_placement(info.placement))))
             .collect()
     }
 

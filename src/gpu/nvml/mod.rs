@@ -13,6 +13,8 @@ mod read;
 mod reset;
 mod root;
 mod session;
+mod sockets;
+mod users;
 mod wire;
 
 use std::path::PathBuf;
@@ -39,9 +41,14 @@ impl NvmlDriver {
         // The running image, even after a package upgrade has replaced its file.
         let program = "/proc/self/exe".into();
         Self {
-            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout },
+            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout, host_proc: None },
             hangs: Hangs::default(),
         }
+    }
+
+    /// For a daemon in a PID namespace of its own, from which the kernel module hides the host's processes.
+    pub fn with_host_proc(self, host_proc: PathBuf) -> Self {
+        Self { launcher: Launcher { host_proc: Some(host_proc), ..self.launcher }, ..self }
     }
 
     /// For a caller whose own `main` does not call [`run_if_child`].

@@ -34,13 +34,13 @@ impl Catalogue {
     }
 }
 
-/// By GPU instance profile id.
+/// By GPU instance profile id and start: which compute slices are fused off may differ along the GPU.
 #[derive(Default)]
-pub struct ComputeOffers(HashMap<u32, Vec<ComputeOffer>>);
+pub struct ComputeOffers(HashMap<(u32, u32), Vec<ComputeOffer>>);
 
 impl ComputeOffers {
     pub fn of(&mut self, profile_id: u32, instance: &Instance) -> Result<&[ComputeOffer], Code> {
-        Ok(match self.0.entry(profile_id) {
+        Ok(match self.0.entry((profile_id, instance.placement.start)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let offers = (0..COMPUTE_PROFILE_INDEXES).map(|index| offered(instance.compute_offer(index)));
@@ -64,7 +64,7 @@ pub fn offered<T>(answer: Result<T, Code>) -> Result<Option<T>, Code> {
 }
 
 fn read(device: Device, enabled: bool) -> Result<Vec<GpuProfile>, Code> {
-    let total_mib = device.memory_mib()?;
+    let total_mib = offered(device.memory_mib())?.unwrap_or(0);
     let mut profiles = Vec::new();
     for index in 0..GPU_PROFILE_INDEXES {
         let (info, name) = match offered(device.named_profile(index))? {
@@ -110,6 +110,6 @@ fn derive_name(info: &ProfileInfo, index: u32, total_mib: u64) -> ProfileName {
         // A newer kind must neither be hidden nor be taken for the plain profile.
         _ => format!("+index{index}"),
     };
-    let memory_gb = u32::try_from(memory_gb).ok().filter(|size| *size > 0);
+    let memory_gb = u32::try_from(memory_gb).ok().filter(|size| *size > 0 || info.memorySizeMB == 0);
     ProfileName { slices: info.sliceCount, memory_gb, suffix, compute_slices: None }
 }

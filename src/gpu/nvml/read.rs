@@ -3,14 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::caps::Minors;
-use super::ffi::{Device, Library};
+use super::ffi::{Device, Library, Pci};
 use super::profiles::{Catalogue, Offers, offered};
-use super::wire::Which;
+use super::wire::{Read, Which};
 use crate::gpu::answer::Code;
+use crate::gpu::policy;
 use crate::model::{ComputeInstance, Gpu, GpuInstance, Mig, PciAddress, Process};
 
 /// A GPU instance id and a compute instance id.
 type Ids = (u32, u32);
+/// The PIDs on each compute instance.
+type Users = BTreeMap<Ids, BTreeSet<u32>>;
+
+/// Another tool may destroy an instance in the middle of a read, which is then begun again.
+const ATTEMPTS: usize = 3;
 
 /// Calls `announce` as soon as the GPU's address is known.
 pub fn gpu(
@@ -19,7 +25,7 @@ pub fn gpu(
     minors: &Minors,
     which: Which,
     announce: impl FnOnce(PciAddress),
-) -> Result<Gpu, Code> {
+) -> Result<Read, Code> {
     let (device, index) = match which {
         Which::Index(index) => (library.by_index(index)?, index),
         Which::Address(address) => library.by_address(address).and_then(|device| Ok((device, device.index()?)))?,
@@ -27,8 +33,21 @@ pub fn gpu(
     let pci = device.pci()?;
     let address = pci.bus_id.parse().map_err(|_| Code::UNKNOWN)?;
     announce(address);
+    let mut attempt = || describe(device, index, address, &pci, catalogue, minors);
+    let is_final = |read: &Result<Read, Code>| !matches!(read, Err(Code::NOT_FOUND | Code::INVALID_ARGUMENT));
+    (1..ATTEMPTS).map(|_| attempt()).find(is_final).unwrap_or_else(attempt)
+}
+
+fn describe(
+    device: Device,
+    index: u32,
+    address: PciAddress,
+    pci: &Pci,
+    catalogue: &mut Catalogue,
+    minors: &Minors,
+) -> Result<Read, Code> {
     let minor = device.minor().ok();
-    let mut users = users(device)?;
+    let (mut users, lists_users) = users(device)?;
     let mig = match offered(device.mig_mode())? {
         None => None,
         Some((enabled, pending)) => {
@@ -39,7 +58,7 @@ pub fn gpu(
             Some(Mig { enabled, pending, mode_needs_reset, profiles: offers.profiles.clone(), instances })
         }
     };
-    Ok(Gpu {
+    let gpu = Gpu {
         index,
         address,
         uuid: device.uuid()?,
@@ -53,13 +72,14 @@ pub fn gpu(
         mig,
         // Whatever no instance has claimed.
         users: processes(users.into_values().flatten().collect()),
-    })
+    };
+    Ok(Read { gpu, lists_users })
 }
 
 fn instances(
     device: Device,
     offers: &mut Offers,
-    users: &mut BTreeMap<Ids, BTreeSet<u32>>,
+    users: &mut Users,
     cap_minor: impl Fn(u32, Option<u32>) -> Option<u32>,
 ) -> Result<Vec<GpuInstance>, Code> {
     let mut uuids = uuids(device)?;
@@ -68,15 +88,18 @@ fn instances(
     for profile in &offers.profiles {
         for instance in device.instances(profile.id)? {
             let mut compute = Vec::new();
-            for offer in offers.compute.of(profile.id, &instance)? {
+            let offers = offers.compute.of(profile.id, &instance)?;
+            let compute_profiles = policy::compute_profiles(&profile.name, offers);
+            for offer in offers {
                 // A profile that is listed but cannot be created may not be searchable either.
-                let ids = instance.compute_ids(offer.id);
-                for id in if ids == Err(Code::NOT_SUPPORTED) { Vec::new() } else { ids? } {
+                let found = instance.compute_instances(offer.id);
+                for (id, placement) in if found == Err(Code::NOT_SUPPORTED) { Vec::new() } else { found? } {
                     compute.push(ComputeInstance {
                         id,
-                        profile_index: offer.index,
-                        slices: offer.slices,
-                        sms: offer.sms,
+                        profile_index: offer.profile.index,
+                        slices: offer.profile.slices,
+                        sms: offer.profile.sms,
+                        placement: policy::compute_placement(&compute_profiles, Some(placement)),
                         uuid: uuids.remove(&(instance.id, id)),
                         cap_minor: cap_minor(instance.id, Some(id)),
                         users: processes(users.remove(&(instance.id, id)).unwrap_or_default()),
@@ -93,6 +116,7 @@ fn instances(
                 memory_mib: profile.memory_mib,
                 cap_minor: cap_minor(instance.id, None),
                 compute,
+                compute_profiles,
             });
         }
     }
@@ -103,23 +127,28 @@ fn instances(
 fn uuids(device: Device) -> Result<BTreeMap<Ids, String>, Code> {
     let mut uuids = BTreeMap::new();
     for slot in 0..device.mig_slots()? {
-        match device.mig_device(slot) {
-            Ok(mig) => drop(uuids.insert(mig.mig_ids()?, mig.uuid()?)),
-            Err(Code::NOT_FOUND | Code::INVALID_ARGUMENT) => (),
+        // A slot may be empty, or still hold a device that was destroyed after NVML started.
+        match device.mig_device(slot).and_then(|mig| Ok((mig.mig_ids()?, mig.uuid()?))) {
+            Ok((ids, uuid)) => drop(uuids.insert(ids, uuid)),
+            Err(Code::NOT_FOUND | Code::INVALID_ARGUMENT | Code::UNKNOWN) => (),
             Err(code) => return Err(code),
         }
     }
     Ok(uuids)
 }
 
-fn users(device: Device) -> Result<BTreeMap<Ids, BTreeSet<u32>>, Code> {
-    let mut users: BTreeMap<Ids, BTreeSet<u32>> = BTreeMap::new();
+/// The processes in the driver's lists, and whether it offers every list.
+fn users(device: Device) -> Result<(Users, bool), Code> {
+    let mut users: Users = BTreeMap::new();
+    let mut complete = true;
     for list in device.processes() {
-        for process in offered(list)?.unwrap_or_default() {
+        let list = offered(list)?;
+        complete &= list.is_some();
+        for process in list.into_iter().flatten() {
             users.entry((process.gpuInstanceId, process.computeInstanceId)).or_default().insert(process.pid);
         }
     }
-    Ok(users)
+    Ok((users, complete))
 }
 
 fn processes(pids: BTreeSet<u32>) -> Vec<Process> {

@@ -9,6 +9,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::process::Process;
 use super::root::DriverRoot;
+use super::sockets;
 use crate::gpu::answer::{Code, session_lost};
 use crate::gpu::{DriverError, DriverErrorKind};
 use crate::model::PciAddress;
@@ -26,12 +27,15 @@ pub fn reset(root: &DriverRoot, gpus: &[PciAddress], timeout: Duration) -> Resul
         // Only this library: the root's whole folder would bring a foreign libc with it.
         command.env("LD_PRELOAD", root.library()?);
     }
+    let unlinked = sockets::link(root).err().map_or(String::new(), |error| {
+        format!("; the driver root's sockets cannot be linked into /var/run ({error}), so make that writable")
+    });
     match run(command, timeout) {
         Ok((Some(status), _)) if status.success() => Ok(()),
         Ok((Some(status), output)) => {
             let said = output.split_whitespace().collect::<Vec<_>>().join(" ");
             let error = classify(status, &said).error(what);
-            Err(DriverError { message: format!("{} (nvidia-smi, {status}: {said})", error.message), ..error })
+            Err(DriverError { message: format!("{} (nvidia-smi, {status}: {said}){unlinked}", error.message), ..error })
         }
         Ok((None, _)) => {
             Err(session_lost(what, format!("nvidia-smi did not end within {}", humantime::format_duration(timeout))))

@@ -1,12 +1,13 @@
 //! A session on the real driver. A read that hangs or crashes costs one child and one GPU, not the session.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use super::connection::{Connection, Launcher, Silence};
 use super::hangs::{Hangs, PROBE};
-use super::lost;
-use super::wire::{Answer, Request, Which};
+use super::wire::{Answer, Read, Request, Which};
+use super::{lost, users};
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unanswered, unreadable};
 use crate::gpu::{DriverError, DriverErrorKind, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
@@ -64,7 +65,7 @@ impl NvmlSession {
     }
 
     /// The outer error is a child that cannot be started.
-    fn read(&mut self, which: Which) -> Result<Result<Gpu, Unread>, DriverError> {
+    fn read(&mut self, which: Which) -> Result<Result<Read, Unread>, DriverError> {
         if let Some(unread) = self.skipped(which) {
             return Ok(Err(unread.clone()));
         }
@@ -77,10 +78,10 @@ impl NvmlSession {
             reply = connection.receive(deadline);
         }
         let cause = match reply {
-            Ok(Ok(Answer::Gpu(gpu))) => {
-                self.indexes.insert(gpu.address, gpu.index);
+            Ok(Ok(Answer::Gpu(read))) => {
+                self.indexes.insert(read.gpu.address, read.gpu.index);
                 self.names(which, address).for_each(|name| self.hangs.remove(name));
-                return Ok(Ok(*gpu));
+                return Ok(Ok(*read));
             }
             Ok(Ok(_)) => Code::UNKNOWN.cause(),
             Ok(Err(cause)) => cause,
@@ -88,6 +89,14 @@ impl NvmlSession {
             Err(silence) => return Ok(Err(self.give_up(which, address, silence))),
         };
         Ok(Err(Unread { address, cause }))
+    }
+
+    /// A GPU whose users the driver cannot list must not look idle.
+    fn with_users(&self, mut reads: Vec<Read>) -> Result<Vec<Gpu>, DriverError> {
+        let host_proc = self.launcher.host_proc.as_deref();
+        let unlisted = reads.iter_mut().filter(|read| host_proc.is_some() || !read.lists_users);
+        users::add(host_proc.unwrap_or(Path::new("/proc")), host_proc.is_some(), unlisted.map(|read| &mut read.gpu))?;
+        Ok(reads.into_iter().map(|read| read.gpu).collect())
     }
 
     fn give_up(&mut self, which: Which, address: Option<PciAddress>, silence: Silence) -> Unread {
@@ -115,9 +124,10 @@ impl Session for NvmlSession {
             return Err(Code::UNKNOWN.error("count the GPUs"));
         };
         let mut observation = Observation { driver_version, ..Observation::default() };
+        let mut reads = Vec::new();
         for index in 0..gpus {
             match self.read(Which::Index(index))? {
-                Ok(gpu) => observation.gpus.push(gpu),
+                Ok(read) => reads.push(read),
                 Err(Unread { cause, .. }) if fails_every_gpu(&cause) => {
                     return Err(failed_to(format!("read GPU {index}"), cause));
                 }
@@ -126,6 +136,7 @@ impl Session for NvmlSession {
                 }
             }
         }
+        observation.gpus = self.with_users(reads)?;
         observation.gpus.sort_by_key(|gpu| gpu.address);
         lost::locate(&self.launcher.root, &mut observation);
         for (which, unread) in &mut self.skipped {
@@ -137,7 +148,8 @@ impl Session for NvmlSession {
     }
 
     fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
-        self.read(Which::Address(address))?.map_err(|unread| unreadable(address, unread.cause))
+        let read = self.read(Which::Address(address))?.map_err(|unread| unreadable(address, unread.cause))?;
+        Ok(self.with_users(vec![read])?.remove(0))
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {

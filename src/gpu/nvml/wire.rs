@@ -40,8 +40,15 @@ pub enum Answer {
     },
     /// Comes before the reply to a read, so that a GPU that then fails or hangs can be named.
     Reading(PciAddress),
-    Gpu(Box<Gpu>),
+    Gpu(Box<Read>),
     Done,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Read {
+    pub gpu: Gpu,
+    /// False if the driver does not offer one of its process lists, so that the GPU may only look idle.
+    pub lists_users: bool,
 }
 
 pub struct Channel(BufReader<UnixStream>);

@@ -13,7 +13,7 @@ use session::SimSession;
 
 use super::answer::{Code, failed_to, unanswered};
 use super::{Driver, DriverError, DriverErrorKind, Session};
-use crate::model::{Fault, FaultKind, Observation, PciAddress};
+use crate::model::{Fault, FaultKind, Observation, PciAddress, ProfileName};
 
 /// Clones share one machine.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub struct SimDriver {
 }
 
 impl SimDriver {
-    /// Keeps the machine in `state_file`. A stored machine of other boards is replaced.
+    /// Keeps the machine in `state_file`. A stored machine of other boards, or of another report, is replaced.
     pub fn persistent(spec: &str, state_file: &Path) -> Result<Self, Fault> {
         let machine = build(spec)?;
         let boards = machine.boards.clone();
@@ -55,9 +55,12 @@ impl Driver for SimDriver {
 
     fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError> {
         // Like nvidia-smi, it tries every GPU and reports the first failure.
+        let slot = |machine: &Machine, address: &PciAddress| machine.find(&address.to_string()).map(|gpu| gpu.slot);
         let reset = |address: &PciAddress| {
-            let slot = self.store.read(|machine| machine.find(&address.to_string()).map(|gpu| gpu.slot))?;
-            self.store.reset(slot.ok_or(machine::code::GPU_IS_LOST)?, is_root())
+            let (own, named): (_, Vec<u32>) = self
+                .store
+                .read(|machine| (slot(machine, address), gpus.iter().filter_map(|gpu| slot(machine, gpu)).collect()))?;
+            self.store.reset_among(own.ok_or(machine::code::GPU_IS_LOST)?, &named, is_root())
         };
         let results: Vec<_> = gpus
             .iter()
@@ -77,7 +80,16 @@ impl Driver for SimDriver {
 }
 
 fn build(spec: &str) -> Result<Machine, Fault> {
-    Machine::new(spec).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))
+    let refuse = |message| Fault::new(FaultKind::InvalidArgs, message);
+    let machine = Machine::new(spec).map_err(refuse)?;
+    // The machine takes a report's names as text, and only this face parses them.
+    for gpu in machine.gpus.iter().filter(|gpu| gpu.profiles.is_some()) {
+        let names = gpu.table().iter().map(|profile| profile.name.parse::<ProfileName>().map(drop));
+        names.chain([gpu.address.parse::<PciAddress>().map(drop)]).collect::<Result<(), _>>().map_err(|error| {
+            refuse(format!("cannot replay {spec}: it is damaged: {error}; write another with `migctl report -o FILE`"))
+        })?;
+    }
+    Ok(machine)
 }
 
 /// Seconds since this process first used a simulator.

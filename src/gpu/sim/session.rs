@@ -96,7 +96,10 @@ fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failu
         })
     };
     let result = match step {
-        Step::SetMode { enabled } => attempt(Change::SetMode(*enabled)).and_then(policy::check_activation),
+        Step::SetMode { enabled } => attempt(Change::SetMode(*enabled)).and_then(|status| {
+            let read = || client.read(|machine| machine.gpu(slot).map(|gpu| (gpu.enabled, gpu.pending))).ok();
+            policy::check_activation(status, *enabled, read)
+        }),
         Step::CreateInstance { profile_id, placement, .. } => {
             attempt(Change::CreateGi { profile_id: *profile_id, placement: Some((placement.start, placement.size)) })
                 .map(drop)
@@ -115,7 +118,7 @@ fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failu
         Step::CreateCompute { profile, start } => {
             let gi = instance_at(profile, *start)?;
             let offers: Vec<ComputeOffer> =
-                client.list(slot, |_, gpu| gpu.compute_profiles(gi))?.iter().map(view::offer).collect();
+                client.list(slot, |machine, gpu| Ok(view::offers(machine, gpu.compute_profiles(gi)?)))?;
             policy::create_compute(&offers, profile.width(), |profile_id| {
                 attempt(Change::CreateCi { gi, profile_id }).map(drop)
             })

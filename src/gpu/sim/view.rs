@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::machine::{self, BOARDS, ComputeProfile, Machine, Profile};
-use crate::gpu::policy::ComputeOffer;
-use crate::model::{ComputeInstance, Gpu, GpuInstance, GpuProfile, Mig, Placement, Process};
+use super::machine::{self, BOARDS, Machine, Profile};
+use crate::gpu::policy::{self, ComputeOffer};
+use crate::model::{ComputeInstance, ComputeProfile, Gpu, GpuInstance, GpuProfile, Mig, Placement, Process};
 
 pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
     Some(Gpu {
@@ -23,9 +23,17 @@ pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
     })
 }
 
-pub fn offer(profile: &ComputeProfile) -> ComputeOffer {
-    let ComputeProfile { id, slices, max_instances, sms } = *profile;
-    ComputeOffer { index: id, id, slices, max_instances, sms }
+pub fn offers(machine: &Machine, profiles: Vec<machine::ComputeProfile>) -> Vec<ComputeOffer> {
+    let offer = |machine::ComputeProfile { id, slices, max_instances, sms, placements }| {
+        let listed = Vec::into_iter(placements).filter(|_| machine.host.lists_compute_placements());
+        let placements = listed.map(placement).collect();
+        ComputeOffer { id, profile: ComputeProfile { index: id, slices, max_instances, sms, placements } }
+    };
+    profiles.into_iter().map(offer).collect()
+}
+
+fn placement((start, size): (u32, u32)) -> Placement {
+    Placement { start, size }
 }
 
 fn mig(machine: &Machine, gpu: &machine::Gpu) -> Option<Mig> {
@@ -54,7 +62,7 @@ fn profiles(table: &[Profile]) -> Option<Vec<GpuProfile>> {
             encoders: profile.encoders,
             jpeg: profile.jpeg,
             ofa: profile.ofa,
-            placements: profile.starts.iter().map(|&start| Placement { start, size: profile.size }).collect(),
+            placements: profile.placements().map(placement).collect(),
         })
     };
     let mut profiles: Vec<GpuProfile> = table.iter().map(convert).collect::<Option<_>>()?;
@@ -69,11 +77,14 @@ fn instance(
     profiles: &[GpuProfile],
 ) -> Option<GpuInstance> {
     let profile = profiles.iter().find(|profile| profile.id == instance.profile_id)?;
+    let offered = if profile.name.slices > 1 { gpu.compute_profiles(instance.id).ok()? } else { Vec::new() };
+    let compute_profiles = policy::compute_profiles(&profile.name, &offers(machine, offered));
     let compute = instance.compute.iter().map(|compute| ComputeInstance {
         id: compute.id,
         profile_index: compute.profile_id,
         slices: compute.slices,
         sms: compute.sms,
+        placement: policy::compute_placement(&compute_profiles, compute.placement.map(placement)),
         uuid: Some(gpu.mig_uuid(instance.id, compute.id)),
         cap_minor: machine::Gpu::cap_minor(gpu.minor, instance.id, Some(compute.id)),
         users: users(machine, gpu, Some((instance.id, compute.id))),
@@ -86,6 +97,7 @@ fn instance(
         memory_mib: profile.memory_mib,
         cap_minor: machine::Gpu::cap_minor(gpu.minor, instance.id, None),
         compute: compute.collect(),
+        compute_profiles,
     })
 }
 

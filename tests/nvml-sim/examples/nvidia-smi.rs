@@ -44,10 +44,11 @@ fn reset<'a>(store: &Store, gpus: impl Iterator<Item = Option<&'a Gpu>>) -> Exit
     let Some(gpus) = gpus.collect::<Option<Vec<_>>>() else {
         return complain("No devices were found", code::NOT_FOUND);
     };
+    let named: Vec<u32> = gpus.iter().map(|gpu| gpu.slot).collect();
     let mut failure = None;
     for gpu in gpus {
         let address = format!("{:0>16}", gpu.address.to_uppercase());
-        match store.reset(gpu.slot, is_root()).map_err(act_out) {
+        match store.reset_among(gpu.slot, &named, is_root()).map_err(act_out) {
             Ok(()) => println!("GPU {address} was successfully reset."),
             Err(code) => failure = failure.or(Some(complain(&format!("GPU {address} could not be reset"), code))),
         }

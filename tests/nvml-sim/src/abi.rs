@@ -25,6 +25,11 @@ impl<T> Pointer<T> {
         self.0.is_null()
     }
 
+    /// For a call whose real namesake writes another type than the header declares.
+    pub fn cast<U>(self) -> Pointer<U> {
+        Pointer(self.0.cast())
+    }
+
     pub fn put(&self, value: T) -> Result<(), Code> {
         self.put_all([value]).map(drop)
     }

@@ -1,11 +1,10 @@
 //! Calls on a GPU or a MIG device.
 
-use crate::abi::{Handle, Kind, PciInfo, Pointer, ProcessInfo, field};
-use crate::machine::{Call, Change, Failure, User, UserKind, code};
+use crate::abi::{Handle, Kind, PciInfo, Pointer, field};
+use crate::machine::{Call, Change, Failure, code};
 use crate::mig_device::{self, read_device};
 use crate::session::{client, read_gpu};
 
-const NO_ID: u32 = u32::MAX;
 const BRAND_NVIDIA: u32 = 14;
 
 fn attach(slot: u32, handle: &Pointer<Handle>) -> Result<(), Failure> {
@@ -16,25 +15,6 @@ fn attach(slot: u32, handle: &Pointer<Handle>) -> Result<(), Failure> {
 fn attach_by_name(name: &Pointer<u8>, handle: &Pointer<Handle>) -> Result<(), Failure> {
     let name = name.text()?;
     attach(client()?.read(|machine| Ok(machine.find(&name).ok_or(code::NOT_FOUND)?.slot))?, handle)
-}
-
-fn processes(device: Handle, kind: UserKind, count: &Pointer<u32>, list: &Pointer<ProcessInfo>) -> Result<(), Failure> {
-    let slot = device.slot()?;
-    client()?.read(|machine| {
-        machine.gpu(slot)?;
-        let users: Vec<&User> = machine.users.iter().filter(|user| user.slot == slot && user.kind == kind).collect();
-        let room = count.get()?;
-        count.put(users.len() as u32)?;
-        let describe = |user: &&User| {
-            let (gi, ci) = user.on.unwrap_or((NO_ID, NO_ID));
-            ProcessInfo { pid: user.pid, memory: 1 << 30, gi, ci }
-        };
-        match users.len() {
-            0 => Ok(()),
-            needed if needed > room as usize => Err(code::INSUFFICIENT_SIZE),
-            _ => list.put_all(users.iter().map(describe)).map(drop),
-        }
-    })
 }
 
 export! {
@@ -91,6 +71,9 @@ export! {
             Ok(slot) => read_gpu(slot, |gpu| gpu.memory_mib)?,
             Err(_) => read_device(device, |_, profile, _| profile.memory_mib)?,
         };
+        if mib == 0 {
+            return Err(code::NOT_SUPPORTED.into());
+        }
         total_free_used.put([mib << 20, mib << 20, 0])
     }
 
@@ -99,6 +82,7 @@ export! {
             ..=6 => (7, 5),
             7 | 8 => (8, 0),
             9 => (9, 0),
+            _ if gpu.name.contains("Thor") => (11, 0),
             _ if gpu.name.contains("RTX") => (12, 0),
             _ if gpu.name.contains("B300") => (10, 3),
             _ => (10, 0),
@@ -135,17 +119,5 @@ export! {
 
     fn nvmlDeviceSetMigMode(device: Handle, mode: u32, activation: Pointer<u32>) {
         activation.put(client()?.change(device.slot()?, Change::SetMode(mode != 0))?)
-    }
-
-    fn nvmlDeviceGetComputeRunningProcesses_v3(device: Handle, count: Pointer<u32>, list: Pointer<ProcessInfo>) {
-        processes(device, UserKind::Compute, &count, &list)
-    }
-
-    fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: Handle, count: Pointer<u32>, list: Pointer<ProcessInfo>) {
-        processes(device, UserKind::Graphics, &count, &list)
-    }
-
-    fn nvmlDeviceGetMPSComputeRunningProcesses_v3(device: Handle, count: Pointer<u32>, list: Pointer<ProcessInfo>) {
-        processes(device, UserKind::Mps, &count, &list)
     }
 }

@@ -5,7 +5,7 @@ use crate::abi::{
 };
 use crate::machine::code::{self, Code};
 use crate::machine::{Change, Failure, Gpu, Machine, Profile, ProfileNames};
-use crate::session::client;
+use crate::session::{at_init, client};
 
 const GPU_PROFILE_INDEXES: u32 = 18;
 const COMPUTE_PROFILE_INDEXES: u32 = 9;
@@ -63,7 +63,7 @@ export! {
             machine.listed(gpu).first().ok_or(code::NOT_SUPPORTED)?;
             let profile = gpu.profile(id)?;
             if !list.is_null() {
-                list.put_all(profile.starts.iter().map(|start| [*start, profile.size]))?;
+                list.put_all(profile.placements().map(Into::into))?;
             }
             count.put(profile.starts.len() as u32)
         })
@@ -109,12 +109,24 @@ export! {
     fn nvmlGpuInstanceGetComputeInstanceProfileInfo(instance: Handle, index: u32, engine: u32, info: Pointer<[u32; 9]>) {
         let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
         client()?.list(slot, |_, gpu| {
-            if index >= COMPUTE_PROFILE_INDEXES || engine != 0 {
-                return Err(code::INVALID_ARGUMENT);
-            }
-            let it = gpu.compute_profiles(gi)?.into_iter().find(|it| it.id == index).ok_or(code::NOT_SUPPORTED)?;
+            let absent = if index < COMPUTE_PROFILE_INDEXES && engine == 0 { code::NOT_SUPPORTED } else { code::INVALID_ARGUMENT };
+            let it = gpu.compute_profiles(gi)?.into_iter().find(|it| (it.id, 0) == (index, engine)).ok_or(absent)?;
             let Profile { copy_engines, decoders, encoders, jpeg, ofa, .. } = *gpu.profile(gpu.instance(gi)?.profile_id)?;
             info.put([it.id, it.slices, it.max_instances, it.sms, copy_engines, decoders, encoders, jpeg, ofa])
+        })
+    }
+
+    fn nvmlGpuInstanceGetComputeInstancePossiblePlacements(instance: Handle, id: u32, list: Pointer<[u32; 2]>, count: Pointer<u32>) {
+        let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
+        client()?.list(slot, |machine, gpu| {
+            let it = gpu.compute_profiles(gi)?.into_iter().find(|it| it.id == id).ok_or(code::NOT_SUPPORTED)?;
+            if !machine.host.lists_compute_placements() {
+                return Err(code::FUNCTION_NOT_FOUND);
+            }
+            if !list.is_null() {
+                list.put_all(it.placements.iter().map(|at| (*at).into()))?;
+            }
+            count.put(it.placements.len() as u32)
         })
     }
 
@@ -151,13 +163,13 @@ export! {
                 gpu_instance: Handle::new(Kind::GpuInstance, slot, gi, 0),
                 id,
                 profile_id: it.profile_id,
-                placement: [start, it.slices],
+                placement: it.placement.map_or([start, it.slices], Into::into),
             })
         })
     }
 
     fn nvmlComputeInstanceDestroy(compute: Handle) {
         let (slot, gi, ci) = compute.open(Kind::ComputeInstance)?;
-        client()?.change(slot, Change::DestroyCi { gi, ci }).map(drop)
+        client()?.change(slot, Change::DestroyCi { gi, ci }).map(|_| at_init().retain(|it| *it != (slot, gi, ci)))
     }
 }

@@ -12,6 +12,7 @@ mod instances;
 #[path = "../../../src/gpu/sim/machine/mod.rs"]
 pub mod machine;
 mod mig_device;
+pub mod processes;
 mod session;
 mod topology;
 
@@ -33,7 +34,7 @@ pub fn driver_root(file: &Path) -> PathBuf {
 }
 
 pub fn store(file: &Path) -> Store {
-    Store::at(&state_path(file), monotonic)
+    Store::at(&state_path(file), monotonic).needing_sockets()
 }
 
 /// Seconds on `CLOCK_MONOTONIC`, which the journal and Python's `time.monotonic` use too.

@@ -3,7 +3,7 @@
 use crate::abi::{Attributes, Handle, Kind, Pointer};
 use crate::machine::code::{self, Code};
 use crate::machine::{Compute, Failure, Gpu, Machine, Profile};
-use crate::session::{client, read_gpu};
+use crate::session::{at_init, client, read_gpu};
 
 /// Looks at the GPU instance's profile and the compute instance behind a handle.
 pub fn read_device<T>(device: Handle, look: impl FnOnce(&Gpu, &Profile, &Compute) -> T) -> Result<T, Failure> {
@@ -38,10 +38,15 @@ export! {
     }
 
     fn nvmlDeviceGetMigDeviceHandleByIndex(device: Handle, index: u32, handle: Pointer<Handle>) {
-        client()?.list(device.slot()?, |_, gpu| {
+        client()?.list(device.slot()?, |machine, gpu| {
             // Last first, since a caller may not rely on the order. Slurm stops at the first empty slot.
-            let mut ids = gpu.instances.iter().rev().flat_map(|gi| gi.compute.iter().map(move |ci| (gi.id, ci.id)));
-            let (gi, ci) = ids.nth(index as usize).ok_or(code::NOT_FOUND)?;
+            let live = || gpu.instances.iter().rev().flat_map(|gi| gi.compute.iter().map(move |ci| (gi.id, ci)));
+            let width = |ci: &Compute| if machine.host.slot_gaps { ci.slices } else { 1 };
+            let slots = live().flat_map(|(gi, ci)| (1..=width(ci)).map(move |n| (n == width(ci)).then_some((gi, ci.id))));
+            let at_init = at_init();
+            let stale = at_init.iter().filter(|it| it.0 == gpu.slot && live().all(|(gi, ci)| (gi, ci.id) != (it.1, it.2)));
+            let mut slots = slots.chain(stale.map(|it| Some((it.1, it.2))));
+            let (gi, ci) = slots.nth(index as usize).flatten().ok_or(code::NOT_FOUND)?;
             handle.put(Handle::new(Kind::MigDevice, gpu.slot, gi, ci))
         })
     }

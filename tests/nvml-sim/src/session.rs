@@ -7,13 +7,25 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::abi::Pointer;
 use crate::machine::code::{self, Code};
-use crate::machine::{Call, Client, Failure, Gpu};
+use crate::machine::{Call, Client, Failure, Gpu, Machine};
 
 /// One entry for each init that has not been shut down.
 static INITS: Mutex<Vec<Arc<Client>>> = Mutex::new(Vec::new());
 
 fn inits() -> MutexGuard<'static, Vec<Arc<Client>>> {
     INITS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The slot and the ids of each device that existed at init. One that another process destroys keeps its handle.
+static AT_INIT: Mutex<Vec<(u32, u32, u32)>> = Mutex::new(Vec::new());
+
+pub fn at_init() -> MutexGuard<'static, Vec<(u32, u32, u32)>> {
+    AT_INIT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn note_devices(machine: &Machine) {
+    let instances = machine.gpus.iter().flat_map(|gpu| gpu.instances.iter().map(|gi| (gpu.slot, gi)));
+    *at_init() = instances.flat_map(|(slot, gi)| gi.compute.iter().map(move |ci| (slot, gi.id, ci.id))).collect();
 }
 
 pub fn client() -> Result<Arc<Client>, Code> {
@@ -49,6 +61,9 @@ export! {
         };
         inits.push(client.clone());
         client.read(|machine| {
+            if inits.len() == 1 {
+                note_devices(machine);
+            }
             if machine.host.chatter {
                 println!("{{\"NVRM\": this line is not JSON");
             }

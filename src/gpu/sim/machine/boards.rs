@@ -1,4 +1,4 @@
-//! The boards that can be simulated. Figures are from NVIDIA's MIG user guide and public `nvidia-smi` listings.
+//! The boards that can be simulated. `docs/simulator.md` gives the source of each.
 
 use std::sync::LazyLock;
 
@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 
 pub const MAX_GPUS: usize = 256;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Default, Deserialize)]
 pub struct Board {
     pub key: String,
     pub aliases: Vec<String>,
     pub name: String,
     pub device_id: u32,
+    /// 0 on an integrated GPU, which does not support the memory call.
     pub memory_mib: u64,
     /// `nvmlDeviceArchitecture_t`.
     pub architecture: u32,
@@ -38,6 +39,35 @@ pub struct Profile {
     /// Memory slices of each placement.
     pub size: u32,
     pub starts: Vec<u32>,
+    /// The size at each start, on a replayed board where they differ.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sizes: Vec<u32>,
+    /// Replaces the compute profiles that the rules would give.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub compute: Vec<ComputeProfile>,
+}
+
+/// A compute instance profile. Its id equals its index, as in every known log.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ComputeProfile {
+    pub id: u32,
+    pub slices: u32,
+    pub max_instances: u32,
+    pub sms: u32,
+    /// Each start and size, in compute slices of the GPU instance. Empty where places do not matter.
+    pub placements: Vec<(u32, u32)>,
+}
+
+impl Profile {
+    /// Each start and size.
+    pub fn placements(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.starts.iter().enumerate().map(|(at, start)| (*start, *self.sizes.get(at).unwrap_or(&self.size)))
+    }
+}
+
+/// Whether two runs of slices share one.
+pub fn overlap(a: (u32, u32), b: (u32, u32)) -> bool {
+    a.0 < b.0.saturating_add(b.1) && b.0 < a.0.saturating_add(a.1)
 }
 
 pub static BOARDS: LazyLock<Vec<Board>> =
@@ -69,7 +99,7 @@ fn find(name: &str) -> Result<&'static Board, String> {
     BOARDS.iter().find(is_named).ok_or_else(|| {
         let keys: Vec<&str> = BOARDS.iter().map(|board| board.key.as_str()).collect();
         format!(
-            "{name:?} is not a simulated board; write 8xA100-80GB or 2xH100-80GB,A30-24GB, using {}",
+            "{name:?} is not a simulated board; write @REPORT, 8xA100-80GB or 2xH100-80GB,A30-24GB, using {}",
             keys.join(", ")
         )
     })

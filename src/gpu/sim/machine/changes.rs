@@ -1,9 +1,11 @@
 //! What each change does to the machine, and the record of it.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::code::{self, Code};
-use super::{Call, Machine, Reset, UserKind};
+use super::{Call, Gpu, Machine, Quirk, Reset, User, UserKind};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -51,6 +53,21 @@ pub struct Counters {
     /// Resets tried, one for each GPU.
     pub resets: u64,
     pub reboots: u64,
+    /// Inits that failed the version check. The real kernel module logs five lines for each.
+    #[serde(default)]
+    pub mismatches: u64,
+}
+
+/// Who asks for a change, and in what circumstances.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Caller {
+    pub session: Option<u64>,
+    /// A real process, which reaches a daemon only if its socket is there.
+    pub needs_sockets: bool,
+    /// A poller has the GPU open.
+    pub polled: bool,
+    /// A reset that leaves some GPUs of the machine out.
+    pub partial: bool,
 }
 
 /// One change or reset.
@@ -74,7 +91,7 @@ impl Machine {
         &mut self,
         slot: u32,
         change: Change,
-        session: Option<u64>,
+        caller: Caller,
         forced: Option<Result<u32, Code>>,
     ) -> Result<u32, Code> {
         let index = self.index_of(slot)?;
@@ -89,7 +106,7 @@ impl Machine {
             Change::SetMode(_) | Change::Reset => (None, None),
         };
         let (address, was_enabled) = (gpu.address.clone(), gpu.enabled);
-        let result = forced.unwrap_or_else(|| self.carry_out(index, change, session));
+        let result = forced.unwrap_or_else(|| self.carry_out(index, change, caller));
 
         let call = change.call();
         self.counters.changes += u64::from(call.is_change());
@@ -114,48 +131,60 @@ impl Machine {
         result
     }
 
-    pub(super) fn carry_out(&mut self, index: usize, change: Change, session: Option<u64>) -> Result<u32, Code> {
+    /// Whether anything but the caller has the GPU open and will not let go.
+    fn is_held(&self, slot: u32, caller: Caller) -> bool {
+        let lets_go =
+            |user: &User| user.kind.socket().is_some_and(|it| !caller.needs_sockets || Path::new(it).exists());
+        caller.polled
+            || (self.host.nvidia_drm && self.host.modeset)
+            || self.users.iter().any(|user| user.slot == slot && !lets_go(user))
+            || self.sessions.iter().any(|id| Some(*id) != caller.session)
+    }
+
+    pub(super) fn carry_out(&mut self, index: usize, change: Change, caller: Caller) -> Result<u32, Code> {
+        let slot = self.gpus[index].slot;
+        let held = self.is_held(slot, caller);
+        let linked = self.host.nvswitch && self.users.iter().all(|user| user.kind != UserKind::FabricManager);
+        if self.gpus[index].has(Quirk::DisturbsNextGpu) && change.call() == Call::CreateGi {
+            self.gpus.iter_mut().skip(index + 1).take(1).for_each(|next| next.instances.clear());
+        }
         let gpu = &mut self.gpus[index];
-        let slot = gpu.slot;
         let users = || self.users.iter().filter(move |user| user.slot == slot);
         let working = users().any(|user| user.kind.is_listed());
-        let held =
-            users().next().is_some() || self.host.nvidia_drm || self.sessions.iter().any(|id| Some(*id) != session);
         let subscribed = users().any(|user| user.kind == UserKind::Subscriber && user.on.is_none());
         match change {
             _ if gpu.lost => Err(code::GPU_IS_LOST),
             Change::Reset => match gpu.passthrough.map_or(Reset::Works, |passthrough| passthrough.reset) {
                 Reset::Unsupported => Err(code::NOT_SUPPORTED),
+                _ if linked && caller.partial && gpu.is_ampere() => Err(code::UNKNOWN),
                 _ if held => Err(code::IN_USE),
                 Reset::Ignored => Ok(0),
                 Reset::Works => {
-                    gpu.instances.clear();
+                    gpu.wipe();
                     gpu.enabled = gpu.pending;
                     Ok(0)
                 }
             },
             _ if !gpu.has_mig() => Err(code::NOT_SUPPORTED),
-            Change::SetMode(false) if !gpu.instances.is_empty() => Err(code::IN_USE),
+            Change::SetMode(false) if !gpu.instances.is_empty() && !gpu.has(Quirk::DisablesWithInstances) => {
+                Err(code::IN_USE)
+            }
             Change::SetMode(enabled) => {
-                gpu.pending = enabled;
-                Ok(match gpu.passthrough {
-                    _ if gpu.enabled == enabled => code::SUCCESS,
-                    _ if working || (held && gpu.is_ampere()) => code::IN_USE,
-                    Some(passthrough) if gpu.is_ampere() => passthrough.activation,
-                    _ => {
-                        gpu.enabled = enabled;
-                        code::SUCCESS
-                    }
-                })
+                let blocked = working || (held && gpu.is_ampere() != gpu.has(Quirk::InvertsHolding));
+                Ok(gpu.set_mode(enabled, blocked))
             }
             _ if !gpu.enabled => Err(code::NOT_SUPPORTED),
             Change::CreateGi { .. } if working && gpu.instances.is_empty() => Err(code::IN_USE),
             Change::CreateGi { profile_id, placement } => {
-                let size = gpu.profile(profile_id)?.size;
-                if placement.is_some_and(|placement| placement.1 != size) {
+                let profile = gpu.profile(profile_id)?;
+                if placement.is_some_and(|at| at.1 != profile.size && profile.placements().all(|it| it != at)) {
                     return Err(code::INVALID_ARGUMENT);
                 }
-                gpu.create_instance(profile_id, placement.map(|(start, _)| start))
+                let id = gpu.create_instance(profile_id, placement.map(|(start, _)| start))?;
+                if gpu.has(Quirk::RandomUuids) {
+                    gpu.instance_mut(id)?.salt = self.counters.changes as u32;
+                }
+                Ok(id)
             }
             Change::CreateCi { gi, profile_id } => gpu.create_compute(gi, profile_id),
             Change::DestroyGi { gi } => {
@@ -163,6 +192,9 @@ impl Machine {
                     return Err(code::IN_USE);
                 }
                 gpu.instances.retain(|instance| instance.id != gi);
+                if gpu.has(Quirk::DisturbsSiblings) {
+                    gpu.instances.iter_mut().for_each(|sibling| sibling.compute.clear());
+                }
                 Ok(0)
             }
             Change::DestroyCi { gi, ci } => {
@@ -173,6 +205,28 @@ impl Machine {
                 }
                 compute.remove(position);
                 Ok(0)
+            }
+        }
+    }
+}
+
+impl Gpu {
+    /// Gives the activation status. No source says what that is when a pending mode is cancelled on a held GPU, so
+    /// it is the worse answer: "in use", although the mode is right.
+    fn set_mode(&mut self, enabled: bool, blocked: bool) -> Code {
+        let cancels = self.enabled == enabled && self.pending != enabled;
+        if !(cancels && blocked && self.has(Quirk::KeepsPending)) {
+            self.pending = enabled;
+        }
+        match self.passthrough {
+            _ if self.enabled == enabled && !cancels => code::SUCCESS,
+            _ if blocked => code::IN_USE,
+            _ if cancels => code::SUCCESS,
+            Some(passthrough) if self.is_ampere() => passthrough.activation,
+            _ => {
+                self.enabled = enabled;
+                self.instances.clear();
+                code::SUCCESS
             }
         }
     }

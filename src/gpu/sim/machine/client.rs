@@ -5,11 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::changes::Caller;
 use super::code::{self, Code};
-use super::{Call, Change, Effect, Gpu, Machine, Store, Trap};
+use super::{Call, Change, Confidential, Effect, Gpu, Machine, Quirk, Store, Trap};
 
 /// The id that an ignored create gives. No instance has it.
-const NO_INSTANCE: u32 = 0xff;
+const NO_INSTANCE: u32 = super::gpu::MAX_ID;
 const PAUSE_POLL: Duration = Duration::from_millis(5);
 
 /// Why a call gave no result. Each face acts out a hang or a crash in its own way.
@@ -44,13 +45,15 @@ pub struct Client {
 impl Client {
     pub fn init(store: Arc<Store>, root: bool) -> Result<Self, Failure> {
         store.pass(Call::Init, None)?;
-        store.read(Machine::driver_status)??;
+        let status = store.read(Machine::driver_status)?;
+        if status == Err(code::VERSION_MISMATCH) {
+            store.update(|machine| machine.counters.mismatches += 1)?;
+        }
+        status?;
         let (id, lease) = store.update(|machine| {
             let id = machine.new_lease();
             let lease = store.lease(id)?;
-            machine.sessions.push(id);
-            machine.counters.sessions += 1;
-            machine.delay = machine.host.delays.init;
+            machine.open_session(id);
             io::Result::Ok((id, lease))
         })??;
         Ok(Self { store, id, root, lease })
@@ -76,7 +79,7 @@ impl Client {
 
     /// Gives the activation status of a mode change, or the id of a new instance.
     pub fn change(&self, slot: u32, change: Change) -> Result<u32, Failure> {
-        self.store.change(slot, change, Some(self.id), self.root)
+        self.store.change(slot, change, Caller { session: Some(self.id), ..Caller::default() }, self.root)
     }
 }
 
@@ -98,6 +101,27 @@ impl Machine {
         taken.fold(now, |id, taken| id.max(taken + 1))
     }
 
+    /// Starts each GPU that nothing has kept initialised.
+    fn open_session(&mut self, id: u64) {
+        let mut cold = 0;
+        for gpu in self.gpus.iter_mut().filter(|_| self.sessions.is_empty()) {
+            if gpu.has(Quirk::ForgetsInstances) {
+                gpu.instances.clear();
+            }
+            if !gpu.persistence && self.users.iter().all(|user| user.slot != gpu.slot) {
+                cold += 1;
+                gpu.confidential = match gpu.confidential {
+                    Confidential::Off => Confidential::Off,
+                    Confidential::On => Confidential::Used,
+                    Confidential::Used | Confidential::Disabled => Confidential::Disabled,
+                };
+            }
+        }
+        self.sessions.push(id);
+        self.counters.sessions += 1;
+        self.delay = self.host.delays.init + self.host.delays.cold_gpu * f64::from(cold);
+    }
+
     /// A session does not outlive the driver that it was opened on.
     fn check_session(&self, session: Option<u64>) -> Result<(), Code> {
         self.driver_status()?;
@@ -108,10 +132,17 @@ impl Machine {
 impl Store {
     /// Resets one GPU, as `nvidia-smi -r` does.
     pub fn reset(&self, slot: u32, root: bool) -> Result<(), Failure> {
-        self.change(slot, Change::Reset, None, root).map(drop)
+        self.reset_among(slot, &[slot], root)
     }
 
-    fn change(&self, slot: u32, change: Change, session: Option<u64>, root: bool) -> Result<u32, Failure> {
+    /// Resets one of the GPUs that a single command names.
+    pub fn reset_among(&self, slot: u32, named: &[u32], root: bool) -> Result<(), Failure> {
+        let partial =
+            self.read(|machine| machine.gpus.iter().any(|gpu| gpu.has_mig() && !named.contains(&gpu.slot)))?;
+        self.change(slot, Change::Reset, Caller { partial, ..Caller::default() }, root).map(drop)
+    }
+
+    fn change(&self, slot: u32, change: Change, caller: Caller, root: bool) -> Result<u32, Failure> {
         let call = change.call();
         let trap = self.spring(call, Some(slot))?;
         let forced = match trap.filter(|trap| !trap.after).map(|trap| trap.effect) {
@@ -120,10 +151,12 @@ impl Store {
             Some(effect) => self.suffer(call, effect).map(|()| None)?,
             None => None,
         };
+        let polled = trap.is_some_and(|trap| trap.effect == Effect::Held);
+        let caller = Caller { polled, needs_sockets: self.needs_sockets, ..caller };
         let result = self.update(|machine| {
-            machine.check_session(session)?;
+            machine.check_session(caller.session)?;
             let denied = (!machine.host.may_change(root)).then_some(Err(code::NO_PERMISSION));
-            machine.change(slot, change, session, forced.or(denied))
+            machine.change(slot, change, caller, forced.or(denied))
         })?;
         if let Some(trap) = trap.filter(|trap| trap.after) {
             self.suffer(call, trap.effect)?;
@@ -146,7 +179,7 @@ impl Store {
         }
         match effect {
             Effect::Code(code) => Err(Failure::Code(code)),
-            Effect::Ignore => Ok(()),
+            Effect::Ignore | Effect::Held => Ok(()),
             Effect::Hang => Err(Failure::Hang),
             Effect::Crash => Err(Failure::Crash),
             Effect::Pause => {

@@ -22,6 +22,8 @@ pub enum Call {
     /// This and `GetMode` happen once for each GPU in a read.
     GetHandle,
     GetMode,
+    /// Three times for each GPU in a read, through the library only.
+    ListProcesses,
 }
 
 impl Call {
@@ -36,6 +38,8 @@ pub enum Effect {
     Code(Code),
     /// Reports success and does nothing.
     Ignore,
+    /// Runs as if a poller, which no list shows, had the GPU open just then.
+    Held,
     Hang,
     Crash,
     /// Waits until `Machine::paused` is cleared, then goes on.

@@ -2,10 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::boards::{BOARDS, Board, Profile};
+use super::boards::{BOARDS, Board, Profile, overlap};
 use super::code::{self, Code};
+use super::compute::{Compute, ComputeRule};
+use super::quirks::Quirk;
 
-const AMPERE: u32 = 7;
+pub const AMPERE: u32 = 7;
+/// Ids lie below this, so that a handle can hold them.
+pub const MAX_ID: u32 = 0xff;
+pub const HOPPER: u32 = 9;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,6 +35,26 @@ pub struct Gpu {
     /// Replaces the board's table.
     pub profiles: Option<Vec<Profile>>,
     pub instances: Vec<Instance>,
+    /// Replaces the architecture's rule.
+    #[serde(default)]
+    pub compute_rule: Option<ComputeRule>,
+    #[serde(default)]
+    pub confidential: Confidential,
+    #[serde(default)]
+    pub quirks: Vec<Quirk>,
+}
+
+/// Confidential computing, in which a GPU without persistence serves one client and then needs a reset.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Confidential {
+    #[default]
+    Off,
+    On,
+    /// It has had its client.
+    Used,
+    /// That client has gone.
+    Disabled,
 }
 
 /// How a GPU in a virtual machine treats a mode change that needs a reset.
@@ -66,29 +91,10 @@ pub struct Instance {
     pub start: u32,
     pub size: u32,
     pub compute: Vec<Compute>,
+    /// Goes into its UUIDs. 0 unless a quirk makes them random.
+    #[serde(default)]
+    pub salt: u32,
 }
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Compute {
-    pub id: u32,
-    pub profile_id: u32,
-    pub slices: u32,
-    pub sms: u32,
-}
-
-/// A compute instance profile. Its id equals its index, as in every known log.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct ComputeProfile {
-    pub id: u32,
-    pub slices: u32,
-    pub max_instances: u32,
-    pub sms: u32,
-}
-
-/// Shares the name `1c` with profile 0, and has more SMs.
-const COMPUTE_1_SLICE_REV1: u32 = 7;
-/// Shares the whole GPU's name with profile 4, and cannot be created.
-const COMPUTE_7_SLICE_NVL: u32 = 8;
 
 impl Gpu {
     pub fn new(slot: u32, board: &Board) -> Self {
@@ -112,6 +118,9 @@ impl Gpu {
             passthrough: None,
             profiles: None,
             instances: Vec::new(),
+            compute_rule: None,
+            confidential: Confidential::Off,
+            quirks: Vec::new(),
         }
     }
 
@@ -127,6 +136,18 @@ impl Gpu {
     /// Ampere changes its mode by a reset, and keeps it over a reboot.
     pub fn is_ampere(&self) -> bool {
         self.architecture == AMPERE
+    }
+
+    pub fn has(&self, quirk: Quirk) -> bool {
+        self.quirks.contains(&quirk)
+    }
+
+    /// What a reset or a restart of the driver does beside the mode.
+    pub(super) fn wipe(&mut self) {
+        self.instances.clear();
+        if self.confidential != Confidential::Off {
+            self.confidential = Confidential::On;
+        }
     }
 
     pub fn profile(&self, id: u32) -> Result<&Profile, Code> {
@@ -147,27 +168,36 @@ impl Gpu {
 
     /// Depends on the ids alone, so an instance that is made again may get its old UUID.
     pub fn mig_uuid(&self, instance: u32, compute: u32) -> String {
-        uuid("MIG", u64::from(self.slot) << 16 | u64::from(instance << 8 | compute))
+        let salt = self.instance(instance).map_or(0, |it| it.salt);
+        uuid("MIG", u64::from(salt) << 32 | u64::from(self.slot) << 16 | u64::from(instance << 8 | compute))
     }
 
     /// The entry in the driver's fixed `mig-minors` table.
     pub fn cap_minor(minor: u32, instance: u32, compute: Option<u32>) -> Option<u32> {
-        (minor < 32).then(|| 3 + minor * 135 + instance * 9 + compute.map_or(0, |id| id + 1))
+        (minor < 32 && instance < 15 && compute.is_none_or(|id| id < 8))
+            .then(|| 3 + minor * 135 + instance * 9 + compute.map_or(0, |id| id + 1))
     }
 
     /// Without a start, takes the first that is free.
     pub(super) fn create_instance(&mut self, profile_id: u32, start: Option<u32>) -> Result<u32, Code> {
         let profile = self.profile(profile_id)?;
-        if start.is_some_and(|start| !profile.starts.contains(&start)) {
-            return Err(code::INVALID_ARGUMENT);
+        let mut offered: Vec<(u32, u32)> = profile.placements().collect();
+        if self.has(Quirk::RefusesLastPlacement) && offered.len() > 1 {
+            offered.pop();
         }
-        let is_free =
-            |at: &u32| self.instances.iter().all(|it| at + profile.size <= it.start || it.start + it.size <= *at);
-        let start = profile.starts.iter().copied().filter(|at| start.is_none_or(|start| start == *at)).find(is_free);
-        let start = start.filter(|_| self.has_resources(profile)).ok_or(code::INSUFFICIENT_RESOURCES)?;
-        let id = self.free_id(profile.size).ok_or(code::INSUFFICIENT_RESOURCES)?;
+        if let Some(start) = start.filter(|_| !self.has(Quirk::IgnoresPlacement)) {
+            offered.extend(self.has(Quirk::TakesAnyStart).then_some((start, profile.size)));
+            offered.retain(|at| at.0 == start);
+            offered.first().ok_or(code::INVALID_ARGUMENT)?;
+        }
+        let is_free = |at: &(u32, u32)| {
+            self.has(Quirk::AllowsOverlap) || self.instances.iter().all(|it| !overlap(*at, (it.start, it.size)))
+        };
+        let free = offered.into_iter().find(is_free).filter(|_| self.has_resources(profile));
+        let (start, size) = free.ok_or(code::INSUFFICIENT_RESOURCES)?;
+        let id = self.free_id(size).ok_or(code::INSUFFICIENT_RESOURCES)?;
         let instance =
-            Instance { id, profile: profile.name.clone(), profile_id, start, size: profile.size, compute: Vec::new() };
+            Instance { id, profile: profile.name.clone(), profile_id, start, size, compute: Vec::new(), salt: 0 };
         self.instances.push(instance);
         self.instances.sort_by_key(|instance| instance.start);
         Ok(id)
@@ -175,54 +205,22 @@ impl Gpu {
 
     fn has_resources(&self, new: &Profile) -> bool {
         let held: Vec<&Profile> = self.instances.iter().filter_map(|it| self.profile(it.profile_id).ok()).collect();
-        let whole = self.table().iter().max_by_key(|profile| profile.slices).unwrap_or(new);
         let resources: [fn(&Profile) -> u32; 5] = [|p| p.slices, |p| p.decoders, |p| p.encoders, |p| p.jpeg, |p| p.ofa];
-        held.iter().filter(|profile| profile.id == new.id).count() < new.max_instances as usize
-            && resources.iter().all(|of| held.iter().map(|profile| of(profile)).sum::<u32>() + of(new) <= of(whole))
+        let has_enough = |of: &fn(&Profile) -> u32| {
+            let wanted: u64 = held.iter().chain([&new]).map(|profile| u64::from(of(profile))).sum();
+            self.table().iter().any(|profile| wanted <= of(profile).into())
+        };
+        let below_limit = held.iter().filter(|profile| profile.id == new.id).count() < new.max_instances as usize;
+        let mixes = !self.has(Quirk::RefusesMixing) || held.iter().all(|profile| profile.id == new.id);
+        self.has(Quirk::IgnoresLimits) || (below_limit && mixes && resources.iter().all(has_enough))
     }
 
-    /// Ids come in bands: 0 for the whole GPU, 1-2 for halves, 3-6 for quarters and 7-14 for eighths.
+    /// Ids come in bands: 0 for the whole GPU, 1-2 for halves, 3-6 for quarters and 7-14 for eighths. A board of
+    /// another shape takes any id once a band is full.
     fn free_id(&self, size: u32) -> Option<u32> {
         let axis = self.table().iter().map(|profile| profile.size).max()?;
-        let parts = axis.checked_div(size)?.next_power_of_two().min(8);
-        (parts - 1..2 * parts - 1).find(|id| self.instance(*id).is_err())
-    }
-
-    pub fn compute_profiles(&self, instance: u32) -> Result<Vec<ComputeProfile>, Code> {
-        let parent = self.profile(self.instance(instance)?.profile_id)?;
-        let single = || self.table().iter().filter(|profile| profile.slices == 1).map(|profile| profile.sms);
-        let (lean, rich) = (single().min().unwrap_or(0), single().max().unwrap_or(0));
-        let mut profiles = Vec::new();
-        for (id, slices) in [(0, 1), (1, 2), (2, 3), (3, 4), (4, 7)] {
-            if slices == parent.slices || 2 * slices <= parent.slices + 1 {
-                let sms = if slices == parent.slices && slices > 1 { parent.sms } else { lean * slices };
-                profiles.push(ComputeProfile { id, slices, max_instances: parent.slices / slices, sms });
-            }
-        }
-        if parent.slices <= 2 && rich > lean && rich <= parent.sms {
-            profiles.push(ComputeProfile { id: COMPUTE_1_SLICE_REV1, slices: 1, max_instances: 1, sms: rich });
-        }
-        if parent.slices == 7 && self.is_ampere() {
-            profiles.push(ComputeProfile { id: COMPUTE_7_SLICE_NVL, slices: 7, max_instances: 1, sms: parent.sms });
-        }
-        Ok(profiles)
-    }
-
-    pub(super) fn create_compute(&mut self, instance: u32, profile_id: u32) -> Result<u32, Code> {
-        let offered = self.compute_profiles(instance)?.into_iter().find(|profile| profile.id == profile_id);
-        let ComputeProfile { slices, sms, .. } = offered.ok_or(code::INVALID_ARGUMENT)?;
-        if profile_id == COMPUTE_7_SLICE_NVL {
-            return Err(code::NOT_SUPPORTED);
-        }
-        let parent = self.profile(self.instance(instance)?.profile_id)?;
-        let (all_slices, all_sms) = (parent.slices, parent.sms);
-        let held = &mut self.instance_mut(instance)?.compute;
-        let fits = held.iter().map(|it| it.slices).sum::<u32>() + slices <= all_slices
-            && held.iter().map(|it| it.sms).sum::<u32>() + sms <= all_sms;
-        let id = (0..8).find(|id| fits && held.iter().all(|it| it.id != *id)).ok_or(code::INSUFFICIENT_RESOURCES)?;
-        held.push(Compute { id, profile_id, slices, sms });
-        held.sort_by_key(|compute| compute.id);
-        Ok(id)
+        let parts = axis.checked_div(size).unwrap_or(8).min(8).next_power_of_two();
+        (parts - 1..2 * parts - 1).chain(0..MAX_ID).find(|id| self.instance(*id).is_err())
     }
 }
 

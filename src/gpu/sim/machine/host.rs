@@ -11,12 +11,25 @@ pub struct Host {
     /// Before 550, profiles are listed only while MIG is on.
     pub version: String,
     pub permission: Permission,
-    /// The module is loaded, and blocks every reset.
+    /// The module is loaded. With `modeset` it holds every GPU.
     pub nvidia_drm: bool,
+    #[serde(default = "modeset_default")]
+    pub modeset: bool,
+    /// NVSwitch links the GPUs. Without Fabric Manager, Ampere then resets all of them or none.
+    #[serde(default)]
+    pub nvswitch: bool,
+    /// The list of MIG devices has empty slots between them.
+    #[serde(default)]
+    pub slot_gaps: bool,
     pub profile_names: ProfileNames,
     /// The library prints on standard output.
     pub chatter: bool,
     pub delays: Delays,
+}
+
+/// As from R595.
+fn modeset_default() -> bool {
+    true
 }
 
 impl Default for Host {
@@ -27,6 +40,9 @@ impl Default for Host {
             version: "580.105.08".to_owned(),
             permission: Permission::All,
             nvidia_drm: false,
+            modeset: modeset_default(),
+            nvswitch: false,
+            slot_gaps: false,
             profile_names: ProfileNames::Always,
             chatter: false,
             delays: Delays::default(),
@@ -44,6 +60,10 @@ impl Host {
 
     pub fn lists_profiles_while_off(&self) -> bool {
         self.branch() >= 550
+    }
+
+    pub fn lists_compute_placements(&self) -> bool {
+        self.branch() >= 525
     }
 
     pub fn may_list(&self, root: bool) -> bool {
@@ -89,6 +109,9 @@ pub enum ProfileNames {
 #[serde(deny_unknown_fields)]
 pub struct Delays {
     pub init: f64,
+    /// Added to `init` for each GPU that nothing keeps initialised.
+    #[serde(default)]
+    pub cold_gpu: f64,
     /// On Ampere only.
     pub set_mode: f64,
     pub create_gi: f64,
@@ -102,6 +125,7 @@ impl Delays {
     /// Modelled on public logs of A30 and A100 hosts.
     pub const BASELINE: Self = Self {
         init: 0.010,
+        cold_gpu: 0.0,
         set_mode: 2.75,
         create_gi: 0.100,
         destroy_gi: 0.070,
@@ -121,6 +145,9 @@ pub struct User {
     pub on: Option<(u32, u32)>,
     /// It leaves when this lease does. Without one it stays until it is removed.
     pub lease: Option<u64>,
+    /// The PID namespace in which `pid` counts. Without one, every caller sees it.
+    #[serde(default)]
+    pub namespace: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,9 +161,22 @@ pub enum UserKind {
     Monitor,
     /// A monitor that also blocks destroys, as DCGM can.
     Subscriber,
+    /// A monitor that lets go when asked through its socket.
+    Persistenced,
+    /// The same, and it lets Ampere GPUs on an NVSwitch be reset one by one.
+    FabricManager,
 }
 
 impl UserKind {
+    /// Where NVML and nvidia-smi look for it.
+    pub fn socket(self) -> Option<&'static str> {
+        match self {
+            Self::Persistenced => Some("/var/run/nvidia-persistenced/socket"),
+            Self::FabricManager => Some("/var/run/nvidia-fabricmanager/socket"),
+            _ => None,
+        }
+    }
+
     pub fn is_listed(self) -> bool {
         matches!(self, Self::Compute | Self::Graphics | Self::Mps)
     }

@@ -7,21 +7,28 @@ mod boards;
 mod changes;
 mod client;
 pub mod code;
+mod compute;
 mod faults;
 mod gpu;
 mod host;
+mod quirks;
+mod replay;
+mod report;
 mod steering;
 mod store;
 
 use serde::{Deserialize, Serialize};
 
-pub use boards::{BOARDS, Board, Profile};
+pub use boards::{BOARDS, Board, ComputeProfile, Profile};
 pub use changes::{Change, Counters, Record};
 pub use client::{Client, Failure};
 use code::Code;
+pub use compute::{Compute, ComputeRule};
 pub use faults::{Call, Effect, Trap};
-pub use gpu::{Compute, ComputeProfile, Gpu, Instance, Passthrough, Reset};
+pub use gpu::{Confidential, Gpu, Instance, Passthrough, Reset};
 pub use host::{Delays, DriverState, Host, Permission, ProfileNames, User, UserKind};
+pub use quirks::Quirk;
+pub use report::{REPORT_FORMAT, REPORT_VERSION};
 pub use store::Store;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -55,9 +62,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off.
+    /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off; or, given `@FILE`, the host in a report.
     pub fn new(spec: &str) -> Result<Self, String> {
         let mut machine = Self { version: 1, ..Self::default() };
+        if let Some(file) = spec.strip_prefix('@') {
+            return machine.replay(file.as_ref()).map(|()| machine);
+        }
         machine.add_gpus(spec)?;
         machine.boards = machine.gpus.iter().map(|gpu| gpu.board.clone()).collect();
         Ok(machine)
@@ -79,7 +89,8 @@ impl Machine {
 
     /// A GPU that can be reached.
     pub fn gpu(&self, slot: u32) -> Result<&Gpu, Code> {
-        self.gpus.iter().find(|gpu| gpu.slot == slot && !gpu.lost).ok_or(code::GPU_IS_LOST)
+        let gpu = self.gpus.iter().find(|gpu| gpu.slot == slot && !gpu.lost).ok_or(code::GPU_IS_LOST)?;
+        if gpu.confidential == Confidential::Disabled { Err(code::RESET_REQUIRED) } else { Ok(gpu) }
     }
 
     /// Finds a GPU by its UUID, or by its PCI address with a domain of any width.
@@ -91,6 +102,7 @@ impl Machine {
 
     /// The profiles that the driver lists now.
     pub fn listed<'a>(&self, gpu: &'a Gpu) -> &'a [Profile] {
-        if gpu.enabled || self.host.lists_profiles_while_off() { gpu.table() } else { &[] }
+        let while_off = self.host.lists_profiles_while_off() && !gpu.has(Quirk::HidesProfilesWhileOff);
+        if gpu.enabled || while_off { gpu.table() } else { &[] }
     }
 }

@@ -1,6 +1,7 @@
 //! What the outside world does to the machine. Nothing here is counted as a change, delayed or hit by a fault.
 
 use super::boards::{MAX_GPUS, parse_spec};
+use super::changes::Caller;
 use super::{Change, Gpu, Machine, User, UserKind};
 
 impl Machine {
@@ -19,7 +20,7 @@ impl Machine {
         self.sessions.clear();
         self.paused = None;
         for gpu in &mut self.gpus {
-            gpu.instances.clear();
+            gpu.wipe();
             if !gpu.is_ampere() {
                 (gpu.enabled, gpu.pending) = (false, false);
             } else if gpu.passthrough.is_none_or(|passthrough| reboot && passthrough.reboot_helps) {
@@ -55,7 +56,7 @@ impl Machine {
             let ids = gpu.instance_at(start).and_then(|instance| Some((instance.id, instance.compute.first()?.id)));
             ids.ok_or_else(|| format!("GPU {index} has no compute instance at {start}"))
         };
-        let user = User { pid, kind, slot: gpu.slot, on: at.map(ids).transpose()?, lease: None };
+        let user = User { pid, kind, slot: gpu.slot, on: at.map(ids).transpose()?, lease: None, namespace: None };
         let position = self.users.len();
         self.users.push(user);
         Ok(&mut self.users[position])
@@ -99,7 +100,7 @@ impl Machine {
         for change in
             instance.compute.iter().map(|it| Change::DestroyCi { gi, ci: it.id }).chain([Change::DestroyGi { gi }])
         {
-            self.carry_out(index, change, None)
+            self.carry_out(index, change, Caller::default())
                 .map_err(|code| format!("cannot destroy {} on GPU {index}: NVML code {code}", instance.profile))?;
         }
         Ok(())

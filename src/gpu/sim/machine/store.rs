@@ -18,6 +18,7 @@ pub struct Store {
     path: Option<PathBuf>,
     boot_id: String,
     clock: fn() -> f64,
+    pub(super) needs_sockets: bool,
 }
 
 #[derive(Default)]
@@ -29,13 +30,24 @@ struct Cache {
 
 impl Store {
     pub fn in_memory(machine: Machine, clock: fn() -> f64) -> Self {
-        Self { cache: Mutex::new(Cache { machine, source: None }), path: None, boot_id: String::new(), clock }
+        Self {
+            cache: Mutex::new(Cache { machine, source: None }),
+            path: None,
+            boot_id: String::new(),
+            clock,
+            needs_sockets: false,
+        }
     }
 
     /// Reads nothing yet. A file that another boot of the kernel wrote describes a machine that has since rebooted.
     pub fn at(path: &Path, clock: fn() -> f64) -> Self {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
-        Self { cache: Mutex::default(), path: Some(path.to_owned()), boot_id, clock }
+        Self { cache: Mutex::default(), path: Some(path.to_owned()), boot_id, clock, needs_sockets: false }
+    }
+
+    /// For the library and nvidia-smi, which ask a daemon to let go of a GPU through its socket.
+    pub fn needing_sockets(self) -> Self {
+        Self { needs_sockets: true, ..self }
     }
 
     /// Starts afresh with `machine`, unless there is a stored one to `keep`.

@@ -74,6 +74,7 @@ pub fn add_user(machine: &mut Machine, index: usize, mut options: Options, defau
     let (at, pid, kind, ci) = (options.take("at")?, options.take("pid")?, options.take("kind")?, options.take("ci")?);
     options.finish()?;
     let user = machine.add_user(index, at, pid.unwrap_or(default_pid), kind.unwrap_or_default())?;
+    user.namespace = nvml_sim::processes::own_namespace();
     user.on = user.on.map(|(gi, first)| (gi, ci.unwrap_or(first)));
     Ok(user)
 }
@@ -96,7 +97,9 @@ fn plant(machine: &mut Machine, call: &str, effect: &str, mut options: Options) 
     let call: Call = serde_json::from_value(call.into())?;
     let effect = match effect {
         "fail" => Effect::Code(options.take("code")?.unwrap_or(code::UNKNOWN)),
-        other => serde_json::from_value(other.into()).map_err(|_| "an effect is fail, ignore, hang, crash or pause")?,
+        other => {
+            serde_json::from_value(other.into()).map_err(|_| "an effect is fail, ignore, held, hang, crash or pause")?
+        }
     };
     let mut trap = Trap::new(call, effect);
     trap.nth = options.take("nth")?.unwrap_or(1);

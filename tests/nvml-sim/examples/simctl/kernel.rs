@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::fs;
 use std::path::Path;
 
-use nvml_sim::machine::Gpu;
+use nvml_sim::machine::{Gpu, Host};
 
 use crate::Result;
 
@@ -59,6 +59,19 @@ pub fn write_pci(folder: &Path, gpus: &[Gpu]) -> Result<()> {
             ("resource", "0x0 0x0 0x0\n".to_owned()),
         ];
         files.iter().try_for_each(|(name, text)| fs::write(device.join(name), text))?;
+    }
+    Ok(())
+}
+
+/// Writes the loaded modules, as under `/sys/module`.
+pub fn write_modules(folder: &Path, host: &Host) -> Result<()> {
+    fs::create_dir_all(folder.join("nvidia"))?;
+    let drm = folder.join("nvidia_drm");
+    if host.nvidia_drm {
+        fs::create_dir_all(drm.join("parameters"))?;
+        fs::write(drm.join("parameters/modeset"), if host.modeset { "Y\n" } else { "N\n" })?;
+    } else if drm.exists() {
+        fs::remove_dir_all(drm)?;
     }
     Ok(())
 }

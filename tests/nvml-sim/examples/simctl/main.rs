@@ -14,12 +14,12 @@ use options::Options;
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "usage: simctl COMMAND; docs/simulator.md has the keys
-  init SPEC [KEY=VALUE...] | boards | show | log | caps | pci DIR
+  init SPEC|@REPORT [KEY=VALUE...] | boards | show | log | caps | pci DIR | modules DIR
   set KEY=VALUE... | delays baseline|none|KEY=SECONDS... | reboot | reload
   gpu GPUS KEY=VALUE... | profile GPUS NAME KEY=VALUE... | passthrough GPUS [off|KEY=VALUE...] | add SPEC | remove GPUS
   mode GPUS on|off | create GPUS PROFILES [at=N] [compute=[N,...]] | destroy GPUS [at=N]
   busy GPUS [at=N] [ci=N] [pid=N] [kind=KIND] | idle GPUS | run GPUS [at=N] [ci=N] [kind=KIND] [-- COMMAND...]
-  fault CALL fail|ignore|hang|crash|pause [code=N] [nth=N] [times=N|forever] [gpu=N] [after=true]
+  fault CALL fail|ignore|held|hang|crash|pause [code=N] [nth=N] [times=N|forever] [gpu=N] [after=true]
   clear-faults | wait-paused [SECONDS] | release";
 
 fn main() -> ExitCode {
@@ -49,6 +49,7 @@ fn dispatch(arguments: &[&str]) -> Result<()> {
         _ if !state.exists() => return Err(format!("no machine in {}; run `simctl init SPEC`", state.display()).into()),
         ["show"] => println!("{}", serde_json::to_string_pretty(&store.update(|machine| machine.clone())?)?),
         ["pci", folder] => store.read(|machine| kernel::write_pci(folder.as_ref(), &machine.gpus))??,
+        ["modules", folder] => store.read(|machine| kernel::write_modules(folder.as_ref(), &machine.host))??,
         ["log"] => println!("{}", serde_json::to_string_pretty(&store.log()?)?),
         ["wait-paused"] => wait_paused(&store, 30.0)?,
         ["wait-paused", seconds] => wait_paused(&store, seconds.parse()?)?,
