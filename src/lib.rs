@@ -23,4 +23,6 @@ pub mod model;
 #[doc(hidden)]
 pub mod plan;
 #[doc(hidden)]
+pub mod selftest;
+#[doc(hidden)]
 pub mod store;

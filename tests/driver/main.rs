@@ -9,6 +9,7 @@ mod modes;
 mod processes;
 mod profiles;
 mod replay;
+mod selftest;
 mod simulator;
 #[path = "../support/mod.rs"]
 mod support;
