@@ -14,5 +14,6 @@ mod formats;
 mod histories;
 mod public_layouts;
 mod reboot;
+mod released;
 mod storage;
 mod world;

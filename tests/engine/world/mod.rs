@@ -262,6 +262,20 @@ impl World {
         self.machine(|machine| machine.gpus.iter().map(describe).collect())
     }
 
+    /// Gives a GPU the contents that `hardware` would describe so.
+    pub fn set_hardware(&self, gpu: usize, description: &str) {
+        let contents = description.trim_end_matches(" (pending)");
+        self.machine(|machine| {
+            machine.force_mode(gpu, false).and_then(|()| machine.force_mode(gpu, contents != "off")).unwrap();
+            for (profile, place) in contents.split(' ').filter_map(|instance| instance.split_once('@')) {
+                let (start, split) = place.split_once('=').map_or((place, None), |(start, split)| (start, Some(split)));
+                let widths: Option<Vec<u32>> = split.map(|it| it.chars().filter_map(|c| c.to_digit(10)).collect());
+                machine.create(gpu, profile, start.parse().ok(), widths.as_deref()).unwrap();
+            }
+            machine.gpus[gpu].pending = (contents != "off") == (contents == description);
+        });
+    }
+
     pub fn saved(&self) -> Option<Choice> {
         self.store().choice().unwrap()
     }
