@@ -60,7 +60,7 @@ pub fn to_fault(error: zbus::Error) -> Fault {
         Some("UnknownObject") => Some(FaultKind::NoJob),
         Some(_) => None,
         // A newer daemon may know more kinds than this client.
-        None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::InvalidArgs)),
+        None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::Unknown)),
     };
     kind.map_or_else(|| no_daemon(&error), |kind| Fault::new(kind, message.unwrap_or_default()))
 }

@@ -9,7 +9,7 @@ use zbus::{Connection, MatchRule, MessageStream};
 
 use super::error::{no_daemon, to_fault};
 use super::{BUS_NAME, JOB_INTERFACE, OBJECT_PATH, Options, job_id};
-use crate::model::{Fault, FaultKind, Progress};
+use crate::model::{Fault, FaultKind, Phase, Progress};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 
@@ -148,7 +148,7 @@ pub fn progress(id: u64, properties: &Options) -> Option<Progress> {
     Some(Progress {
         id,
         layout: text(properties, "Layout")?.to_owned(),
-        phase: text(properties, "Phase")?.parse().ok()?,
+        phase: text(properties, "Phase")?.parse().unwrap_or(Phase::Unknown),
         fraction: properties.get("Progress")?.downcast_ref().ok()?,
         activity: text(properties, "Activity")?.to_owned(),
     })

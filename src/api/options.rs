@@ -1,6 +1,6 @@
 //! A request as the `a{sv}` of `Apply` and `Plan`, and back.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use zbus::{OwnedVariant, Variant};
@@ -10,13 +10,18 @@ use crate::model::{Fault, FaultKind, MAX_GPUS, RebootPolicy, Request};
 pub type Options = HashMap<String, OwnedVariant>;
 
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
-                     manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t)";
+                     manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
+                     keep-running (as), allocated (a{ss})";
 /// An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
+/// Room for eight devices on each of the most GPUs that a host may have.
+const MOST_ITEMS: usize = 8 * MAX_GPUS;
+const LIST_LIMIT: &str = "it takes at most 2048 strings of at most 1024 bytes each";
 
 /// Only what differs from the default is sent, so that an older daemon serves whatever it can.
 pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
     let gpus: Vec<String> = request.gpus.iter().map(ToString::to_string).collect();
+    let allocated: HashMap<String, String> = request.allocated.clone().into_iter().collect();
     let options = [
         ("document", request.document.as_deref().map(Variant::from)),
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
@@ -28,6 +33,8 @@ pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
         ("manage-clients", (!request.manage_clients).then(|| false.into())),
         ("expect-plan", request.expect_plan.as_deref().map(Variant::from)),
         ("wait-idle", request.wait_idle.map(|limit| microseconds(limit).into())),
+        ("keep-running", (!request.keep_running.is_empty()).then(|| request.keep_running.clone().into())),
+        ("allocated", (!allocated.is_empty()).then(|| allocated.into())),
     ];
     options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
 }
@@ -73,8 +80,25 @@ pub fn decode_options(layout: String, options: &Options) -> Result<(Request, boo
                     request.gpus.push(gpu.parse().map_err(|error| bad(&error))?);
                 }
             }
+            ("keep-running", Variant::Array(units)) => {
+                let names: Option<Vec<String>> = units.iter().take(MOST_ITEMS + 1).map(short_text).collect();
+                request.keep_running =
+                    names.filter(|names| names.len() <= MOST_ITEMS).ok_or_else(|| bad(&LIST_LIMIT))?;
+            }
+            ("allocated", Variant::Dict(devices)) => {
+                let pair = |(uuid, holder)| short_text(uuid).zip(short_text(holder));
+                let pairs: Option<BTreeMap<_, _>> = devices.iter().take(MOST_ITEMS + 1).map(pair).collect();
+                request.allocated = pairs.filter(|pairs| pairs.len() <= MOST_ITEMS).ok_or_else(|| bad(&LIST_LIMIT))?;
+            }
             _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         }
     }
     Ok((request, wait))
+}
+
+fn short_text(value: &Variant<'_>) -> Option<String> {
+    match value {
+        Variant::Str(text) if text.len() <= LONGEST_NAME => Some(text.to_string()),
+        _ => None,
+    }
 }

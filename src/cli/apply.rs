@@ -14,7 +14,7 @@ use super::request::{ChangeArgs, LayoutArgs, parse_duration};
 use super::session::Session;
 use super::view::text;
 use crate::api::Client;
-use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request};
+use crate::model::{Fault, JobReport, RebootPolicy, Request};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -68,12 +68,7 @@ async fn ask_before_reboot(
     request: Request,
 ) -> Result<JobReport, JobError> {
     let report = job::run(session, client, &Request { reboot: Some(RebootPolicy::Never), ..request.clone() }).await?;
-    let reboot_may_help = match report.result {
-        JobResult::RebootRequired => !request.skip_reset,
-        JobResult::RolledBack => report.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::Mismatch),
-        _ => false,
-    };
-    if !reboot_may_help {
+    if !report.reboot_helps {
         return Ok(report);
     }
     // The first job has checked the digest, and may have left a pending mode that changes it.

@@ -55,7 +55,7 @@ pub struct GlobalArgs {
     /// Use simulated GPUs, such as 8xA100-80GB or 2xH100-80GB,A30-24GB
     #[arg(long, global = true, value_name = "GPUS")]
     simulate: Option<String>,
-    /// Reach the daemon at this socket, not on the system bus
+    /// Reach the daemon at this socket, not on the system bus [env: MIGD_ADDRESS]
     #[arg(long, global = true, value_name = "SOCKET")]
     address: Option<String>,
     /// Where --direct keeps etc/migd, var/lib/migd and run/migd [env: MIGD_ROOT]
@@ -79,9 +79,10 @@ impl GlobalArgs {
             (None, None, false) if self.root.is_some() => {
                 Err(Fault::new(FaultKind::InvalidArgs, "--root has no effect on the daemon; add --direct"))
             }
-            (None, None, false) => {
-                Ok(Endpoint::Bus { interactive: !self.no_ask_password && std::io::stdin().is_terminal() })
-            }
+            (None, None, false) => Ok(match std::env::var("MIGD_ADDRESS") {
+                Ok(address) if !address.is_empty() => Endpoint::Address(address),
+                _ => Endpoint::Bus { interactive: !self.no_ask_password && std::io::stdin().is_terminal() },
+            }),
             (Some(address), None, false) => Ok(Endpoint::Address(address)),
             (Some(_), ..) => Err(Fault::new(
                 FaultKind::InvalidArgs,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Engine;
-use super::blockers::{Survey, in_use};
+use super::blockers::{Survey, in_use, with_allocations};
 use super::converge::{Manner, Misses, Targets, combine, snapshot};
 use super::job::Job;
 use super::live::Backoff;
@@ -70,8 +70,9 @@ impl Engine {
 
 impl Job<'_> {
     fn survey(&mut self, targets: &Targets, request: &Request) -> Result<Survey, Fault> {
-        let survey =
-            self.engine.survey(targets, &self.observation, &self.settings, request.manage_clients)?.all_fit()?;
+        let observation = with_allocations(&self.observation, request);
+        self.settings.clients.stop.retain(|unit| !request.keep_running.contains(unit));
+        let survey = self.engine.survey(targets, &observation, &self.settings, request.manage_clients)?.all_fit()?;
         if request.expect_plan.as_ref().is_some_and(|expected| *expected != survey.digest()) {
             let message = "the plan is no longer the expected one; look at `migctl plan` again";
             return Err(Fault::new(FaultKind::PlanChanged, message));
@@ -156,6 +157,7 @@ impl Job<'_> {
             Ok(()) if request.skip_reset => Escalation::Held("`skip-reset` is set".to_owned()),
             Ok(()) => self.escalate(request.reboot.unwrap_or(self.settings.reboot)),
         };
+        self.report.reboot_helps = !request.skip_reset && matches!(escalation, Escalation::Held(_));
         let (result, fault) = escalation.verdict(fault, !stuck.is_empty());
         match result {
             Some(JobResult::Rebooting) => (self.report.result, self.report.error) = (JobResult::Rebooting, Some(fault)),

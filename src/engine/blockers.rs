@@ -189,3 +189,17 @@ pub fn in_use(blockers: &[Blocker], layout: &str) -> Fault {
     }
     Fault::new(FaultKind::InUse, message)
 }
+
+/// The observation with a user on each device that a scheduler has given away.
+pub fn with_allocations(observation: &Observation, request: &crate::model::Request) -> Observation {
+    let mut observation = observation.clone();
+    let user = |uuid: &str| Some(Process { holder: Some(request.allocated.get(uuid)?.clone()), ..Process::default() });
+    for gpu in &mut observation.gpus {
+        gpu.users.extend(user(&gpu.uuid));
+        for compute in gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.compute)
+        {
+            compute.users.extend(compute.uuid.as_deref().and_then(user));
+        }
+    }
+    observation
+}

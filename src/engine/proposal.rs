@@ -23,7 +23,9 @@ pub struct Proposal {
 impl Engine {
     /// Changes nothing.
     pub fn plan(&self, request: &Request, observation: &Observation) -> Result<Plan, Fault> {
-        let settings = self.sources.settings()?;
+        let mut settings = self.sources.settings()?;
+        settings.clients.stop.retain(|unit| !request.keep_running.contains(unit));
+        let observation = &super::blockers::with_allocations(observation, request);
         let saved = self.store.choice()?;
         let layout = self.find_layout(request, observation)?;
         let mut proposal = self.propose(layout, request, &settings, saved.as_ref(), observation)?;

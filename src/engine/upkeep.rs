@@ -4,7 +4,7 @@ use super::Engine;
 use super::converge::{Manner, combine};
 use super::job::Job;
 use super::proposal::withdrawal;
-use crate::host::{Patience, Verb};
+use crate::host::{UnitWait, Verb};
 use crate::model::{Device, Fault, FaultKind, HostState, JobKind, JobResult, Observation, OnFailure, Settings};
 use crate::store::{Guard, History, Ledger, Marker, Record, StoreError};
 
@@ -93,7 +93,7 @@ impl Engine {
         if settings.boot.on_failure != OnFailure::HoldClients {
             return Vec::new();
         }
-        let patience = Patience { timeout: settings.timeouts.unit, serial: settings.clients.serial, cancel: None };
+        let patience = UnitWait { timeout: settings.timeouts.unit, serial: settings.clients.serial, cancel: None };
         match self.host.held(&settings.clients.gated()) {
             Ok(held) if held.is_empty() => Vec::new(),
             Ok(held) => self.host.change_units(Verb::Start, &held, &patience),

@@ -49,7 +49,9 @@ impl Code {
             15 => (GpuLost, "the GPU is lost", "look for Xid lines in the kernel log, then reboot or service the host"),
             16 => (Other, "the GPU needs a reset", "run `nvidia-smi -r`, or reboot"),
             17 => (NoPermission, "the system blocks access to /dev/nvidia*", PERMISSION_ADVICE),
-            18 => (NotLoaded, "driver and library version mismatch", "reload the NVIDIA kernel modules, or reboot"),
+            18 => {
+                (VersionMismatch, "driver and library version mismatch", "reload the NVIDIA kernel modules, or reboot")
+            }
             19 => (InUse, "in use", "stop whatever holds the GPU, monitors included, and try again"),
             23 => (Other, "insufficient resources", "check that no other tool is changing MIG"),
             _ => (Other, "driver error", LOG_ADVICE),
@@ -82,5 +84,5 @@ pub fn unreadable(address: PciAddress, cause: DriverError) -> DriverError {
 /// Whether a failure to read one GPU says nothing about that GPU, and so fails the whole read.
 pub fn fails_every_gpu(error: &DriverError) -> bool {
     use DriverErrorKind::*;
-    matches!(error.kind, NoPermission | NotLoaded | SessionLost)
+    matches!(error.kind, NoPermission | NotLoaded | VersionMismatch | SessionLost)
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Fault, FaultKind, Gpu, Observation, PciAddress, Step};
+use crate::model::{Fault, FaultKind, Gpu, Observation, PciAddress, Remedy, Step};
 
 /// Holds no GPU handle itself: only a [`Session`] does.
 pub trait Driver: Send + Sync {
@@ -34,8 +34,10 @@ pub trait Session: Send {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DriverErrorKind {
-    /// No library, no kernel module, or the two differ in version.
+    /// No library, or no kernel module.
     NotLoaded,
+    /// The library and the kernel module differ in version. Each try writes five lines to the kernel log.
+    VersionMismatch,
     NoPermission,
     InUse,
     Unsupported,
@@ -57,6 +59,9 @@ impl From<DriverError> for Fault {
     fn from(error: DriverError) -> Self {
         let kind = match error.kind {
             DriverErrorKind::NotLoaded => FaultKind::NoDriver,
+            DriverErrorKind::VersionMismatch => {
+                return Fault::new(FaultKind::NoDriver, error.message).with_remedy(Remedy::ReloadDriver);
+            }
             DriverErrorKind::NoPermission => FaultKind::NoPermission,
             DriverErrorKind::InUse => FaultKind::InUse,
             _ => FaultKind::Driver,

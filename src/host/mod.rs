@@ -34,12 +34,12 @@ pub enum Verb {
     Start,
     /// Runs a oneshot again, whether or not it is still active.
     Restart,
-    /// The same for a unit whose verdict counts, so it is waited for even while starts are only queued.
-    Consult,
+    /// Restarts a `before` unit. Its result counts, so it is waited for even while starts are only queued.
+    RunHook,
 }
 
 /// How a batch of units is waited for.
-pub struct Patience<'a> {
+pub struct UnitWait<'a> {
     pub timeout: Duration,
     /// One unit at a time.
     pub serial: bool,
@@ -64,7 +64,7 @@ pub trait Host: Send + Sync {
     fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault>;
 
     /// Acts on units, given in start order, and returns a fault for each that did not follow.
-    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault>;
+    fn change_units(&self, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault>;
 
     fn reboot(&self) -> Result<(), Fault>;
 

@@ -1,6 +1,6 @@
 //! Hosts with no service manager.
 
-use super::{Holder, Host, Patience, RunningUnit, Verb};
+use super::{Holder, Host, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Process};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
@@ -15,7 +15,7 @@ impl Host for Standalone {
         Ok(Vec::new())
     }
 
-    fn change_units(&self, _verb: Verb, units: &[String], _patience: &Patience<'_>) -> Vec<Fault> {
+    fn change_units(&self, _verb: Verb, units: &[String], _patience: &UnitWait<'_>) -> Vec<Fault> {
         let unmanaged = |unit| format!("{unit} is out of reach without a service manager; start it by hand");
         units.iter().map(|unit| Fault::new(FaultKind::Unit, unmanaged(unit))).collect()
     }
@@ -37,8 +37,8 @@ impl Host for Simulated {
         Standalone.present(patterns)
     }
 
-    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault> {
-        Standalone.change_units(verb, units, patience)
+    fn change_units(&self, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
+        Standalone.change_units(verb, units, wait)
     }
 
     fn reboot(&self) -> Result<(), Fault> {

@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::word_enum;
+use super::{PciAddress, ProfileName, Remedy, word_enum};
 
 word_enum! {
     /// Why something failed. The word is also the last part of the D-Bus error name.
-    FaultKind {
+    open FaultKind {
         InvalidArgs = "InvalidArgs",
         InvalidSettings = "InvalidSettings",
         InvalidLayout = "InvalidLayout",
@@ -42,7 +42,7 @@ impl FaultKind {
         use FaultKind::*;
         match self {
             InvalidArgs | InvalidSettings | InvalidLayout | UnknownLayout | DoesNotFit | PlanChanged | Storage
-            | NoJob | Unit => 2,
+            | NoJob | Unit | Unknown => 2,
             InUse | Busy | Vetoed => 3,
             Mismatch | Cancelled | TimedOut => 4,
             RebootRequired => 5,
@@ -52,21 +52,79 @@ impl FaultKind {
     }
 }
 
-/// A failure whose message names the cause and the next step.
+/// A failure. Its message names the cause and the next step for people; code goes by the kind and the details.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
     pub kind: FaultKind,
     pub message: String,
+    #[serde(flatten)]
+    pub details: Box<FaultDetails>,
+}
+
+/// What a fault is about, as far as that is known.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FaultDetails {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<PciAddress>,
+    /// The profile that a GPU does not offer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub profile: Option<ProfileName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<Remedy>,
 }
 
 impl Fault {
     pub fn new(kind: FaultKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), details: Box::default() }
     }
 
     /// Says where it happened.
     pub fn within(self, place: impl std::fmt::Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self { message: format!("{place}: {}", self.message), ..self }
+    }
+
+    /// Adds a line to the message.
+    pub fn and(self, line: impl std::fmt::Display) -> Self {
+        Self { message: format!("{}\n{line}", self.message), ..self }
+    }
+
+    /// Names the next step, in the message and as a field.
+    pub fn advise(self, remedy: Remedy) -> Self {
+        Self { message: format!("{}; {remedy}", self.message), ..self }.with_remedy(remedy)
+    }
+
+    /// Sets the field alone, for a message that already names the next step.
+    pub fn with_remedy(mut self, remedy: Remedy) -> Self {
+        self.details.remedy = Some(remedy);
+        self
+    }
+
+    pub fn on_gpu(mut self, address: PciAddress) -> Self {
+        if !self.details.gpus.contains(&address) {
+            self.details.gpus.push(address);
+        }
+        self
+    }
+
+    pub fn for_profile(mut self, profile: &ProfileName) -> Self {
+        self.details.profile = Some(profile.clone());
+        self
+    }
+
+    /// Several faults as one, of the first one's kind. A message that several share is given once.
+    pub fn combine<'a>(faults: impl IntoIterator<Item = &'a Self>) -> Option<Self> {
+        let mut faults = faults.into_iter();
+        let first = faults.next()?;
+        let (mut all, mut told) = (first.clone(), vec![&first.message]);
+        for fault in faults {
+            all = fault.details.gpus.iter().fold(all, |all, address| all.on_gpu(*address));
+            if !told.contains(&&fault.message) {
+                told.push(&fault.message);
+                all = all.and(fault);
+            }
+        }
+        Some(all)
     }
 }

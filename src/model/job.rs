@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, word_enum};
 
 word_enum! {
-    Phase {
+    /// What a running job is doing.
+    open Phase {
         WaitDriver = "wait-driver",
         Plan = "plan",
         Before = "before",
@@ -25,7 +26,8 @@ word_enum! {
 }
 
 word_enum! {
-    JobResult {
+    /// How a job ended.
+    open JobResult {
         Applied = "applied",
         Unchanged = "unchanged",
         Refused = "refused",
@@ -46,7 +48,7 @@ impl JobResult {
 
 word_enum! {
     /// What started a job.
-    JobKind {
+    open JobKind {
         Apply = "apply",
         /// A boot, or a driver reload.
         Boot = "boot",
@@ -107,6 +109,12 @@ pub struct JobReport {
     pub phase_seconds: BTreeMap<Phase, f64>,
     /// From the first stop to the last start.
     pub outage_seconds: f64,
+    /// Whether the same request may succeed if it is allowed to reboot the host.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reboot_helps: bool,
+    /// When the job last changed a GPU, in microseconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed_usec: Option<u64>,
 }
 
 impl JobReport {
@@ -116,7 +124,7 @@ impl JobReport {
             JobResult::Refused => self.error.as_ref().map_or(2, |fault| fault.kind.exit_code()),
             JobResult::RolledBack => 4,
             JobResult::RebootRequired | JobResult::Rebooting => 5,
-            JobResult::Degraded | JobResult::Failed => 6,
+            JobResult::Degraded | JobResult::Failed | JobResult::Unknown => 6,
         }
     }
 

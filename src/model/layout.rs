@@ -4,10 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fault, Filter, Gpu, ProfileName};
-
-/// MIG devices by profile. No count is zero.
-pub type Counts = BTreeMap<ProfileName, u32>;
+use super::{Counts, Device, Fault, Filter, Gpu, PlacedInstance, ProfileName, known_items};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
@@ -80,15 +77,6 @@ impl Want {
     }
 }
 
-/// A GPU instance without the ids that the driver hands out.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct PlacedInstance {
-    pub profile: ProfileName,
-    pub start: u32,
-    /// The slices of each compute instance, widest first.
-    pub compute: Vec<u32>,
-}
-
 /// A layout that can be asked for by name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KnownLayout {
@@ -100,6 +88,7 @@ pub struct KnownLayout {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayoutList {
+    #[serde(deserialize_with = "known_items")]
     pub layouts: Vec<KnownLayout>,
     /// Files that could not be read, and why.
     pub warnings: Vec<String>,

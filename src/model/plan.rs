@@ -51,7 +51,7 @@ impl fmt::Display for Step {
 
 word_enum! {
     /// What a plan does to a GPU instance.
-    Fate {
+    open Fate {
         Kept = "kept",
         /// The GPU instance stays and its compute instances change.
         Resplit = "resplit",
@@ -83,6 +83,7 @@ pub struct GpuPlan {
     pub provisional: bool,
     pub instances: Vec<PlannedInstance>,
     /// Destroys, then the mode, then creates.
+    #[serde(deserialize_with = "super::known_items")]
     pub steps: Vec<Step>,
     /// The processes on the fewest busy instances that are in the way. The steps wait for these to end.
     pub blockers: Vec<Blocker>,

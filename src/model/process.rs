@@ -15,6 +15,9 @@ pub struct Process {
     pub container: Option<String>,
     /// The UID of its Kubernetes pod.
     pub pod: Option<String>,
+    /// Whom a scheduler has given the device. Such a user need have no process yet, and its PID is 0.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<String>,
 }
 
 impl Process {
@@ -25,6 +28,9 @@ impl Process {
 
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(holder) = &self.holder {
+            return write!(f, "{}", holder.escape_debug());
+        }
         let labelled =
             [("", &self.command), ("unit ", &self.unit), ("container ", &self.container), ("pod ", &self.pod)];
         // A process chooses its own name, so it must not reach a terminal unescaped.

@@ -1,5 +1,6 @@
 //! A request to plan or apply.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Device, RebootPolicy};
@@ -22,6 +23,10 @@ pub struct Request {
     pub manage_clients: bool,
     pub expect_plan: Option<String>,
     pub wait_idle: Option<Duration>,
+    /// Units that this job leaves running, although they are clients.
+    pub keep_running: Vec<String>,
+    /// From the UUID of a MIG device or a GPU to whom a scheduler has given it. It is busy even with no process on it.
+    pub allocated: BTreeMap<String, String>,
 }
 
 impl Request {
@@ -38,6 +43,8 @@ impl Request {
             manage_clients: true,
             expect_plan: None,
             wait_idle: None,
+            keep_running: Vec::new(),
+            allocated: BTreeMap::new(),
         }
     }
 }

@@ -119,9 +119,18 @@ impl Default for ClientSettings {
     fn default() -> Self {
         let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect();
         Self {
-            stop: services(&["kubelet", "slurmd", "nvidia-dcgm", "dcgm", "dcgm-exporter"]),
+            stop: services(&["kubelet", "slurmd", "nvidia-dcgm", "dcgm", "dcgm-exporter", "nvidia-dcgm-exporter"]),
             stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
-            gate_only: services(&["k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite"]),
+            // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
+            gate_only: services(&[
+                "kubelet",
+                "slurmd",
+                "k3s",
+                "k3s-agent",
+                "rke2-server",
+                "rke2-agent",
+                "snap.microk8s.daemon-kubelite",
+            ]),
             refresh: services(&["nvidia-cdi-refresh"]),
             before: Vec::new(),
             after: Vec::new(),

@@ -4,26 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Gpu, JobReport, LostGpu, Progress, word_enum};
-
-word_enum! {
-    HostState {
-        Unmanaged = "unmanaged",
-        Ready = "ready",
-        Applying = "applying",
-        Drifted = "drifted",
-        RebootRequired = "reboot-required",
-        NoDriver = "no-driver",
-        Degraded = "degraded",
-        Failed = "failed",
-    }
-}
-
-impl HostState {
-    pub fn is_healthy(self) -> bool {
-        matches!(self, Self::Ready | Self::Unmanaged)
-    }
-}
+use super::{Counts, Gpu, HostState, JobReport, LostGpu, Progress, digest, word_enum};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -56,7 +37,8 @@ pub struct GpuStatus {
 }
 
 word_enum! {
-    Severity { Ok = "ok", Warning = "warning", Error = "error", }
+    /// How much a finding matters.
+    open Severity { Ok = "ok", Warning = "warning", Error = "error", }
 }
 
 /// One result of `migctl doctor`.
@@ -101,11 +83,15 @@ fn common<'a>(values: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     if values.len() > 1 { Some("mixed") } else { values.first().copied() }
 }
 
-/// A label value has at most 63 of `A-Za-z0-9._-`, and a letter or digit at each end.
+/// A name as a label value: at most 63 of `A-Za-z0-9._-`, with a letter or digit at each end.
+/// Of a name that has none of these, a digest is left.
 fn label_value(name: &str) -> String {
     let allowed = |c: char| if c.is_ascii_alphanumeric() || ".-".contains(c) { c } else { '_' };
     let value: String = name.chars().map(allowed).take(63).collect();
-    value.trim_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+    match value.trim_matches(|c: char| !c.is_ascii_alphanumeric()) {
+        "" => format!("layout-{}", digest(&name)),
+        value => value.to_owned(),
+    }
 }
 
 #[cfg(test)]
@@ -118,5 +104,7 @@ mod tests {
         assert_eq!(label_value("3g.40gb,1g.10gb+me:1"), "3g.40gb_1g.10gb_me_1");
         assert_eq!(label_value("(équipe a)"), "quipe_a");
         assert_eq!(label_value(&format!("{}-b", "a".repeat(62))), "a".repeat(62));
+        let foreign = ["日本語", "..", "中文"].map(label_value);
+        assert!(foreign.iter().all(|value| value.starts_with("layout-")) && foreign[0] != foreign[2], "{foreign:?}");
     }
 }

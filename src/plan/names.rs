@@ -27,7 +27,7 @@ fn unknown(board: &Board, device: &ProfileName) -> Fault {
     let suggestion =
         nearest.map_or(".".into(), |name| format!("; did you mean {}?", name.with_compute(device.width())));
     let message = format!("it has no profile {device}{suggestion} It offers {}", join(offered, ", "));
-    Fault::new(FaultKind::InvalidLayout, message)
+    Fault::new(FaultKind::InvalidLayout, message).for_profile(device)
 }
 
 /// The same counts under this GPU's full names.
@@ -66,7 +66,7 @@ pub fn check_widths(devices: &Counts) -> Result<(), Fault> {
         if device.width() != device.slices && !offered().any(|width| width == device.width()) {
             let names = offered().chain([device.slices]).map(|width| device.with_compute(width));
             let message = format!("it has no profile {device}; that GPU instance offers {}", join(names, ", "));
-            return Err(Fault::new(FaultKind::InvalidLayout, message));
+            return Err(Fault::new(FaultKind::InvalidLayout, message).for_profile(device));
         }
     }
     Ok(())

@@ -10,7 +10,7 @@ fn a_driver_that_is_absent_or_mismatched_is_not_loaded() {
         sim.ctl("set driver=absent");
         assert_fails(driver.open(), NotLoaded, "modprobe nvidia");
         sim.ctl("set driver=mismatch");
-        assert_fails(driver.open(), NotLoaded, "version mismatch");
+        assert_fails(driver.open(), VersionMismatch, "version mismatch");
     });
 }
 

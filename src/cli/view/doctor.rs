@@ -12,7 +12,7 @@ pub fn findings(findings: &[Finding]) -> String {
     for finding in findings {
         let severity = match finding.severity {
             Severity::Ok => style(finding.severity).green(),
-            Severity::Warning => style(finding.severity).yellow().bold(),
+            Severity::Warning | Severity::Unknown => style(finding.severity).yellow().bold(),
             Severity::Error => style(finding.severity).red().bold(),
         };
         let mut body = format!("{}: {}", style(text::line(&finding.check)).bold(), text::lines(&finding.message));

@@ -126,8 +126,8 @@ fn block(planned: &PlannedInstance) -> Block {
         (Fate::Removed, false) => Mark::Removed,
         (Fate::Resplit, _) => Mark::Resplit,
         (Fate::New, _) => Mark::New,
-        (Fate::Kept, true) => Mark::Busy,
-        (Fate::Kept, false) => Mark::Kept,
+        (Fate::Kept | Fate::Unknown, true) => Mark::Busy,
+        (Fate::Kept | Fate::Unknown, false) => Mark::Kept,
     };
     Block { instance: planned.instance.clone(), size: planned.size, mark }
 }

@@ -36,7 +36,7 @@ pub fn status(status: &Status, brief: bool) -> String {
 pub fn headline(status: &Status) -> String {
     let colour = match status.state {
         HostState::Ready => Style::new().green(),
-        HostState::Unmanaged => Style::new(),
+        HostState::Unmanaged | HostState::Unknown => Style::new(),
         HostState::Applying | HostState::Drifted | HostState::RebootRequired => Style::new().yellow(),
         HostState::NoDriver | HostState::Degraded | HostState::Failed => Style::new().red(),
     };

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Job;
 use crate::engine::converge::combine;
-use crate::host::{Patience, RunningUnit, Verb};
+use crate::host::{RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Phase};
 use crate::store::Owed;
 
@@ -16,7 +16,7 @@ impl Job<'_> {
             return Ok(false);
         }
         self.enter(Phase::Before);
-        let veto = combine(&self.change_units(Verb::Consult, &units, self.settings.timeouts.hook, true));
+        let veto = combine(&self.change_units(Verb::RunHook, &units, self.settings.timeouts.hook, true));
         if veto.is_some() {
             self.end_before_units();
         }
@@ -38,7 +38,7 @@ impl Job<'_> {
             return Vec::new();
         }
         let cancel = cancellable.then_some(&self.engine.live.cancel);
-        self.engine.host.change_units(verb, units, &Patience { timeout, serial: self.settings.clients.serial, cancel })
+        self.engine.host.change_units(verb, units, &UnitWait { timeout, serial: self.settings.clients.serial, cancel })
     }
 
     /// Adds to the units that must come back. Save the intent before stopping them.

@@ -92,6 +92,8 @@ impl<'e> Job<'e> {
             seconds: 0.0,
             phase_seconds: Default::default(),
             outage_seconds: 0.0,
+            reboot_helps: false,
+            changed_usec: None,
         };
         Ok(Self {
             engine,
@@ -222,6 +224,7 @@ impl<'e> Job<'e> {
         self.touched.insert(address);
         self.call(|session| session.change(address, step))?;
         self.report.driver_changes += 1;
+        self.report.changed_usec = SystemTime::UNIX_EPOCH.elapsed().ok().map(|since| since.as_micros() as u64);
         Ok(())
     }
 

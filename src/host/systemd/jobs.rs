@@ -11,18 +11,13 @@ use zbus::OwnedObjectPath;
 
 use super::GATE_UNIT;
 use super::manager::{Manager, bus_fault, despite_reexec};
-use crate::host::{Patience, Verb};
+use crate::host::{UnitWait, Verb};
 use crate::model::{Fault, FaultKind};
 
 /// How often a wait looks for a cancel, and for a job whose signal was lost in a reload of systemd.
 const RECHECK: Duration = Duration::from_millis(250);
 
-pub async fn run(
-    manager: &Manager,
-    verb: Verb,
-    units: &[String],
-    patience: &Patience<'_>,
-) -> Result<Vec<Fault>, Fault> {
+pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Result<Vec<Fault>, Fault> {
     let mut units = units.to_vec();
     if verb == Verb::Stop {
         units.reverse();
@@ -30,10 +25,10 @@ pub async fn run(
     // A live trigger undoes a stop, and a socket refuses to start once its service runs.
     units.sort_by_key(|unit| ![".socket", ".timer", ".path"].iter().any(|kind| unit.ends_with(kind)));
 
-    let waits = matches!(verb, Verb::Stop | Verb::Consult) || !manager.gate_is_closed().await?;
+    let waits = matches!(verb, Verb::Stop | Verb::RunHook) || !manager.gate_is_closed().await?;
     let mut faults = Vec::new();
-    for batch in units.chunks(if patience.serial { 1 } else { units.len().max(1) }) {
-        faults.extend(run_batch(manager, verb, batch, waits.then_some(patience)).await?);
+    for batch in units.chunks(if wait.serial { 1 } else { units.len().max(1) }) {
+        faults.extend(run_batch(manager, verb, batch, waits.then_some(wait)).await?);
         if verb == Verb::Stop && !faults.is_empty() {
             break;
         }
@@ -49,7 +44,7 @@ async fn run_batch(
     manager: &Manager,
     verb: Verb,
     units: &[String],
-    patience: Option<&Patience<'_>>,
+    wait: Option<&UnitWait<'_>>,
 ) -> Result<Vec<Fault>, Fault> {
     let mut removals = manager.proxy.receive_job_removed().await.map_err(bus_fault)?;
     let results = std::sync::Mutex::new(HashMap::new());
@@ -73,10 +68,10 @@ async fn run_batch(
                 Err(error) => faults.push(failure(verb, unit, &error.to_string())),
             }
         }
-        let Some(patience) = patience else { return Ok(faults) };
-        let deadline = Instant::now() + patience.timeout;
+        let Some(wait) = wait else { return Ok(faults) };
+        let deadline = Instant::now() + wait.timeout;
         while jobs.iter().any(|(_, job)| result_of(job).is_none()) && Instant::now() < deadline {
-            if patience.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
+            if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
                 return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
             }
             let quiet = tokio::time::timeout(RECHECK, arrived.notified()).await.is_err();
@@ -92,7 +87,7 @@ async fn run_batch(
                     format!("it waits its turn behind {GATE_UNIT}, which waits for this job")
                 }
                 None if !state.job.is_empty() => {
-                    format!("it is still {} after {}", state.state, humantime::format_duration(patience.timeout))
+                    format!("it is still {} after {}", state.state, humantime::format_duration(wait.timeout))
                 }
                 _ if verb == Verb::Stop && state.is_up() => "something started it again".to_owned(),
                 _ if verb == Verb::Stop => continue,
@@ -115,7 +110,7 @@ async fn nothing_can_move(manager: &Manager, verb: Verb, units: &[String]) -> Re
     let mut queued = manager.list(units).await?;
     queued.retain(|unit| !unit.job.is_empty());
     let none_began = queued.iter().all(|unit| matches!(unit.state.as_str(), "inactive" | "failed"));
-    Ok(queued.is_empty() || (verb == Verb::Consult && none_began && manager.gate_is_closed().await?))
+    Ok(queued.is_empty() || (verb == Verb::RunHook && none_began && manager.gate_is_closed().await?))
 }
 
 async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedObjectPath> {
@@ -128,7 +123,7 @@ async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedO
     // A target would also pull in units that were not running.
     let mode = if verb == Verb::Start && unit.ends_with(".target") { "ignore-dependencies" } else { "replace" };
     match verb {
-        Verb::Restart | Verb::Consult => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
+        Verb::Restart | Verb::RunHook => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
         _ => proxy.start_unit(unit.to_owned(), mode.to_owned()).await,
     }
 }

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use zbus_systemd::login1;
 
-use super::{Host, Patience, RunningUnit, Verb};
+use super::{Host, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Finding, Settings};
 use manager::Manager;
 
@@ -69,8 +69,8 @@ impl Host for SystemdHost {
         self.ask(async |manager| clients::held(manager, patterns).await)
     }
 
-    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault> {
-        self.ask(async |manager| jobs::run(manager, verb, units, patience).await).unwrap_or_else(|fault| vec![fault])
+    fn change_units(&self, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
+        self.ask(async |manager| jobs::run(manager, verb, units, wait).await).unwrap_or_else(|fault| vec![fault])
     }
 
     /// systemd 252 lets root pass its own inhibitors, so the list is checked here.

@@ -86,7 +86,7 @@ impl Machined {
         let method = match verb {
             Verb::Stop => "/machine.MachineService/ServiceStop",
             Verb::Start => "/machine.MachineService/ServiceStart",
-            Verb::Restart | Verb::Consult => "/machine.MachineService/ServiceRestart",
+            Verb::Restart | Verb::RunHook => "/machine.MachineService/ServiceRestart",
         };
         self.call(method, ServiceRequest { id: id.to_owned() }).await
     }

@@ -8,7 +8,7 @@ mod services;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Host, Patience, RunningUnit, Verb, processes};
+use super::{Host, RunningUnit, UnitWait, Verb, processes};
 use crate::model::{ClientSettings, Fault, FaultKind, Finding, Process, PublishSettings, RebootPolicy, Settings};
 use machined::Machined;
 
@@ -86,8 +86,8 @@ impl Host for TalosHost {
         Ok(self.find(patterns)?.into_iter().map(|service| service.id).collect())
     }
 
-    fn change_units(&self, verb: Verb, units: &[String], patience: &Patience<'_>) -> Vec<Fault> {
-        self.ask(async |machined| Ok(services::change(machined, verb, units, patience).await))
+    fn change_units(&self, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
+        self.ask(async |machined| Ok(services::change(machined, verb, units, wait).await))
             .unwrap_or_else(|fault| vec![fault])
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 
 use super::machined::{Machined, Service};
-use crate::host::{Patience, Verb};
+use crate::host::{UnitWait, Verb};
 use crate::model::{Fault, FaultKind};
 
 /// machined's own client polls too. This happens only while a job waits for a service.
@@ -59,14 +59,14 @@ fn progress(verb: Verb, service: &Service, all: &[Service]) -> Progress {
     }
 }
 
-pub async fn change(machined: &Machined, verb: Verb, ids: &[String], patience: &Patience<'_>) -> Vec<Fault> {
+pub async fn change(machined: &Machined, verb: Verb, ids: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
     let mut ids = ids.to_vec();
     if verb == Verb::Stop {
         ids.reverse();
     }
     let mut faults = Vec::new();
-    for batch in ids.chunks(if patience.serial { 1 } else { ids.len().max(1) }) {
-        let outcomes = join_all(batch.iter().map(|id| change_one(machined, verb, id, patience))).await;
+    for batch in ids.chunks(if wait.serial { 1 } else { ids.len().max(1) }) {
+        let outcomes = join_all(batch.iter().map(|id| change_one(machined, verb, id, wait))).await;
         faults.extend(outcomes.into_iter().filter_map(Result::err));
         if verb == Verb::Stop && !faults.is_empty() {
             break;
@@ -75,11 +75,11 @@ pub async fn change(machined: &Machined, verb: Verb, ids: &[String], patience: &
     faults
 }
 
-async fn change_one(machined: &Machined, verb: Verb, id: &str, patience: &Patience<'_>) -> Result<(), Fault> {
+async fn change_one(machined: &Machined, verb: Verb, id: &str, wait: &UnitWait<'_>) -> Result<(), Fault> {
     let (doing, failed) = match verb {
         Verb::Stop => ("stopping", format!("{id} did not stop")),
         Verb::Start => ("starting", format!("{id} did not start")),
-        Verb::Restart | Verb::Consult => ("running", format!("{id} did not finish")),
+        Verb::Restart | Verb::RunHook => ("running", format!("{id} did not finish")),
     };
     let failure = |cause| Fault::new(FaultKind::Unit, format!("{failed}: {cause}; see `talosctl logs {id}`"));
     let began = Instant::now();
@@ -94,17 +94,17 @@ async fn change_one(machined: &Machined, verb: Verb, id: &str, patience: &Patien
             Progress::Failed => return Err(failure(service.last_event().to_owned())),
             // ext-nvidia-cdi-gen waits for a client that the job starts only afterwards.
             // But while the job can be cancelled this is a `before` service, whose verdict counts.
-            Progress::Queued if patience.cancel.is_none() => {
+            Progress::Queued if wait.cancel.is_none() => {
                 tracing::info!("{id} is queued: {}", service.last_event());
                 return Ok(());
             }
             Progress::Queued | Progress::Pending => {}
         }
-        if patience.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
+        if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
             return Err(Fault::new(FaultKind::Cancelled, "the job was cancelled"));
         }
-        if began.elapsed() >= patience.timeout {
-            let limit = humantime::format_duration(patience.timeout);
+        if began.elapsed() >= wait.timeout {
+            let limit = humantime::format_duration(wait.timeout);
             return Err(failure(format!("it is still {} after {limit} ({})", service.state, service.last_event())));
         }
         tokio::time::sleep(RECHECK).await;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use migd::gpu::sim::SimDriver;
-use migd::host::{Holder, Host, Patience, RunningUnit, Verb};
+use migd::host::{Holder, Host, RunningUnit, UnitWait, Verb};
 use migd::model::{Fault, FaultKind, Process};
 
 use super::Trace;
@@ -74,13 +74,13 @@ impl Host for FakeHost {
         Ok(matching(&self.state().installed, patterns).cloned().collect())
     }
 
-    fn change_units(&self, verb: Verb, units: &[String], _patience: &Patience<'_>) -> Vec<Fault> {
+    fn change_units(&self, verb: Verb, units: &[String], _wait: &UnitWait<'_>) -> Vec<Fault> {
         let change = |name: &String| match verb {
             Verb::Stop => self.stop(name),
             Verb::Start => {
                 self.attempt(format!("start {name}")).map(|()| _ = self.state().running.insert(name.clone()))
             }
-            Verb::Restart | Verb::Consult => self.attempt(format!("restart {name}")),
+            Verb::Restart | Verb::RunHook => self.attempt(format!("restart {name}")),
         };
         units.iter().filter_map(|name| change(name).err()).collect()
     }

@@ -1,0 +1,92 @@
+//! The next step out of a fault or an unhealthy state. The engine chooses one, and only this file words it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+use super::join;
+
+/// What an operator should do next.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "kebab-case")]
+pub enum Remedy {
+    /// Wait for the running job.
+    Wait,
+    /// Bring the GPUs back to the saved choice, and retry the units that failed.
+    Reapply,
+    /// Release these GPUs from the saved choice, or all if none is named.
+    Forget {
+        gpus: Vec<Device>,
+    },
+    ResetFailed,
+    /// Reboot, to finish the job that waits for it.
+    Reboot,
+    /// Make room in this folder, or make it writable.
+    MendDisk {
+        folder: String,
+    },
+    MendSettings,
+    MendDriver,
+    /// The library and the kernel module differ in version.
+    ReloadDriver,
+    /// A later release wrote one of the files.
+    Upgrade,
+    /// Let the processes in the way end.
+    AwaitIdle,
+    /// Have the node agent apply this layout, since it can pause the GPU Operator's pods.
+    UseNodeAgent {
+        layout: String,
+    },
+    /// Unload this kernel module, which holds the GPU.
+    UnloadModule {
+        module: String,
+    },
+    ListLayouts,
+    /// Look at the plan again.
+    PlanAgain,
+    ListJobs,
+    ListGpus,
+    /// One that a later release added.
+    #[serde(other)]
+    Unknown,
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Wait => f.write_str("wait for it with `migctl wait`, or end it with `migctl cancel`"),
+            Self::Reapply => f.write_str("run `migctl reapply`"),
+            Self::Forget { gpus } if gpus.is_empty() => f.write_str("run `migctl forget`"),
+            Self::Forget { gpus } => write!(f, "run `migctl forget --gpu {}`", join(gpus, ",")),
+            Self::ResetFailed => f.write_str("run `migctl reset-failed`"),
+            Self::Reboot => f.write_str("reboot to finish the job, or withdraw it with `migctl cancel`"),
+            Self::MendDisk { folder } => write!(f, "free some space in {folder}, or make it writable"),
+            Self::MendSettings => f.write_str("correct the settings file"),
+            Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
+            Self::ReloadDriver => f.write_str("reload the NVIDIA kernel modules, or reboot"),
+            Self::Upgrade => f.write_str("install a newer migd"),
+            Self::AwaitIdle => {
+                f.write_str("let these end (`--wait-idle` waits for that), or list their units under [clients]")
+            }
+            Self::UseNodeAgent { layout } => {
+                // Users paste this, so only a name that is safe in a shell and valid as a label goes in.
+                let is_label = layout.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+                let layout = if is_label && !layout.is_empty() { layout } else { "<layout>" };
+                write!(
+                    f,
+                    "have mig-node-agent pause them:\n  \
+                     kubectl label node <node> nvidia.com/mig.config={layout} --overwrite"
+                )
+            }
+            Self::UnloadModule { module } => {
+                write!(f, "stop what draws on the GPU, run `modprobe -r {module}`, and apply again")
+            }
+            Self::ListLayouts => f.write_str("`migctl layouts` lists them"),
+            Self::PlanAgain => f.write_str("look at `migctl plan` again"),
+            Self::ListJobs => f.write_str("`migctl history` lists the last ones"),
+            Self::ListGpus => f.write_str("`migctl status` lists the GPUs"),
+            Self::Unknown => f.write_str("see `migctl doctor`"),
+        }
+    }
+}
