@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::{ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Placement, ProfileName};
+use crate::model::{ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Placement, ProfileName, join};
 
 /// Beyond any real GPU instance's. With more, slices are only counted.
 const MAX_PLACED: usize = 8;
@@ -127,6 +127,6 @@ pub fn warnings(gpu: &Gpu, plan: &GpuPlan) -> Vec<String> {
 pub fn spell(widths: &[u32]) -> String {
     match widths {
         [] => "no compute instance".to_owned(),
-        _ => super::join(widths.iter().map(|width| format!("{width}c")), " + "),
+        _ => join(widths.iter().map(|width| format!("{width}c")), " + "),
     }
 }

@@ -1,55 +1,15 @@
 //! Why a set of devices does not fit, and what would.
 
 use std::cmp::Reverse;
-use std::fmt;
 
-use super::board::{Board, UNIT_NAMES};
-use super::join;
-use super::search::{self, Demand};
-use crate::model::{ComputeProfile, Counts, Fault, FaultKind, GpuInstance, ProfileName};
+use super::board::Board;
+use super::demand::{Demand, shortage};
+use super::search;
+use crate::model::{ComputeProfile, Counts, Fault, FaultKind, GpuInstance, ProfileName, join};
 
 /// How many of the wanted profiles take a turn at giving way.
 const MAX_ATTEMPTS: usize = 5;
 const MAX_SUGGESTIONS: usize = 3;
-
-/// A resource that runs out wherever the instances are placed.
-pub enum Shortage<'a> {
-    Resource { name: &'static str, needed: u64, present: u64 },
-    Instances { profile: &'a ProfileName, needed: u64, limit: usize },
-}
-
-impl fmt::Display for Shortage<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Resource { name, needed, present } => write!(f, "it needs {needed} {name} and the GPU has {present}"),
-            Self::Instances { profile, needed, limit } => {
-                write!(f, "it needs {needed} GPU instances of {profile} and the limit is {limit}")
-            }
-        }
-    }
-}
-
-pub fn shortage<'a>(board: &Board, demands: &[Demand<'a>]) -> Option<Shortage<'a>> {
-    let mut memory = 0u64;
-    let mut units = [0u64; UNIT_NAMES.len()];
-    let mut over_limit = None;
-    for demand in demands {
-        let (shape, needed) = (demand.shape, demand.least_instances());
-        memory = memory.saturating_add(needed.saturating_mul(shape.size.into()));
-        for (total, each) in units.iter_mut().zip(shape.units) {
-            *total = total.saturating_add(needed.saturating_mul(each));
-        }
-        if needed > shape.limit as u64 {
-            over_limit = Some(Shortage::Instances { profile: shape.name, needed, limit: shape.limit });
-        }
-    }
-    let short = |name, needed, present| (needed > present).then_some(Shortage::Resource { name, needed, present });
-    let mut units =
-        UNIT_NAMES.into_iter().zip(units).zip(board.units).map(|((name, need), has)| short(name, need, has));
-    let compute = units.next().flatten();
-    let memory = short("memory slices", memory, board.memory_slices.into());
-    compute.or(memory).or(over_limit).or_else(|| units.flatten().next())
-}
 
 pub fn explain(board: &Board, devices: &Counts) -> Fault {
     let demands = Demand::all(board, devices);

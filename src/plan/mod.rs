@@ -2,6 +2,7 @@
 
 mod board;
 mod compute;
+mod demand;
 mod differences;
 mod generated;
 mod matches;
@@ -17,14 +18,14 @@ pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
 pub use select::{Selection, select};
 
-use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want, join};
+use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};
 use board::{Board, Slot};
 
 /// The least disruptive steps that bring one GPU to `want`. `hints` are saved placements.
 ///
 /// Busy instances in the way are no error: they are the plan's `blockers`.
 pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
-    plan(gpu, want, hints).map_err(|fault| fault.within(describe(gpu)))
+    plan(gpu, want, hints).map_err(|fault| fault.within(names::describe(gpu)))
 }
 
 fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
@@ -90,8 +91,4 @@ fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec
         Ok(shape.slot(placement, instance.compute.clone()))
     };
     instances.iter().map(place).collect()
-}
-
-fn describe(gpu: &Gpu) -> String {
-    format!("GPU {} ({}, {})", gpu.index, gpu.name, gpu.address)
 }

@@ -1,8 +1,7 @@
 //! From the names in a layout to one GPU's own profiles and counts.
 
 use super::board::{Board, Load, Shape};
-use super::join;
-use crate::model::{Counts, Fault, FaultKind, ProfileName};
+use crate::model::{Counts, Fault, FaultKind, Gpu, ProfileName, join};
 
 /// The GPU instance profile that holds a device. A name without memory takes the one with the least.
 pub fn shape<'b, 'a>(board: &'b Board<'a>, device: &ProfileName) -> Result<&'b Shape<'a>, Fault> {
@@ -70,4 +69,9 @@ pub fn check_widths(devices: &Counts) -> Result<(), Fault> {
         }
     }
     Ok(())
+}
+
+/// A GPU, as a message names it.
+pub fn describe(gpu: &Gpu) -> String {
+    format!("GPU {} ({}, {})", gpu.index, gpu.name, gpu.address)
 }

@@ -4,81 +4,11 @@ use std::cmp::Reverse;
 
 use super::board::{Board, Load, Shape, Slot};
 use super::compute;
-use crate::model::{Counts, GpuInstance, PlacedInstance, Placement, ProfileName};
+use super::demand::{Demand, Split, compute_of, shortage};
+use crate::model::{Counts, GpuInstance, PlacedInstance, Placement};
 
 /// Real boards need a small part of this. It bounds the time on driver data that describes no real board.
 const MAX_TRIES: u32 = 200_000;
-
-/// Compute instances by width: the whole GPU instance, then 4, 3, 2 and 1 slices of it.
-type Split = [u32; 5];
-
-/// The devices that are wanted in GPU instances of one profile.
-pub struct Demand<'a> {
-    pub shape: &'a Shape<'a>,
-    devices: Split,
-}
-
-impl<'a> Demand<'a> {
-    /// Largest profile first, as those have the fewest placements. `devices` have the board's full names.
-    pub fn all(board: &'a Board<'a>, devices: &Counts) -> Vec<Self> {
-        let demand = |shape: &'a Shape<'a>| {
-            let mut split = Split::default();
-            let own = |device: &ProfileName| {
-                (device.slices, device.memory_gb) == (shape.name.slices, shape.name.memory_gb)
-                    && device.suffix == shape.name.suffix
-            };
-            for (device, count) in devices.iter().filter(|(device, _)| own(device)) {
-                tally(&mut split, shape, device.width(), *count);
-            }
-            (split != Split::default()).then_some(Self { shape, devices: split })
-        };
-        board.shapes.iter().filter_map(demand).collect()
-    }
-
-    /// No fewer GPU instances can hold these devices.
-    pub fn least_instances(&self) -> u64 {
-        let slices = self.shape.name.slices;
-        let wide = widths(self.shape).into_iter().zip(self.devices).filter(|(width, _)| 2 * width > slices);
-        slices_of(self.shape, &self.devices).div_ceil(slices.into()).max(wide.map(|(_, count)| u64::from(count)).sum())
-    }
-
-    /// Every way to fill one GPU instance from these devices, widest and fullest first.
-    fn splits(&self) -> Vec<Split> {
-        let mut splits = vec![Split::default()];
-        for (width, wanted) in widths(self.shape).into_iter().zip(self.devices).filter(|(_, wanted)| *wanted > 0) {
-            let grow = |split: &Split| {
-                let free = self.shape.name.slices - slices_of(self.shape, split) as u32;
-                let mut split = *split;
-                (0..=wanted.min(free / width)).rev().map(move |count| {
-                    tally(&mut split, self.shape, width, count);
-                    split
-                })
-            };
-            splits = splits.iter().flat_map(grow).collect();
-        }
-        splits.retain(|split| *split != Split::default());
-        splits
-    }
-}
-
-fn widths(shape: &Shape) -> Split {
-    [shape.name.slices, 4, 3, 2, 1]
-}
-
-/// Sets the count of one width.
-fn tally(split: &mut Split, shape: &Shape, width: u32, count: u32) {
-    if let Some((_, slot)) = widths(shape).into_iter().zip(split).find(|(known, _)| *known == width) {
-        *slot = count;
-    }
-}
-
-fn slices_of(shape: &Shape, split: &Split) -> u64 {
-    widths(shape).into_iter().zip(split).map(|(width, count)| u64::from(width) * u64::from(*count)).sum()
-}
-
-fn compute_of(shape: &Shape, split: Split) -> impl Iterator<Item = u32> {
-    widths(shape).into_iter().zip(split).flat_map(|(width, count)| std::iter::repeat_n(width, count as usize))
-}
 
 /// What an arrangement preserves, in order of importance. More is better.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -197,7 +127,7 @@ fn run<'a>(
     hints: &[PlacedInstance],
 ) -> Option<Vec<Candidate<'a>>> {
     let demands = Demand::all(search.board, devices);
-    if super::misfit::shortage(search.board, &demands).is_some() {
+    if shortage(search.board, &demands).is_some() {
         return None;
     }
     let group = |demand: Demand<'a>| {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::matches::{Directory, Match};
-use super::{describe, join};
-use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want};
+use super::names::describe;
+use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want, join};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selection {

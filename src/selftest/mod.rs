@@ -12,13 +12,11 @@ mod timings;
 
 use crate::gpu::Driver;
 use crate::model::{Check, Fault, Gpu, Observation, PciAddress, SelfTest};
+pub use rig::Watcher;
 use rig::{Case, Rig, Stop};
 
 /// A driver that fails everywhere would otherwise bury the other checks.
 const MAX_FAILURES: usize = 10;
-
-/// Told what is under way and how much of the whole is done, before every change. An error ends the test.
-pub type Watcher<'a> = &'a mut dyn FnMut(&str, f64) -> Result<(), Fault>;
 
 /// One check.
 struct Rule {

@@ -1,10 +1,12 @@
 //! What the checks work with: one GPU at a time, through a session that is opened again whenever it ends.
 
-use super::Watcher;
 use super::timings::Timings;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
 use crate::model::{Fault, FaultKind, Gpu, Mig, Observation, PciAddress, PlacedInstance, Step, Timing, Want, join};
 use crate::plan::{differences, plan_gpu};
+
+/// Told what is under way and how much of the whole is done, before every change. An error ends the test.
+pub type Watcher<'a> = &'a mut dyn FnMut(&str, f64) -> Result<(), Fault>;
 
 /// One trial, which starts from an empty GPU with MIG on.
 pub struct Case {
@@ -42,7 +44,9 @@ impl Stop {
 impl From<DriverError> for Stop {
     fn from(error: DriverError) -> Self {
         match error.kind {
-            DriverErrorKind::NotLoaded | DriverErrorKind::NoPermission => Self::Halted(error.into()),
+            DriverErrorKind::NotLoaded | DriverErrorKind::VersionMismatch | DriverErrorKind::NoPermission => {
+                Self::Halted(error.into())
+            }
             _ => Self::Failed(error.message),
         }
     }

@@ -1,5 +1,6 @@
 //! Simulated GPUs, in this process.
 
+mod failures;
 pub mod machine;
 mod session;
 mod view;
@@ -8,11 +9,11 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use machine::{Client, Failure, Machine, Store};
+use failures::explain;
+use machine::{Client, Machine, Store};
 use session::SimSession;
 
-use super::answer::{Code, failed_to, unanswered};
-use super::{Driver, DriverError, DriverErrorKind, Session};
+use super::{Driver, DriverError, Session};
 use crate::model::{Fault, FaultKind, Observation, PciAddress, ProfileName};
 
 /// Clones share one machine.
@@ -100,21 +101,4 @@ fn clock() -> f64 {
 
 fn is_root() -> bool {
     rustix::process::geteuid().is_root()
-}
-
-fn explain(failure: Failure, what: &str) -> DriverError {
-    failed_to(what, cause(failure, DriverErrorKind::SessionLost))
-}
-
-/// `silence` is what a hang or a crash amounts to.
-fn cause(failure: Failure, silence: DriverErrorKind) -> DriverError {
-    match failure {
-        Failure::Code(code) => Code(code).cause(),
-        Failure::Hang => unanswered(silence, "the driver did not answer"),
-        Failure::Crash => unanswered(silence, "the driver's process died"),
-        Failure::Storage(error) => DriverError {
-            kind: DriverErrorKind::Other,
-            message: format!("the simulator's state file is unusable: {error}; delete it to start afresh"),
-        },
-    }
 }

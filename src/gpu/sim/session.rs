@@ -1,7 +1,8 @@
 //! A session on the simulated machine.
 
+use super::failures::{cause, explain};
 use super::machine::{Call, Change, Client, Failure, Instance, Machine, code};
-use super::{cause, explain, view};
+use super::view;
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unreadable};
 use crate::gpu::policy::{self, ComputeOffer};
 use crate::gpu::{DriverError, DriverErrorKind, Session};

@@ -11,7 +11,7 @@ macro_rules! export {
                 $body?;
                 Ok(())
             };
-            run().map_or_else($crate::act_out, |()| $crate::machine::code::SUCCESS)
+            run().map_or_else($crate::caller::act_out, |()| $crate::machine::code::SUCCESS)
         }
     )+};
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::abi::Pointer;
+use crate::caller::{is_root, store};
 use crate::machine::code::{self, Code};
 use crate::machine::{Call, Client, Failure, Gpu, Machine};
 
@@ -57,7 +58,7 @@ export! {
         let mut inits = inits();
         let client = match inits.first() {
             Some(client) => client.clone(),
-            None => Arc::new(Client::init(Arc::new(crate::store(&library_path())), crate::is_root())?),
+            None => Arc::new(Client::init(Arc::new(store(&library_path())), is_root())?),
         };
         inits.push(client.clone());
         client.read(|machine| {

@@ -94,6 +94,19 @@ impl Drop for Client {
 }
 
 impl Machine {
+    /// Counts a call, and gives the first trap that it springs.
+    fn spring(&mut self, call: Call, slot: Option<u32>) -> Option<Trap> {
+        let mut sprung = None;
+        for trap in self.faults.iter_mut().filter(|trap| trap.watches(call, slot)) {
+            trap.seen += 1;
+            if trap.seen >= trap.nth && sprung.is_none() {
+                trap.fired += 1;
+                sprung = Some(*trap);
+            }
+        }
+        sprung
+    }
+
     /// An id that no earlier machine in the same place has used.
     pub fn new_lease(&self) -> u64 {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;

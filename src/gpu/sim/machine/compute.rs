@@ -1,10 +1,8 @@
 //! Compute instances: what a GPU instance offers, and where each goes.
 
-use serde::{Deserialize, Serialize};
-
 use super::boards::{ComputeProfile, Profile, overlap};
 use super::code::{self, Code};
-use super::gpu::{Gpu, MAX_ID};
+use super::gpu::{Compute, ComputeRule, Gpu, MAX_ID};
 use super::quirks::Quirk;
 
 /// The slices of each profile index.
@@ -15,29 +13,6 @@ const COMPUTE_1_SLICE_REV1: u32 = 7;
 const COMPUTE_7_SLICE_NVL: u32 = 8;
 /// For a whole GPU instance of a width that today's header lacks.
 const COMPUTE_UNHEARD_OF: u32 = 9;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Compute {
-    pub id: u32,
-    pub profile_id: u32,
-    pub slices: u32,
-    pub sms: u32,
-    /// Its start and size; `None` where places do not matter.
-    #[serde(default)]
-    pub placement: Option<(u32, u32)>,
-}
-
-/// Where a compute instance may lie. The first two follow `kmigmgrComputeProfileGetCapacity` in the kernel module.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum ComputeRule {
-    /// Any run of slices, as on Ampere.
-    Contiguous,
-    /// A 2c takes an aligned pair, and a 3c or a 4c a half.
-    Aligned,
-    /// Slices are only counted, and the driver lists no places.
-    Counted,
-}
 
 impl ComputeRule {
     fn placements(self, width: u32, slices: u32) -> Vec<(u32, u32)> {

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Machine;
 use super::code::Code;
 
 /// A point at which a fault can strike.
@@ -72,20 +71,5 @@ impl Trap {
         (self.call == call || (self.call == Call::Change && call.is_change()))
             && (self.slot.is_none() || self.slot == slot)
             && self.times.is_none_or(|times| self.fired < times)
-    }
-}
-
-impl Machine {
-    /// Counts a call, and gives the first trap that it springs.
-    pub(super) fn spring(&mut self, call: Call, slot: Option<u32>) -> Option<Trap> {
-        let mut sprung = None;
-        for trap in self.faults.iter_mut().filter(|trap| trap.watches(call, slot)) {
-            trap.seen += 1;
-            if trap.seen >= trap.nth && sprung.is_none() {
-                trap.fired += 1;
-                sprung = Some(*trap);
-            }
-        }
-        sprung
     }
 }

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::boards::{BOARDS, Board, Profile, overlap};
 use super::code::{self, Code};
-use super::compute::{Compute, ComputeRule};
 use super::quirks::Quirk;
 
 pub const AMPERE: u32 = 7;
@@ -94,6 +93,29 @@ pub struct Instance {
     /// Goes into its UUIDs. 0 unless a quirk makes them random.
     #[serde(default)]
     pub salt: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compute {
+    pub id: u32,
+    pub profile_id: u32,
+    pub slices: u32,
+    pub sms: u32,
+    /// Its start and size; `None` where places do not matter.
+    #[serde(default)]
+    pub placement: Option<(u32, u32)>,
+}
+
+/// Where a compute instance may lie. The first two follow `kmigmgrComputeProfileGetCapacity` in the kernel module.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ComputeRule {
+    /// Any run of slices, as on Ampere.
+    Contiguous,
+    /// A 2c takes an aligned pair, and a 3c or a 4c a half.
+    Aligned,
+    /// Slices are only counted, and the driver lists no places.
+    Counted,
 }
 
 impl Gpu {

@@ -5,6 +5,17 @@ use super::changes::Caller;
 use super::{Change, Gpu, Machine, User, UserKind};
 
 impl Machine {
+    /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off; or, given `@FILE`, the host in a report.
+    pub fn new(spec: &str) -> Result<Self, String> {
+        let mut machine = Self { version: 1, ..Self::default() };
+        if let Some(file) = spec.strip_prefix('@') {
+            return machine.replay(file.as_ref()).map(|()| machine);
+        }
+        machine.add_gpus(spec)?;
+        machine.boards = machine.gpus.iter().map(|gpu| gpu.board.clone()).collect();
+        Ok(machine)
+    }
+
     pub fn reboot(&mut self) {
         self.counters.reboots += 1;
         self.restart_driver(true);
