@@ -1,31 +1,86 @@
+# Written by kubernetes/render from chart/templates/admission-policy.yaml. Edit that.
 # Confines each agent to the node that its pod's token is bound to. Needs Kubernetes 1.30.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: mig-node-agent
+  labels: {app.kubernetes.io/part-of: migd}
 spec:
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes, nodes/status]}
       - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [pods]}
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], operations: ["*"], resources: [leases]}
   matchConditions:
     - name: from-the-agent
       expression: request.userInfo.username.matches('^system:serviceaccount:[^:]+:mig-node-agent$')
   variables:
+    - name: kind
+      expression: request.resource.resource
     - name: own
       expression: request.userInfo.extra[?'authentication.kubernetes.io/node-name'].orValue([])
     - name: target
-      expression: "request.resource.resource == 'pods' ? oldObject.spec.?nodeName.orValue('') : request.name"
+      expression: "variables.kind == 'pods' ? oldObject.spec.?nodeName.orValue('') : request.name"
   validations:
-    - expression: variables.target in variables.own
+    - expression: variables.kind == 'leases' || variables.target in variables.own
       message: mig-node-agent may act only on the node that its token is bound to
+      reason: Forbidden
+    - expression: variables.kind != 'leases' || request.name.startsWith('mig-node-agent-')
+      message: mig-node-agent may write only its own Leases
+      reason: Forbidden
+    - expression: >-
+        variables.kind != 'pods'
+        || oldObject.metadata.?labels.?app.orValue('').matches('^nvidia-(operator|cuda|device-plugin)-validator$')
+        || oldObject.spec.?volumes.orValue([]).exists(v, v.?hostPath.?path.orValue('').matches('/device-plugins/?$'))
+      message: mig-node-agent may delete only a validator or a device plugin
+      reason: Forbidden
+---
+# Keeps the agent's permissions while a node is paused or cordoned. `kubectl delete -k` removes them before the
+# DaemonSet, and an agent without them could not undo either.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: mig-node-agent-removal
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  failurePolicy: Ignore
+  paramKind: {apiVersion: v1, kind: Node}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {app.kubernetes.io/part-of: migd}
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [DELETE], resources: [serviceaccounts]}
+      - {apiGroups: [rbac.authorization.k8s.io], apiVersions: [v1], operations: [DELETE], resources: ["*"]}
+  matchConditions:
+    - name: needed-to-undo
+      expression: oldObject.metadata.name in ['mig-node-agent', 'mig-node-agent-events']
+  validations:
+    - expression: >-
+        !params.metadata.?annotations.orValue({}).exists(key, key in ['nvidia.com/migd.pause', 'nvidia.com/migd.cordon'])
+      messageExpression: >-
+        'Node ' + params.metadata.name + ' is in the middle of a MIG change, and its agent needs this to end it; '
+        + 'delete it again once the agent has stopped, or run `mig-node-agent uninstall` first'
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: mig-node-agent
+  labels: {app.kubernetes.io/part-of: migd}
 spec:
   policyName: mig-node-agent
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: mig-node-agent-removal
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  policyName: mig-node-agent-removal
+  validationActions: [Deny]
+  paramRef:
+    selector:
+      matchExpressions: [{key: nvidia.com/migd.state, operator: Exists}]
+    parameterNotFoundAction: Allow

@@ -4,16 +4,19 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Event, Node, Pod};
-use kube::api::{ApiResource, DynamicObject};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{ApiResource, DynamicObject, PatchParams};
 use kube::config::KubeConfigOptions;
-use kube::{Api, Client, Config};
+use kube::runtime::watcher;
+use kube::{Api, Client, Config, Resource};
+use serde_json::Value;
 
 /// The name that the API server records for our writes.
 pub const COMPONENT: &str = "mig-node-agent";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Why the agent cannot start, or a pass cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot load credentials: {0}; set KUBECONFIG, or run in a pod with a service account")]
@@ -22,6 +25,8 @@ pub enum Error {
     Signals(std::io::Error),
     #[error("cannot watch layout files: {0}; raise fs.inotify.max_user_instances")]
     Inotify(std::io::Error),
+    #[error("cannot serve the probes and metrics: {0}; change MIGD_LISTEN")]
+    Listen(std::io::Error),
     #[error("the API server rejects the credentials; they will be read again")]
     Unauthorized,
     #[error("may not {action}: {cause}; compare the agent's permissions with kubernetes/base/rbac.yaml")]
@@ -30,30 +35,56 @@ pub enum Error {
     NotFound { action: &'static str, cause: String },
     #[error("cannot {action}: {cause}")]
     Unavailable { action: &'static str, cause: String },
-    #[error("the Node keeps changing under the agent's writes")]
-    Conflict,
+    #[error(
+        "cannot trust the API server: {0}; it needs a certificate for its address that the configured CA has signed, \
+         and that is not itself marked CA:TRUE"
+    )]
+    Untrusted(String),
+    #[error("cannot {action} yet: {cause}")]
+    TooManyRequests { action: &'static str, cause: String },
+    #[error("cannot {action}, because it keeps changing under the agent's writes")]
+    Conflict { action: &'static str },
     /// The Node asks for another layout than the one that this pass is about.
     #[error("the request changed")]
     Superseded,
 }
 
 impl Error {
-    pub fn new(action: &'static str, error: &kube::Error) -> Self {
+    fn new(action: &'static str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
-            return Self::Unavailable { action, cause: root_cause(error) };
+            let cause = root_cause(error);
+            return if is_tls_failure(error) { Self::Untrusted(cause) } else { Self::Unavailable { action, cause } };
         };
         let cause = status.message.clone();
         match status.code {
             401 => Self::Unauthorized,
             403 => Self::Forbidden { action, cause },
             404 => Self::NotFound { action, cause },
-            409 => Self::Conflict,
+            409 => Self::Conflict { action },
+            429 => Self::TooManyRequests { action, cause },
             _ => Self::Unavailable { action, cause },
+        }
+    }
+
+    pub fn of_watch(action: &'static str, error: &watcher::Error) -> Self {
+        match error {
+            watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => {
+                Self::new(action, error)
+            }
+            _ => Self::Unavailable { action, cause: root_cause(error) },
         }
     }
 }
 
-/// The outer layers say only "client error (Connect)".
+/// Whether the TLS handshake was refused, which the transport reports as invalid data.
+fn is_tls_failure(error: &(dyn std::error::Error + 'static)) -> bool {
+    match error.downcast_ref::<std::io::Error>() {
+        Some(io) => io.kind() == std::io::ErrorKind::InvalidData || io.get_ref().is_some_and(|it| is_tls_failure(it)),
+        None => error.source().is_some_and(is_tls_failure),
+    }
+}
+
+/// The innermost error's text. The outer layers say only "client error (Connect)".
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
@@ -66,17 +97,41 @@ pub async fn call<T>(action: &'static str, request: impl Future<Output = kube::R
     }
 }
 
+/// Takes an object that is already gone, or was replaced, for a successful deletion.
+pub fn or_gone<T>(deleted: Result<T, Error>) -> Result<(), Error> {
+    match deleted {
+        Ok(_) | Err(Error::NotFound { .. } | Error::Conflict { .. }) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Patch options that name the agent as the fields' manager.
+pub fn as_agent() -> PatchParams {
+    PatchParams { field_manager: Some(COMPONENT.to_owned()), ..PatchParams::default() }
+}
+
+/// The items of a JSON list; none for any other value.
+pub fn items(list: &Value) -> &[Value] {
+    list.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A client with credentials.
 #[derive(Clone)]
 pub struct Cluster(Client);
 
 impl Cluster {
-    /// A broken KUBECONFIG is an error, never a reason to try another identity.
+    /// Loads the credentials. A broken KUBECONFIG is an error, never a reason to try another identity.
     pub async fn connect() -> Result<Self, Error> {
         let config = if std::env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty()) {
             Config::from_kubeconfig(&KubeConfigOptions::default()).await.map_err(|error| error.to_string())
         } else {
             Config::incluster().map_err(|error| error.to_string())
         };
+        // The agent backs off by itself, and an eviction that a budget refuses must come back as such.
+        let config = config.map(|mut config| {
+            config.default_retry = false;
+            config
+        });
         let client = config.and_then(|config| Client::try_from(config).map_err(|error| error.to_string()));
         client.map(Self).map_err(Error::Credentials)
     }
@@ -89,12 +144,8 @@ impl Cluster {
         Api::all_with(self.0.clone(), &ApiResource::erase::<Pod>(&()))
     }
 
-    pub fn pods_in(&self, namespace: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.0.clone(), namespace, &ApiResource::erase::<Pod>(&()))
-    }
-
-    /// Events about a Node, which has no namespace, belong in `default`.
-    pub fn events(&self) -> Api<DynamicObject> {
-        Api::namespaced_with(self.0.clone(), "default", &ApiResource::erase::<Event>(&()))
+    /// The objects of one kind in a namespace.
+    pub fn within<Kind: Resource<DynamicType = ()>>(&self, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.0.clone(), namespace, &ApiResource::erase::<Kind>(&()))
     }
 }

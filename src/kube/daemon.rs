@@ -9,10 +9,11 @@ use super::pause::LONGEST_PAUSE;
 use crate::api::{Client, Connector};
 use crate::model::{Fault, FaultKind, JobReport, Plan, Request, Status};
 
-/// Above the daemon's own deadline for a driver call.
+/// The deadline of a call. It is above the daemon's own for a driver call.
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 const FIRST_RECONNECT_DELAY: Duration = Duration::from_millis(50);
 
+/// A client of the daemon whose every call has a deadline.
 pub struct Daemon<'a> {
     options: &'a Options,
     connector: &'a dyn Connector,
@@ -24,7 +25,7 @@ impl<'a> Daemon<'a> {
         Self { options, connector, client: None }
     }
 
-    /// Waits out a restart of the daemon, so that an upgrade does not show on the Node.
+    /// Reads the status. Waits out a restart of the daemon, so that an upgrade does not show on the Node.
     pub async fn status(&mut self) -> Result<Status, Fault> {
         let give_up = Instant::now() + self.options.retry_interval;
         let mut delay = FIRST_RECONNECT_DELAY;

@@ -1,26 +1,42 @@
 //! `mig-node-agent`: keeps a node's GPUs at the layout that its label asks for.
 //!
 //! Each pass reads the Node and the daemon, takes at most one step and ends in a verdict, which is then published.
-//! All that a later process must know is on the Node, so a crash needs no code of its own.
+//! All that a later process must know is on the Node or in a Lease, so a crash needs no code of its own.
+//!
+//! A change takes a rollout slot, cordons the node, pauses the device plugin and runs the daemon's job. Whatever
+//! its result, the plugin is then resumed, the cordon lifted and the slot freed, in that order.
 
+mod advertised;
 mod agent;
+mod allocations;
 mod change;
 mod cluster;
+mod cordon;
 mod daemon;
 mod decide;
+mod devices;
+mod drain;
+mod files;
+mod kubelet;
+mod monitor;
 mod node;
 mod observed;
 mod options;
+mod own_node;
 mod pause;
+mod pod;
 mod pods;
+mod proposal;
 mod publish;
+mod reopen;
 mod retry;
+mod rollout;
+mod target;
+mod uninstall;
 mod verdict;
-mod wish;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -28,33 +44,34 @@ use tracing_subscriber::prelude::*;
 
 use self::agent::Agent;
 use self::cluster::Error;
-use self::options::Options;
+use self::options::{Command, Options};
 use crate::api::Connector;
 
 /// Runs until SIGTERM or SIGINT. Exits 2 if it cannot start.
 pub async fn run(connector: &dyn Connector) -> ExitCode {
-    let options = Options::parse();
+    let command = Command::parse();
     // The libraries would log each failed request again, without its context.
     let own = Targets::new().with_target(module_path!(), Level::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     tracing_subscriber::registry().with(lines).with(own).init();
 
-    match serve(&options, connector).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            tracing::error!("{error}");
-            ExitCode::from(2)
-        }
-    }
+    let outcome = match command {
+        Command::Serve(options) => serve(&options, connector).await,
+        Command::Uninstall(options) => uninstall::run(&options).await,
+    };
+    outcome.inspect_err(|error| tracing::error!("{error}")).map_or(ExitCode::from(2), |()| ExitCode::SUCCESS)
 }
 
 async fn serve(options: &Options, connector: &dyn Connector) -> Result<(), Error> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Signals)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Signals)?;
     let mut agent = Agent::new(options, connector).await?;
+    if let Some(listen) = &options.listen {
+        agent.monitor.serve(&listen.0).await.map_err(Error::Listen)?;
+    }
     tracing::info!("watching Node {}", options.node_name);
     tokio::select! {
-        () = agent.reconcile_forever() => {}
+        () = agent.reconcile() => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }

@@ -1,54 +1,61 @@
-//! The agent's own Node: reading it, watching it, and writing to it without a race.
+//! The parts of a Node that the agent reads, and the edits that it makes to them.
 
 use std::collections::BTreeMap;
 
-use futures_util::StreamExt;
-use kube::api::{DynamicObject, Patch, PatchParams};
-use kube::runtime::{WatchStreamExt, watcher};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
-use tokio::sync::watch;
-use tokio::task::JoinHandle;
 
-use super::cluster::{COMPONENT, Cluster, Error, call, root_cause};
+use super::cluster::{COMPONENT, items};
+use super::devices::is_gpu_resource;
 
 pub const REQUEST_LABEL: &str = "nvidia.com/mig.config";
 pub const STATE_LABEL: &str = "nvidia.com/mig.config.state";
+pub const UPGRADE_LABEL: &str = "nvidia.com/gpu-driver-upgrade-state";
 pub const CONDITION: &str = "MigLayoutReady";
 pub const PAUSE_ANNOTATION: &str = "nvidia.com/migd.pause";
+pub const CORDON_ANNOTATION: &str = "nvidia.com/migd.cordon";
 
-const WRITE_ATTEMPTS: usize = 8;
+/// The start of every label and annotation that the agent reads.
+const KEY_PREFIXES: [&str; 4] = [REQUEST_LABEL, UPGRADE_LABEL, "nvidia.com/migd.", "nvidia.com/gpu.deploy."];
 
 /// The parts of a Node that the agent acts on or keeps. A change to any other, such as a heartbeat, wakes nothing.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Node {
     pub uid: String,
     pub labels: BTreeMap<String, String>,
-    pub pause: Option<String>,
+    pub annotations: BTreeMap<String, String>,
     pub condition: Value,
+    /// The GPU resources that the scheduler may hand out. None has a count of 0.
+    pub allocatable: BTreeMap<String, usize>,
+    pub unschedulable: bool,
+    /// A program other than the agent has written `unschedulable`.
+    pub cordoned_by_another: bool,
     pub has_startup_taint: bool,
     /// The GPU Operator wrote the request label itself, as its default.
     pub operator_asked: bool,
 }
 
 impl Node {
-    fn new(object: &DynamicObject, startup_taint: &str) -> Self {
-        let mut labels = object.labels().clone();
-        labels.retain(|key, _| {
-            ["nvidia.com/mig.config", "nvidia.com/migd.", "nvidia.com/gpu.deploy."].iter().any(|of| key.starts_with(of))
-        });
-        let condition = items(object, "/status/conditions").iter().find(|condition| condition["type"] == CONDITION);
-        let operator_asked = (object.managed_fields().iter())
-            .filter(|entry| entry.manager.as_deref() == Some("gpu-operator"))
-            .filter_map(|entry| entry.fields_v1.as_ref())
-            .any(|fields| fields.0["f:metadata"]["f:labels"].get(format!("f:{REQUEST_LABEL}")).is_some());
+    pub fn new(object: &DynamicObject, startup_taint: &str) -> Self {
+        let (spec, status) = (&object.data["spec"], &object.data["status"]);
+        let relevant = |all: &BTreeMap<String, String>| {
+            let mut kept = all.clone();
+            kept.retain(|key, _| KEY_PREFIXES.iter().any(|prefix| key.starts_with(prefix)));
+            kept
+        };
+        let condition = items(&status["conditions"]).iter().find(|condition| condition["type"] == CONDITION);
+        let request_field = format!("/f:metadata/f:labels/f:{}", REQUEST_LABEL.replace('/', "~1"));
         Self {
             uid: object.uid().unwrap_or_default(),
-            labels,
-            pause: object.annotations().get(PAUSE_ANNOTATION).cloned(),
+            labels: relevant(object.labels()),
+            annotations: relevant(object.annotations()),
             condition: condition.cloned().unwrap_or_default(),
-            has_startup_taint: items(object, "/spec/taints").iter().any(|taint| taint["key"] == startup_taint),
-            operator_asked,
+            allocatable: gpu_counts(&status["allocatable"]).collect(),
+            unschedulable: spec["unschedulable"] == true,
+            cordoned_by_another: managers(object, "/f:spec/f:unschedulable").any(|manager| manager != COMPONENT),
+            has_startup_taint: items(&spec["taints"]).iter().any(|taint| taint["key"] == startup_taint),
+            operator_asked: managers(object, &request_field).any(|manager| manager == "gpu-operator"),
         }
     }
 
@@ -56,20 +63,42 @@ impl Node {
         self.labels.get(key).map(String::as_str)
     }
 
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(String::as_str)
+    }
+
+    /// The name of the layout that the Node asks for.
     pub fn request(&self) -> Option<&str> {
         self.label(REQUEST_LABEL).filter(|name| !name.is_empty())
     }
+
+    /// Whether it has a pause or a cordon that the agent must undo.
+    pub fn is_held(&self) -> bool {
+        [PAUSE_ANNOTATION, CORDON_ANNOTATION].iter().any(|key| self.annotation(key).is_some())
+    }
 }
 
-fn items<'a>(object: &'a DynamicObject, pointer: &str) -> &'a [Value] {
-    object.data.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+/// The programs that have written the field at a JSON pointer into `managedFields`.
+fn managers<'a>(object: &'a DynamicObject, field: &'a str) -> impl Iterator<Item = &'a str> {
+    let entries = object.managed_fields().iter();
+    let owners = entries.filter(|entry| entry.fields_v1.as_ref().is_some_and(|all| all.0.pointer(field).is_some()));
+    owners.filter_map(|entry| entry.manager.as_deref())
 }
 
-/// What a write should leave on the Node. `None` removes a label or the annotation.
+/// The GPU resources in a map of quantities, without those of 0.
+pub fn gpu_counts(quantities: &Value) -> impl Iterator<Item = (String, usize)> {
+    // The API server writes whole thousands with a suffix.
+    let count = |quantity: &Value| quantity.as_str()?.replace('k', "000").parse().ok().filter(|count| *count > 0);
+    let resources = quantities.as_object().into_iter().flatten().filter(|(name, _)| is_gpu_resource(name));
+    resources.filter_map(move |(name, quantity)| Some((name.clone(), count(quantity)?)))
+}
+
+/// What a write should leave on the Node. `None` removes a label or an annotation.
 #[derive(Debug, Clone, Default)]
 pub struct Edit {
-    pub labels: BTreeMap<String, Option<String>>,
-    pub pause: Option<Option<String>>,
+    labels: BTreeMap<String, Option<String>>,
+    annotations: BTreeMap<String, Option<String>>,
+    pub unschedulable: Option<bool>,
     pub remove_startup_taint: bool,
 }
 
@@ -77,149 +106,23 @@ impl Edit {
     pub fn label(&mut self, key: &str, value: Option<&str>) {
         self.labels.insert(key.to_owned(), value.map(str::to_owned));
     }
-}
 
-/// The one watch that an idle agent holds.
-pub struct NodeWatch {
-    latest: watch::Receiver<Option<Node>>,
-    task: JoinHandle<()>,
-}
-
-impl NodeWatch {
-    pub fn start(cluster: &Cluster, name: &str, startup_taint: &str) -> Self {
-        let (sender, latest) = watch::channel(None);
-        let events = watcher::watch_object(cluster.nodes(), name).default_backoff();
-        let startup_taint = startup_taint.to_owned();
-        let task = tokio::spawn(async move {
-            let mut events = std::pin::pin!(events);
-            while let Some(event) = events.next().await {
-                match event {
-                    Ok(object) => {
-                        let node = object.map(|object| Node::new(&object, &startup_taint));
-                        sender.send_if_modified(|old| std::mem::replace(old, node.clone()) != node);
-                    }
-                    Err(error) if matches!(watch_error("watch the Node", &error), Error::Unauthorized) => return,
-                    Err(error) => tracing::warn!("{}", watch_error("watch the Node", &error)),
-                }
-            }
-        });
-        Self { latest, task }
+    pub fn annotate(&mut self, key: &str, value: Option<String>) {
+        self.annotations.insert(key.to_owned(), value);
     }
 
-    /// Waits for news of a Node unlike `known`. The news may be older than `known`, so read the Node before acting.
-    pub async fn differs_from(&mut self, known: &Node) -> Result<(), Error> {
-        loop {
-            self.latest.changed().await.map_err(|_| Error::Unauthorized)?;
-            if self.latest.borrow_and_update().as_ref() != Some(known) {
-                return Ok(());
-            }
+    /// A merge patch of what differs from `node`, or `None` if nothing does.
+    pub fn patch(mut self, node: &Node, other_taints: &[Value]) -> Option<Value> {
+        self.labels.retain(|key, value| node.label(key) != value.as_deref());
+        self.annotations.retain(|key, value| node.annotation(key) != value.as_deref());
+        let mut spec = serde_json::Map::new();
+        if let Some(unschedulable) = self.unschedulable.filter(|wanted| *wanted != node.unschedulable) {
+            spec.insert("unschedulable".to_owned(), unschedulable.then_some(true).into());
         }
-    }
-}
-
-impl Drop for NodeWatch {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-pub fn watch_error(action: &'static str, error: &watcher::Error) -> Error {
-    match error {
-        watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => Error::new(action, error),
-        _ => Error::Unavailable { action, cause: root_cause(error) },
-    }
-}
-
-/// The Node as last read or written.
-pub struct OwnNode {
-    api: Api<DynamicObject>,
-    name: String,
-    startup_taint: String,
-    version: Option<String>,
-    taints: Vec<Value>,
-    known: Node,
-}
-
-impl OwnNode {
-    pub fn new(cluster: &Cluster, name: &str, startup_taint: &str) -> Self {
-        Self {
-            api: cluster.nodes(),
-            name: name.to_owned(),
-            startup_taint: startup_taint.to_owned(),
-            version: None,
-            taints: Vec::new(),
-            known: Node::default(),
+        if self.remove_startup_taint && node.has_startup_taint {
+            spec.insert("taints".to_owned(), other_taints.into());
         }
+        let differs = !(self.labels.is_empty() && self.annotations.is_empty() && spec.is_empty());
+        differs.then(|| json!({ "metadata": { "labels": self.labels, "annotations": self.annotations }, "spec": spec }))
     }
-
-    pub fn known(&self) -> &Node {
-        &self.known
-    }
-
-    pub async fn refresh(&mut self) -> Result<(), Error> {
-        let object = call("read the Node", self.api.get(&self.name)).await?;
-        self.keep(&object);
-        Ok(())
-    }
-
-    /// Writes only if something differs, and only to the Node that `edit` saw. So a result can never land beside a
-    /// newer request, nor a restore undo another program's label.
-    pub async fn edit(&mut self, edit: &dyn Fn(&Node) -> Edit) -> Result<(), Error> {
-        let request = self.known.request().map(str::to_owned);
-        for _ in 0..WRITE_ATTEMPTS {
-            let Some(patch) = self.patch_for(edit(&self.known)) else { return Ok(()) };
-            match call("change the Node", self.api.patch(&self.name, &as_agent(), &Patch::Merge(patch))).await {
-                Ok(object) => {
-                    self.keep(&object);
-                    return Ok(());
-                }
-                Err(Error::Conflict) => self.refresh().await?,
-                Err(error) => return Err(error),
-            }
-            if self.known.request() != request.as_deref() {
-                return Err(Error::Superseded);
-            }
-        }
-        Err(Error::Conflict)
-    }
-
-    /// The reply is kept for the condition alone: any other news in it must still look like news to the watch.
-    pub async fn set_condition(&mut self, condition: Value) -> Result<(), Error> {
-        let patch = Patch::Strategic(json!({ "status": { "conditions": [condition] } }));
-        let object = call("set the Node's condition", self.api.patch_status(&self.name, &as_agent(), &patch)).await?;
-        let written = Node::new(&object, &self.startup_taint);
-        self.known.condition = written.condition.clone();
-        if written == self.known {
-            self.keep(&object);
-        }
-        Ok(())
-    }
-
-    fn keep(&mut self, object: &DynamicObject) {
-        self.version = object.resource_version();
-        self.taints = items(object, "/spec/taints").to_vec();
-        self.known = Node::new(object, &self.startup_taint);
-    }
-
-    fn patch_for(&self, mut edit: Edit) -> Option<Value> {
-        edit.labels.retain(|key, value| self.known.label(key) != value.as_deref());
-        let pause = edit.pause.filter(|pause| *pause != self.known.pause);
-        let untaint = edit.remove_startup_taint && self.known.has_startup_taint;
-        if edit.labels.is_empty() && pause.is_none() && !untaint {
-            return None;
-        }
-        let mut patch = json!({ "metadata": { "resourceVersion": self.version, "labels": edit.labels } });
-        if let Some(pause) = pause {
-            patch["metadata"]["annotations"] = json!({ PAUSE_ANNOTATION: pause });
-        }
-        if untaint {
-            let others: Vec<&Value> = self.taints.iter().filter(|taint| taint["key"] != *self.startup_taint).collect();
-            patch["spec"] = json!({ "taints": others });
-        }
-        Some(patch)
-    }
-}
-
-fn as_agent() -> PatchParams {
-    PatchParams { field_manager: Some(COMPONENT.to_owned()), ..PatchParams::default() }
 }

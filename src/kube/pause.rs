@@ -5,27 +5,45 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::node::{Edit, Node};
+use super::node::{Edit, Node, PAUSE_ANNOTATION, UPGRADE_LABEL};
 use crate::model::{JobReport, Status};
 
-/// Third-party DaemonSets select on this label to be paused with the operator's.
-pub const CLIENT_LABEL: &str = "nvidia.com/gpu.deploy.client";
+pub const PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
 
+/// Labels that are paused even if absent, or the operator could add one and start a pod in the middle of the change.
 const OPERATOR_LABELS: [&str; 5] = [
-    "nvidia.com/gpu.deploy.device-plugin",
+    PLUGIN_LABEL,
     "nvidia.com/gpu.deploy.gpu-feature-discovery",
     "nvidia.com/gpu.deploy.dcgm-exporter",
     "nvidia.com/gpu.deploy.dcgm",
     "nvidia.com/gpu.deploy.nvsm",
 ];
+/// Labels that are paused only where they exist: the one for third parties' DaemonSets, and the DRA stack's.
+const OPTIONAL_LABELS: [&str; 4] = [
+    "nvidia.com/gpu.deploy.client",
+    "nvidia.com/gpu.deploy.dcgm-dra",
+    "nvidia.com/gpu.deploy.dcgm-exporter-dra",
+    "nvidia.com/gpu.deploy.dra-driver",
+];
 const PAUSED: &str = "paused-for-mig-change";
-const RUNNING: &str = "true";
+/// The driver manager's own pause. It joins this to any other value with an underscore.
+const PAUSED_FOR_DRIVER: &str = "paused-for-driver-upgrade";
+pub const RUNNING: &str = "true";
+/// The operator's upgrade states from its cordon to the driver's restart. The later ones wait for the layout.
+const UPGRADING: [&str; 6] = [
+    "cordon-required",
+    "wait-for-jobs-required",
+    "pod-deletion-required",
+    "drain-required",
+    "node-maintenance-required",
+    "pod-restart-required",
+];
 const FORMAT_VERSION: u32 = 1;
 
-/// Longer than a job and its rollback with the daemon's default timeouts, a drain included.
+/// The most that a pause may last: longer than a job and its rollback with the daemon's default timeouts.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
 
-/// Written to the Node in the same patch as the labels that it lists.
+/// The record of a pause. It is written to the Node in the same patch as the labels that it lists.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Pause {
@@ -42,7 +60,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    /// A record that cannot be read counts as one that has run out, over every label.
+    /// The Node's record. One that cannot be read counts as one that has run out, over every label.
     pub fn of(node: &Node) -> Option<Self> {
         let unreadable = || Self {
             version: FORMAT_VERSION,
@@ -52,7 +70,7 @@ impl Pause {
             after_job: Some(0),
             rebooting: false,
         };
-        let record = serde_json::from_str::<Self>(node.pause.as_deref()?).ok();
+        let record = serde_json::from_str::<Self>(node.annotation(PAUSE_ANNOTATION)?).ok();
         Some(record.filter(|record| record.version == FORMAT_VERSION).unwrap_or_else(unreadable))
     }
 
@@ -70,25 +88,42 @@ impl Pause {
     }
 
     pub fn write(&self, edit: &mut Edit) {
-        edit.pause = Some(serde_json::to_string(self).ok());
+        edit.annotate(PAUSE_ANNOTATION, serde_json::to_string(self).ok());
     }
 
-    /// Resumes the pods. A label that someone has changed since stays as they left it.
-    pub fn restore(&self, node: &Node, edit: &mut Edit) {
-        for key in all_labels().filter(|key| self.labels.contains(*key) && node.label(key) == Some(PAUSED)) {
-            edit.label(key, Some(RUNNING));
-        }
+    /// Resumes the pods, and removes the record.
+    pub fn end(&self, node: &Node, edit: &mut Edit) {
+        all_labels().filter(|key| self.labels.contains(*key)).for_each(|key| resume(node, key, edit));
+        edit.annotate(PAUSE_ANNOTATION, None);
     }
 }
 
-fn all_labels() -> impl Iterator<Item = &'static str> {
-    OPERATOR_LABELS.into_iter().chain([CLIENT_LABEL])
+/// Every label that a pause may set.
+pub fn all_labels() -> impl Iterator<Item = &'static str> {
+    OPERATOR_LABELS.into_iter().chain(OPTIONAL_LABELS)
+}
+
+/// Takes the agent's part out of a label. What someone else has written there since stays.
+fn resume(node: &Node, key: &str, edit: &mut Edit) {
+    match node.label(key).and_then(|value| value.strip_prefix(PAUSED)) {
+        Some("") => edit.label(key, Some(RUNNING)),
+        Some(rest) if rest.strip_prefix('_') == Some(PAUSED_FOR_DRIVER) => edit.label(key, Some(PAUSED_FOR_DRIVER)),
+        _ => {}
+    }
+}
+
+/// The label which shows that the operator is replacing the node's driver, as `key=value`.
+pub fn driver_upgrade(node: &Node) -> Option<String> {
+    let shows_upgrade = |key: &str, value: &str| {
+        value.ends_with(PAUSED_FOR_DRIVER) || (key == UPGRADE_LABEL && UPGRADING.contains(&value))
+    };
+    node.labels.iter().find(|(key, value)| shows_upgrade(key, value)).map(|(key, value)| format!("{key}={value}"))
 }
 
 /// Pauses the pods for `request`. Any value but `true` already keeps a pod away, and belongs to someone else.
-/// An absent label is paused too, or the operator could add it and start a pod in the middle of the change.
 pub fn begin(node: &Node, request: &str, after_job: Option<u64>, edit: &mut Edit) {
-    let ours = |key: &&str| node.label(key).map_or(*key != CLIENT_LABEL, |value| [RUNNING, PAUSED].contains(&value));
+    let ours =
+        |key: &&str| node.label(key).map_or(OPERATOR_LABELS.contains(key), |value| [RUNNING, PAUSED].contains(&value));
     let labels: BTreeSet<String> = all_labels().filter(ours).map(str::to_owned).collect();
     for key in &labels {
         edit.label(key, Some(PAUSED));
@@ -99,10 +134,8 @@ pub fn begin(node: &Node, request: &str, after_job: Option<u64>, edit: &mut Edit
 }
 
 /// Resumes pods that the operator's MIG manager left paused, with no record, before it was removed.
-pub fn restore_all(node: &Node, edit: &mut Edit) {
-    for key in all_labels().filter(|key| node.label(key) == Some(PAUSED)) {
-        edit.label(key, Some(RUNNING));
-    }
+pub fn resume_all(node: &Node, edit: &mut Edit) {
+    all_labels().for_each(|key| resume(node, key, edit));
 }
 
 #[cfg(test)]
@@ -112,7 +145,8 @@ mod tests {
     const VERSION_1: &str = include_str!("../../tests/fixtures/formats/v1/pause-annotation.json");
 
     fn read(record: &str) -> Pause {
-        Pause::of(&Node { pause: Some(record.to_owned()), ..Node::default() }).unwrap()
+        Pause::of(&Node { annotations: [(PAUSE_ANNOTATION.to_owned(), record.to_owned())].into(), ..Node::default() })
+            .unwrap()
     }
 
     #[test]

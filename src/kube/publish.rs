@@ -1,79 +1,106 @@
-//! Tells the cluster a verdict: labels, the condition, an Event, and last the taint.
+//! Tells the cluster a verdict: labels and the cordon, the condition, an Event, the taint, and last the rollout.
 
 use std::time::SystemTime;
 
+use k8s_openapi::api::core::v1::Event;
 use kube::api::{DynamicObject, ObjectMeta, PostParams, TypeMeta};
 use serde_json::json;
+use tokio::time::Instant;
 
-use super::agent::Agent;
+use super::agent::{Agent, Waits};
 use super::cluster::{COMPONENT, Error, call};
+use super::cordon::Cordon;
 use super::node::{CONDITION, Edit, Node, STATE_LABEL};
 use super::pause::{self, Pause};
-use super::pods::Role;
+use super::pod::Role;
 use super::verdict::{Reason, Verdict};
 
 /// The API server's limit for an Event's note.
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 impl Agent<'_> {
-    /// Sends nothing if the Node already says the same.
+    /// Publishes a verdict, and undoes what its reason does not keep. Sends nothing if the Node already says the same.
     pub async fn publish(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let reason = verdict.reason;
-        let resumed = self.pause().filter(|pause| !reason.keeps_pause() || pause.time_left().is_none());
-        if resumed.as_ref().is_some_and(|pause| pause.after_job.is_some()) {
-            self.delete_validators(Role::Validator).await?;
+        if reason.is_failed_change() {
+            self.api.rollout.report_failure().await?;
         }
+        self.write_node(reason).await?;
+        self.set_condition(verdict).await?;
+        // The taint may be what keeps the plugin away. Until that has come, the node advertises no GPU.
+        let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
+        if holds_layout && self.api.node.known().has_startup_taint {
+            self.remove_taint().await?;
+        }
+        if reason == Reason::LayoutVerified {
+            self.api.rollout.report_success().await?;
+        }
+        if !self.api.node.known().is_held() {
+            self.api.rollout.release().await?;
+        }
+        self.monitor.update(|health| {
+            (health.reason, health.problem) = (Some(reason), reason.is_blind().then(|| verdict.message.clone()));
+            (health.paused, health.cordoned) = (self.pause().is_some(), self.cordon().is_some());
+            health.holds_slot = self.api.rollout.holds_slot();
+        });
+        Ok(())
+    }
+
+    /// Writes the labels, the pause and the cordon in one patch.
+    async fn write_node(&mut self, reason: Reason) -> Result<(), Error> {
+        let ended = self.pause().filter(|pause| !reason.keeps_pause() || pause.time_left().is_none());
+        if ended.as_ref().is_some_and(|pause| pause.after_job.is_some()) {
+            self.delete_pods(Role::Validator).await?;
+            self.delete_pods(Role::StandalonePlugin).await?;
+        }
+        if ended.is_some() {
+            (self.waits.resumed, self.waits.plugin) = (Some(Instant::now()), None);
+        }
+        let uncordon = self.may_uncordon(reason).await?;
+        let lifted = self.cordon().filter(|_| uncordon);
 
         let (observed, reboot_timeout) = (&self.observed, self.options.reboot_timeout);
-        let edit = |node: &Node| {
-            let mut edit = Edit::default();
-            observed.write(&mut edit);
+        let write = |node: &Node, edit: &mut Edit| {
+            observed.write(node, edit);
             if reason != Reason::ConflictingManager {
                 edit.label(STATE_LABEL, node.request().map(|_| reason.state()));
             }
-            if let Some(pause) = &resumed {
-                pause.restore(node, &mut edit);
-                edit.pause = Some(None);
+            if let Some(pause) = &ended {
+                pause.end(node, edit);
             } else if let Some(pause) = Pause::of(node).filter(|_| reason == Reason::Rebooting) {
-                pause.for_reboot(reboot_timeout).write(&mut edit);
+                pause.for_reboot(reboot_timeout).write(edit);
             }
-            if reason == Reason::LayoutVerified && node.request().is_some() {
-                pause::restore_all(node, &mut edit);
+            if matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin) && node.request().is_some() {
+                pause::resume_all(node, edit);
             }
-            edit
+            if uncordon { Cordon::lift(node, edit) } else { Cordon::keep(node, edit) }
         };
-        self.api.node.edit(&edit).await?;
+        self.api.node.edit(&write).await?;
 
-        self.set_condition(verdict).await?;
-        if reason == Reason::LayoutVerified && self.api.node.known().has_startup_taint {
-            self.remove_taint().await?;
+        if let Some(cordon) = lifted {
+            self.monitor.update(|health| health.last_cordon = cordon.age());
+        }
+        if !self.api.node.known().is_held() && reason != Reason::WaitingForPlugin {
+            self.waits = Waits::default();
         }
         Ok(())
     }
 
-    /// Resumes the pods while a job still runs. The record stays, so that the next agent reruns the validation.
-    pub async fn resume_early(&mut self) -> Result<(), Error> {
-        let edit = |node: &Node| {
-            let mut edit = Edit::default();
-            Pause::of(node).inspect(|pause| pause.restore(node, &mut edit));
-            edit
-        };
-        self.api.node.refresh().await?;
-        self.api.node.edit(&edit).await
-    }
-
-    /// A missing permission costs the validation, never the change or the restore.
-    pub async fn delete_validators(&self, role: Role) -> Result<(), Error> {
+    /// Deletes the pods in a role. A missing permission is reported, and never stops the change or the restore.
+    pub async fn delete_pods(&mut self, role: Role) -> Result<(), Error> {
         match self.api.pods.delete(role).await {
             Err(error @ Error::Forbidden { .. }) => {
-                self.event(Reason::ValidationSkipped, &error.to_string()).await;
+                let is_plugin = role == Role::StandalonePlugin;
+                let reason = if is_plugin { Reason::PluginNotRestarted } else { Reason::ValidationSkipped };
+                self.event(reason, &error.to_string()).await;
                 Ok(())
             }
             deleted => deleted,
         }
     }
 
-    /// The condition is also what keeps a restarted agent from repeating an Event.
+    /// Writes the condition and sends an Event, if they are news. The condition is also what keeps a restarted agent
+    /// from repeating an Event.
     async fn set_condition(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let (status, reason) = (verdict.reason.condition_status(), verdict.reason.name());
         let message = shorten(&verdict.message);
@@ -93,7 +120,7 @@ impl Agent<'_> {
 
     async fn remove_taint(&mut self) -> Result<(), Error> {
         let key = &self.options.startup_taint;
-        match self.api.node.edit(&|_| Edit { remove_startup_taint: true, ..Edit::default() }).await {
+        match self.api.node.edit(&|_, edit| edit.remove_startup_taint = true).await {
             Ok(()) => self.event(Reason::TaintRemoved, &format!("removed the taint {key}")).await,
             Err(Error::Forbidden { cause, .. }) if !self.taint_forbidden => {
                 self.taint_forbidden = true;
@@ -115,7 +142,7 @@ impl Agent<'_> {
     }
 
     /// Logs the message and sends it as an Event. A lost Event stops nothing.
-    async fn event(&self, reason: Reason, message: &str) {
+    pub async fn event(&self, reason: Reason, message: &str) {
         if reason.is_warning() {
             tracing::warn!("{reason:?}: {message}");
         } else {
@@ -133,7 +160,8 @@ impl Agent<'_> {
                 "firstTimestamp": now(), "lastTimestamp": now(), "count": 1,
             }),
         };
-        let events = self.api.cluster.events();
+        // Events about a Node, which has no namespace, belong in `default`.
+        let events = self.api.cluster.within::<Event>("default");
         if let Err(error) = call("send an Event", events.create(&PostParams::default(), &event)).await {
             tracing::warn!("{error}");
         }

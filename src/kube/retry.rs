@@ -6,9 +6,10 @@ use tokio::time::Instant;
 
 use super::verdict::Verdict;
 
-/// The delay stops growing at 128 intervals: about 21 minutes by default.
+/// How often the delay doubles: to 128 intervals, which is about 21 minutes by default.
 const MOST_DOUBLINGS: u32 = 7;
 
+/// The delay after so many failures in a row.
 pub fn backoff(interval: Duration, failures: u32) -> Duration {
     interval * 2_u32.pow(failures.min(MOST_DOUBLINGS))
 }
@@ -30,6 +31,7 @@ struct Failure {
     retry_at: Instant,
 }
 
+/// The attempts at one target.
 #[derive(Debug, Default)]
 pub struct Attempts {
     digest: String,
@@ -39,16 +41,19 @@ pub struct Attempts {
     pub succeeded: bool,
     /// It did so in the pass before this one.
     pub just_succeeded: bool,
+    /// How often it has found no free slot.
+    pub slot_misses: u32,
 }
 
 impl Attempts {
-    /// Another request, or an edit, starts afresh.
+    /// Starts afresh if this is another request, or an edit.
     pub fn turn_to(&mut self, digest: &str) {
         if self.digest != digest {
             *self = Self { digest: digest.to_owned(), ..Self::default() };
         }
     }
 
+    /// Notes a failure, and adds the time of the next attempt to its verdict.
     pub fn fail(&mut self, mut verdict: Verdict, cure: Cure, interval: Duration) -> Verdict {
         self.failures = self.failures.saturating_add(1);
         self.succeeded = false;

@@ -8,26 +8,38 @@ pub enum Reason {
     LayoutVerified,
     NoLayout,
     HostNotReady,
+    WaitingForSlot,
+    RolloutHalted,
+    Draining,
     PausingClients,
     Applying,
     Rebooting,
+    WaitingForPlugin,
     GpuBusy,
     WaitingForDriver,
+    DriverUpgrade,
     DaemonUnreachable,
+    DaemonOutdated,
     AgentStopped,
     InvalidLayout,
     GpuLost,
+    UnknownPlugin,
+    DrainTimedOut,
     PodsDidNotStop,
     ApplyFailed,
     RebootRequired,
     RebootTimedOut,
+    DevicesNotAdvertised,
     ApiError,
     OperatorDefault,
     ConflictingManager,
+    ConflictingDraDriver,
     /// Only on Events, like the rest.
     TaintRemoved,
     TaintForbidden,
     ValidationSkipped,
+    PluginNotRestarted,
+    PodEvicted,
 }
 
 pub const PENDING: &str = "pending";
@@ -43,8 +55,9 @@ impl Reason {
         match self {
             LayoutVerified => "success",
             Rebooting => "rebooting",
-            PausingClients | Applying | GpuBusy | WaitingForDriver => PENDING,
-            DaemonUnreachable | ApiError | AgentStopped => PENDING,
+            WaitingForSlot | RolloutHalted | Draining | PausingClients | Applying | WaitingForPlugin => PENDING,
+            GpuBusy | WaitingForDriver | DriverUpgrade => PENDING,
+            DaemonUnreachable | DaemonOutdated | ApiError | AgentStopped => PENDING,
             _ => "failed",
         }
     }
@@ -52,22 +65,41 @@ impl Reason {
     pub fn condition_status(self) -> &'static str {
         match self {
             Self::LayoutVerified => "True",
-            Self::DaemonUnreachable | Self::ApiError => "Unknown",
+            _ if self.is_blind() => "Unknown",
             _ => "False",
         }
     }
 
-    /// Publishing any other reason resumes the pods, so no way out of a change can forget to.
+    /// Whether the agent cannot do its work at all.
+    pub fn is_blind(self) -> bool {
+        matches!(self, Self::DaemonUnreachable | Self::ApiError)
+    }
+
+    /// Whether the pods stay paused. Publishing any other reason resumes them, so no way out can forget to.
     pub fn keeps_pause(self) -> bool {
         matches!(self, Self::PausingClients | Self::Applying | Self::Rebooting)
     }
 
+    /// Whether the node stays cordoned. Under any other reason, the cordon goes as soon as that is safe.
+    pub fn keeps_cordon(self) -> bool {
+        self.keeps_pause() || matches!(self, Self::Draining | Self::WaitingForPlugin)
+    }
+
+    /// Whether it ends a change badly, and so counts towards a rollout's halt.
+    pub fn is_failed_change(self) -> bool {
+        use Reason::*;
+        matches!(self, GpuLost | DrainTimedOut | PodsDidNotStop | ApplyFailed)
+            || matches!(self, RebootRequired | RebootTimedOut | DevicesNotAdvertised)
+    }
+
     pub fn is_warning(self) -> bool {
         use Reason::*;
-        !matches!(self, LayoutVerified | PausingClients | Applying | Rebooting | WaitingForDriver | TaintRemoved)
+        let is_routine = matches!(self, LayoutVerified | WaitingForSlot | WaitingForDriver | DriverUpgrade);
+        !(is_routine || self.keeps_cordon() || matches!(self, TaintRemoved | PodEvicted))
     }
 }
 
+/// The outcome of a pass.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Verdict {
     pub reason: Reason,
@@ -81,7 +113,16 @@ impl Verdict {
         Self { reason, message: message.into(), retry: None }
     }
 
+    pub fn verified(layout: &str) -> Self {
+        Self::new(Reason::LayoutVerified, format!("the GPUs hold layout {layout}"))
+    }
+
+    pub fn stopped() -> Self {
+        Self::new(Reason::AgentStopped, "the agent was stopped before the change was complete")
+    }
+
+    /// Makes the next pass due after `delay` at the latest.
     pub fn retry_in(self, delay: Duration) -> Self {
-        Self { retry: Some(delay), ..self }
+        Self { retry: Some(self.retry.map_or(delay, |earlier| earlier.min(delay))), ..self }
     }
 }

@@ -58,6 +58,9 @@ def test_the_agents_pod_gets_migds_socket_and_never_kubelets_bus():
     rendered = checked([tools / "kubernetes/bin/kubectl", "kustomize", PROJECT / "talos/agent"])
     (daemon_set,) = [item for item in yaml.safe_load_all(rendered) if item["kind"] == "DaemonSet"]
     pod = daemon_set["spec"]["template"]["spec"]
-    assert [volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume] == ["/run/migd"]
+    assert [volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume] == [
+        "/var/lib/kubelet/pod-resources",
+        "/run/migd",
+    ]
     assert {"name": "MIGD_ADDRESS", "value": "/run/migd/migd.sock"} in pod["containers"][0]["env"]
     assert "dbus" not in str(pod).lower()

@@ -1,4 +1,4 @@
-//! What the node is asked for: its label, and the files that give the name a meaning.
+//! The layout files, which give a requested name its meaning.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,16 +8,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 
 use super::options::Options;
+use super::target::Target;
 use crate::config;
-use crate::model::{Fault, LayoutList, RebootPolicy, Request, digest};
-
-pub struct Wish {
-    pub name: String,
-    /// An error if the layout file cannot be read, or has a mistake.
-    pub request: Result<Request, Fault>,
-    /// Changes with the name, and with any edit to a layout file.
-    pub digest: String,
-}
+use crate::model::{Fault, LayoutList};
 
 #[derive(PartialEq)]
 struct Contents {
@@ -28,41 +21,47 @@ struct Contents {
 /// The layout files, watched with inotify.
 pub struct Files<'a> {
     options: &'a Options,
-    /// Not a pipe, but it reads like one.
+    /// The inotify descriptor, which reads like a pipe.
     inotify: pipe::Receiver,
     contents: Contents,
+    /// The ConfigMap's text, while the file lags behind it. kubelet takes up to a minute to update a volume.
+    unsynced: Option<String>,
+    /// The request for which these contents were compared with the ConfigMap.
+    compared_for: Option<String>,
 }
 
 impl<'a> Files<'a> {
     pub fn new(options: &'a Options) -> io::Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         let inotify = pipe::Receiver::from_owned_fd_unchecked(inotify)?;
-        Ok(Self { options, inotify, contents: Contents { document: Ok(None), host: LayoutList::default() } })
+        let contents = Contents { document: Ok(None), host: LayoutList::default() };
+        Ok(Self { options, inotify, contents, unsynced: None, compared_for: None })
     }
 
-    pub fn wish(&self, name: &str) -> Wish {
-        let Contents { document, host } = &self.contents;
-        // A reboot is allowed only by a second job, once the Node says so.
-        let reboot = Some(RebootPolicy::Never);
-        Wish {
-            name: name.to_owned(),
-            request: document.clone().and_then(|document| {
-                self.check(name, document.as_deref())?;
-                Ok(Request { document, reboot, ..Request::new(name) })
-            }),
-            digest: digest(&serde_json::json!([name, document, host])),
-        }
+    pub fn target(&self, name: &str) -> Target {
+        let document = self.unsynced.clone().map_or_else(|| self.contents.document.clone(), |text| Ok(Some(text)));
+        Target::new(name, self.options.config_file.as_deref(), document, &self.contents.host)
     }
 
-    /// The daemon would find the same mistakes, but could not name the file.
-    fn check(&self, name: &str, document: Option<&str>) -> Result<(), Fault> {
-        let Some((path, text)) = self.options.config_file().zip(document) else { return Ok(()) };
-        config::Document::parse(&path.display().to_string(), text)?.layout(name).transpose().map(drop)
+    /// Whether the file should be compared with its ConfigMap before `name` is looked up in it.
+    pub fn may_be_unsynced(&self, name: &str) -> bool {
+        self.unsynced.is_some() || self.compared_for.as_deref() != Some(name)
+    }
+
+    /// Takes the ConfigMap's text in place of the file's, for as long as the two differ.
+    pub fn compare(&mut self, name: &str, config_map: Option<String>) {
+        let text = config_map.map(|text| text.trim_start_matches('\u{feff}').to_owned());
+        self.unsynced = text.filter(|text| self.contents.document.as_ref().ok().and_then(Option::as_ref) != Some(text));
+        self.compared_for = Some(name.to_owned());
+    }
+
+    pub fn is_unsynced(&self) -> bool {
+        self.unsynced.is_some()
     }
 
     /// Reads the files again, and says whether they differ.
     pub fn reload(&mut self) -> bool {
-        let file = self.options.config_file();
+        let file = self.options.config_file.as_deref();
         // Editors and ConfigMap volumes replace a file or a link to it, so it is the folders that are watched.
         let paths = file.into_iter().flat_map(|file| [std::path::absolute(file), file.canonicalize()]).flatten();
         let folders: Vec<PathBuf> = paths.filter_map(|path| path.parent().map(Path::to_owned)).collect();
@@ -72,7 +71,9 @@ impl<'a> Files<'a> {
             document: file.map(config::read_document).transpose(),
             host: config::load_layouts(&self.options.layouts_dir),
         };
-        std::mem::replace(&mut self.contents, contents) != self.contents
+        let differ = std::mem::replace(&mut self.contents, contents) != self.contents;
+        self.compared_for.take_if(|_| differ);
+        differ
     }
 
     /// Waits for an edit. Safe to drop and call again.
@@ -82,7 +83,7 @@ impl<'a> Files<'a> {
         Ok(())
     }
 
-    /// A folder that does not exist yet is awaited in the nearest one that does.
+    /// Watches a folder. One that does not exist yet is awaited in the nearest one that does.
     fn watch(&self, folder: &Path) {
         let Some(existing) = folder.ancestors().find(|folder| folder.is_dir()) else { return };
         let edits = WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::CREATE | WatchFlags::DELETE;

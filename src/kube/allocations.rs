@@ -1,0 +1,122 @@
+//! Which pod holds which device, from kubelet's answer and the node's pods.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::devices::{Device, Devices, is_gpu_resource, uuid_in};
+use super::kubelet::{KubeletError, PodResources};
+use super::pod::Pod;
+use super::pods::Pods;
+use crate::model::{Blocker, GpuPlan, Plan, Process, Step, join};
+
+const DRA_DRIVER: &str = "gpu.nvidia.com";
+/// The resource that may stand for any device.
+const ANY_RESOURCE: &str = "nvidia.com/gpu";
+
+/// The devices that pods hold, whether or not a process runs on them. Pods are named `namespace/name`.
+#[derive(Debug, Default)]
+pub struct Allocations {
+    /// The pods that hold each UUID. A shared device has several.
+    holders: BTreeMap<String, BTreeSet<String>>,
+    /// The pods whose devices are not known, each with the cause. Such a pod holds every device that it could have.
+    pub unidentified: BTreeMap<String, String>,
+    /// The pods that ask for a GPU and are bound to the node, and that kubelet has yet to admit.
+    pub arriving: BTreeSet<String>,
+}
+
+impl Allocations {
+    pub fn new(listed: &Result<Vec<PodResources>, KubeletError>, pods: &Pods, devices: &Devices) -> Self {
+        let mut all = Self::default();
+        let mut guesses: Vec<(String, &str, String)> = Vec::new();
+        let mut reported = BTreeSet::new();
+        for pod in listed.iter().flatten() {
+            let key = format!("{}/{}", pod.namespace, pod.name);
+            if pods.by_key(&key).is_some_and(Pod::makes_way) {
+                continue;
+            }
+            for given in pod.containers.iter().flat_map(|container| &container.devices) {
+                reported.insert((key.clone(), given.resource.clone()));
+                for id in &given.ids {
+                    if let Some(uuid) = uuid_in(id) {
+                        all.holders.entry(uuid.to_owned()).or_default().insert(key.clone());
+                    } else if is_gpu_resource(&given.resource) {
+                        guesses.push((key.clone(), &given.resource, "its plugin does not name devices by UUID".into()));
+                    }
+                }
+            }
+            let claims = pod.containers.iter().flat_map(|container| &container.claims);
+            if claims.flat_map(|claim| &claim.devices).any(|device| device.driver == DRA_DRIVER) {
+                guesses.push((key, ANY_RESOURCE, "it has a DRA claim".into()));
+            }
+        }
+
+        let unlisted = listed.as_ref().map_or_else(ToString::to_string, |_| "kubelet does not list its devices".into());
+        for pod in pods.live().filter(|pod| !pod.makes_way()) {
+            let missing =
+                pod.resources.iter().filter(|resource| !reported.contains(&(pod.key(), resource.to_string())));
+            let missing = missing.map(|resource| (pod.key(), resource.as_str(), unlisted.clone()));
+            let in_init = pod.init_resources.iter();
+            let in_init = in_init.map(|resource| (pod.key(), resource.as_str(), "its init container has one".into()));
+            let unknown: Vec<_> = missing.chain(in_init).collect();
+            if pod.admitted {
+                guesses.extend(unknown);
+            } else if !unknown.is_empty() {
+                all.arriving.insert(pod.key());
+            }
+        }
+
+        for (pod, resource, cause) in guesses {
+            for (uuid, _) in devices.iter().filter(|(_, device)| device.could_be(resource)) {
+                all.holders.entry(uuid.clone()).or_default().insert(pod.clone());
+            }
+            all.unidentified.insert(pod, cause);
+        }
+        all
+    }
+
+    /// Whether it rests on kubelet's word alone, and so holds however old the list of pods is.
+    pub fn is_certain(&self) -> bool {
+        self.unidentified.is_empty() && self.arriving.is_empty()
+    }
+
+    /// The holder of each UUID, as a request names it.
+    pub fn for_request(&self) -> BTreeMap<String, String> {
+        self.holders.iter().map(|(uuid, pods)| (uuid.clone(), holder(pods))).collect()
+    }
+
+    /// Every pod that holds a device.
+    pub fn pods(&self) -> impl Iterator<Item = &String> {
+        self.holders.values().flatten()
+    }
+
+    /// The pods behind a holder of `for_request`.
+    pub fn pods_of(&self, name: &str) -> impl Iterator<Item = &String> {
+        self.holders.values().find(|pods| holder(pods) == name).into_iter().flatten()
+    }
+
+    /// The held devices that a plan would destroy, for a daemon that was not told of them.
+    pub fn blockers(&self, plan: &Plan, devices: &Devices) -> Vec<Blocker> {
+        let blocker = |(uuid, pods): (&String, _)| {
+            let device = devices.get(uuid)?;
+            let gpu = plan.gpus.iter().find(|gpu| gpu.index == device.gpu && destroys(gpu, device))?;
+            let process = Process { holder: Some(holder(pods)), ..Process::default() };
+            Some(Blocker { gpu: gpu.index, address: gpu.address, instance: None, process })
+        };
+        self.holders.iter().filter_map(blocker).collect()
+    }
+}
+
+/// Names a device's pods. The count keeps the name short on a device with many replicas.
+fn holder(pods: &BTreeSet<String>) -> String {
+    const NAMED: usize = 3;
+    let named = join(pods.iter().take(NAMED).map(|pod| format!("pod {pod}")), ", ");
+    if pods.len() > NAMED { format!("{named} and {} more", pods.len() - NAMED) } else { named }
+}
+
+fn destroys(gpu: &GpuPlan, device: &Device) -> bool {
+    let destroyed_by = |step: &Step| match (step, &device.mig) {
+        (Step::DestroyInstance { start, .. }, Some(mig)) => *start == mig.start,
+        (Step::DestroyCompute { start, id, .. }, Some(mig)) => (*start, *id) == (mig.start, mig.compute_id),
+        _ => false,
+    };
+    gpu.changes_mode() || gpu.steps.iter().any(destroyed_by)
+}

@@ -1,0 +1,64 @@
+//! The host's GPUs and MIG devices, under the names that a device plugin gives them.
+
+use std::collections::BTreeMap;
+
+use crate::model::{GpuStatus, Status};
+
+const MIG_RESOURCE: &str = "nvidia.com/mig-";
+
+/// Whether a resource stands for GPUs. Network cards have resources under `nvidia.com` too.
+pub fn is_gpu_resource(name: &str) -> bool {
+    name.starts_with("nvidia.com/gpu") || name.starts_with(MIG_RESOURCE)
+}
+
+/// The UUID in a plugin's device ID, if it has one. A shared device has an ID for each replica, as `UUID::3`.
+pub fn uuid_in(id: &str) -> Option<&str> {
+    id.split("::").next().filter(|uuid| uuid.starts_with("GPU-") || uuid.starts_with("MIG-"))
+}
+
+/// Something that a pod can be given: a MIG device, or a GPU with MIG off.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+pub struct Device {
+    pub gpu: u32,
+    /// `None` for a whole GPU.
+    pub mig: Option<MigDevice>,
+    /// A saved layout covers its GPU.
+    pub managed: bool,
+}
+
+/// Where a MIG device is, in the terms of a plan's steps.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
+pub struct MigDevice {
+    pub slices: u32,
+    pub start: u32,
+    pub compute_id: u32,
+}
+
+impl Device {
+    /// Whether a plugin could offer it as this resource. The plain resource may stand for any device.
+    pub fn could_be(&self, resource: &str) -> bool {
+        let Some(profile) = resource.strip_prefix(MIG_RESOURCE) else { return true };
+        self.mig.as_ref().is_some_and(|mig| profile.split('.').any(|part| part == format!("{}g", mig.slices)))
+    }
+}
+
+/// Devices by UUID.
+pub type Devices = BTreeMap<String, Device>;
+
+pub fn devices_of(status: &Status) -> Devices {
+    let mut devices = Devices::new();
+    for GpuStatus { gpu, layout, .. } in &status.gpus {
+        let device = |mig| Device { gpu: gpu.index, mig, managed: layout.is_some() };
+        let Some(mig) = gpu.mig.as_ref().filter(|mig| mig.enabled) else {
+            devices.insert(gpu.uuid.clone(), device(None));
+            continue;
+        };
+        for instance in &mig.instances {
+            let (slices, start) = (instance.profile.slices, instance.placement.start);
+            devices.extend(instance.compute.iter().filter_map(|compute| {
+                Some((compute.uuid.clone()?, device(Some(MigDevice { slices, start, compute_id: compute.id }))))
+            }));
+        }
+    }
+    devices
+}

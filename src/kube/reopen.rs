@@ -1,0 +1,171 @@
+//! The end of a change: the node gets new pods again only once it advertises the devices that exist.
+
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use super::advertised::{Advertised, looks_like};
+use super::agent::Agent;
+use super::allocations::Allocations;
+use super::cluster::Error;
+use super::devices::devices_of;
+use super::kubelet::KubeletError;
+use super::pause::{PLUGIN_LABEL, RUNNING};
+use super::pod::{Pod, Role};
+use super::verdict::{Reason, Verdict};
+use crate::model::{Status, digest};
+
+/// How long a stopping agent waits for the plugin. At a shutdown, none comes.
+const STOPPING_PLUGIN_TIMEOUT: Duration = Duration::from_mins(1);
+
+/// What the node has to advertise.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Expect {
+    /// Nothing that kubelet cannot hand out.
+    NothingWrong,
+    /// That, and every device of the layout.
+    WholeLayout,
+}
+
+impl Agent<'_> {
+    /// The next step on a node whose GPUs hold the layout. It is verified once the node advertises it.
+    pub async fn confirm(&mut self, layout: &str, status: &Status) -> Result<Option<Verdict>, Error> {
+        let last_job = status.last_job.as_ref().map_or(0, |job| job.id);
+        let hardware = Some(digest(&(&self.devices, last_job)));
+        let must_restart = match self.pause() {
+            _ if self.stopping => false,
+            // The restart was cut short.
+            Some(pause) => pause.after_job.is_some() && self.api.pods.running(Role::Client).is_some(),
+            None => self.restarted_for != hardware && self.has_stale_clients(status).await,
+        };
+        if must_restart {
+            self.api.pods.ensure_fresh().await?;
+            let allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices_of(status));
+            let message = format!("restarting the GPUs' clients, which are older than layout {layout}");
+            let step = self.pause_clients("", Some(last_job), &allocations, message).await?;
+            if step.as_ref().is_some_and(|verdict| !verdict.reason.keeps_pause()) {
+                self.restarted_for = hardware;
+            }
+            return Ok(step);
+        }
+        if self.pause().is_some() {
+            self.restarted_for = hardware;
+        }
+
+        // A device that fails later is the plugin's to report, and no reason to fail the layout.
+        let verified = Verdict::verified(layout);
+        let condition = &self.api.node.known().condition;
+        let is_settled = condition["reason"] == verified.reason.name() && !self.api.node.known().is_held();
+        let has_failed = condition["reason"] == Reason::DevicesNotAdvertised.name() && self.cordon().is_none();
+        let gap = if is_settled { None } else { self.gap(Expect::WholeLayout).await? };
+        let Some(gap) = gap else { return Ok(Some(verified)) };
+        if !has_failed && !self.plugin_is_late() {
+            let message = format!("the GPUs hold layout {layout}; waiting for the device plugin to advertise it");
+            return Ok(Some(Verdict::new(Reason::WaitingForPlugin, message).retry_in(self.poll_interval())));
+        }
+        if self.stopping {
+            return Ok(Some(Verdict::stopped()));
+        }
+        let message = format!(
+            "the GPUs hold layout {layout}, but {gap}; see the device plugin's log, and give it the MIG strategy \
+             mixed if the layout has several profiles"
+        );
+        Ok(Some(self.waiting(Reason::DevicesNotAdvertised, message)))
+    }
+
+    /// Whether the cordon may go along with a verdict.
+    pub async fn may_uncordon(&mut self, reason: Reason) -> Result<bool, Error> {
+        if self.cordon().is_none() || reason.keeps_cordon() {
+            return Ok(false);
+        }
+        if matches!(reason, Reason::LayoutVerified | Reason::DevicesNotAdvertised) || !self.expects_plugin() {
+            return Ok(true);
+        }
+        // A pause that was undone at once may reach the plugin's pod only now.
+        let is_unsettled = self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay);
+        Ok(!(is_unsettled || self.gap(Expect::NothingWrong).await?.is_some()) || self.plugin_is_late())
+    }
+
+    /// Whether the node advertises GPUs through a plugin that the agent can neither pause nor restart.
+    pub async fn has_unknown_plugin(&mut self) -> Result<bool, Error> {
+        if self.options.plugin_selector.is_some() || self.api.node.known().is_held() || self.api.pods.has_plugin() {
+            return Ok(false);
+        }
+        let listed = self.kubelet.allocatable().await.map(Advertised::new);
+        if listed.map_or(self.api.node.known().allocatable.is_empty(), |advertised| advertised.is_empty()) {
+            return Ok(false);
+        }
+        self.api.pods.ensure_fresh().await?;
+        Ok(!self.api.pods.live().any(|pod| pod.is_plugin))
+    }
+
+    /// Whether a client has read the GPUs before they last changed, as after a boot with no gate or an apply on the
+    /// host. It would go on advertising what it found then.
+    async fn has_stale_clients(&self, status: &Status) -> bool {
+        // An older daemon does not say when, so the job's end stands in.
+        let changed = status.last_job.as_ref().filter(|job| job.driver_changes > 0).map(|job| {
+            let end =
+                Duration::from_micros(job.started_usec) + Duration::try_from_secs_f64(job.seconds).unwrap_or_default();
+            SystemTime::UNIX_EPOCH + job.changed_usec.map_or(end, Duration::from_micros)
+        });
+        let is_client = |pod: &&Pod| matches!(pod.role, Role::Client | Role::StandalonePlugin) && !pod.leaving;
+        let mut starts = self.api.pods.live().filter(is_client).filter_map(|pod| pod.started);
+        if changed.is_some_and(|changed| starts.any(|started| started < changed)) {
+            return true;
+        }
+        let listed = self.kubelet.allocatable().await.map(Advertised::new);
+        let has_dead = listed.is_ok_and(|advertised| advertised.dead(&devices_of(status)) > 0);
+        has_dead && self.api.pods.live().filter(is_client).any(|pod| pod.is_plugin)
+    }
+
+    /// Whether a plugin should advertise the devices. On a node with none, nothing waits for one.
+    fn expects_plugin(&self) -> bool {
+        let node = self.api.node.known();
+        let is_turned_off = self.pause().is_none() && node.label(PLUGIN_LABEL).is_some_and(|value| value != RUNNING);
+        let will_return = self.cordon().is_some_and(|cordon| cordon.plugin) && !is_turned_off;
+        will_return || self.api.pods.has_plugin() || !node.allocatable.is_empty()
+    }
+
+    /// How what the node advertises falls short, if it does.
+    async fn gap(&mut self, expect: Expect) -> Result<Option<String>, Error> {
+        if !self.expects_plugin() {
+            return Ok(None);
+        }
+        let Some(devices) = self.devices.as_ref().filter(|_| self.pause().is_none()) else {
+            return Ok(Some("the device plugin is paused, or the GPUs cannot be read".to_owned()));
+        };
+        let allocatable = &self.api.node.known().allocatable;
+        let gap = match self.kubelet.allocatable().await.map(Advertised::new) {
+            Ok(advertised) => match (advertised.dead(devices), advertised.missing(devices)) {
+                (dead @ 1.., _) => Some(format!("the node advertises {dead} devices that do not exist")),
+                (_, missing @ 1..) if expect == Expect::WholeLayout => {
+                    Some(format!("the node does not advertise {missing} of its devices"))
+                }
+                _ => {
+                    (!advertised.matches(allocatable)).then(|| "the Node's allocatable lags behind kubelet".to_owned())
+                }
+            },
+            Err(KubeletError::NoSocket(_)) if expect == Expect::NothingWrong && allocatable.is_empty() => None,
+            Err(KubeletError::NoSocket(_)) if looks_like(allocatable, devices) => {
+                self.api.pods.ensure_fresh().await?;
+                let is_up = self.api.pods.live().any(|pod| pod.is_plugin && pod.started.is_some());
+                (!is_up).then(|| "no device plugin runs".to_owned())
+            }
+            Err(KubeletError::NoSocket(_)) => Some("the Node's allocatable does not match it".to_owned()),
+            Err(error) => Some(error.to_string()),
+        };
+        if gap.is_some() {
+            return Ok(gap);
+        }
+        self.api.pods.ensure_fresh().await?;
+        let leaving = self.api.pods.live().find(|pod| pod.is_plugin && pod.leaving);
+        Ok(leaving.map(|pod| format!("the old device plugin, {}, has not stopped", pod.key())))
+    }
+
+    /// Starts the wait for the plugin unless it has begun, and says whether it has run out.
+    fn plugin_is_late(&mut self) -> bool {
+        let limit = self.options.plugin_timeout;
+        let limit = if self.stopping { limit.min(STOPPING_PLUGIN_TIMEOUT) } else { limit };
+        self.waits.plugin.get_or_insert_with(Instant::now).elapsed() >= limit
+    }
+}

@@ -1,0 +1,46 @@
+//! What the node is asked for: a layout's name, with the meaning that the files give it.
+
+use std::path::Path;
+
+use crate::config::Document;
+use crate::model::{Fault, Layout, LayoutList, RebootPolicy, Request, digest};
+
+/// The layout that the node should have.
+pub struct Target {
+    pub name: String,
+    /// An error if the layout file cannot be read, or has a mistake.
+    pub request: Result<Request, Fault>,
+    /// Changes with the name, and with any edit to a layout file.
+    pub files_digest: String,
+    /// Changes only with the name and this layout's own entries, and is the same on every node.
+    pub layout_digest: String,
+}
+
+impl Target {
+    pub fn new(name: &str, file: Option<&Path>, text: Result<Option<String>, Fault>, host: &LayoutList) -> Self {
+        let files_digest = digest(&serde_json::json!([name, text, host]));
+        let in_file = text.clone().and_then(|text| find(name, file, text.as_deref()));
+        let on_host = host.layouts.iter().map(|known| &known.layout).find(|layout| layout.name == name);
+        let entries = in_file.as_ref().ok().and_then(Option::as_ref).or(on_host).map(|layout| &layout.entries);
+        let layout_digest = digest(&(name, entries));
+        let request = in_file.and(text).map(|document| Request { document, ..without_reboot(name) });
+        Self { name: name.to_owned(), request, files_digest, layout_digest }
+    }
+
+    /// The daemon's saved choice, which it calls `name`.
+    pub fn saved(name: &str) -> Self {
+        let request = Ok(without_reboot(name));
+        Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: String::new() }
+    }
+}
+
+/// A first job's request. A reboot is allowed only by a second job, once the Node says so.
+fn without_reboot(name: &str) -> Request {
+    Request { reboot: Some(RebootPolicy::Never), ..Request::new(name) }
+}
+
+/// Looks a layout up in the file's text. The daemon would find the same mistakes, but could not name the file.
+fn find(name: &str, file: Option<&Path>, text: Option<&str>) -> Result<Option<Layout>, Fault> {
+    let Some((path, text)) = file.zip(text) else { return Ok(None) };
+    Document::parse(&path.display().to_string(), text)?.layout(name).transpose()
+}

@@ -1,0 +1,75 @@
+//! `mig-node-agent uninstall`: removes the agents, and then whatever they have left in the cluster.
+
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, DynamicObject, ListParams};
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::cluster::{COMPONENT, Cluster, Error, call, or_gone};
+use super::cordon::Cordon;
+use super::node::{CONDITION, Edit, Node, STATE_LABEL};
+use super::observed::{ALL_LABELS, HOST_STATE_LABEL};
+use super::options::UninstallOptions;
+use super::own_node::OwnNode;
+use super::pause::Pause;
+use super::rollout::ROLLOUT_LABEL;
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const NODES_PER_PAGE: u32 = 100;
+
+pub async fn run(options: &UninstallOptions) -> Result<(), Error> {
+    let cluster = Cluster::connect().await?;
+    stop_agents(&cluster, options).await?;
+
+    let mut page = ListParams::default().labels(HOST_STATE_LABEL).limit(NODES_PER_PAGE);
+    loop {
+        let nodes = call("list the Nodes", cluster.nodes().list(&page)).await?;
+        for node in &nodes {
+            match clear(&cluster, node).await {
+                Ok(()) | Err(Error::NotFound { .. }) => tracing::info!("cleared Node {}", node.name_any()),
+                Err(error) => return Err(error),
+            }
+        }
+        page.continue_token = nodes.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            break;
+        }
+    }
+    let (leases, own) = (cluster.within::<Lease>(&options.namespace), ListParams::default().labels(ROLLOUT_LABEL));
+    call("delete the rollout's Leases", leases.delete_collection(&DeleteParams::default(), &own)).await.map(drop)
+}
+
+/// Deletes the DaemonSet and waits for its pods, which finish their changes first. A dead node's pod never goes.
+async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<(), Error> {
+    let api = cluster.within::<DaemonSet>(&options.namespace);
+    or_gone(call("delete the DaemonSet", api.delete(COMPONENT, &DeleteParams::foreground())).await)?;
+    let deadline = Instant::now() + options.timeout;
+    while call("read the DaemonSet", api.get_opt(COMPONENT)).await?.is_some() {
+        if Instant::now() >= deadline {
+            tracing::warn!("some agents have not stopped; their Nodes are cleared all the same");
+            break;
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+async fn clear(cluster: &Cluster, object: &DynamicObject) -> Result<(), Error> {
+    let mut node = OwnNode::new(cluster, &object.name_any(), "");
+    node.keep(object);
+    // The condition goes first, because it is the labels that a second run finds the Node by.
+    node.set_condition(json!({ "type": CONDITION, "$patch": "delete" })).await?;
+    let undo = |node: &Node, edit: &mut Edit| {
+        Pause::of(node).inspect(|pause| pause.end(node, edit));
+        Cordon::lift(node, edit);
+        ALL_LABELS.into_iter().chain([STATE_LABEL]).for_each(|key| edit.label(key, None));
+    };
+    match node.edit(&undo).await {
+        Err(Error::Superseded) => node.edit(&undo).await,
+        edited => edited,
+    }
+}
