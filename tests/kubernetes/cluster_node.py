@@ -1,5 +1,6 @@
 """A Node as the cluster sees it, and the one part that the tests play: kubelet starting and ending its pods."""
 
+import time
 from collections import defaultdict
 from itertools import groupby
 
@@ -11,6 +12,8 @@ STATE = "nvidia.com/mig.config.state"
 DEPLOY = "nvidia.com/gpu.deploy."
 PAUSED = "paused-for-mig-change"
 RECORD = "nvidia.com/migd.pause"
+CORDON = "nvidia.com/migd.cordon"
+DIGEST = "nvidia.com/migd.digest"
 TAINT = {"key": "startup-taint.cluster-autoscaler.kubernetes.io/mig", "effect": "NoSchedule"}
 PLUGIN, EXPORTER, VALIDATOR = "nvidia-device-plugin-daemonset", "nvidia-dcgm-exporter", "nvidia-operator-validator"
 OPERATOR_PODS = {PLUGIN: "device-plugin", EXPORTER: "dcgm-exporter", VALIDATOR: "operator-validator"}
@@ -63,32 +66,12 @@ class Kubelets:
         self.plane.request("DELETE", path_of(pod), {"gracePeriodSeconds": 0})
 
 
-class Node:
-    def __init__(self, plane, kubelets, name, labels, taints):
-        self.plane, self.kubelets, self.name = plane, kubelets, name
+class NodeView:
+    """Reads and labels a Node. `versions` is filled by a watch."""
+
+    def __init__(self, plane, name, versions):
+        self.plane, self.name, self.versions = plane, name, versions
         self.path = f"/api/v1/nodes/{name}"
-        deployed = {DEPLOY + label: "true" for label in OPERATOR_PODS.values()}
-        node = {
-            "metadata": {"name": name, "labels": {"nvidia.com/gpu.present": "true", **deployed, **labels}},
-            "spec": {"taints": taints},
-            "status": {"allocatable": {"cpu": "8", "memory": "8Gi", "pods": "100"}},
-        }
-        plane.call("POST", "/api/v1/nodes", node)
-        self.agent_pod = self.await_pod("mig-node-agent")
-        if not taints:
-            for app in OPERATOR_PODS:
-                self.await_pod(app)
-
-    def delete(self):
-        self.plane.call("DELETE", self.path)
-        for pod in self.all_pods():
-            self.kubelets.end(pod)
-
-    def token(self):
-        """What kubelet would give the pod of the shipped DaemonSet."""
-        pod = {"apiVersion": "v1", "kind": "Pod", "name": self.agent_pod["metadata"]["name"]}
-        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/mig-node-agent/token"
-        return self.plane.call("POST", path, {"spec": {"boundObjectRef": pod}})["status"]["token"]
 
     def read(self):
         return self.plane.call("GET", self.path)
@@ -126,6 +109,15 @@ class Node:
         assert self.await_reason("LayoutVerified", f"layout {layout}")["status"] == "True"
         assert self.state() == "success"
         self.assert_resumed()
+        assert not self.is_cordoned()
+
+    def is_cordoned(self):
+        node = self.read()
+        return node["spec"].get("unschedulable", False) or CORDON in node["metadata"].get("annotations", {})
+
+    def await_released(self):
+        eventually(lambda: not self.is_cordoned(), "the cordon is lifted")
+        self.assert_resumed()
 
     def assert_resumed(self):
         metadata = self.read()["metadata"]
@@ -134,7 +126,7 @@ class Node:
 
     def history(self):
         """The labels of every version of the Node so far."""
-        newest, versions = self.read()["metadata"]["resourceVersion"], self.kubelets.versions[self.name]
+        newest, versions = self.read()["metadata"]["resourceVersion"], self.versions
         eventually(lambda: any(it["metadata"]["resourceVersion"] == newest for it in versions), "the watch catches up")
         return [version["metadata"]["labels"] for version in versions]
 
@@ -160,10 +152,47 @@ class Node:
     def await_pod(self, app):
         return eventually(lambda: self.pods(app), f"a pod {app} is on the node")[0]
 
-    def add_pod(self, app, namespace="default"):
+
+class Node(NodeView):
+    """A Node that no kubelet stands behind."""
+
+    def __init__(self, plane, kubelets, name, labels, taints):
+        super().__init__(plane, name, kubelets.versions[name])
+        self.kubelets = kubelets
+        deployed = {DEPLOY + label: "true" for label in OPERATOR_PODS.values()}
+        node = {
+            "metadata": {"name": name, "labels": {"nvidia.com/gpu.present": "true", **deployed, **labels}},
+            "spec": {"taints": taints},
+            "status": {"allocatable": {"cpu": "8", "memory": "8Gi", "pods": "100"}},
+        }
+        plane.call("POST", "/api/v1/nodes", node)
+        self.agent_pod = self.await_pod("mig-node-agent")
+        if not taints:
+            for app in OPERATOR_PODS:
+                self.await_pod(app)
+
+    def delete(self):
+        self.plane.call("DELETE", self.path)
+        for pod in self.all_pods():
+            self.kubelets.end(pod)
+
+    def token(self):
+        """What kubelet would give the pod of the shipped DaemonSet."""
+        pod = {"apiVersion": "v1", "kind": "Pod", "name": self.agent_pod["metadata"]["name"]}
+        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/mig-node-agent/token"
+        return self.plane.call("POST", path, {"spec": {"boundObjectRef": pod}})["status"]["token"]
+
+    def add_pod(self, app, namespace="default", containers=CONTAINERS):
         metadata = {"name": f"{app}-{self.name}", "labels": {"app": app}}
-        pod = {"metadata": metadata, "spec": {"nodeName": self.name, "containers": CONTAINERS}}
+        pod = {"metadata": metadata, "spec": {"nodeName": self.name, "containers": containers}}
         return self.plane.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)
+
+    def run_as_kubelet(self, pod):
+        """Reports the pod's container as started now."""
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        container = {**CONTAINERS[0], "imageID": "", "ready": True, "restartCount": 0}
+        status = {"containerStatuses": [container | {"state": {"running": {"startedAt": now}}}]}
+        self.plane.call("PATCH", path_of(pod) + "/status", {"status": status})
 
     def make_stuck(self, app):
         pod = self.await_pod(app)

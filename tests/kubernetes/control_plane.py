@@ -14,10 +14,15 @@ import requests
 from testhost import PROJECT, eventually
 
 MANIFESTS = PROJECT / "kubernetes"
-TOOLS = Path(os.environ.get("MIGD_TOOLS") or Path.home() / ".cache/migd-tools") / "kubernetes/bin"
+CACHE = Path(os.environ.get("MIGD_TOOLS") or Path.home() / ".cache/migd-tools")
+TOOLS = CACHE / "kubernetes/bin"
+CHART = MANIFESTS / "chart"
+# The folder of the last release's binaries, for the tests of version skew.
+RELEASED = os.environ.get("MIGD_RELEASED") and Path(os.environ["MIGD_RELEASED"])
 NAMESPACE = "gpu-operator"
 AGENT_USER = f"system:serviceaccount:{NAMESPACE}:mig-node-agent"
-KUBELET_NODE = "with-kubelet-credentials"
+# The Node that has kubelet's credentials. The API server finds a real kubelet under this name.
+KUBELET_NODE = "localhost"
 
 
 def free_ports(count):
@@ -38,7 +43,8 @@ class ControlPlane:
         self.url = f"https://127.0.0.1:{self.port}"
         self.local = threading.local()
 
-    def start(self):
+    def start(self, real_kubelet=False):
+        """Without a real kubelet, nothing may judge whether a Node is ready."""
         assert (TOOLS / "kube-apiserver").exists(), f"{TOOLS} is empty: run tests/kubernetes/fetch-servers"
         folder, etcd = self.folder, f"http://127.0.0.1:{self.etcd_port}"
         subprocess.run(["openssl", "genrsa", "-out", folder / "sa.key", "2048"], check=True, capture_output=True)
@@ -61,13 +67,17 @@ class ControlPlane:
             "--endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.0.0.0/24 "
             "--service-account-key-file=sa.key --service-account-signing-key-file=sa.key "
             "--service-account-issuer=https://localhost --token-auth-file=tokens.csv --authorization-mode=Node,RBAC "
-            "--enable-admission-plugins=NodeRestriction --disable-admission-plugins=TaintNodesByCondition "
+            "--enable-admission-plugins=NodeRestriction --kubelet-preferred-address-types=Hostname "
+            f"--disable-admission-plugins={'' if real_kubelet else 'TaintNodesByCondition'} "
             "--allow-privileged --audit-policy-file=audit.json --audit-log-path=audit.log",
         )
         eventually(self.is_ready, f"the API server is ready; see {folder}")
         (folder / "admin").write_text(self.kubeconfig(self.admin_token, self.port))
         common = "--kubeconfig=admin --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=500"
-        self.serve("kube-controller-manager", f"{common} --controllers=daemonset,serviceaccount")
+        controllers = "daemonset,serviceaccount"
+        if real_kubelet:
+            controllers += ",root-ca-cert-publisher,nodelifecycle,garbagecollector,job,replicaset,disruption"
+        self.serve("kube-controller-manager", f"{common} --controllers={controllers} --root-ca-file={self.ca_file}")
         self.serve("kube-scheduler", common)
 
     def serve(self, program, flags):
@@ -85,9 +95,9 @@ class ControlPlane:
         with suppress(OSError):
             return self.request("GET", "/readyz").ok
 
-    def kubeconfig(self, token, port):
+    def kubeconfig(self, token, port, address="127.0.0.1"):
         ca = subprocess.check_output(["base64", "-w0", self.ca_file], text=True)
-        cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority-data": ca}
+        cluster = {"server": f"https://{address}:{port}", "certificate-authority-data": ca}
         return json.dumps(
             {
                 "apiVersion": "v1",
@@ -99,11 +109,19 @@ class ControlPlane:
             }
         )
 
+    def run(self, program, *arguments, check=True):
+        """Runs a client as the cluster's administrator."""
+        environment = {"KUBECONFIG": str(self.folder / "admin"), "HOME": str(self.folder)}
+        options = {"cwd": self.folder, "env": environment, "capture_output": True, "text": True, "timeout": 400}
+        result = subprocess.run([TOOLS / program, *arguments], **options)
+        assert not check or result.returncode == 0, result.stdout + result.stderr
+        return result
+
     def kubectl(self, *arguments):
-        command = [TOOLS / "kubectl", "--kubeconfig=admin", "--cache-dir=cache", *arguments]
-        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr
-        return result.stdout
+        return self.run("kubectl", *arguments).stdout
+
+    def helm(self, *arguments):
+        return self.run("helm", "--namespace", NAMESPACE, *arguments).stdout
 
     def request(self, method, path, body=None, token=None, stream=False):
         if not hasattr(self.local, "session"):
@@ -122,12 +140,14 @@ class ControlPlane:
         return response.json()
 
     def watch(self, resource, handle):
-        """Calls `handle` with each change, on a thread that ends with the API server."""
+        """Calls `handle` with each change from now on, on a thread that ends with the API server."""
+        version = self.call("GET", f"/api/v1/{resource}")["metadata"]["resourceVersion"]
 
         def follow():
             with suppress(OSError):
-                response = self.request("GET", f"/api/v1/{resource}?watch=1&timeoutSeconds=86400", stream=True)
-                for event in map(json.loads, response.iter_lines(chunk_size=None)):
+                path = f"/api/v1/{resource}?watch=1&timeoutSeconds=86400&resourceVersion={version}"
+                for event in map(json.loads, self.request("GET", path, stream=True).iter_lines(chunk_size=None)):
+                    assert event["type"] != "ERROR", event
                     handle(event["type"], event["object"])
 
         threading.Thread(target=follow, daemon=True).start()
@@ -140,10 +160,10 @@ class ControlPlane:
 
 
 class Relay:
-    """Stands between one agent and the API server, so that a test can cut the network."""
+    """Passes connections on to a loopback port or a Unix socket, so that a test can cross or cut the network."""
 
-    def __init__(self, port, listener):
-        self.port, self.listener = port, listener
+    def __init__(self, target, listener):
+        self.target, self.listener = target, listener
         self.connections = []
         self.is_cut = False
         self.refused = 0
@@ -157,12 +177,19 @@ class Relay:
                     self.refused += 1
                     near.close()
                     continue
-                far = socket.create_connection(("127.0.0.1", self.port))
+                far = self.connect()
                 self.connections += [near, far]
                 for ends in (near, far), (far, near):
                     if ends[0].family == socket.AF_INET:
                         ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self.copy, args=ends, daemon=True).start()
+
+    def connect(self):
+        if isinstance(self.target, int):
+            return socket.create_connection(("127.0.0.1", self.target))
+        far = socket.socket(socket.AF_UNIX)
+        far.connect(str(self.target))
+        return far
 
     @staticmethod
     def copy(source, sink):

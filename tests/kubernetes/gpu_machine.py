@@ -30,6 +30,7 @@ class Machine:
         self.driver_root = root / "driver"
         self.socket = root / "run/migd/migd.sock"
         self.agent = self.daemon = None
+        self.programs = {name: BIN / name for name in ("migd", "mig-node-agent")}
         self.processes, self.cgroups = [], []
         self.relay = Relay(node.plane.port, socket.create_server(("127.0.0.1", 0)))
         shutil.copytree(driver, self.driver_root)
@@ -58,7 +59,7 @@ class Machine:
         return self.processes[-1]
 
     def start_daemon(self):
-        self.daemon = self.spawn([BIN / "migd", "--platform", "container", "--root", self.root])
+        self.daemon = self.spawn([self.programs["migd"], "--platform", "container", "--root", self.root])
 
     def agent_environment(self):
         return {
@@ -68,11 +69,12 @@ class Machine:
             "DEFAULT_GPU_CLIENTS_NAMESPACE": NAMESPACE,
             "MIGD_ADDRESS": str(self.socket),
             "MIGD_LAYOUTS_DIR": str(self.root / "etc/migd/layouts.d"),
+            "MIGD_POD_RESOURCES_DIR": str(self.root / "no-kubelet"),
             "MIGD_RETRY_INTERVAL": f"{int(RETRY_SECONDS * 1000)}ms",
         }
 
     def start_agent(self, wrapper=(), **environment):
-        self.agent = self.spawn([*wrapper, BIN / "mig-node-agent"], env=self.agent_environment() | environment)
+        self.agent = self.spawn([*wrapper, self.programs["mig-node-agent"]], env=self.agent_environment() | environment)
 
     def start(self, **environment):
         """Starts both programs, and waits for the agent's first word."""

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from cluster_node import REQUEST, Node, path_of
-from control_plane import MANIFESTS, NAMESPACE
+from cluster_node import REQUEST, VALIDATOR, Node, path_of
+from control_plane import AGENT_USER, MANIFESTS, NAMESPACE
 from testhost import BIN, eventually
 
 
@@ -28,8 +28,21 @@ def test_the_service_account_reaches_only_its_own_node(node, plane, kubelets, re
     assert code("PATCH", node.path, relabel) == 200
     assert code("DELETE", path_of(other.agent_pod)) == 403
     assert code("DELETE", path_of(node.add_pod("training"))) == 403
+    assert code("DELETE", path_of(node.agent_pod)) == 403
+    assert code("DELETE", path_of(node.await_pod(VALIDATOR))) == 200
+    assert code("DELETE", path_of(other.await_pod(VALIDATOR))) == 403
+    assert code("POST", path_of(node.agent_pod) + "/eviction", {"metadata": node.agent_pod["metadata"]}) == 403
+    leases = f"/apis/coordination.k8s.io/v1/namespaces/{NAMESPACE}/leases"
+    assert code("POST", leases, {"metadata": {"name": "mig-node-agent-slot-0"}}) == 201
+    assert code("POST", leases, {"metadata": {"name": "the-operators-election"}}) == 403
     assert code("DELETE", node.path) == 403
     assert code("GET", f"/api/v1/namespaces/{NAMESPACE}/secrets") == 403
+
+
+def test_the_service_account_may_use_openshifts_privileged_constraint(plane):
+    asked = {"group": "security.openshift.io", "resource": "securitycontextconstraints", "name": "privileged"}
+    review = {"spec": {"user": AGENT_USER, "resourceAttributes": asked | {"verb": "use", "namespace": NAMESPACE}}}
+    assert plane.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", review)["status"]["allowed"]
 
 
 @pytest.mark.node(labels={REQUEST: "all-7g.80gb"})
@@ -67,6 +80,10 @@ def test_rejected_credentials_are_read_again(node, machine):
         ({"NODE_NAME": "a", "KUBECONFIG": "/absent/kubeconfig"}, "/absent/kubeconfig"),
         ({"NODE_NAME": "a", "WITH_REBOOT": "perhaps"}, "perhaps"),
         ({"NODE_NAME": "a", "MIGD_RETRY_INTERVAL": "0s"}, "from 100ms to 1h"),
+        ({"NODE_NAME": "a", "MIGD_DRAIN": "true"}, "none, wait, evict"),
+        ({"NODE_NAME": "a", "MIGD_MAX_CHANGING": "10%"}, "--max-changing"),
+        ({"NODE_NAME": "a", "MIGD_PLUGIN_SELECTOR": "app!=plugin"}, "such as app=my-plugin"),
+        ({"NODE_NAME": "a", "MIGD_LISTEN": "9402"}, "--listen"),
     ],
 )
 def test_a_bad_setting_is_named(environment, cause):

@@ -1,4 +1,4 @@
-"""The agent as a host unit: the system bus, real reboots, and kubelet being stopped under it."""
+"""The agent as a host unit: the system bus, real reboots, and the units that a job stops."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from cluster_node import DEPLOY, PAUSED, STATE
-from control_plane import NAMESPACE, Relay
+from control_plane import Relay
 from testhost import SCRIPT, checked, eventually
 
 HALVES = [["3g.40gb"] * 2] * 2
@@ -74,10 +74,11 @@ def test_a_reboot_that_never_comes_ends_the_pause(node, host):
     assert (node.states(), host.reboots()) == (["pending", "rebooting", "failed"], 0)
 
 
-def test_an_agent_that_dies_with_kubelet_finishes_when_kubelet_is_back(node, host):
-    variables = f"NODE_NAME={node.name} KUBECONFIG=/etc/migd/kubeconfig DEFAULT_GPU_CLIENTS_NAMESPACE={NAMESPACE}"
-    host.stand_in("kubelet.service", command="mig-node-agent", service=f"Environment={variables}\nKillSignal=SIGKILL")
+def test_a_job_stops_the_other_clients_and_leaves_kubelet_running(node, host):
+    for unit in "kubelet.service", "dcgm.service":
+        host.stand_in(unit)
+    start_agent(node, host)
     node.ask("all-3g.40gb")
     node.await_success("all-3g.40gb")
-    assert [event.what for event in host.events("kubelet.service")] == ["start", "stop", "start"]
-    assert (host.instances(), node.states(), node.pauses()) == (HALVES, ["pending", "success"], 1)
+    assert [event.what for event in host.events("kubelet.service")] == ["start"]
+    assert [event.what for event in host.events("dcgm.service")] == ["start", "stop", "start"]

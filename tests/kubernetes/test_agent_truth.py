@@ -1,11 +1,9 @@
 """The start-up taint, labels that stay true, and living beside the GPU Operator."""
 
-import time
-
 import pytest
 import yaml
 
-from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set, path_of
+from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set
 from control_plane import KUBELET_NODE, MANIFESTS
 from testhost import eventually
 
@@ -142,9 +140,7 @@ def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine)
 
     machine.sim("reboot")
     (machine.root / "run/migd/booted").unlink()
-    running = {"running": {"startedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}}
-    container = {"name": "main", "image": "none", "imageID": "", "ready": True, "restartCount": 1, "state": running}
-    node.plane.call("PATCH", path_of(plugin) + "/status", {"status": {"containerStatuses": [container]}})
+    node.run_as_kubelet(plugin)
     machine.start()
     for app, old in [(PLUGIN, plugin), (VALIDATOR, validator)]:
         uid = old["metadata"]["uid"]

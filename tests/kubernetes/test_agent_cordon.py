@@ -1,0 +1,104 @@
+"""Whose cordon it is, and the waits that end in lifting it."""
+
+import signal
+import subprocess
+
+import pytest
+
+from cluster_node import CORDON, DIGEST, PLUGIN, STATE, path_of
+from testhost import BIN, eventually
+
+OLD_DEVICES = {"status": {"allocatable": {"nvidia.com/gpu": "2"}}}
+
+
+def gpu_pod(node, name):
+    """A pod that is bound to the node, and that no kubelet has admitted."""
+    container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/gpu": 1}}}
+    pod = {"metadata": {"name": name}, "spec": {"nodeName": node.name, "containers": [container]}}
+    return node.plane.call("POST", "/api/v1/namespaces/default/pods", pod)
+
+
+def test_a_cordon_that_was_there_before_stays(node, machine):
+    node.plane.kubectl("cordon", node.name)
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("LayoutVerified")
+    assert node.read()["spec"]["unschedulable"] and CORDON not in node.read()["metadata"].get("annotations", {})
+
+
+def test_a_cordon_that_is_lifted_during_the_job_comes_back(node, machine):
+    node.plane.kubectl("cordon", node.name)
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    node.plane.kubectl("uncordon", node.name)
+    eventually(lambda: node.read()["spec"].get("unschedulable"), "the agent cordons the node itself")
+    machine.sim("release")
+    node.await_success("all-3g.40gb")
+
+
+@pytest.mark.parametrize("how", ["cordon again", "remove the record"])
+def test_a_cordon_that_is_taken_over_stays(node, machine, how):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.stop_agent(signal.SIGKILL)
+    if how == "cordon again":
+        node.plane.kubectl("uncordon", node.name)
+        node.plane.kubectl("cordon", node.name)
+    else:
+        node.plane.kubectl("annotate", "node", node.name, f"{CORDON}-")
+    machine.sim("release")
+    machine.start_agent()
+    node.await_reason("LayoutVerified")
+    assert node.read()["spec"]["unschedulable"]
+
+
+def test_the_pause_waits_for_a_late_arrival_and_yields_to_it(node, machine):
+    late = gpu_pod(node, "late")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("PausingClients")
+    machine.await_polls(3)
+    assert (node.is_cordoned(), node.pauses()) == (True, 0)
+    node.plane.call("PATCH", path_of(late) + "/status", {"status": {"startTime": "2026-01-01T00:00:00Z"}})
+    # With no socket to ask, a pod may hold any device of its resource.
+    assert "MIGD_POD_RESOURCES_DIR" in node.await_reason("GpuBusy", "pod default/late")["message"]
+    node.await_released()
+    assert (node.pauses(), machine.count("changes")) == (0, 0)
+
+
+def test_a_plugin_that_does_not_come_back_fails_the_request_until_it_does(node, machine):
+    node.plane.call("PATCH", f"{node.path}/status", OLD_DEVICES)
+    machine.start(MIGD_PLUGIN_TIMEOUT="1s", MIGD_CORDON_DELAY="100ms", MIGD_PLUGIN_SELECTOR="none")
+    node.ask("all-3g.40gb")
+    node.await_reason("DevicesNotAdvertised")
+    node.await_released()
+    node.run_as_kubelet(node.await_pod(PLUGIN))
+    machine.await_polls(2)
+    assert node.states() == ["pending", "failed"]
+    new_devices = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": "4"}
+    node.plane.call("PATCH", f"{node.path}/status", {"status": {"allocatable": new_devices}})
+    node.await_success("all-3g.40gb")
+
+
+def test_a_drain_ends_with_its_timeout_or_with_the_agent(node, machine):
+    machine.sim("busy 0 pid=4000123")
+    machine.start(MIGD_DRAIN="evict")
+    node.ask("all-3g.40gb")
+    node.await_reason("Draining", "nothing is evicted while something blocks that cannot be")
+    assert machine.stop_agent() == 0
+    assert not node.is_cordoned()
+
+    machine.start_agent(MIGD_DRAIN="wait", MIGD_DRAIN_TIMEOUT="100ms", MIGD_RETRY_INTERVAL="2s")
+    node.await_reason("DrainTimedOut", "PID 4000123")
+    assert not node.is_cordoned() and node.pauses() == 0
+
+
+def test_uninstall_clears_the_node_of_a_dead_agent(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.stop_agent(signal.SIGKILL)
+    command = [BIN / "mig-node-agent", "uninstall", "--namespace", "default"]
+    subprocess.run(command, env={"KUBECONFIG": node.plane.folder / "admin"}, check=True, timeout=60)
+    node.await_released()
+    assert (node.observed(), node.condition()) == ((None, None, None), {})
+    assert not {STATE, DIGEST} & set(node.labels())

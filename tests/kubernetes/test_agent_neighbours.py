@@ -1,0 +1,99 @@
+"""Living beside a driver upgrade, the rest of the GPU Operator's pods, DRA, tenants and the last release."""
+
+import pytest
+
+from cluster_node import CONTAINERS, DEPLOY, PAUSED, create_daemon_set
+from control_plane import NAMESPACE, RELEASED
+from testhost import eventually
+
+FOR_DRIVER = "paused-for-driver-upgrade"
+UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+
+
+@pytest.mark.parametrize(
+    ("key", "during", "after"),
+    [(DEPLOY + "device-plugin", FOR_DRIVER, "true"), (UPGRADE_STATE, "pod-deletion-required", "validation-required")],
+)
+def test_a_waiting_request_does_not_start_when_a_driver_upgrade_frees_the_gpus(node, machine, key, during, after):
+    machine.sim("busy 0")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("GpuBusy")
+    node.label({key: during})
+    machine.sim("idle 0")
+    node.await_reason("DriverUpgrade", during)
+    assert (node.state(), machine.count("changes")) == ("pending", 0)
+    node.label({key: after})
+    node.await_success("all-3g.40gb")
+
+
+def test_a_driver_upgrade_that_begins_during_the_job_gets_the_paused_label(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    node.label({DEPLOY + "device-plugin": f"{PAUSED}_{FOR_DRIVER}"})
+    machine.sim("release")
+    node.await_success("all-3g.40gb")
+    assert node.labels()[DEPLOY + "device-plugin"] == FOR_DRIVER
+
+
+@pytest.mark.node(labels={DEPLOY + key: "true" for key in ("dcgm-dra", "dcgm-exporter-dra", "dra-driver")})
+def test_every_pod_that_follows_a_paused_label_makes_way(node, machine, request):
+    followers = {
+        "nvidia-device-plugin-mps-control-daemon": "device-plugin",
+        "nvidia-dcgm-dra": "dcgm-dra",
+        "nvidia-dcgm-exporter-dra": "dcgm-exporter-dra",
+        "nvidia-dra-driver-kubelet-plugin": "dra-driver",
+    }
+    request.addfinalizer(lambda: node.plane.kubectl("-n", NAMESPACE, "delete", "daemonset", *followers))
+    for app, label in followers.items():
+        create_daemon_set(node.plane, app, label)
+        machine.run_on_gpu(node.await_pod(app), "0")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+    assert not node.events("GpuBusy") and node.labels()[DEPLOY + "dra-driver"] == "true"
+
+
+def dra_driver(gates):
+    variables = [{"name": "FEATURE_GATES", "value": gates}]
+    return [CONTAINERS[0] | {"name": "gpus", "env": variables, "securityContext": {"privileged": True}}]
+
+
+def test_a_dra_driver_with_dynamic_mig_is_reported_and_not_fought(node, machine):
+    node.add_pod("static", containers=dra_driver("DynamicMIG=false,MPSSupport=true"))
+    dynamic = node.add_pod("dynamic", containers=dra_driver("MPSSupport=true,DynamicMIG=true"))
+    machine.start()
+    node.ask("all-3g.40gb")
+    eventually(lambda: node.state() == "failed", "the request fails")
+    assert "static" not in node.await_reason("ConflictingDraDriver", dynamic["metadata"]["name"])["message"]
+    assert machine.count("changes") == 0
+    node.kubelets.end(dynamic)
+    node.await_success("all-3g.40gb")
+
+
+def test_a_tenants_labels_neither_halt_the_agent_nor_get_its_pod_deleted(node, machine):
+    apps = ["nvidia-mig-manager", "nvidia-operator-validator", "nvidia-device-plugin-daemonset", "site-plugin"]
+    pods = [node.add_pod(app) for app in apps]
+    pods.append(node.add_pod("dra", containers=[dra_driver("DynamicMIG=true")[0] | {"securityContext": {}}]))
+    machine.start(MIGD_PLUGIN_SELECTOR="app=site-plugin")
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+    left = [pod["metadata"] for pod in node.all_pods()]
+    assert all(pod["metadata"] in left for pod in pods)
+
+
+@pytest.mark.skipif(not RELEASED, reason="MIGD_RELEASED does not name the last release's binaries")
+@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
+def test_the_agent_and_the_daemon_work_one_release_apart(node, machine, older):
+    machine.programs[older] = RELEASED / older
+    machine.sim("busy 0 pid=4000123")
+    machine.sim("fault create-gi fail")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_reason("GpuBusy", "PID 4000123")
+    machine.sim("idle 0")
+    node.await_event("ApplyFailed")
+    node.await_success("all-3g.40gb")
+    assert node.observed() == ("ready", "enabled", "all-3g.40gb")
+    node.ask("absent")
+    node.await_reason("InvalidLayout", "absent")
