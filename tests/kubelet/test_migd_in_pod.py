@@ -1,0 +1,95 @@
+"""A node with no package, the Helm chart, and a device plugin that runs outside the GPU Operator."""
+
+import json
+import threading
+
+import pytest
+
+from cluster_node import PAUSED
+from control_plane import CHART, NAMESPACE
+from real_node import HALF, LAYOUTS, SMALL, THIRD, layout_file, resources_of
+from testhost import eventually
+
+OUTSIDE = {"namespace": "kube-system", "labels": {"app": "site-plugin"}, "selector": {}}
+
+
+def install(plane, **values):
+    usual = {"variant": "in-pod", "layouts": layout_file(), "pluginSelector": "app=site-plugin"}
+    usual |= {"env": {"MIGD_RETRY_INTERVAL": "1s"}, "rollout": {"maxChanging": 1}}
+    (plane.folder / "values.json").write_text(json.dumps(usual | values))
+    plane.helm("upgrade", "--install", "--create-namespace", "migd", CHART, "--values", "values.json")
+
+
+@pytest.fixture(scope="module")
+def shared_node(boot_node, plane):
+    node = boot_node(package=False)
+    install(plane, pluginSelector="")
+    return node
+
+
+@pytest.fixture
+def served(node):
+    """The node, with the plugin and an agent that knows it."""
+    if not node.allocatable():
+        node.add_plugin(**OUTSIDE)
+    install(node.plane)
+    return node
+
+
+def test_with_no_plugin_nothing_waits_and_a_plugin_outside_the_operator_is_restarted(node):
+    node.ask("halves")
+    node.await_reason("LayoutVerified")
+    assert not node.events("WaitingForPlugin") and not node.is_cordoned()
+
+    node.add_plugin(**OUTSIDE)
+    node.run("bystander", SMALL)
+    changes = len(node.host.changes())
+    node.ask("thirds")
+    node.await_reason("UnknownPlugin", "MIGD_PLUGIN_SELECTOR")
+    assert len(node.host.changes()) == changes
+    install(node.plane)
+    node.await_success("thirds")
+    node.run("new", THIRD)
+
+
+def test_migctl_reaches_the_daemon_in_the_pod(served):
+    served.start_from("thirds")
+    pod = served.agent_pod()["metadata"]["name"]
+    assert "thirds" in served.plane.kubectl("-n", NAMESPACE, "exec", pod, "-c", "migd", "--", "migctl", "status")
+
+
+def test_the_variant_for_a_package_says_that_the_node_has_none(served):
+    served.start_from("thirds")
+    install(served.plane, variant="host")
+    served.await_reason("DaemonUnreachable")
+    assert served.state() == "pending"
+    eventually(lambda: "503" in str(served.pod_events(NAMESPACE, "Unhealthy")), "the readiness probe fails")
+    assert not served.is_ready(served.await_pod("mig-node-agent"))
+
+
+def test_the_variant_for_a_driver_container_waits_for_it(served):
+    served.ask("halves")
+    install(served.plane, variant="driver-container")
+    served.await_reason("WaitingForDriver")
+    for path in "/var/lib/nvml-sim", "/usr":
+        served.host.run(f"mkdir -p /run/nvidia/driver{path} && mount --bind {path} /run/nvidia/driver{path}")
+    served.await_success("halves")
+    served.run("new", HALF)
+
+
+def test_uninstalling_during_a_job_leaves_nothing_paused_or_cordoned(served):
+    node = served
+    node.start_from("halves")
+    node.hold_change("thirds")
+    uninstall = threading.Thread(target=node.plane.helm, args=["uninstall", "migd"])
+    uninstall.start()
+    eventually(lambda: "deletionTimestamp" in node.await_pod("mig-node-agent")["metadata"], "the agent is told to stop")
+    node.host.sim("release")
+    uninstall.join()
+
+    assert node.plane.helm("list", "--short") == ""
+    assert not node.is_cordoned() and node.allocatable() == resources_of(LAYOUTS["thirds"])
+    assert not [key for key, value in node.labels().items() if value == PAUSED or "migd" in key or "state" in key]
+    assert node.condition() == {}
+    kinds = "leases,clusterroles,clusterrolebindings,roles,serviceaccounts,validatingadmissionpolicies,jobs"
+    assert "mig" not in node.plane.kubectl("-n", NAMESPACE, "get", kinds, "-o", "name").replace("migrat", "")

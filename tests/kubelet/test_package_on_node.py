@@ -1,0 +1,283 @@
+"""The migd package on the node, the agent from its kustomization, and a plugin with the GPU Operator's labels."""
+
+import itertools
+import json
+import os
+import random
+import threading
+import time
+
+import pytest
+
+from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
+from control_plane import MANIFESTS, NAMESPACE, RELEASED
+from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, allocatable, container, layout_file, resources_of
+from testhost import BIN, eventually
+
+
+def write_site(plane, name, *, components=(), layouts=LAYOUTS):
+    """A site's own kustomization, as in the manual."""
+    site = plane.folder / name
+    site.mkdir(exist_ok=True)
+    (site / "config.yaml").write_text(layout_file(layouts))
+    layouts = {"name": "migd-layouts", "namespace": NAMESPACE, "behavior": "replace", "files": ["config.yaml"]}
+    quick = {"name": "MIGD_RETRY_INTERVAL", "value": "1s"}
+    patch = [{"op": "add", "path": "/spec/template/spec/containers/0/env/-", "value": quick}]
+    patch += [{"op": "add", "path": "/spec/template/spec/containers/0/readinessProbe/periodSeconds", "value": 1}]
+    kustomization = {
+        "resources": [os.path.relpath(MANIFESTS, site)],
+        "components": [os.path.relpath(MANIFESTS / it, site) for it in components],
+        "configMapGenerator": [layouts],
+        "patches": [{"target": {"kind": "DaemonSet"}, "patch": json.dumps(patch)}],
+    }
+    (site / "kustomization.yaml").write_text(json.dumps(kustomization))
+    return site
+
+
+@pytest.fixture(scope="module")
+def site(plane):
+    return write_site(plane, "site")
+
+
+@pytest.fixture(scope="module")
+def shared_node(boot_node, plane, site):
+    node = boot_node(package=True)
+    # With no namespace, an apply names what it lacks and starts nothing. The manual's next step mends that.
+    assert f'namespaces "{NAMESPACE}" not found' in plane.run("kubectl", "apply", "-k", site, check=False).stderr
+    plane.kubectl("apply", "-f", MANIFESTS / "namespace.yaml")
+    plane.kubectl("apply", "-k", site)
+    node.add_plugin()
+    return node
+
+
+def kubelet_run(node):
+    return node.host.show("kubelet.service", "InvocationID")
+
+
+def add_bystanders(node):
+    """Pods on GPU 0 that a restart of kubelet would end while the plugin is away."""
+    node.submit("running", SMALL)
+    node.submit("in-init", SMALL, initContainers=[container("download", "/pause")])
+    node.submit("after-init", SMALL, initContainers=[container("check", "true", SMALL)])
+    node.await_running("running")
+    node.await_running("in-init", "initContainerStatuses")
+    node.await_running("after-init")
+
+
+def assert_bystanders_run(node):
+    phases = [node.pod(name)["status"]["phase"] for name in ("running", "in-init", "after-init")]
+    assert phases == ["Running", "Pending", "Running"]
+
+
+def test_a_long_job_and_a_restart_of_the_agent_harm_no_bystander(node):
+    node.start_from("halves")
+    add_bystanders(node)
+    kubelet, since, agent = kubelet_run(node), len(node.versions), node.agent_pod()
+    node.hold_change("thirds")
+    node.plane.call("DELETE", path_of(agent))
+    # Longer than the 50 s after which a silent node is NotReady, or than the released agent stayed for a job.
+    time.sleep(120 if LONG_RUN else 25)
+    assert (node.labels()[DEPLOY + "device-plugin"], node.pods(PLUGIN), node.is_cordoned()) == (PAUSED, [], True)
+    node.host.sim("release")
+    node.await_success("thirds")
+
+    versions = node.versions[since:]
+    assert kubelet_run(node) == kubelet and all(map(node.is_ready, versions))
+    assert all(it["spec"].get("unschedulable") for it in versions if PAUSED in it["metadata"]["labels"].values())
+    open_to_pods = [allocatable(it) for it in versions if not it["spec"].get("unschedulable")]
+    assert all(it in [resources_of(LAYOUTS[name]) for name in ("halves", "thirds")] for it in open_to_pods)
+    assert_bystanders_run(node)
+
+
+def test_an_allocated_device_is_busy_with_no_process_on_it(node):
+    node.start_from("thirds")
+    node.run("holder", THIRD)
+    # kubelet does not report this one's device.
+    node.submit("warming-up", None, initContainers=[container("warm", "use-device", THIRD)])
+    node.await_running("warming-up", "initContainerStatuses")
+    changes = len(node.host.changes())
+    node.ask("halves")
+    node.await_reason("GpuBusy", "pod default/holder")
+    assert not node.is_cordoned()
+    node.remove("holder")
+    eventually(lambda: "holder" not in node.condition()["message"], "the agent sees that one has gone")
+    node.await_reason("GpuBusy", "pod default/warming-up")
+    assert len(node.host.changes()) == changes
+    node.remove("warming-up")
+    node.await_success("halves")
+
+
+def test_pods_created_around_a_change_all_run(node):
+    node.start_from("halves")
+    node.ask("thirds")
+    node.submit("with-the-label", SMALL)
+    node.submit("too-early", THIRD)
+    eventually(lambda: node.labels()[DEPLOY + "device-plugin"] == PAUSED, "the plugin is paused")
+    node.submit("in-the-pause", SMALL)
+    eventually(lambda: node.state() == "success", "the state is success")
+    node.submit("with-success", THIRD)
+    for name in "with-the-label", "too-early", "in-the-pause", "with-success":
+        node.await_running(name)
+    node.await_success("thirds")
+
+
+def test_a_pod_that_waits_through_a_rollback_is_admitted(node):
+    node.start_from("thirds")
+    node.host.sim("fault create-gi fail")
+    node.hold_change("halves", call="destroy-gi")
+    node.submit("waiting", SMALL)
+    node.host.sim("release")
+    node.await_reason("ApplyFailed")
+    node.ask("thirds")
+    node.await_running("waiting")
+    node.await_success("thirds")
+
+
+def test_a_layout_may_be_asked_for_as_soon_as_it_is_in_the_config_map(node, site):
+    node.start_from("thirds")
+    since = len(node.versions)
+    node.plane.kubectl("apply", "-k", write_site(node.plane, "edited", layouts=LAYOUTS | {"new": LAYOUTS["thirds"]}))
+    node.change_to("new")
+    assert "failed" not in [it["metadata"]["labels"][STATE] for it in node.versions[since:]]
+    node.change_to("thirds")
+    node.plane.kubectl("apply", "-k", site)
+
+
+def test_a_drain_that_waits_keeps_new_pods_off(node):
+    node.start_from("thirds")
+    node.set_agent(MIGD_DRAIN="wait")
+    node.run("holder", THIRD)
+    node.ask("halves")
+    node.await_reason("Draining", "pod default/holder on GPU 1")
+    node.submit("next", THIRD)
+    eventually(lambda: "unschedulable" in str(node.pod("next")["status"]), "the scheduler turns the pod away")
+    assert (node.pod("holder")["status"]["phase"], node.labels()[DEPLOY + "device-plugin"]) == ("Running", "true")
+    node.remove("holder")
+    node.await_success("halves")
+    node.set_agent(MIGD_DRAIN="none")
+
+
+def test_an_eviction_takes_only_blocking_pods_and_keeps_their_budget(node, site):
+    node.start_from("halves")
+    with node.new_agent():
+        node.plane.kubectl("apply", "-k", write_site(node.plane, "evicting", components=["evict"]))
+    budget = {
+        "metadata": {"name": "keep"},
+        "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "guarded"}}},
+    }
+    budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
+    node.plane.call("POST", budgets, budget)
+    node.submit("bystander", SMALL)
+    node.submit("plain", HALF)
+    node.submit("guarded", HALF, labels={"app": "guarded"})
+    for name in "bystander", "plain", "guarded":
+        node.await_running(name)
+
+    node.ask("thirds")
+    node.await_reason("Draining", "pod default/guarded is not evicted yet (Cannot evict pod as it would violate")
+    eventually(lambda: not node.pod("plain"), "the pod with no budget is evicted")
+    assert "deletionTimestamp" not in node.pod("guarded")["metadata"]
+    node.plane.call("DELETE", f"{budgets}/keep")
+    node.await_success("thirds")
+    assert node.workloads() == ["bystander"] and len(node.events("PodEvicted")) == 2
+    assert "migd_agent_evictions_total 2\n" in node.agent_page("/metrics")
+    with node.new_agent():
+        node.plane.kubectl("apply", "-k", site)
+
+
+def test_kubelet_keeps_its_boot_gate_when_no_client_is_stopped(node):
+    node.host.configure("[clients]\nstop = []")
+    after = node.host.show("kubelet.service", "After").split()
+    node.host.configure("")
+    assert "mig-ready.service" in after
+
+
+@pytest.mark.skipif(not RELEASED, reason="MIGD_RELEASED does not name the last release's binaries")
+def test_the_agent_is_safe_with_the_released_daemon(node):
+    def run_daemon(folder):
+        node.host.run("systemctl stop migd && rm /usr/bin/migd")
+        node.host.copy_in(folder / "migd", "/usr/bin/migd")
+        node.host.run("rm -rf /var/lib/migd/* /etc/migd/selected.toml && systemctl start migd")
+
+    node.start_from("halves")
+    run_daemon(RELEASED)
+    add_bystanders(node)
+    node.run("holder", HALF)
+    kubelet = kubelet_run(node)
+    node.host.stand_in("dcgm.service")
+    node.ask("thirds")
+    node.await_reason("DaemonOutdated", "default/in-init")
+    node.host.run("systemctl disable --now dcgm.service")
+    node.await_reason("GpuBusy", "pod default/holder on GPU 1")
+    node.remove("holder")
+    node.await_success("thirds")
+    assert kubelet_run(node) == kubelet
+    assert_bystanders_run(node)
+    run_daemon(BIN)
+
+
+def test_seeded_changes_harm_no_pod_while_pods_arrive_and_the_agent_is_killed(node):
+    node.start_from("halves")
+    node.set_agent(MIGD_DRAIN="wait")
+    node.host.sim("delays create-gi=0.3 destroy-gi=0.3")
+    seed = int(os.environ.get("MIGD_SEED", 1))
+    since, done, kills = len(node.pod_versions), threading.Event(), 0
+
+    def submit_pods(dice):
+        for number in itertools.count():
+            if done.wait(dice.uniform(0.2, 1.5)):
+                return
+            pods = node.plane.call("GET", "/api/v1/namespaces/default/pods")["items"]
+            waiting = sorted((it for it in pods if "nodeName" not in it["spec"]), key=lambda it: it["metadata"]["name"])
+            for pod in waiting[:-5] + [it for it in pods if it["status"]["phase"] == "Succeeded"]:
+                node.plane.request("DELETE", path_of(pod))
+            node.submit(f"job-{number:05}", dice.choice([SMALL, SMALL, HALF, THIRD]), seconds=dice.randint(1, 8))
+
+    submitter = threading.Thread(target=submit_pods, args=[random.Random(seed)])
+    submitter.start()
+    try:
+        dice, layout = random.Random(seed), "halves"
+        for _ in range(30 if LONG_RUN else 3):
+            layout = dice.choice([name for name in LAYOUTS if name != layout])
+            node.ask(layout)
+            # A kill some time into one of the change's stages.
+            stage = dice.choice(["Draining", "PausingClients", "Applying", "WaitingForPlugin"])
+            ends = f"LayoutVerified the GPUs hold layout {layout}"
+            eventually(
+                lambda ends=ends, stage=stage: stage in node.says() or ends in node.says(), f"{stage} or success"
+            )
+            time.sleep(dice.uniform(0, 2))
+            node.kill_agent()
+            kills += 1
+            node.await_success(layout)
+            assert node.harmed(since) == {}
+            time.sleep(dice.uniform(0, 4))
+    finally:
+        done.set()
+        submitter.join()
+    ran = {it["metadata"]["name"] for it in node.pod_versions[since:] if it["status"]["phase"] == "Succeeded"}
+    ran = [name for name in ran if name.startswith("job-")]
+    print(f"seed {seed}: {kills} changes and kills, {len(ran)} pods ran to their end")
+    assert len(ran) >= kills
+    node.host.sim("delays none")
+    node.set_agent(MIGD_DRAIN="none")
+
+
+def test_deleting_the_kustomization_during_a_job_leaves_nothing_paused(node, site):
+    node.start_from("halves")
+    node.hold_change("thirds")
+    refused = node.plane.run("kubectl", "delete", "-k", site, check=False)
+    assert f"Node {node.name} is in the middle of a MIG change" in refused.stderr
+    eventually(lambda: "deletionTimestamp" in node.await_pod("mig-node-agent")["metadata"], "the agent is told to stop")
+    node.host.sim("release")
+    eventually(lambda: not node.pods("mig-node-agent"), "the agent has stopped")
+    node.await_success("thirds")
+    assert RECORD not in node.read()["metadata"].get("annotations", {})
+
+    eventually(
+        lambda: node.plane.run("kubectl", "delete", "--ignore-not-found", "-k", site, check=False).returncode == 0,
+        "the rest goes",
+    )
+    assert "mig-node-agent" not in node.plane.kubectl("get", "clusterroles,serviceaccounts", "-A", "-o", "name")
+    assert node.pods(PLUGIN), "the operator's namespace stays"
+    node.plane.kubectl("apply", "-k", site)
