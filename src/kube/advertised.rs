@@ -53,7 +53,9 @@ impl Advertised {
 /// Whether allocatable alone looks like the layout, for an agent that cannot ask kubelet.
 pub fn looks_like(allocatable: &BTreeMap<String, usize>, devices: &Devices) -> bool {
     let mut managed = devices.values().filter(|device| device.managed);
-    allocatable.keys().all(|resource| devices.values().any(|device| device.could_be(resource)))
+    // Shared devices are advertised several times over.
+    allocatable.values().sum::<usize>().is_multiple_of(devices.len())
+        && allocatable.keys().all(|resource| devices.values().any(|device| device.could_be(resource)))
         && managed.all(|device| allocatable.keys().any(|resource| device.could_be(resource)))
 }
 
