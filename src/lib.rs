@@ -7,6 +7,7 @@ mod api;
 #[doc(hidden)]
 pub mod app;
 mod cli;
+mod compat;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
@@ -22,7 +23,9 @@ mod kube;
 pub mod model;
 #[doc(hidden)]
 pub mod plan;
+mod publish;
 #[doc(hidden)]
 pub mod selftest;
 #[doc(hidden)]
 pub mod store;
+mod terminal;

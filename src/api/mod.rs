@@ -3,24 +3,12 @@
 mod client;
 mod error;
 mod link;
+mod names;
 mod options;
 mod remote;
 
 pub use client::*;
 pub use error::BusError;
+pub use names::*;
 pub use options::{Options, decode_options};
 pub use remote::Remote;
-
-pub const BUS_NAME: &str = "org.nvidia.Mig1";
-pub const OBJECT_PATH: &str = "/org/nvidia/Mig1";
-pub const JOBS_PATH: &str = "/org/nvidia/Mig1/job";
-pub const JOB_INTERFACE: &str = "org.nvidia.Mig1.Job";
-pub const PROPERTIES_INTERFACE: &str = "org.freedesktop.DBus.Properties";
-
-pub fn job_path(id: u64) -> zbus::ObjectPath<'static> {
-    zbus::ObjectPath::from_string_unchecked(format!("{JOBS_PATH}/{id}"))
-}
-
-pub fn job_id(path: &str) -> Option<u64> {
-    path.strip_prefix(JOBS_PATH)?.strip_prefix('/')?.parse().ok()
-}

@@ -5,15 +5,16 @@ use std::time::Duration;
 
 use zbus::{OwnedVariant, Variant};
 
-use crate::model::{Fault, FaultKind, MAX_GPUS, RebootPolicy, Request};
+use crate::model::{Fault, FaultKind, MAX_DOCUMENT_BYTES, MAX_GPUS, RebootPolicy, Request};
 
 pub type Options = HashMap<String, OwnedVariant>;
 
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
                      manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
-                     keep-running (as), allocated (a{ss})";
+                     keep-running (as), allocated (a{ss}), reapply (b), document-name (s)";
 /// An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
+const LONGEST_PATH: usize = 4096;
 /// Room for eight devices on each of the most GPUs that a host may have.
 const MOST_ITEMS: usize = 8 * MAX_GPUS;
 const LIST_LIMIT: &str = "it takes at most 2048 strings of at most 1024 bytes each";
@@ -24,6 +25,8 @@ pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
     let allocated: HashMap<String, String> = request.allocated.clone().into_iter().collect();
     let options = [
         ("document", request.document.as_deref().map(Variant::from)),
+        ("document-name", request.document_name.as_deref().map(Variant::from)),
+        ("reapply", request.reapply.then(|| true.into())),
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
         ("reboot", request.reboot.map(|policy| policy.as_str().into())),
         ("mode-only", request.mode_only.then(|| true.into())),
@@ -44,7 +47,7 @@ pub fn microseconds(duration: Duration) -> u64 {
 }
 
 /// Returns the request and its `wait` option. An ignored safety option is dangerous, so an unknown one is refused.
-pub fn decode_options(layout: String, options: &Options) -> Result<(Request, bool), Fault> {
+pub fn decode_options(layout: String, options: Options) -> Result<(Request, bool), Fault> {
     let invalid = |message: String| Fault::new(FaultKind::InvalidArgs, message);
     if layout.len() > LONGEST_NAME {
         return Err(invalid(format!(
@@ -53,9 +56,21 @@ pub fn decode_options(layout: String, options: &Options) -> Result<(Request, boo
     }
     let mut request = Request::new(layout);
     let mut wait = false;
-    for (key, value) in options {
+    for (key, value) in &options {
         let bad = |cause: &dyn std::fmt::Display| invalid(format!("option {key:?}: {cause}"));
         match (key.as_str(), &**value) {
+            ("document", Variant::Str(text)) if text.len() > MAX_DOCUMENT_BYTES => {
+                let message =
+                    format!("document is larger than the limit of {} MiB; split it", MAX_DOCUMENT_BYTES >> 20);
+                return Err(Fault::new(FaultKind::InvalidLayout, message));
+            }
+            ("document-name" | "expect-plan" | "reboot" | "wait-idle", Variant::Str(text))
+                if text.len() > LONGEST_PATH =>
+            {
+                return Err(bad(&format!("it has at most {LONGEST_PATH} bytes")));
+            }
+            ("document-name", Variant::Str(name)) => request.document_name = Some(name.to_string()),
+            ("reapply", Variant::Bool(on)) => request.reapply = *on,
             ("document", Variant::Str(text)) => request.document = Some(text.to_string()),
             ("expect-plan", Variant::Str(digest)) => request.expect_plan = Some(digest.to_string()),
             ("wait", Variant::Bool(on)) => wait = *on,
@@ -92,6 +107,11 @@ pub fn decode_options(layout: String, options: &Options) -> Result<(Request, boo
             }
             _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         }
+    }
+    if request.reapply && (!request.layout.is_empty() || request.document.is_some() || request.mode_only) {
+        return Err(invalid(
+            "`reapply` takes the saved layout whole; leave out the name, `document` and `mode-only`".into(),
+        ));
     }
     Ok((request, wait))
 }

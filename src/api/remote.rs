@@ -11,7 +11,9 @@ use zbus::message::Message;
 use super::error::{no_daemon, to_fault};
 use super::link::{self, Call, HostNews, JobNews, Link};
 use super::options::{encode_options, microseconds};
-use super::{BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, job_id, job_path};
+use super::{
+    BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
+};
 use crate::model::{Device, Fault, FaultKind, Finding, JobReport, LayoutList, Plan, Progress, Request, Status};
 
 /// Room for a password prompt and for a driver that starts slowly.
@@ -37,6 +39,15 @@ impl Remote {
     /// Starts the daemon if the bus knows how.
     pub async fn ping(&self) -> Result<(), Fault> {
         self.call_at(OBJECT_PATH, "org.freedesktop.DBus.Peer", "Ping", &()).await.map(drop)
+    }
+
+    /// Whether the daemon is on the bus now. Unlike a ping, this does not start it.
+    pub async fn is_running(&self) -> bool {
+        let asked = async {
+            let bus = zbus::fdo::DBusProxy::new(&self.link().await.ok()?.connection).await.ok()?;
+            bus.name_has_owner(BUS_NAME.try_into().ok()?).await.ok()
+        };
+        tokio::time::timeout(RESTART_TIMEOUT, asked).await == Ok(Some(true))
     }
 
     async fn link(&self) -> Result<Arc<Link>, Fault> {
@@ -68,6 +79,10 @@ impl Remote {
                 FaultKind::InvalidLayout,
                 "the layout holds a NUL byte; save the file as UTF-8 text",
             ));
+        }
+        if request.document.as_ref().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES) {
+            // From any call the daemon learns that a connection is root's, whose large requests it never refuses.
+            self.call_at(OBJECT_PATH, PROPERTIES_INTERFACE, "Get", &(BUS_NAME, "Version")).await?;
         }
         self.call(member, &(&request.layout, encode_options(request))).await
     }
@@ -114,7 +129,10 @@ impl Client for Remote {
                     if let Some(report) = link::text(&properties, "Report").filter(|report| !report.is_empty()) {
                         return parse(report);
                     }
-                    link::progress(job, &properties).into_iter().for_each(on_progress);
+                    // An answer with neither a report nor progress is from a daemon that no longer knows the job.
+                    on_progress(link::progress(job, &properties).ok_or_else(|| {
+                        Fault::new(FaultKind::NoJob, "the daemon has no record of it; see `migctl status`")
+                    })?);
                 }
                 Err(fault) if fault.kind == FaultKind::NoDaemon && last_answer.elapsed() < RESTART_TIMEOUT => {
                     tokio::time::sleep(RECHECK).await;

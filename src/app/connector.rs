@@ -24,23 +24,29 @@ impl Connector for Connections {
             }
             Endpoint::BusOrDirect { root: None } => match Remote::connect(None, false).await {
                 Ok(daemon) if daemon.ping().await.is_ok() => Ok(Box::new(daemon)),
-                _ => Ok(direct(None)),
+                _ => Ok(Box::new(direct(None))),
             },
+            Endpoint::Direct { root: None } if !rustix::process::geteuid().is_root() => {
+                Ok(Box::new(match Remote::connect(None, false).await {
+                    Ok(daemon) if daemon.is_running().await => direct(None).reading_through(daemon),
+                    _ => direct(None),
+                }))
+            }
             // The daemon on the bus serves another root.
-            Endpoint::Direct { root } | Endpoint::BusOrDirect { root } => Ok(direct(root.as_deref())),
+            Endpoint::Direct { root } | Endpoint::BusOrDirect { root } => Ok(Box::new(direct(root.as_deref()))),
             Endpoint::Bus { .. } | Endpoint::Address(_) => DaemonOnly.connect(endpoint).await,
         }
     }
 }
 
-fn direct(root: Option<&Path>) -> Box<dyn Client> {
+fn direct(root: Option<&Path>) -> Local {
     let host: Arc<dyn Host> = if root.is_none() && SystemdHost::is_running() {
         Arc::new(SystemdHost::new(tokio::runtime::Handle::current()))
     } else {
         Arc::new(Standalone)
     };
     let root = root.unwrap_or(Path::new("/"));
-    Box::new(Local::new(wiring::real(root, Paths::under(root), host, Settings::default())))
+    Local::new(wiring::real(root, Paths::under(root), host, Settings::default()))
 }
 
 /// For a program that must never own GPUs itself.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use clap::{Parser, ValueEnum};
 
-use super::{block_on, init, wiring};
+use super::runtime::block_on;
+use super::{init, wiring};
 use crate::daemon::{self, FirstJob, Prompt, Service, Transport};
 use crate::engine::Parts;
 use crate::host::Standalone;
@@ -30,6 +31,10 @@ struct Arguments {
     /// in place of the system bus
     #[arg(long, value_name = "GPUS")]
     simulate: Option<String>,
+    /// Do not bring the saved layout back at a boot or a driver reload; leave that to a client that knows which GPUs
+    /// are in use
+    #[arg(long)]
+    no_restore: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -80,6 +85,7 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
         Some(spec) => (wiring::simulated(spec, &root)?, FirstJob::EveryStart),
         None => platform_parts(arguments.platform, &root),
     };
+    let first_job = if arguments.no_restore { FirstJob::UnfinishedOnly } else { first_job };
     let service = Service::new(parts);
     if arguments.simulate.is_none() {
         tokio::spawn(watch_module_loads(service.clone()));
@@ -99,11 +105,15 @@ fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {
         }
         #[cfg(feature = "talos")]
         Platform::Talos => {
+            use crate::config::EmptyFiles;
+            use crate::engine::ConfigFolder;
             use crate::host::talos;
             // Its /etc is read-only.
             let paths = Paths { choice: paths.state.join("selected.toml"), ..paths };
             let host = Arc::new(talos::TalosHost::new(talos::MACHINED_SOCKET.into()));
-            (wiring::real(root, paths, host, talos::default_settings()), FirstJob::EveryStart)
+            let sources = ConfigFolder::new(root.join("etc/migd"), talos::default_settings(), EmptyFiles::Skipped);
+            let parts = wiring::real(root, paths, host, talos::default_settings());
+            (Parts { sources: Box::new(sources), ..parts }, FirstJob::EveryStart)
         }
     }
 }

@@ -1,9 +1,10 @@
 //! The parts of an engine, for real GPUs and for simulated ones.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::engine::{ConfigFolder, Parts};
+use crate::config::EmptyFiles;
+use crate::engine::{ConfigFolder, DriverFactory, Parts};
 use crate::gpu::Driver;
 use crate::gpu::nvml::NvmlDriver;
 use crate::gpu::sim::SimDriver;
@@ -11,17 +12,29 @@ use crate::host::{Host, Simulated};
 use crate::model::{Fault, FaultKind, Settings};
 use crate::store::{Paths, RealDisk, Store};
 
+/// An engine on the host's own driver.
 pub fn real(root: &Path, paths: Paths, host: Arc<dyn Host>, defaults: Settings) -> Parts {
     Parts {
-        driver: Box::new(|settings| {
-            Arc::new(NvmlDriver::new(settings.driver_root.clone(), settings.timeouts.driver_call))
-        }),
+        driver: nvml(|driver| driver),
         host,
         store: Store::new(Arc::new(RealDisk), paths),
-        sources: Box::new(ConfigFolder { path: root.join("etc/migd"), defaults }),
+        sources: Box::new(ConfigFolder::new(root.join("etc/migd"), defaults, EmptyFiles::Broken)),
     }
 }
 
+/// Makes NVML drivers through `adjust`. A driver remembers which GPUs hang, so it is kept until its settings change.
+pub fn nvml(adjust: fn(NvmlDriver) -> NvmlDriver) -> DriverFactory {
+    let kept = Mutex::new(None);
+    Box::new(move |settings| {
+        let (root, timeout) = (&settings.driver_root, settings.timeouts.driver_call);
+        let mut kept = kept.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.take_if(|(own_root, own_timeout, _)| own_root != root || *own_timeout != timeout);
+        let new = || (root.clone(), timeout, Arc::new(adjust(NvmlDriver::new(root.clone(), timeout))));
+        kept.get_or_insert_with(new).2.clone()
+    })
+}
+
+/// An engine on simulated GPUs, with all its files under `root`.
 pub fn simulated(spec: &str, root: &Path) -> Result<Parts, Fault> {
     let driver: Arc<dyn Driver> = Arc::new(SimDriver::persistent(spec, &root.join("gpus.json"))?);
     let parts = real(root, Paths::under(root), Arc::new(Simulated), Settings::default());

@@ -1,4 +1,4 @@
-//! `migctl apply`.
+//! `migctl apply` and `migctl reapply`.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
@@ -7,14 +7,14 @@ use std::time::Duration;
 use clap::Args;
 use console::Term;
 
-use super::job::{self, Interrupts, JobError};
-use super::parted::Hooks;
-use super::reply::{Reply, tell};
-use super::request::{ChangeArgs, LayoutArgs, parse_duration};
-use super::session::Session;
-use super::view::text;
+use super::request::{ChangeArgs, GpuArgs, LayoutArgs, parse_duration};
 use crate::api::Client;
+use crate::compat::Hooks;
 use crate::model::{Fault, JobReport, RebootPolicy, Request};
+use crate::terminal::job::{self, Interrupts, JobError};
+use crate::terminal::reply::{Reply, tell};
+use crate::terminal::session::Session;
+use crate::terminal::view::{self, text};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -40,25 +40,54 @@ pub struct ApplyArgs {
     hooks_file: Option<PathBuf>,
 }
 
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  migctl reapply --dry-run              See what differs from the saved layout
+  migctl reapply                        Mend that on every GPU
+  migctl reapply --gpu 3                Or on one")]
+pub struct ReapplyArgs {
+    #[command(flatten)]
+    only: GpuArgs,
+    #[command(flatten)]
+    change: ChangeArgs,
+    /// Wait this long for processes that are in the way to end
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    wait_idle: Option<Duration>,
+    /// Show the plan, and change nothing
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+}
+
+/// `migctl apply`.
 pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
     let request = args.change.onto(args.layout.request()?);
     let request = Request { expect_plan: args.expect_plan, wait_idle: args.wait_idle, ..request };
     let hooks =
         Hooks::load(args.hooks_file.as_deref(), &session.endpoint)?.for_apply(args.layout.file.as_deref(), &request);
     let client = session.client().await?;
-    let attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
-    let job = async {
-        let report = if attended && request.reboot.is_none() {
-            ask_before_reboot(session, &*client, request.clone()).await
-        } else {
-            job::run(session, &*client, &request).await
-        };
-        report.map_err(|error| match error {
-            JobError::Refused(fault) => args.layout.locate(&request, fault).into(),
-            lost => lost,
-        })
-    };
-    Ok(hooks.around(&*client, &request, job).await.reply())
+    Ok(hooks.around(&*client, &request, run_job(session, &*client, &request)).await.reply())
+}
+
+/// `migctl reapply`.
+pub async fn reapply(session: &Session<'_>, args: ReapplyArgs) -> Result<Reply, Fault> {
+    let request = Request { reapply: true, gpus: args.only.gpus, wait_idle: args.wait_idle, ..Request::new("") };
+    let request = args.change.onto(request);
+    let client = session.client().await?;
+    if args.dry_run {
+        let plan = client.plan(&request).await?;
+        return Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings));
+    }
+    Ok(run_job(session, &*client, &request).await.map_or_else(JobError::reply, |report| job::reply(&report)))
+}
+
+async fn run_job(session: &Session<'_>, client: &dyn Client, request: &Request) -> Result<JobReport, JobError> {
+    let is_attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
+    if is_attended && request.reboot.is_none() {
+        ask_before_reboot(session, client, request.clone()).await
+    } else {
+        job::run(session, client, request).await
+    }
 }
 
 /// Tries without a reboot first, so the question is put only when a reboot is known to be needed.

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::apply::ApplyArgs;
-use super::parted;
+use super::apply::{ApplyArgs, ReapplyArgs};
 use super::preview::{AssertArgs, PlanArgs};
 use super::request::{GpuArgs, parse_duration};
 use crate::api::Endpoint;
+use crate::compat;
 use crate::model::{Fault, FaultKind};
 
 const EXAMPLES: &str = "\
@@ -99,6 +99,10 @@ pub enum Command {
     /// Only what differs is changed. Client units are stopped for the change and started again. After a failure or
     /// Ctrl-C the old layout comes back. On a terminal, migctl asks before any reboot.
     Apply(ApplyArgs),
+    /// Bring each GPU back to its own saved layout
+    ///
+    /// Also tries again the units that failed after an earlier job. It needs no layout file, and no name.
+    Reapply(ReapplyArgs),
     /// Show what apply would do, and change nothing
     Plan(PlanArgs),
     /// Exit with 0 if the GPUs hold a layout, and with 1 if not
@@ -168,7 +172,7 @@ pub enum Command {
         settings: Option<PathBuf>,
     },
     #[command(flatten)]
-    Parted(parted::Command),
+    Compat(compat::Command),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     GenerateDocs { dir: PathBuf },

@@ -9,8 +9,8 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::args::Cli;
-use super::reply::Reply;
 use crate::model::{Fault, FaultKind};
+use crate::terminal::reply::Reply;
 
 pub fn generate(dir: &Path) -> Result<Reply, Fault> {
     write_all(dir).map_err(|error| Fault::new(FaultKind::Storage, error.to_string()).within(dir.display()))?;

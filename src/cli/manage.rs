@@ -2,20 +2,26 @@
 
 use serde_json::json;
 
-use super::job::JobError;
-use super::password::PasswordAgent;
-use super::progress::Meter;
-use super::reply::{EXIT_DIFFERS, Reply};
-use super::session::Session;
-use super::view::{self, text};
-use crate::model::{Device, Fault, JobResult};
+use crate::model::{Device, Fault, JobResult, Remedy};
+use crate::terminal::job::JobError;
+use crate::terminal::password::PasswordAgent;
+use crate::terminal::progress::Meter;
+use crate::terminal::reply::{EXIT_DIFFERS, Reply};
+use crate::terminal::session::Session;
+use crate::terminal::view::{self, text};
 
 pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
     let client = session.client().await?;
-    let running = client.status().await?.job.map(|job| job.id);
+    let status = client.status().await?;
+    let running = status.job.map(|job| job.id);
     let _agent = PasswordAgent::start(&session.endpoint).await;
     client.cancel(running).await?;
-    let Some(id) = running else { return Ok(done("Withdrew the layout that was waiting for a reboot.")) };
+    let Some(id) = running else {
+        return Ok(done(match status.remedy {
+            Some(Remedy::Cancel) => "Ended the job that was interrupted; `migctl history` has its result.",
+            _ => "Withdrew the layout that was waiting for a reboot.",
+        }));
+    };
     let meter = Meter::new(session.json);
     let report = match client.follow(id, &|progress| meter.show(&progress)).await {
         Ok(report) => report,
@@ -28,7 +34,7 @@ pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
         JobResult::Applied | JobResult::Unchanged => Reply::new(&report, view::job::outcome(&report))
             .error(format!("job {id} was too far along to cancel; apply the old layout to go back"))
             .code(EXIT_DIFFERS),
-        _ => super::job::reply(&report),
+        _ => crate::terminal::job::reply(&report),
     })
 }
 

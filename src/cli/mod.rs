@@ -1,34 +1,28 @@
-//! The command line. Each command returns one [`Reply`], and `view` turns model values into text.
+//! migctl's commands. Each returns one [`Reply`].
 
 mod apply;
 mod args;
 mod docs;
-mod job;
 mod manage;
-mod parted;
-mod password;
 mod preview;
-mod progress;
 mod query;
-mod reply;
 mod request;
-mod session;
-mod view;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
 use crate::api::Connector;
+use crate::compat;
 use crate::model::{Fault, FaultKind};
+use crate::terminal::reply::Reply;
+use crate::terminal::session::Session;
 use args::{Cli, Command};
-use reply::Reply;
-use session::Session;
 
 /// Runs the command that the process's arguments name.
 pub async fn run(connector: &dyn Connector) -> ExitCode {
-    if parted::is_called() {
-        return parted::run(connector).await;
+    if compat::is_called() {
+        return compat::run(connector).await;
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
@@ -45,6 +39,7 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
 async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Fault> {
     match command {
         Command::Apply(args) => apply::run(session, args).await,
+        Command::Reapply(args) => apply::reapply(session, args).await,
         Command::Plan(args) => preview::plan(session, args).await,
         Command::Assert(args) => preview::assert(session, args).await,
         Command::Status { brief } => Ok(query::status(session, brief).await),
@@ -57,7 +52,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Cancel => manage::cancel(session).await,
         Command::Forget { only } => manage::forget(session, &only.gpus).await,
         Command::ResetFailed => manage::reset_failed(session).await,
-        Command::Parted(command) => command.run(session).await,
+        Command::Compat(command) => command.run(session).await,
         Command::GenerateDocs { dir } => docs::generate(&dir),
     }
 }

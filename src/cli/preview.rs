@@ -4,12 +4,12 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::reply::{EXIT_DIFFERS, Reply};
 use super::request::{ChangeArgs, LayoutArgs};
-use super::session::Session;
-use super::view::{self, text};
 use crate::config;
 use crate::model::{Fault, FaultKind, LayoutList, Plan, Request};
+use crate::terminal::reply::{EXIT_DIFFERS, Reply};
+use crate::terminal::session::Session;
+use crate::terminal::view::{self, text};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -61,7 +61,7 @@ pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault>
         return plan_all(session, &args).await;
     }
     let request = args.change.onto(args.layout.request()?);
-    let plan = session.client().await?.plan(&request).await.map_err(|fault| args.layout.locate(&request, fault))?;
+    let plan = session.client().await?.plan(&request).await?;
     Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings))
 }
 
@@ -80,10 +80,7 @@ async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault
     let mut results = Vec::new();
     for name in names {
         let result = match args.layout.request_for(&name, file.as_ref()) {
-            Ok(request) => client.plan(&args.change.onto(request)).await.map_err(|fault| match &file {
-                Some(file) => file.document.locate(&name, fault),
-                None => fault,
-            }),
+            Ok(request) => client.plan(&args.change.onto(request)).await,
             Err(fault) => Err(fault),
         };
         match &result {
@@ -118,7 +115,7 @@ pub async fn assert(session: &Session<'_>, args: AssertArgs) -> Result<Reply, Fa
         return validate(&file.document, args.layout.name());
     }
     let request = Request { persist: false, manage_clients: false, ..args.layout.request()? };
-    let plan = session.client().await?.plan(&request).await.map_err(|fault| args.layout.locate(&request, fault))?;
+    let plan = session.client().await?.plan(&request).await?;
     let reply = Reply::new(&Assertion { matches: !plan.changes, plan: &plan }, view::plan::assertion(&plan));
     Ok(reply.warnings(&plan.warnings).code(if plan.changes { EXIT_DIFFERS } else { 0 }))
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::reply::{EXIT_DIFFERS, Reply};
-use super::request::LayoutFile;
-use super::session::Session;
-use super::view;
 use crate::config;
 use crate::model::{
     Device, Fault, FaultKind, Finding, GpuStatus, HostState, KnownLayout, LayoutList, Settings, Severity,
 };
+use crate::terminal::layout_file::LayoutFile;
+use crate::terminal::reply::{EXIT_DIFFERS, Reply};
+use crate::terminal::session::Session;
+use crate::terminal::view;
 
 pub async fn status(session: &Session<'_>, brief: bool) -> Reply {
     let status = match async { session.client().await?.status().await }.await {

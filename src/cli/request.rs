@@ -6,8 +6,8 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
-use crate::config::{self, Document};
 use crate::model::{Device, Fault, FaultKind, RebootPolicy, Request};
+use crate::terminal::layout_file::LayoutFile;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
@@ -67,19 +67,6 @@ impl ChangeArgs {
     }
 }
 
-/// A layout file, parsed here so that its errors carry its name.
-pub struct LayoutFile {
-    pub text: String,
-    pub document: Document,
-}
-
-impl LayoutFile {
-    pub fn read(path: &Path) -> Result<Self, Fault> {
-        let text = config::read_document(path)?;
-        Ok(Self { document: Document::parse(&origin(path), &text)?, text })
-    }
-}
-
 impl LayoutArgs {
     pub fn name(&self) -> Option<&str> {
         self.layout.as_deref().or(self.selected_config.as_deref()).filter(|name| !name.is_empty())
@@ -109,25 +96,11 @@ impl LayoutArgs {
     pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
         file.and_then(|file| file.document.layout(name)).transpose()?;
         Ok(Request {
-            document: file.map(|file| file.text.clone()),
             gpus: self.only.gpus.clone(),
             mode_only: self.mode_only,
-            ..Request::new(name)
+            ..file.map_or_else(|| Request::new(name), |file| file.request(name))
         })
     }
-
-    /// Gives the engine's refusal its file and line, which only this side knows.
-    pub fn locate(&self, request: &Request, fault: Fault) -> Fault {
-        let source = self.file.as_deref().zip(request.document.as_deref());
-        match source.map(|(path, text)| Document::parse(&origin(path), text)) {
-            Some(Ok(document)) => document.locate(&request.layout, fault),
-            _ => fault,
-        }
-    }
-}
-
-fn origin(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
 fn is_layout_file(path: &Path) -> bool {

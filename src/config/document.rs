@@ -64,8 +64,7 @@ impl Document {
         let is_about_layout = matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit);
         let found = self.definitions.iter().find(|definition| is_about_layout && definition.name == name);
         let Some(definition) = found.filter(|definition| definition.entries.is_ok()) else { return fault };
-        let blamed = fault.message.split("no profile ").nth(1).and_then(|rest| rest.split([' ', ';']).next());
-        let blamed = blamed.and_then(|word| word.trim_end_matches('.').parse::<ProfileName>().ok());
+        let blamed = &fault.details.profile;
         let mut places = definition.profiles.iter().filter(|(profile, _)| Some(profile) == blamed.as_ref());
         // On a mixed host the same profile may be right in one entry and wrong in another.
         let at = match (places.next(), places.next()) {

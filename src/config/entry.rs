@@ -94,13 +94,8 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
     }
 }
 
-/// YAML 1.1's words, which mig-parted reads.
 fn boolean(node: &Node) -> Result<bool, Mistake> {
-    match node.text().unwrap_or_default().trim().to_ascii_lowercase().as_str() {
-        "true" | "yes" | "y" | "on" => Ok(true),
-        "false" | "no" | "n" | "off" => Ok(false),
-        _ => Err(node.expected("true or false")),
-    }
+    crate::model::parse_boolean(node.text().unwrap_or_default()).map_err(|_| node.expected("true or false"))
 }
 
 /// Far above any real count, and low enough that no sum overflows. Templates write 2 as "2" or 2.0.

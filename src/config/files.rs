@@ -1,12 +1,11 @@
 //! Reading files and folders of them.
 
-use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::{Document, toml_syntax};
-use crate::model::{Fault, FaultKind, KnownLayout, LayoutList, MAX_DOCUMENT_BYTES};
+use super::toml_syntax;
+use crate::model::{Fault, FaultKind, MAX_DOCUMENT_BYTES};
 
 /// What editors, patch and package managers leave beside a file, and notes for people.
 const SKIPPED_EXTENSIONS: [&str; 13] =
@@ -73,59 +72,4 @@ fn is_leftover(path: &Path) -> bool {
         || extension.starts_with("dpkg-")
         || extension.starts_with("ucf-")
         || SKIPPED_EXTENSIONS.contains(&&*extension)
-}
-
-/// The words of a file that does not parse. Any may be a layout that is meant to replace another of its name.
-fn names_in_unparsed(path: &Path) -> Vec<String> {
-    let mut bytes = Vec::new();
-    let _ = File::open(path).and_then(|file| file.take(MAX_DOCUMENT_BYTES as u64).read_to_end(&mut bytes));
-    let text = String::from_utf8_lossy(&bytes);
-    let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'{}[],:=".contains(c)));
-    words.map(|word| word.trim_start_matches("mig-configs.").to_owned()).collect()
-}
-
-/// Every layout in a folder. What is broken becomes a warning and leaves the rest usable.
-pub fn load_layouts(dir: &Path) -> LayoutList {
-    let mut warnings = Vec::new();
-    let mut layouts = Vec::new();
-    let mut broken = BTreeMap::new();
-    let mut defined_in: HashMap<String, String> = HashMap::new();
-    let paths = files_in(dir, FaultKind::InvalidLayout).unwrap_or_else(|fault| {
-        warnings.push(fault.message);
-        Vec::new()
-    });
-    for path in paths {
-        let file = path.display().to_string();
-        let document = match read_file(&path, FaultKind::InvalidLayout).and_then(|text| Document::parse(&file, &text)) {
-            Ok(document) => document,
-            Err(fault) => {
-                for name in names_in_unparsed(&path) {
-                    if name.starts_with("all-") || defined_in.contains_key(&name) {
-                        defined_in.insert(name.clone(), file.clone());
-                        broken.insert(name, fault.clone());
-                    }
-                }
-                warnings.push(fault.message.clone());
-                broken.insert(file, fault);
-                continue;
-            }
-        };
-        for (name, layout) in document.layouts() {
-            if let Some(earlier) = defined_in.insert(name.to_owned(), file.clone()) {
-                warnings.push(format!("{file}: layout {name:?} replaces the one in {earlier}"));
-                broken.remove(name);
-            }
-            match layout {
-                Ok(layout) => layouts.push(KnownLayout { layout, file: Some(file.clone()) }),
-                Err(fault) => {
-                    warnings.push(fault.message.clone());
-                    broken.insert(name.to_owned(), fault);
-                }
-            }
-        }
-    }
-    // A broken definition replaces too: the administrator no longer wants the earlier one.
-    layouts.retain(|known| known.file.as_ref() == defined_in.get(&known.layout.name));
-    LayoutList { layouts, warnings, broken }
 }

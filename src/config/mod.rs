@@ -6,6 +6,7 @@ mod document;
 mod entry;
 mod files;
 mod inline;
+mod layout_folder;
 mod manifest;
 mod pasted;
 mod render;
@@ -17,8 +18,9 @@ mod unit_name;
 mod yaml_syntax;
 
 pub use document::Document;
-pub use files::{load_layouts, read_document};
+pub use files::read_document;
 pub use inline::parse_inline;
+pub use layout_folder::{EmptyFiles, hash_folder, load_layouts, load_layouts_with};
 pub use render::{Format, render};
 pub use settings::{load_settings, salvage_settings};
 pub use suggest::unknown_layout;

@@ -3,13 +3,11 @@
 use glob::Pattern;
 
 use super::suggest::quoted;
+use crate::model::OWN_UNITS;
 
 const MAX_NAME_BYTES: usize = 255;
 const TYPES: [&str; 11] =
     ["service", "socket", "target", "timer", "path", "mount", "automount", "swap", "slice", "scope", "device"];
-/// A job that stopped or waited for one of these could never finish.
-const OWN_UNITS: [&str; 5] =
-    ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
 
 /// As with systemctl, a name without a type is a service.
 pub fn with_type(name: &str) -> String {

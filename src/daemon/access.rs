@@ -1,16 +1,23 @@
 //! Who is calling, and whether they may. Anyone may read; a change needs root or polkit.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use zbus::Connection;
+use zbus::fdo::{ConnectionCredentials, DBusProxy};
 use zbus::message::{Flags, Header};
 use zbus::proxy::CacheProperties;
 use zbus_polkit::policykit1::{AuthorityProxy, CheckAuthorizationFlags, Subject};
 
-use super::service::ANSWER_TIMEOUT;
+use super::limits::Ticket;
+use super::service::{ANSWER_TIMEOUT, Service};
 use crate::api::BusError;
-use crate::model::{Fault, FaultKind};
+use crate::host::accounts::describe_user;
+use crate::model::{Fault, FaultKind, Requester, Viewer};
 
 pub const APPLY: &str = "org.nvidia.mig1.apply";
 pub const REBOOT: &str = "org.nvidia.mig1.reboot";
@@ -19,34 +26,76 @@ pub const RELOAD: &str = "org.nvidia.mig1.reload";
 
 const PROMPT_TIMEOUT: Duration = Duration::from_secs(240);
 
+/// How long a user's name may take to look up. The directory may be across a network.
+const NAME_TIMEOUT: Duration = Duration::from_secs(2);
+const REMEMBERED_ROOTS: usize = 64;
+
+/// Who is behind a connection, as the bus or the kernel says.
+#[derive(Clone, Default)]
+struct Credentials {
+    uid: Option<u32>,
+    pid: Option<u32>,
+    groups: Vec<u32>,
+}
+
+/// The connections last seen to be root's. The bus never gives a name out twice.
+static ROOTS: Mutex<VecDeque<(String, Credentials)>> = Mutex::new(VecDeque::new());
+/// A connection for asking the bus about callers. On the main one its answers would queue behind their calls.
+static ENQUIRIES: OnceCell<Connection> = OnceCell::const_new();
+
 pub struct Caller<'a> {
     connection: &'a Connection,
     header: &'a Header<'a>,
-    uid: Option<u32>,
-    pid: Option<u32>,
+    credentials: Credentials,
+    _ticket: Option<Ticket>,
 }
 
 impl<'a> Caller<'a> {
     pub async fn of(connection: &'a Connection, header: &'a Header<'a>) -> Self {
-        let ids =
-            |credentials: &zbus::fdo::ConnectionCredentials| (credentials.unix_user_id(), credentials.process_id());
-        let from_bus = async {
-            let bus =
-                zbus::fdo::DBusProxy::builder(connection).cache_properties(CacheProperties::No).build().await.ok()?;
-            bus.get_connection_credentials(header.sender()?.clone().into()).await.ok()
+        let credentials = match known_root(header) {
+            Some(root) => root,
+            None if connection.is_bus() => ask_bus(header).await.unwrap_or_default(),
+            None => connection.peer_creds().await.map(|found| Credentials::from(&**found)).unwrap_or_default(),
         };
-        let (uid, pid) = if connection.is_bus() {
-            tokio::time::timeout(ANSWER_TIMEOUT, from_bus).await.ok().flatten().as_ref().map(ids)
-        } else {
-            connection.peer_creds().await.ok().map(|credentials| ids(credentials))
-        }
-        .unwrap_or_default();
-        Self { connection, header, uid, pid }
+        Self { connection, header, credentials, _ticket: None }
     }
 
-    pub fn name(&self) -> String {
-        let user = self.uid.map_or("an unknown user".to_owned(), |uid| format!("uid {uid}"));
-        self.pid.filter(|pid| *pid != 0).map_or(user.clone(), |pid| format!("{user}, PID {pid}"))
+    /// The same, held to the limits for as long as the value lives.
+    pub async fn admit(service: &Service, connection: &'a Connection, header: &'a Header<'a>) -> Result<Self, Fault> {
+        let bytes = header.primary().body_len() as usize;
+        let is_trusted = !connection.is_bus() || known_root(header).is_some();
+        let _unidentified = service.limits.admit_unidentified(if is_trusted { 0 } else { bytes })?;
+        let caller = Self::of(connection, header).await;
+        Ok(Self { _ticket: Some(service.limits.admit(&caller.viewer(), bytes)?), ..caller })
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.credentials.pid.filter(|pid| *pid != 0)
+    }
+
+    pub fn viewer(&self) -> Viewer {
+        match self.credentials.uid {
+            // The peer-to-peer socket admits only root and the daemon's own user.
+            _ if !self.connection.is_bus() => Viewer::Root,
+            Some(0) => Viewer::Root,
+            Some(uid) => Viewer::User { uid, groups: self.credentials.groups.clone() },
+            None => Viewer::Anyone,
+        }
+    }
+
+    pub async fn requester(&self) -> Requester {
+        let pid = self.pid();
+        let mut name = self.bare_name();
+        if let Some(uid) = self.credentials.uid
+            && let Ok(Ok(user)) = timeout(NAME_TIMEOUT, spawn_blocking(move || describe_user(uid, pid))).await
+        {
+            name = user;
+        }
+        Requester { name: pid.map_or(name.clone(), |pid| format!("{name}, PID {pid}")), pid }
+    }
+
+    fn bare_name(&self) -> String {
+        self.credentials.uid.map_or("an unknown user".to_owned(), |uid| format!("uid {uid}"))
     }
 
     pub async fn require(&self, action: &str) -> Result<(), BusError> {
@@ -59,8 +108,7 @@ impl<'a> Caller<'a> {
     }
 
     async fn check(&self, action: &str, interactive: bool) -> Result<(), BusError> {
-        // The peer-to-peer socket admits nobody else in the first place.
-        if self.uid == Some(0) || !self.connection.is_bus() {
+        if self.viewer() == Viewer::Root {
             return Ok(());
         }
         let ask = async {
@@ -76,9 +124,9 @@ impl<'a> Caller<'a> {
             authority.check_authorization(&subject, action, &HashMap::new(), flags, "").await
         };
         let refusal = |cause: &str| {
-            format!("{} is not authorized ({cause}); use sudo, or have a polkit rule allow {action}", self.name())
+            format!("{} is not authorized ({cause}); use sudo, or have a polkit rule allow {action}", self.bare_name())
         };
-        let cause = match tokio::time::timeout(if interactive { PROMPT_TIMEOUT } else { ANSWER_TIMEOUT }, ask).await {
+        let cause = match timeout(if interactive { PROMPT_TIMEOUT } else { ANSWER_TIMEOUT }, ask).await {
             Ok(Ok(answer)) if answer.is_authorized => return Ok(()),
             Ok(Ok(answer)) if answer.is_challenge => {
                 return Err(BusError::needs_prompt(refusal("it takes a password")));
@@ -89,4 +137,33 @@ impl<'a> Caller<'a> {
         };
         Err(Fault::new(FaultKind::AccessDenied, refusal(&cause)).into())
     }
+}
+
+impl From<&ConnectionCredentials> for Credentials {
+    fn from(found: &ConnectionCredentials) -> Self {
+        let groups = found.unix_group_ids().map(|groups| groups.to_vec()).unwrap_or_default();
+        Self { uid: found.unix_user_id(), pid: found.process_id(), groups }
+    }
+}
+
+fn known_root(header: &Header<'_>) -> Option<Credentials> {
+    let sender = header.sender()?.as_str();
+    let roots = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
+    roots.iter().find(|(name, _)| name == sender).map(|(_, credentials)| credentials.clone())
+}
+
+async fn ask_bus(header: &Header<'_>) -> Option<Credentials> {
+    let sender = header.sender()?;
+    let ask = async {
+        let connection = ENQUIRIES.get_or_try_init(Connection::system).await.ok()?;
+        let bus = DBusProxy::builder(connection).cache_properties(CacheProperties::No).build().await.ok()?;
+        bus.get_connection_credentials(sender.clone().into()).await.ok()
+    };
+    let credentials = Credentials::from(&timeout(ANSWER_TIMEOUT, ask).await.ok()??);
+    if credentials.uid == Some(0) {
+        let mut roots = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
+        roots.push_front((sender.to_string(), credentials.clone()));
+        roots.truncate(REMEMBERED_ROOTS);
+    }
+    Some(credentials)
 }

@@ -7,9 +7,11 @@ use zbus::object_server::SignalEmitter;
 use zbus::{Connection, ObjectPath, OwnedObjectPath};
 
 use super::access::{self, Caller};
+use super::limits::Turn;
+use super::queries::Served;
 use super::service::Service;
 use crate::api::{self, BusError, Options};
-use crate::model::{Fault, FaultKind, HostState, RebootPolicy, Request};
+use crate::model::{Fault, FaultKind, HostState, MAX_GPUS, ParseError, RebootPolicy, Request};
 
 /// How long a property waits for the daemon's first read before it answers `applying`.
 const FIRST_READ: Duration = Duration::from_secs(2);
@@ -18,6 +20,28 @@ pub struct Manager(pub Service);
 
 pub fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
+}
+
+/// An answer as a JSON string. The caller's turn lasts until it has been sent.
+pub struct JsonReply {
+    text: String,
+    _turn: Turn,
+}
+
+impl<T: serde::Serialize> From<Served<T>> for JsonReply {
+    fn from(Served { answer, turn }: Served<T>) -> Self {
+        Self { text: json(&answer), _turn: turn }
+    }
+}
+
+impl serde::Serialize for JsonReply {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.text.serialize(serializer)
+    }
+}
+
+impl zbus::Type for JsonReply {
+    const SIGNATURE: &'static zbus::Signature = <String as zbus::Type>::SIGNATURE;
 }
 
 /// A caller who may not reboot still applies, unless the request itself asks for a reboot.
@@ -43,14 +67,14 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<OwnedObjectPath, BusError> {
-        let (mut request, wait) = api::decode_options(layout, &options)?;
-        let caller = Caller::of(connection, &header).await;
+        let (mut request, wait) = api::decode_options(layout, options)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
         caller.require(access::APPLY).await?;
         if request.reboot.is_some_and(|policy| policy != RebootPolicy::Never) {
             caller.require(access::REBOOT).await?;
         }
         limit_reboot(&mut request, &caller).await;
-        let id = self.0.apply(request, caller.name()).await?;
+        let id = self.0.apply(request, caller.requester().await).await?;
         if wait && let Some(fault) = self.0.follow(id, &|_| ()).await?.fault() {
             return Err(fault.into());
         }
@@ -58,33 +82,67 @@ impl Manager {
     }
 
     #[zbus(out_args("json"))]
-    async fn plan(&self, layout: String, options: Options) -> Result<String, BusError> {
-        Ok(json(&self.0.plan(api::decode_options(layout, &options)?.0).await?))
+    async fn plan(
+        &self,
+        layout: String,
+        options: Options,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let (request, _) = api::decode_options(layout, options)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.plan(&caller.viewer(), request).await?.into())
     }
 
     #[zbus(out_args("json"))]
-    async fn status(&self) -> String {
-        json(&self.0.status().await)
+    async fn status(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.status(&caller.viewer()).await.into())
     }
 
     #[zbus(out_args("json"))]
-    async fn wait(&self, timeout_usec: u64) -> String {
-        json(&self.0.wait(Duration::from_micros(timeout_usec)).await)
+    async fn wait(
+        &self,
+        timeout_usec: u64,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.wait(&caller.viewer(), caller.pid(), Duration::from_micros(timeout_usec)).await.into())
     }
 
     #[zbus(out_args("json"))]
-    async fn list_layouts(&self) -> String {
-        json(&self.0.layouts().await)
+    async fn list_layouts(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.layouts(&caller.viewer()).await.into())
     }
 
     #[zbus(out_args("json"))]
-    async fn history(&self) -> Result<String, BusError> {
-        Ok(json(&self.0.history().await?))
+    async fn history(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.history(&caller.viewer()).await?.into())
     }
 
     #[zbus(out_args("json"))]
-    async fn doctor(&self) -> String {
-        json(&self.0.doctor().await)
+    async fn doctor(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.doctor(&caller.viewer()).await.into())
     }
 
     async fn cancel(
@@ -92,8 +150,9 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        Caller::of(connection, &header).await.require(access::APPLY).await?;
-        Ok(self.0.cancel(None).await?)
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::APPLY).await?;
+        Ok(self.0.cancel(None, caller.requester().await).await?)
     }
 
     async fn forget(
@@ -102,9 +161,14 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        Caller::of(connection, &header).await.require(access::APPLY).await?;
-        let gpus: Result<_, crate::model::ParseError> = gpus.iter().map(|gpu| gpu.parse()).collect();
-        Ok(self.0.forget(gpus.map_err(|error| Fault::new(FaultKind::InvalidArgs, error.to_string()))?).await?)
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::APPLY).await?;
+        let invalid = |cause: String| Fault::new(FaultKind::InvalidArgs, cause);
+        if gpus.len() > MAX_GPUS {
+            return Err(invalid(format!("name at most {MAX_GPUS} GPUs")).into());
+        }
+        let gpus: Result<_, ParseError> = gpus.iter().map(|gpu| gpu.parse()).collect();
+        Ok(self.0.forget(gpus.map_err(|error| invalid(error.to_string()))?, caller.requester().await).await?)
     }
 
     async fn reset_failed(
@@ -112,8 +176,9 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        Caller::of(connection, &header).await.require(access::RESET_FAILED).await?;
-        Ok(self.0.reset_failed().await?)
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::RESET_FAILED).await?;
+        Ok(self.0.reset_failed(caller.requester().await).await?)
     }
 
     async fn reload(
@@ -121,7 +186,8 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        Caller::of(connection, &header).await.require(access::RELOAD).await?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::RELOAD).await?;
         Ok(self.0.reload().await?)
     }
 
@@ -143,7 +209,15 @@ impl Manager {
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
-    fn version(&self) -> &str {
+    async fn version(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Option<Header<'_>>,
+    ) -> &str {
+        if let Some(header) = &header {
+            // A root client asks this ahead of a large request, so as to be known when that arrives.
+            Caller::of(connection, header).await;
+        }
         env!("CARGO_PKG_VERSION")
     }
 

@@ -6,9 +6,10 @@ use zbus::{Connection, fdo};
 
 use super::access::{self, Caller};
 use super::interface::json;
-use super::service::{JobState, Service};
+use super::requests::JobView;
+use super::service::Service;
 use crate::api::{self, BusError};
-use crate::model::{Fault, FaultKind, Phase};
+use crate::model::{Fault, FaultKind, Phase, Viewer};
 
 pub struct Jobs(pub Service);
 
@@ -25,18 +26,18 @@ pub struct JobProperties {
 }
 
 impl JobProperties {
-    pub fn of(state: &JobState) -> Self {
+    pub fn of(state: &JobView) -> Self {
         // D-Bus strings cannot hold a NUL.
         let text = |text: &str| text.replace('\0', "");
         match state {
-            JobState::Running(job) => Self {
+            JobView::Running(job) => Self {
                 layout: text(&job.layout),
                 phase: job.phase.to_string(),
                 progress: job.fraction,
                 activity: text(&job.activity),
                 ..Self::default()
             },
-            JobState::Ended(report) => Self {
+            JobView::Ended(report) => Self {
                 layout: text(&report.layout),
                 phase: Phase::Done.to_string(),
                 progress: 1.0,
@@ -50,10 +51,11 @@ impl JobProperties {
 }
 
 impl Jobs {
-    async fn find(&self, object: &SignalEmitter<'_>) -> fdo::Result<JobState> {
+    async fn find(&self, object: &SignalEmitter<'_>) -> fdo::Result<JobView> {
         let id = api::job_id(object.path())
             .ok_or_else(|| fdo::Error::UnknownObject("that is not a job's path".to_owned()))?;
-        self.0.job(id).await.map_err(|fault| fdo::Error::UnknownObject(fault.message))
+        // Anyone may be asking, so a look at the history takes its turn with other users' calls.
+        self.0.job(id, &Viewer::Anyone).await.map_err(|fault| fdo::Error::UnknownObject(fault.message))
     }
 
     async fn properties(&self, object: &SignalEmitter<'_>) -> fdo::Result<JobProperties> {
@@ -68,10 +70,11 @@ impl Jobs {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        Caller::of(connection, &header).await.require(access::APPLY).await?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::APPLY).await?;
         let id = header.path().and_then(|path| api::job_id(path));
         let id = id.ok_or_else(|| Fault::new(FaultKind::NoJob, "that is not a job's path; read CurrentJob"))?;
-        Ok(self.0.cancel(Some(id)).await?)
+        Ok(self.0.cancel(Some(id), caller.requester().await).await?)
     }
 
     #[zbus(property)]
@@ -112,8 +115,8 @@ impl Jobs {
     #[zbus(property(emits_changed_signal = "invalidates"))]
     async fn report(&self, #[zbus(signal_emitter)] object: SignalEmitter<'_>) -> fdo::Result<String> {
         Ok(match self.find(&object).await? {
-            JobState::Running(_) => String::new(),
-            JobState::Ended(report) => json(report.as_ref()),
+            JobView::Running(_) => String::new(),
+            JobView::Ended(report) => json(report.as_ref()),
         })
     }
 }

@@ -5,24 +5,38 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::service::Service;
-use crate::api::Client;
-use crate::engine::Parts;
+use crate::api::{Client, Remote};
+use crate::engine::{Parts, Waiter};
+use crate::host::accounts::describe_user;
 use crate::model::{
-    Device, Fault, Finding, HostState, JobReport, LayoutList, Plan, Progress, RebootPolicy, Request, Status,
+    Device, Fault, Finding, HostState, JobReport, LayoutList, Plan, Progress, RebootPolicy, Request, Requester, Status,
+    Viewer,
 };
 
 /// Another process's job sends no signal here.
 const POLL: Duration = Duration::from_millis(250);
 /// Every driver call has its own deadline, and no bus limits this caller.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const READ_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The kernel already hides from this process what it should not see.
+const VIEWER: Viewer = Viewer::Root;
 
-pub struct Local(Service);
+pub struct Local {
+    service: Service,
+    /// The daemon that reads the GPUs in this process's place.
+    reader: Option<Remote>,
+}
 
 impl Local {
     pub fn new(parts: Parts) -> Self {
         let service = Service::new(parts);
         service.view.send_modify(|view| view.booted = true);
-        Self(service)
+        Self { service, reader: None }
+    }
+
+    /// Leaves reading the GPUs to a running daemon. A user who may not take the lock could otherwise hold a session
+    /// open just as a job needs the GPUs to itself.
+    pub fn reading_through(self, daemon: Remote) -> Self {
+        Self { reader: Some(daemon), ..self }
     }
 }
 
@@ -31,35 +45,48 @@ fn without_default_reboot(request: &Request) -> Request {
     Request { reboot: request.reboot.or(Some(RebootPolicy::Never)), ..request.clone() }
 }
 
+fn requester() -> Requester {
+    let pid = Some(std::process::id());
+    Requester { name: format!("{}, with no daemon", describe_user(rustix::process::getuid().as_raw(), pid)), pid }
+}
+
 #[async_trait]
 impl Client for Local {
     async fn status(&self) -> Result<Status, Fault> {
-        Ok(self.0.status_within(PATIENCE).await)
+        match &self.reader {
+            Some(daemon) => daemon.status().await,
+            None => Ok(self.service.status_within(&VIEWER, READ_TIMEOUT).await.answer),
+        }
     }
 
     async fn plan(&self, request: &Request) -> Result<Plan, Fault> {
         let request = without_default_reboot(request);
-        self.0.blocking(move |engine| engine.plan(&request, &engine.read()?)).await
+        match &self.reader {
+            Some(daemon) => daemon.plan(&request).await,
+            None => self.service.blocking(move |engine| engine.plan(&request, &engine.read()?, &VIEWER)).await,
+        }
     }
 
     async fn apply(&self, request: &Request) -> Result<u64, Fault> {
-        let caller = format!("uid {}, with no daemon", rustix::process::getuid().as_raw());
-        self.0.apply(without_default_reboot(request), caller).await
+        self.service.apply(without_default_reboot(request), requester()).await
     }
 
     async fn follow(&self, job: u64, on_progress: &(dyn Fn(Progress) + Send + Sync)) -> Result<JobReport, Fault> {
-        self.0.follow(job, on_progress).await
+        self.service.follow(job, on_progress).await
     }
 
     async fn cancel(&self, job: Option<u64>) -> Result<(), Fault> {
-        self.0.cancel(job).await
+        self.service.cancel(job, requester()).await
     }
 
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault> {
         let began = tokio::time::Instant::now();
         loop {
             let status = self.status().await?;
-            if status.state != HostState::Applying || began.elapsed() >= timeout {
+            if status.state != HostState::Applying
+                || began.elapsed() >= timeout
+                || self.service.blocking(|engine| engine.waiter(std::process::id())).await == Waiter::Awaited
+            {
                 return Ok(status);
             }
             tokio::time::sleep(POLL).await;
@@ -67,27 +94,33 @@ impl Client for Local {
     }
 
     async fn changed(&self) -> Result<(), Fault> {
-        let _ = self.0.view.subscribe().changed().await;
+        let _ = self.service.view.subscribe().changed().await;
         Ok(())
     }
 
     async fn layouts(&self) -> Result<LayoutList, Fault> {
-        Ok(self.0.layouts().await)
+        match &self.reader {
+            Some(daemon) => daemon.layouts().await,
+            None => Ok(self.service.layouts(&VIEWER).await.answer),
+        }
     }
 
     async fn history(&self) -> Result<Vec<JobReport>, Fault> {
-        self.0.history().await
+        Ok(self.service.history(&VIEWER).await?.answer)
     }
 
     async fn forget(&self, gpus: &[Device]) -> Result<(), Fault> {
-        self.0.forget(gpus.to_vec()).await
+        self.service.forget(gpus.to_vec(), requester()).await
     }
 
     async fn reset_failed(&self) -> Result<(), Fault> {
-        self.0.reset_failed().await
+        self.service.reset_failed(requester()).await
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {
-        Ok(self.0.blocking(|engine| engine.doctor(&engine.read())).await)
+        match &self.reader {
+            Some(daemon) => daemon.doctor().await,
+            None => Ok(self.service.blocking(|engine| engine.doctor(&engine.read(), &VIEWER)).await),
+        }
     }
 }

@@ -3,12 +3,17 @@
 mod access;
 mod interface;
 mod job_interface;
+mod limits;
 mod local;
 pub mod logging;
 mod notify;
+mod prompt;
+mod queries;
+mod requests;
 mod serve;
 mod service;
 mod signals;
+mod snapshot;
 mod supervise;
 mod view;
 
@@ -19,9 +24,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::model::{Fault, FaultKind};
 pub use local::Local;
+pub use prompt::Prompt;
 pub use serve::Transport;
 pub use service::Service;
-pub use supervise::{FirstJob, Prompt};
+pub use supervise::FirstJob;
 
 /// Long enough for a follower to fetch the result of a job that the stop cancelled, or that caused it.
 const FAREWELL: Duration = Duration::from_secs(1);

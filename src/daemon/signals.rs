@@ -7,10 +7,11 @@ use zbus::{Connection, ObjectPath, Variant};
 
 use super::interface::{Manager, current_job};
 use super::job_interface::JobProperties;
-use super::service::{JobState, Service};
+use super::requests::JobView;
+use super::service::Service;
 use super::view::View;
 use crate::api::{self, BUS_NAME, JOB_INTERFACE, OBJECT_PATH, PROPERTIES_INTERFACE};
-use crate::model::{HostState, Progress};
+use crate::model::{HostState, Progress, Viewer};
 
 #[derive(PartialEq)]
 struct Shown {
@@ -53,10 +54,10 @@ pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()
             properties_changed(connection, emitter.path(), BUS_NAME, changes, &[]).await?;
         }
         if let Some(job) = now.job.clone().filter(|_| now.job != shown.job) {
-            job_changed(connection, job.id, &JobState::Running(job)).await?;
+            job_changed(connection, job.id, &JobView::Running(job)).await?;
         }
         if let Some((id, result)) = end {
-            if let Ok(state) = service.job(id).await {
+            if let Ok(state) = service.job(id, &Viewer::Root).await {
                 job_changed(connection, id, &state).await?;
             }
             Manager::job_finished(&emitter, api::job_path(id), result.as_str()).await?;
@@ -68,7 +69,7 @@ pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()
     }
 }
 
-async fn job_changed(connection: &Connection, id: u64, state: &JobState) -> zbus::Result<()> {
+async fn job_changed(connection: &Connection, id: u64, state: &JobView) -> zbus::Result<()> {
     let job = JobProperties::of(state);
     let mut changes = HashMap::from([
         ("Layout", job.layout.into()),
@@ -77,7 +78,7 @@ async fn job_changed(connection: &Connection, id: u64, state: &JobState) -> zbus
         ("Activity", job.activity.into()),
     ]);
     let mut invalidated = Vec::new();
-    if matches!(state, JobState::Ended(_)) {
+    if matches!(state, JobView::Ended(_)) {
         changes.extend([
             ("Result", job.result.into()),
             ("Error", job.error.into()),

@@ -4,27 +4,30 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::engine::Event;
-use crate::model::{HostState, JobReport, JobResult, PciAddress, PlacedInstance, Progress, Status};
+use crate::model::{HostState, JobReport, JobResult, PciAddress, Phase, PlacedInstance, Progress, Status};
 
 /// Reports whose plan is still at hand. The history keeps the rest without it.
 const RECENT_REPORTS: usize = 4;
 
 #[derive(Default)]
 pub struct View {
-    /// `None` until the first read.
+    /// `None` until the first read. It is `applying` for as long as a job runs.
     pub state: Option<HostState>,
     pub layout: String,
     pub job: Option<Progress>,
+    /// Whether the running job has only units left to start.
+    pub gpus_final: bool,
     /// Whether this boot's layout has been dealt with, well or badly.
     pub booted: bool,
+    /// Whether this is the daemon, which may mend its files unasked, and not a `migctl --direct`.
+    pub is_supervised: bool,
     pub rebooting: bool,
     pub stopping: bool,
-    /// The outcome of the running or latest job, once its GPUs are final.
-    pub settled: Option<Arc<Status>>,
+    /// The status from the last read outside a job, or from the end of the last job.
+    pub latest: Option<Arc<Status>>,
     pub recent: VecDeque<Arc<JobReport>>,
     /// Rises whenever a client that mirrors the state should look again.
     pub generation: u64,
-    hardware: Vec<(PciAddress, bool, Vec<PlacedInstance>, Option<String>)>,
 }
 
 impl View {
@@ -32,18 +35,18 @@ impl View {
         match event {
             Event::Progress(progress) => {
                 if self.job.as_ref().is_none_or(|job| job.id != progress.id) {
-                    self.settled = None;
+                    self.gpus_final = false;
                 }
                 self.generation += u64::from(self.state.replace(progress.host_state()) != self.state);
                 self.job = Some(progress);
             }
-            Event::Settled(status) => self.settled = Some(status.into()),
+            Event::GpusFinal => self.gpus_final = true,
             Event::Finished(report, status) => {
                 // The next job may have begun already.
                 if self.job.as_ref().is_none_or(|job| job.id == report.id) {
                     self.job = None;
-                    self.show(&status);
-                    self.settled = Some(status.into());
+                    self.gpus_final = false;
+                    self.show(status.into());
                 }
                 self.generation += 1;
                 self.rebooting = report.result == JobResult::Rebooting;
@@ -53,26 +56,36 @@ impl View {
         }
     }
 
-    /// Returns whether anything is new.
-    pub fn show(&mut self, status: &Status) -> bool {
-        let hardware: Vec<_> = (status.gpus.iter())
-            .filter_map(|gpu| {
-                gpu.gpu.mig.as_ref().map(|mig| (gpu.gpu.address, mig.enabled, mig.placed(), gpu.layout.clone()))
-            })
-            .collect();
+    /// Takes in a status, and says whether anything in it is new to clients.
+    pub fn show(&mut self, status: Arc<Status>) -> bool {
         let layout = status.layout.clone().unwrap_or_default();
-        let is_new = self.state != Some(status.state) || self.layout != layout || self.hardware != hardware;
-        (self.state, self.layout, self.hardware) = (Some(status.state), layout, hardware);
+        let is_same = |old: &Arc<Status>| hardware(old) == hardware(&status) && old.missing_gpus == status.missing_gpus;
+        let is_new =
+            self.state != Some(status.state) || self.layout != layout || !self.latest.as_ref().is_some_and(is_same);
+        self.state = Some(status.state);
+        self.layout = layout;
+        self.latest = Some(status);
         self.generation += u64::from(is_new);
         is_new
     }
 
     pub fn has_instances(&self) -> bool {
-        self.hardware.iter().any(|(_, _, instances, _)| !instances.is_empty())
+        self.latest.iter().flat_map(|status| hardware(status)).any(|(_, _, instances, _)| !instances.is_empty())
     }
 
-    /// The gate waits for the layout, and never for a unit.
-    pub fn is_settled(&self) -> bool {
-        self.booted && !self.rebooting && (self.job.is_none() || self.settled.is_some())
+    /// Whether the gate may open. It waits for the layout, and never for a unit.
+    pub fn is_layout_final(&self) -> bool {
+        self.booted && !self.rebooting && (self.job.is_none() || self.gpus_final)
     }
+
+    /// Whether a job is doing more than waiting.
+    pub fn is_job_at_work(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| !matches!(job.phase, Phase::WaitDriver | Phase::Before | Phase::WaitIdle))
+    }
+}
+
+/// Each GPU with its mode, its instances and the layout that manages it.
+fn hardware(status: &Status) -> Vec<(PciAddress, bool, Vec<PlacedInstance>, Option<&str>)> {
+    let with_mig = status.gpus.iter().filter_map(|each| Some((each, each.gpu.mig.as_ref()?)));
+    with_mig.map(|(each, mig)| (each.gpu.address, mig.enabled, mig.placed(), each.layout.as_deref())).collect()
 }

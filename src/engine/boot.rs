@@ -1,164 +1,278 @@
-//! The boot job: the saved choice, a job that waited for this boot, or the `layout` setting.
+//! The boot job: a job that waited for this boot, the `layout` setting, or else the saved choice.
 
-use super::Engine;
-use super::converge::{Manner, Miss, Misses, combine};
-use super::job::Job;
-use super::proposal::withdrawal;
-use super::reboot::Escalation;
-use super::unattended::OWN_NAME;
-use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, Want};
-use crate::store::{Choice, Intent, Ledger, Marker, Wants};
+use super::clients::release_held_clients;
+use super::context::Context;
+use super::finish::{Ending, blame_choice, finish, is_misfit};
+use super::job::{Job, OWN_NAME};
+use super::kind::{Interrupted, rules};
+use super::miss::{MissKind, Misses};
+use super::reboot::{Escalation, escalate, is_going_down};
+use super::recovery::{Action, Observed, next_step};
+use super::rollback::restore;
+use super::setting::adopt_setting;
+use super::target::{Names, label, withdrawal};
+use super::unattended::{is_postponed, reach_each, wait_for_driver};
+use crate::model::{Fault, Gpu, JobKind, JobReport, JobResult, PciAddress, Want};
+use crate::store::{Choice, FailureCause, JobRecord, JobState, Marker, State, Wants};
 
 /// The job's name where there is only an interrupted job to undo.
 const UNNAMED: &str = "(as before)";
 
-impl Engine {
-    /// Reapplies the choice, after a boot or a driver reload. With nothing chosen there is no job.
-    pub fn boot(&self) -> Result<Option<JobReport>, Fault> {
-        if self.reboot_is_coming() {
-            return Ok(None);
-        }
-        let mut job = Job::new(self, self.usable_settings(), JobKind::Boot, OWN_NAME)?;
-        let ledger: Ledger = self.store.load().unwrap_or_default();
-        let saved = self.store.choice().map_err(Fault::from);
-        if saved == Ok(None) && job.settings.layout.is_none() && ledger.running.is_none() && ledger.parked.is_none() {
-            self.release_clients(&job.settings).iter().for_each(|fault| tracing::warn!("{fault}"));
-            self.store.mark(Marker::Booted)?;
-            return Ok(None);
-        }
-        let name = saved.iter().flatten().map(|saved| &saved.layout).chain(&job.settings.layout).next().cloned();
-        job.announce_start(name.as_deref().unwrap_or(UNNAMED));
-        if let Err(fault) = job.run_boot(ledger, saved) {
-            (job.report.result, job.report.error) = (JobResult::Failed, Some(fault));
-        }
-        // Even with no change: whatever writes the CDI files may have run before the instances existed.
-        let refresh = !job.observation.gpus.is_empty();
-        let postponed = job.postponed;
-        let report = job.finish(refresh);
-        if !postponed && report.result != JobResult::Rebooting {
-            self.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
-        }
-        Ok(Some(report))
+/// Where a boot job's target comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    /// The saved choice.
+    Saved,
+    /// The `layout` setting, which is saved once it verifies.
+    Setting,
+    /// A job that waited for this boot, and has now had its reboot.
+    Resumed,
+}
+
+/// Reapplies the choice, after a boot or a driver reload. With nothing chosen there is no job.
+pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
+    if reboot_is_coming(context) {
+        return Ok(None);
+    }
+    let mut job = Job::new(context, context.usable_settings(), JobKind::Boot, OWN_NAME)?;
+    let saved = context.store.choice().map_err(Fault::from);
+    let state = job.claim.guard.state();
+    if saved == Ok(None) && job.settings.layout.is_none() && state.running.is_none() && state.parked.is_none() {
+        release_held_clients(context, &job.settings).iter().for_each(|fault| tracing::warn!("{fault}"));
+        context.store.unmark(Marker::DriverLost).and_then(|()| context.store.mark(Marker::Booted))?;
+        return Ok(None);
+    }
+    let name = saved.iter().flatten().map(|saved| &saved.layout).chain(&job.settings.layout).next().cloned();
+    job.claim.guard.reserve_id(job.report.id);
+    job.announce_start(name.as_deref().unwrap_or(UNNAMED));
+    let ending = run(&mut job, saved);
+    let report = finish(job, ending);
+    if ending != Ending::Postponed && report.result != JobResult::Rebooting {
+        context.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+    Ok(Some(report))
+}
+
+/// Whether a reboot that migd asked for is still to be expected.
+pub fn reboot_is_coming(context: &Context) -> bool {
+    let running = context.store.load::<State>().value.running;
+    running
+        .is_some_and(|job| is_going_down(context, &job) && context.host.boot_id().is_ok_and(|now| now == job.boot_id))
+}
+
+/// No ending is plain: whatever writes the CDI files may have run before the instances existed.
+fn run(job: &mut Job<'_>, saved: Result<Option<Choice>, Fault>) -> Ending {
+    let mut faults = Vec::from_iter(saved.as_ref().err().cloned());
+    let saved = saved.unwrap_or_default();
+    let to_undo = take_over(job, saved.as_ref());
+    if let Err(fault) = wait_for_driver(job) {
+        let ending = if is_postponed(job, &fault) { Ending::Postponed } else { Ending::Inherited };
+        fail(job, &[fault]);
+        return ending;
+    }
+    // A power cut brings a pending mode about, and a passed-through GPU would need another reboot to go back.
+    if let Some(interrupted) = to_undo.filter(|interrupted| !stranded(job, &interrupted.old).is_empty()) {
+        set_parked(job, Some(interrupted));
+    }
+    let goal = choose_goal(job, saved.as_ref(), &mut faults);
+    let saved = saved.unwrap_or_default();
+    let fallback = fallback(job, goal, &saved);
+    let misses = reach(job, &saved, &fallback);
+    job.report.changed = !job.gpus.touched.is_empty();
+    if let Err(fault) = conclude(job, goal, &misses, &fallback, &mut faults) {
+        faults.push(fault);
+    }
+    if !matches!(job.report.result, JobResult::Rebooting | JobResult::RebootRequired) || !faults.is_empty() {
+        let choice = job.record.choice.as_ref().unwrap_or(&saved);
+        let told: Vec<PciAddress> = faults.iter().flat_map(|fault| fault.details.gpus.clone()).collect();
+        let unreachable = choice.unreachable(job.observation()).into_iter().map(|gpu| gpu.fault);
+        faults.extend(unreachable.filter(|fault| !fault.details.gpus.iter().any(|gpu| told.contains(gpu))));
+        fail(job, &faults);
+    }
+    if goal == Goal::Resumed { Ending::AfterReboot } else { Ending::Inherited }
+}
+
+fn fail(job: &mut Job<'_>, faults: &[Fault]) {
+    if let Some(fault) = Fault::combine(faults) {
+        job.report.result = JobResult::Failed;
+        job.report.error = Some(fault);
     }
 }
 
-impl Job<'_> {
-    fn run_boot(&mut self, mut ledger: Ledger, saved: Result<Option<Choice>, Fault>) -> Result<(), Fault> {
-        let mut faults: Vec<Fault> = saved.as_ref().err().cloned().into_iter().collect();
-        let saved = saved.unwrap_or_default();
-        let to_undo = self.take_over(&mut ledger, saved.as_ref());
-        self.wait_for_driver()?;
-        if let Some(interrupted) = to_undo.filter(|interrupted| self.cannot_undo(interrupted)) {
-            self.replace_parked(&mut ledger, Some(interrupted));
-        }
-
-        // A driver reload can bring a pending mode about just as a reboot does.
-        let mut pending = withdrawal(&ledger, &self.observation);
-        let due = ledger.parked.filter(|parked| parked.boot_id != self.intent.boot_id || pending.is_empty());
-        if let Some(due) = &due {
-            self.adopt_parked(due);
-            pending.clear();
-        } else if faults.is_empty() {
-            faults.extend(self.adopt_setting(saved.as_ref()).err());
-        }
-        let old = saved.unwrap_or_default();
-        let mut fallback = self.intent.old.clone();
-        fallback.extend(old.wants(&self.observation));
-        let is_new = !self.intent.target.is_empty();
-        if is_new {
-            // A new layout withdraws a job that still waits for its reboot.
-            pending.into_iter().for_each(|(address, target)| _ = fallback.entry(address).or_insert(target.want));
-        } else {
-            self.left_pending = pending.into_keys().collect();
-            self.intent.target = fallback.clone();
-        }
-
-        let mut wants: Wants = fallback.clone().into_iter().chain(self.intent.target.clone()).collect();
-        // A job that set only the mode may save instances too.
-        let chosen = self.intent.choice.iter().flat_map(|choice| choice.wants(&self.observation));
-        wants.extend(chosen.filter(|(address, _)| self.intent.target.get(address) == Some(&Want::Keep)));
-        let misses = self.reach_each(&old.targets_for(&wants, &self.observation), Manner::EachGpu);
-        self.report.changed = !self.touched.is_empty();
-        self.follows_reboot = due.is_some();
-        let has_failed = !is_new && ledger.alarm.is_some_and(|alarm| alarm.after_reboot);
-        let (reboot, failure) = self.consider_reboot(&misses, self.follows_reboot || has_failed);
-        if !misses.0.keys().any(|address| self.intent.target.contains_key(address)) {
-            self.report.changed |= self.save_choice()?;
-            self.unspend();
-        } else if is_new && reboot != Some(JobResult::Rebooting) {
-            // The new layout is not saved, so the GPUs have to agree with the old one.
-            self.left_pending.extend(misses.wrong_modes().into_iter().filter(|_| reboot.is_some()));
-            self.report.rollback_error = self.restore(&fallback).err();
-        }
-        if let Some(result) = reboot {
-            (self.report.result, self.report.error) = (result, failure);
-            return if result == JobResult::RebootRequired { self.park() } else { Ok(()) };
-        }
-
-        if is_new {
-            self.engine.store.update(|ledger: &mut Ledger| ledger.parked = None)?;
-        }
-        let missing = self.intent.choice.as_ref().unwrap_or(&old).missing(&self.observation);
-        faults.extend(failure.into_iter().chain(missing.into_iter().map(|gpu| Fault::new(FaultKind::Driver, gpu))));
-        self.report.result = if self.touched.is_empty() { JobResult::Unchanged } else { JobResult::Applied };
-        combine(&faults).map_or(Ok(()), Err)
-    }
-
-    /// Returns the result if the job ends with a reboot, made or asked for, and what went wrong.
-    fn consider_reboot(&mut self, misses: &Misses, follows_reboot: bool) -> (Option<JobResult>, Option<Fault>) {
-        match combine(misses.faults()) {
-            Some(miss) if misses.0.values().any(|miss| !matches!(miss, Miss::Error(_))) => {
-                // The boot after a reboot never reboots, whoever asked for that one.
-                let escalation = if follows_reboot {
-                    Escalation::Spent
-                } else if !self.intent.old.is_empty() {
-                    Escalation::Held("it is undoing an interrupted job".to_owned())
-                } else {
-                    self.escalate(self.settings.reboot)
-                };
-                let (result, fault) = escalation.verdict(miss, !misses.wrong_modes().is_empty());
-                (result, Some(fault))
-            }
-            failure => (None, failure),
+/// Inherits the duties of a job that the boot interrupted. Returns it if it was requested and is to be undone.
+fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
+    let interrupted = job.claim.guard.state().running.clone()?;
+    job.record.stopped.clone_from(&interrupted.stopped);
+    job.record.after.clone_from(&interrupted.after);
+    let was_requested = rules(interrupted.kind).interrupted == Interrupted::RollBack;
+    match next_step(&interrupted, Observed { boot_id: &job.record.boot_id, saved, is_going_down: false }).action {
+        // Parked, it outlives a driver that is too late for this job.
+        Action::ResumeAfterReboot => set_parked(job, Some(interrupted)),
+        Action::RollForward if was_requested => set_parked(job, None),
+        Action::StayParked | Action::AwaitReboot => {}
+        Action::Abandon | Action::RollBack | Action::RollForward => {
+            job.warn(format!("job {}, {:?}, was interrupted", interrupted.id, interrupted.layout));
+            job.record.old.clone_from(&interrupted.old);
+            return was_requested.then_some(interrupted);
         }
     }
+    None
+}
 
-    /// Inherits an interrupted job's duties. One that rebooted the host is parked, and so outlives a late driver.
-    fn take_over(&mut self, ledger: &mut Ledger, saved: Option<&Choice>) -> Option<Intent> {
-        let interrupted = ledger.running.take()?;
-        (self.intent.stopped, self.intent.after) = (interrupted.stopped.clone(), interrupted.after.clone());
-        if interrupted.settled == Some(JobResult::Rebooting) && interrupted.boot_id != self.intent.boot_id {
-            self.replace_parked(ledger, Some(interrupted));
-        } else if interrupted.kind == JobKind::Apply && interrupted.is_committed(saved) {
-            self.replace_parked(ledger, None);
-        } else if interrupted.settled != Some(JobResult::RebootRequired) {
-            self.report.warnings.push(format!("job {}, {:?}, was interrupted", interrupted.job, interrupted.layout));
-            self.intent.old.clone_from(&interrupted.old);
-            return Some(interrupted);
+fn set_parked(job: &mut Job<'_>, parked: Option<JobRecord>) {
+    let parked = parked.map(|parked| JobRecord { state: JobState::Parked, ..parked });
+    let stored = job.claim.guard.take_over(&job.record, parked);
+    job.warn_unless(stored);
+}
+
+/// The GPUs whose mode differs from `wants`, and which would take a reboot to change it.
+fn stranded<'j>(job: &'j Job<'_>, wants: &Wants) -> Vec<&'j Gpu> {
+    let is_stranded = |gpu: &&Gpu| {
+        let modes = gpu.mig.as_ref().zip(wants.get(&gpu.address));
+        gpu.virtualized && gpu.mode_needs_reset() && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled())
+    };
+    job.observation().gpus.iter().filter(is_stranded).collect()
+}
+
+/// Gives the job a new target, if there is one.
+fn choose_goal(job: &mut Job<'_>, saved: Option<&Choice>, faults: &mut Vec<Fault>) -> Goal {
+    // A driver reload can bring a pending mode about just as a reboot does.
+    let is_due = |parked: &JobRecord| {
+        parked.boot_id != job.record.boot_id || withdrawal(Some(parked), job.observation()).is_empty()
+    };
+    if let Some(due) = job.claim.guard.state().parked.clone().filter(is_due) {
+        job.rename(&due.layout);
+        let spent = job.guard().spend_reboot(&due);
+        job.warn_unless(spent);
+        job.record.old.extend(due.old);
+        job.record.target = due.target;
+        job.record.choice = due.choice;
+        job.proceed(JobState::Changing);
+        return Goal::Resumed;
+    }
+    if faults.is_empty() {
+        faults.extend(adopt_setting(job, saved).err());
+    }
+    if job.record.target.is_empty() { Goal::Saved } else { Goal::Setting }
+}
+
+/// What the GPUs should hold if there is no new target, or it cannot be reached. It becomes the target of `Goal::Saved`.
+fn fallback(job: &mut Job<'_>, goal: Goal, saved: &Choice) -> Wants {
+    let mut fallback = job.record.old.clone();
+    fallback.retain(|address, _| job.observation().gpu(*address).is_some());
+    fallback.extend(saved.wants(job.observation()));
+    let pending = withdrawal(job.claim.guard.state().parked.as_ref(), job.observation());
+    match goal {
+        Goal::Saved => {
+            job.left_pending = pending.into_keys().collect();
+            job.record.target = fallback.clone();
         }
-        None
+        // A new layout withdraws a job that still waits for its reboot.
+        Goal::Setting => pending.into_iter().for_each(|(address, want)| _ = fallback.entry(address).or_insert(want)),
+        Goal::Resumed => {}
     }
+    fallback
+}
 
-    fn replace_parked(&mut self, ledger: &mut Ledger, parked: Option<Intent>) {
-        ledger.parked = parked;
-        let kept = self.engine.store.save(&Ledger { running: Some(self.intent.clone()), ..ledger.clone() });
-        self.report.warnings.extend(kept.err().map(|error| error.to_string()));
+fn reach(job: &mut Job<'_>, saved: &Choice, fallback: &Wants) -> Misses {
+    let (observation, target) = (job.observation(), &job.record.target);
+    let mut wants: Wants = fallback.clone().into_iter().chain(target.clone()).collect();
+    // A job that set only the mode may save instances too.
+    let chosen = job.record.choice.iter().flat_map(|choice| choice.wants(observation));
+    wants.extend(chosen.filter(|(address, _)| target.get(address) == Some(&Want::Keep)));
+    // A card that died in the reboot is reported apart. The others may have no way back, so they get the layout.
+    if target.keys().any(|address| observation.gpu(*address).is_some()) {
+        wants.retain(|address, _| observation.gpu(*address).is_some());
     }
+    let targets = saved.targets(&wants, Names::Stored, observation);
+    reach_each(job, &targets, job.rules().strategy)
+}
 
-    /// A power cut brings a pending mode about, and a passed-through GPU would need another reboot to go back.
-    fn cannot_undo(&self, interrupted: &Intent) -> bool {
-        let is_stuck = |gpu: &Gpu| {
-            let mig = gpu.mig.as_ref().filter(|mig| gpu.virtualized && mig.mode_needs_reset);
-            mig.zip(interrupted.old.get(&gpu.address)).is_some_and(|(mig, old)| mig.enabled != old.enabled())
-        };
-        interrupted.kind == JobKind::Apply && self.observation.gpus.iter().any(is_stuck)
+/// Saves a target that verified, and answers one that did not with a reboot or the fallback. Sets the job's result,
+/// short of `failed`.
+fn conclude(
+    job: &mut Job<'_>,
+    goal: Goal,
+    misses: &Misses,
+    fallback: &Wants,
+    faults: &mut Vec<Fault>,
+) -> Result<(), Fault> {
+    let (reboot, miss) = consider_reboot(job, goal, misses);
+    if !job.record.target.keys().any(|address| misses.contains(address)) {
+        job.report.changed |= job.save_choice()?;
+        job.claim.guard.refund_reboot(&job.record.target);
+    } else if goal != Goal::Saved && reboot != Some(JobResult::Rebooting) {
+        if reboot.is_some() {
+            job.left_pending.extend(misses.wrong_modes());
+        }
+        job.report.rollback_error = fall_back(job, misses, fallback).err();
     }
+    if let Some(result) = reboot {
+        if result == JobResult::RebootRequired {
+            job.claim.guard.park(&mut job.record)?;
+        }
+        job.report.result = result;
+        job.report.error = miss;
+        faults.clear();
+        return Ok(());
+    }
+    if goal != Goal::Saved {
+        let dropped = job.guard().unpark();
+        job.warn_unless(dropped);
+    }
+    job.report.result = if job.gpus.touched.is_empty() { JobResult::Unchanged } else { JobResult::Applied };
+    faults.splice(..0, miss);
+    Ok(())
+}
 
-    fn adopt_parked(&mut self, parked: &Intent) {
-        self.intent.old.extend(parked.old.clone());
-        (self.intent.target, self.intent.choice) = (parked.target.clone(), parked.choice.clone());
-        self.rename(&parked.layout);
-        let recorded = self.spend(parked).and_then(|()| self.save_intent());
-        self.report.warnings.extend(recorded.err().map(|fault| fault.message));
+/// Returns the result if the job ends with a reboot, made or asked for, and what went wrong.
+fn consider_reboot(job: &mut Job<'_>, goal: Goal, misses: &Misses) -> (Option<JobResult>, Option<Fault>) {
+    let Some(miss) = misses.fault() else { return (None, None) };
+    let mut hopeless: Vec<PciAddress> =
+        misses.iter().filter(|(.., fault)| is_misfit(fault)).map(|(gpu, ..)| gpu).collect();
+    let stuck: Vec<PciAddress> =
+        misses.iter().filter(|(_, kind, _)| *kind != MissKind::Error).map(|(gpu, ..)| gpu).collect();
+    if stuck.is_empty() {
+        return (None, Some(blame_choice(job, miss, hopeless)));
     }
+    let failure = job.claim.guard.state().failure.as_ref();
+    let failed_after_reboot = failure.is_some_and(|failure| failure.cause == FailureCause::AfterReboot);
+    // The boot after a reboot never reboots, whoever asked for that one.
+    let escalation = if goal == Goal::Resumed || (goal == Goal::Saved && failed_after_reboot) {
+        Escalation::Spent
+    } else if !job.record.old.is_empty() {
+        Escalation::Declined("it is undoing an interrupted job".to_owned())
+    } else {
+        escalate(job, job.settings.reboot, misses)
+    };
+    if matches!(escalation, Escalation::Spent) {
+        hopeless.extend(stuck);
+    }
+    match escalation.verdict(miss, misses) {
+        (None, fault) => (None, Some(blame_choice(job, fault, hopeless))),
+        (result, fault) => (result, Some(fault)),
+    }
+}
+
+/// The new layout is not saved, so the GPUs have to agree with the old one. A GPU that has reached the new one and
+/// cannot go back without another reboot keeps it, and has it saved.
+fn fall_back(job: &mut Job<'_>, misses: &Misses, fallback: &Wants) -> Result<(), Fault> {
+    let mut fallback = fallback.clone();
+    let mut choice = job.context.store.choice()?.unwrap_or_default();
+    let mut warnings = Vec::new();
+    for gpu in stranded(job, &fallback) {
+        if let Some((layout, want)) = job.record.choice.as_ref().and_then(|new| new.decides(gpu))
+            && job.record.target.contains_key(&gpu.address)
+            && !misses.contains(&gpu.address)
+        {
+            fallback.remove(&gpu.address);
+            choice = choice.with_gpu(gpu, layout, want);
+            choice.pin_placements(&[(gpu.address, want.clone())].into(), job.observation());
+            let place = label(job.observation(), gpu.address);
+            warnings.push(format!("{place} keeps {layout:?}, because going back would take another reboot"));
+        }
+    }
+    let saved = if warnings.is_empty() { Ok(()) } else { job.guard().save_choice(Some(&choice)) };
+    job.report.warnings.extend(warnings);
+    restore(job, &fallback).and(saved.map_err(Fault::from))
 }

@@ -1,66 +1,31 @@
-//! Observe, plan, act, read back. An apply, a rollback, a boot and a crash recovery all run this.
+//! Observe, plan, act, read back. An apply, a rollback, a boot, a repair and a recovery all run this.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use super::blockers::{in_use, present};
-use super::events::id;
 use super::job::Job;
+use super::kind::Strategy;
+use super::miss::{MissKind, Misses};
+use super::step::{Outcome, execute, name_holders};
+use super::target::{Target, Targets, gpu_fault, present};
+use super::users::{fabric_manager_runs, holders, in_use};
 use crate::gpu::DriverErrorKind;
-use crate::model::{Fault, FaultKind, Gpu, Mig, Observation, PciAddress, Phase, PlacedInstance, Step, Want};
-use crate::plan;
+use crate::model::{Fault, FaultKind, Gpu, PciAddress, Phase, Remedy, Step, Want, join};
 
-#[derive(Debug, Clone)]
-pub struct Target {
-    pub want: Want,
-    pub hints: Vec<PlacedInstance>,
-}
+/// A readback that disagrees with a reported success is tried once more.
+const ATTEMPTS: usize = 2;
+/// The pauses before more tries at a GPU that something unseen holds. They are uneven, to miss a poller's beat.
+const HELD_PAUSES_MS: [u64; 4] = [70, 230, 450, 830];
 
-pub type Targets = BTreeMap<PciAddress, Target>;
-
-/// Why a GPU is not at its target.
-#[derive(Debug, Clone)]
-pub enum Miss {
-    Error(Fault),
-    /// Every call succeeded and the mode is still wrong. A reboot may help.
-    Mode(Fault),
-    /// Every call succeeded and the instances are still wrong.
-    Instances(Fault),
-}
-
-#[derive(Debug, Default)]
-pub struct Misses(pub BTreeMap<PciAddress, Miss>);
-
-impl Misses {
-    pub fn any_error(&self) -> bool {
-        self.0.values().any(|miss| matches!(miss, Miss::Error(_)))
+/// Brings GPUs to their targets. It starts from the job's latest read, and leaves there the read that it judged by.
+pub fn converge(job: &mut Job<'_>, targets: &Targets, strategy: Strategy) -> Misses {
+    let mut pass = Pass { job, open: targets.clone(), held: BTreeSet::new(), misses: Misses::default(), strategy };
+    pass.set_modes();
+    if strategy != Strategy::AllOrNothing || pass.misses.is_empty() {
+        pass.repeat(Stage::Instances);
+        pass.verify();
     }
-
-    pub fn wrong_modes(&self) -> BTreeSet<PciAddress> {
-        self.0.iter().filter(|(_, miss)| matches!(miss, Miss::Mode(_))).map(|(address, _)| *address).collect()
-    }
-
-    pub fn faults(&self) -> impl Iterator<Item = &Fault> {
-        self.0.values().map(|(Miss::Error(fault) | Miss::Mode(fault) | Miss::Instances(fault))| fault)
-    }
-}
-
-/// Several faults as one, of the first one's kind.
-pub fn combine<'a>(faults: impl IntoIterator<Item = &'a Fault>) -> Option<Fault> {
-    faults.into_iter().fold(None, |all: Option<Fault>, fault| match all {
-        Some(all) if all.message.contains(&fault.message) => Some(all),
-        Some(all) => Some(Fault::new(all.kind, format!("{all}\n{fault}"))),
-        None => Some(fault.clone()),
-    })
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Manner {
-    /// The first miss, or a cancel, ends it.
-    AllOrNothing,
-    /// One GPU's miss does not stop the others. Nor does a cancel: there is no good layout to go back to.
-    EachGpu,
-    /// Likewise, within the one phase.
-    RollBack,
+    pass.misses
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,94 +34,80 @@ enum Stage {
     Instances,
 }
 
-/// A readback that disagrees with a reported success is tried once more.
-const ATTEMPTS: usize = 2;
-
-impl Job<'_> {
-    /// Starts from `self.observation`, and leaves there the read that it judged by.
-    pub fn converge(&mut self, targets: &Targets, manner: Manner, may_reset: bool) -> Misses {
-        let mut run = Run { job: self, open: targets.clone(), misses: Misses::default(), manner };
-        run.stage(Stage::Mode, Phase::SetMode);
-        run.fail_pending_modes();
-        let stuck = run.wrong_modes();
-        let reset_note =
-            if may_reset && !stuck.is_empty() { run.reset(&stuck) } else { "the reset was skipped".to_owned() };
-        for address in run.wrong_modes() {
-            let message = format!("the MIG mode has not changed, although the driver accepted it, and {reset_note}");
-            let fault = Fault::new(FaultKind::Mismatch, message).within(label(&run.job.observation, address));
-            run.misses.0.insert(address, Miss::Mode(fault));
-            run.open.remove(&address);
-        }
-        if manner == Manner::AllOrNothing && !run.misses.0.is_empty() {
-            return run.misses;
-        }
-        run.stage(Stage::Instances, Phase::SetInstances);
-        run.verify();
-        run.misses
-    }
-}
-
-struct Run<'r, 'e> {
-    job: &'r mut Job<'e>,
+struct Pass<'p, 'e> {
+    job: &'p mut Job<'e>,
     /// The GPUs still being worked on.
     open: Targets,
+    /// Those that the driver calls in use, with no process to be seen.
+    held: BTreeSet<PciAddress>,
     misses: Misses,
-    manner: Manner,
+    strategy: Strategy,
 }
 
-impl Run<'_, '_> {
-    fn enter(&mut self, phase: Phase) {
-        if self.manner != Manner::RollBack && !self.open.is_empty() {
-            self.job.enter(phase);
+impl Pass<'_, '_> {
+    /// Sets each mode, and answers one that stays wrong with more tries and then a reset.
+    fn set_modes(&mut self) {
+        self.repeat(Stage::Mode);
+        for pause in HELD_PAUSES_MS {
+            let is_held = self.wrong_modes().iter().any(|address| self.held.contains(address));
+            if !is_held || self.job.host().holding_module().is_some() {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(pause));
+            self.attempt(Stage::Mode);
+        }
+        self.fail_pending_modes();
+        let stuck = self.wrong_modes();
+        if stuck.is_empty() {
+            return;
+        }
+        let reset = if self.job.record.permissions.reset { self.reset(&stuck) } else { "the reset was skipped".into() };
+        for address in self.wrong_modes() {
+            let (kind, fault) = self.wrong_mode(address, &reset);
+            self.misses.add(address, kind, gpu_fault(self.job.observation(), address, fault));
+            self.open.remove(&address);
         }
     }
 
-    fn fail(&mut self, address: PciAddress, fault: Fault) {
-        self.misses.0.insert(address, Miss::Error(fault));
-        self.open.retain(|other, _| *other != address && self.manner != Manner::AllOrNothing);
-    }
-
-    fn observe(&mut self) {
-        if let Err(fault) = self.job.observe_again() {
-            self.open.clone().into_keys().for_each(|address| self.fail(address, fault.clone()));
-        }
-    }
-
-    fn stage(&mut self, stage: Stage, phase: Phase) {
+    fn repeat(&mut self, stage: Stage) {
         for _ in 0..ATTEMPTS {
-            // Every GPU is planned before any is touched, which catches a misfit that the mode change revealed.
-            let mut work = Vec::new();
-            for (address, target) in self.open.clone() {
-                match self.steps(address, &target, stage) {
-                    Ok(steps) if steps.is_empty() => {}
-                    Ok(steps) => work.push((address, steps)),
+            if !self.attempt(stage) {
+                break;
+            }
+        }
+    }
+
+    /// Plans, acts and reads back once. Says whether there was anything to do.
+    fn attempt(&mut self, stage: Stage) -> bool {
+        // Every GPU is planned before any is touched, which catches a misfit that the mode change revealed.
+        let mut work = Vec::new();
+        for (address, target) in self.open.clone() {
+            match self.steps(address, &target, stage) {
+                Ok(steps) if steps.is_empty() => {}
+                Ok(steps) => work.push((address, steps)),
+                Err(fault) => self.fail(address, fault),
+            }
+        }
+        if work.is_empty() || self.open.is_empty() {
+            return false;
+        }
+        self.enter(if stage == Stage::Mode { Phase::SetMode } else { Phase::SetInstances });
+        for (address, steps) in work {
+            if self.open.contains_key(&address) {
+                match execute(self.job, address, &steps, self.strategy) {
+                    Ok(Outcome::Made) => _ = self.held.remove(&address),
+                    Ok(Outcome::Held) => _ = self.held.insert(address),
                     Err(fault) => self.fail(address, fault),
                 }
             }
-            if work.is_empty() || self.open.is_empty() {
-                return;
-            }
-            self.enter(phase);
-            for (address, steps) in work {
-                if self.open.contains_key(&address)
-                    && let Err(fault) = self.execute(address, &steps)
-                {
-                    self.fail(address, fault);
-                }
-            }
-            if stage == Stage::Instances {
-                self.enter(Phase::Verify);
-            }
-            if !self.open.is_empty() {
-                self.observe();
-            }
         }
-    }
-
-    fn gpu(&self, address: PciAddress) -> Result<Gpu, Fault> {
-        let mut gpu = present(&self.job.observation, address)?.clone();
-        self.job.overlook_pending(&mut gpu);
-        Ok(gpu)
+        if stage == Stage::Instances {
+            self.enter(Phase::Verify);
+        }
+        if !self.open.is_empty() {
+            self.observe();
+        }
+        true
     }
 
     fn steps(&self, address: PciAddress, target: &Target, stage: Stage) -> Result<Vec<Step>, Fault> {
@@ -164,9 +115,9 @@ impl Run<'_, '_> {
         if stage == Stage::Mode && !mode_is_wrong(&gpu, &target.want) {
             return Ok(Vec::new());
         }
-        let mut plan = plan::plan_gpu(&gpu, &target.want, &target.hints)?;
+        let mut plan = target.plan(&gpu)?;
         if !plan.blockers.is_empty() {
-            return Err(in_use(&plan.blockers, &self.job.report.layout));
+            return Err(in_use(self.job.host(), &plan.blockers, &self.job.report.layout));
         }
         if stage == Stage::Mode {
             let mode = plan.steps.iter().position(|step| matches!(step, Step::SetMode { .. }));
@@ -175,137 +126,119 @@ impl Run<'_, '_> {
         Ok(plan.steps)
     }
 
-    fn execute(&mut self, address: PciAddress, steps: &[Step]) -> Result<(), Fault> {
-        let place = label(&self.job.observation, address);
-        for (done, step) in steps.iter().enumerate() {
-            self.job.check_deadline()?;
-            if self.manner == Manner::AllOrNothing {
-                self.job.check_cancel()?;
-            }
-            self.job.announce(format!("{place}: {step}"));
-            let Err(error) = self.job.change(address, step) else {
-                let job = self.job.report.id;
-                tracing::info!(message_id = id::GPU_CHANGED, migd_job = job, migd_gpu = %address, "{place}: {step}");
-                continue;
-            };
-            // A step can fail because an earlier one only claimed to work. That is a readback to retry.
-            let earlier = steps.get(..done).unwrap_or_default();
-            if error.kind != DriverErrorKind::SessionLost && !earlier.is_empty() && self.job.observe().is_ok() {
-                let mig = self.job.observation.gpu(address).and_then(|gpu| gpu.mig.as_ref());
-                if mig.is_some_and(|mig| had_no_effect(earlier, mig)) {
-                    return Ok(());
-                }
-            }
-            let fault = Fault::from(error).within(&place);
-            return Err(self.explain(fault, &[address], matches!(step, Step::SetMode { .. })));
-        }
-        Ok(())
-    }
-
-    fn explain(&mut self, fault: Fault, addresses: &[PciAddress], for_reset: bool) -> Fault {
-        if fault.kind != FaultKind::InUse {
-            return fault;
-        }
-        let gpus: Vec<&Gpu> = addresses.iter().filter_map(|address| self.job.observation.gpu(*address)).collect();
-        let (fault, holders) = self.job.engine.explain_in_use(fault, &gpus, for_reset, &self.job.report.layout);
-        self.job.report.blockers = holders;
-        fault
-    }
-
-    fn wrong_modes(&self) -> Vec<PciAddress> {
-        let is_wrong = |address, want| self.gpu(address).is_ok_and(|gpu| mode_is_wrong(&gpu, want));
-        self.open
-            .iter()
-            .filter(|(address, target)| is_wrong(**address, &target.want))
-            .map(|(address, _)| *address)
-            .collect()
-    }
-
-    /// Where only the pending mode is wrong, a reset or a reboot would bring that about.
+    /// Fails the GPUs on which only the pending mode is wrong: a reset or a reboot would bring that about.
     fn fail_pending_modes(&mut self) {
         for address in self.wrong_modes() {
             let enabled = self.gpu(address).ok().and_then(|gpu| gpu.mig).map(|mig| mig.enabled);
             if self.open.get(&address).is_some_and(|target| enabled == Some(target.want.enabled())) {
                 let message =
                     "the driver will not cancel a pending change of MIG mode; see `nvidia-smi -q` and `dmesg`";
-                let fault = Fault::new(FaultKind::Driver, message).within(label(&self.job.observation, address));
-                self.fail(address, fault);
+                self.fail(address, gpu_fault(self.job.observation(), address, Fault::new(FaultKind::Driver, message)));
             }
         }
     }
 
-    /// Returns what to say of the reset if the mode is still wrong.
+    /// Resets GPUs. Returns what to say of the reset where the mode is still wrong.
     fn reset(&mut self, stuck: &[PciAddress]) -> String {
-        self.job.announce(format!("reset {}", super::join(stuck, ", ")));
-        let outcome = self.job.reset(stuck);
+        self.job.announce(format!("reset {}", join(stuck, ", ")));
+        let outcome = self.job.gpus.reset(stuck);
         self.observe();
         let Err(error) = outcome else { return "a reset did not help".to_owned() };
-        let still = self.wrong_modes();
-        let gpus: Vec<&Gpu> = still.iter().filter_map(|address| self.job.observation.gpu(*address)).collect();
-        // nvidia-smi words its refusals in many ways, and a GPU that is merely held must never cause a reboot.
-        let is_held = error.kind == DriverErrorKind::InUse
-            || (error.kind != DriverErrorKind::Unsupported
-                && self
-                    .job
-                    .engine
-                    .holders(&gpus)
-                    .iter()
-                    .any(|holder| !super::blockers::is_cooperative(&holder.process)));
-        if is_held || error.kind == DriverErrorKind::NoPermission {
-            let kind = if is_held { FaultKind::InUse } else { FaultKind::NoPermission };
-            let fault = Fault::new(kind, format!("cannot reset {}: {error}", super::join(&still, ", ")));
-            let fault = self.explain(fault, &still, true);
+        let (host, still) = (self.job.host(), self.wrong_modes());
+        let gpus: Vec<&Gpu> = still.iter().filter_map(|address| self.job.observation().gpu(*address)).collect();
+        // nvidia-smi words its refusals in many ways, and a process on the GPU must never cause a reboot.
+        let in_the_way = if error.kind == DriverErrorKind::Unsupported { Vec::new() } else { holders(host, &gpus) };
+        if !in_the_way.is_empty() || error.kind == DriverErrorKind::NoPermission {
+            let kind = if in_the_way.is_empty() { FaultKind::NoPermission } else { FaultKind::InUse };
+            let fault = Fault::new(kind, format!("cannot reset {}: {error}", join(&still, ", ")));
+            let fault = name_holders(self.job, fault, &in_the_way);
             still.into_iter().for_each(|address| self.fail(address, fault.clone()));
+        } else if host.has_nvswitch() && !fabric_manager_runs(host) {
+            return format!(
+                "the reset failed ({error}); GPUs that an NVSwitch links reset only all together, unless Fabric Manager runs"
+            );
+        } else if error.kind == DriverErrorKind::InUse {
+            self.held.extend(still);
         }
         format!("the reset failed ({error})")
+    }
+
+    fn wrong_mode(&self, address: PciAddress, reset: &str) -> (MissKind, Fault) {
+        let mismatch =
+            |cause: &str| Fault::new(FaultKind::Mismatch, format!("the MIG mode has not changed{cause}, and {reset}"));
+        if !self.held.contains(&address) {
+            return (MissKind::Mode, mismatch(", although the driver accepted it"));
+        }
+        match self.job.host().holding_module() {
+            Some(module) => {
+                let fault = mismatch(&format!(", because the {module} module holds the GPU"));
+                let remedy = Remedy::UnloadModule { module };
+                (MissKind::Mode, fault.and(format!("to do without a reboot, {remedy}")).with_remedy(remedy))
+            }
+            None => {
+                let hint = "it may be a kernel module, a monitor that comes and goes, or a daemon that belongs in \
+                            clients.stop-for-mode";
+                (MissKind::HeldUnseen, mismatch(", because something unseen holds the GPU").and(hint))
+            }
+        }
     }
 
     fn verify(&mut self) {
         self.enter(Phase::Verify);
         for (address, target) in self.open.clone() {
-            match self.gpu(address).map(|gpu| plan::differences(&gpu, &target.want)) {
-                Ok(differences) if differences.is_empty() => {}
-                Ok(differences) => {
-                    let message = format!("the driver reported success twice, but {}", differences.join("; "));
-                    let fault = Fault::new(FaultKind::Mismatch, message).within(label(&self.job.observation, address));
-                    self.misses.0.insert(address, Miss::Instances(fault));
+            let gpu = match self.gpu(address) {
+                Ok(gpu) => gpu,
+                Err(fault) => {
+                    self.fail(address, fault);
+                    continue;
                 }
-                Err(fault) => self.fail(address, fault),
+            };
+            target.renames(&gpu).warnings().for_each(|warning| self.job.warn(warning));
+            let differences = target.differences(&gpu);
+            if !differences.is_empty() {
+                let message = format!("the driver reported success twice, but {}", differences.join("; "));
+                let fault = gpu_fault(self.job.observation(), address, Fault::new(FaultKind::Mismatch, message));
+                self.misses.add(address, MissKind::Instances, fault);
             }
         }
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        if self.strategy != Strategy::RollBack && !self.open.is_empty() {
+            self.job.enter(phase);
+        }
+    }
+
+    fn fail(&mut self, address: PciAddress, fault: Fault) {
+        self.misses.add(address, MissKind::Error, fault);
+        self.open.remove(&address);
+        if self.strategy == Strategy::AllOrNothing {
+            self.open.clear();
+        }
+    }
+
+    fn observe(&mut self) {
+        if let Err(fault) = self.job.gpus.observe_again() {
+            self.open.clone().into_keys().for_each(|address| self.fail(address, fault.clone()));
+        }
+    }
+
+    fn gpu(&self, address: PciAddress) -> Result<Gpu, Fault> {
+        let mut gpu = present(self.job.observation(), address)?.clone();
+        self.job.overlook_pending(&mut gpu);
+        Ok(gpu)
+    }
+
+    fn wrong_modes(&self) -> Vec<PciAddress> {
+        let is_wrong = |address: PciAddress, want| self.gpu(address).is_ok_and(|gpu| mode_is_wrong(&gpu, want));
+        self.open
+            .iter()
+            .filter(|(address, target)| is_wrong(**address, &target.want))
+            .map(|(address, _)| *address)
+            .collect()
     }
 }
 
 fn mode_is_wrong(gpu: &Gpu, want: &Want) -> bool {
     gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled() || mig.pending != want.enabled())
-}
-
-fn had_no_effect(done: &[Step], mig: &Mig) -> bool {
-    let at = |start: u32| mig.instances.iter().find(|instance| instance.placement.start == start);
-    done.iter().any(|step| match step {
-        Step::CreateInstance { placement, .. } => at(placement.start).is_none(),
-        Step::DestroyInstance { profile, start } => at(*start).is_some_and(|instance| instance.profile == *profile),
-        // Ids are reused, but no plan creates the width that it destroys.
-        Step::DestroyCompute { profile, start, id } => at(*start).is_some_and(|instance| {
-            instance.profile == profile.gpu_instance()
-                && instance.compute.iter().any(|compute| compute.id == *id && compute.slices == profile.width())
-        }),
-        Step::SetMode { .. } | Step::CreateCompute { .. } => false,
-    })
-}
-
-pub fn label(observation: &Observation, address: PciAddress) -> String {
-    match observation.gpu(address) {
-        Some(gpu) => format!("GPU {} ({address})", gpu.index),
-        None => format!("GPU {address}"),
-    }
-}
-
-/// What these GPUs hold now, exactly.
-pub fn snapshot(
-    observation: &Observation,
-    addresses: impl IntoIterator<Item = PciAddress>,
-) -> BTreeMap<PciAddress, Want> {
-    let held = |mig: &Mig| if mig.enabled { Want::Placed(mig.placed()) } else { Want::Disabled };
-    addresses.into_iter().filter_map(|address| Some((address, held(observation.gpu(address)?.mig.as_ref()?)))).collect()
 }

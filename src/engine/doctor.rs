@@ -1,150 +1,161 @@
 //! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
 
-use super::blockers::{ends_with, is_cooperative};
-use super::{Engine, Reading, join};
-use crate::model::{FaultKind, Finding, Gpu, Observation, Settings};
-use crate::store::Guard;
+use super::context::Context;
+use super::live::Reading;
+use super::users::{ends_with, holders, redact, runs_one_of};
+use crate::model::{Device, Fault, FaultKind, Finding, Gpu, Observation, Process, Remedy, Settings, Viewer, join};
+use crate::store::{History, LockKind, Reboots, State};
 
-/// The kernel cuts a command to 15 bytes.
+/// Other programs that change instances. The kernel cuts a command to 15 bytes.
 const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-plu"];
 
-impl Engine {
-    pub fn doctor(&self, reading: &Reading) -> Vec<Finding> {
-        let settings = self.usable_settings();
-        let mut findings = self.file_findings();
-        match reading {
-            Ok(observation) => {
-                findings.extend(driver_findings(observation));
-                findings.extend(self.reset_findings(observation, &settings));
-                findings.extend(self.holder_findings(observation, &settings));
-            }
-            Err(fault) if fault.kind == FaultKind::NoPermission => {
-                findings.push(Finding::error("permissions", fault.to_string(), "run as root, or in a privileged pod"));
-            }
-            Err(fault) if fault.kind == FaultKind::Busy => {
-                findings.push(Finding::warning(
-                    "driver",
-                    "a job is using the driver",
-                    "run `migctl wait`, then this again",
-                ));
-            }
-            Err(fault) => {
-                findings.push(Finding::error(
-                    "driver",
-                    fault.to_string(),
-                    "make `nvidia-smi -L` work, or set driver-root",
-                ));
-            }
+pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
+    let settings = context.usable_settings();
+    let mut findings = file_findings(context);
+    match reading {
+        Ok(observation) => {
+            findings.extend(driver_findings(observation));
+            findings.extend(card_findings(context, observation));
+            findings.extend(reset_findings(context, observation, &settings));
+            findings.extend(holder_findings(context, observation, &settings, viewer));
         }
-        findings.extend(self.host.findings(&settings));
-        findings
+        Err(fault) => findings.push(unreadable(fault)),
     }
+    findings.extend(context.host.findings(&settings));
+    findings
+}
 
-    fn file_findings(&self) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        findings.extend(
-            self.sources.settings().err().map(|fault| Finding::error("files", fault.message, "correct that file")),
-        );
-        let broken = self.sources.layouts().warnings.into_iter();
-        findings.extend(broken.map(|warning| Finding::warning("files", warning, "correct or remove that file")));
-        let stored = [self.store.choice().err(), self.store.load::<Guard>().err()].into_iter().flatten();
-        findings.extend(stored.map(|error| Finding::error("files", error.to_string(), "restore or discard that file")));
-        if findings.is_empty() {
-            findings.push(Finding::ok("files", "the settings, layouts and saved state are readable"));
+fn unreadable(fault: &Fault) -> Finding {
+    match fault.kind {
+        FaultKind::NoPermission => Finding::error("permissions", &fault.message, "run as root, or in a privileged pod"),
+        FaultKind::Busy => Finding::warning("driver", "a job is using the driver", Remedy::Wait.to_string()),
+        _ => {
+            let remedy = fault.details.remedy.as_ref().unwrap_or(&Remedy::MendDriver);
+            Finding::error("driver", &fault.message, remedy.to_string())
         }
-        findings.push(match self.store.try_lock(false) {
-            Ok(_) => Finding::ok("permissions", "migd may take its lock"),
-            Err(error) => {
-                Finding::warning("permissions", format!("this user can only read: {error}"), "use sudo to apply")
-            }
-        });
-        findings
     }
+}
 
-    fn reset_findings(&self, observation: &Observation, settings: &Settings) -> Vec<Finding> {
-        let gpus: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mode_needs_reset()).collect();
-        if gpus.is_empty() {
-            return vec![Finding::ok("reset", "no GPU needs a reset to change its mode")];
-        }
-        let reset = match (self.driver)(settings).can_reset() {
-            Err(error) => {
-                Finding::warning("reset", error.message, "install nvidia-smi, or expect a reboot for a mode change")
-            }
-            Ok(()) if gpus.iter().any(|gpu| gpu.virtualized) => Finding::warning(
-                "reset",
-                "the GPUs are passed through to this machine, which often rules out a reset",
-                format!("expect a reboot for a mode change; `reboot` is \"{}\"", settings.reboot),
-            ),
-            Ok(()) => Finding::ok("reset", "nvidia-smi is there to reset a GPU"),
-        };
-        let drm = if self.host.has_nvidia_drm() {
-            Finding::warning(
-                "nvidia-drm",
-                "the nvidia_drm module is loaded, and blocks a mode change",
-                "modprobe -r nvidia_drm",
-            )
-        } else {
-            Finding::ok("nvidia-drm", "the nvidia_drm module is not loaded")
-        };
-        vec![reset, drm]
+fn file_findings(context: &Context) -> Vec<Finding> {
+    let Context { sources, store, .. } = context;
+    let mut findings = Vec::new();
+    findings.extend(sources.settings().err().map(|fault| Finding::error("files", fault.message, "correct that file")));
+    let broken = |warning: &String| Finding::warning("files", warning, "correct or remove that file");
+    findings.extend(sources.layouts().warnings.iter().map(broken));
+    let stored = [
+        store.choice().err(),
+        store.load::<State>().problem().cloned(),
+        store.load::<Reboots>().unreadable,
+        store.load::<History>().unreadable,
+    ];
+    findings.extend(stored.into_iter().flatten().map(Fault::from).map(|Fault { message, details, .. }| {
+        Finding::error("files", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())
+    }));
+    if findings.is_empty() {
+        findings.push(Finding::ok("files", "the settings, layouts and saved state are readable"));
     }
-
-    fn holder_findings(&self, observation: &Observation, settings: &Settings) -> Vec<Finding> {
-        let clients = match self.host.running(&[&settings.clients.stop[..], &settings.clients.stop_for_mode].concat()) {
-            Ok(clients) => clients,
-            Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
-        };
-        let mut holders = self.holders(&observation.gpus.iter().collect::<Vec<_>>());
-        holders.retain(|holder| !is_cooperative(&holder.process) && !ends_with(&clients, &holder.process));
-        holders.sort_by_key(|holder| holder.process.pid);
-        holders.dedup_by_key(|holder| holder.process.pid);
-        let findings: Vec<Finding> = (holders.iter().map(|holder| &holder.process))
-            .map(|process| match &process.unit {
-                _ if RIVALS.contains(&process.command.as_deref().unwrap_or_default()) => Finding::warning(
-                    "rival-managers",
-                    format!("{process} can change MIG instances too"),
-                    "let one program own the layout: stop it, or use `mig-devices: keep`",
-                ),
-                unit => Finding::warning(
-                    "holders",
-                    format!("{process} holds a GPU and is not a configured client"),
-                    match unit.as_ref().filter(|unit| unit.ends_with(".service")) {
-                        Some(unit) => format!("add {unit} to clients.stop, or let it end before an apply"),
-                        None => "let it end before an apply".to_owned(),
-                    },
-                ),
-            })
-            .collect();
-        if findings.is_empty() { vec![Finding::ok("holders", "only configured clients hold a GPU")] } else { findings }
-    }
+    findings.push(match store.try_lock(LockKind::NoJob) {
+        Ok(_) => Finding::ok("permissions", "migd may take its lock"),
+        Err(error) => Finding::warning("permissions", format!("this user can only read: {error}"), "use sudo to apply"),
+    });
+    findings
 }
 
 fn driver_findings(observation: &Observation) -> Vec<Finding> {
     let capable: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).collect();
-    let summary = format!(
-        "driver {}; {} of {} GPUs support MIG",
-        observation.driver_version,
-        capable.len(),
-        observation.gpus.len()
-    );
+    let (version, all) = (&observation.driver_version, observation.gpus.len());
+    let summary = format!("driver {version}; {} of {all} GPUs support MIG", capable.len());
     let mut findings = vec![if capable.is_empty() {
         Finding::warning("driver", summary, "use migd on a host with A30, A100, Hopper or Blackwell GPUs")
     } else {
         Finding::ok("driver", summary)
     }];
-    findings.extend(
-        observation
-            .lost
-            .iter()
-            .map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")),
-    );
+    let lost = observation.lost.iter();
+    findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();
     findings.push(if cold.is_empty() {
         Finding::ok("persistence", "no GPU has persistence off")
     } else {
         let message =
             format!("persistence is off on GPU {}, so each use of the driver starts slowly", join(cold, ", "));
-        Finding::warning("persistence", message, "systemctl enable --now nvidia-persistenced")
+        let remedy = "systemctl enable --now nvidia-persistenced; if it runs, take --no-persistence-mode out of its \
+                      unit, where Ubuntu puts it";
+        Finding::warning("persistence", message, remedy)
     });
     findings
+}
+
+/// The managed cards that the driver no longer counts. Those that it counts and cannot read are its own finding.
+fn card_findings(context: &Context, observation: &Observation) -> Option<Finding> {
+    let saved = context.store.choice().ok()??;
+    let is_lost = |device: &Device| {
+        observation.lost.iter().any(|lost| lost.address.map(Device::Address).as_ref() == Some(device))
+    };
+    let named = saved.unreachable(observation).into_iter().filter_map(|gpu| gpu.device);
+    let mut gpus: Vec<Device> = named.chain(saved.departed(observation).into_iter().map(Device::Address)).collect();
+    gpus.retain(|device| !is_lost(device));
+    gpus.sort();
+    gpus.dedup();
+    if gpus.is_empty() {
+        return None;
+    }
+    let message = format!("these GPUs had a saved layout and are gone: {}", join(&gpus, ", "));
+    let remedy = format!("look for them with `lspci`; if they are gone for good, {}", Remedy::Forget { gpus });
+    Some(Finding::error("missing-gpus", message, remedy))
+}
+
+fn reset_findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
+    let gpus: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mode_needs_reset()).collect();
+    if gpus.is_empty() {
+        return vec![Finding::ok("reset", "no GPU needs a reset to change its mode")];
+    }
+    let reset = match (context.driver)(settings).can_reset() {
+        Err(error) => {
+            Finding::warning("reset", error.message, "install nvidia-smi, or expect a reboot for a mode change")
+        }
+        Ok(()) if gpus.iter().any(|gpu| gpu.virtualized) => Finding::warning(
+            "reset",
+            "the GPUs are passed through to this machine, which often rules out a reset",
+            format!("expect a reboot for a mode change; `reboot` is \"{}\"", settings.reboot),
+        ),
+        Ok(()) => Finding::ok("reset", "nvidia-smi is there to reset a GPU"),
+    };
+    let module = match context.host.holding_module() {
+        Some(module) => Finding::warning(
+            "nvidia-drm",
+            format!("the {module} module holds the GPUs, so a mode change takes a reboot"),
+            format!("modprobe -r {module}, or load it with modeset=0"),
+        ),
+        None => Finding::ok("nvidia-drm", "the nvidia_drm module is not seen to hold a GPU"),
+    };
+    vec![reset, module]
+}
+
+fn holder_findings(context: &Context, observation: &Observation, settings: &Settings, viewer: &Viewer) -> Vec<Finding> {
+    let host = &*context.host;
+    let clients = match host.running(&settings.clients.stoppable()) {
+        Ok(clients) => clients,
+        Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
+    };
+    let holders = holders(host, &observation.gpus.iter().collect::<Vec<_>>()).into_iter();
+    let mut others: Vec<Process> = holders.map(|holder| holder.process).filter(|it| !ends_with(&clients, it)).collect();
+    others.sort_by_key(|process| process.pid);
+    others.dedup_by_key(|process| process.pid);
+    redact(host, viewer, &mut others);
+    if others.is_empty() {
+        return vec![Finding::ok("holders", "only configured clients hold a GPU")];
+    }
+    others.iter().map(holder_finding).collect()
+}
+
+fn holder_finding(process: &Process) -> Finding {
+    if runs_one_of(process, &RIVALS) {
+        let remedy = "let one program own the layout: stop it, or use `mig-devices: keep`";
+        return Finding::warning("rival-managers", format!("{process} can change MIG instances too"), remedy);
+    }
+    let remedy = match process.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
+        Some(unit) => format!("add {unit} to clients.stop, or let it end before an apply"),
+        None => "let it end before an apply".to_owned(),
+    };
+    Finding::warning("holders", format!("{process} holds a GPU and is not a configured client"), remedy)
 }

@@ -2,12 +2,13 @@
 
 use crate::model::{HostState, JobReport, Progress, Status};
 
+/// News of the running job.
 #[derive(Debug, Clone)]
 pub enum Event {
     Progress(Progress),
-    /// The GPUs are final, though clients may still be starting. This is all that `migctl wait` waits for.
-    Settled(Box<Status>),
-    /// The report is on disk and the lock is free. The status is from the job's last read.
+    /// The GPUs are final, though clients may still be starting.
+    GpusFinal,
+    /// The report is stored and the lock is free. The status is from the job's last read.
     Finished(Box<JobReport>, Box<Status>),
 }
 
@@ -19,6 +20,16 @@ pub mod id {
     pub const GPU_CHANGED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c04";
     pub const REBOOTING: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c05";
     pub const STATE_CHANGED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c06";
+    pub const STATE_EDITED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c07";
+}
+
+pub fn log_start(JobReport { id, kind, layout, requested_by, .. }: &JobReport) {
+    tracing::info!(
+        message_id = id::JOB_STARTED,
+        migd_job = id,
+        migd_layout = layout,
+        "job {id}: {kind} of {layout:?}, requested by {requested_by}"
+    );
 }
 
 pub fn log_end(report: &JobReport) {
@@ -33,6 +44,12 @@ pub fn log_end(report: &JobReport) {
         None => log!(info, id::JOB_SUCCEEDED, "job {id}: {layout:?} {result} in {seconds:.2} s"),
         Some(fault) => log!(error, id::JOB_FAILED, "job {id}: {layout:?} {result}: {fault}"),
     }
+}
+
+/// Logs a `forget`, a `cancel` or a `reset-failed`.
+pub fn log_edit(JobReport { id, kind, layout, requested_by, warnings, .. }: &JobReport) {
+    warnings.iter().for_each(|warning| tracing::warn!(migd_job = id, "{warning}"));
+    tracing::info!(message_id = id::STATE_EDITED, migd_job = id, "job {id}: {kind} {layout:?}, by {requested_by}");
 }
 
 pub fn log_state(status: &Status) {

@@ -1,31 +1,54 @@
-//! What a running job shares with other threads, and the lock that keeps other processes out.
+//! What a running job shares with the other threads of its process.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::{Engine, Reading};
-use crate::model::{Fault, FaultKind, HostState, Progress};
-use crate::store::Lock;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Fault, FaultKind, HostState, Observation, Progress, Remedy};
+use crate::store::Failure;
+
+/// A read of the GPUs, or why there is none.
+pub type Reading = Result<Observation, Fault>;
+
+/// What the lock's holder is doing, as far as that matters to a reader.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Activity {
+    /// It waits for a `before` unit, a process or the driver, and has no driver session.
+    Waiting,
+    /// It waits for clients to stop. It has a session, but the GPUs stay as they are.
+    StoppingClients,
+    /// It plans or changes GPUs.
+    Changing,
+    /// The GPUs are final, and it starts units.
+    StartingClients,
+}
 
 #[derive(Default)]
 pub struct Live {
     shared: Mutex<Shared>,
+    /// Set while the running job should end. Waits on units watch it too.
     pub cancel: AtomicBool,
-    cancelled: Condvar,
+    changed: Condvar,
 }
 
 #[derive(Default)]
 pub struct Shared {
-    /// Whether this process holds the lock.
-    pub claimed: bool,
+    /// `Some` while this process holds the lock, or is about to.
+    pub activity: Option<Activity>,
+    /// `Some` once the job has been announced.
     pub progress: Option<Progress>,
     /// The job's latest read, which stands in for a second driver session.
     pub reading: Option<Reading>,
+    /// The failure that will stand after the job, known once its GPUs are final.
+    pub final_failure: Option<Failure>,
+    pub cancelled_by: Option<String>,
     /// The process is about to exit.
     pub stopping: bool,
-    /// The newest job that was announced. The history misses it if the disk was full.
-    pub last_job: u64,
+    /// The last job that this process has ended. No file has it if every disk was full.
+    pub ended_job: u64,
     pub reboot_asked: Option<Instant>,
     pub logged_state: Option<HostState>,
 }
@@ -35,13 +58,40 @@ impl Live {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Changes what is shared, and wakes whoever waits on it.
+    pub fn update<T>(&self, change: impl FnOnce(&mut Shared) -> T) -> T {
+        let answer = change(&mut self.shared());
+        self.changed.notify_all();
+        answer
+    }
+
+    /// Waits while a condition holds, for at most `limit`.
+    pub fn wait_while(&self, limit: Duration, holds: impl FnMut(&mut Shared) -> bool) -> MutexGuard<'_, Shared> {
+        self.changed.wait_timeout_while(self.shared(), limit, holds).unwrap_or_else(PoisonError::into_inner).0
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.cancel.load(Ordering::SeqCst)
     }
 
-    pub fn request_cancel(&self, _held: &Shared) {
-        self.cancel.store(true, Ordering::SeqCst);
-        self.cancelled.notify_all();
+    /// Asks the announced job to end, if `is_meant` accepts its id. Says whether it did.
+    pub fn cancel_job(&self, is_meant: impl FnOnce(u64) -> bool, by: &str) -> bool {
+        self.update(|shared| {
+            let is_meant = shared.progress.as_ref().is_some_and(|job| is_meant(job.id));
+            if is_meant {
+                shared.cancelled_by.get_or_insert_with(|| by.to_owned());
+                self.cancel.store(true, Ordering::SeqCst);
+            }
+            is_meant
+        })
+    }
+
+    /// Cancels the running job and refuses new ones.
+    pub fn stop(&self) {
+        self.update(|shared| {
+            shared.stopping = true;
+            self.cancel.store(true, Ordering::SeqCst);
+        });
     }
 }
 
@@ -59,70 +109,21 @@ impl Backoff {
         Self { pause: Duration::from_millis(2), began: Instant::now(), limit }
     }
 
-    /// False once the time is up. A cancel cuts the pause short.
-    pub fn wait(&mut self, live: &Live) -> bool {
+    /// The next pause, or `None` once the time is up.
+    pub fn next_pause(&mut self) -> Option<Duration> {
         let left = self.limit.saturating_sub(self.began.elapsed());
-        drop(live.cancelled.wait_timeout_while(live.shared(), self.pause.min(left), |_| !live.is_cancelled()));
+        let pause = self.pause.min(left);
         self.pause = (self.pause * 2).min(Self::LONGEST_PAUSE);
-        !left.is_zero()
+        (!left.is_zero()).then_some(pause)
+    }
+
+    /// Pauses, unless the time is up, and says whether it did. A cancel cuts the pause short.
+    pub fn wait(&mut self, live: &Live) -> bool {
+        self.next_pause().map(|pause| drop(live.wait_while(pause, |_| !live.is_cancelled()))).is_some()
     }
 }
 
-/// The right to change GPUs and stored files.
-pub struct Claim<'e> {
-    live: &'e Live,
-    lock: Option<Lock>,
-}
-
-impl Drop for Claim<'_> {
-    fn drop(&mut self) {
-        let mut shared = self.live.shared();
-        self.lock = None;
-        shared.claimed = false;
-        shared.progress = None;
-        shared.reading = None;
-    }
-}
-
-impl Engine {
-    /// Refuses at once if a job runs, but waits for readers to finish.
-    pub(super) fn claim(&self, patience: Duration) -> Result<Claim<'_>, Fault> {
-        {
-            let mut shared = self.live.shared();
-            if shared.stopping {
-                return Err(Fault::new(FaultKind::Busy, "migd is stopping; try again in a moment"));
-            }
-            if shared.claimed {
-                return Err(busy());
-            }
-            shared.claimed = true;
-            self.live.cancel.store(false, Ordering::SeqCst);
-        }
-        let mut claim = Claim { live: &self.live, lock: None };
-        let mut backoff = Backoff::new(patience);
-        loop {
-            claim.lock = self.store.try_lock(true)?;
-            if claim.lock.is_some() {
-                return Ok(claim);
-            }
-            let only_readers = self.store.try_lock(false)?.is_some();
-            if !only_readers || !backoff.wait(&self.live) || self.live.is_cancelled() {
-                return Err(busy());
-            }
-        }
-    }
-
-    /// Cancels the running job and refuses new ones.
-    pub fn stop(&self) {
-        let mut shared = self.live.shared();
-        shared.stopping = true;
-        self.live.request_cancel(&shared);
-    }
-}
-
+/// The refusal of a request that met a job.
 pub fn busy() -> Fault {
-    Fault::new(
-        FaultKind::Busy,
-        "another job is running; wait for it with `migctl wait`, or end it with `migctl cancel`",
-    )
+    Fault::new(FaultKind::Busy, "another job is running").advise(Remedy::Wait)
 }

@@ -1,71 +1,229 @@
-//! The job: its phases, rollback and recovery. Everything here blocks, and nothing knows D-Bus.
+//! Jobs, rollback and recovery. Everything here blocks, and nothing knows D-Bus or an output format.
+//!
+//! docs/architecture.md follows one apply through these modules.
 
 mod apply;
-mod blockers;
+mod assessment;
 mod boot;
 mod choice;
+mod claim;
+mod clients;
+mod context;
 mod converge;
 mod doctor;
+mod edits;
 mod events;
+mod finish;
+mod gpus;
 mod job;
+mod kind;
 mod live;
+mod lookup;
+mod miss;
+mod preview;
 mod proposal;
-mod publish;
+mod publisher;
+mod reading;
 mod reboot;
-mod recover;
+mod recovery;
+mod renamed;
 mod repair;
+mod resume;
+mod rollback;
 mod setting;
 mod sources;
 mod status;
+mod step;
+mod survey;
+mod target;
 mod unattended;
-mod upkeep;
+mod users;
 
-use std::sync::Arc;
-
-use crate::gpu::Driver;
-use crate::host::Host;
-use crate::model::{Fault, RebootPolicy, Settings, digest, join};
-use crate::store::Store;
+use crate::model::{
+    Device, Fault, Finding, JobReport, LayoutList, Observation, Plan, Request, Requester, Settings, Status, Viewer,
+};
+use crate::store::{History, Marker, State};
+use context::Context;
+pub use context::{DriverFactory, Observer, Parts};
 pub use events::Event;
-use live::Live;
-pub use live::busy;
+pub use live::{Reading, busy};
 pub use sources::{ConfigFolder, Sources};
-pub use status::Reading;
+pub use status::Waiter;
 
-pub type DriverFactory = Box<dyn Fn(&Settings) -> Arc<dyn Driver> + Send + Sync>;
-pub type Observer = Box<dyn Fn(Event) + Send + Sync>;
-
-/// What an engine is made of.
-pub struct Parts {
-    /// A factory, because `driver-root` and the timeouts can change between jobs.
-    pub driver: DriverFactory,
-    pub host: Arc<dyn Host>,
-    pub store: Store,
-    pub sources: Box<dyn Sources>,
-}
-
-/// Keeps nothing in memory that a restart would miss: the truth is the hardware and the store.
-pub struct Engine {
-    driver: DriverFactory,
-    host: Arc<dyn Host>,
-    store: Store,
-    sources: Box<dyn Sources>,
-    observer: Observer,
-    live: Live,
-}
+/// The way in to the engine. It keeps nothing in memory that a restart would miss: the truth is the hardware and
+/// the store.
+pub struct Engine(Context);
 
 impl Engine {
-    pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
-        Self { driver, host, store, sources, observer, live: Live::default() }
+    pub fn new(parts: Parts, observer: Observer) -> Self {
+        Self(Context::new(parts, observer))
+    }
+
+    // Requests
+
+    /// Runs a job to its end. An error means that no job began; otherwise `accepted` gets its id early on.
+    pub fn apply(
+        &self,
+        request: &Request,
+        by: impl Into<Requester>,
+        accepted: impl FnOnce(u64),
+    ) -> Result<JobReport, Fault> {
+        apply::apply(&self.0, request, &by.into(), accepted)
+    }
+
+    /// Asks a job to roll back, or withdraws the parked one. With no id it takes whichever there is.
+    pub fn cancel(&self, id: Option<u64>, by: impl Into<Requester>) -> Result<(), Fault> {
+        edits::cancel(&self.0, id, &by.into())
+    }
+
+    /// Releases GPUs from the saved choice; all of them if none is named.
+    pub fn forget(&self, gpus: &[Device], by: impl Into<Requester>) -> Result<(), Fault> {
+        edits::forget(&self.0, gpus, &by.into())
+    }
+
+    /// Clears the failure and the reboot guard, and discards damaged state files.
+    pub fn reset_failed(&self, by: impl Into<Requester>) -> Result<(), Fault> {
+        edits::reset_failed(&self.0, &by.into())
+    }
+
+    // What the daemon does unasked
+
+    /// Ends an interrupted job, then runs the boot job unless this boot has had it.
+    pub fn start(&self) -> Result<Option<JobReport>, Fault> {
+        resume::start(&self.0)
+    }
+
+    /// Ends an interrupted job, if there is one.
+    pub fn recover(&self) -> Result<Option<JobReport>, Fault> {
+        resume::recover(&self.0)
+    }
+
+    /// Reapplies the choice, after a boot or a driver reload. With nothing chosen there is no job.
+    pub fn boot(&self) -> Result<Option<JobReport>, Fault> {
+        boot::boot(&self.0)
+    }
+
+    /// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
+    pub fn repair(&self) -> Result<Option<JobReport>, Fault> {
+        repair::repair(&self.0)
+    }
+
+    /// Writes what a full or read-only disk has missed. It opens no session and touches no unit.
+    pub fn save_unsaved_state(&self) -> Result<(), Fault> {
+        resume::save_unsaved_state(&self.0)
+    }
+
+    /// Lets clients start under `hold-clients`, and starts those that were held.
+    pub fn release_held_clients(&self) -> Vec<Fault> {
+        clients::release_held_clients(&self.0, &self.usable_settings())
+    }
+
+    /// Writes the files of `[publish]`, unless a job has something newer to say.
+    pub fn publish_if_idle(&self, status: &Status) {
+        publisher::publish_if_idle(&self.0, status);
+    }
+
+    /// Cancels the running job and refuses new ones.
+    pub fn stop(&self) {
+        self.0.live.stop();
+    }
+
+    // Reading
+
+    /// A read of the GPUs that is in no job's way.
+    pub fn read(&self) -> Reading {
+        reading::read(&self.0)
+    }
+
+    pub fn status(&self, reading: &Reading) -> Status {
+        status::status(&self.0, reading)
+    }
+
+    /// The status as if no job ran.
+    pub fn status_at_rest(&self, reading: &Reading) -> Status {
+        status::status_at_rest(&self.0, reading)
+    }
+
+    /// Takes out of a status what `/proc` would not show to `viewer`.
+    pub fn redact(&self, status: &mut Status, viewer: &Viewer) {
+        status::redact_status(&self.0, status, viewer);
+    }
+
+    /// What an apply would do.
+    pub fn plan(&self, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
+        preview::plan(&self.0, request, observation, viewer)
+    }
+
+    /// The layouts that have names. Without a read of the GPUs there are only the files.
+    pub fn layouts(&self, observation: Option<&Observation>) -> LayoutList {
+        lookup::all_layouts(&*self.0.sources, observation)
+    }
+
+    pub fn doctor(&self, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
+        doctor::doctor(&self.0, reading, viewer)
+    }
+
+    /// The last jobs, oldest first.
+    pub fn history(&self) -> Result<Vec<JobReport>, Fault> {
+        let history = self.0.store.load::<History>();
+        match (history.unreadable, history.stale) {
+            (Some(error), None) => Err(error.into()),
+            _ => Ok(history.value.reports().collect()),
+        }
     }
 
     pub fn check_settings(&self) -> Result<(), Fault> {
-        self.sources.settings().map(drop)
+        self.0.sources.settings().map(drop)
     }
 
-    /// A typo in the settings must not cost the saved layout, nor bring another layout or a reboot.
+    /// The settings, or as much of them as is sound.
     pub fn usable_settings(&self) -> Settings {
-        let cautious = |_| Settings { layout: None, reboot: RebootPolicy::Never, ..self.sources.salvaged_settings() };
-        self.sources.settings().unwrap_or_else(cautious)
+        self.0.usable_settings()
+    }
+
+    /// What the process `pid` is to the running job.
+    pub fn waiter(&self, pid: u32) -> Waiter {
+        status::waiter(&self.0, pid)
+    }
+
+    /// Whether a reboot that migd asked for is still to be expected.
+    pub fn reboot_is_coming(&self) -> bool {
+        boot::reboot_is_coming(&self.0)
+    }
+
+    /// Whether a job waits for a reboot, or has just had it.
+    pub fn has_parked_job(&self) -> bool {
+        self.0.store.load::<State>().value.parked.is_some()
+    }
+
+    /// A value that changes whenever a job begins or ends, in this process or another.
+    pub fn job_stamp(&self) -> (u64, bool) {
+        let state = self.0.store.load::<State>().value;
+        (state.last_job, state.running.is_some())
+    }
+
+    /// Whether a job lost the driver, so that the boot job is due once that answers.
+    pub fn awaits_driver(&self) -> bool {
+        self.0.store.is_marked(Marker::DriverLost)
+    }
+
+    /// Whether a unit is enabled and does not run.
+    pub fn is_enabled_but_down(&self, unit: &str) -> bool {
+        self.0.host.enabled_but_down(&[unit.to_owned()]).is_ok_and(|down| !down.is_empty())
+    }
+
+    /// Whether a job is stored as running whose process is gone.
+    pub fn has_interrupted_job(&self) -> bool {
+        status::has_interrupted_job(&self.0)
+    }
+
+    /// Whether a full or read-only disk has missed a write.
+    pub fn has_unsaved_state(&self) -> bool {
+        resume::has_unsaved_state(&self.0)
+    }
+
+    /// Whether nothing is chosen, amiss or published, so that the daemon has no reason to read the GPUs.
+    pub fn has_nothing_to_watch(&self) -> bool {
+        status::has_nothing_to_watch(&self.0)
     }
 }

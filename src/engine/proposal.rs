@@ -1,15 +1,17 @@
-//! From a request to what each GPU should hold, and what that would take.
+//! From a request to what each GPU should hold, and what to save.
 
-use super::blockers::Survey;
-use super::converge::Targets;
-use super::{Engine, digest};
+use super::lookup::{find_layout, parse_document};
+use super::sources::Sources;
+use super::survey::Survey;
+use super::target::{Names, Target, Targets, label, stored_targets, withdrawal};
 use crate::model::{
-    Device, Fault, FaultKind, KnownLayout, Layout, LayoutList, Observation, Plan, PlannedUnits, Request, Settings,
-    Step, Want,
+    Device, Fault, FaultKind, Gpu, Layout, Observation, Remedy, Request, Settings, digest, join, lack_mig,
 };
-use crate::store::{Choice, Configured, Ledger, Wants};
-use crate::{config, plan};
+use crate::plan;
+use crate::store::{Choice, Configured, Permissions, State, Wants};
 
+/// A request, resolved against the GPUs and the saved choice.
+#[derive(Default)]
 pub struct Proposal {
     pub name: String,
     pub wants: Wants,
@@ -20,169 +22,166 @@ pub struct Proposal {
     pub warnings: Vec<String>,
 }
 
-impl Engine {
-    /// Changes nothing.
-    pub fn plan(&self, request: &Request, observation: &Observation) -> Result<Plan, Fault> {
-        let mut settings = self.sources.settings()?;
-        settings.clients.stop.retain(|unit| !request.keep_running.contains(unit));
-        let observation = &super::blockers::with_allocations(observation, request);
-        let saved = self.store.choice()?;
-        let layout = self.find_layout(request, observation)?;
-        let mut proposal = self.propose(layout, request, &settings, saved.as_ref(), observation)?;
-        proposal.withdraw(&self.store.load()?, observation);
-        let survey = self.survey(&proposal.targets, observation, &settings, request.manage_clients)?.all_fit()?;
+/// What a request is resolved against.
+#[derive(Clone, Copy)]
+pub struct Basis<'a> {
+    pub sources: &'a dyn Sources,
+    pub settings: &'a Settings,
+    pub saved: Option<&'a Choice>,
+    pub observation: &'a Observation,
+}
 
-        let mut units = PlannedUnits::default();
-        if request.manage_clients && survey.disrupts() {
-            units = PlannedUnits {
-                before: self.host.present(&settings.clients.before)?,
-                stop: survey.units.iter().rev().map(|unit| unit.name.clone()).collect(),
-                refresh: self.host.present(&settings.clients.refresh)?,
-                after: self.host.present(&settings.clients.after)?,
-            };
-        }
-        let reset = survey.resetting(observation);
-        Ok(Plan {
-            layout: proposal.name,
-            changes: survey.changes(),
-            saves: proposal.choice.is_some_and(|choice| !saved.is_some_and(|saved| saved.is_same(&choice))),
-            provisional: survey.plans.iter().any(|plan| plan.provisional),
-            units,
-            reset: reset.iter().map(|gpu| gpu.address).collect(),
-            reboot_likely: reset.iter().any(|gpu| gpu.virtualized),
-            reboot: request.reboot.unwrap_or(settings.reboot),
-            warnings: proposal.warnings,
-            digest: survey.digest(),
-            blockers: survey.blockers,
-            gpus: survey.plans,
-        })
+pub fn permissions(request: &Request) -> Permissions {
+    Permissions {
+        manage_clients: request.manage_clients,
+        reset: !request.skip_reset,
+        keep_running: request.keep_running.clone(),
     }
+}
 
-    /// Without a driver there are only the files.
-    pub fn layouts(&self, observation: Option<&Observation>) -> LayoutList {
-        let mut list = self.sources.layouts();
-        for layout in observation.map(plan::generated_layouts).unwrap_or_default() {
-            if list.layouts.iter().all(|known| known.layout.name != layout.name) {
-                list.layouts.push(KnownLayout { layout, file: None });
-            }
-        }
-        list
+/// The proposal of an operator's request, which also withdraws a parked job: the next reboot would bring its pending
+/// modes about unasked.
+pub fn for_request(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
+    let mut proposal = if request.reapply { for_saved(basis, request, state)? } else { for_name(basis, request)? };
+    for (address, target) in stored_targets(&withdrawal(state.parked.as_ref(), basis.observation)) {
+        proposal.targets.entry(address).or_insert(target);
     }
+    Ok(proposal)
+}
 
-    /// Looks in the request's document, then in `layouts.d`, then among the generated layouts.
-    pub(super) fn find_layout(&self, request: &Request, observation: &Observation) -> Result<Layout, Fault> {
-        let name = request.layout.as_str();
-        let document = request.document.as_deref().map(|text| config::Document::parse("document", text)).transpose()?;
-        match &document {
-            Some(document) if name.is_empty() => return document.only(),
-            None if name.is_empty() => {
-                return Err(Fault::new(FaultKind::InvalidArgs, "no layout is named; `migctl layouts` lists them"));
-            }
-            _ => {}
+/// A refusal that took the hardware to find is given its place in the request's file.
+fn for_name(basis: Basis<'_>, request: &Request) -> Result<Proposal, Fault> {
+    let document = parse_document(request)?;
+    let layout = find_layout(basis.sources, &request.layout, document.as_ref(), basis.observation)?;
+    let name = layout.name.clone();
+    let proposal = for_layout(basis, layout, request);
+    let (Some(document), Some(_)) = (document, &request.document_name) else { return proposal };
+    let fitting =
+        |proposal: Proposal| Survey::of_gpus(&proposal.targets, basis.observation).all_fit().map(|_| proposal);
+    proposal.and_then(fitting).map_err(|fault| document.locate(&name, fault))
+}
+
+/// Brings each GPU back to its own saved want.
+fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
+    let Basis { saved, observation, .. } = basis;
+    let Some(saved) = saved else {
+        // With nothing saved there may still be units to try again.
+        if state.failure.as_ref().is_some_and(|failure| !failure.units.is_empty()) {
+            return Ok(Proposal { name: "(units)".to_owned(), ..Proposal::default() });
         }
-        if let Some(layout) = document.as_ref().and_then(|document| document.layout(name)) {
-            return layout;
-        }
-        let files = self.sources.layouts();
-        if let Some(known) = files.layouts.iter().find(|known| known.layout.name == name) {
-            return Ok(known.layout.clone());
-        }
-        // A generated layout of the same name is not what that file's author meant.
-        if let Some(mistake) = files.broken.get(name) {
-            return Err(mistake.clone());
-        }
-        if let Some(layout) = config::parse_inline(name).or_else(|| plan::generated_layout(name, observation).map(Ok)) {
-            return layout;
-        }
-        let list = self.layouts(Some(observation));
-        let mut known = document.as_ref().map(config::Document::names).unwrap_or_default();
-        known.extend(list.layouts.iter().map(|known| known.layout.name.as_str()));
-        let mut fault = config::unknown_layout(name, &known);
-        // The name may well be in the file that is broken.
-        fault.message.extend(files.warnings.iter().map(|warning| format!("\n{warning}")));
-        Err(fault)
+        let message = "no layout is saved, so there is none to reapply; apply one";
+        return Err(Fault::new(FaultKind::UnknownLayout, message).advise(Remedy::ListLayouts));
+    };
+    let mut wants = saved.wants(observation);
+    let mut warnings = Vec::new();
+    if request.gpus.is_empty() {
+        warnings.extend(saved.unreachable(observation).into_iter().map(|gpu| gpu.fault.message));
+    } else {
+        let managed = |device: &Device| {
+            let found = observation.gpus.iter().find(|gpu| device.matches(gpu) && wants.contains_key(&gpu.address));
+            let message = || format!("GPU {device} is not here, or has no saved layout");
+            found
+                .map(|gpu| gpu.address)
+                .ok_or_else(|| Fault::new(FaultKind::InvalidArgs, message()).advise(Remedy::ListGpus))
+        };
+        let named = request.gpus.iter().map(managed).collect::<Result<Vec<_>, _>>()?;
+        wants.retain(|address, _| named.contains(address));
     }
+    let targets = saved.targets(&wants, Names::Stored, observation);
+    Ok(Proposal { name: saved.layout.clone(), wants, targets, choice: Some(saved.clone()), warnings })
+}
 
-    pub(super) fn propose(
-        &self,
-        mut layout: Layout,
-        request: &Request,
-        settings: &Settings,
-        saved: Option<&Choice>,
-        observation: &Observation,
-    ) -> Result<Proposal, Fault> {
-        let name = layout.name.clone();
-        let saves_mode_only = request.mode_only && !request.defer_instances;
-        let is_cut = saves_mode_only && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
-        if is_cut {
-            layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
-        }
-        let plan::Selection { mut wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
-        // A file that cannot be read at all may hold another definition of this name.
-        if request.document.is_none() {
-            warnings.extend(self.sources.layouts().warnings);
-        }
-        let saved = saved.cloned().unwrap_or_default();
+pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Result<Proposal, Fault> {
+    let Basis { sources, saved, observation, .. } = basis;
+    let name = layout.name.clone();
+    // Fleets turn MIG off on every host, and on one whose GPUs cannot have it on, that is done.
+    if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && lack_mig(&observation.gpus) {
+        return Ok(Proposal { name, ..Proposal::default() });
+    }
+    let saves_mode_only = request.mode_only && !request.defer_instances;
+    let is_cut = saves_mode_only && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
+    if is_cut {
+        layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
+    }
+    let plan::Selection { mut wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
+    // A file that cannot be read at all may hold another definition of this name.
+    if request.document.is_none() {
+        warnings.extend_from_slice(&sources.layouts().warnings);
+    }
+    let saved = saved.cloned().unwrap_or_default();
+    if is_cut {
+        // Status and node labels show the saved name, and must not promise the instances.
+        layout.name += " (mode only)";
+    }
+    let mut choice = None;
+    if request.persist {
+        choice = Some(next_choice(basis, &saved, &layout, &wants, request, &mut warnings));
+    }
+    if request.mode_only && request.defer_instances {
+        Survey::of_gpus(&saved.targets(&wants, Names::Exact, observation), observation).all_fit()?;
+        wants.values_mut().for_each(|want| *want = want.mode_only());
+    }
+    Ok(Proposal { name, targets: saved.targets(&wants, Names::Exact, observation), wants, choice, warnings })
+}
 
+fn next_choice(
+    basis: Basis<'_>,
+    saved: &Choice,
+    layout: &Layout,
+    wants: &Wants,
+    request: &Request,
+    warnings: &mut Vec<String>,
+) -> Choice {
+    let observation = basis.observation;
+    let mut replaced = wants.clone();
+    if request.mode_only && !request.defer_instances {
         // Asking for the mode that is already saved must not drop the saved instances.
-        let mut replaced = wants.clone();
-        if saves_mode_only {
-            let before = saved.wants(observation);
-            replaced.retain(|address, want| before.get(address).is_none_or(|old| old.enabled() != want.enabled()));
-        }
-        let narrowed = !request.gpus.is_empty() || replaced.len() < wants.len();
-        if is_cut {
-            // Status and node labels show the saved name, and must not promise the instances.
-            layout.name += " (mode only)";
-        }
-        let choice = request.persist.then(|| Choice {
-            configured: self.configured(settings, &saved),
-            ..if replaced.is_empty() { saved.clone() } else { saved.merged(&layout, &replaced, narrowed, observation) }
-        });
-        if request.mode_only && request.defer_instances {
-            self.survey(&saved.targets_for(&wants, observation), observation, settings, false)?.all_fit()?;
-            wants.values_mut().for_each(|want| *want = want.mode_only());
-        }
-        Ok(Proposal { name, targets: saved.targets_for(&wants, observation), wants, choice, warnings })
+        let before = saved.wants(observation);
+        replaced.retain(|address, want| before.get(address).is_none_or(|old| old.enabled() != want.enabled()));
     }
-
-    /// The `layout` setting as it stands.
-    pub(super) fn configured(&self, settings: &Settings, saved: &Choice) -> Option<Configured> {
-        let name = settings.layout.clone()?;
-        let files = self.sources.layouts();
-        let defined = files.layouts.iter().find(|known| known.layout.name == name);
-        // A file that no longer parses is not a new definition.
-        let last_known = || saved.configured.clone().filter(|old| old.name == name)?.definition;
-        Some(Configured { definition: defined.map(|known| digest(&known.layout.entries)).or_else(last_known), name })
+    let is_narrowed = !request.gpus.is_empty() || replaced.len() < wants.len();
+    let mut choice =
+        if replaced.is_empty() { saved.clone() } else { saved.merged(layout, &replaced, is_narrowed, observation) };
+    let capable = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).count();
+    let is_for_whole_host = wants.len() == capable
+        || layout.entries.iter().any(|entry| entry.selector.devices.is_none())
+        || saved.entries.iter().all(|entry| entry.want.is_none() || entry.layout == layout.name);
+    if !is_narrowed && is_for_whole_host {
+        warnings.extend(drop_outdated(&mut choice, wants, observation));
     }
+    Choice { configured: configured(basis), ..choice }
 }
 
-impl Proposal {
-    /// A parked job leaves modes pending, which the next reboot would bring about unasked.
-    pub fn withdraw(&mut self, ledger: &Ledger, observation: &Observation) {
-        for (address, target) in withdrawal(ledger, observation) {
-            self.targets.entry(address).or_insert(target);
+/// Drops what the hardware has outgrown: names of cards that are gone, and wants that a swapped card cannot meet.
+/// Otherwise the host could never be `ready` again. Returns a warning for each.
+fn drop_outdated(choice: &mut Choice, selected: &Wants, observation: &Observation) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if observation.lost.is_empty() {
+        let gone: Vec<Device> = choice.unreachable(observation).into_iter().filter_map(|gpu| gpu.device).collect();
+        choice.remove(|device| gone.contains(device));
+        if !gone.is_empty() {
+            warnings.push(format!("the saved layout no longer names {}, which this host lacks", join(gone, ", ")));
         }
     }
-}
-
-/// Targets that cancel what a parked job left pending, and change nothing else.
-pub fn withdrawal(ledger: &Ledger, observation: &Observation) -> Targets {
-    let parked = ledger.parked.iter().flat_map(|intent| intent.target.keys());
-    let pending = parked.filter_map(|address| {
-        let mig = observation.gpu(*address)?.mig.as_ref().filter(|mig| mig.pending != mig.enabled)?;
-        Some((*address, if mig.enabled { Want::Keep } else { Want::Disabled }))
-    });
-    Choice::default().targets_for(&pending.collect(), observation)
-}
-
-impl Survey {
-    /// Covers the changes alone, so a job that starts elsewhere on the host does not spoil it.
-    pub fn digest(&self) -> String {
-        let changing = self.plans.iter().filter(|plan| !plan.steps.is_empty());
-        let steps: Vec<(Device, &[Step])> =
-            changing.map(|plan| (Device::Address(plan.address), &plan.steps[..])).collect();
-        // A provisional plan has no instance steps yet, so what it is for counts too.
-        digest(&(steps, &self.provisional_wants))
+    let cannot_follow = |gpu: &&Gpu| {
+        !selected.contains_key(&gpu.address)
+            && choice.decides(gpu).is_some_and(|(_, want)| Target::stored(want.clone()).plan(gpu).is_err())
+    };
+    let misfits: Vec<&Gpu> = observation.gpus.iter().filter(cannot_follow).collect();
+    for gpu in misfits {
+        choice.release(&[Device::Address(gpu.address)], observation);
+        let place = label(observation, gpu.address);
+        warnings.push(format!("{place} cannot hold its saved layout and this one leaves it out, so it is unmanaged"));
     }
+    warnings
+}
+
+/// The `layout` setting as it stands.
+pub fn configured(Basis { sources, settings, saved, .. }: Basis<'_>) -> Option<Configured> {
+    let name = settings.layout.clone()?;
+    let files = sources.layouts();
+    let defined = files.layouts.iter().find(|known| known.layout.name == name);
+    // A file that no longer parses is not a new definition.
+    let last_known = || saved?.configured.clone().filter(|old| old.name == name)?.definition;
+    Some(Configured { definition: defined.map(|known| digest(&known.layout.entries)).or_else(last_known), name })
 }

@@ -1,130 +1,108 @@
-//! The last resort: at most one reboot for a target, and never because a GPU is busy.
+//! The last resort: at most one reboot for a target, and never because a process uses a GPU.
 
-use super::blockers::user_lists;
+use std::time::Duration;
+
+use super::context::Context;
 use super::events::id;
 use super::job::Job;
-use super::proposal::withdrawal;
-use super::{digest, join};
-use crate::model::{Fault, FaultKind, JobResult, RebootPolicy};
-use crate::store::{Guard, Intent, Ledger};
+use super::miss::{MissKind, Misses};
+use super::users::{all_users, redact};
+use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Remedy, Viewer, join};
+use crate::store::{JobRecord, JobState};
 
+/// After this long, a reboot that logind accepted is taken not to be coming.
+const REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What came of wanting a reboot.
 pub enum Escalation {
     Rebooting,
     /// migd may not reboot now, for this reason.
-    Held(String),
+    Declined(String),
     /// This target has had its reboot.
     Spent,
 }
 
 impl Escalation {
     /// The job's result, unless it simply failed, and what to tell the operator.
-    pub fn verdict(self, miss: Fault, mode_is_wrong: bool) -> (Option<JobResult>, Fault) {
-        let with = |kind, next: &str| Fault::new(kind, format!("{miss}\n{next}"));
+    pub fn verdict(self, miss: Fault, misses: &Misses) -> (Option<JobResult>, Fault) {
+        let needs_reboot = |fault: Fault| Fault { kind: FaultKind::RebootRequired, ..fault };
         match self {
             Self::Rebooting => {
-                (Some(JobResult::Rebooting), with(FaultKind::RebootRequired, "the host is rebooting to finish the job"))
+                (Some(JobResult::Rebooting), needs_reboot(miss.and("the host is rebooting to finish the job")))
             }
-            Self::Held(reason) if mode_is_wrong => {
-                let next = format!(
-                    "reboot to finish the job, or withdraw it with `migctl cancel`; migd does not reboot because {reason}"
-                );
-                (Some(JobResult::RebootRequired), with(FaultKind::RebootRequired, &next))
+            Self::Declined(reason) if !misses.wrong_modes().is_empty() => {
+                let fault = miss.and(format!("{}; migd does not reboot because {reason}", Remedy::Reboot));
+                (Some(JobResult::RebootRequired), needs_reboot(fault).with_remedy(Remedy::Reboot))
             }
-            Self::Held(reason) => {
-                (None, with(miss.kind, &format!("a reboot may help; migd does not reboot because {reason}")))
+            Self::Declined(reason) => {
+                (None, miss.and(format!("a reboot may help; migd does not reboot because {reason}")))
             }
             Self::Spent => {
-                let next = "a reboot did not help before, so there is no other; mend the cause, then run `migctl reset-failed`";
-                (None, with(miss.kind, next))
+                let spent = "a reboot did not help before, so there is no other until the cause is mended";
+                (None, miss.and(spent).advise(Remedy::ResetFailed))
             }
         }
     }
 }
 
-impl Job<'_> {
-    pub fn escalate(&mut self, policy: RebootPolicy) -> Escalation {
-        let guard = match self.engine.store.load::<Guard>() {
-            Ok(guard) => guard,
-            Err(error) => return Escalation::Held(error.to_string()),
-        };
-        // An entry from this very boot is a reboot that never came.
-        if guard.spent.get(&digest(&self.intent.target)).is_some_and(|boot| *boot != self.intent.boot_id) {
-            return Escalation::Spent;
+/// Reboots the host for the job's target, if that has had no reboot and nothing speaks against one.
+pub fn escalate(job: &mut Job<'_>, policy: RebootPolicy, misses: &Misses) -> Escalation {
+    match job.claim.guard.has_had_reboot(&job.record.target, &job.record.boot_id) {
+        Ok(false) => {}
+        Ok(true) => return Escalation::Spent,
+        Err(error) => return Escalation::Declined(error.to_string()),
+    }
+    if let Some(objection) = objection(job, policy, misses) {
+        job.report.reboot_helps = true;
+        return Escalation::Declined(objection);
+    }
+    match reboot(job) {
+        Ok(()) => Escalation::Rebooting,
+        Err(fault) => {
+            job.proceed(JobState::Changing);
+            job.claim.guard.refund_reboot(&job.record.target);
+            Escalation::Declined(fault.message)
         }
-        if let Some(objection) = self.objection(policy) {
-            return Escalation::Held(objection);
+    }
+}
+
+/// Whether the host is going down for this stored job, or has only just been asked to.
+pub fn is_going_down(context: &Context, job: &JobRecord) -> bool {
+    let asked = context.live.shared().reboot_asked;
+    job.state == JobState::Rebooting
+        && (asked.is_some_and(|asked| asked.elapsed() < REBOOT_TIMEOUT) || context.host.is_shutting_down())
+}
+
+fn reboot(job: &mut Job<'_>) -> Result<(), Fault> {
+    job.claim.guard.spend_reboot(&job.record)?;
+    job.advance(JobState::Rebooting)?;
+    let id = job.report.id;
+    tracing::warn!(message_id = id::REBOOTING, migd_job = id, "job {id}: rebooting to finish the layout");
+    job.host().reboot()
+}
+
+fn objection(job: &mut Job<'_>, policy: RebootPolicy, misses: &Misses) -> Option<String> {
+    if let Err(cancelled) = job.check_cancel() {
+        return Some(cancelled.message);
+    }
+    let host = job.host();
+    match policy {
+        RebootPolicy::Never => return Some("`reboot` is \"never\"".to_owned()),
+        RebootPolicy::IfIdle if misses.any(MissKind::HeldUnseen) => {
+            return Some("it cannot see what holds the GPU, and `reboot` is not \"always\"".to_owned());
         }
-        let asked = self.spend(&self.intent).and_then(|()| self.settle(JobResult::Rebooting)).and_then(|()| {
-            let job = self.report.id;
-            tracing::warn!(message_id = id::REBOOTING, migd_job = job, "job {job}: rebooting to finish the layout");
-            self.engine.host.reboot()
-        });
-        match asked {
-            Ok(()) => Escalation::Rebooting,
-            Err(fault) => {
-                self.intent.settled = None;
-                let _ = self.save_intent();
-                self.unspend();
-                Escalation::Held(fault.message)
+        RebootPolicy::IfIdle => {
+            let gpu_work = all_users(&mut job.gpus.observation).next().cloned();
+            if let Some(mut work) = gpu_work.or_else(|| host.workload()) {
+                redact(host, &Viewer::Anyone, [&mut work]);
+                return Some(format!("work is running: {work}"));
             }
         }
+        RebootPolicy::Always => {}
     }
-
-    fn objection(&mut self, policy: RebootPolicy) -> Option<String> {
-        if let Err(cancelled) = self.check_cancel() {
-            return Some(cancelled.message);
-        }
-        let host = &self.engine.host;
-        match policy {
-            RebootPolicy::Never => return Some("`reboot` is \"never\"".to_owned()),
-            RebootPolicy::IfIdle => {
-                let gpu_job = user_lists(&mut self.observation).flatten().next().cloned();
-                if let Some(work) = gpu_job.or_else(|| host.workload()) {
-                    return Some(format!("work is running: {work}"));
-                }
-            }
-            RebootPolicy::Always => {}
-        }
-        match host.inhibitors() {
-            Ok(inhibitors) if inhibitors.is_empty() => None,
-            Ok(inhibitors) => Some(format!("shutdown is inhibited by {}", join(inhibitors, ", "))),
-            Err(fault) => Some(fault.message),
-        }
-    }
-
-    pub fn spend(&self, intent: &Intent) -> Result<(), Fault> {
-        let spend = |guard: &mut Guard| _ = guard.spent.insert(digest(&intent.target), intent.boot_id.clone());
-        Ok(self.engine.store.update(spend)?)
-    }
-
-    /// A guard that cannot be updated stays strict, which is the safe side.
-    pub fn unspend(&self) {
-        let _ = self.engine.store.update(|guard: &mut Guard| _ = guard.spent.remove(&digest(&self.intent.target)));
-    }
-
-    /// The target has verified: it may have a reboot again, and nothing waits for one.
-    pub fn close_verified(&mut self) {
-        self.unspend();
-        let dropped = self.engine.store.update(|ledger: &mut Ledger| ledger.parked = None);
-        self.report.warnings.extend(dropped.err().map(|error| error.to_string()));
-    }
-
-    /// Keeps the job for the next boot.
-    pub fn park(&mut self) -> Result<(), Fault> {
-        self.intent.settled = Some(JobResult::RebootRequired);
-        let parked = Intent { stopped: Vec::new(), after: Vec::new(), ..self.intent.clone() };
-        Ok(self.engine.store.update(|ledger: &mut Ledger| {
-            ledger.parked = Some(parked);
-            ledger.running = Some(self.intent.clone());
-        })?)
-    }
-
-    /// A failed job withdraws an earlier parked one only if it got as far as cancelling its pending modes.
-    pub fn drop_parked_unless_pending(&self) {
-        let _ = self.engine.store.update(|ledger: &mut Ledger| {
-            if withdrawal(ledger, &self.observation).is_empty() {
-                ledger.parked = None;
-            }
-        });
+    match host.inhibitors() {
+        Ok(inhibitors) if inhibitors.is_empty() => None,
+        Ok(inhibitors) => Some(format!("shutdown is inhibited by {}", join(inhibitors, ", "))),
+        Err(fault) => Some(fault.message),
     }
 }

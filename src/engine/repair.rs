@@ -1,47 +1,51 @@
 //! `drift.action = "repair"`.
 
-use super::Engine;
-use super::converge::{Manner, combine};
-use super::job::Job;
-use super::unattended::OWN_NAME;
+use super::clients::run_before_units;
+use super::context::Context;
+use super::finish::{Ending, finish};
+use super::job::{Job, OWN_NAME};
+use super::target::{Names, Targets};
+use super::unattended::reach_each;
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
-use crate::store::Ledger;
 
-impl Engine {
-    /// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
-    pub fn repair(&self) -> Result<Option<JobReport>, Fault> {
-        let mut job = Job::new(self, self.sources.settings()?, JobKind::Repair, OWN_NAME)?;
-        // A failed repair raises an alarm, and so does not stop the clients again at every interval.
-        let is_calm = self.store.load::<Ledger>()? == Ledger::default();
-        let Some(saved) = self.store.choice()?.filter(|_| is_calm) else { return Ok(None) };
-        job.observe()?;
-        let mut wants = saved.wants(&job.observation);
-        let survey =
-            self.survey(&saved.targets_for(&wants, &job.observation), &job.observation, &job.settings, true)?;
-        wants.retain(|address, _| {
-            survey.plans.iter().any(|plan| plan.address == *address && !plan.steps.is_empty())
-                && survey.blockers.iter().all(|blocker| blocker.address != *address)
-        });
-        if wants.is_empty() {
-            return Ok(None);
+/// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
+pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
+    let mut job = Job::new(context, context.sources.settings()?, JobKind::Repair, OWN_NAME)?;
+    job.guard().flush()?;
+    // A repair that failed leaves a failure, and so does not stop the clients again at every interval.
+    let (true, Some(saved)) = (job.claim.guard.state().is_clear(), context.store.choice()?) else { return Ok(None) };
+    job.gpus.observe()?;
+    let mut wants = saved.wants(job.observation());
+    let survey = job.survey(&saved.targets(&wants, Names::Stored, job.observation()))?;
+    wants.retain(|address, _| {
+        survey.plans.iter().any(|plan| plan.address == *address && !plan.steps.is_empty())
+            && survey.blockers.iter().all(|blocker| blocker.address != *address)
+    });
+    if wants.is_empty() {
+        return Ok(None);
+    }
+    let targets = saved.targets(&wants, Names::Stored, job.observation());
+    job.record.target = wants;
+    job.record.after = job.host().present(&job.settings.clients.after)?;
+    job.rename(&saved.layout);
+    job.claim.guard.begin(&job.record)?;
+    job.announce_start(&saved.layout);
+    let (result, error) = mend(&mut job, &targets);
+    job.report.result = result;
+    job.report.error = error;
+    job.report.changed = !job.gpus.touched.is_empty();
+    Ok(Some(finish(job, Ending::Plain)))
+}
+
+fn mend(job: &mut Job<'_>, targets: &Targets) -> (JobResult, Option<Fault>) {
+    if let Err(fault) = run_before_units(job).and_then(|_| job.gpus.observe()) {
+        return (JobResult::Refused, Some(fault));
+    }
+    match reach_each(job, targets, job.rules().strategy).fault() {
+        None => (JobResult::Applied, None),
+        Some(fault) if job.gpus.touched.is_empty() && fault.kind == FaultKind::InUse => {
+            (JobResult::Refused, Some(fault))
         }
-        let targets = saved.targets_for(&wants, &job.observation);
-        job.intent.target = wants;
-        job.intent.after = self.host.present(&job.settings.clients.after)?;
-        job.rename(&saved.layout);
-        job.save_intent()?;
-        job.announce_start(&saved.layout);
-        (job.report.result, job.report.error) = match job.run_before_units().and_then(|_| job.observe()) {
-            Err(fault) => (JobResult::Refused, Some(fault)),
-            Ok(()) => match combine(job.reach_each(&targets, Manner::EachGpu).faults()) {
-                None => (JobResult::Applied, None),
-                Some(fault) if job.touched.is_empty() && fault.kind == FaultKind::InUse => {
-                    (JobResult::Refused, Some(fault))
-                }
-                failure => (JobResult::Failed, failure),
-            },
-        };
-        job.report.changed = !job.touched.is_empty();
-        Ok(Some(job.finish(false)))
+        failure => (JobResult::Failed, failure),
     }
 }

@@ -1,48 +1,47 @@
 //! The `layout` setting, which a boot job carries out.
 
-use super::blockers::in_use;
-use super::converge::combine;
 use super::job::Job;
-use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request, lack_mig};
+use super::lookup::find_layout;
+use super::proposal::{self, Basis, configured};
+use super::users::in_use;
+use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request};
 use crate::store::Choice;
 
-impl Job<'_> {
-    /// Makes the `layout` setting this job's target, if nothing is saved or it changed since the save.
-    pub fn adopt_setting(&mut self, saved: Option<&Choice>) -> Result<(), Fault> {
-        let Some(now) = self.engine.configured(&self.settings, &saved.cloned().unwrap_or_default()) else {
-            return Ok(());
-        };
-        // An edit of its definition counts only while it is still the layout in use.
-        let is_current = |saved: &Choice| {
-            let then = saved.configured.as_ref().filter(|then| then.name == now.name);
-            then.is_some_and(|then| saved.layout != now.name || then.definition == now.definition)
-        };
-        if saved.is_some_and(is_current) {
-            return Ok(());
-        }
-        self.rename(&now.name);
-        let request = Request::new(now.name);
-        // A dead GPU is reported apart, and must not keep the layout from the others.
-        let healthy = Observation { lost: Vec::new(), ..self.observation.clone() };
-        let mut layout = self.engine.find_layout(&request, &healthy)?;
-        if layout.only_disables() && self.observation.lost.is_empty() && lack_mig(&self.observation.gpus) {
-            return Ok(());
-        }
-        let unreachable = take_unreachable(&mut layout, &self.observation);
-        let proposal = self.engine.propose(layout, &request, &self.settings, saved, &healthy);
-        let mut proposal = proposal.map_err(|fault| combine(unreachable.iter().chain([&fault])).unwrap_or(fault))?;
-        if let Some(choice) = proposal.choice.as_mut().filter(|_| !unreachable.is_empty()) {
-            // The setting has yet to be applied in full, so the next boot tries it again.
-            choice.configured = saved.and_then(|saved| saved.configured.clone());
-        }
-        let survey = self.engine.survey(&proposal.targets, &healthy, &self.settings, true)?.all_fit()?;
-        if survey.plans.iter().any(|plan| !plan.blockers.is_empty()) {
-            return Err(in_use(&survey.blockers, &self.report.layout));
-        }
-        self.report.warnings.extend(proposal.warnings);
-        (self.intent.target, self.intent.choice) = (proposal.wants, proposal.choice);
-        combine(&unreachable).map_or(Ok(()), Err)
+/// Makes the `layout` setting the job's target, if nothing is saved or it has changed since the save.
+/// After an error there is still a target if the error is only about GPUs that cannot be reached.
+pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fault> {
+    // A dead GPU is reported apart, and must not keep the layout from the others.
+    let healthy = Observation { lost: Vec::new(), ..job.observation().clone() };
+    let settings = job.settings.clone();
+    let basis = Basis { sources: &*job.context.sources, settings: &settings, saved, observation: &healthy };
+    let Some(now) = configured(basis) else { return Ok(()) };
+    // An edit of its definition counts only while it is still the layout in use.
+    let is_current = |saved: &Choice| {
+        let then = saved.configured.as_ref().filter(|then| then.name == now.name);
+        then.is_some_and(|then| saved.layout != now.name || then.definition == now.definition)
+    };
+    if saved.is_some_and(is_current) {
+        return Ok(());
     }
+    job.rename(&now.name);
+    let mut layout = find_layout(basis.sources, &now.name, None, &healthy)?;
+    let unreachable = take_unreachable(&mut layout, job.observation());
+    let proposal = proposal::for_layout(basis, layout, &Request::new(now.name));
+    let mut proposal = proposal.map_err(|fault| Fault::combine(unreachable.iter().chain([&fault])).unwrap_or(fault))?;
+    if let Some(choice) = &mut proposal.choice
+        && !unreachable.is_empty()
+    {
+        // The setting has yet to be applied in full, so the next boot tries it again.
+        choice.configured = saved.and_then(|saved| saved.configured.clone());
+    }
+    let survey = job.survey(&proposal.targets)?.all_fit()?;
+    if survey.plans.iter().any(|plan| !plan.blockers.is_empty()) {
+        return Err(in_use(job.host(), &survey.blockers, &job.report.layout));
+    }
+    job.report.warnings.extend(proposal.warnings);
+    job.record.target = proposal.wants;
+    job.record.choice = proposal.choice;
+    Fault::combine(&unreachable).map_or(Ok(()), Err)
 }
 
 /// Takes the GPUs that are dead or absent out of a layout. An index beyond the host names no GPU, and stays.
@@ -61,8 +60,11 @@ fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault
     let named = layout.entries.iter_mut().filter_map(|entry| entry.selector.devices.as_mut());
     let taken = named.flat_map(|devices| devices.extract_if(.., is_unreachable).collect::<Vec<_>>());
     let fault = |device: Device| match lost(&device) {
-        Some(lost) => format!("GPU {device} cannot be read: {}", lost.error),
-        None => format!("GPU {device} is missing or cannot be read; mend it, or take it out of the layout"),
+        Some(lost) => lost.address.into_iter().fold(Fault::new(FaultKind::Driver, lost.to_string()), Fault::on_gpu),
+        None => {
+            let message = format!("GPU {device} is missing or cannot be read; mend it, or take it out of the layout");
+            Fault::new(FaultKind::Driver, message)
+        }
     };
-    taken.map(|device| Fault::new(FaultKind::Driver, fault(device))).collect()
+    taken.map(fault).collect()
 }

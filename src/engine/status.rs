@@ -1,153 +1,163 @@
-//! The host's state: the hardware as it is, against the saved choice.
+//! Gathers what the host's status rests on, and lays the running job over it.
 
-use super::Engine;
-use super::converge::label;
-use super::live::busy;
-use crate::model::{Fault, FaultKind, Gpu, GpuStatus, HostState, JobReport, JobResult, Observation, Status, Want};
+use super::assessment::{Evidence, assess};
+use super::claim::{Holder, holder};
+use super::context::Context;
+use super::live::{Activity, Reading};
+use super::users::{redact, user_lists};
+use crate::model::{
+    Fault, FaultKind, HostState, JobReport, Observation, PublishSettings, Remedy, Status, Viewer, Want,
+};
 use crate::plan;
-use crate::store::{Choice, History, Ledger, StoreError};
+use crate::store::{Choice, History, JobState, Loaded, Reboots, State, StoreError};
 
-/// A read of the GPUs, or why there is none.
-pub type Reading = Result<Observation, Fault>;
+/// How a job affects someone who waits for the layout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Waiter {
+    /// The job does not wait for it.
+    Bystander,
+    /// It runs in a unit that the job starts, so it must have its answer as soon as the GPUs are final.
+    Client,
+    /// The job is waiting for its unit to finish or stop, so it must have its answer now.
+    Awaited,
+}
 
-impl Engine {
-    /// While a job runs this opens no session, which would block an Ampere mode change.
-    pub fn read(&self) -> Reading {
-        let jobs_latest = || self.live.shared().reading.clone().unwrap_or_else(|| Err(busy()));
-        // A stream of readers must not keep a job from the lock that it waits for.
-        if self.live.shared().claimed {
-            return jobs_latest();
-        }
-        // A user who may not take the lock may not change a GPU either, and is let through.
-        let lock = self.store.try_lock(false);
-        if matches!(lock, Ok(None)) {
-            return jobs_latest();
-        }
-        let mut observation = (self.driver)(&self.usable_settings()).open()?.observe()?;
-        self.name_users(&mut observation);
-        Ok(observation)
+/// The status, with the running job. Once that job's GPUs are final, the state is the one that it will leave.
+pub fn status(context: &Context, reading: &Reading) -> Status {
+    let holder = holder(context);
+    let mut state = context.store.load::<State>();
+    // Only with the lock in hand is a stored job known to have lost its process.
+    if !matches!(holder, Holder::Nobody(Some(_))) {
+        state.value.running.take_if(|job| job.state != JobState::Rebooting);
     }
-
-    pub fn status(&self, reading: &Reading) -> Status {
-        let mut status = self.status_given(reading, self.store.load());
-        status.job = self.live.shared().progress.clone();
-        let is_at_work = status.job.as_ref().is_some_and(|job| job.host_state() == HostState::Applying);
-        if is_at_work || reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy) {
-            status.state = HostState::Applying;
-            status.problems.clear();
-        } else if let Some(job) = self.interrupted_job() {
-            status.state = if status.state.is_healthy() { HostState::Degraded } else { status.state };
-            status.problems.push(format!("job {job} was interrupted; the daemon, or the next apply, ends it"));
+    let activity = if let Holder::Job(activity) = holder { Some(activity) } else { None };
+    drop(holder);
+    let (own_activity, job) = {
+        let shared = context.live.shared();
+        if shared.activity == Some(Activity::StartingClients) {
+            state.value.failure.clone_from(&shared.final_failure);
         }
-        status
+        (shared.activity, shared.progress.clone())
+    };
+    let mut status = Status { job, ..gather(context, reading, state) };
+    // A holder in this process that has not been announced may be only a check, or a request to be refused.
+    let is_at_work = match &status.job {
+        Some(job) => job.host_state() == HostState::Applying,
+        None => activity.is_some() && own_activity.is_none(),
+    };
+    let is_busy = reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy);
+    if is_busy || (is_at_work && activity != Some(Activity::StartingClients)) {
+        status.state = HostState::Applying;
+        status.problems.clear();
+        status.remedy = Some(Remedy::Wait);
+        status.stable &= matches!(activity, Some(Activity::Waiting | Activity::StoppingClients));
     }
+    status
+}
 
-    /// A job whose process is gone. Its clients may be down.
-    pub fn interrupted_job(&self) -> Option<u64> {
-        let _no_job = self.store.try_lock(false).ok()??;
-        let intent = self.store.load::<Ledger>().ok()?.running?;
-        (intent.settled != Some(JobResult::Rebooting)).then_some(intent.job)
-    }
+/// The status as if no job ran.
+pub fn status_at_rest(context: &Context, reading: &Reading) -> Status {
+    let mut state = context.store.load::<State>();
+    state.value.running.take_if(|job| job.state != JobState::Rebooting);
+    gather(context, reading, state)
+}
 
-    pub fn history(&self) -> Result<Vec<JobReport>, Fault> {
-        Ok(self.store.load::<History>()?.jobs)
-    }
+/// Takes out of a status what `/proc` would not show to `viewer`.
+pub fn redact_status(context: &Context, status: &mut Status, viewer: &Viewer) {
+    let users = status.gpus.iter_mut().flat_map(|status| user_lists(&mut status.gpu)).flat_map(|(_, users)| users);
+    redact(&*context.host, viewer, users);
+}
 
-    /// The status as if no job ran.
-    pub(super) fn status_given(&self, reading: &Reading, ledger: Result<Ledger, StoreError>) -> Status {
-        // In order of precedence: the first one names the state.
-        let mut problems: Vec<(HostState, String)> = Vec::new();
-        let mut warnings = Vec::new();
-        let settings = self.sources.settings();
-        let choice = self.store.choice();
-        let is_chosen =
-            !matches!(choice, Ok(None)) || settings.as_ref().is_ok_and(|settings| settings.layout.is_some());
-        let unreadable = [settings.err().map(|fault| fault.message), describe(&choice), describe(&ledger)];
-        let (choice, ledger) = (choice.unwrap_or_default(), ledger.unwrap_or_default());
+/// Whether nothing is chosen, amiss or published, so that nobody would learn anything from a read of the GPUs.
+pub fn has_nothing_to_watch(context: &Context) -> bool {
+    let state = context.store.load::<State>();
+    let is_idle =
+        |settings: crate::model::Settings| settings.layout.is_none() && settings.publish == PublishSettings::default();
+    context.store.choice() == Ok(None)
+        && state.value.is_clear()
+        && state.problem().is_none()
+        && context.sources.settings().is_ok_and(is_idle)
+}
 
-        match reading {
-            Err(fault) if is_chosen || ledger.parked.is_some() => {
-                problems.push((HostState::NoDriver, fault.to_string()))
-            }
-            Err(fault) => warnings.push(fault.to_string()),
-            Ok(_) => {}
-        }
-        problems.extend(ledger.alarm.map(|alarm| (alarm.state, alarm.message)));
-        problems.extend(unreadable.into_iter().flatten().map(|message| (HostState::Degraded, message)));
-        if let Some(intent) = ledger.running.filter(|intent| intent.settled == Some(JobResult::Rebooting)) {
-            problems.push((HostState::RebootRequired, format!("the host is rebooting to finish {:?}", intent.layout)));
-        } else if let Some(intent) = ledger.parked {
-            let message = format!("{:?} needs a reboot to finish; `migctl cancel` withdraws it", intent.layout);
-            problems.push((HostState::RebootRequired, message));
-        }
+/// Whether a job is stored as running whose process is gone. Its clients may be down.
+pub fn has_interrupted_job(context: &Context) -> bool {
+    let Holder::Nobody(Some(_no_job)) = holder(context) else { return false };
+    context.store.load::<State>().value.running.is_some_and(|job| job.state != JobState::Rebooting)
+}
 
-        let observation = reading.clone().unwrap_or_default();
-        let saved = choice.clone().unwrap_or_default();
-        let gpus: Vec<GpuStatus> = observation.gpus.iter().map(|gpu| gpu_status(gpu, &saved)).collect();
-        for status in &gpus {
-            let place = label(&observation, status.gpu.address);
-            problems.extend(
-                status.differences.iter().map(|difference| (HostState::Drifted, format!("{place}: {difference}"))),
-            );
-        }
-        if reading.is_ok() {
-            problems.extend(saved.missing(&observation).into_iter().map(|gpu| (HostState::Drifted, gpu)));
-            warnings.extend(saved.shortfall(&observation));
-        }
-        warnings.extend(self.file_warnings(&saved, &observation));
-
-        let healthy = if choice.is_some() { HostState::Ready } else { HostState::Unmanaged };
-        let state = problems.first().map_or(healthy, |(state, _)| *state);
-        let mut messages: Vec<String> = Vec::new();
-        for (_, message) in problems {
-            if !messages.iter().any(|earlier| earlier.contains(&message)) {
-                messages.push(message);
-            }
-        }
-        Status {
-            state,
-            layout: choice.map(|choice| choice.layout),
-            problems: messages,
-            warnings,
-            driver_version: reading.is_ok().then_some(observation.driver_version),
-            gpus,
-            lost_gpus: observation.lost,
-            job: None,
-            last_job: self.history().unwrap_or_default().pop(),
-        }
-    }
-
-    /// Broken files, and saved layouts that have been edited since: an edit alone changes no GPU.
-    fn file_warnings(&self, saved: &Choice, observation: &Observation) -> Vec<String> {
-        let files = self.sources.layouts();
-        let mut warnings = files.warnings;
-        for layout in files.layouts.iter().map(|known| &known.layout) {
-            let edit = observation.gpus.iter().find_map(|gpu| {
-                let (_, want) =
-                    saved.decides(gpu).filter(|(name, want)| *name == layout.name && **want != Want::Keep)?;
-                let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
-                let differences = if now == want { Vec::new() } else { plan::differences(gpu, now) };
-                (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))
-            });
-            warnings.extend(edit.map(|edit| {
-                format!("{:?} has been edited since it was applied ({edit}); apply it again", layout.name)
-            }));
-        }
-        warnings
+/// What the process `pid` is to the running job.
+pub fn waiter(context: &Context, pid: u32) -> Waiter {
+    let (Holder::Job(activity), Some(unit)) = (holder(context), context.host.describe(pid).unit) else {
+        return Waiter::Bystander;
+    };
+    let clients = context.usable_settings().clients;
+    let is_stopped = context.store.load::<State>().value.running.is_some_and(|job| job.stopped.contains(&unit));
+    let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
+    if clients.before.contains(&unit) || (is_stopped && activity == Activity::StoppingClients) {
+        Waiter::Awaited
+    } else if is_stopped || [clients.gated(), clients.refresh, clients.after].concat().iter().any(matches) {
+        Waiter::Client
+    } else {
+        Waiter::Bystander
     }
 }
 
-fn describe<T>(stored: &Result<T, StoreError>) -> Option<String> {
-    stored.as_ref().err().map(StoreError::to_string)
+fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status {
+    let settings = context.sources.settings();
+    let choice = context.store.choice().map_err(Fault::from);
+    let history = context.store.load::<History>();
+    let clients_down = match state.unreadable {
+        Some(_) => context.host.enabled_but_down(&context.usable_settings().clients.stoppable()).unwrap_or_default(),
+        None => Vec::new(),
+    };
+    // A client of the first release cannot read any other kind.
+    let last_job = history.value.reports().rfind(|job| job.kind.is_layout_job());
+    let state_fault = state.problem().cloned().or_else(|| still_full(context, &state.value, last_job.as_ref()?));
+    let mut status = assess(Evidence {
+        reading,
+        choice: &choice,
+        state_fault: state_fault.map(Fault::from),
+        state: state.value,
+        clients_down,
+        has_layout_setting: settings.as_ref().is_ok_and(|settings| settings.layout.is_some()),
+        settings_fault: settings.err(),
+        last_job,
+    });
+    let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
+    let lesser = [history_fault, context.store.load::<Reboots>().unreadable];
+    status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
+    status.warnings.extend_from_slice(&context.sources.layouts().warnings);
+    // With a card gone or moved the indexes have shifted, and that is no edit.
+    if let (Ok(Some(saved)), Ok(observation), []) = (&choice, reading, &status.missing_gpus[..]) {
+        status.warnings.extend(edits(context, saved, observation));
+    }
+    status
 }
 
-fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
-    let decided = saved.decides(gpu);
-    GpuStatus {
-        gpu: gpu.clone(),
-        layout: decided.map(|(layout, _)| layout.to_owned()),
-        differences: decided.map(|(_, want)| plan::differences(gpu, want)).unwrap_or_default(),
-        devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
-        room: gpu.mig.as_ref().map(plan::room).unwrap_or_default(),
+/// Whether the disk that failed the last job is still full. Until it has room, any other remedy fails too.
+fn still_full(context: &Context, state: &State, last_job: &JobReport) -> Option<StoreError> {
+    let remedy = last_job.error.as_ref()?.details.remedy.as_ref()?;
+    if state.failure.is_none() || !matches!(remedy, Remedy::MendDisk { .. }) {
+        return None;
     }
+    let Holder::Nobody(Some(_no_job)) = holder(context) else { return None };
+    context.store.rehearse_choice(&Choice::default()).err().filter(StoreError::is_full_disk)
+}
+
+/// Warnings of saved layouts that have been edited since: an edit alone changes no GPU.
+fn edits(context: &Context, saved: &Choice, observation: &Observation) -> Vec<String> {
+    let decided: Vec<_> = observation.gpus.iter().filter_map(|gpu| Some((gpu, saved.decides(gpu)?))).collect();
+    let mut warnings = Vec::new();
+    for layout in context.sources.layouts().layouts.iter().map(|known| &known.layout) {
+        let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
+        let edit = own.find_map(|(gpu, (_, want))| {
+            let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
+            let differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
+            (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))
+        });
+        warnings.extend(
+            edit.map(|edit| format!("{:?} has been edited since it was applied ({edit}); apply it again", layout.name)),
+        );
+    }
+    warnings
 }

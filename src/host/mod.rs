@@ -1,17 +1,20 @@
 //! The seam between migd and the machine around the GPUs: units, processes and reboots.
 
+pub mod accounts;
 mod processes;
 mod standalone;
 pub mod systemd;
 #[cfg(feature = "talos")]
 pub mod talos;
 pub mod uevents;
+mod visibility;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use crate::model::{Fault, FaultKind, Finding, Process, Settings};
+use crate::model::{Fault, FaultKind, Finding, Process, Settings, Viewer};
 pub use standalone::{Simulated, Standalone};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -73,6 +76,14 @@ pub trait Host: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// The matching units that start at boot and do not run now.
+    fn enabled_but_down(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// Takes units that migd itself has ended off the list of failed ones.
+    fn clear_failed(&self, _units: &[String]) {}
+
     /// Whoever has asked that the host not shut down, and why.
     fn inhibitors(&self) -> Result<Vec<String>, Fault> {
         Ok(Vec::new())
@@ -111,7 +122,24 @@ pub trait Host: Send + Sync {
         processes::workload(self.proc_root())
     }
 
-    fn has_nvidia_drm(&self) -> bool {
-        procfs::modules().is_ok_and(|modules| modules.contains_key("nvidia_drm"))
+    /// Whether any pod runs.
+    fn runs_pods(&self) -> bool {
+        self.workload().is_some_and(|work| work.pod.is_some())
+    }
+
+    /// Those of `pids` that `/proc` would hide from `viewer`.
+    fn hidden_from(&self, viewer: &Viewer, pids: BTreeSet<u32>) -> BTreeSet<u32> {
+        visibility::hidden_from(self.proc_root(), viewer, pids)
+    }
+
+    /// The kernel module that is seen to hold every GPU, if one does. `nvidia_drm` takes them only with `modeset=1`.
+    fn holding_module(&self) -> Option<String> {
+        let modeset = std::fs::read_to_string("/sys/module/nvidia_drm/parameters/modeset").ok()?;
+        (modeset.trim() == "Y").then(|| "nvidia_drm".to_owned())
+    }
+
+    /// Whether an NVSwitch links the GPUs.
+    fn has_nvswitch(&self) -> bool {
+        std::fs::read_dir("/proc/driver/nvidia-nvswitch/devices").is_ok_and(|mut devices| devices.next().is_some())
     }
 }

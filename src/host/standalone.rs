@@ -1,7 +1,9 @@
 //! Hosts with no service manager.
 
+use std::collections::BTreeSet;
+
 use super::{Holder, Host, RunningUnit, UnitWait, Verb};
-use crate::model::{Fault, FaultKind, Process};
+use crate::model::{Fault, FaultKind, Process, Viewer};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
 pub struct Standalone;
@@ -61,7 +63,15 @@ impl Host for Simulated {
         None
     }
 
-    fn has_nvidia_drm(&self) -> bool {
+    fn hidden_from(&self, _viewer: &Viewer, _pids: BTreeSet<u32>) -> BTreeSet<u32> {
+        BTreeSet::new()
+    }
+
+    fn holding_module(&self) -> Option<String> {
+        None
+    }
+
+    fn has_nvswitch(&self) -> bool {
         false
     }
 }

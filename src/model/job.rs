@@ -55,6 +55,17 @@ word_enum! {
         /// The end of a job that a crash interrupted.
         Recovery = "recovery",
         Repair = "repair",
+        Forget = "forget",
+        /// The withdrawal of a job that waited for a reboot.
+        Cancel = "cancel",
+        ResetFailed = "reset-failed",
+    }
+}
+
+impl JobKind {
+    /// Whether it brings GPUs to a layout. The other kinds are only entries in the history.
+    pub fn is_layout_job(self) -> bool {
+        matches!(self, Self::Apply | Self::Boot | Self::Recovery | Self::Repair)
     }
 }
 
@@ -110,14 +121,45 @@ pub struct JobReport {
     /// From the first stop to the last start.
     pub outage_seconds: f64,
     /// Whether the same request may succeed if it is allowed to reboot the host.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub reboot_helps: bool,
     /// When the job last changed a GPU, in microseconds since the Unix epoch.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub changed_usec: Option<u64>,
+    /// Who asked for the job to end, whether or not that came in time.
+    #[serde(default)]
+    pub cancelled_by: Option<String>,
 }
 
 impl JobReport {
+    /// The report of a job that has done nothing yet.
+    pub fn new(id: u64, kind: JobKind, requested_by: &str) -> Self {
+        Self {
+            id,
+            kind,
+            layout: String::new(),
+            requested_by: requested_by.to_owned(),
+            started_usec: 0,
+            result: JobResult::Unchanged,
+            changed: false,
+            error: None,
+            rollback_error: None,
+            unit_errors: Vec::new(),
+            blockers: Vec::new(),
+            warnings: Vec::new(),
+            gpus: Vec::new(),
+            stopped: Vec::new(),
+            driver_changes: 0,
+            devices: Counts::new(),
+            seconds: 0.0,
+            phase_seconds: BTreeMap::new(),
+            outage_seconds: 0.0,
+            reboot_helps: false,
+            changed_usec: None,
+            cancelled_by: None,
+        }
+    }
+
     pub fn exit_code(&self) -> u8 {
         match self.result {
             JobResult::Applied | JobResult::Unchanged => 0,
@@ -138,6 +180,7 @@ impl JobReport {
             .chain(self.rollback_error.iter().map(|fault| format!("the rollback failed too: {fault}")))
             .chain(self.unit_errors.iter().cloned())
             .collect();
-        Some(Fault::new(kind, causes.join("\n")))
+        let details = Fault::combine(self.error.iter().chain(&self.rollback_error)).map(|fault| fault.details);
+        Some(Fault { kind, message: causes.join("\n"), details: details.unwrap_or_default() })
     }
 }

@@ -1,6 +1,7 @@
 //! Profiles, layouts, GPU state and outcomes: plain data, with no I/O.
 
 mod address;
+mod caller;
 mod fault;
 mod hardware;
 mod host_state;
@@ -20,6 +21,7 @@ mod text;
 mod words;
 
 pub use address::*;
+pub use caller::*;
 pub use fault::*;
 pub use hardware::*;
 pub use host_state::*;
@@ -37,6 +39,7 @@ pub use settings::*;
 pub use status::*;
 pub(crate) use text::{digest, join};
 pub use words::ParseError;
+pub(crate) use words::parse_boolean;
 use words::{known_items, serde_as_text, word_enum};
 
 /// The most GPUs that one host, or one list of devices, may have.

@@ -20,6 +20,8 @@ pub enum Remedy {
         gpus: Vec<Device>,
     },
     ResetFailed,
+    /// End the job that lost its process.
+    Cancel,
     /// Reboot, to finish the job that waits for it.
     Reboot,
     /// Make room in this folder, or make it writable.
@@ -60,6 +62,7 @@ impl fmt::Display for Remedy {
             Self::Forget { gpus } if gpus.is_empty() => f.write_str("run `migctl forget`"),
             Self::Forget { gpus } => write!(f, "run `migctl forget --gpu {}`", join(gpus, ",")),
             Self::ResetFailed => f.write_str("run `migctl reset-failed`"),
+            Self::Cancel => f.write_str("run `migctl cancel`"),
             Self::Reboot => f.write_str("reboot to finish the job, or withdraw it with `migctl cancel`"),
             Self::MendDisk { folder } => write!(f, "free some space in {folder}, or make it writable"),
             Self::MendSettings => f.write_str("correct the settings file"),

@@ -11,6 +11,10 @@ pub struct Request {
     pub layout: String,
     /// The text of a layout file.
     pub document: Option<String>,
+    /// That file's name, so that a refusal can say where in it the mistake is.
+    pub document_name: Option<String>,
+    /// Brings each GPU back to its own saved choice, in place of a named layout.
+    pub reapply: bool,
     /// If not empty, only these GPUs are selected.
     pub gpus: Vec<Device>,
     /// `None` follows the `reboot` setting.
@@ -34,6 +38,8 @@ impl Request {
         Self {
             layout: layout.into(),
             document: None,
+            document_name: None,
+            reapply: false,
             gpus: Vec::new(),
             reboot: None,
             mode_only: false,

@@ -36,7 +36,16 @@ pub struct ClientSettings {
     pub serial: bool,
 }
 
+/// The units that migd needs in order to work. A job that stopped or waited for one could never finish.
+pub const OWN_UNITS: [&str; 5] =
+    ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
+
 impl ClientSettings {
+    /// Every unit that some job may stop.
+    pub fn stoppable(&self) -> Vec<String> {
+        [&self.stop[..], &self.stop_for_mode].concat()
+    }
+
     /// Every unit that starts after the boot gate.
     pub fn gated(&self) -> Vec<String> {
         [&self.stop[..], &self.stop_for_mode, &self.gate_only].concat()

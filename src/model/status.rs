@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Gpu, HostState, JobReport, LostGpu, Progress, digest, word_enum};
+use super::{Counts, Device, Gpu, HostState, JobReport, LostGpu, Progress, Remedy, digest, word_enum};
 
+/// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub state: HostState,
@@ -13,12 +14,22 @@ pub struct Status {
     pub layout: Option<String>,
     /// Why the state is not healthy.
     pub problems: Vec<String>,
+    /// The next step, unless the state is healthy.
+    #[serde(default)]
+    pub remedy: Option<Remedy>,
     pub warnings: Vec<String>,
     /// `None` if the driver could not be read.
     pub driver_version: Option<String>,
     pub gpus: Vec<GpuStatus>,
     pub lost_gpus: Vec<LostGpu>,
+    /// The managed GPUs that are lost or gone.
+    #[serde(default)]
+    pub missing_gpus: Vec<Device>,
+    /// Whether `gpus` shows the GPUs at rest. It does during a job that only waits, or whose GPUs are final.
+    #[serde(default)]
+    pub stable: bool,
     pub job: Option<Progress>,
+    /// The last job on the layout.
     pub last_job: Option<JobReport>,
 }
 

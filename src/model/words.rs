@@ -99,3 +99,12 @@ pub(super) fn known_items<'de, D: Deserializer<'de>, T: DeserializeOwned>(list: 
     let items = Vec::<serde_json::Value>::deserialize(list)?;
     Ok(items.into_iter().filter_map(|item| serde_json::from_value(item).ok()).collect())
 }
+
+/// A truth value in the words of YAML 1.1 or of Go, which are what nvidia-mig-parted takes.
+pub(crate) fn parse_boolean(text: &str) -> Result<bool, ParseError> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "t" | "yes" | "y" | "on" | "1" => Ok(true),
+        "false" | "f" | "no" | "n" | "off" | "0" => Ok(false),
+        _ => Err(ParseError::new(text, "true or false")),
+    }
+}

@@ -1,14 +1,23 @@
 //! The file operations that durability rests on.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+
+use rustix::fs::{AtFlags, Mode, OFlags, openat, renameat, unlinkat};
+
+use super::resolve::{self, Missing};
+
+/// Far above any file that migd writes, so that a damaged one cannot fill the memory.
+const LARGEST_FILE_BYTES: u64 = 16 << 20;
 
 /// A file system. Nothing is durable until it is synced.
 pub trait Disk: Send + Sync {
+    /// Fails with `InvalidData` on anything but a regular file of text.
     fn read(&self, path: &Path) -> io::Result<String>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;
+    /// Makes a new file, in place of whatever has that name.
     fn write(&self, path: &Path, text: &str) -> io::Result<()>;
     /// Syncs a file's data, or a directory's names.
     fn sync(&self, path: &Path) -> io::Result<()>;
@@ -18,41 +27,62 @@ pub trait Disk: Send + Sync {
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>>;
 }
 
+/// A lock on a file, which is free again once this is dropped.
 pub type Lock = Box<dyn Send>;
 
+/// The host's file system. It follows no link that another user made and opens only regular files, because some
+/// folders, such as node_exporter's, belong to that user.
 pub struct RealDisk;
 
 impl Disk for RealDisk {
     fn read(&self, path: &Path) -> io::Result<String> {
-        fs::read_to_string(path)
+        let mut text = String::new();
+        let bytes = resolve::regular_file(path)?.take(LARGEST_FILE_BYTES + 1).read_to_string(&mut text)?;
+        if bytes as u64 > LARGEST_FILE_BYTES {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it is larger than 16 MiB"));
+        }
+        Ok(text)
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {
-        fs::create_dir_all(path)
+        resolve::folder(path, Missing::Create).map(drop)
     }
 
     fn write(&self, path: &Path, text: &str) -> io::Result<()> {
-        let mut file = File::create(path)?;
+        let (folder, name) = resolve::parent(path)?;
+        // Whatever stays in the way fails the exclusive create.
+        let _ = unlinkat(&folder, name, AtFlags::empty());
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let mut file = File::from(openat(&folder, name, flags, Mode::from(0o600))?);
         // Whatever the umask: exporters that read these files do not run as root.
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         file.write_all(text.as_bytes())
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {
-        File::open(path)?.sync_all()
+        match resolve::folder(path, Missing::Fail) {
+            Ok(folder) => File::from(openat(folder, ".", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => resolve::regular_file(path)?,
+            Err(error) => return Err(error),
+        }
+        .sync_all()
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        fs::rename(from, to)
+        let ((from_folder, from), (to_folder, to)) = (resolve::parent(from)?, resolve::parent(to)?);
+        Ok(renameat(from_folder, from, to_folder, to)?)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        fs::remove_file(path)
+        let (folder, name) = resolve::parent(path)?;
+        Ok(unlinkat(folder, name, AtFlags::empty())?)
     }
 
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {
+        let (folder, name) = resolve::parent(path)?;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         // Private, or any user could hold every job off.
-        let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
+        let file = File::from(openat(folder, name, flags, Mode::from(0o600))?);
         match if exclusive { file.try_lock() } else { file.try_lock_shared() } {
             Ok(()) => Ok(Some(Box::new(Held(file)))),
             Err(TryLockError::WouldBlock) => Ok(None),

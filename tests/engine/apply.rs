@@ -1,7 +1,7 @@
 //! One job: what it changes, what it refuses, and how it gets back.
 
 use migd::gpu::sim::machine::{Call, DriverState, Effect, Host, Permission, Trap};
-use migd::model::{FaultKind, HostState, JobResult, Phase, Request};
+use migd::model::{FaultKind, HostState, JobResult, Phase, Request, Viewer};
 
 use crate::world::*;
 
@@ -177,7 +177,7 @@ fn each_refusal_names_its_cause_and_changes_nothing() {
 #[test]
 fn a_plans_digest_admits_that_plan() {
     let world = World::with("A100", "2g");
-    let plan = world.engine().plan(&Request::new("7g"), &world.engine().read().unwrap()).unwrap();
+    let plan = world.engine().plan(&Request::new("7g"), &world.engine().read().unwrap(), &Viewer::Root).unwrap();
     let report = world.expect(&Request { expect_plan: Some(plan.digest), ..Request::new("7g") }, JobResult::Applied);
     assert_eq!(report.gpus, plan.gpus);
 }
@@ -218,7 +218,7 @@ fn while_a_job_runs_others_are_refused_and_readers_open_no_session() {
     world.trace.before("gpu turn", 0, move || {
         for engine in [outside.engine(), outside.second_engine().into()] {
             assert_eq!(engine.apply(&Request::new("7g"), "rival", drop).unwrap_err().kind, FaultKind::Busy);
-            assert_eq!(engine.forget(&[]).unwrap_err().kind, FaultKind::Busy);
+            assert_eq!(engine.forget(&[], "test").unwrap_err().kind, FaultKind::Busy);
             assert_eq!(engine.status(&engine.read()).state, HostState::Applying);
         }
     });

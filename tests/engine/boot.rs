@@ -57,7 +57,7 @@ fn f2_a_failure_at_boot_is_named_and_lasts_while_the_other_gpus_get_their_layout
     world.restart();
     assert_eq!(world.state(), HostState::Failed);
     assert_says(world.status().problems.concat(), &["GPU 0", "create GPU instance 7g.80gb", "999"]);
-    world.engine().reset_failed().unwrap();
+    world.engine().reset_failed("test").unwrap();
     assert_eq!(world.state(), HostState::Drifted);
 }
 
@@ -175,7 +175,7 @@ fn a_card_that_all_has_lost_is_a_warning() {
     world.machine(|machine| machine.remove_gpu(1)).unwrap();
     world.reboot();
     assert_says(world.status().warnings.concat(), &["are gone: 0000:0f:00.0"]);
-    world.engine().forget(&["0f:00.0".parse().unwrap()]).unwrap();
+    world.engine().forget(&["0f:00.0".parse().unwrap()], "test").unwrap();
     assert_eq!(world.status().warnings, NOTHING);
 }
 
@@ -186,9 +186,9 @@ fn reset_failed_releases_held_clients_only_once_the_choice_verifies() {
     world.expect(&on(&[0, 1], "7g"), JobResult::Applied);
     world.machine(|machine| machine.remove_gpu(1)).unwrap();
     world.reboot();
-    world.engine().reset_failed().unwrap();
+    world.engine().reset_failed("test").unwrap();
     assert_eq!(world.running(), NOTHING);
-    world.engine().forget(&["0f:00.0".parse().unwrap()]).unwrap();
-    world.engine().reset_failed().unwrap();
+    world.engine().forget(&["0f:00.0".parse().unwrap()], "test").unwrap();
+    world.engine().reset_failed("test").unwrap();
     world.assert_clients_run();
 }

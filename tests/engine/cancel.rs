@@ -13,7 +13,7 @@ use crate::world::*;
 fn a_cancel_or_a_stop_rolls_back_at_the_next_step() {
     let (new, request) = mixed_job(false);
     new.expect(&request, JobResult::Applied);
-    let ways: [fn(&Engine); 2] = [|engine| engine.cancel(None).unwrap(), Engine::stop];
+    let ways: [fn(&Engine); 2] = [|engine| engine.cancel(None, "test").unwrap(), Engine::stop];
     let last_change = new.trace.count("gpu") - 1;
     let points = [("stop", 0), ("stop", 1)].into_iter().chain((0..last_change).map(|change| ("gpu", change)));
     for ((effect, skip), ask) in points.flat_map(|point| ways.map(|way| (point, way))) {
@@ -33,7 +33,7 @@ fn a_cancel_or_a_stop_rolls_back_at_the_next_step() {
 fn a_cancel_after_the_save_comes_too_late_and_does_not_reach_the_next_job() {
     let world = World::with("H100", "7g");
     let engine = world.engine();
-    world.trace.before("start", 0, move || engine.cancel(None).unwrap());
+    world.trace.before("start", 0, move || engine.cancel(None, "test").unwrap());
     world.apply("3g");
     world.assert_clients_run();
     world.apply("7g");
@@ -42,9 +42,11 @@ fn a_cancel_after_the_save_comes_too_late_and_does_not_reach_the_next_job() {
 #[test]
 fn a_cancel_reaches_only_the_job_that_it_names() {
     let world = World::with("H100", "7g");
-    assert_eq!(world.engine().cancel(None).unwrap_err().kind, FaultKind::NoJob);
+    assert_eq!(world.engine().cancel(None, "test").unwrap_err().kind, FaultKind::NoJob);
     let engine = world.engine();
-    world.trace.before("gpu", 0, move || assert_eq!(engine.cancel(Some(1)).unwrap_err().kind, FaultKind::NoJob));
+    world
+        .trace
+        .before("gpu", 0, move || assert_eq!(engine.cancel(Some(1), "test").unwrap_err().kind, FaultKind::NoJob));
     assert_eq!(world.apply("3g").id, 2);
 }
 
@@ -72,7 +74,7 @@ fn wait_idle_ends_at_its_deadline_or_on_a_cancel() {
 
     let (world, request) = patiently(Duration::MAX);
     let engine = world.engine();
-    world.trace.before("read", 2, move || engine.cancel(None).unwrap());
+    world.trace.before("read", 2, move || engine.cancel(None, "test").unwrap());
     assert_eq!(world.expect(&request, JobResult::RolledBack).error.unwrap().kind, FaultKind::Cancelled);
     assert_eq!(world.actions(), NOTHING);
 }

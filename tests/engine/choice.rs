@@ -74,11 +74,11 @@ fn without_persist_the_next_boot_brings_the_saved_layout() {
 #[test]
 fn forget_releases_gpus_and_changes_none() {
     let world = World::with("3xH100", "7g");
-    world.engine().forget(&[Device::Index(1)]).unwrap();
+    world.engine().forget(&[Device::Index(1)], "test").unwrap();
     assert_eq!((world.actions(), after_boot(&world)), (vec![], vec![WHOLE.into(), "off".into(), WHOLE.into()]));
     world.expect(&on(&[1], "4g"), JobResult::Applied);
     assert_eq!(after_boot(&world), [WHOLE, "4g.40gb@0", WHOLE]);
-    world.engine().forget(&[]).unwrap();
+    world.engine().forget(&[], "test").unwrap();
     assert_eq!((after_boot(&world), world.state()), (vec!["off".to_owned(); 3], HostState::Unmanaged));
 }
 
@@ -88,7 +88,7 @@ fn a_card_that_is_gone_can_be_forgotten() {
     world.expect(&on(&[0, 1], "7g"), JobResult::Applied);
     world.machine(|machine| machine.remove_gpu(1)).unwrap();
     assert_says(world.status().problems.concat(), &["migctl forget --gpu 0000:0f:00.0"]);
-    world.engine().forget(&["0000:0f:00.0".parse().unwrap()]).unwrap();
+    world.engine().forget(&["0000:0f:00.0".parse().unwrap()], "test").unwrap();
     assert_eq!((world.state(), after_boot(&world)), (HostState::Ready, vec![WHOLE.into()]));
 }
 
@@ -98,7 +98,7 @@ fn the_file_does_not_grow_with_each_apply() {
     let round = || {
         world.expect(&on(&[0], "3g"), JobResult::Applied);
         world.expect(&from_file("{devices: all, device-filter: H100, mig-enabled: false}"), JobResult::Applied);
-        world.engine().forget(&[Device::Index(1)]).unwrap();
+        world.engine().forget(&[Device::Index(1)], "test").unwrap();
         world.saved().unwrap()
     };
     assert_eq!(round(), round());

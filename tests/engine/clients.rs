@@ -1,7 +1,7 @@
 //! Which units a job stops and starts, and who may stand in its way.
 
 use migd::gpu::sim::machine::{Call, Trap, UserKind};
-use migd::model::{FaultKind, HostState, JobResult, Request};
+use migd::model::{FaultKind, HostState, JobResult, RebootPolicy, Request};
 
 use crate::world::*;
 
@@ -129,8 +129,10 @@ fn f14_exactly_the_units_that_ran_come_back() {
 fn f16_nvidia_drm_is_named_with_its_remedy() {
     let world = World::new("A100");
     world.machine(|machine| machine.host.nvidia_drm = true);
-    assert_says(world.expect(&Request::new("7g"), JobResult::RolledBack).error.unwrap(), &["modprobe -r nvidia_drm"]);
-    assert_eq!((world.hardware(), world.trace.count("reboot")), (vec!["off".to_owned()], 0));
+    world.configure(|settings| settings.reboot = RebootPolicy::Never);
+    let report = world.expect(&Request::new("7g"), JobResult::RebootRequired);
+    assert_says(report.error.unwrap(), &["modprobe -r nvidia_drm"]);
+    assert_eq!((world.hardware(), world.trace.count("reboot")), (vec!["off (pending)".to_owned()], 0));
 }
 
 #[test]
@@ -139,8 +141,9 @@ fn f17_persistenced_can_be_made_a_client() {
     let world = World::with("A100", "7g");
     world.install(UNIT, true);
     world.spawn(0, None, UserKind::Monitor, "nvidia-persiste", UNIT);
-    assert_says(world.expect(&Request::new("all-disabled"), JobResult::RolledBack).error.unwrap(), &[UNIT]);
-    assert_eq!(world.hardware(), ["7g.80gb@0"]);
+    let report = world.expect(&Request::new("all-disabled"), JobResult::RebootRequired);
+    assert_says(report.error.unwrap(), &["clients.stop-for-mode"]);
+    assert_eq!((world.hardware(), world.trace.count("reboot")), (vec!["7g.80gb@0 (pending)".into()], 0));
     world.configure(|settings| settings.clients.stop_for_mode.push(UNIT.into()));
     world.apply("all-disabled");
     assert_eq!(world.running(), [KUBELET, UNIT, SLURMD]);

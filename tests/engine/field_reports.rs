@@ -1,7 +1,7 @@
 //! Reported failures of results, names and needless disturbance. Those of clients, boots and reboots are with their topic.
 
 use migd::gpu::sim::machine::{Call, Effect, Trap};
-use migd::model::{ComputeInstance, FaultKind, HostState, JobResult, Plan, RebootPolicy, Request};
+use migd::model::{ComputeInstance, FaultKind, HostState, JobResult, Plan, RebootPolicy, Request, Viewer};
 
 use crate::world::*;
 
@@ -11,7 +11,7 @@ fn devices(world: &World) -> Vec<ComputeInstance> {
 }
 
 fn plan(world: &World, layout: &str) -> Result<Plan, migd::model::Fault> {
-    world.engine().plan(&Request::new(layout), &world.engine().read().unwrap())
+    world.engine().plan(&Request::new(layout), &world.engine().read().unwrap(), &Viewer::Root)
 }
 
 #[test]

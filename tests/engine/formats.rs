@@ -1,44 +1,76 @@
-//! Files of format version 1, which every later migd must read. Never edit these fixtures: add a new folder.
+//! Files of each released format, which every later migd must read. Never edit these fixtures: add a new folder.
 
 use std::path::Path;
 
 use migd::model::{HostState, JobResult};
-use migd::store::{Guard, History, Ledger, Record};
+use migd::store::{FailureCause, Format, History, JobState, Reboots, State};
+use serde_json::Value;
 
 use crate::world::*;
 
 const CHOICE: &str = "/etc/migd/selected.toml";
 
-fn fixture(name: &str) -> String {
-    std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/v1").join(name)).unwrap()
+fn fixture_of(version: u32, name: &str) -> String {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/formats/v{version}"));
+    std::fs::read_to_string(folder.join(name)).unwrap()
 }
 
-fn install<R: Record>(world: &World) -> String {
-    let path = format!("/var/lib/migd/{}", R::FILE);
-    world.disk.put(&path, &fixture(R::FILE));
-    path
+fn fixture(name: &str) -> String {
+    fixture_of(1, name)
+}
+
+fn install<T: Format>(world: &World) {
+    world.disk.put(&format!("/var/lib/migd/{}", T::FILE), &fixture(T::FILE));
+}
+
+/// What a fixture holds and what migd would write for it, both without their version.
+fn read_and_written<T: Format>(version: u32) -> (Value, Value) {
+    let (world, text) = (World::new("A30"), fixture_of(version, T::FILE));
+    world.disk.put(&format!("/var/lib/migd/{}", T::FILE), &text);
+    let loaded = world.store().load::<T>();
+    assert_eq!(loaded.unreadable, None);
+    let mut held: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(held.as_object_mut().unwrap().remove("version"), Some(version.into()));
+    (held, serde_json::to_value(loaded.value).unwrap())
 }
 
 /// What is written back shows that nothing was lost in reading.
-fn assert_read_whole<R: Record>() {
-    let world = World::new("A30");
-    let path = install::<R>(&world);
-    world.store().save(&world.store().load::<R>().unwrap()).unwrap();
-    let parse = |text: String| serde_json::from_str::<serde_json::Value>(&text).unwrap();
-    assert_eq!(parse(world.disk.text(&path).unwrap()), parse(fixture(R::FILE)));
+fn assert_read_whole<T: Format>(version: u32) {
+    let (held, written) = read_and_written::<T>(version);
+    assert_eq!(written, held, "{} of version {version}", T::FILE);
 }
 
 #[test]
 fn every_file_is_read_whole() {
-    assert_read_whole::<Ledger>();
-    assert_read_whole::<Guard>();
-    assert_read_whole::<History>();
+    assert_read_whole::<State>(State::VERSION);
+    assert_read_whole::<Reboots>(Reboots::VERSION);
+    (1..=History::VERSION).for_each(assert_read_whole::<History>);
 
     let world = World::new("A30");
     world.disk.put(CHOICE, &fixture("selected.toml"));
-    world.store().save_choice(world.saved().as_ref()).unwrap();
+    world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
     assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(fixture("selected.toml")));
+}
+
+#[test]
+fn the_first_format_of_the_state_is_migrated_whole() {
+    let (old, new) = read_and_written::<State>(1);
+    for job in ["running", "parked"] {
+        for (key, value) in old[job].as_object().unwrap() {
+            match key.as_str() {
+                "job" => assert_eq!(new[job]["id"], *value),
+                "manage_clients" => assert_eq!(new[job]["permissions"][key], *value),
+                "settled" => {}
+                _ => assert_eq!(new[job][key], *value, "{job}.{key}"),
+            }
+        }
+    }
+    let state: State = serde_json::from_value(new).unwrap();
+    assert_eq!([state.running, state.parked].map(|job| job.unwrap().state), [JobState::Changing, JobState::Parked]);
+    let failure = state.failure.unwrap();
+    assert_eq!((state.last_job, failure.cause), (9, FailureCause::Boot));
+    assert_eq!(old["alarm"]["message"], failure.message);
 }
 
 #[test]
@@ -49,7 +81,11 @@ fn every_file_that_migd_keeps_has_a_fixture() {
     world.reboot();
     let kept: Vec<String> = world.disk.files().into_iter().filter(|file| !file.starts_with("/run")).collect();
     assert_eq!(kept.len(), 4, "{kept:?}");
-    kept.iter().for_each(|file| assert!(fixture(file.rsplit('/').next().unwrap()).contains("version")));
+    for file in kept {
+        let text = world.disk.text(&file).unwrap();
+        let version = text.split("version").nth(1).and_then(|rest| rest.chars().find_map(|c| c.to_digit(10)));
+        assert!(fixture_of(version.unwrap(), file.rsplit('/').next().unwrap()).contains("version"));
+    }
 }
 
 #[test]
@@ -74,7 +110,7 @@ fn a_saved_choice_boots() {
 #[test]
 fn an_interrupted_job_is_recovered_and_the_history_goes_on() {
     let world = World::new("A100");
-    install::<Ledger>(&world);
+    install::<State>(&world);
     install::<History>(&world);
     world.host.state().running.remove(KUBELET);
     assert_eq!(world.restart().unwrap().result, JobResult::RolledBack);

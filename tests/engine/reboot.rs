@@ -85,7 +85,7 @@ fn a_spent_target_never_reboots_again_until_reset_failed() {
     world.apply("3g");
     world.expect(&Request { reboot: Some(RebootPolicy::Always), ..disable() }, JobResult::RolledBack);
     assert_eq!(world.trace.count("reboot"), 1);
-    world.engine().reset_failed().unwrap();
+    world.engine().reset_failed("test").unwrap();
     world.expect(&disable(), JobResult::Rebooting);
 }
 
@@ -186,7 +186,7 @@ fn a_manual_reboot_finishes_a_parked_job_and_neither_a_restart_nor_a_driver_relo
 #[test]
 fn cancel_or_another_apply_withdraws_a_parked_job_and_its_pending_mode() {
     let ways: [fn(&World); 3] = [
-        |world| world.engine().cancel(None).unwrap(),
+        |world| world.engine().cancel(None, "test").unwrap(),
         |world| _ = world.apply("7g"),
         |world| {
             world.machine(|machine| machine.add_gpus("H100")).unwrap();
@@ -207,7 +207,7 @@ fn cancel_or_another_apply_withdraws_a_parked_job_and_its_pending_mode() {
 fn a_refused_request_leaves_a_parked_job_alone() {
     let world = parked();
     world.refusal(&Request::new("1g:8"));
-    world.engine().forget(&[Device::Index(9)]).unwrap_err();
+    world.engine().forget(&[Device::Index(9)], "test").unwrap_err();
     assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0 (pending)".into()], HostState::RebootRequired));
 }
 

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use migd::gpu::sim::machine::Passthrough;
 use migd::model::{FaultKind, HostState, JobResult, Request};
-use migd::store::{Choice, Guard, Ledger};
+use migd::store::{Choice, Reboots, State};
 
 use crate::world::*;
 
@@ -13,7 +13,7 @@ const CHOICE: &str = "/etc/migd/selected.toml";
 #[test]
 fn a_file_is_written_synced_renamed_and_its_folder_synced() {
     let world = World::with("A30", "4g");
-    world.store().save_choice(Some(&Choice::default())).unwrap();
+    world.save_choice(Some(&Choice::default()));
     let expected = [
         "disk write /etc/migd/.selected.toml.new",
         "disk sync /etc/migd/.selected.toml.new",
@@ -30,9 +30,9 @@ fn a_power_cut_leaves_the_old_file_or_the_new_and_a_finished_write_lasts() {
         for loss in [Loss::Everything, Loss::Data, Loss::Nothing] {
             for point in 0..8 {
                 let world = World::new("A30");
-                world.store().save_choice(old.as_ref()).unwrap();
+                world.save_choice(old.as_ref());
                 world.trace.kill_before("disk", point);
-                let finished = world.trace.unless_killed(|| world.store().save_choice(new.as_ref()).unwrap()).is_some();
+                let finished = world.trace.unless_killed(|| world.save_choice(new.as_ref())).is_some();
                 world.disk.power_cut(loss);
                 assert!(world.saved() == new || (!finished && world.saved() == old), "{loss:?} at {point}");
             }
@@ -47,13 +47,13 @@ fn the_intent_is_durable_before_the_first_stop_and_the_guard_before_the_reboot()
     let outside = world.clone();
     world.trace.before("stop", 0, move || {
         outside.disk.power_cut(Loss::Everything);
-        let intent = outside.store().load::<Ledger>().unwrap().running.unwrap();
+        let intent = outside.store().load::<State>().value.running.unwrap();
         assert_eq!((intent.stopped.len(), intent.old.len(), intent.target.len()), (2, 1, 1));
     });
     let outside = world.clone();
     world.trace.before("reboot", 0, move || {
         outside.disk.power_cut(Loss::Everything);
-        assert_eq!(outside.store().load::<Guard>().unwrap().spent.len(), 1);
+        assert_eq!(outside.store().load::<Reboots>().value.spent.len(), 1);
     });
     world.expect(&Request::new("7g"), JobResult::Rebooting);
 }
@@ -100,7 +100,7 @@ fn a_damaged_choice_is_reported_and_never_overwritten_unasked() {
         assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, remedy]);
         assert_eq!(world.reboot().unwrap().result, JobResult::Failed);
         assert_eq!((world.trace.count("gpu"), world.disk.text(CHOICE).unwrap()), (0, text.to_owned()));
-        world.engine().forget(&[]).unwrap();
+        world.engine().forget(&[], "test").unwrap();
         assert_eq!(world.state(), HostState::Unmanaged);
     }
 }
@@ -112,7 +112,7 @@ fn damaged_state_files_do_not_cost_the_layout_and_reset_failed_discards_them() {
         world.disk.put(&format!("/var/lib/migd/{file}"), "\0\0\0");
         world.reboot();
         assert_eq!(world.hardware(), ["7g.80gb@0"], "{file}");
-        world.engine().reset_failed().unwrap();
+        world.engine().reset_failed("test").unwrap();
         world.apply("3g");
     }
 }
@@ -120,9 +120,9 @@ fn damaged_state_files_do_not_cost_the_layout_and_reset_failed_discards_them() {
 #[test]
 fn a_history_of_a_later_version_is_kept_and_job_ids_still_rise() {
     let world = World::with("H100", "7g");
-    world.disk.put("/var/lib/migd/history.json", r#"{"version": 2}"#);
+    world.disk.put("/var/lib/migd/history.json", r#"{"version": 99}"#);
     let (first, second) = (world.apply("3g"), world.apply("4g"));
     assert_eq!((first.id, second.id), (2, 3));
-    assert_says(second.warnings.concat(), &["format version 2"]);
-    assert_eq!(world.disk.text("/var/lib/migd/history.json").unwrap(), r#"{"version": 2}"#);
+    assert_says(second.warnings.concat(), &["format version 99"]);
+    assert_eq!(world.disk.text("/var/lib/migd/history.json").unwrap(), r#"{"version": 99}"#);
 }

@@ -122,7 +122,9 @@ def test_f23_the_clients_wait_for_a_driver_that_is_20_seconds_late(gpu_host):
 
 @pytest.mark.parametrize("driver", ["absent", "mismatch"])
 def test_f23_without_a_driver_the_gate_fails_and_the_layout_follows_when_one_comes(gpu_host, driver):
-    host = gpu_host(settings='[boot]\ndriver-timeout = "1s"', layout="all-3g.40gb")
+    # A mismatched driver is not polled, and the simulator cannot announce a module. So the drift check finds it.
+    drift = '\n[drift]\ninterval = "2s"' if driver == "mismatch" else ""
+    host = gpu_host(settings='[boot]\ndriver-timeout = "1s"' + drift, layout="all-3g.40gb")
     host.sim(f"set driver={driver}")
     host.reboot()
     assert (failed_units(host), host.migctl("status", code=7)["state"]) == ([GATE], "no-driver")

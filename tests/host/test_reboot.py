@@ -167,13 +167,14 @@ def test_an_inhibitor_holds_the_reboot_even_if_it_is_roots(vm):
 
 
 def test_a_gpu_that_is_merely_in_use_never_causes_a_reboot(gpu_host):
-    host = gpu_host(settings='reboot = "always"')
+    host = gpu_host()
     # No list shows this holder, so only the driver's refusal tells of it.
     host.sim("busy 1 kind=monitor")
     for passthrough in ("off", "reset=works"):
         host.sim(f"passthrough all {passthrough}")
-        job = host.migctl("apply all-3g.40gb", code=4)
-        assert job["error"]["kind"] == "InUse"
+        job = host.migctl("apply all-3g.40gb", code=5)
+        assert job["result"] == "reboot-required" and "cannot see what holds" in message(job)
+        host.migctl("cancel")
         assert [(gpu["enabled"], gpu["pending"]) for gpu in host.machine()["gpus"]] == [(False, False)] * 2
         assert status(host)["state"] == "unmanaged" and host.active(KUBELET)
         assert_no_reboot(host)

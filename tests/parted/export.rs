@@ -40,7 +40,9 @@ fn an_incomplete_picture_is_not_exported_silently() {
     host.ctl("create 0 3g.40gb at=4 compute=[]");
     host.migctl("export").ok().warns("3g.40gb at 4 has no compute instance");
     host.ctl("gpu 1 lost=true");
-    host.migctl("export").fails(7, "cannot read GPU 1");
+    let partial = host.migctl("export").ok().warns("GPU 1 cannot be read");
+    assert!(partial.stdout.contains("devices: [0]"), "{partial:?}");
+    host.migctl("checkpoint -f before.json").fails(7, "GPU 1 cannot be read");
     host.ctl("set driver=absent");
     host.migctl("export").fails(7, "driver");
 }

@@ -4,12 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;
 
 use super::manager::{Manager, Properties, Unit, bus_fault, despite_reexec};
-use super::{DAEMON_UNIT, is_glob};
+use super::{GATE_UNIT, is_glob};
 use crate::host::RunningUnit;
-use crate::model::{Fault, FaultKind};
+use crate::model::{Fault, FaultKind, OWN_UNITS};
 
 const STOP_REACHES: [&str; 5] = ["RequiredBy", "RequisiteOf", "BoundBy", "ConsistsOf", "PropagatesStopTo"];
-const NEVER_STOPPED: [&str; 4] = [DAEMON_UNIT, "dbus.service", "dbus.socket", "dbus-broker.service"];
 
 pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
     let gate_is_closed = manager.gate_is_closed().await?;
@@ -63,7 +62,7 @@ async fn check_stoppable(
     stopped_through: Option<&str>,
 ) -> Result<(), Fault> {
     let upholders = manager.list(&properties.get::<Vec<String>>("UpheldBy")).await?;
-    let obstacle = if NEVER_STOPPED.contains(&unit.name.as_str()) {
+    let obstacle = if OWN_UNITS.contains(&unit.name.as_str()) && unit.name != GATE_UNIT {
         "migd cannot work without it".to_owned()
     } else if properties.get("RefuseManualStop") {
         "it has RefuseManualStop=yes".to_owned()
@@ -108,7 +107,18 @@ fn in_start_order(mut waiting: Vec<(RunningUnit, Vec<String>)>) -> Vec<RunningUn
     ordered
 }
 
-/// With the enabled units that never started because they require a held one.
+/// The matching units that start at boot and do not run now.
+pub async fn enabled_but_down(manager: &Manager, patterns: &[String]) -> Result<Vec<String>, Fault> {
+    let mut down = Vec::new();
+    for unit in manager.list(patterns).await?.into_iter().filter(|unit| unit.loaded && !unit.is_up()) {
+        if manager.properties(&unit).await?.get::<String>("UnitFileState") == "enabled" {
+            down.push(unit.name);
+        }
+    }
+    Ok(down)
+}
+
+/// The matching units that `hold-clients` kept from starting, with the enabled units that never started because they require a held one.
 pub async fn held(manager: &Manager, patterns: &[String]) -> Result<Vec<String>, Fault> {
     let mut queue: VecDeque<(Unit, bool)> =
         manager.list(patterns).await?.into_iter().map(|unit| (unit, false)).collect();

@@ -69,6 +69,17 @@ impl Host for SystemdHost {
         self.ask(async |manager| clients::held(manager, patterns).await)
     }
 
+    fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| clients::enabled_but_down(manager, patterns).await)
+    }
+
+    fn clear_failed(&self, units: &[String]) {
+        for unit in units {
+            // It fails for a unit that systemd has already forgotten.
+            let _ = self.ask(async |manager| Ok(manager.proxy.reset_failed_unit(unit.clone()).await));
+        }
+    }
+
     fn change_units(&self, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
         self.ask(async |manager| jobs::run(manager, verb, units, wait).await).unwrap_or_else(|fault| vec![fault])
     }

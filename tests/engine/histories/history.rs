@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use fastrand::Rng;
 use migd::gpu::sim::machine::{Call, Effect, Gpu, Host, Passthrough, Reset, Trap, UserKind, code};
 use migd::model::{Device, JobReport, JobResult, RebootPolicy, Request};
-use migd::store::Ledger;
+use migd::store::State;
 
 use super::goals::{GOALS, Goal};
+use super::troubles::Troubles;
 use crate::world::*;
 
 /// The layout that is saved for each GPU.
@@ -98,9 +99,15 @@ impl History {
             self.world.assert_clients_run();
             assert!(self.world.machine(|machine| machine.sessions.is_empty()), "7: a session is left open");
             if self.is_over {
-                return;
+                break;
             }
         }
+        let mut count = |ending| *endings.entry(ending).or_default() += 1;
+        let events = if events > 4 { 12 } else { self.rng.u8(1..=3) };
+        let Self { world, rng, story, .. } = self;
+        let mut troubles = Troubles { world, rng, story, last_id: 0, damaged: Vec::new() };
+        (0..events).for_each(|_| count(troubles.draw()));
+        troubles.follow_remedies(count);
     }
 
     fn gpus(&self) -> Vec<Gpu> {
@@ -295,9 +302,9 @@ impl History {
 
     fn withdraw_or_restart(&mut self) -> &'static str {
         let before: Vec<String> = self.gpus().iter().map(contents).collect();
-        let is_parked = self.world.store().load::<Ledger>().unwrap().parked.is_some();
+        let is_parked = self.world.store().load::<State>().value.parked.is_some();
         if is_parked && self.rng.bool() {
-            self.world.engine().cancel(None).unwrap();
+            self.world.engine().cancel(None, "test").unwrap();
             assert_eq!(self.world.hardware(), before, "4: a withdrawn job leaves no mode pending");
             self.waiting.clear();
             return "withdrawn";

@@ -7,9 +7,12 @@
 //! 5. The layout is there before its clients start.
 //! 6. At most one reboot for a layout, and never because a GPU is busy.
 //! 7. Idle costs nothing.
+//!
+//! Each then meets some troubles, and ends by following the remedy that its status gives.
 
 mod goals;
 mod history;
+mod troubles;
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,7 +21,11 @@ use history::History;
 
 const HISTORIES: u64 = 10_000;
 const THREADS: u64 = 2;
-const ENDINGS: &str = "applied unchanged refused rolled-back reboot-required rebooting killed boot repair withdrawn";
+const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required, rebooting, killed, boot, repair, \
+    withdrawn, forget, reset-failed, cancel, damaged file, full disk, lost card, removed card, moved card, \
+    swapped card, driver reload in mid-job, driver gone in mid-job, card lost in mid-job, disk full in mid-job, \
+    cancel in mid-job, damage and kill, remedy: reapply, remedy: forget, remedy: reset-failed, remedy: reboot, \
+    remedy: free the disk, remedy: load the driver";
 
 /// Counts how the events ended, and tells the story of the first few histories that break a promise.
 fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {
@@ -39,7 +46,7 @@ fn ten_thousand_histories_keep_the_seven_promises() {
     let (counts, broken): (Vec<_>, Vec<_>) = threads.into_iter().map(|thread| thread.join().unwrap()).unzip();
     assert!(broken.concat().is_empty(), "{}", broken.concat().join("\n\n"));
 
-    for ending in ENDINGS.split(' ') {
+    for ending in ENDINGS.split(", ") {
         let count: u32 = counts.iter().filter_map(|counts| counts.get(ending)).sum();
         println!("{ending}: {count}");
         assert!(count > 10, "the histories hardly reach it");

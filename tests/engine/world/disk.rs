@@ -35,8 +35,8 @@ struct State {
     /// Writes fail in these folders.
     broken: Vec<(String, ErrorKind)>,
     fail_next: bool,
-    /// The number of readers, or -1 for a job.
-    lock: Arc<Mutex<i32>>,
+    /// For each lock file, the number of readers, or -1 for a job.
+    locks: BTreeMap<String, Arc<Mutex<i32>>>,
 }
 
 pub struct MemoryDisk {
@@ -167,8 +167,8 @@ impl Disk for MemoryDisk {
         self.begin("remove", path)?.names.remove(key(path)).map(drop).ok_or_else(|| ErrorKind::NotFound.into())
     }
 
-    fn try_lock(&self, _path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {
-        let lock = self.state().lock.clone();
+    fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {
+        let lock = self.state().locks.entry(key(path).to_owned()).or_default().clone();
         let mut holders = lock.lock().unwrap();
         if *holders < 0 || (exclusive && *holders > 0) {
             return Ok(None);

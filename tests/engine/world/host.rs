@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use migd::gpu::sim::SimDriver;
 use migd::host::{Holder, Host, RunningUnit, UnitWait, Verb};
-use migd::model::{Fault, FaultKind, Process};
+use migd::model::{Fault, FaultKind, Process, Viewer};
 
 use super::Trace;
 
@@ -23,6 +23,8 @@ pub struct HostState {
     pub inhibitors: Vec<String>,
     pub workload: Option<Process>,
     pub reboot_asked: bool,
+    /// `/proc` is mounted with `hidepid`, and every process is root's.
+    pub hides_processes: bool,
 }
 
 pub struct FakeHost {
@@ -124,7 +126,21 @@ impl Host for FakeHost {
         self.state().workload.clone()
     }
 
-    fn has_nvidia_drm(&self) -> bool {
-        self.sim.steer(|machine| machine.host.nvidia_drm).unwrap()
+    fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
+        let state = self.state();
+        Ok(matching(&state.enabled, patterns).filter(|name| !state.running.contains(*name)).cloned().collect())
+    }
+
+    fn hidden_from(&self, viewer: &Viewer, pids: BTreeSet<u32>) -> BTreeSet<u32> {
+        if self.state().hides_processes && *viewer != Viewer::Root { pids } else { BTreeSet::new() }
+    }
+
+    fn holding_module(&self) -> Option<String> {
+        let holds = self.sim.steer(|machine| machine.host.nvidia_drm && machine.host.modeset).unwrap();
+        holds.then(|| "nvidia_drm".to_owned())
+    }
+
+    fn has_nvswitch(&self) -> bool {
+        self.sim.steer(|machine| machine.host.nvswitch).unwrap()
     }
 }

@@ -19,7 +19,7 @@ use migd::gpu::sim::machine::{Call, Effect, Gpu, Machine, Passthrough, Trap, Use
 use migd::model::{
     Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, OnFailure, Process, Request, Settings, Status,
 };
-use migd::store::{Choice, Marker, Paths, Store};
+use migd::store::{Choice, Marker, Paths, StateGuard, Store};
 pub use trace::Trace;
 
 pub const KUBELET: &str = "kubelet.service";
@@ -42,8 +42,8 @@ impl Sources for Files {
         Settings::default()
     }
 
-    fn layouts(&self) -> LayoutList {
-        self.0.lock().unwrap().1.clone()
+    fn layouts(&self) -> Arc<LayoutList> {
+        self.0.lock().unwrap().1.clone().into()
     }
 }
 
@@ -60,6 +60,10 @@ pub struct World {
 /// A request for some GPUs only.
 pub fn on(gpus: &[u32], layout: &str) -> Request {
     Request { gpus: gpus.iter().copied().map(migd::model::Device::Index).collect(), ..Request::new(layout) }
+}
+
+pub fn reapply() -> Request {
+    Request { reapply: true, ..Request::new("") }
 }
 
 /// A layout file whose one layout is `site`.
@@ -133,6 +137,39 @@ impl World {
     pub fn restart(&self) -> Option<JobReport> {
         self.engine.lock().unwrap().take();
         self.engine().start().unwrap()
+    }
+
+    /// What the daemon does at each check, short of a repair. It reads the GPUs only if a job lost the driver.
+    pub fn check(&self) {
+        let engine = self.engine();
+        if engine.has_unsaved_state() {
+            let _ = engine.save_unsaved_state();
+        }
+        let _ = engine.recover();
+        if engine.awaits_driver() && engine.read().is_ok() {
+            engine.boot().unwrap();
+        }
+    }
+
+    /// Puts another board, with MIG off, into a card's slot.
+    pub fn swap_card(&self, gpu: usize, board: &str) {
+        self.machine(|machine| {
+            machine.add_gpus(board).unwrap();
+            let newest = machine.gpus.iter().enumerate().max_by_key(|(_, gpu)| gpu.slot).unwrap().0;
+            let card = machine.gpus.remove(newest);
+            machine.gpus[gpu] = Gpu { address: machine.gpus[gpu].address.clone(), ..card };
+        });
+    }
+
+    /// Moves a card to a slot after all the others.
+    pub fn move_card(&self, gpu: usize) {
+        self.machine(|machine| {
+            let moves =
+                machine.gpus.iter().filter_map(|gpu| gpu.address.strip_prefix("0000:f")?.chars().next()?.to_digit(10));
+            let address = format!("0000:f{}:00.0", moves.max().map_or(0, |last| last + 1));
+            let card = machine.gpus.remove(gpu);
+            machine.gpus.push(Gpu { address, ..card });
+        });
     }
 
     pub fn power_off(&self, loss: Loss) {
@@ -274,6 +311,10 @@ impl World {
             }
             machine.gpus[gpu].pending = (contents != "off") == (contents == description);
         });
+    }
+
+    pub fn save_choice(&self, choice: Option<&Choice>) {
+        StateGuard::try_acquire(&self.store()).unwrap().unwrap().save_choice(choice).unwrap();
     }
 
     pub fn saved(&self) -> Option<Choice> {

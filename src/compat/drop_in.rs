@@ -1,0 +1,194 @@
+//! migctl under the name `nvidia-mig-parted`: that tool's success lines, and 1 for every failure.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::ArgMatches;
+
+use super::checkpoint::{self, Checkpoint};
+use super::export::{self, FileFormat};
+use super::flags::{self, PROGRAM};
+use super::hooks::Hooks;
+use super::packaged;
+use crate::api::{Client, Connector, Endpoint};
+use crate::config;
+use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Request};
+use crate::terminal::job;
+use crate::terminal::layout_file::LayoutFile;
+use crate::terminal::reply::Reply;
+use crate::terminal::session::Session;
+use crate::terminal::view::text;
+
+/// Whether this process was started through the link of that name.
+pub fn is_called() -> bool {
+    env::args_os().next().is_some_and(|program| Path::new(&program).file_name().is_some_and(|name| name == PROGRAM))
+}
+
+pub async fn run(connector: &dyn Connector) -> ExitCode {
+    let mut command = flags::command();
+    let args = flags::with_double_dashes(&command, env::args_os());
+    let matches = match command.try_get_matches_from_mut(args) {
+        Ok(matches) => matches,
+        Err(error) => return exit_code(error.print().is_ok() && !error.use_stderr()),
+    };
+    let Some((name, matches)) = matches.subcommand() else { return exit_code(command.print_help().is_ok()) };
+    let root = env::var_os("MIGD_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from);
+    // A session for JSON shows no progress, and the original is as quiet.
+    let session = Session::new(connector, Endpoint::BusOrDirect { root }, !flags::DEBUG.is_on(matches));
+    let reply = dispatch(&session, name, matches).await.unwrap_or_else(|fault| Reply::failure(&fault));
+    exit_code(reply.send(false) == ExitCode::SUCCESS)
+}
+
+fn exit_code(success: bool) -> ExitCode {
+    if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn say(line: &str) -> Reply {
+    Reply::new(&(), line)
+}
+
+async fn dispatch(session: &Session<'_>, command: &str, matches: &ArgMatches) -> Result<Reply, Fault> {
+    match command {
+        "apply" => apply(session, matches).await,
+        "assert" if flags::VALID.is_on(matches) => validate(session, matches).await,
+        "assert" => assert(session, matches).await,
+        "export" => {
+            let label = flags::LABEL.text(matches).unwrap_or_else(|| export::DEFAULT_LABEL.to_owned());
+            export::export(session, flags::FORMAT.choice(matches, "yaml")?, &label).await
+        }
+        "generate-config" => {
+            let format: FileFormat = flags::FORMAT.choice(matches, "yaml")?;
+            export::generate(session, format.into(), flags::OUTPUT_FILE.path(matches).as_deref()).await
+        }
+        "checkpoint" => {
+            checkpoint::save(session, &flags::CHECKPOINT.required_path(matches)?).await?;
+            Ok(say("MIG configuration checkpointed successfully"))
+        }
+        _ => restore(session, matches).await,
+    }
+}
+
+/// The layout that `-f` and `-c` name.
+struct Choice {
+    path: PathBuf,
+    /// `None` if the packaged file is missing.
+    file: Option<LayoutFile>,
+    name: String,
+    /// False where the packaged file, which stands for the generated layouts, leaves the name to the engine.
+    is_in_file: bool,
+}
+
+impl Choice {
+    fn read(session: &Session<'_>, matches: &ArgMatches) -> Result<Self, Fault> {
+        let path = flags::CONFIG_FILE.required_path(matches)?;
+        let is_packaged = packaged::is_config(&path, &packaged::root(&session.endpoint));
+        let file = if is_packaged && !path.exists() { None } else { Some(LayoutFile::read(&path)?) };
+        let name = match (flags::SELECTED.text(matches), &file) {
+            (Some(name), _) => name,
+            (None, Some(file)) => file.document.only()?.name,
+            (None, None) => return Err(Fault::new(FaultKind::InvalidArgs, "no layout was given; name one with -c")),
+        };
+        let is_in_file = file.as_ref().and_then(|file| file.document.layout(&name)).transpose()?.is_some();
+        if let Some(file) = file.as_ref().filter(|_| !is_in_file && !is_packaged) {
+            return Err(config::unknown_layout(&name, &file.document.names()).within(path.display()));
+        }
+        Ok(Self { path, file, name, is_in_file })
+    }
+
+    fn request(&self, matches: &ArgMatches) -> Request {
+        let file = self.file.as_ref().filter(|_| self.is_in_file);
+        let request = file.map_or_else(|| Request::new(&self.name), |file| file.request(&self.name));
+        Request { mode_only: flags::MODE_ONLY.is_on(matches), ..request }
+    }
+}
+
+async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
+    let choice = Choice::read(session, matches)?;
+    let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..choice.request(matches) };
+    let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
+    // The packaged hooks save the whole selection even with -m, and scripts count on the next boot for the instances.
+    let request = Request { defer_instances: request.mode_only && hooks.is_packaged(), ..request };
+    let client = session.client().await?;
+    change(session, &*client, request, &hooks, "MIG configuration applied successfully").await
+}
+
+async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
+    let path = flags::CHECKPOINT.required_path(matches)?;
+    let mode_only = flags::MODE_ONLY.is_on(matches);
+    let saved = Checkpoint::read(&path)?;
+    let hooks = load_hooks(session, matches)?.for_restore(&path, mode_only);
+    let client = session.client().await?;
+    let request = saved.request(&*client, mode_only).await?;
+    change(session, &*client, request, &hooks, "MIG configuration restored successfully").await
+}
+
+fn load_hooks(session: &Session<'_>, matches: &ArgMatches) -> Result<Hooks, Fault> {
+    let hooks = Hooks::load(flags::HOOKS_FILE.path(matches).as_deref(), &session.endpoint)?;
+    Ok(hooks.showing_output(flags::DEBUG.is_on(matches)))
+}
+
+async fn change(
+    session: &Session<'_>,
+    client: &dyn Client,
+    request: Request,
+    hooks: &Hooks,
+    success: &str,
+) -> Result<Reply, Fault> {
+    // In the original it is the packaged hooks that save the choice and stop the clients.
+    let managed = hooks.is_packaged();
+    let request = Request { persist: managed, manage_clients: managed, reboot: Some(RebootPolicy::Never), ..request };
+    let ending = hooks.around(client, &request, job::run(session, client, &request)).await;
+    let mut faults = Vec::new();
+    let mut warnings = Vec::new();
+    match ending.job {
+        Err(error) if ending.exit_hook.is_ok() => return Err(error.into()),
+        Err(error) => faults.push(Fault::from(error)),
+        Ok(report) => {
+            let left_pending = report.result == JobResult::RebootRequired && request.skip_reset && request.mode_only;
+            match report.fault() {
+                Some(fault) if left_pending => warnings.push(fault.message),
+                Some(fault) => faults.push(fault),
+                None if report.result.is_success() || left_pending => {}
+                None => faults.push(Fault::new(FaultKind::Driver, format!("the job ended as {}", report.result))),
+            }
+            warnings.extend(report.warnings);
+        }
+    }
+    faults.extend(ending.exit_hook.err());
+    let reply = say(if faults.is_empty() { success } else { "" }).warnings(&warnings);
+    Ok(faults.iter().fold(reply, Reply::fault))
+}
+
+async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
+    let choice = Choice::read(session, matches)?;
+    let request = Request { persist: false, manage_clients: false, ..choice.request(matches) };
+    let success = match request.mode_only {
+        true => "Selected MIG mode settings from configuration currently applied",
+        false => "Selected MIG configuration currently applied",
+    };
+    let plan = session.client().await?.plan(&request).await?;
+    if plan.changes {
+        let differing: Vec<u32> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).map(|gpu| gpu.index).collect();
+        let message = format!(
+            "Assertion failure: selected configuration not currently applied (GPU {}); `migctl plan` shows the differences",
+            text::ranges(&differing)
+        );
+        return Err(Fault::new(FaultKind::Mismatch, message));
+    }
+    Ok(say(success).warnings(&plan.warnings))
+}
+
+/// Sites use this to check a whole file, so a mistake in any layout counts.
+async fn validate(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
+    let choice = Choice::read(session, matches)?;
+    choice.file.iter().flat_map(|file| file.document.layouts()).try_for_each(|(_, layout)| layout.map(drop))?;
+    if !choice.is_in_file {
+        let list = session.client().await?.layouts().await?;
+        let known: Vec<&str> = list.layouts.iter().map(|known| known.layout.name.as_str()).collect();
+        if !known.contains(&choice.name.as_str()) {
+            return Err(config::unknown_layout(&choice.name, &known));
+        }
+    }
+    Ok(say("Selected MIG configuration is valid"))
+}

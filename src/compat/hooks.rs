@@ -1,0 +1,216 @@
+//! Runs a hooks file around a job, in this process and as its user. The daemon never sees it.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::fs::{Access, MemfdFlags, access, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use super::hook_file::{self, EXIT, Hook, PRE_CONFIG, PRE_MODE, STAGES, START, Stages};
+use super::{flags, packaged};
+use crate::api::{Client, Endpoint};
+use crate::model::{Fault, FaultKind, GpuPlan, JobReport, JobResult, Request, Step};
+use crate::terminal::job::{self, Interrupts, JobError};
+use crate::terminal::reply::{Reply, tell};
+use crate::terminal::view::text;
+
+/// Long enough to drain a node.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+const TIME_TO_END: Duration = Duration::from_secs(5);
+const SHOWN_OUTPUT_BYTES: u64 = 2000;
+
+#[derive(Default)]
+pub struct Hooks {
+    stages: Stages,
+    variables: Vec<(&'static str, OsString)>,
+    is_packaged: bool,
+    show_output: bool,
+}
+
+/// How a job and its last hook ended. The hook runs whatever became of the job.
+pub struct Ending {
+    pub job: Result<JobReport, JobError>,
+    pub exit_hook: Result<(), Fault>,
+}
+
+impl Ending {
+    /// A failed last hook counts like a client that did not come back.
+    pub fn reply(self) -> Reply {
+        match (self.job, self.exit_hook) {
+            (Ok(mut report), Err(fault)) => {
+                report.unit_errors.push(fault.message);
+                if report.result.is_success() {
+                    report.result = JobResult::Degraded;
+                }
+                job::reply(&report)
+            }
+            (Ok(report), Ok(())) => job::reply(&report),
+            (Err(error), Err(fault)) => error.reply().error(fault.message),
+            (Err(error), Ok(())) => error.reply(),
+        }
+    }
+}
+
+impl Hooks {
+    /// With no path there are no hooks.
+    pub fn load(path: Option<&Path>, endpoint: &Endpoint) -> Result<Self, Fault> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        if matches!(endpoint, Endpoint::Simulate(_)) {
+            let message = "hooks would run on the real host; leave out -k with --simulate";
+            return Err(Fault::new(FaultKind::InvalidArgs, message));
+        }
+        let is_packaged = packaged::is_hooks(path, &packaged::root(endpoint));
+        let mut stages = if is_packaged && !path.exists() { Stages::new() } else { hook_file::read(path)? };
+        for (stage, hooks) in &mut stages {
+            hooks.retain(|hook| !(is_packaged && hook.is_stock()));
+            if !STAGES.contains(&stage.as_str()) {
+                let (path, known) = (path.display(), STAGES.join(", "));
+                tell(&text::line(&format!("warning: {path}: {stage:?} never runs; the hooks are {known}")));
+            }
+        }
+        Ok(Self { stages, variables: vec![(flags::HOOKS_FILE.variable, path.into())], is_packaged, show_output: false })
+    }
+
+    pub fn for_apply(mut self, config_file: Option<&Path>, request: &Request) -> Self {
+        self.variables.extend([
+            (flags::CONFIG_FILE.variable, config_file.map(OsString::from).unwrap_or_default()),
+            (flags::SELECTED.variable, request.layout.clone().into()),
+            (flags::SKIP_RESET.variable, request.skip_reset.to_string().into()),
+            (flags::MODE_ONLY.variable, request.mode_only.to_string().into()),
+        ]);
+        self
+    }
+
+    pub fn for_restore(mut self, checkpoint: &Path, mode_only: bool) -> Self {
+        self.variables.push((flags::CHECKPOINT.variable, checkpoint.into()));
+        self.variables.push((flags::MODE_ONLY.variable, mode_only.to_string().into()));
+        self
+    }
+
+    pub fn showing_output(self, show_output: bool) -> Self {
+        Self { show_output, ..self }
+    }
+
+    pub fn is_packaged(&self) -> bool {
+        self.is_packaged
+    }
+
+    pub async fn around(
+        &self,
+        client: &dyn Client,
+        request: &Request,
+        job: impl Future<Output = Result<JobReport, JobError>>,
+    ) -> Ending {
+        // As in the original, there is nothing for `apply-exit` to undo if `apply-start` failed.
+        if let Err(fault) = self.run_stage(START).await {
+            return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
+        }
+        let job = match self.prepare(client, request).await {
+            Ok(()) => job.await,
+            Err(fault) => Err(fault.into()),
+        };
+        Ending { job, exit_hook: self.run_stage(EXIT).await }
+    }
+
+    async fn prepare(&self, client: &dyn Client, request: &Request) -> Result<(), Fault> {
+        if self.hooks(PRE_MODE).is_empty() && self.hooks(PRE_CONFIG).is_empty() {
+            return Ok(());
+        }
+        let mut interrupts = Interrupts::catch()?;
+        let plan = tokio::select! {
+            plan = client.plan(request) => plan?,
+            () = interrupts.next() => return Err(Fault::new(FaultKind::Cancelled, "interrupted; no GPU was changed")),
+        };
+        let is_mode = |step: &Step| matches!(step, Step::SetMode { .. });
+        let changes_instances =
+            |gpu: &GpuPlan| gpu.enabled_after && (gpu.provisional || !gpu.steps.iter().all(is_mode));
+        if plan.gpus.iter().any(|gpu| gpu.steps.iter().any(is_mode)) {
+            self.run_stage(PRE_MODE).await?;
+        }
+        if !request.mode_only && plan.gpus.iter().any(changes_instances) {
+            self.run_stage(PRE_CONFIG).await?;
+        }
+        Ok(())
+    }
+
+    fn hooks(&self, stage: &str) -> &[Hook] {
+        self.stages.get(stage).map_or(&[], Vec::as_slice)
+    }
+
+    async fn run_stage(&self, stage: &str) -> Result<(), Fault> {
+        for hook in self.hooks(stage) {
+            let interrupts = Interrupts::catch()?;
+            let cause = self
+                .run_hook(hook, interrupts)
+                .await
+                .unwrap_or_else(|error| Some(format!("could not start: {error}; check its command and workdir")));
+            if let Some(cause) = cause {
+                return Err(Fault::new(FaultKind::Vetoed, format!("the {stage} hook `{hook}` {cause}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the reason if the hook failed.
+    async fn run_hook(&self, hook: &Hook, mut interrupts: Interrupts) -> io::Result<Option<String>> {
+        // Not a pipe: a service that the hook leaves running would hold it open.
+        let output = File::from(memfd_create("hook-output", MemfdFlags::CLOEXEC)?);
+        let mut command = Command::new(find_program(&hook.command));
+        command.args(hook.args.iter().flatten()).stdin(Stdio::null()).process_group(0);
+        command.env_clear().envs(hook.envs.iter().flatten()).envs(self.variables.iter().cloned());
+        if let Some(dir) = hook.workdir.as_ref().filter(|dir| !dir.as_os_str().is_empty()) {
+            command.current_dir(dir);
+        }
+        if !self.show_output {
+            command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+        }
+        let mut child = command.spawn()?;
+        let limit = hook.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let cause = tokio::select! {
+            ended = timeout(limit, child.wait()) => match ended {
+                Ok(status) => match status? {
+                    status if status.success() => return Ok(None),
+                    status => format!("failed ({status})"),
+                },
+                Err(_) => format!("did not end within {}; raise its `timeout`", humantime::format_duration(limit)),
+            },
+            () = interrupts.next() => "was interrupted".to_owned(),
+        };
+        end(&mut child).await;
+        Ok(Some(match last_output(&output)?.trim_end() {
+            "" => cause,
+            output => format!("{cause}. It printed:\n{output}"),
+        }))
+    }
+}
+
+/// The hook gets no `PATH`, so a bare name is looked up in the caller's.
+fn find_program(name: &str) -> PathBuf {
+    let search = std::env::var_os("PATH").filter(|_| !name.contains('/')).unwrap_or_default();
+    let mut candidates = std::env::split_paths(&search).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name));
+    candidates.find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok()).unwrap_or_else(|| name.into())
+}
+
+/// Ends a hook that still runs, with all that it started.
+async fn end(child: &mut Child) {
+    let Some(group) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) else { return };
+    for signal in [Signal::TERM, Signal::KILL] {
+        // This fails only when nothing is left of the group.
+        let _ = kill_process_group(group, signal);
+        let _ = timeout(TIME_TO_END, child.wait()).await;
+    }
+}
+
+fn last_output(output: &File) -> io::Result<String> {
+    let mut bytes = vec![0; SHOWN_OUTPUT_BYTES as usize];
+    let read = output.read_at(&mut bytes, output.metadata()?.len().saturating_sub(SHOWN_OUTPUT_BYTES))?;
+    bytes.truncate(read);
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}

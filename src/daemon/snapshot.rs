@@ -1,0 +1,50 @@
+//! The latest read of the GPUs, which callers share.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures_util::future::{BoxFuture, Shared};
+
+use crate::engine::Reading;
+use crate::model::Status;
+
+/// Other users get a read this old rather than a new one. An open session fails a reset or a mode change.
+const SHORTEST_REUSE: Duration = Duration::from_secs(5);
+/// On a slow driver they keep it busy for at most one part in this many.
+const REUSE_FACTOR: u32 = 20;
+
+/// One read, and the status that follows from it.
+pub struct Snapshot {
+    pub reading: Reading,
+    pub status: Arc<Status>,
+    pub taken: Instant,
+    pub took: Duration,
+    /// The view's generation and the engine's job stamp at the time.
+    pub stamp: (u64, (u64, bool)),
+}
+
+impl Snapshot {
+    /// Whether it is recent enough for a user other than root.
+    pub fn is_recent(&self) -> bool {
+        self.taken.elapsed() < SHORTEST_REUSE.max(self.took * REUSE_FACTOR)
+    }
+}
+
+pub type PendingSnapshot = Shared<BoxFuture<'static, Arc<Snapshot>>>;
+
+#[derive(Default)]
+pub struct Snapshots(Mutex<Slots>);
+
+#[derive(Default)]
+pub struct Slots {
+    /// The read under way.
+    pub pending: Option<PendingSnapshot>,
+    /// The last one that went to the driver.
+    pub latest: Option<Arc<Snapshot>>,
+}
+
+impl Snapshots {
+    pub fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,124 @@
+//! Taking the lock, and learning what its holder does, in this process or another.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+use serde::{Deserialize, Serialize};
+
+use super::context::Context;
+use super::live::{Activity, Backoff, busy};
+use crate::model::{Fault, FaultKind};
+use crate::store::{Lock, LockKind, StateGuard};
+
+/// How long a request waits for a holder that may never become a job, such as a drift check or a refused request.
+const BRIEF_HOLD: Duration = Duration::from_secs(2);
+
+/// The stored state's guard, together with this process's word to readers.
+pub struct Claim<'e> {
+    pub guard: StateGuard<'e>,
+    // After the guard, so that the lock is free before another thread may ask for it.
+    turn: Turn<'e>,
+}
+
+/// This process's one turn at the lock.
+struct Turn<'e>(&'e Context);
+
+/// The runtime file through which other processes and users learn the activity.
+#[derive(Serialize, Deserialize)]
+struct Notice {
+    pid: u32,
+    activity: Activity,
+}
+
+/// Whether some process holds the lock.
+pub enum Holder {
+    /// None does, and none can for as long as this lives. A user who may not take the lock cannot be sure.
+    Nobody(Option<Lock>),
+    Job(Activity),
+}
+
+impl<'e> Claim<'e> {
+    /// Refuses at once if a job runs.
+    pub fn take(context: &'e Context) -> Result<Self, Fault> {
+        let turn = Turn::take(context)?;
+        let mut backoff = Backoff::new(BRIEF_HOLD);
+        loop {
+            if let Some(guard) = StateGuard::try_acquire(&context.store)? {
+                let claim = Self { guard, turn };
+                claim.set_activity(Activity::Changing);
+                return Ok(claim);
+            }
+            let only_onlookers = context.store.try_lock(LockKind::NoJob)?.is_some();
+            if !only_onlookers || !backoff.wait(&context.live) || context.live.is_cancelled() {
+                return Err(busy());
+            }
+        }
+    }
+
+    /// A notice that cannot be written costs only other users' readers their hint.
+    pub fn set_activity(&self, activity: Activity) {
+        let context = self.turn.0;
+        context.live.shared().activity = Some(activity);
+        let notice = serde_json::to_string(&Notice { pid: std::process::id(), activity });
+        let _ = context.store.set_activity(&notice.unwrap_or_default());
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        // After a panic the process ends, and readers see that from its PID.
+        if !std::thread::panicking() {
+            let _ = self.turn.0.store.set_activity("");
+        }
+    }
+}
+
+impl<'e> Turn<'e> {
+    fn take(context: &'e Context) -> Result<Self, Fault> {
+        let live = &context.live;
+        let mut shared = live.wait_while(BRIEF_HOLD, |shared| shared.activity.is_some() && shared.progress.is_none());
+        if shared.stopping {
+            return Err(Fault::new(FaultKind::Busy, "migd is stopping; try again in a moment"));
+        }
+        if shared.activity.is_some() {
+            return Err(busy());
+        }
+        shared.activity = Some(Activity::Changing);
+        live.cancel.store(false, Ordering::SeqCst);
+        Ok(Self(context))
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.live.update(|shared| {
+            shared.activity = None;
+            shared.progress = None;
+            shared.reading = None;
+            shared.final_failure = None;
+            shared.cancelled_by = None;
+        });
+    }
+}
+
+pub fn holder(context: &Context) -> Holder {
+    if let Some(activity) = context.live.shared().activity {
+        return Holder::Job(activity);
+    }
+    let notice = || serde_json::from_str::<Notice>(&context.store.activity()?).ok();
+    match context.store.try_lock(LockKind::NoJob) {
+        Ok(Some(lock)) => Holder::Nobody(Some(lock)),
+        Ok(None) => Holder::Job(notice().map_or(Activity::Changing, |notice| notice.activity)),
+        Err(_) => match notice().filter(|notice| is_alive(notice.pid)) {
+            Some(notice) => Holder::Job(notice.activity),
+            None => Holder::Nobody(None),
+        },
+    }
+}
+
+fn is_alive(pid: u32) -> bool {
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    pid.is_some_and(|pid| test_kill_process(pid) != Err(Errno::SRCH))
+}

@@ -1,0 +1,55 @@
+//! What an apply would do. It changes nothing.
+
+use super::context::Context;
+use super::proposal::{self, Basis};
+use super::survey::Survey;
+use super::users::{add_allocations, redact};
+use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, Viewer};
+use crate::store::State;
+
+pub fn plan(context: &Context, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
+    let host = &*context.host;
+    let settings = context.sources.settings()?;
+    let saved = context.store.choice()?;
+    let state = context.store.load::<State>();
+    if let Some(error) = state.unreadable {
+        return Err(error.into());
+    }
+    let mut observation = observation.clone();
+    observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &request.allocated));
+    let basis =
+        Basis { sources: &*context.sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
+    let mut proposal = proposal::for_request(basis, request, &state.value)?;
+    let permissions = proposal::permissions(request);
+    let mut survey =
+        Survey::of_host(host, &proposal.targets, &observation, &settings.clients, &permissions)?.all_fit()?;
+
+    let mut units = PlannedUnits::default();
+    if request.manage_clients && survey.disrupts() {
+        units = PlannedUnits {
+            before: host.present(&settings.clients.before)?,
+            stop: survey.clients.iter().rev().map(|unit| unit.name.clone()).collect(),
+            refresh: host.present(&settings.clients.refresh)?,
+            after: host.present(&settings.clients.after)?,
+        };
+    }
+    proposal.warnings.extend(survey.warnings(host, &observation));
+    let blockers = survey.plans.iter_mut().flat_map(|plan| &mut plan.blockers).chain(&mut survey.blockers);
+    redact(host, viewer, blockers.map(|blocker| &mut blocker.process));
+    let reset = survey.resetting(&observation);
+    Ok(Plan {
+        layout: proposal.name,
+        changes: survey.changes(),
+        saves: proposal.choice.is_some_and(|choice| !saved.is_some_and(|saved| saved.is_same(&choice))),
+        provisional: survey.plans.iter().any(|plan| plan.provisional),
+        units,
+        reset: reset.iter().map(|gpu| gpu.address).collect(),
+        reboot_likely: reset.iter().any(|gpu| gpu.virtualized)
+            || (!reset.is_empty() && host.holding_module().is_some()),
+        reboot: request.reboot.unwrap_or(settings.reboot),
+        warnings: proposal.warnings,
+        digest: survey.digest(),
+        blockers: survey.blockers,
+        gpus: survey.plans,
+    })
+}

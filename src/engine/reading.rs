@@ -1,0 +1,61 @@
+//! Reads the GPUs for anyone who is not a job, without getting in a job's way.
+
+use std::time::Duration;
+
+use super::claim::{Holder, holder};
+use super::context::Context;
+use super::live::{Activity, Backoff, Reading, busy};
+use super::users::name_users;
+use crate::model::{Observation, PciAddress};
+use crate::store::LockKind;
+
+/// How long a reader waits while another process's waiting job takes a look at the GPUs.
+const LOOK_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A fresh read, unless a job is at work: a second session would block an Ampere mode change. A job in this process
+/// then shares its latest read, and one in another process is `Busy`.
+pub fn read(context: &Context) -> Reading {
+    let mut backoff = Backoff::new(LOOK_TIMEOUT);
+    loop {
+        let own = {
+            let shared = context.live.shared();
+            shared.activity.map(|activity| (activity, shared.reading.clone().unwrap_or_else(|| Err(busy()))))
+        };
+        let fallback = match own {
+            Some((Activity::Waiting, Ok(latest))) => Some(latest),
+            Some((_, latest)) => return latest,
+            None if matches!(holder(context), Holder::Job(Activity::Changing | Activity::StoppingClients)) => {
+                return Err(busy());
+            }
+            None => None,
+        };
+        match (context.store.try_lock(LockKind::DriverShared), fallback) {
+            (Ok(None), Some(latest)) => return Ok(latest),
+            (Ok(None), None) => std::thread::sleep(backoff.next_pause().ok_or_else(busy)?),
+            // A user who may not take the lock has given way to any job above.
+            (_lock, _) => {
+                let mut observation = (context.driver)(&context.usable_settings()).open()?.observe()?;
+                complete(context, &mut observation);
+                return Ok(observation);
+            }
+        }
+    }
+}
+
+/// Adds what the driver cannot tell: who the processes are, and where a lost GPU sat.
+pub fn complete(context: &Context, observation: &mut Observation) {
+    observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
+    if observation.lost.iter().all(|lost| lost.address.is_some()) {
+        return;
+    }
+    let saved = context.store.choice().unwrap_or_default().unwrap_or_default();
+    let is_accounted_for = |address: PciAddress| {
+        observation.gpu(address).is_some() || observation.lost.iter().any(|lost| lost.address == Some(address))
+    };
+    let unseen: Vec<PciAddress> = saved.placements.into_keys().filter(|address| !is_accounted_for(*address)).collect();
+    let nameless: Vec<_> = observation.lost.iter_mut().filter(|lost| lost.address.is_none()).collect();
+    // Both are in PCI order.
+    if nameless.len() == unseen.len() {
+        nameless.into_iter().zip(unseen).for_each(|(lost, address)| lost.address = Some(address));
+    }
+}

@@ -1,0 +1,61 @@
+//! Follows a profile that a new driver calls by another size, such as `3g.39gb` for `3g.40gb`.
+
+use std::collections::BTreeMap;
+
+use crate::model::{Counts, Gpu, PlacedInstance, ProfileName, Want};
+
+/// Drivers round the same memory differently. Another board's profile differs by more.
+const TOLERANCE_PERCENT: u32 = 10;
+
+/// From each saved name that a GPU no longer offers to the name that it has now.
+#[derive(Default)]
+pub struct Renames(BTreeMap<ProfileName, ProfileName>);
+
+impl Renames {
+    pub fn find(want: &Want, gpu: &Gpu) -> Self {
+        let names: Vec<&ProfileName> = match want {
+            Want::Devices(counts) => counts.keys().collect(),
+            Want::Fill(profile) => vec![profile],
+            Want::Placed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
+            _ => Vec::new(),
+        };
+        let renamed = |saved: ProfileName| Some((saved.clone(), present_name(&saved, gpu)?));
+        Self(names.into_iter().map(ProfileName::gpu_instance).filter_map(renamed).collect())
+    }
+
+    pub fn want(&self, want: &Want) -> Want {
+        match want {
+            Want::Devices(counts) => {
+                let mut renamed = Counts::new();
+                counts.iter().for_each(|(name, count)| *renamed.entry(self.name(name)).or_default() += count);
+                Want::Devices(renamed)
+            }
+            Want::Fill(profile) => Want::Fill(self.name(profile)),
+            Want::Placed(instances) => Want::Placed(self.instances(instances)),
+            other => other.clone(),
+        }
+    }
+
+    pub fn instances(&self, instances: &[PlacedInstance]) -> Vec<PlacedInstance> {
+        instances.iter().map(|each| PlacedInstance { profile: self.name(&each.profile), ..each.clone() }).collect()
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|(saved, now)| {
+            format!("this driver calls the saved profile {saved} {now}, so that is used; write {now} in your layouts")
+        })
+    }
+
+    fn name(&self, device: &ProfileName) -> ProfileName {
+        self.0.get(&device.gpu_instance()).map_or_else(|| device.clone(), |now| now.with_compute(device.width()))
+    }
+}
+
+/// The nearest name of the same shape, if the GPU does not offer `saved` itself.
+fn present_name(saved: &ProfileName, gpu: &Gpu) -> Option<ProfileName> {
+    let size = saved.memory_gb?;
+    let offered = gpu.mig.as_ref()?.profiles.iter().map(|profile| &profile.name);
+    let alike = offered.filter(|name| name.slices == saved.slices && name.suffix == saved.suffix);
+    let (gap, nearest) = alike.filter_map(|name| Some((name.memory_gb?.abs_diff(size), name))).min()?;
+    (gap > 0 && gap * 100 <= size * TOLERANCE_PERCENT).then(|| nearest.clone())
+}

@@ -1,0 +1,93 @@
+//! What a job is to make of each GPU.
+
+use std::collections::BTreeMap;
+
+use super::renamed::Renames;
+use crate::model::{Fault, FaultKind, Gpu, GpuPlan, Mig, Observation, PciAddress, PlacedInstance, Want};
+use crate::plan;
+use crate::store::{JobRecord, Wants};
+
+#[derive(Debug, Clone)]
+pub struct Target {
+    pub want: Want,
+    /// Where the instances lay before.
+    pub hints: Vec<PlacedInstance>,
+    pub names: Names,
+}
+
+/// How the profile names of a target are read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Names {
+    /// Someone has just written them, and is told if one is wrong.
+    Exact,
+    /// They were right once, and the driver may have changed since.
+    Stored,
+}
+
+pub type Targets = BTreeMap<PciAddress, Target>;
+
+impl Target {
+    pub fn stored(want: Want) -> Self {
+        Self { want, hints: Vec::new(), names: Names::Stored }
+    }
+
+    pub fn renames(&self, gpu: &Gpu) -> Renames {
+        if self.names == Names::Stored { Renames::find(&self.want, gpu) } else { Renames::default() }
+    }
+
+    pub fn plan(&self, gpu: &Gpu) -> Result<GpuPlan, Fault> {
+        let hints = Renames::find(&Want::Placed(self.hints.clone()), gpu).instances(&self.hints);
+        plan::plan_gpu(gpu, &self.renames(gpu).want(&self.want), &hints).map_err(|fault| fault.on_gpu(gpu.address))
+    }
+
+    pub fn differences(&self, gpu: &Gpu) -> Vec<String> {
+        plan::differences(gpu, &self.renames(gpu).want(&self.want))
+    }
+}
+
+pub fn stored_targets(wants: &Wants) -> Targets {
+    wants.iter().map(|(address, want)| (*address, Target::stored(want.clone()))).collect()
+}
+
+/// What the GPUs of `targets` hold now, exactly. Instances that a target leaves to another tool are left out.
+pub fn snapshot(observation: &Observation, targets: &Targets) -> Wants {
+    let held = |mig: &Mig, target: &Target| match target.want {
+        _ if !mig.enabled => Want::Disabled,
+        Want::Keep => Want::Keep,
+        _ => Want::Placed(mig.placed()),
+    };
+    let of_gpu = |(address, target): (&PciAddress, &Target)| {
+        Some((*address, held(observation.gpu(*address)?.mig.as_ref()?, target)))
+    };
+    targets.iter().filter_map(of_gpu).collect()
+}
+
+/// The wants that cancel the modes which a parked job left pending, and change nothing else.
+pub fn withdrawal(parked: Option<&JobRecord>, observation: &Observation) -> Wants {
+    let cancel = |address: &PciAddress| {
+        let mig = observation.gpu(*address)?.mig.as_ref().filter(|mig| mig.pending != mig.enabled)?;
+        Some((*address, if mig.enabled { Want::Keep } else { Want::Disabled }))
+    };
+    parked.iter().flat_map(|job| job.target.keys()).filter_map(cancel).collect()
+}
+
+/// The GPU at an address, or why it cannot be seen.
+pub fn present(observation: &Observation, address: PciAddress) -> Result<&Gpu, Fault> {
+    observation.gpu(address).ok_or_else(|| {
+        let lost = observation.lost.iter().find(|lost| lost.address.is_none_or(|own| own == address));
+        let cause = lost.map_or("the driver no longer lists it; look for Xid errors in `dmesg`", |lost| &lost.error);
+        gpu_fault(observation, address, Fault::new(FaultKind::Driver, cause))
+    })
+}
+
+/// Names the GPU in a fault, for people and as a field.
+pub fn gpu_fault(observation: &Observation, address: PciAddress, fault: Fault) -> Fault {
+    fault.within(label(observation, address)).on_gpu(address)
+}
+
+pub fn label(observation: &Observation, address: PciAddress) -> String {
+    match observation.gpu(address) {
+        Some(gpu) => format!("GPU {} ({address})", gpu.index),
+        None => format!("GPU {address}"),
+    }
+}

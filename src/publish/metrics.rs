@@ -1,0 +1,59 @@
+//! The status in Prometheus's text format, for node_exporter's textfile collector.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use crate::model::{GpuStatus, HostState, JobReport, JobResult, Status, join};
+
+/// `totals` counts every job ever by its result, and `history` has the last ones.
+pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[JobReport]) -> String {
+    let mut text = String::new();
+    let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = writeln!(text, "# HELP migd_{name} {help}\n# TYPE migd_{name} {kind}");
+        samples.iter().for_each(|(labels, value)| _ = writeln!(text, "migd_{name}{labels} {value}"));
+    };
+    let flag = f64::from;
+    let plain = |value: Option<f64>| value.map(|value| (String::new(), value)).into_iter().collect();
+    let of_gpu = |gpu: &GpuStatus, more: &[(&str, &str)]| {
+        let (index, address) = (gpu.gpu.index.to_string(), gpu.gpu.address.to_string());
+        labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
+    };
+
+    let states =
+        HostState::ALL.iter().map(|state| (labels(&[("state", state.as_str())]), flag(*state == status.state)));
+    family("state", "1 for the state that the host is in.", states.collect());
+    let layout = status.layout.iter().map(|layout| (labels(&[("layout", layout)]), 1.0));
+    family("layout_info", "The layout last saved.", layout.collect());
+    let rebooting = flag(status.state == HostState::RebootRequired);
+    family("reboot_required", "Whether a layout waits for a reboot.", plain(Some(rebooting)));
+    let drift = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(!gpu.differences.is_empty())));
+    family("gpu_drifted", "Whether a GPU differs from the saved layout.", drift.collect());
+    let missing = status.missing_gpus.len() as f64;
+    family("gpus_missing", "Managed GPUs that are lost or gone.", plain(Some(missing)));
+    let modes = status.gpus.iter().filter_map(|gpu| Some((of_gpu(gpu, &[]), flag(gpu.gpu.mig.as_ref()?.enabled))));
+    family("gpu_mig_enabled", "Whether MIG is on.", modes.collect());
+    let instances = status.gpus.iter().flat_map(|gpu| {
+        gpu.devices
+            .iter()
+            .map(|(profile, count)| (of_gpu(gpu, &[("profile", &profile.to_string())]), f64::from(*count)))
+    });
+    family("instances", "MIG devices that exist.", instances.collect());
+    let total = |result| totals.get(result).copied().unwrap_or(0) as f64;
+    let jobs = JobResult::ALL.iter().map(|result| (labels(&[("result", result.as_str())]), total(result)));
+    family("jobs_total", "Jobs by result.", jobs.collect());
+    let outage = history.iter().rfind(|job| !job.stopped.is_empty()).map_or(0.0, |job| job.outage_seconds);
+    family(
+        "last_outage_seconds",
+        "How long the clients were down in the last job that stopped any.",
+        plain(Some(outage)),
+    );
+    let started = history.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
+    family("last_job_timestamp_seconds", "When the last job began.", plain(started));
+    text
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    format!("{{{}}}", join(pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))), ","))
+}

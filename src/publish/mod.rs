@@ -1,0 +1,11 @@
+//! The host's state in other programs' formats. Pure: text comes out, and nothing is written.
+
+mod devices;
+mod features;
+mod gres;
+mod metrics;
+
+pub use devices::usable_devices;
+pub use features::node_features;
+pub use gres::Gres;
+pub use metrics::metrics;

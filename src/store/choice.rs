@@ -1,0 +1,51 @@
+//! `selected.toml`: the layout that was verified last, which every boot brings back.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{PciAddress, PlacedInstance, Selector, Want};
+
+/// What each of some GPUs should hold.
+pub type Wants = BTreeMap<PciAddress, Want>;
+
+/// The saved choice.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Choice {
+    /// The name last applied.
+    pub layout: String,
+    /// The `layout` setting at the time, to notice when it changes.
+    pub configured: Option<Configured>,
+    /// The last entry that selects a GPU decides for it.
+    pub entries: Vec<SavedEntry>,
+    /// Each managed GPU with its instances, so that they come back where they were and a card that goes is noticed.
+    #[serde(default)]
+    pub placements: BTreeMap<PciAddress, Vec<PlacedInstance>>,
+}
+
+impl Choice {
+    pub(super) const VERSION: u32 = 1;
+
+    /// Whether both ask for the same. Placements are known only after a job, so they do not count.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.layout == other.layout && self.entries == other.entries
+    }
+}
+
+/// A value of the `layout` setting.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Configured {
+    pub name: String,
+    /// A digest of its entries, if `layouts.d` defines it.
+    pub definition: Option<String>,
+}
+
+/// What one layout asked of some GPUs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedEntry {
+    pub layout: String,
+    #[serde(flatten)]
+    pub selector: Selector,
+    /// `None` releases GPUs from an earlier `all`.
+    pub want: Option<Want>,
+}

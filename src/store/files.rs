@@ -1,0 +1,285 @@
+//! Where migd's files lie, and how they are read. Only a [`StateGuard`](super::StateGuard) writes the state.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use super::atomic::{remove_file, replace_file, stage, sync_name};
+use super::choice::Choice;
+use super::disk::{Disk, Lock};
+use super::error::{Obstacle, StoreError};
+use super::format::Format;
+use crate::model::Remedy;
+
+const CHOICE_HEADER: &str = "# Written by migd. Change it with `migctl apply` or `migctl forget`.\n";
+
+#[derive(Debug, Clone)]
+pub struct Paths {
+    /// `selected.toml`.
+    pub choice: PathBuf,
+    /// The folder that survives a reboot.
+    pub state: PathBuf,
+    /// The folder that does not.
+    pub runtime: PathBuf,
+}
+
+impl Paths {
+    pub fn under(root: &Path) -> Self {
+        Self {
+            choice: root.join("etc/migd/selected.toml"),
+            state: root.join("var/lib/migd"),
+            runtime: root.join("run/migd"),
+        }
+    }
+}
+
+/// An empty file in the runtime folder: a fact about this boot.
+#[derive(Debug, Clone, Copy)]
+pub enum Marker {
+    /// The boot job has ended.
+    Booted,
+    /// Clients may start under `hold-clients`.
+    Released,
+    /// A job lost the driver, so the boot job is due again once the driver answers.
+    DriverLost,
+}
+
+/// Who may hold one of the two locks.
+#[derive(Debug, Clone, Copy)]
+pub enum LockKind {
+    /// One job, from its start to its end.
+    Job,
+    /// Anyone, for the moment that it takes to see that no job runs.
+    NoJob,
+    /// A job while it has a driver session, since a second one would block an Ampere mode change.
+    DriverAlone,
+    /// Any number of readers.
+    DriverShared,
+}
+
+/// A state file's content, as far as it is known.
+#[derive(Debug, Clone)]
+pub struct Loaded<T> {
+    /// The latest content. Empty if the file is absent, or is unusable with no copy.
+    pub value: T,
+    /// Why the file cannot be read. Such a file is not overwritten unasked.
+    pub unreadable: Option<StoreError>,
+    /// If `value` comes from the copy in the runtime folder: what the file still holds, and why.
+    pub stale: Option<(T, StoreError)>,
+}
+
+#[derive(Serialize)]
+struct Versioned<'a, T> {
+    version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    unsaved: Option<Unsaved>,
+    #[serde(flatten)]
+    body: &'a T,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    version: u32,
+    unsaved: Option<Unsaved>,
+}
+
+/// Why a copy in the runtime folder stands in for its file.
+#[derive(Serialize, Deserialize)]
+struct Unsaved {
+    cause: String,
+    obstacle: Obstacle,
+}
+
+/// migd's files on one disk.
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    paths: Paths,
+    /// The choice with the text that it was last read from. A large one is slow to parse, and is asked for often.
+    parsed_choice: Mutex<Option<(String, Choice)>>,
+}
+
+impl Store {
+    pub fn new(disk: Arc<dyn Disk>, paths: Paths) -> Self {
+        Self { disk, paths, parsed_choice: Mutex::default() }
+    }
+
+    pub fn load<T: Format>(&self) -> Loaded<T> {
+        let path = self.paths.state.join(T::FILE);
+        let (on_disk, unreadable) = match self.parse::<T>(&path) {
+            Ok(found) => (found.map(|(value, _)| value).unwrap_or_default(), None),
+            Err(error) => (T::default(), Some(error)),
+        };
+        match self.parse::<T>(&self.copy_path::<T>()) {
+            Ok(Some((value, Some(Unsaved { cause, obstacle })))) => {
+                Loaded { value, unreadable, stale: Some((on_disk, StoreError::Write { path, cause, obstacle })) }
+            }
+            _ => Loaded { value: on_disk, unreadable, stale: None },
+        }
+    }
+
+    pub fn choice(&self) -> Result<Option<Choice>, StoreError> {
+        let path = &self.paths.choice;
+        let remedy = Remedy::Forget { gpus: Vec::new() };
+        let Some(text) = self.read(path, &remedy)? else { return Ok(None) };
+        let mut parsed = self.parsed_choice.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, choice)) = parsed.as_ref().filter(|(known, _)| *known == text) {
+            return Ok(Some(choice.clone()));
+        }
+        let damaged = |error: toml::de::Error| damage(path, error.message(), &remedy);
+        let header: Header = toml::from_str(&text).map_err(damaged)?;
+        check_version(path, header.version, Choice::VERSION, &remedy)?;
+        let choice: Choice = toml::from_str(&text).map_err(damaged)?;
+        *parsed = Some((text, choice.clone()));
+        Ok(Some(choice))
+    }
+
+    /// Replaces a file that another program reads, unless it already has this text.
+    pub fn publish(&self, path: &Path, text: &str) -> Result<(), StoreError> {
+        if self.disk.read(path).is_ok_and(|old| old == text) {
+            return Ok(());
+        }
+        replace_file(&*self.disk, path, text).map_err(StoreError::writing(path))
+    }
+
+    pub fn is_marked(&self, marker: Marker) -> bool {
+        self.disk.read(&self.marker_path(marker)).is_ok()
+    }
+
+    pub fn mark(&self, marker: Marker) -> Result<(), StoreError> {
+        self.write_runtime(&self.marker_path(marker), "")
+    }
+
+    pub fn unmark(&self, marker: Marker) -> Result<(), StoreError> {
+        let path = self.marker_path(marker);
+        if self.is_marked(marker) { self.disk.remove(&path).map_err(StoreError::writing(&path)) } else { Ok(()) }
+    }
+
+    /// The line in which the lock's holder tells other processes what it is doing. Any user may read it.
+    pub fn activity(&self) -> Option<String> {
+        self.disk.read(&self.paths.runtime.join("activity")).ok()
+    }
+
+    pub fn set_activity(&self, line: &str) -> Result<(), StoreError> {
+        self.write_runtime(&self.paths.runtime.join("activity"), line)
+    }
+
+    /// `None` means that another holds it.
+    pub fn try_lock(&self, kind: LockKind) -> Result<Option<Lock>, StoreError> {
+        let (name, exclusive) = match kind {
+            LockKind::Job => ("lock", true),
+            LockKind::NoJob => ("lock", false),
+            LockKind::DriverAlone => ("driver-lock", true),
+            LockKind::DriverShared => ("driver-lock", false),
+        };
+        let path = self.paths.runtime.join(name);
+        let created = self.disk.create_dir(&self.paths.runtime);
+        created.and_then(|()| self.disk.try_lock(&path, exclusive)).map_err(StoreError::writing(&path))
+    }
+
+    pub(super) fn save<T: Format>(&self, value: &T) -> Result<(), StoreError> {
+        self.write_json(&self.paths.state.join(T::FILE), value, None)
+    }
+
+    /// Keeps `value` in the runtime folder, where it stands in for its file until the next boot.
+    pub(super) fn save_copy<T: Format>(&self, value: &T, why: &StoreError) -> Result<(), StoreError> {
+        let unsaved = match why {
+            StoreError::Write { cause, obstacle, .. } => Unsaved { cause: cause.clone(), obstacle: *obstacle },
+            _ => Unsaved { cause: "it could not be read".to_owned(), obstacle: Obstacle::Other },
+        };
+        self.write_json(&self.copy_path::<T>(), value, Some(unsaved))
+    }
+
+    pub(super) fn remove_copy<T: Format>(&self) -> Result<(), StoreError> {
+        let path = self.copy_path::<T>();
+        remove_file(&*self.disk, &path).map_err(StoreError::writing(&path))
+    }
+
+    /// `None` removes the file.
+    pub(super) fn save_choice(&self, choice: Option<&Choice>) -> Result<(), StoreError> {
+        let path = &self.paths.choice;
+        match choice {
+            Some(choice) => choice_text(choice).and_then(|text| replace_file(&*self.disk, path, &text)),
+            None => remove_file(&*self.disk, path),
+        }
+        .map_err(StoreError::writing(path))
+    }
+
+    /// Makes the saved choice durable. A process may have been killed between its rename and its sync.
+    pub fn sync_choice(&self) -> Result<(), StoreError> {
+        let path = &self.paths.choice;
+        match sync_name(&*self.disk, path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            synced => synced.map_err(StoreError::writing(path)),
+        }
+    }
+
+    /// Writes a choice beside its file and removes it again, to find a full or read-only disk in time.
+    pub fn rehearse_choice(&self, choice: &Choice) -> Result<(), StoreError> {
+        let path = &self.paths.choice;
+        choice_text(choice)
+            .and_then(|text| stage(&*self.disk, path, &text))
+            .and_then(|staged| self.disk.remove(&staged))
+            .map_err(StoreError::writing(path))
+    }
+
+    fn parse<T: Format>(&self, path: &Path) -> Result<Option<(T, Option<Unsaved>)>, StoreError> {
+        let remedy = Remedy::ResetFailed;
+        let Some(text) = self.read(path, &remedy)? else { return Ok(None) };
+        let damaged = |error: serde_json::Error| damage(path, error, &remedy);
+        let header: Header = serde_json::from_str(&text).map_err(damaged)?;
+        check_version(path, header.version, T::VERSION, &remedy)?;
+        Ok(Some((T::parse(&text, header.version).map_err(damaged)?, header.unsaved)))
+    }
+
+    fn write_json<T: Format>(&self, path: &Path, body: &T, unsaved: Option<Unsaved>) -> Result<(), StoreError> {
+        serde_json::to_string(&Versioned { version: T::VERSION, unsaved, body })
+            .map_err(io::Error::other)
+            .and_then(|text| replace_file(&*self.disk, path, &(text + "\n")))
+            .map_err(StoreError::writing(path))
+    }
+
+    fn write_runtime(&self, path: &Path, text: &str) -> Result<(), StoreError> {
+        let created = self.disk.create_dir(&self.paths.runtime);
+        created.and_then(|()| self.disk.write(path, text)).map_err(StoreError::writing(path))
+    }
+
+    fn copy_path<T: Format>(&self) -> PathBuf {
+        self.paths.runtime.join(T::FILE)
+    }
+
+    fn marker_path(&self, marker: Marker) -> PathBuf {
+        self.paths.runtime.join(match marker {
+            Marker::Booted => "booted",
+            Marker::Released => "released",
+            Marker::DriverLost => "driver-lost",
+        })
+    }
+
+    fn read(&self, path: &Path, remedy: &Remedy) -> Result<Option<String>, StoreError> {
+        match self.disk.read(path) {
+            Ok(text) => Ok(Some(text)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) if error.kind() == ErrorKind::InvalidData => Err(damage(path, error, remedy)),
+            Err(error) => Err(StoreError::Read { path: path.to_owned(), cause: error.to_string() }),
+        }
+    }
+}
+
+fn choice_text(body: &Choice) -> io::Result<String> {
+    let text = toml::to_string(&Versioned { version: Choice::VERSION, unsaved: None, body });
+    Ok(format!("{CHOICE_HEADER}{}", text.map_err(io::Error::other)?))
+}
+
+fn check_version(path: &Path, found: u32, known: u32, remedy: &Remedy) -> Result<(), StoreError> {
+    match found {
+        0 => Err(damage(path, "no format has version 0", remedy)),
+        _ if found > known => Err(StoreError::LaterVersion { path: path.to_owned(), found, known }),
+        _ => Ok(()),
+    }
+}
+
+fn damage(path: &Path, cause: impl ToString, remedy: &Remedy) -> StoreError {
+    StoreError::Damaged { path: path.to_owned(), cause: cause.to_string(), remedy: remedy.clone() }
+}

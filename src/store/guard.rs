@@ -1,0 +1,183 @@
+//! The lock's guard, which owns the stored state. Every change of it is one of the transitions here.
+
+use super::choice::{Choice, Wants};
+use super::disk::Lock;
+use super::error::StoreError;
+use super::files::{Loaded, LockKind, Store};
+use super::history::History;
+use super::job_record::{JobRecord, JobState};
+use super::owned::Owned;
+use super::reboots::Reboots;
+use super::state::{Failure, State};
+use crate::model::{JobReport, digest};
+
+/// The right to change GPUs and stored state. One process holds it at a time.
+pub struct StateGuard<'s> {
+    store: &'s Store,
+    state: Owned<'s, State>,
+    history: Owned<'s, History>,
+    reboots: Owned<'s, Reboots>,
+    _lock: Lock,
+}
+
+impl Loaded<State> {
+    /// Why the next boot would not find this state: the file is unreadable, or misses a change that matters.
+    pub fn problem(&self) -> Option<&StoreError> {
+        let stale = self.stale.as_ref().filter(|(on_disk, _)| !on_disk.agrees_with(&self.value));
+        self.unreadable.as_ref().or(stale.map(|(_, why)| why))
+    }
+}
+
+impl<'s> StateGuard<'s> {
+    /// `None` means that another holds the lock.
+    pub fn try_acquire(store: &'s Store) -> Result<Option<Self>, StoreError> {
+        Ok(store.try_lock(LockKind::Job)?.map(|lock| Self {
+            store,
+            state: Owned::load(store),
+            history: Owned::load(store),
+            reboots: Owned::load(store),
+            _lock: lock,
+        }))
+    }
+
+    pub fn state(&self) -> &State {
+        self.state.value()
+    }
+
+    /// The highest job id that any file knows of.
+    pub fn last_job(&self) -> u64 {
+        self.state().last_job.max(self.history.value().highest_id())
+    }
+
+    /// Writes what a full or read-only disk has missed. Fails if `intent.json` still has a problem.
+    pub fn flush(&mut self) -> Result<(), StoreError> {
+        let _ = (self.history.keep(|_| ()), self.reboots.keep(|_| ()));
+        let written = self.state.keep(|_| ());
+        if written.is_ok() && self.state.unreadable().is_none() {
+            return Ok(());
+        }
+        self.store.load::<State>().problem().map_or(Ok(()), |problem| written.and(Err(problem.clone())))
+    }
+
+    /// Stores a job durably in its next state. On an error it stays in the one that it was in.
+    pub fn advance(&mut self, job: &mut JobRecord, next: JobState) -> Result<(), StoreError> {
+        debug_assert!(job.state.leads_to(next), "{:?} does not lead to {next:?}", job.state);
+        self.state.commit(|state| set_running(state, &JobRecord { state: next, ..job.clone() }))?;
+        job.state = next;
+        Ok(())
+    }
+
+    /// Stores a new job durably.
+    pub fn begin(&mut self, job: &JobRecord) -> Result<(), StoreError> {
+        self.state.commit(|state| set_running(state, job))?;
+        self.reserve_id(job.id);
+        Ok(())
+    }
+
+    /// Notes an id in the history too, so that it is not handed out again if `intent.json` is damaged in mid-job.
+    pub fn reserve_id(&mut self, id: u64) {
+        self.history.discard_damage();
+        let _ = self.history.keep(|history| history.reserve(id));
+    }
+
+    /// Stores a job that has to go on even if the disk is full: the boot job, a rollback or a recovery.
+    pub fn proceed(&mut self, job: &mut JobRecord, next: JobState) -> Result<(), StoreError> {
+        debug_assert!(job.state == next || job.state.leads_to(next), "{:?} does not lead to {next:?}", job.state);
+        job.state = next;
+        self.state.keep(|state| set_running(state, job))
+    }
+
+    /// Leaves a job for the next boot. It still has its clients to start, so it is also the running one.
+    pub fn park(&mut self, job: &mut JobRecord) -> Result<(), StoreError> {
+        let running = JobRecord { state: JobState::Parked, ..job.clone() };
+        self.state.commit(|state| {
+            set_running(state, &running);
+            state.parked = Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..running });
+        })?;
+        job.state = JobState::Parked;
+        Ok(())
+    }
+
+    /// Makes the boot job the running one, in one step with what it found to be waiting for this boot.
+    pub fn take_over(&mut self, boot_job: &JobRecord, parked: Option<JobRecord>) -> Result<(), StoreError> {
+        self.state.keep(|state| {
+            set_running(state, boot_job);
+            state.parked = parked;
+        })
+    }
+
+    /// Drops the parked job, which has been finished or overtaken.
+    pub fn unpark(&mut self) -> Result<(), StoreError> {
+        self.state.keep(|state| state.parked = None)
+    }
+
+    /// Drops the parked job on request, and says so in its history entry.
+    pub fn withdraw_parked(&mut self, by: &str) -> Result<(), StoreError> {
+        let Some(id) = self.state().parked.as_ref().map(|job| job.id) else { return Ok(()) };
+        self.state.commit(|state| state.parked = None)?;
+        let _ = self.history.keep(|history| history.withdraw(id, by));
+        Ok(())
+    }
+
+    /// Records a job's end. `unfinished` stays as the running job, for a reboot or the next daemon to finish.
+    /// The end holds even where a file cannot be written; the errors say which.
+    pub fn end(
+        &mut self,
+        report: &JobReport,
+        unfinished: Option<JobRecord>,
+        failure: Option<Failure>,
+    ) -> Vec<StoreError> {
+        // A history is of no use to a job, so a damaged one begins anew.
+        self.history.discard_damage();
+        // The history comes first: a crash between the two repeats a finished job, and loses none.
+        let recorded = self.history.keep(|history| history.add(report));
+        let closed = self.state.keep(|state| {
+            state.last_job = state.last_job.max(report.id);
+            state.running = unfinished;
+            state.failure = failure;
+        });
+        [recorded, closed].into_iter().filter_map(Result::err).collect()
+    }
+
+    /// Drops a running job that has ended, but whose end could not be stored anywhere.
+    pub fn drop_ended(&mut self) -> Result<(), StoreError> {
+        self.state.keep(|state| state.running = None)
+    }
+
+    /// Replaces the saved choice. `None` removes it.
+    pub fn save_choice(&mut self, choice: Option<&Choice>) -> Result<(), StoreError> {
+        self.store.save_choice(choice)
+    }
+
+    /// Whether this target has ended an earlier boot. One from this very boot is a reboot that never came.
+    pub fn has_had_reboot(&self, target: &Wants, boot_id: &str) -> Result<bool, StoreError> {
+        if let Some(error) = self.reboots.unreadable() {
+            return Err(error.clone());
+        }
+        Ok(self.reboots.value().spent.get(&digest(target)).is_some_and(|boot| boot != boot_id))
+    }
+
+    /// Notes durably that a job's target is having its one reboot.
+    pub fn spend_reboot(&mut self, job: &JobRecord) -> Result<(), StoreError> {
+        self.reboots.commit(|reboots| _ = reboots.spent.insert(digest(&job.target), job.boot_id.clone()))
+    }
+
+    /// Lets a target have a reboot again. If that cannot be stored the guard stays strict, which is the safe side.
+    pub fn refund_reboot(&mut self, target: &Wants) {
+        let _ = self.reboots.commit(|reboots| _ = reboots.spent.remove(&digest(target)));
+    }
+
+    /// Replaces damaged files, and lets every target reboot again. Says whether `intent.json` was damaged.
+    pub fn reset(&mut self) -> Result<bool, StoreError> {
+        let was_damaged = self.state.discard_damage();
+        self.history.discard_damage();
+        self.reboots.discard_damage();
+        self.reboots.commit(|reboots| reboots.spent.clear())?;
+        Ok(was_damaged)
+    }
+}
+
+fn set_running(state: &mut State, job: &JobRecord) {
+    state.last_job = state.last_job.max(job.id);
+    state.running = Some(job.clone());
+}

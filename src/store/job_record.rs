@@ -1,0 +1,74 @@
+//! A job as it is stored: enough to undo or finish it without the process that began it.
+
+use serde::{Deserialize, Serialize};
+
+use super::choice::{Choice, Wants};
+use crate::model::JobKind;
+
+/// Where a stored job stands. docs/architecture.md has the diagram.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum JobState {
+    /// The `before` units run, or the job waits. No client has stopped and no GPU has changed.
+    Preparing,
+    /// Clients may be down, and the GPUs may be anywhere between `old` and `target`. Saving the choice commits it.
+    Changing,
+    /// The target is verified. Only a job that saves no choice needs this to commit.
+    Verified,
+    /// The GPUs are on their way back to `old`.
+    RollingBack,
+    /// migd has asked for a reboot, and the next boot finishes the job.
+    Rebooting,
+    /// The old instances are back, and a pending mode waits for someone to reboot.
+    Parked,
+}
+
+impl JobState {
+    /// The arrows of the diagram.
+    pub(super) fn leads_to(self, next: Self) -> bool {
+        use JobState::*;
+        matches!(
+            (self, next),
+            (Preparing, Changing)
+                | (Changing, Changing | Verified | RollingBack | Rebooting | Parked)
+                | (Rebooting, Changing | RollingBack)
+                | (RollingBack, RollingBack | Parked)
+        )
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobRecord {
+    pub id: u64,
+    pub kind: JobKind,
+    pub state: JobState,
+    pub layout: String,
+    pub requested_by: String,
+    pub started_usec: u64,
+    pub boot_id: String,
+    /// What the selected GPUs held before.
+    pub old: Wants,
+    pub target: Wants,
+    /// What to save once the target is verified.
+    pub choice: Option<Choice>,
+    pub permissions: Permissions,
+    /// The clients to start again.
+    pub stopped: Vec<String>,
+    /// The `after` units that have yet to run.
+    pub after: Vec<String>,
+}
+
+/// What a job may do on its way. These bind its rollback and its recovery too.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Permissions {
+    pub manage_clients: bool,
+    pub reset: bool,
+    /// Clients that it may not stop.
+    pub keep_running: Vec<String>,
+}
+
+impl Default for Permissions {
+    fn default() -> Self {
+        Self { manage_clients: true, reset: true, keep_running: Vec::new() }
+    }
+}

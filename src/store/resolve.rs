@@ -1,0 +1,89 @@
+//! Opens paths one name at a time, so that another user's link cannot send root elsewhere.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{self, Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, mkdirat, openat, readlinkat};
+use rustix::io::Errno;
+
+/// The kernel's own limit.
+const MOST_LINKS: usize = 40;
+/// Opens a name without opening what it names.
+const NAME_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+
+/// What to do about a folder that does not exist.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Missing {
+    Create,
+    Fail,
+}
+
+pub fn folder(path: &Path, missing: Missing) -> io::Result<OwnedFd> {
+    let names_of = |path: &Path| path.iter().rev().map(OsStr::to_owned).collect::<Vec<OsString>>();
+    let mut names = names_of(&path::absolute(path)?);
+    let mut folder = openat(CWD, "/", NAME_ONLY, Mode::empty())?;
+    let mut detours = 0;
+    while let Some(name) = names.pop() {
+        match openat(&folder, &name, NAME_ONLY | OFlags::DIRECTORY, Mode::empty()) {
+            Ok(next) => {
+                folder = next;
+                continue;
+            }
+            Err(_) if detours == MOST_LINKS => return Err(Errno::LOOP.into()),
+            Err(Errno::NOENT) if missing == Missing::Create => match mkdirat(&folder, &name, Mode::from(0o777)) {
+                Ok(()) | Err(Errno::EXIST) => names.push(name),
+                Err(error) => return Err(error.into()),
+            },
+            Err(Errno::NOTDIR) => {
+                let found = openat(&folder, &name, NAME_ONLY, Mode::empty())?;
+                names.extend(names_of(&link_target(&found, &name)?.ok_or(Errno::NOTDIR)?));
+            }
+            Err(error) => return Err(error.into()),
+        }
+        detours += 1;
+    }
+    Ok(folder)
+}
+
+/// The folder that holds `path`, and its last name.
+pub fn parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
+    let name = path.file_name().ok_or(Errno::ISDIR)?;
+    Ok((folder(&path.with_file_name("."), Missing::Fail)?, name))
+}
+
+/// Opens a regular file for reading. Anything else is `InvalidData`.
+pub fn regular_file(path: &Path) -> io::Result<File> {
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        let (folder, name) = parent(&path)?;
+        let found = openat(&folder, name, NAME_ONLY, Mode::empty())?;
+        if let Some(target) = link_target(&found, name)? {
+            path.set_file_name(target);
+            continue;
+        }
+        if FileType::from_raw_mode(fstat(&found)?.st_mode) != FileType::RegularFile {
+            return Err(io::Error::new(ErrorKind::InvalidData, "it is not a regular file"));
+        }
+        // The name may be given to a link or a FIFO between the two calls.
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        return Ok(openat(folder, name, flags, Mode::empty())?.into());
+    }
+    Err(Errno::LOOP.into())
+}
+
+/// Where a link of root's or of this user's points. `None` if `found` is no link.
+fn link_target(found: &OwnedFd, name: &OsStr) -> io::Result<Option<PathBuf>> {
+    let stat = fstat(found)?;
+    if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
+        return Ok(None);
+    }
+    if ![0, rustix::process::geteuid().as_raw()].contains(&stat.st_uid) {
+        let cause = format!("{} is a link of uid {}, which migd does not follow", name.display(), stat.st_uid);
+        return Err(io::Error::new(ErrorKind::InvalidData, cause));
+    }
+    Ok(Some(OsString::from_vec(readlinkat(found, "", Vec::new())?.into_bytes()).into()))
+}

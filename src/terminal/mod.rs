@@ -1,0 +1,9 @@
+//! What migctl and the nvidia-mig-parted drop-in share: following a job, and turning model values into text.
+
+pub mod job;
+pub mod layout_file;
+pub mod password;
+pub mod progress;
+pub mod reply;
+pub mod session;
+pub mod view;

@@ -1,0 +1,108 @@
+//! Finished jobs.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use console::{Style, truncate_str};
+
+use super::plan;
+use super::table::Table;
+use super::text::{self, field};
+use crate::model::{JobKind, JobReport, JobResult};
+
+const LAYOUT_COLUMNS: usize = 18;
+/// The end of the year 9999, past which a time cannot be formatted.
+const LATEST_USEC: u64 = 253_402_300_799_000_000;
+
+/// What `apply` prints. The causes of a failure go to standard error.
+pub fn outcome(report: &JobReport) -> String {
+    let layout = text::line(&report.layout);
+    let (verdict, rest) = match report.result {
+        JobResult::Applied => ("Applied", format!("{layout}, and verified it")),
+        JobResult::Unchanged if report.changed => ("Saved", format!("{layout}; the GPUs already had it")),
+        JobResult::Unchanged => ("Unchanged:", format!("{layout} is already in place")),
+        JobResult::Refused => ("Refused", format!("{layout}; nothing was changed")),
+        JobResult::RolledBack => ("Rolled back", format!("{layout}; the old layout is verified")),
+        JobResult::RebootRequired => ("Reboot required", format!("to finish {layout}")),
+        JobResult::Rebooting => ("Rebooting", format!("to finish {layout}")),
+        JobResult::Degraded => ("Degraded", format!("while applying {layout}; see `migctl status`")),
+        JobResult::Failed => ("Failed", format!("to apply {layout} everywhere; see `migctl status`")),
+        JobResult::Unknown => ("Ended", format!("{layout} in a way that only a newer migctl knows")),
+    };
+    let maps = match report.result {
+        JobResult::Applied => plan::maps(&report.gpus, plan::PAST) + "\n",
+        JobResult::Refused if !report.blockers.is_empty() && !report.gpus.is_empty() => {
+            plan::maps(&report.gpus, plan::FUTURE) + "\n"
+        }
+        _ => String::new(),
+    };
+    let verdict = colour(report.result).bold().apply_to(verdict);
+    let headline = format!("{verdict} {rest} (job {}, {}).", report.id, text::seconds(report.seconds));
+    let acted = report.driver_changes > 0 || !report.stopped.is_empty();
+    let details = if acted { details(report) } else { String::new() };
+    format!("{maps}{}\n{details}", text::wrap(&headline, text::COLUMNS).join("\n"))
+}
+
+/// Everything that the history keeps of one job.
+pub fn record(report: &JobReport) -> String {
+    let mut out = field("Job", &format!("{} ({})", report.id, report.kind));
+    out += &field("Layout", &text::line(&report.layout));
+    out += &field("Started", &format!("{} UTC by {}", started(report), text::line(&report.requested_by)));
+    out.extend(report.cancelled_by.iter().map(|by| field("Cancelled", &format!("by {}", text::line(by)))));
+    out += &field("Result", &format!("{} after {}", result(report), text::seconds(report.seconds)));
+    if report.kind.is_layout_job() {
+        out += &details(report);
+    }
+    out += &plan::blockers(&report.blockers);
+    out.extend(report.warnings.iter().map(|warning| text::message_field("Warning", warning)));
+    out.extend(report.fault().map(|fault| text::message_field("Error", &fault.message)));
+    out
+}
+
+fn details(report: &JobReport) -> String {
+    let phases = report.phase_seconds.iter().map(|(phase, seconds)| format!("{phase} {}", text::seconds(*seconds)));
+    let outage = match report.stopped.as_slice() {
+        [] => "none; no unit was stopped".to_owned(),
+        units => format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))),
+    };
+    field("Devices", &text::counts(&report.devices))
+        + &field("Phases", &text::join(phases, ", "))
+        + &field("Outage", &outage)
+}
+
+pub fn history(jobs: &[JobReport]) -> String {
+    if jobs.is_empty() {
+        return "No job has run yet.".to_owned();
+    }
+    let mut table = Table::new([">JOB", "STARTED (UTC)", "LAYOUT", "RESULT", ">TOOK", "BY"]);
+    for job in jobs {
+        let is_own = matches!(job.kind, JobKind::Boot | JobKind::Recovery | JobKind::Repair);
+        let by = if is_own { job.kind.to_string() } else { text::line(&job.requested_by) };
+        let what = if job.kind.is_layout_job() { job.layout.clone() } else { format!("{} {}", job.kind, job.layout) };
+        table.row([
+            job.id.to_string(),
+            format!("{:.16}", started(job)),
+            truncate_str(&text::line(what.trim_end()), LAYOUT_COLUMNS, "...").into_owned(),
+            result(job),
+            text::seconds(job.seconds),
+            by,
+        ]);
+    }
+    table.render()
+}
+
+pub fn result(report: &JobReport) -> String {
+    colour(report.result).apply_to(report.result).to_string()
+}
+
+pub fn started(report: &JobReport) -> String {
+    let time = UNIX_EPOCH + Duration::from_micros(report.started_usec.min(LATEST_USEC));
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', "")
+}
+
+fn colour(result: JobResult) -> Style {
+    match result {
+        JobResult::Applied | JobResult::Unchanged => Style::new().green(),
+        JobResult::RebootRequired | JobResult::Rebooting | JobResult::Unknown => Style::new().yellow(),
+        JobResult::Refused | JobResult::RolledBack | JobResult::Degraded | JobResult::Failed => Style::new().red(),
+    }
+}

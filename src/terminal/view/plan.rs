@@ -1,0 +1,137 @@
+//! Plans: each GPU before and after, and what else an apply would do.
+
+use console::{Term, style};
+
+use super::map::{Block, Map, Mark};
+use super::text::{self, field};
+use crate::model::{Blocker, Fate, Fault, GpuPlan, Plan, PlannedInstance, RebootPolicy, Step};
+
+/// Captions for the rows before and after the change.
+pub type Tense = [&'static str; 2];
+pub const FUTURE: Tense = ["now", "plan"];
+pub const PAST: Tense = ["was", "now"];
+
+pub fn plan(plan: &Plan) -> String {
+    let mut out = format!("{}\n", maps(&plan.gpus, FUTURE));
+    out += &field("Layout", &text::line(&plan.layout));
+    out += &field("Changes", &changes(plan));
+    out += &text::list_field("Before", &plan.units.before);
+    out += &text::list_field("Stop", &plan.units.stop);
+    out += &text::list_field("Refresh", &plan.units.refresh);
+    out += &text::list_field("After", &plan.units.after);
+    let reset: Vec<u32> =
+        plan.gpus.iter().filter(|gpu| plan.reset.contains(&gpu.address)).map(|gpu| gpu.index).collect();
+    if !reset.is_empty() {
+        out += &field("Reset", &format!("GPU {}", text::ranges(&reset)));
+    }
+    if plan.reboot_likely {
+        let policy = match plan.reboot {
+            RebootPolicy::Never => "left to you",
+            RebootPolicy::IfIdle => "allowed if the host is idle",
+            RebootPolicy::Always => "allowed even if work is running",
+        };
+        out += &field("Reboot", &format!("likely needed, and {policy}"));
+    }
+    out += &blockers(&plan.blockers);
+    if !plan.blockers.is_empty() {
+        let outlook = match plan.units.before.is_empty() {
+            true => "An apply is refused while these run; --wait-idle waits for them.",
+            false => "An apply first runs the Before units, which may drain these. It is refused only if any is left.",
+        };
+        out += &field("", outlook);
+    }
+    out + &field("Digest", &text::line(&plan.digest))
+}
+
+pub fn blockers(blockers: &[Blocker]) -> String {
+    blockers.iter().map(|blocker| text::message_field("Blocker", &blocker.to_string())).collect()
+}
+
+pub fn assertion(plan: &Plan) -> String {
+    let layout = text::line(&plan.layout);
+    let differing: Vec<GpuPlan> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).cloned().collect();
+    if !plan.changes {
+        return format!("{} {layout} is in place on {}.", style("Matches:").green().bold(), indexes(&plan.gpus));
+    }
+    let verdict = format!("{} {layout} is not in place on {}.", style("Differs:").red().bold(), indexes(&differing));
+    format!("{}\n{verdict}", maps(&differing, ["now", "want"]))
+}
+
+fn indexes(gpus: &[GpuPlan]) -> String {
+    format!("GPU {}", text::ranges(&gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()))
+}
+
+/// The verdicts of `plan --all`.
+pub fn checks(results: &[(String, Result<Plan, Fault>)]) -> String {
+    const INDENT: usize = 9;
+    let mut out = String::new();
+    for (name, result) in results {
+        let name = text::line(name);
+        out += &match result {
+            Ok(plan) if plan.provisional => format!("{:INDENT$}{name} (provisional)\n", style("ok").green()),
+            Ok(_) => format!("{:INDENT$}{name}\n", style("ok").green()),
+            Err(fault) => {
+                let why = text::hang(&format!("{name}\n{}", text::lines(&fault.message)), INDENT, &Term::stdout());
+                format!("{:INDENT$}{why}\n", style("refused").red().bold())
+            }
+        };
+    }
+    let fitting = results.iter().filter(|(_, result)| result.is_ok()).count();
+    format!("{out}\n{fitting} of {} can be applied to these GPUs.", text::count(results.len(), "layout"))
+}
+
+fn changes(plan: &Plan) -> String {
+    if !plan.changes {
+        return if plan.saves { "none on the GPUs; the choice would be saved" } else { "none" }.to_owned();
+    }
+    let fated = |fate| plan.gpus.iter().flat_map(|gpu| &gpu.instances).filter(|each| each.fate == fate).count();
+    let modes = plan.gpus.iter().filter(|gpu| gpu.steps.iter().any(|step| matches!(step, Step::SetMode { .. })));
+    let parts = [
+        ("set the mode of", modes.count(), "GPU"),
+        ("remove", fated(Fate::Removed), "instance"),
+        ("create", fated(Fate::New), "instance"),
+        ("split", fated(Fate::Resplit), "instance"),
+        ("keep", fated(Fate::Kept), "instance"),
+    ];
+    let parts = parts.iter().filter(|(_, number, _)| *number > 0);
+    text::join(parts.map(|(verb, number, noun)| format!("{verb} {}", text::count(*number, noun))), ", ")
+}
+
+pub fn maps(gpus: &[GpuPlan], tense: Tense) -> String {
+    let mut map = Map::default();
+    let drawn = text::fold(gpus.iter().map(|gpu| (gpu.index, draw(&mut map, gpu, tense))), "");
+    drawn + &map.legend()
+}
+
+fn draw(map: &mut Map, gpu: &GpuPlan, [before, after]: Tense) -> String {
+    let mode = match (gpu.enabled_before, gpu.enabled_after) {
+        (false, true) => ", MIG off -> on",
+        (true, false) => ", MIG on -> off",
+        (false, false) => ", MIG off",
+        (true, true) => "",
+    };
+    let unchanged = if gpu.steps.is_empty() { ", no change" } else { "" };
+    let mut out = format!("{}{mode}{unchanged}\n", text::line(&gpu.name));
+    let blocks = |without: Fate| gpu.instances.iter().filter(|each| each.fate != without).map(block).collect();
+    if gpu.instances.iter().any(|each| each.fate == Fate::Removed) {
+        out += &map.row(before, gpu.memory_slices, blocks(Fate::New));
+    }
+    if gpu.provisional {
+        out += "       The driver lists no profiles until MIG is on; the rest is planned then.\n";
+    } else if gpu.enabled_after {
+        out += &map.row(after, gpu.memory_slices, blocks(Fate::Removed));
+    }
+    out
+}
+
+fn block(planned: &PlannedInstance) -> Block {
+    let mark = match (planned.fate, planned.busy) {
+        (Fate::Removed, true) => Mark::InTheWay,
+        (Fate::Removed, false) => Mark::Removed,
+        (Fate::Resplit, _) => Mark::Resplit,
+        (Fate::New, _) => Mark::New,
+        (Fate::Kept | Fate::Unknown, true) => Mark::Busy,
+        (Fate::Kept | Fate::Unknown, false) => Mark::Kept,
+    };
+    Block { instance: planned.instance.clone(), size: planned.size, mark }
+}

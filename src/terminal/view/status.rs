@@ -1,0 +1,118 @@
+//! The host as it stands.
+
+use console::{Style, Term, style};
+
+use super::job;
+use super::map::{Block, Map, Mark};
+use super::table::Table;
+use super::text::{self, field};
+use crate::model::{Gpu, GpuInstance, GpuStatus, HostState, Placement, Process, Status};
+
+pub fn status(status: &Status, brief: bool) -> String {
+    let mut out = headline(status);
+    out.extend(status.problems.iter().map(|problem| text::message_field("Problem", problem)));
+    out.extend(status.remedy.iter().map(|remedy| text::message_field("Next", &remedy.to_string())));
+    let gpus = text::count(status.gpus.len(), "GPU");
+    let driver = status.driver_version.as_deref().map(|version| format!("{}, {gpus}", text::line(version)));
+    out += &field("Driver", driver.as_deref().unwrap_or("unavailable"));
+    if let Some(running) = &status.job {
+        let (id, phase, percent) = (running.id, running.phase, running.fraction * 100.0);
+        out += &field("Job", &text::line(&format!("{id}, {}: {phase}, {percent:.0}%", running.layout)));
+    } else if let Some(last) = &status.last_job {
+        let layout = text::line(&last.layout);
+        out += &field("Last job", &format!("{}, {layout}: {}, {} UTC", last.id, job::result(last), job::started(last)));
+    }
+    let mut map = Map::default();
+    let present = status.gpus.iter().map(|each| (each.gpu.index, draw(&mut map, each, status)));
+    let lost = status.lost_gpus.iter().map(|gpu| {
+        let address = gpu.address.map(|address| format!("{address}, ")).unwrap_or_default();
+        (gpu.index, format!("{address}{}: {}\n", style("lost").red().bold(), text::line(&gpu.error)))
+    });
+    out += &format!("\n{}", text::fold(present.chain(lost), ""));
+    out += &map.legend();
+    if !brief && !status.gpus.is_empty() {
+        out += &format!("\n{}", devices(&status.gpus));
+    }
+    out
+}
+
+pub fn headline(status: &Status) -> String {
+    let colour = match status.state {
+        HostState::Ready => Style::new().green(),
+        HostState::Unmanaged | HostState::Unknown => Style::new(),
+        HostState::Applying | HostState::Drifted | HostState::RebootRequired => Style::new().yellow(),
+        HostState::NoDriver | HostState::Degraded | HostState::Failed => Style::new().red(),
+    };
+    let layout = status.layout.as_deref().map_or("none chosen; `migctl layouts` lists some".to_owned(), text::line);
+    field("State", &colour.bold().apply_to(status.state).to_string()) + &field("Layout", &layout)
+}
+
+fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
+    let mut facts = vec![text::line(&each.gpu.name)];
+    let Some(mig) = &each.gpu.mig else { return format!("{}, no MIG support\n", facts.concat()) };
+    facts.extend(match (mig.enabled, mig.pending) {
+        (true, true) => None,
+        (false, false) => Some("MIG off".to_owned()),
+        (true, false) => Some("MIG on, off after a reset".to_owned()),
+        (false, true) => Some("MIG off, on after a reset".to_owned()),
+    });
+    if each.layout != status.layout {
+        facts
+            .push(each.layout.as_deref().map_or("unmanaged".to_owned(), |name| format!("layout {}", text::line(name))));
+    }
+    if !each.gpu.users.is_empty() {
+        facts.push(style("busy").yellow().to_string());
+    }
+    if !each.differences.is_empty() {
+        facts.push(style("drifted").red().bold().to_string());
+    }
+    let row = mig.enabled.then(|| map.row("", mig.memory_slices(), mig.instances.iter().map(block).collect()));
+    format!("{}\n{}", facts.join(", "), row.unwrap_or_default())
+}
+
+fn block(instance: &GpuInstance) -> Block {
+    let mark = match instance.users().next() {
+        Some(_) => Mark::Busy,
+        None if instance.compute.is_empty() => Mark::NoCompute,
+        None => Mark::Plain,
+    };
+    Block { instance: instance.placed(), size: instance.placement.size, mark }
+}
+
+fn devices(gpus: &[GpuStatus]) -> String {
+    let mut table = Table::new([">GPU", "DEVICE", "AT", ">SMS", ">MiB", "UUID"]);
+    for GpuStatus { gpu, .. } in gpus {
+        let Gpu { index, address, memory_mib, uuid, .. } = gpu;
+        let [index, address] = [index.to_string(), address.to_string()].map(|cell| style(cell).bold().to_string());
+        table.row([index, address, String::new(), String::new(), memory_mib.to_string(), text::line(uuid)]);
+        users(&mut table, &gpu.users);
+        for instance in gpu.mig.iter().flat_map(|mig| &mig.instances) {
+            let row = |name: String, sms: String, uuid: String| {
+                [String::new(), name, slices(instance.placement), sms, instance.memory_mib.to_string(), uuid]
+            };
+            if instance.compute.is_empty() {
+                table.row(row(instance.profile.to_string(), "-".into(), "none: no compute instance".into()));
+            }
+            for compute in &instance.compute {
+                let name = instance.profile.with_compute(compute.slices).to_string();
+                table.row(row(name, compute.sms.to_string(), text::line(compute.uuid.as_deref().unwrap_or("-"))));
+                users(&mut table, &compute.users);
+            }
+        }
+    }
+    table.render()
+}
+
+fn users<const N: usize>(table: &mut Table<N>, users: &[Process]) {
+    const INDENT: usize = 7;
+    for user in users {
+        table.note(format!("{:>6} {}", style("*").yellow(), text::hang(&user.to_string(), INDENT, &Term::stdout())));
+    }
+}
+
+fn slices(placement: Placement) -> String {
+    match placement.size {
+        ..=1 => placement.start.to_string(),
+        _ => format!("{}-{}", placement.start, placement.end() - 1),
+    }
+}
