@@ -15,6 +15,9 @@ const STATE_FILES: [&str; 3] = ["intent.json", "history.json", "reboot-guard.jso
 /// Far more than the longest chain of remedies, so that only a loop reaches it.
 const MOST_REMEDIES: usize = 12;
 
+/// Something that goes wrong in mid-job, with its name.
+type Trouble = (&'static str, fn(&World));
+
 pub struct Troubles<'a> {
     pub world: &'a World,
     pub rng: &'a mut Rng,
@@ -161,8 +164,8 @@ impl Troubles<'_> {
         name
     }
 
-    fn mid_job_trouble(&mut self) -> (&'static str, fn(&World)) {
-        let troubles: [(&str, fn(&World)); 6] = [
+    fn mid_job_trouble(&mut self) -> Trouble {
+        let troubles: [Trouble; 6] = [
             ("driver reload in mid-job", |world| world.machine(Machine::reload_driver)),
             ("driver gone in mid-job", |world| {
                 world.machine(|machine| {
