@@ -17,6 +17,23 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Tests the driver on these GPUs (indexes, PCI addresses or UUIDs), and puts their instances back. It is a job
+         like Apply's. The options are "mode", "wait" and "wait-idle". Needs org.nvidia.mig1.apply. -->
+    <method name="SelfTest">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="job" type="o" direction="out"/>
+    </method>
+    <!-- The units that SelfTest would stop, its blockers, and whether it would change each GPU's mode. -->
+    <method name="PlanSelfTest">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- The settings in force. -->
+    <method name="Settings">
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <!-- A fresh read of the GPUs. Concurrent callers share one; during a job they get its latest. -->
     <method name="Status">
       <arg name="json" type="s" direction="out"/>

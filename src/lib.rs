@@ -24,6 +24,7 @@ pub mod model;
 #[doc(hidden)]
 pub mod plan;
 mod publish;
+mod report;
 #[doc(hidden)]
 pub mod selftest;
 #[doc(hidden)]

@@ -16,8 +16,14 @@ container:
     - {source: /dev, destination: /dev, type: bind, options: [rshared, rbind, rw]}
     # NVML and nvidia-smi.
     - {source: /usr/local, destination: /usr/local, type: bind, options: [bind, ro]}
-    # The driver reports the host's PIDs, and the container has its own.
+    # The kernel module lists only the processes of the caller's PID namespace, so migd finds a GPU's users here.
     - {source: /proc, destination: /host/proc, type: bind, options: [bind, ro]}
+    # Through these sockets a reset asks NVIDIA's daemons to let go. Fabric Manager's own /var/run is a folder on the node.
+    - {source: /run/nvidia-persistenced, destination: /run/nvidia-persistenced, type: bind, options: [bind, ro]}
+    - source: /run/nvidia-fabricmanager/nvidia-fabricmanager
+      destination: /run/nvidia-fabricmanager
+      type: bind
+      options: [bind, ro]
     - {source: /run/migd, destination: /run/migd, type: bind, options: [bind, rw]}
     - {source: /var/lib/migd, destination: /var/lib/migd, type: bind, options: [bind, rw]}
     - source: /system/run/machined/machine.sock

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::model::{Device, Fault, Finding, JobReport, LayoutList, Plan, Progress, Request, Status};
+use crate::model::{Device, Fault, Finding, JobReport, LayoutList, Plan, Progress, Request, Settings, Status};
 
 #[async_trait]
 pub trait Client: Send + Sync {
@@ -44,6 +44,12 @@ pub trait Client: Send + Sync {
     async fn reset_failed(&self) -> Result<(), Fault>;
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault>;
+
+    /// The settings in force.
+    async fn settings(&self) -> Result<Settings, Fault>;
+
+    /// The version of the daemon, if one runs. Unlike every other call, this does not start it.
+    async fn running_version(&self) -> Result<String, Fault>;
 }
 
 /// Where a client's requests go.

@@ -6,9 +6,11 @@ mod link;
 mod names;
 mod options;
 mod remote;
+mod selftest;
 
 pub use client::*;
 pub use error::BusError;
 pub use names::*;
 pub use options::{Options, decode_options};
 pub use remote::Remote;
+pub use selftest::decode_selftest;

@@ -11,13 +11,18 @@ use zbus::message::Message;
 use super::error::{no_daemon, to_fault};
 use super::link::{self, Call, HostNews, JobNews, Link};
 use super::options::{encode_options, microseconds};
+use super::selftest::encode_selftest;
 use super::{
     BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
 };
-use crate::model::{Device, Fault, FaultKind, Finding, JobReport, LayoutList, Plan, Progress, Request, Status};
+use crate::model::{
+    Device, Fault, FaultKind, Finding, JobReport, LayoutList, Plan, Progress, Request, Settings, Status,
+};
 
 /// Room for a password prompt and for a driver that starts slowly.
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+/// The version needs no driver, so a daemon that takes longer than this is stuck.
+const VERSION_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a followed job's daemon may be away.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 /// A restarted daemon may have ended the job with nobody listening.
@@ -109,11 +114,17 @@ impl Client for Remote {
     }
 
     async fn plan(&self, request: &Request) -> Result<Plan, Fault> {
-        json(self.call_with_request("Plan", request).await?)
+        json(match request.selftest {
+            Some(options) => self.call("PlanSelfTest", &encode_selftest(request, options)).await?,
+            None => self.call_with_request("Plan", request).await?,
+        })
     }
 
     async fn apply(&self, request: &Request) -> Result<u64, Fault> {
-        let reply = self.call_with_request("Apply", request).await?;
+        let reply = match request.selftest {
+            Some(options) => self.call("SelfTest", &encode_selftest(request, options)).await?,
+            None => self.call_with_request("Apply", request).await?,
+        };
         let path: zbus::OwnedObjectPath = reply.body().deserialize().map_err(to_fault)?;
         job_id(&path).ok_or_else(|| no_daemon(&format_args!("{path} is not a job")))
     }
@@ -207,5 +218,24 @@ impl Client for Remote {
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {
         json(self.call("Doctor", &()).await?)
+    }
+
+    async fn settings(&self) -> Result<Settings, Fault> {
+        json(self.call("Settings", &()).await?)
+    }
+
+    async fn running_version(&self) -> Result<String, Fault> {
+        if self.address.is_none() && !self.is_running().await {
+            return Err(no_daemon(&"it is not running"));
+        }
+        let (path, interface) = (OBJECT_PATH, PROPERTIES_INTERFACE);
+        let call = Call { path, interface, member: "Get", interactive: false, timeout: VERSION_TIMEOUT };
+        let reply = self.link().await?.call(call, &(BUS_NAME, "Version")).await?;
+        reply
+            .body()
+            .deserialize::<zbus::OwnedVariant>()
+            .ok()
+            .and_then(|it| it.try_into().ok())
+            .ok_or_else(|| no_daemon(&"it gives no version"))
     }
 }

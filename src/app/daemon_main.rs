@@ -27,7 +27,7 @@ struct Arguments {
     /// Keep etc/migd, var/lib/migd and run/migd under DIR
     #[arg(long, value_name = "DIR", env = "MIGD_ROOT")]
     root: Option<PathBuf>,
-    /// Use simulated GPUs, such as 8xA100-80GB, and touch nothing of the real host. Any user but root gets a socket
+    /// Use simulated GPUs, such as 8xA100-80GB or @REPORT, and touch nothing of the real host. Any user but root gets a socket
     /// in place of the system bus
     #[arg(long, value_name = "GPUS")]
     simulate: Option<String>,
@@ -113,7 +113,8 @@ fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {
             let host = Arc::new(talos::TalosHost::new(talos::MACHINED_SOCKET.into()));
             let sources = ConfigFolder::new(root.join("etc/migd"), talos::default_settings(), EmptyFiles::Skipped);
             let parts = wiring::real(root, paths, host, talos::default_settings());
-            (Parts { sources: Box::new(sources), ..parts }, FirstJob::EveryStart)
+            let driver = wiring::nvml(|driver| driver.with_host_proc(talos::HOST_PROC.into()));
+            (Parts { driver, sources: Box::new(sources), ..parts }, FirstJob::EveryStart)
         }
     }
 }

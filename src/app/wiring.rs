@@ -49,6 +49,8 @@ pub fn simulation_root(spec: &str) -> Result<PathBuf, Fault> {
     let state = configured.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let state =
         state.ok_or_else(|| Fault::new(FaultKind::Storage, "there is no folder for the simulation; set HOME"))?;
-    let name = spec.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
+    // A report goes by the host that it describes, not by its path, under which there may be another tomorrow.
+    let name = if spec.starts_with('@') { SimDriver::identity(spec)? } else { spec.to_ascii_lowercase() };
+    let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     Ok(state.join("migd/simulate").join(name))
 }

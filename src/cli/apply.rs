@@ -1,6 +1,5 @@
 //! `migctl apply` and `migctl reapply`.
 
-use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +10,8 @@ use super::request::{ChangeArgs, GpuArgs, LayoutArgs, parse_duration};
 use crate::api::Client;
 use crate::compat::Hooks;
 use crate::model::{Fault, JobReport, RebootPolicy, Request};
-use crate::terminal::job::{self, Interrupts, JobError};
+use crate::terminal::job::{self, JobError};
+use crate::terminal::question::{confirm, is_attended};
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
 use crate::terminal::view::{self, text};
@@ -82,8 +82,7 @@ pub async fn reapply(session: &Session<'_>, args: ReapplyArgs) -> Result<Reply, 
 }
 
 async fn run_job(session: &Session<'_>, client: &dyn Client, request: &Request) -> Result<JobReport, JobError> {
-    let is_attended = !session.json && io::stdin().is_terminal() && io::stderr().is_terminal();
-    if is_attended && request.reboot.is_none() {
+    if is_attended(session) && request.reboot.is_none() {
         ask_before_reboot(session, client, request.clone()).await
     } else {
         job::run(session, client, request).await
@@ -110,21 +109,9 @@ async fn ask_before_reboot(
 }
 
 async fn confirm_reboot(report: &JobReport, policy: RebootPolicy) -> bool {
-    let Ok(mut interrupts) = Interrupts::catch() else { return false };
     if let Some(fault) = &report.error {
         tell(&text::hang(&text::lines(&fault.message), 0, &Term::stderr()));
     }
     let condition = if policy == RebootPolicy::Always { "even if work is running" } else { "if it is idle" };
-    let _ = write!(io::stderr(), "Reboot this host now, {condition}? [y/N] ");
-    // A plain thread, because the runtime would wait at exit for a blocking task that still reads.
-    let (sender, answer) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || sender.send(io::stdin().lines().next()));
-    let answer = tokio::select! {
-        answer = answer => answer.ok().flatten().and_then(Result::ok),
-        () = interrupts.next() => None,
-    };
-    if answer.is_none() {
-        tell("");
-    }
-    answer.is_some_and(|answer| matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+    confirm(&format!("Reboot this host now, {condition}?")).await
 }

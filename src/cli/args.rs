@@ -8,7 +8,9 @@ use clap::{Args, Parser, Subcommand};
 
 use super::apply::{ApplyArgs, ReapplyArgs};
 use super::preview::{AssertArgs, PlanArgs};
+use super::report::ReportArgs;
 use super::request::{GpuArgs, parse_duration};
+use super::selftest::SelfTestArgs;
 use crate::api::Endpoint;
 use crate::compat;
 use crate::model::{Fault, FaultKind};
@@ -52,7 +54,7 @@ pub struct GlobalArgs {
     /// Do the work in this process, without the daemon
     #[arg(long, global = true)]
     direct: bool,
-    /// Use simulated GPUs, such as 8xA100-80GB or 2xH100-80GB,A30-24GB
+    /// Use simulated GPUs, such as 8xA100-80GB or 2xH100-80GB,A30-24GB, or @FILE for the host in a report
     #[arg(long, global = true, value_name = "GPUS")]
     simulate: Option<String>,
     /// Reach the daemon at this socket, not on the system bus [env: MIGD_ADDRESS]
@@ -171,6 +173,17 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         settings: Option<PathBuf>,
     },
+    /// Prove migd on this host's own GPUs, and put them back as they were
+    ///
+    /// Makes and destroys every profile at every placement, tries the compute splits, checks that the driver refuses
+    /// what the planner refuses, and times each kind of call. Client units are stopped meanwhile. It never reboots.
+    /// Exits with 0 if every check passes, and with 1 if one fails.
+    Selftest(SelfTestArgs),
+    /// Write all that a bug report needs as one JSON file
+    ///
+    /// Changes nothing, and works with no daemon or no driver. Without --full it holds no UUID, serial number, host
+    /// name, user name or command line. `--simulate @FILE` replays the host in it.
+    Report(ReportArgs),
     #[command(flatten)]
     Compat(compat::Command),
     /// Write the man pages and shell completions

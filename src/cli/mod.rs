@@ -6,7 +6,9 @@ mod docs;
 mod manage;
 mod preview;
 mod query;
+mod report;
 mod request;
+mod selftest;
 
 use std::process::ExitCode;
 
@@ -49,6 +51,8 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Wait { timeout } => Ok(query::wait(session, timeout).await),
         Command::Doctor { settings: None } => query::doctor(session).await,
         Command::Doctor { settings: Some(dir) } => query::check_settings(&dir),
+        Command::Selftest(args) => selftest::run(session, args).await,
+        Command::Report(args) => report::run(session, args).await,
         Command::Cancel => manage::cancel(session).await,
         Command::Forget { only } => manage::forget(session, &only.gpus).await,
         Command::ResetFailed => manage::reset_failed(session).await,

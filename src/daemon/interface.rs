@@ -52,6 +52,15 @@ async fn limit_reboot(request: &mut Request, caller: &Caller<'_>) {
 }
 
 impl Manager {
+    /// Starts a job. With `wait` it returns at the job's end, and a failure is an error.
+    async fn start(&self, request: Request, wait: bool, caller: &Caller<'_>) -> Result<OwnedObjectPath, BusError> {
+        let id = self.0.apply(request, caller.requester().await).await?;
+        if wait && let Some(fault) = self.0.follow(id, &|_| ()).await?.fault() {
+            return Err(fault.into());
+        }
+        Ok(api::job_path(id).into())
+    }
+
     async fn first_read(&self) {
         let _ = tokio::time::timeout(FIRST_READ, self.0.view.subscribe().wait_for(|view| view.state.is_some())).await;
     }
@@ -74,11 +83,44 @@ impl Manager {
             caller.require(access::REBOOT).await?;
         }
         limit_reboot(&mut request, &caller).await;
-        let id = self.0.apply(request, caller.requester().await).await?;
-        if wait && let Some(fault) = self.0.follow(id, &|_| ()).await?.fault() {
-            return Err(fault.into());
-        }
-        Ok(api::job_path(id).into())
+        self.start(request, wait, &caller).await
+    }
+
+    #[zbus(out_args("job"))]
+    async fn self_test(
+        &self,
+        gpus: Vec<String>,
+        options: Options,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<OwnedObjectPath, BusError> {
+        let (request, wait) = api::decode_selftest(&gpus, options)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::APPLY).await?;
+        self.start(request, wait, &caller).await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn plan_self_test(
+        &self,
+        gpus: Vec<String>,
+        options: Options,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let (request, _) = api::decode_selftest(&gpus, options)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.plan(&caller.viewer(), request).await?.into())
+    }
+
+    #[zbus(out_args("json"))]
+    async fn settings(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.settings(&caller.viewer()).await?.into())
     }
 
     #[zbus(out_args("json"))]

@@ -9,8 +9,8 @@ use crate::api::{Client, Remote};
 use crate::engine::{Parts, Waiter};
 use crate::host::accounts::describe_user;
 use crate::model::{
-    Device, Fault, Finding, HostState, JobReport, LayoutList, Plan, Progress, RebootPolicy, Request, Requester, Status,
-    Viewer,
+    Device, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Plan, Progress, RebootPolicy, Request,
+    Requester, Settings, Status, Viewer,
 };
 
 /// Another process's job sends no signal here.
@@ -115,6 +115,14 @@ impl Client for Local {
 
     async fn reset_failed(&self) -> Result<(), Fault> {
         self.service.reset_failed(requester()).await
+    }
+
+    async fn settings(&self) -> Result<Settings, Fault> {
+        Ok(self.service.settings(&VIEWER).await?.answer)
+    }
+
+    async fn running_version(&self) -> Result<String, Fault> {
+        Err(Fault::new(FaultKind::NoDaemon, "the engine runs in this process"))
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {

@@ -13,7 +13,9 @@ use super::snapshot::{PendingSnapshot, Snapshot};
 use super::view::View;
 use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, Waiter};
-use crate::model::{Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Plan, Request, Status, Viewer};
+use crate::model::{
+    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Plan, Request, Settings, Status, Viewer,
+};
 
 /// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.
 const CLIENTS_GRACE: Duration = Duration::from_secs(10);
@@ -82,6 +84,11 @@ impl Service {
 
     pub async fn history(&self, viewer: &Viewer) -> Result<Served<Vec<JobReport>>, Fault> {
         let Served { answer, turn } = self.serve(viewer, Engine::history).await;
+        Ok(Served { answer: answer?, turn })
+    }
+
+    pub async fn settings(&self, viewer: &Viewer) -> Result<Served<Settings>, Fault> {
+        let Served { answer, turn } = self.serve(viewer, Engine::settings).await;
         Ok(Served { answer: answer?, turn })
     }
 

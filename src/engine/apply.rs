@@ -51,11 +51,7 @@ pub fn apply(
 
     match prepare(&mut job, survey, &targets, request) {
         Ok(()) => change(&mut job, &targets, request, saved.as_ref()),
-        Err(fault) => {
-            let gave_up = matches!(fault.kind, FaultKind::Cancelled | FaultKind::Unit);
-            job.report.result = if gave_up { JobResult::RolledBack } else { JobResult::Refused };
-            job.report.error = Some(fault);
-        }
+        Err(fault) => give_up(&mut job, fault),
     }
     Ok(finish(job, Ending::Plain))
 }
@@ -76,7 +72,7 @@ fn propose(job: &mut Job<'_>, request: &Request, saved: Option<&Choice>) -> Resu
 }
 
 /// Holds a survey to the request, and puts it into the report.
-fn check(job: &mut Job<'_>, survey: Survey, request: &Request) -> Result<Survey, Fault> {
+pub fn check(job: &mut Job<'_>, survey: Survey, request: &Request) -> Result<Survey, Fault> {
     let survey = survey.all_fit()?;
     if request.expect_plan.as_ref().is_some_and(|expected| *expected != survey.digest()) {
         return Err(
@@ -89,7 +85,7 @@ fn check(job: &mut Job<'_>, survey: Survey, request: &Request) -> Result<Survey,
 }
 
 /// A caller that the job stopped would cancel it, be started again by the rollback, and ask again.
-fn refuse_to_stop_caller(job: &Job<'_>, survey: &Survey, by: &Requester) -> Result<(), Fault> {
+pub fn refuse_to_stop_caller(job: &Job<'_>, survey: &Survey, by: &Requester) -> Result<(), Fault> {
     let Some(caller) = by.pid.map(|pid| job.host().describe(pid)) else { return Ok(()) };
     let Some(unit) = survey.clients.iter().find(|unit| unit.stop_ends(&caller)) else { return Ok(()) };
     let message = format!(
@@ -101,7 +97,7 @@ fn refuse_to_stop_caller(job: &Job<'_>, survey: &Survey, by: &Requester) -> Resu
 }
 
 /// Stores the job, once it is known that its choice can be saved too.
-fn begin(job: &mut Job<'_>, survey: &Survey) -> Result<(), Fault> {
+pub fn begin(job: &mut Job<'_>, survey: &Survey) -> Result<(), Fault> {
     if let Some(choice) = &job.record.choice {
         job.context.store.rehearse_choice(choice)?;
     }
@@ -113,7 +109,7 @@ fn begin(job: &mut Job<'_>, survey: &Survey) -> Result<(), Fault> {
 }
 
 /// Everything up to the first change. On an error no GPU has been touched.
-fn prepare(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: &Request) -> Result<(), Fault> {
+pub fn prepare(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: &Request) -> Result<(), Fault> {
     if request.manage_clients && survey.disrupts() && run_before_units(job)? {
         job.gpus.observe()?;
         survey = check(job, job.survey(targets)?, request)?;
@@ -137,6 +133,13 @@ fn prepare(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: &R
     // A client may have changed instances as it stopped.
     job.record.old = snapshot(job.observation(), targets);
     job.advance(JobState::Changing)
+}
+
+/// Notes the result of a job whose preparation failed.
+pub fn give_up(job: &mut Job<'_>, fault: Fault) {
+    let had_begun = matches!(fault.kind, FaultKind::Cancelled | FaultKind::Unit);
+    job.report.result = if had_begun { JobResult::RolledBack } else { JobResult::Refused };
+    job.report.error = Some(fault);
 }
 
 /// Returns a survey with no blockers, once there is one. Without `wait-idle` the first blocker is an error.

@@ -92,7 +92,9 @@ impl Choice {
     pub(super) fn merged(&self, layout: &Layout, wants: &Wants, pin_all: bool, observation: &Observation) -> Self {
         let mut merged = Self { layout: layout.name.clone(), ..self.clone() };
         for entry in &layout.entries {
-            let selected = |gpu: &&Gpu| wants.contains_key(&gpu.address) && entry.selector.matches(gpu);
+            // A layout may have thousands of entries, and one that is saved as it is needs no matching.
+            let is_pinned = pin_all || entry.selector.devices.is_some();
+            let selected = |gpu: &&Gpu| is_pinned && wants.contains_key(&gpu.address) && entry.selector.matches(gpu);
             let gpus: Vec<&Gpu> = observation.gpus.iter().filter(selected).collect();
             let selector = match &entry.selector.devices {
                 None if !pin_all => entry.selector.clone(),

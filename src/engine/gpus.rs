@@ -115,6 +115,14 @@ impl<'e> Gpus<'e> {
         self.driver.reset(addresses)
     }
 
+    /// Hands over the driver, for sessions of the caller's own in which these GPUs change. Readers stay locked out.
+    pub fn lend(&mut self, addresses: &[PciAddress]) -> Arc<dyn Driver> {
+        self.session = None;
+        self.lock_out_readers();
+        self.touched.extend(addresses);
+        self.driver.clone()
+    }
+
     pub fn create_device_nodes(&self) -> Result<(), DriverError> {
         self.driver.create_device_nodes(&self.observation)
     }

@@ -36,6 +36,8 @@ pub struct Job<'e> {
     pub outage_began: Option<Instant>,
     /// The changes that the plan holds, for the progress figure.
     pub planned_changes: usize,
+    /// The progress figure of a job that has no such plan.
+    pub fraction: Option<f64>,
     began: Instant,
     phase: (Phase, Instant),
     /// When the changes that `timeouts.job` limits began.
@@ -76,6 +78,7 @@ impl<'e> Job<'e> {
             client_patterns: Vec::new(),
             outage_began: None,
             planned_changes: 0,
+            fraction: None,
             began,
             phase: (Phase::Plan, began),
             changes_began: None,
@@ -178,9 +181,14 @@ impl<'e> Job<'e> {
 
     pub fn change(&mut self, address: PciAddress, step: &Step) -> Result<(), DriverError> {
         self.gpus.change(address, step)?;
-        self.report.driver_changes += 1;
-        self.report.changed_usec = Some(now_usec());
+        self.note_changes(1);
         Ok(())
+    }
+
+    /// Counts changes that the driver has just made.
+    pub fn note_changes(&mut self, count: u32) {
+        self.report.driver_changes += count;
+        self.report.changed_usec = (count > 0).then(now_usec).or(self.report.changed_usec);
     }
 
     /// Runs `wait` with no driver session, so that neither readers nor a reset have to wait for this job.
@@ -251,7 +259,7 @@ impl<'e> Job<'e> {
             id: self.report.id,
             layout: self.report.layout.clone(),
             phase: self.phase.0,
-            fraction: share.min(0.99),
+            fraction: self.fraction.unwrap_or(share).min(0.99),
             activity,
         };
         self.context.live.update(|shared| shared.progress = Some(progress.clone()));

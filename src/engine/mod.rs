@@ -30,6 +30,8 @@ mod renamed;
 mod repair;
 mod resume;
 mod rollback;
+mod selftest;
+mod selftest_targets;
 mod setting;
 mod sources;
 mod status;
@@ -68,7 +70,10 @@ impl Engine {
         by: impl Into<Requester>,
         accepted: impl FnOnce(u64),
     ) -> Result<JobReport, Fault> {
-        apply::apply(&self.0, request, &by.into(), accepted)
+        match request.selftest {
+            Some(options) => selftest::run(&self.0, request, options, &by.into(), accepted),
+            None => apply::apply(&self.0, request, &by.into(), accepted),
+        }
     }
 
     /// Asks a job to roll back, or withdraws the parked one. With no id it takes whichever there is.
@@ -170,6 +175,11 @@ impl Engine {
             (Some(error), None) => Err(error.into()),
             _ => Ok(history.value.reports().collect()),
         }
+    }
+
+    /// The settings in force.
+    pub fn settings(&self) -> Result<Settings, Fault> {
+        self.0.sources.settings()
     }
 
     pub fn check_settings(&self) -> Result<(), Fault> {

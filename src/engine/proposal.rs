@@ -1,6 +1,7 @@
 //! From a request to what each GPU should hold, and what to save.
 
 use super::lookup::{find_layout, parse_document};
+use super::selftest_targets;
 use super::sources::Sources;
 use super::survey::Survey;
 use super::target::{Names, Target, Targets, label, stored_targets, withdrawal};
@@ -42,6 +43,10 @@ pub fn permissions(request: &Request) -> Permissions {
 /// The proposal of an operator's request, which also withdraws a parked job: the next reboot would bring its pending
 /// modes about unasked.
 pub fn for_request(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
+    if let Some(options) = request.selftest {
+        let targets = selftest_targets::stand_ins(basis.observation, &request.gpus, options)?;
+        return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, ..Proposal::default() });
+    }
     let mut proposal = if request.reapply { for_saved(basis, request, state)? } else { for_name(basis, request)? };
     for (address, target) in stored_targets(&withdrawal(state.parked.as_ref(), basis.observation)) {
         proposal.targets.entry(address).or_insert(target);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, word_enum};
+use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, SelfTest, word_enum};
 
 word_enum! {
     /// What a running job is doing.
@@ -59,11 +59,12 @@ word_enum! {
         /// The withdrawal of a job that waited for a reboot.
         Cancel = "cancel",
         ResetFailed = "reset-failed",
+        SelfTest = "selftest",
     }
 }
 
 impl JobKind {
-    /// Whether it brings GPUs to a layout. The other kinds are only entries in the history.
+    /// Whether it brings GPUs to a layout. The other kinds leave the layout as it was.
     pub fn is_layout_job(self) -> bool {
         matches!(self, Self::Apply | Self::Boot | Self::Recovery | Self::Repair)
     }
@@ -129,6 +130,9 @@ pub struct JobReport {
     /// Who asked for the job to end, whether or not that came in time.
     #[serde(default)]
     pub cancelled_by: Option<String>,
+    /// What a self-test found. The history keeps only the last.
+    #[serde(flatten)]
+    pub selftest: Option<SelfTest>,
 }
 
 impl JobReport {
@@ -157,6 +161,7 @@ impl JobReport {
             reboot_helps: false,
             changed_usec: None,
             cancelled_by: None,
+            selftest: None,
         }
     }
 
@@ -164,10 +169,16 @@ impl JobReport {
         match self.result {
             JobResult::Applied | JobResult::Unchanged => 0,
             JobResult::Refused => self.error.as_ref().map_or(2, |fault| fault.kind.exit_code()),
+            JobResult::RolledBack if self.failed_checks() => 1,
             JobResult::RolledBack => 4,
             JobResult::RebootRequired | JobResult::Rebooting => 5,
             JobResult::Degraded | JobResult::Failed | JobResult::Unknown => 6,
         }
+    }
+
+    /// Whether it is a self-test that ran to its end, and that the driver failed.
+    pub fn failed_checks(&self) -> bool {
+        self.selftest.is_some() && self.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::Mismatch)
     }
 
     /// Everything that went wrong, as one fault.

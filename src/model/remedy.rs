@@ -49,6 +49,8 @@ pub enum Remedy {
     PlanAgain,
     ListJobs,
     ListGpus,
+    /// Tell the maintainers that the driver differs from what migd expects.
+    SendReport,
     /// One that a later release added.
     #[serde(other)]
     Unknown,
@@ -89,6 +91,9 @@ impl fmt::Display for Remedy {
             Self::PlanAgain => f.write_str("look at `migctl plan` again"),
             Self::ListJobs => f.write_str("`migctl history` lists the last ones"),
             Self::ListGpus => f.write_str("`migctl status` lists the GPUs"),
+            Self::SendReport => {
+                f.write_str("run `migctl report -o migd-report.json`, and send that to migd's maintainers")
+            }
             Self::Unknown => f.write_str("see `migctl doctor`"),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Device, RebootPolicy};
+use super::{Device, RebootPolicy, SelfTestOptions};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
@@ -15,6 +15,8 @@ pub struct Request {
     pub document_name: Option<String>,
     /// Brings each GPU back to its own saved choice, in place of a named layout.
     pub reapply: bool,
+    /// Tests `gpus` and puts them back as they were, in place of a named layout.
+    pub selftest: Option<SelfTestOptions>,
     /// If not empty, only these GPUs are selected.
     pub gpus: Vec<Device>,
     /// `None` follows the `reboot` setting.
@@ -40,6 +42,7 @@ impl Request {
             document: None,
             document_name: None,
             reapply: false,
+            selftest: None,
             gpus: Vec::new(),
             reboot: None,
             mode_only: false,

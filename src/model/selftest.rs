@@ -1,6 +1,17 @@
-//! What a self-test found.
+//! What a self-test is asked for, and what it found.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+
+use super::{Fault, FaultKind, Remedy, join};
+
+/// What makes a request a self-test of its `gpus`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SelfTestOptions {
+    /// Also turn MIG off and on where it is on.
+    pub mode: bool,
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SelfTest {
@@ -11,6 +22,19 @@ pub struct SelfTest {
 impl SelfTest {
     pub fn passed(&self) -> bool {
         self.checks.iter().all(|check| check.passed)
+    }
+
+    /// The failed checks as one fault.
+    pub fn fault(&self) -> Option<Fault> {
+        let failed: BTreeSet<&str> = self.checks.iter().filter(|it| !it.passed).map(|it| it.check.as_str()).collect();
+        let message = format!("the driver differs from what migd expects in {}", join(&failed, ", "));
+        (!self.passed()).then(|| Fault::new(FaultKind::Mismatch, message).advise(Remedy::SendReport))
+    }
+
+    /// How many changes the driver made.
+    pub fn changes(&self) -> u32 {
+        let is_change = |it: &&Timing| ["create-", "destroy-", "set-"].iter().any(|verb| it.call.starts_with(verb));
+        self.timings.iter().filter(is_change).map(|timing| timing.count as u32).sum()
     }
 }
 

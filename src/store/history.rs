@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::format::Format;
+use super::selftest::StoredSelfTest;
 use crate::model::{
     Blocker, Counts, Fault, FaultDetails, FaultKind, JobKind, JobReport, JobResult, PciAddress, Phase, Process, Remedy,
 };
@@ -56,8 +57,13 @@ impl History {
         if self.jobs.len() == before && report.kind.is_layout_job() {
             *self.totals.entry(report.result).or_default() += 1;
         }
+        if report.selftest.is_some() {
+            self.jobs.iter_mut().for_each(|job| job.selftest = None);
+        }
         self.jobs.push(report.clone().into());
-        self.jobs.drain(..self.jobs.len().saturating_sub(KEPT_JOBS));
+        // The last self-test stays however old it is, for `migctl report`.
+        let mut surplus = self.jobs.len().saturating_sub(KEPT_JOBS);
+        self.jobs.retain(|job| job.selftest.is_some() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
     }
 
     /// Notes that a job which waited for a reboot was withdrawn.
@@ -97,6 +103,8 @@ struct Entry {
     changed_usec: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     cancelled_by: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    selftest: Option<StoredSelfTest>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -133,6 +141,7 @@ macro_rules! convert {
                     error: job.error.map(Into::into),
                     rollback_error: job.rollback_error.map(Into::into),
                     blockers: job.blockers.into_iter().map(Into::into).collect(),
+                    selftest: job.selftest.map(Into::into),
                 }
             }
         }
@@ -144,6 +153,7 @@ macro_rules! convert {
                     error: job.error.map(Into::into),
                     rollback_error: job.rollback_error.map(Into::into),
                     blockers: job.blockers.into_iter().map(Into::into).collect(),
+                    selftest: job.selftest.map(Into::into),
                     ..Self::new(job.id, job.kind, "")
                 }
             }

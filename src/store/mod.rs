@@ -14,6 +14,7 @@ mod job_record;
 mod owned;
 mod reboots;
 mod resolve;
+mod selftest;
 mod state;
 mod state_format;
 

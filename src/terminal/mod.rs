@@ -4,6 +4,7 @@ pub mod job;
 pub mod layout_file;
 pub mod password;
 pub mod progress;
+pub mod question;
 pub mod reply;
 pub mod session;
 pub mod view;

@@ -15,6 +15,11 @@ impl<'a> Session<'a> {
     }
 
     pub async fn client(&self) -> Result<Box<dyn Client>, Fault> {
-        self.connector.connect(&self.endpoint).await
+        self.connect(&self.endpoint).await
+    }
+
+    /// A client of another endpoint than the command line's.
+    pub async fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Client>, Fault> {
+        self.connector.connect(endpoint).await
     }
 }

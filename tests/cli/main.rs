@@ -4,6 +4,8 @@ mod harness;
 mod jobs;
 mod output;
 mod refusals;
+mod report;
+mod selftest;
 mod simulated;
 #[path = "../support/mod.rs"]
 mod support;

@@ -37,6 +37,7 @@ class Node:
         self.spec = yaml.safe_load((extension / "rootfs/usr/local/etc/containers/migd.yaml").read_text())
         self.container_root = extension / "rootfs/usr/local/lib/containers" / self.spec["name"]
         self.files = {}
+        self.kernel_files = []
         self.supervisor = self.service = None
         for path in ("dev/nvml-sim", "usr/local/bin", "usr/local/lib", "system/run/machined", "var", "scratch"):
             (folder / path).mkdir(parents=True)
@@ -52,6 +53,12 @@ class Node:
         # The toolkit's own glibc lies beside the driver, and does not suit the container's loader.
         (folder / "libc.so.6").write_text("another glibc")
         self.simctl(f"init {spec}")
+
+    def add_capabilities(self):
+        """Shows the service the kernel module's table of minors."""
+        shutil.copy(self.sim / "usr/bin/simctl", self.root / "usr/local/bin")
+        subprocess.run(self.enter("env", f"MIGD_SIM_STATE={self.root}{SIM_STATE}", self.root / "usr/local/bin/simctl", "caps"), check=True)
+        self.kernel_files = ["proc/driver", "proc/devices"]
 
     def power_on(self):
         shutil.rmtree(self.root / "run", ignore_errors=True)
@@ -126,6 +133,7 @@ class Node:
         # env sets the variables last, so that only the service runs with them.
         script += [
             f"mount -t proc proc root/proc; mount --bind {BOOT_ID} root{BOOT_ID}",
+            *(f"mount --bind {self.root}/{path} root/{path}" for path in self.kernel_files),
             "mount -o remount,bind,ro root",
             "exec setpriv --bounding-set=-sys_boot,-sys_module env -i "
             + shlex.join([*environment, shutil.which("chroot"), "root", container["entrypoint"], *container["args"]]),

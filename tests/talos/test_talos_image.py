@@ -50,7 +50,8 @@ def test_the_service_spec_is_valid_and_cannot_stall_a_boot(talos_image):
     assert spec["depends"] == on_every_node
     # Talos creates a missing source, but only where it can write. All of /run would bring kubelet's D-Bus relay.
     sources = {mount["source"] for mount in container["mounts"]}
-    assert sources <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
+    sockets = {"/run/nvidia-persistenced", "/run/nvidia-fabricmanager/nvidia-fabricmanager"}
+    assert sources - sockets <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
 
 
 def test_the_agents_pod_gets_migds_socket_and_never_kubelets_bus():

@@ -138,13 +138,44 @@ def test_a_kill_in_mid_job_is_recovered_from(node, by, next_layout, wanted):
     assert node.machined.services["ext-dcgm"].state == "Running"
 
 
-def test_a_busy_gpu_is_left_alone_and_its_user_named_from_the_nodes_processes(node):
+# What a CUDA process on a MIG device has open. The simulated nodes lead to no driver, so they are only named.
+HOLD_NODES = "import os, sys; [os.open(node, os.O_PATH) for node in sys.argv[1:]]; print(os.getpid(), flush=True); input()"
+
+
+def test_a_busy_gpu_is_left_alone_and_its_user_found_in_the_nodes_processes(node):
     node.add_gpus("H100")
-    apply(node, layout("all-3g.40gb"))
-    node.simctl("busy 0 at=0 pid=1")
-    node.configure(layout("all-1g.10gb"))
-    assert "PID 1 (cat)" in str(node.settled()["problems"])
-    assert node.profiles() == [LARGE]
+    node.add_capabilities()
+    (gpu,) = apply(node, layout("all-3g.40gb"))["gpus"]
+    device = gpu["mig"]["instances"][1]["compute"][0]
+    nodes = [node.root / "dev/nvidia-uvm", node.root / f"dev/nvidia-caps/nvidia-cap{device['cap_minor']}"]
+    nodes[0].touch()
+    command = node.enter("/usr/bin/python3", "-c", HOLD_NODES, *nodes)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        pid = int(job.stdout.readline())
+        node.simctl(f"busy 0 at=4 pid={pid}")
+        changes = node.machine()["counters"]["changes"]
+        node.configure(layout("all-1g.10gb"))
+        assert f"PID {pid} (python3) on GPU 0, 3g.40gb at 4" in str(node.settled()["problems"])
+        assert (node.profiles(), node.machine()["counters"]["changes"]) == ([LARGE], changes)
+        job.communicate(b"\n")
+
+
+def test_a_reset_reaches_fabric_manager_which_stays_up(node):
+    node.add_gpus("2xA100")
+    for words in ("set nvswitch=true", "passthrough all reset=works", "busy all kind=fabric-manager"):
+        node.simctl(words)
+    socket = node.root / "run/nvidia-fabricmanager/nvidia-fabricmanager/socket"
+    socket.parent.mkdir(parents=True)
+    socket.touch()
+    apply(node, layout("all-1g.10gb"))
+    assert node.profiles() == [SMALL] * 2 and node.machine()["counters"]["resets"] == 2
+
+
+def test_a_layout_file_that_was_dropped_from_the_config_is_no_broken_layout(node):
+    node.add_gpus("H100")
+    # Talos leaves its mount point behind until a reboot.
+    status = apply(node, layout("all-1g.10gb"), **{"/etc/migd/layouts.d/dropped.yaml": ""})
+    assert "dropped.yaml" not in str(status["warnings"]) + node.log() + node.migctl("layouts").stderr
 
 
 def test_a_failing_refresh_is_reported_without_waiting_for_its_retries(node):

@@ -292,12 +292,9 @@ impl Instance<'_> {
         let info: sys::nvmlComputeInstanceProfileInfo_t =
             get!(self.nvml, nvmlGpuInstanceGetComputeInstanceProfileInfo(self.handle, index, 0))?;
         let (slices, max_instances, sms) = (info.sliceCount, info.instanceCount, info.multiprocessorCount);
-        let placements =
-            match list!(self.nvml, nvmlGpuInstanceGetComputeInstancePossiblePlacements(self.handle, info.id)) {
-                Ok(list) => list.map(compute_placement).collect(),
-                Err(code) if code.is_unoffered() => Vec::new(),
-                Err(code) => return Err(code),
-            };
+        // The planner can do without them, so no failure here may cost the GPU.
+        let listed = list!(self.nvml, nvmlGpuInstanceGetComputeInstancePossiblePlacements(self.handle, info.id));
+        let placements = listed.into_iter().flatten().map(compute_placement).collect();
         Ok(ComputeOffer { id: info.id, profile: ComputeProfile { index, slices, max_instances, sms, placements } })
     }
 

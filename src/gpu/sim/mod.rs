@@ -38,6 +38,11 @@ impl SimDriver {
         Ok(Self { store: Arc::new(store) })
     }
 
+    /// The same text for any two specs or reports of the same host.
+    pub fn identity(spec: &str) -> Result<String, Fault> {
+        Ok(build(spec)?.boards.join(","))
+    }
+
     pub fn in_memory(spec: &str) -> Result<Self, Fault> {
         Ok(Self { store: Arc::new(Store::in_memory(build(spec)?, clock)) })
     }

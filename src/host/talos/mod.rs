@@ -14,7 +14,7 @@ use machined::Machined;
 
 pub const MACHINED_SOCKET: &str = "/system/run/machined/machine.sock";
 /// Where the service's spec mounts the host's `/proc`.
-const HOST_PROC: &str = "/host/proc";
+pub const HOST_PROC: &str = "/host/proc";
 /// Talos lets only extension services be stopped.
 const EXTENSION: &str = "ext-";
 
@@ -24,7 +24,7 @@ pub fn default_settings() -> Settings {
         reboot: RebootPolicy::Never,
         clients: ClientSettings {
             stop: Vec::new(),
-            // A reset needs it gone, or its socket, which is outside the container.
+            // Its socket is mounted too, but a restart of it may replace the folder that the mount holds.
             stop_for_mode: vec!["ext-nvidia-persistenced".to_owned()],
             gate_only: Vec::new(),
             refresh: vec!["ext-nvidia-cdi-gen".to_owned()],

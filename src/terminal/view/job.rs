@@ -4,9 +4,9 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use console::{Style, truncate_str};
 
-use super::plan;
 use super::table::Table;
 use super::text::{self, field};
+use super::{plan, selftest};
 use crate::model::{JobKind, JobReport, JobResult};
 
 const LAYOUT_COLUMNS: usize = 18;
@@ -16,7 +16,15 @@ const LATEST_USEC: u64 = 253_402_300_799_000_000;
 /// What `apply` prints. The causes of a failure go to standard error.
 pub fn outcome(report: &JobReport) -> String {
     let layout = text::line(&report.layout);
+    let is_selftest = report.kind == JobKind::SelfTest;
     let (verdict, rest) = match report.result {
+        JobResult::Unchanged if is_selftest => ("Passed", "the self-test; the GPUs are as they were".to_owned()),
+        JobResult::RolledBack if report.failed_checks() => {
+            ("Failed", "the self-test; the GPUs are as they were".to_owned())
+        }
+        JobResult::RolledBack if is_selftest => ("Ended", "the self-test early; the GPUs are as they were".to_owned()),
+        JobResult::Refused if is_selftest => ("Refused", "the self-test; nothing was changed".to_owned()),
+        JobResult::Degraded if is_selftest => ("Degraded", "by the self-test; see `migctl status`".to_owned()),
         JobResult::Applied => ("Applied", format!("{layout}, and verified it")),
         JobResult::Unchanged if report.changed => ("Saved", format!("{layout}; the GPUs already had it")),
         JobResult::Unchanged => ("Unchanged:", format!("{layout} is already in place")),
@@ -33,7 +41,7 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::Refused if !report.blockers.is_empty() && !report.gpus.is_empty() => {
             plan::maps(&report.gpus, plan::FUTURE) + "\n"
         }
-        _ => String::new(),
+        _ => report.selftest.iter().map(selftest::findings).collect(),
     };
     let verdict = colour(report.result).bold().apply_to(verdict);
     let headline = format!("{verdict} {rest} (job {}, {}).", report.id, text::seconds(report.seconds));
@@ -49,12 +57,13 @@ pub fn record(report: &JobReport) -> String {
     out += &field("Started", &format!("{} UTC by {}", started(report), text::line(&report.requested_by)));
     out.extend(report.cancelled_by.iter().map(|by| field("Cancelled", &format!("by {}", text::line(by)))));
     out += &field("Result", &format!("{} after {}", result(report), text::seconds(report.seconds)));
-    if report.kind.is_layout_job() {
+    if report.kind.is_layout_job() || report.kind == JobKind::SelfTest {
         out += &details(report);
     }
     out += &plan::blockers(&report.blockers);
     out.extend(report.warnings.iter().map(|warning| text::message_field("Warning", warning)));
     out.extend(report.fault().map(|fault| text::message_field("Error", &fault.message)));
+    out.extend(report.selftest.iter().map(|found| format!("\n{}", selftest::findings(found))));
     out
 }
 
@@ -77,7 +86,8 @@ pub fn history(jobs: &[JobReport]) -> String {
     for job in jobs {
         let is_own = matches!(job.kind, JobKind::Boot | JobKind::Recovery | JobKind::Repair);
         let by = if is_own { job.kind.to_string() } else { text::line(&job.requested_by) };
-        let what = if job.kind.is_layout_job() { job.layout.clone() } else { format!("{} {}", job.kind, job.layout) };
+        let is_named = job.kind.is_layout_job() || job.kind == JobKind::SelfTest;
+        let what = if is_named { job.layout.clone() } else { format!("{} {}", job.kind, job.layout) };
         table.row([
             job.id.to_string(),
             format!("{:.16}", started(job)),

@@ -6,6 +6,7 @@ pub mod layouts;
 mod map;
 pub mod plan;
 pub mod profiles;
+pub mod selftest;
 pub mod status;
 mod table;
 pub mod text;

@@ -1,0 +1,204 @@
+//! Takes out of a report what would identify a host, its hardware or its users.
+//!
+//! Messages and journal lines are free text, so every string is searched, and taking out too much is the lesser harm.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde_json::Value;
+
+/// The keys that describe a process.
+const PROCESS_KEYS: [&str; 5] = ["command", "unit", "container", "pod", "holder"];
+/// The keys whose values are the report's own words or the hardware's. A host may well be called `H100` or `ready`.
+const PLAIN_KEYS: [&str; 9] =
+    ["format", "name", "address", "profile", "driver_version", "state", "result", "kind", "check"];
+const UUID_GROUPS: [usize; 5] = [8, 4, 4, 4, 12];
+/// A run of this many hexadecimal digits is a boot id, a machine id or a container id.
+const ID_DIGITS: usize = 32;
+
+/// The names that a report must not hold.
+#[derive(Debug, Default)]
+pub struct Names {
+    pub hosts: Vec<String>,
+    pub users: Vec<String>,
+}
+
+pub fn redact(report: &mut Value, names: &Names) {
+    let hosts = names.hosts.iter().map(|name| (name.clone(), "<host>"));
+    let mut words: Vec<_> = hosts.chain(names.users.iter().map(|name| (name.clone(), "<user>"))).collect();
+    take_processes(report, &mut words);
+    words.retain(|(word, _)| !word.is_empty());
+    // Longest first, so that a host's short name does not split its full one.
+    words.sort_by(|a, b| (b.0.len(), &b.0).cmp(&(a.0.len(), &a.0)));
+    words.dedup();
+    Redactor { words, uuids: BTreeMap::new() }.visit(report, false);
+}
+
+/// Leaves only each process's PID. A scheduler's name for a user also stands alone in messages, so it joins `words`.
+fn take_processes(value: &mut Value, words: &mut Vec<(String, &str)>) {
+    match value {
+        Value::Object(fields) if fields.contains_key("pid") => {
+            words.extend(fields.get("holder").and_then(Value::as_str).map(|name| (name.to_owned(), "<user>")));
+            fields
+                .iter_mut()
+                .filter(|(key, _)| PROCESS_KEYS.contains(&key.as_str()))
+                .for_each(|(_, it)| *it = Value::Null);
+        }
+        Value::Object(fields) => fields.values_mut().for_each(|field| take_processes(field, words)),
+        Value::Array(items) => items.iter_mut().for_each(|item| take_processes(item, words)),
+        _ => {}
+    }
+}
+
+struct Redactor {
+    /// Each with what stands in its place.
+    words: Vec<(String, &'static str)>,
+    /// The number of each UUID, so that a reader can still tell which two are the same.
+    uuids: BTreeMap<String, usize>,
+}
+
+impl Redactor {
+    fn visit(&mut self, value: &mut Value, is_plain: bool) {
+        match value {
+            Value::String(text) if is_plain => *text = self.without_ids(text),
+            Value::String(text) => *text = text.split_inclusive('\n').map(|line| self.line(line)).collect(),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.visit(item, false)),
+            Value::Object(fields) => {
+                fields.iter_mut().for_each(|(key, it)| self.visit(it, PLAIN_KEYS.contains(&key.as_str())))
+            }
+            _ => {}
+        }
+    }
+
+    fn line(&mut self, line: &str) -> String {
+        let mut line = self.without_ids(line);
+        line = replace(&line, account, |_| "<user>".to_owned());
+        line = replace(&line, process_details, |_| "<process>".to_owned());
+        line = replace(&line, |text, at| value_after(text, at, "name=", &[',', '\n']), |_| "<process>".to_owned());
+        line = replace(
+            &line,
+            |text, at| value_after(text, at, "serial number: ", &[' ', '\n']),
+            |_| "<serial>".to_owned(),
+        );
+        line = replace(&line, |text, at| value_after(text, at, "/home/", &['/', ' ', '\n']), |_| "<user>".to_owned());
+        for (word, label) in &self.words {
+            if line.to_ascii_lowercase().contains(&word.to_ascii_lowercase()) {
+                line = replace(&line, |text, at| whole_word(text, at, word), |_| (*label).to_owned());
+            }
+        }
+        line
+    }
+
+    fn without_ids(&mut self, text: &str) -> String {
+        replace(text, id, |found| {
+            let next = self.uuids.len() + 1;
+            format!("<uuid-{}>", self.uuids.entry(found.to_ascii_lowercase().replace(['-', '_'], "")).or_insert(next))
+        })
+    }
+}
+
+/// Tries `find` at each character, and replaces the part that it gives.
+fn replace(
+    text: &str,
+    find: impl Fn(&str, usize) -> Option<Range<usize>>,
+    mut with: impl FnMut(&str) -> String,
+) -> String {
+    let (mut result, mut done) = (String::new(), 0);
+    for (at, _) in text.char_indices() {
+        if let Some(found) = (at >= done).then(|| find(text, at)).flatten() {
+            result += &text[done..found.start];
+            done = found.end;
+            result += &with(&text[found]);
+        }
+    }
+    result + &text[done..]
+}
+
+/// A UUID, also with the underscores of a cgroup's name; or a long hexadecimal id.
+fn id(text: &str, at: usize) -> Option<Range<usize>> {
+    let bytes = text.as_bytes();
+    let digits = |from: usize| bytes.iter().skip(from).take_while(|byte| byte.is_ascii_hexdigit()).count();
+    if digits(at) >= ID_DIGITS {
+        return Some(at..at + digits(at));
+    }
+    let end = UUID_GROUPS.iter().try_fold(at, |from, length| {
+        let from = if from == at { from } else { matches!(bytes.get(from), Some(b'-' | b'_')).then_some(from + 1)? };
+        (digits(from) >= *length).then_some(from + length)
+    });
+    Some(at..end?)
+}
+
+/// What stands in brackets after `PID 12`. A process chooses its own name, so only the line's last bracket closes them.
+fn process_details(text: &str, at: usize) -> Option<Range<usize>> {
+    let number = text[at..].strip_prefix("PID ")?;
+    let details = number.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(" (")?;
+    let start = text.len() - details.len();
+    Some(start..start + details.rfind(')').unwrap_or(details.trim_end().len()))
+}
+
+/// What stands in brackets after `uid 1000`. It may name a network account, which no local file lists.
+fn account(text: &str, at: usize) -> Option<Range<usize>> {
+    let name = text[at..].strip_prefix("uid ")?.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(" (")?;
+    value_after(text, text.len() - name.len(), "", &[')', '\n'])
+}
+
+fn value_after(text: &str, at: usize, label: &str, ends: &[char]) -> Option<Range<usize>> {
+    let start = at + text.get(at..at + label.len()).filter(|found| found.eq_ignore_ascii_case(label))?.len();
+    Some(start..text[start..].find(ends).map_or(text.len(), |length| start + length))
+}
+
+fn whole_word(text: &str, at: usize, word: &str) -> Option<Range<usize>> {
+    let end = at + text.get(at..at + word.len()).filter(|found| found.eq_ignore_ascii_case(word))?.len();
+    let is_label = text[..at].ends_with('<') && text[end..].starts_with('>');
+    let is_whole = !text[..at].ends_with(char::is_alphanumeric) && !text[end..].starts_with(char::is_alphanumeric);
+    (is_whole && !is_label).then_some(at..end)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const UUID: &str = "0b5e3a52-7c1d-4f6e-9a10-3d2c1b0a9f8e";
+
+    fn redacted(mut value: Value) -> Value {
+        let names = |names: &[&str]| names.iter().map(|name| (*name).to_owned()).collect();
+        redact(&mut value, &Names { hosts: names(&["h100", "h100.lab.example"]), users: names(&["ana", "user", ""]) });
+        value
+    }
+
+    #[test]
+    fn every_form_of_a_secret_goes_and_the_words_around_it_stay() {
+        for (text, expected) in [
+            (format!("GPU-{UUID} is GPU-{}", UUID.to_uppercase()), "GPU-<uuid-1> is GPU-<uuid-1>"),
+            (format!("kubepods-pod{}.slice", UUID.replace('-', "_")), "kubepods-pod<uuid-1>.slice"),
+            (format!("boot {}, é", UUID.replace('-', "")), "boot <uuid-1>, é"),
+            (
+                "in use by:\n  PID 7 (a) b, unit x.service) on GPU 0\nwait (a bit)".into(),
+                "in use by:\n  PID 7 (<process>) on GPU 0\nwait (a bit)",
+            ),
+            (
+                "Xid (PCI:0000:07:00): 31, pid=9, name=train.py, Ch 08".into(),
+                "Xid (PCI:0000:07:00): 31, pid=9, name=<process>, Ch 08",
+            ),
+            ("GPU Board Serial Number: 1652922012345".into(), "GPU Board Serial Number: <serial>"),
+            ("H100.lab.example, h100 and h1000".into(), "<host>, <host> and h1000"),
+            ("by uid 0 (root, logged in as cy), PID 5".into(), "by uid 0 (<user>), PID 5"),
+            (
+                "ana-training in /home/bo/x, banana, by uid 0, PID 5".into(),
+                "<user>-training in /home/<user>/x, banana, by uid 0, PID 5",
+            ),
+        ] {
+            assert_eq!(redacted(json!([text])), json!([expected]));
+        }
+    }
+
+    #[test]
+    fn a_process_keeps_its_pid_and_the_hardware_its_name() {
+        let process = json!({"pid": 7, "command": "train", "unit": "a.service", "holder": "pod team/notebook"});
+        let report = json!({"name": "NVIDIA H100", "users": [process], "error": "held by pod team/notebook"});
+        let process = json!({"pid": 7, "command": null, "unit": null, "holder": null});
+        assert_eq!(redacted(report), json!({"name": "NVIDIA H100", "users": [process], "error": "held by <user>"}));
+    }
+}
