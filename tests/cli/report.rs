@@ -70,7 +70,7 @@ fn a_report_of_an_invented_board_replays_plans_and_applies() {
     let replay = Simulated::new(format!("@{}", file.display()).leak());
     replay.run("status").exits(0).prints("NVIDIA X900 200GB").prints("1g.20gb+tensor");
     replay.run("profiles").exits(0).prints("5g.100gb");
-    replay.run("plan 5g,2g:2").exits(0).prints("=5g.100gb");
+    replay.run("plan 5g,2g:2").exits(0).prints("create 2 instances, keep 1 instance");
     replay.run("plan 5g:3").exits(2).complains("does not fit");
     replay.run("apply 5g,2g:2").exits(0);
     replay.run("assert 5g,2g:2").exits(0);
