@@ -56,6 +56,26 @@
     <method name="Doctor">
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Leases an instance of a profile ("3g") or a size ("20gb") from a pool, and returns the lease.
+         Needs org.nvidia.mig1.lease. A caller that leaves the bus leaves the queue. Options:
+           name (s)       gives it an environment file and a CDI device; its owner gets the same lease again
+           gpus (as)      only these GPUs
+           for (s or t)   how long it lasts, as "2h" or in microseconds
+           wait (s or t)  how long to queue for room; the default is not to
+           bind (b)       it ends with the caller's process, and does not come back after a reboot -->
+    <method name="Acquire">
+      <arg name="profile" type="s" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- Ends the lease of this name or id. Another user's needs org.nvidia.mig1.apply. -->
+    <method name="Release">
+      <arg name="lease" type="s" direction="in"/>
+    </method>
+    <!-- The leases, and the requests that wait. It does not call the driver. -->
+    <method name="ListLeases">
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <!-- Rolls the running job back, or else withdraws the one that waits for a reboot.
          Needs org.nvidia.mig1.apply. -->
     <method name="Cancel"/>
@@ -76,6 +96,12 @@
     </signal>
     <!-- Status would now give another answer, or the files were reloaded. -->
     <signal name="Changed"/>
+    <!-- ListLeases would now give another answer. -->
+    <signal name="LeasesChanged"/>
+    <!-- Sent only to the caller of a waiting Acquire, whenever its place in the queue changes. The first is 1. -->
+    <signal name="Queued">
+      <arg name="position" type="u"/>
+    </signal>
 
     <!-- unmanaged, ready, applying, drifted, reboot-required, no-driver, degraded or failed, as of the last
          read. No property calls the driver. -->

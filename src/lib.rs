@@ -20,6 +20,8 @@ pub mod host;
 #[cfg(feature = "kubernetes")]
 mod kube;
 #[doc(hidden)]
+pub mod lease;
+#[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
 pub mod plan;

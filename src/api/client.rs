@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::model::{Device, Fault, Finding, JobReport, LayoutList, Plan, Progress, Request, Settings, Status};
+use crate::model::{
+    Device, Fault, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request, Settings,
+    Status,
+};
 
 #[async_trait]
 pub trait Client: Send + Sync {
@@ -44,6 +47,14 @@ pub trait Client: Send + Sync {
     async fn reset_failed(&self) -> Result<(), Fault>;
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault>;
+
+    /// Leases an instance. `on_queued` hears of each new place in the queue. Dropping the call withdraws it.
+    async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault>;
+
+    /// Ends the lease of this name or id. If the driver keeps its instance, it stays listed as `releasing`.
+    async fn release(&self, lease: &str) -> Result<(), Fault>;
+
+    async fn leases(&self) -> Result<LeaseList, Fault>;
 
     /// The settings in force.
     async fn settings(&self) -> Result<Settings, Fault>;

@@ -20,6 +20,11 @@ impl BusError {
         format!("{}{kind}", if is_standard { STANDARD } else { OWN })
     }
 
+    /// The same error in other words.
+    pub fn with_message(self, message: String) -> Self {
+        Self { message, ..self }
+    }
+
     /// polkit would allow the call if the caller let it ask for a password.
     pub fn needs_prompt(message: String) -> Self {
         Self { name: format!("{STANDARD}InteractiveAuthorizationRequired"), message }

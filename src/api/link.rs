@@ -29,6 +29,8 @@ pub struct Link {
     pub connection: Connection,
     pub jobs: broadcast::Sender<JobNews>,
     pub host: tokio::sync::Mutex<watch::Receiver<HostNews>>,
+    /// This connection's place in the queue for leases.
+    pub queue: watch::Sender<u32>,
     drain: tokio::task::JoinHandle<()>,
 }
 
@@ -76,12 +78,14 @@ impl Link {
 
         let jobs = broadcast::Sender::new(1024);
         let (host_news, host) = watch::channel(HostNews::Changed);
-        let job_news = jobs.clone();
+        let queue = watch::Sender::new(0);
+        let (job_news, queue_news) = (jobs.clone(), queue.clone());
         let drain = tokio::spawn(async move {
             while let Some(Ok(signal)) = signals.next().await {
                 match signal.header().member().map(|member| member.as_str()) {
                     Some("Changed") => _ = host_news.send(HostNews::Changed),
                     Some("JobFinished") => _ = job_news.send(JobNews::Finished),
+                    Some("Queued") => _ = signal.body().deserialize().map(|position| queue_news.send(position)),
                     Some("PropertiesChanged") => {
                         _ = changed_progress(&signal).map(|news| job_news.send(JobNews::Progress(news)))
                     }
@@ -90,7 +94,7 @@ impl Link {
                 }
             }
         });
-        Ok(Self { connection, jobs, host: host.into(), drain })
+        Ok(Self { connection, jobs, host: host.into(), queue, drain })
     }
 
     pub async fn call<B>(&self, call: Call<'_>, body: &B) -> Result<Message, Fault>

@@ -2,6 +2,7 @@
 
 mod client;
 mod error;
+mod lease;
 mod link;
 mod names;
 mod options;
@@ -10,6 +11,7 @@ mod selftest;
 
 pub use client::*;
 pub use error::BusError;
+pub use lease::{check_lease_word, decode_lease};
 pub use names::*;
 pub use options::{Options, decode_options};
 pub use remote::Remote;

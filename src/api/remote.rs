@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 use zbus::message::Message;
 
 use super::error::{no_daemon, to_fault};
+use super::lease::encode_lease;
 use super::link::{self, Call, HostNews, JobNews, Link};
 use super::options::{encode_options, microseconds};
 use super::selftest::encode_selftest;
@@ -16,7 +17,8 @@ use super::{
     BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
 };
 use crate::model::{
-    Device, Fault, FaultKind, Finding, JobReport, LayoutList, Plan, Progress, Request, Settings, Status,
+    Device, Fault, FaultKind, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request,
+    Settings, Status,
 };
 
 /// Room for a password prompt and for a driver that starts slowly.
@@ -90,6 +92,20 @@ impl Remote {
             self.call_at(OBJECT_PATH, PROPERTIES_INTERFACE, "Get", &(BUS_NAME, "Version")).await?;
         }
         self.call(member, &(&request.layout, encode_options(request))).await
+    }
+
+    async fn acquire_once(&self, request: &LeaseRequest, mut on_queued: impl FnMut(u32)) -> Result<Message, Fault> {
+        let link = self.link().await?;
+        let (mut queue, body) = (link.queue.subscribe(), encode_lease(request));
+        let (interactive, timeout) = (self.interactive, request.wait.saturating_add(CALL_TIMEOUT));
+        let call = Call { path: OBJECT_PATH, interface: BUS_NAME, member: "Acquire", interactive, timeout };
+        let mut answer = std::pin::pin!(link.call(call, &body));
+        loop {
+            tokio::select! {
+                answer = &mut answer => return answer,
+                Ok(()) = queue.changed() => on_queued(*queue.borrow()),
+            }
+        }
     }
 
     async fn job_properties(&self, job: u64) -> Result<Options, Fault> {
@@ -218,6 +234,34 @@ impl Client for Remote {
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {
         json(self.call("Doctor", &()).await?)
+    }
+
+    async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault> {
+        let (began, mut was_queued) = (Instant::now(), false);
+        let mut request = request.clone();
+        let wait = request.wait;
+        loop {
+            let queued = |position| {
+                was_queued = true;
+                on_queued(position);
+            };
+            match self.acquire_once(&request, queued).await {
+                // A daemon that restarts forgets its queue, so the request joins the new one.
+                Err(fault) if fault.kind == FaultKind::NoDaemon && was_queued && began.elapsed() < wait => {
+                    tokio::time::sleep(RECHECK).await;
+                    request.wait = wait.saturating_sub(began.elapsed());
+                }
+                answer => return json(answer?),
+            }
+        }
+    }
+
+    async fn release(&self, lease: &str) -> Result<(), Fault> {
+        self.call("Release", &lease).await.map(drop)
+    }
+
+    async fn leases(&self) -> Result<LeaseList, Fault> {
+        json(self.call("ListLeases", &()).await?)
     }
 
     async fn settings(&self) -> Result<Settings, Fault> {

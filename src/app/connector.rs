@@ -20,7 +20,9 @@ impl Connector for Connections {
     async fn connect(&self, endpoint: &Endpoint) -> Result<Box<dyn Client>, Fault> {
         match endpoint {
             Endpoint::Simulate(spec) => {
-                Ok(Box::new(Local::new(wiring::simulated(spec, &wiring::simulation_root(spec)?)?)))
+                let client = Local::new(wiring::simulated(spec, &wiring::simulation_root(spec)?)?);
+                client.end_leases_that_are_over().await;
+                Ok(Box::new(client))
             }
             Endpoint::BusOrDirect { root: None } => match Remote::connect(None, false).await {
                 Ok(daemon) if daemon.ping().await.is_ok() => Ok(Box::new(daemon)),

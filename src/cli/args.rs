@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::apply::{ApplyArgs, ReapplyArgs};
+use super::lease::{AcquireArgs, RunArgs};
 use super::preview::{AssertArgs, PlanArgs};
 use super::report::ReportArgs;
 use super::request::{GpuArgs, parse_duration};
@@ -21,6 +22,7 @@ Examples:
   migctl plan all-balanced              See what a layout would change
   migctl apply all-balanced             Apply it, now and at every boot
   migctl apply 3g,1g:4 --gpu 0,1        A 3g and four 1g on two GPUs
+  migctl run 20gb -- python train.py    Run a command on an instance of its own
   migctl --simulate 8xA100-80GB status  Try it all without a GPU";
 
 const EXIT_CODES: &str = "\
@@ -28,7 +30,7 @@ Exit status:
   0  Done, and verified against the hardware
   1  The GPUs differ from the layout, or the host is not ready
   2  Bad usage, file or layout; nothing changed
-  3  A GPU is in use, or another job runs; nothing changed
+  3  A GPU is in use or has no room, or another job runs; nothing changed
   4  Failed or cancelled; the old layout is back
   5  A reboot is needed, or under way
   6  The rollback failed, or a client did not come back
@@ -105,6 +107,28 @@ pub enum Command {
     ///
     /// Also tries again the units that failed after an earlier job. It needs no layout file, and no name.
     Reapply(ReapplyArgs),
+    /// Run a command on an instance of its own, which ends with it
+    ///
+    /// The instance comes from a pool, such as `migctl apply all-on-demand` makes. migctl then becomes the command,
+    /// with CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES and MIGD_LEASE set.
+    Run(RunArgs),
+    /// Lease an instance until it is released, across reboots
+    ///
+    /// Asking again for the same name and profile gives the same lease. Exits with 2 for what no pool could ever
+    /// hold, and with 3 if there is no room now or the quota is used up.
+    Acquire(AcquireArgs),
+    /// End a lease, and destroy its instance
+    ///
+    /// Its owner may, and so may whoever may apply. Exits with 3 while a process is on the instance.
+    #[command(after_help = "Examples:\n  migctl release infer\n  migctl release 12")]
+    Release {
+        /// The lease's name or id
+        #[arg(value_name = "NAME|ID")]
+        lease: String,
+    },
+    /// List who holds which lease, and who waits
+    #[command(after_help = "Examples:\n  migctl leases\n  migctl leases --json | jq -r '.leases[].uuid'")]
+    Leases,
     /// Show what apply would do, and change nothing
     Plan(PlanArgs),
     /// Exit with 0 if the GPUs hold a layout, and with 1 if not

@@ -3,6 +3,7 @@
 mod apply;
 mod args;
 mod docs;
+mod lease;
 mod manage;
 mod preview;
 mod query;
@@ -12,7 +13,7 @@ mod selftest;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::api::Connector;
 use crate::compat;
@@ -33,7 +34,7 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
     let json = cli.global.json;
     let reply = match cli.global.endpoint() {
         Ok(endpoint) => dispatch(cli.command, &Session::new(connector, endpoint, json)).await,
-        Err(fault) => Err(fault),
+        Err(fault) => Ok(refusal(&fault)),
     };
     reply.unwrap_or_else(|fault| Reply::failure(&fault)).send(json)
 }
@@ -42,6 +43,10 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
     match command {
         Command::Apply(args) => apply::run(session, args).await,
         Command::Reapply(args) => apply::reapply(session, args).await,
+        Command::Run(args) => Ok(lease::run(session, args).await),
+        Command::Acquire(args) => lease::acquire(session, args).await,
+        Command::Release { lease } => lease::release(session, &lease).await,
+        Command::Leases => lease::list(session).await,
         Command::Plan(args) => preview::plan(session, args).await,
         Command::Assert(args) => preview::assert(session, args).await,
         Command::Status { brief } => Ok(query::status(session, brief).await),
@@ -63,12 +68,23 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
 
 /// Prints help, the version, or a usage error, which `--json` wants as an object like any other failure.
 fn usage(error: &clap::Error) -> ExitCode {
-    if error.use_stderr() && std::env::args_os().any(|arg| arg == "--json") {
+    if error.use_stderr() && std::env::args_os().take_while(|arg| arg != "--").any(|arg| arg == "--json") {
         let text = error.to_string();
         let message = text.trim_start_matches("error: ").trim_end();
-        return Reply::failure(&Fault::new(FaultKind::InvalidArgs, message)).send(true);
+        return refusal(&Fault::new(FaultKind::InvalidArgs, message)).send(true);
     }
     // Nobody is left to tell if the pipe is closed.
     let _ = error.print();
-    ExitCode::from(if error.use_stderr() { FaultKind::InvalidArgs.exit_code() } else { 0 })
+    ExitCode::from(if error.use_stderr() { usage_code() } else { 0 })
+}
+
+fn refusal(fault: &Fault) -> Reply {
+    Reply::failure(fault).code(usage_code())
+}
+
+/// The exit code of bad usage. That of `run` must not pass for its command's.
+fn usage_code() -> u8 {
+    let matches = Cli::command().ignore_errors(true).try_get_matches();
+    let is_run = matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
+    if is_run { lease::EXIT_RUN_FAILED } else { FaultKind::InvalidArgs.exit_code() }
 }

@@ -87,6 +87,8 @@ pub async fn generate(session: &Session<'_>, format: Format, path: Option<&Path>
         .into_iter()
         .filter(|known| known.file.is_none() || known.layout.name.starts_with("all-"))
         .map(|known| known.layout)
+        // nvidia-mig-parted has no pools.
+        .filter(|layout| !layout.entries.iter().any(|entry| entry.want.is_pool()))
         .collect();
     layouts.sort_by(|a, b| a.name.cmp(&b.name));
     let unlisted = gpus.iter().find(|gpu| gpu.mig.as_ref().is_some_and(|mig| mig.profiles.is_empty()));
@@ -107,11 +109,12 @@ fn layout_file(layouts: &[Layout], format: Format, path: Option<&Path>) -> Resul
 }
 
 /// GPUs that hold the same share an entry, by mig-parted's rules.
-fn entries(Snapshot { gpus, lost }: &Snapshot) -> Vec<Entry> {
+fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
     let mut groups: Vec<(Want, Vec<&Gpu>)> = Vec::new();
     for gpu in gpus {
         let want =
             gpu.mig.as_ref().filter(|mig| mig.enabled).map_or(Want::Disabled, |mig| Want::Devices(mig.devices()));
+        let want = if want.enabled() && pools.contains(&gpu.address) { want.pooled() } else { want };
         match groups.iter_mut().find(|(known, _)| *known == want) {
             Some((_, members)) => members.push(gpu),
             None => groups.push((want, vec![gpu])),

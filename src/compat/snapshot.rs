@@ -4,10 +4,13 @@ use std::fs;
 use std::path::Path;
 
 use crate::api::Client;
-use crate::model::{Fault, FaultKind, Gpu, HostState, LostGpu, Remedy};
+use crate::model::{Fault, FaultKind, Gpu, HostState, LostGpu, PciAddress, Remedy};
 
 pub struct Snapshot {
+    /// Without the leased instances, which are no part of a layout and nobody else's to use.
     pub gpus: Vec<Gpu>,
+    /// The GPUs that have a pool.
+    pub pools: Vec<PciAddress>,
     pub lost: Vec<LostGpu>,
 }
 
@@ -22,7 +25,10 @@ impl Snapshot {
             // With no layout chosen, a missing driver is only a warning in the status.
             return Err(Fault::new(FaultKind::NoDriver, [status.problems, status.warnings].concat().join("\n")));
         }
-        Ok(Self { gpus: status.gpus.into_iter().map(|status| status.gpu).collect(), lost: status.lost_gpus })
+        let pools = status.gpus.iter().filter(|each| each.on_demand).map(|each| each.gpu.address).collect();
+        let mut gpus: Vec<Gpu> = status.gpus.into_iter().map(|each| each.gpu).collect();
+        gpus.iter_mut().flat_map(|gpu| &mut gpu.mig).for_each(|mig| mig.instances.retain(|it| it.lease.is_none()));
+        Ok(Self { gpus, pools, lost: status.lost_gpus })
     }
 
     /// Every GPU, for a file that promises to hold them all.

@@ -6,7 +6,7 @@ use super::suggest;
 use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
 use crate::model::{Counts, Device, Entry, Filter, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
 
-const ENTRY_KEYS: [&str; 5] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances"];
+const ENTRY_KEYS: [&str; 6] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand"];
 const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
 
 pub fn entries(layout: &Field) -> Result<Vec<Entry>, Mistake> {
@@ -73,11 +73,16 @@ fn filters(node: &Node) -> Result<Vec<Filter>, Mistake> {
 fn want(entry: &Node) -> Result<Want, Mistake> {
     let enabled = boolean(required(entry, "mig-enabled", "true or false")?)?;
     let given = |key| entry.get(key).filter(|node| !node.is_null());
+    let on_demand = given("on-demand").map_or(Ok(false), boolean)?;
+    if let Some(node) = given("on-demand").filter(|_| on_demand && !enabled) {
+        return Err(node.at.mistake("a GPU has no pool while mig-enabled is false; set that to true, or remove this"));
+    }
     let (node, want) = match (given("mig-devices"), given("mig-instances")) {
         (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
         (Some(node), None) => (node, mig_devices(node)?),
         (None, Some(node)) => (node, Want::Placed(instances(node)?)),
         (None, None) if !enabled => return Ok(Want::Disabled),
+        (None, None) if on_demand => return Ok(Want::Devices(Counts::new()).pooled()),
         // Either guess could destroy instances, or leave some that should go.
         (None, None) => {
             return Err(entry.at.mistake(
@@ -87,6 +92,10 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
         }
     };
     match want {
+        Want::Keep if on_demand => {
+            Err(node.at.mistake("keep leaves the instances to another tool, which a pool cannot; list the fixed ones"))
+        }
+        _ if on_demand => Ok(want.pooled()),
         _ if enabled => Ok(want),
         Want::Devices(counts) if counts.is_empty() => Ok(Want::Disabled),
         Want::Placed(instances) if instances.is_empty() => Ok(Want::Disabled),

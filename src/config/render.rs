@@ -52,6 +52,8 @@ struct WrittenEntry<'a> {
     mig_devices: Option<WordOr<BTreeMap<String, u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mig_instances: Option<Vec<WrittenInstance<'a>>>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    on_demand: bool,
 }
 
 #[derive(Serialize)]
@@ -70,14 +72,14 @@ struct WrittenInstance<'a> {
 }
 
 fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>, Fault> {
-    let (mig_devices, mig_instances) = match &entry.want {
+    let (mig_devices, mig_instances) = match entry.want.fixed() {
         Want::Disabled => (Some(WordOr::Other(BTreeMap::new())), None),
         Want::Keep => (Some(WordOr::Word("keep".to_owned())), None),
         Want::Devices(counts) => {
             (Some(WordOr::Other(counts.iter().map(|(profile, count)| (profile.to_string(), *count)).collect())), None)
         }
         Want::Placed(instances) => (None, Some(instances.iter().map(written_instance).collect())),
-        Want::Fill(_) | Want::Balanced => {
+        Want::Fill(_) | Want::Balanced | Want::Pool(_) => {
             let message = format!(
                 "layout {layout:?} has no counts yet, because this driver lists profiles only while MIG is on; \
                  apply all-enabled first"
@@ -94,7 +96,8 @@ fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>,
         None => WordOr::Word("all".to_owned()),
         Some(devices) => WordOr::Other(FlowSeq(devices.iter().map(written_device).collect())),
     };
-    Ok(WrittenEntry { device_filter, devices, mig_enabled: entry.want.enabled(), mig_devices, mig_instances })
+    let (mig_enabled, on_demand) = (entry.want.enabled(), entry.want.is_pool());
+    Ok(WrittenEntry { device_filter, devices, mig_enabled, mig_devices, mig_instances, on_demand })
 }
 
 fn written_device(device: &Device) -> WordOr<u32> {

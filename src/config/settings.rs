@@ -110,12 +110,12 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
         ("", "reboot") => node.parse::<RebootPolicy>("a word in quotes").map(drop),
         ("boot", "on-failure") => node.parse::<OnFailure>("a word in quotes").map(drop),
         ("drift", "action") => node.parse::<DriftAction>("a word in quotes").map(drop),
-        ("publish", _) if node.text() == Some("") => Ok(()),
+        ("publish" | "leases", _) if node.text() == Some("") => Ok(()),
         ("", "driver-root") | ("publish", _) => check_path(node),
         ("clients", "stop" | "stop-for-mode" | "gate-only") => check_units(node, true),
         ("clients", "refresh" | "before" | "after") => check_units(node, false),
         ("drift", "interval") => duration(node).map(drop),
-        ("timeouts", _) | ("boot", "driver-timeout") => match duration(node)?.is_zero() {
+        ("timeouts", _) | ("boot", "driver-timeout") | ("leases", "max-time") => match duration(node)?.is_zero() {
             true => Err(node.expected("a time above zero, such as \"2m\"")),
             false => Ok(()),
         },

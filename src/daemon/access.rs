@@ -16,12 +16,13 @@ use zbus_polkit::policykit1::{AuthorityProxy, CheckAuthorizationFlags, Subject};
 use super::limits::Ticket;
 use super::service::{ANSWER_TIMEOUT, Service};
 use crate::api::BusError;
-use crate::host::accounts::describe_user;
-use crate::model::{Fault, FaultKind, Requester, Viewer};
+use crate::host::accounts::{describe_user, user_name};
+use crate::model::{Account, Fault, FaultKind, Requester, Viewer};
 
 pub const APPLY: &str = "org.nvidia.mig1.apply";
 pub const REBOOT: &str = "org.nvidia.mig1.reboot";
 pub const RESET_FAILED: &str = "org.nvidia.mig1.reset-failed";
+pub const LEASE: &str = "org.nvidia.mig1.lease";
 pub const RELOAD: &str = "org.nvidia.mig1.reload";
 
 const PROMPT_TIMEOUT: Duration = Duration::from_secs(240);
@@ -94,6 +95,14 @@ impl<'a> Caller<'a> {
         Requester { name: pid.map_or(name.clone(), |pid| format!("{name}, PID {pid}")), pid }
     }
 
+    /// The user as leases know them.
+    pub async fn account(&self) -> Result<Account, Fault> {
+        let unknown = || Fault::new(FaultKind::AccessDenied, "the bus does not say who is calling; try again");
+        let uid = self.credentials.uid.ok_or_else(unknown)?;
+        let name = timeout(NAME_TIMEOUT, spawn_blocking(move || user_name(uid))).await;
+        Ok(Account { uid, user: name.ok().and_then(Result::ok).flatten().unwrap_or(uid.to_string()), pid: self.pid() })
+    }
+
     fn bare_name(&self) -> String {
         self.credentials.uid.map_or("an unknown user".to_owned(), |uid| format!("uid {uid}"))
     }
@@ -152,10 +161,14 @@ fn known_root(header: &Header<'_>) -> Option<Credentials> {
     roots.iter().find(|(name, _)| name == sender).map(|(_, credentials)| credentials.clone())
 }
 
+pub async fn enquiries() -> zbus::Result<&'static Connection> {
+    ENQUIRIES.get_or_try_init(Connection::system).await
+}
+
 async fn ask_bus(header: &Header<'_>) -> Option<Credentials> {
     let sender = header.sender()?;
     let ask = async {
-        let connection = ENQUIRIES.get_or_try_init(Connection::system).await.ok()?;
+        let connection = enquiries().await.ok()?;
         let bus = DBusProxy::builder(connection).cache_properties(CacheProperties::No).build().await.ok()?;
         bus.get_connection_credentials(sender.clone().into()).await.ok()
     };

@@ -7,6 +7,7 @@ use zbus::object_server::SignalEmitter;
 use zbus::{Connection, ObjectPath, OwnedObjectPath};
 
 use super::access::{self, Caller};
+use super::lease_calls;
 use super::limits::Turn;
 use super::queries::Served;
 use super::service::Service;
@@ -187,6 +188,37 @@ impl Manager {
         Ok(self.0.doctor(&caller.viewer()).await.into())
     }
 
+    #[zbus(out_args("json"))]
+    async fn acquire(
+        &self,
+        profile: &str,
+        options: Options,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let request = api::decode_lease(profile, &options)?;
+        Ok(json(&lease_calls::acquire(&self.0, request, connection, &header).await?))
+    }
+
+    async fn release(
+        &self,
+        lease: &str,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        lease_calls::release(&self.0, api::check_lease_word(lease)?, connection, &header).await.map(drop)
+    }
+
+    #[zbus(out_args("json"))]
+    async fn list_leases(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.leases(&caller.viewer()).await?.into())
+    }
+
     async fn cancel(
         &self,
         #[zbus(connection)] connection: &Connection,
@@ -268,6 +300,12 @@ impl Manager {
 
     #[zbus(signal)]
     pub async fn changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
+
+    #[zbus(signal)]
+    pub async fn leases_changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
+
+    #[zbus(signal)]
+    async fn queued(emitter: &SignalEmitter<'_>, position: u32) -> zbus::Result<()>;
 }
 
 /// `/` stands for no job, as it does in systemd.

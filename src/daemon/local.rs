@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::desk::{LOCK_POLL, TURN_TIMEOUT, no_turn};
 use super::service::Service;
 use crate::api::{Client, Remote};
-use crate::engine::{Parts, Waiter};
-use crate::host::accounts::describe_user;
+use crate::engine::{Engine, Parts, Waiter};
+use crate::host::accounts::{describe_user, user_name};
+use crate::lease::{Depth, Order, Wanted};
 use crate::model::{
-    Device, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Plan, Progress, RebootPolicy, Request,
-    Requester, Settings, Status, Viewer,
+    Account, Device, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
+    Progress, RebootPolicy, Request, Requester, Settings, Status, Viewer,
 };
 
 /// Another process's job sends no signal here.
@@ -37,6 +39,38 @@ impl Local {
     /// open just as a job needs the GPUs to itself.
     pub fn reading_through(self, daemon: Remote) -> Self {
         Self { reader: Some(daemon), ..self }
+    }
+
+    /// Does what a daemon would have done meanwhile.
+    pub async fn end_leases_that_are_over(&self) {
+        self.service.changing(Engine::end_leases_that_are_over).await;
+    }
+
+    /// Takes turns at the leases until the order has its answer.
+    async fn order(
+        &self,
+        wanted: Wanted,
+        wait: Duration,
+        on_queued: &(dyn Fn(u32) + Send + Sync),
+    ) -> Result<Lease, Fault> {
+        let uid = rustix::process::geteuid().as_raw();
+        let by = Account { uid, user: user_name(uid).unwrap_or(uid.to_string()), pid: Some(std::process::id()) };
+        let (order, mut receipt) = Order::new(wanted, by);
+        let (began, mut orders) = (tokio::time::Instant::now(), vec![order]);
+        while began.elapsed() < wait.saturating_add(TURN_TIMEOUT) {
+            let turn = move |engine: &Engine| (engine.serve_leases(&mut orders, Depth::Due), orders);
+            let (outcome, left) = self.service.changing(turn).await;
+            if let Ok(answer) = receipt.answer.try_recv() {
+                return answer;
+            }
+            let pause = if outcome?.is_some() { POLL } else { LOCK_POLL };
+            if receipt.position.has_changed().unwrap_or(false) {
+                on_queued(*receipt.position.borrow_and_update());
+            }
+            orders = left;
+            tokio::time::sleep(pause).await;
+        }
+        Err(no_turn())
     }
 }
 
@@ -123,6 +157,22 @@ impl Client for Local {
 
     async fn running_version(&self) -> Result<String, Fault> {
         Err(Fault::new(FaultKind::NoDaemon, "the engine runs in this process"))
+    }
+
+    async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault> {
+        self.order(Wanted::Acquire(request.clone()), request.wait, on_queued).await
+    }
+
+    /// Whoever may write the ledger may end any lease.
+    async fn release(&self, lease: &str) -> Result<(), Fault> {
+        self.order(Wanted::Release { lease: lease.to_owned(), of_anyone: true }, Duration::ZERO, &|_| ())
+            .await
+            .map(drop)
+    }
+
+    async fn leases(&self) -> Result<LeaseList, Fault> {
+        self.end_leases_that_are_over().await;
+        Ok(self.service.leases(&VIEWER).await?.answer)
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {

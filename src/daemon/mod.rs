@@ -1,8 +1,11 @@
 //! Serves `api` from `engine`.
 
 mod access;
+mod clerk;
+mod desk;
 mod interface;
 mod job_interface;
+mod lease_calls;
 mod limits;
 mod local;
 pub mod logging;
@@ -42,6 +45,7 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
     let mut serving = pin!(serve::start(&service, transport).await?);
     tokio::spawn(notify::run(service.clone()));
     tokio::spawn(supervise::run(service.clone(), first_job));
+    tokio::spawn(clerk::run(service.clone()));
     let outcome = loop {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),

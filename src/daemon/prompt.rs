@@ -12,8 +12,10 @@ pub enum Prompt {
     DriverSeen(Option<String>),
     /// A read found something new.
     Publish(Arc<Status>),
+    /// A lease has begun or ended, which the files of `[publish]` have yet to show.
+    LeasesChanged,
+    /// A job has ended.
+    JobEnded,
     /// Look at the host now.
     Check,
-    /// Work out again when the next look is due.
-    Reschedule,
 }

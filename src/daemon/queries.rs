@@ -14,7 +14,7 @@ use super::view::View;
 use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, Waiter};
 use crate::model::{
-    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Plan, Request, Settings, Status, Viewer,
+    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Viewer,
 };
 
 /// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.
@@ -80,6 +80,11 @@ impl Service {
     pub async fn doctor(&self, viewer: &Viewer) -> Served<Vec<Finding>> {
         let (snapshot, own) = (self.reading(viewer).await, viewer.clone());
         self.serve(viewer, move |engine| engine.doctor(&reading_of(&snapshot), &own)).await
+    }
+
+    pub async fn leases(&self, viewer: &Viewer) -> Result<Served<LeaseList>, Fault> {
+        let Served { answer, turn } = self.serve(viewer, Engine::leases).await;
+        Ok(Served { answer: answer?, turn })
     }
 
     pub async fn history(&self, viewer: &Viewer) -> Result<Served<Vec<JobReport>>, Fault> {
@@ -184,6 +189,7 @@ impl Service {
             reading = engine.read();
             status = engine.status(&reading);
         }
+        self.desk.notice(&status);
         let status = Arc::new(status);
         let is_current = |view: &View| view.generation == before.0 && view.job.is_none() && status.job.is_none();
         let mut generation = before.0;

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, RwLock, broadcast, mpsc, watch};
 
+use super::desk::Desk;
 use super::limits::Limits;
 use super::prompt::Prompt;
 use super::snapshot::Snapshots;
 use super::view::View;
 use crate::engine::{Engine, Event, Parts};
+use crate::lease::Depth;
 use crate::model::JobResult;
 
 /// Under the 25 s after which most D-Bus clients give up.
@@ -25,6 +27,7 @@ pub struct Inner {
     pub(super) prompted: Mutex<mpsc::Receiver<Prompt>>,
     pub(super) snapshots: Snapshots,
     pub(super) limits: Limits,
+    pub(super) desk: Desk,
     prompts: mpsc::Sender<Prompt>,
     /// Read by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
@@ -53,7 +56,7 @@ impl Service {
                 view.send_modify(|view| view.take(event));
                 if let Some(end) = end {
                     let _ = finished.send(end);
-                    let _ = prompts.try_send(Prompt::Reschedule);
+                    let _ = prompts.try_send(Prompt::JobEnded);
                 }
             }
         };
@@ -64,6 +67,7 @@ impl Service {
             prompted: prompted.into(),
             snapshots: Snapshots::default(),
             limits: Limits::default(),
+            desk: Desk::default(),
             prompts,
             at_work: RwLock::default(),
         }))
@@ -91,6 +95,7 @@ impl Service {
         let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();
         self.view.send_modify(|view| view.stopping = true);
+        self.desk.ring(Depth::Due);
         drop(self.at_work.write().await);
         had_job
     }

@@ -36,11 +36,13 @@ impl Shown {
 pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()> {
     let emitter = SignalEmitter::new(connection, OBJECT_PATH)?;
     let (mut view, mut finished) = (service.view.subscribe(), service.finished.subscribe());
+    let mut leases = service.desk.changes.subscribe();
     let mut shown = Shown::of(&view.borrow());
     loop {
         let end = tokio::select! {
             () = connection.closed() => return Ok(()),
             _ = view.changed() => None,
+            _ = leases.changed() => Manager::leases_changed(&emitter).await.map(|()| None)?,
             end = finished.recv() => end.ok(),
         };
         let now = Shown::of(&view.borrow_and_update());

@@ -7,7 +7,8 @@ use tokio::time::Instant;
 use super::prompt::Prompt;
 use super::service::Service;
 use crate::engine::Engine;
-use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, Observation, Remedy};
+use crate::lease::Depth;
+use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, Observation, PublishSettings, Remedy};
 
 /// Nothing announces a driver that arrives in a container, the end of another process's job, or room on a disk.
 const FIRST_POLL: Duration = Duration::from_millis(250);
@@ -60,7 +61,8 @@ pub async fn run(service: Service, first_job: FirstJob) {
             Ok(Some(Prompt::DriverLoaded)) => supervisor.driver_loaded().await,
             Ok(Some(Prompt::DriverSeen(version))) => supervisor.saw_driver(version).await,
             Ok(Some(Prompt::Publish(status))) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
-            Ok(Some(Prompt::Reschedule)) => {}
+            Ok(Some(Prompt::LeasesChanged)) => supervisor.publish().await,
+            Ok(Some(Prompt::JobEnded)) => service.desk.ring(Depth::Restore),
             Err(_) if wake_at < check_at => supervisor.save_unsaved_state().await,
             Ok(Some(Prompt::Check)) | Err(_) => {
                 supervisor.check().await;
@@ -156,6 +158,13 @@ impl Supervisor {
 
     fn restores(&self) -> bool {
         self.first_job != FirstJob::UnfinishedOnly
+    }
+
+    async fn publish(&self) {
+        if self.service.blocking(Engine::usable_settings).await.publish != PublishSettings::default() {
+            let status = self.service.read().await.status.clone();
+            self.service.blocking(move |engine| engine.publish_if_idle(&status)).await;
+        }
     }
 
     async fn save_unsaved_state(&self) {

@@ -5,6 +5,7 @@ use super::context::Context;
 use super::converge::converge;
 use super::finish::{Ending, blame_choice, finish, is_misfit};
 use super::job::Job;
+use super::leases;
 use super::live::Backoff;
 use super::miss::{MissKind, Misses};
 use super::proposal::{self, Basis};
@@ -26,6 +27,7 @@ pub fn apply(
 ) -> Result<JobReport, Fault> {
     let settings = context.sources.settings()?;
     recover(context)?;
+    leases::end_what_is_over(context);
     let mut job = Job::new(context, settings, JobKind::Apply, &by.name)?;
     job.guard().flush()?;
     job.require_no_other()?;
@@ -105,7 +107,7 @@ pub fn begin(job: &mut Job<'_>, survey: &Survey) -> Result<(), Fault> {
         job.record.after = job.host().present(&job.settings.clients.after)?;
     }
     job.report.warnings.extend(survey.warnings(job.host(), job.observation()));
-    Ok(job.claim.guard.begin(&job.record)?)
+    job.begin()
 }
 
 /// Everything up to the first change. On an error no GPU has been touched.
@@ -158,6 +160,7 @@ fn wait_idle(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: 
                 return Err(refusal(job, &survey));
             }
             job.check_cancel()?;
+            leases::end_what_is_over(job.context);
             job.gpus.observe()?;
             survey = check(job, job.survey(targets)?, request)?;
         }

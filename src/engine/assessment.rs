@@ -3,7 +3,7 @@
 use super::choice::Unreachable;
 use super::live::Reading;
 use super::target::{Target, label};
-use crate::model::{Device, Fault, Gpu, GpuStatus, HostState, JobReport, Observation, Remedy, Status};
+use crate::model::{Device, Fault, Gpu, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status};
 use crate::plan;
 use crate::store::{Choice, JobState, State};
 
@@ -20,6 +20,7 @@ pub struct Evidence<'a> {
     pub settings_fault: Option<Fault>,
     pub has_layout_setting: bool,
     pub last_job: Option<JobReport>,
+    pub leases: LeaseList,
 }
 
 /// The status as if no job ran.
@@ -55,6 +56,7 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
         stable: evidence.reading.is_ok(),
         job: None,
         last_job: evidence.last_job,
+        leases: evidence.leases,
     }
 }
 
@@ -183,5 +185,6 @@ fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
         differences: decided.map(|(_, want)| Target::stored(want.clone()).differences(gpu)).unwrap_or_default(),
         devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
         room: gpu.mig.as_ref().map(plan::room).unwrap_or_default(),
+        on_demand: decided.is_some_and(|(_, want)| want.is_pool()),
     }
 }

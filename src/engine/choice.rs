@@ -14,12 +14,6 @@ pub struct Unreachable {
 }
 
 impl Choice {
-    /// The layout name and the want that manage this GPU.
-    pub(super) fn decides(&self, gpu: &Gpu) -> Option<(&str, &Want)> {
-        let entry = self.entries.iter().rfind(|entry| gpu.mig.is_some() && entry.selector.matches(gpu))?;
-        Some((&entry.layout, entry.want.as_ref()?))
-    }
-
     pub(super) fn wants(&self, observation: &Observation) -> Wants {
         observation.gpus.iter().filter_map(|gpu| Some((gpu.address, self.decides(gpu)?.1.clone()))).collect()
     }
@@ -130,7 +124,7 @@ impl Choice {
                 None => continue,
                 Some(saved) if wants.get(&gpu.address) != Some(saved) => continue,
                 Some(Want::Keep) => Vec::new(),
-                Some(_) => gpu.mig.as_ref().map(|mig| mig.placed()).unwrap_or_default(),
+                Some(_) => gpu.mig.as_ref().map(|mig| mig.without_leases().placed()).unwrap_or_default(),
             };
             if self.placements.insert(gpu.address, placed).is_none()
                 && let Some(replaced) = gone.pop()

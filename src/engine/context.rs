@@ -7,6 +7,7 @@ use super::live::Live;
 use super::sources::Sources;
 use crate::gpu::Driver;
 use crate::host::Host;
+use crate::lease::Inventory;
 use crate::model::{RebootPolicy, Settings};
 use crate::store::Store;
 
@@ -30,11 +31,12 @@ pub struct Context {
     pub sources: Box<dyn Sources>,
     pub observer: Observer,
     pub live: Live,
+    pub inventory: Inventory,
 }
 
 impl Context {
     pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
-        Self { driver, host, store, sources, observer, live: Live::default() }
+        Self { driver, host, store, sources, observer, live: Live::default(), inventory: Inventory::default() }
     }
 
     /// The settings, or as much of them as is sound. A typo must not cost the saved layout, nor bring another

@@ -20,7 +20,9 @@ const HELD_PAUSES_MS: [u64; 4] = [70, 230, 450, 830];
 /// Brings GPUs to their targets. It starts from the job's latest read, and leaves there the read that it judged by.
 pub fn converge(job: &mut Job<'_>, targets: &Targets, strategy: Strategy) -> Misses {
     let mut pass = Pass { job, open: targets.clone(), held: BTreeSet::new(), misses: Misses::default(), strategy };
+    pass.job.gpus.prepare_mode_changes(&pass.wrong_modes());
     pass.set_modes();
+    pass.job.gpus.end_mode_changes();
     if strategy != Strategy::AllOrNothing || pass.misses.is_empty() {
         pass.repeat(Stage::Instances);
         pass.verify();

@@ -1,6 +1,7 @@
 //! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
 
 use super::context::Context;
+use super::leases;
 use super::live::Reading;
 use super::users::{ends_with, holders, redact, runs_one_of};
 use crate::model::{Device, Fault, FaultKind, Finding, Gpu, Observation, Process, Remedy, Settings, Viewer, join};
@@ -18,6 +19,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
             findings.extend(card_findings(context, observation));
             findings.extend(reset_findings(context, observation, &settings));
             findings.extend(holder_findings(context, observation, &settings, viewer));
+            findings.extend(leases::findings(context, observation, &settings));
         }
         Err(fault) => findings.push(unreadable(fault)),
     }

@@ -7,9 +7,13 @@ use super::converge::converge;
 use super::events;
 use super::job::Job;
 use super::kind::Strategy;
+use super::leases;
 use super::resume::recover;
 use super::target::{stored_targets, withdrawal};
-use crate::model::{Device, Fault, FaultKind, JobKind, JobResult, Observation, Phase, Remedy, Requester, join};
+use super::users::in_use;
+use crate::model::{
+    Blocker, Device, Fault, FaultKind, Gpu, JobKind, JobResult, Lease, Mig, Observation, Phase, Remedy, Requester, join,
+};
 use crate::store::{Choice, Failure, FailureCause, Marker, PendingUnits, State};
 
 /// Asks the running job to roll back, ends an interrupted one, or withdraws the parked one.
@@ -43,8 +47,10 @@ pub fn cancel(context: &Context, id: Option<u64>, by: &Requester) -> Result<(), 
 
 /// Releases GPUs from the saved choice; all of them if none is named.
 pub fn forget(context: &Context, devices: &[Device], by: &Requester) -> Result<(), Fault> {
+    leases::end_what_is_over(context);
     let mut job = begin(context, JobKind::Forget, by)?;
     job.guard().flush()?;
+    refuse_to_strand_leases(&mut job, devices)?;
     job.rename("all GPUs");
     let mut left = None;
     if !devices.is_empty() {
@@ -70,10 +76,23 @@ pub fn forget(context: &Context, devices: &[Device], by: &Requester) -> Result<(
     if may_start { release_held(&job) } else { Ok(()) }
 }
 
+/// Refuses while any of these GPUs, or of all, has a leased instance. Where the driver is gone, so are those.
+fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[Device]) -> Result<(), Fault> {
+    job.gpus.lock_out_leases();
+    if leases::ledger(job.context).is_ok_and(|ledger| !ledger.leases.is_empty()) {
+        job.gpus.observe().or_else(|fault| if fault.kind == FaultKind::NoDriver { Ok(()) } else { Err(fault) })?;
+    }
+    let is_named = |gpu: &&Gpu| devices.is_empty() || devices.iter().any(|device| device.matches(gpu));
+    let named = job.observation().gpus.iter().filter(is_named).filter_map(|gpu| gpu.mig.as_ref());
+    let blockers: Vec<Blocker> = named.flat_map(Mig::leases).map(Lease::blocker).collect();
+    if blockers.is_empty() { Ok(()) } else { Err(in_use(job.host(), &blockers, "")) }
+}
+
 /// Clears `failed` and `degraded`, lets every target reboot again, and discards damaged state files.
 /// Held clients start if the GPUs hold the saved choice.
 pub fn reset_failed(context: &Context, by: &Requester) -> Result<(), Fault> {
     let mut job = begin(context, JobKind::ResetFailed, by)?;
+    leases::discard_damage(context, &job.settings)?;
     let mut down = PendingUnits::default();
     if job.guard().reset()? {
         // The damaged file may have been all that knew of the clients which a job had stopped.

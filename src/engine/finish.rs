@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::clients::{refresh, release_held_clients, start_clients, stop_late_clients};
 use super::events::{self, Event};
 use super::job::Job;
+use super::leases;
 use super::live::Activity;
 use super::publisher::publish;
 use super::status::status_at_rest;
@@ -31,6 +32,10 @@ pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
     let mut failure = job.claim.guard.state().failure.clone();
     if job.report.result != JobResult::Rebooting {
         stop_late_clients(&mut job);
+        if !job.gpus.lost_driver() && !job.observation().gpus.is_empty() {
+            leases::remember(context, job.observation());
+            leases::restore(context, &job.settings).into_iter().for_each(|warning| job.warn(warning));
+        }
         failure = bring_back(&mut job, failure, ending);
     }
     complete_report(&mut job);

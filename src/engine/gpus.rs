@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::context::Context;
+use super::leases;
 use super::live::{Backoff, Reading};
 use super::reading::complete;
 use super::users::{add_allocations, name_users};
 use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
 use crate::model::{Fault, Gpu, Observation, PciAddress, Settings, Step};
-use crate::store::{Lock, LockKind};
+use crate::store::{LeaseLock, Lock, LockKind};
 
 /// What a job has seen of the driver as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,10 @@ pub struct Gpus<'e> {
     session: Option<Box<dyn Session>>,
     // After the session, so that it is closed before a reader may open one.
     lock: Option<Lock>,
-    /// How long a reader's session may last.
+    lease_lock: Option<LeaseLock<'e>>,
+    /// Whether the job is stored, so that leases know which GPUs to leave alone.
+    is_claim_stored: bool,
+    /// How long a reader's session, or a turn at the leases, may last.
     reader_timeout: Duration,
     /// The latest read that succeeded.
     pub observation: Observation,
@@ -50,6 +54,8 @@ impl<'e> Gpus<'e> {
             driver: (context.driver)(settings),
             session: None,
             lock: None,
+            lease_lock: None,
+            is_claim_stored: false,
             reader_timeout: settings.timeouts.driver_call,
             observation: Observation::default(),
             error: None,
@@ -61,18 +67,19 @@ impl<'e> Gpus<'e> {
 
     /// Reads every GPU, and shares the read with this process's readers.
     pub fn observe(&mut self) -> Result<(), Fault> {
-        let mut reading = self.call(|session| session.observe());
+        let mut reading = self.read_all();
         let is_newly_lost = |now: &Observation| now.lost.len() > self.observation.lost.len();
         if self.health != DriverHealth::Unread && reading.as_ref().is_ok_and(is_newly_lost) {
             // A session keeps handles from its start, and a stale one makes a sound GPU look lost.
             self.session = None;
-            reading = self.call(|session| session.observe());
+            reading = self.read_all();
         }
         let mut reading: Reading = reading.map_err(Fault::from);
         reading.iter_mut().for_each(|observation| complete(self.context, observation));
         self.context.live.shared().reading = Some(reading.clone());
         self.error = reading.as_ref().err().cloned();
         let mut now = reading?;
+        self.lease_lock.iter().for_each(|lock| leases::note_losses(self.context, lock, &now));
         now.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &self.allocated));
         if self.health == DriverHealth::Faltered && self.instances_vanished(&now) {
             self.health = DriverHealth::Reloaded;
@@ -119,6 +126,7 @@ impl<'e> Gpus<'e> {
     pub fn lend(&mut self, addresses: &[PciAddress]) -> Arc<dyn Driver> {
         self.session = None;
         self.lock_out_readers();
+        self.prepare_mode_changes(addresses);
         self.touched.extend(addresses);
         self.driver.clone()
     }
@@ -127,10 +135,42 @@ impl<'e> Gpus<'e> {
         self.driver.create_device_nodes(&self.observation)
     }
 
-    /// Closes the session, and lets readers in. The next call opens a new one.
+    /// Closes the session, and lets readers and leases in. The next call opens a new one.
     pub fn release(&mut self) {
         self.session = None;
         self.lock = None;
+        self.lease_lock = None;
+    }
+
+    /// Lets leases go on beside the job, whose stored record now keeps them off its GPUs.
+    pub fn admit_leases(&mut self) {
+        self.is_claim_stored = true;
+        self.lease_lock = None;
+    }
+
+    /// Holds leases off if a second session would block a change of these GPUs' modes.
+    pub fn prepare_mode_changes(&mut self, addresses: &[PciAddress]) {
+        if addresses.iter().any(|address| self.observation.gpu(*address).is_some_and(Gpu::mode_needs_reset)) {
+            self.lock_out_leases();
+        }
+    }
+
+    /// Lets leases in again after that.
+    pub fn end_mode_changes(&mut self) {
+        self.lease_lock.take_if(|_| self.is_claim_stored);
+    }
+
+    pub fn lock_out_leases(&mut self) {
+        if self.lease_lock.is_none() {
+            self.lease_lock = leases::lock(self.context, self.reader_timeout);
+        }
+    }
+
+    fn read_all(&mut self) -> Result<Observation, DriverError> {
+        if !self.is_claim_stored {
+            self.lock_out_leases();
+        }
+        leases::read_marked(self.context, || self.call(|session| session.observe()))
     }
 
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Session) -> Result<T, DriverError>) -> Result<T, DriverError> {

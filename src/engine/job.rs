@@ -113,6 +113,13 @@ impl<'e> Job<'e> {
         }
     }
 
+    /// Stores the new job durably.
+    pub fn begin(&mut self) -> Result<(), Fault> {
+        self.claim.guard.begin(&self.record)?;
+        self.gpus.admit_leases();
+        Ok(())
+    }
+
     /// Stores the job durably in its next state.
     pub fn advance(&mut self, next: JobState) -> Result<(), Fault> {
         Ok(self.claim.guard.advance(&mut self.record, next)?)

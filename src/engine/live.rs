@@ -31,6 +31,8 @@ pub struct Live {
     shared: Mutex<Shared>,
     /// Set while the running job should end. Waits on units watch it too.
     pub cancel: AtomicBool,
+    /// Set while a job waits for the lease lock, so that a stream of leases cannot keep it out.
+    pub job_awaits_leases: AtomicBool,
     changed: Condvar,
 }
 

@@ -17,6 +17,7 @@ mod finish;
 mod gpus;
 mod job;
 mod kind;
+mod leases;
 mod live;
 mod lookup;
 mod miss;
@@ -41,8 +42,12 @@ mod target;
 mod unattended;
 mod users;
 
+use std::path::PathBuf;
+
+use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
-    Device, Fault, Finding, JobReport, LayoutList, Observation, Plan, Request, Requester, Settings, Status, Viewer,
+    Device, Fault, Finding, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
+    Viewer,
 };
 use crate::store::{History, Marker, State};
 use context::Context;
@@ -91,7 +96,18 @@ impl Engine {
         edits::reset_failed(&self.0, &by.into())
     }
 
+    /// Takes one turn at the leases, in which it answers the orders that need not wait. `None` means that another
+    /// has the turn, so that this one has to be asked for again.
+    pub fn serve_leases(&self, orders: &mut Vec<Order>, depth: Depth) -> Result<Option<Outlook>, Fault> {
+        leases::serve(&self.0, Some(orders), depth)
+    }
+
     // What the daemon does unasked
+
+    /// Ends the leases that are over, where no daemon watches them.
+    pub fn end_leases_that_are_over(&self) {
+        leases::end_what_is_over(&self.0);
+    }
 
     /// Ends an interrupted job, then runs the boot job unless this boot has had it.
     pub fn start(&self) -> Result<Option<JobReport>, Fault> {
@@ -166,6 +182,17 @@ impl Engine {
 
     pub fn doctor(&self, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
         doctor::doctor(&self.0, reading, viewer)
+    }
+
+    /// Who holds what, and who waits. It opens no session.
+    pub fn leases(&self) -> Result<LeaseList, Fault> {
+        Ok(leases::list(&self.0)?)
+    }
+
+    /// Where NVIDIA's CDI spec may lie.
+    pub fn cdi_folders(&self) -> [PathBuf; 2] {
+        let paths = self.0.store.paths();
+        [paths.cdi.clone(), paths.static_cdi.clone()]
     }
 
     /// The last jobs, oldest first.

@@ -6,7 +6,7 @@ use super::sources::Sources;
 use super::survey::Survey;
 use super::target::{Names, Target, Targets, label, stored_targets, withdrawal};
 use crate::model::{
-    Device, Fault, FaultKind, Gpu, Layout, Observation, Remedy, Request, Settings, digest, join, lack_mig,
+    Device, Fault, FaultKind, Gpu, Layout, Observation, Remedy, Request, Settings, Want, digest, join, lack_mig,
 };
 use crate::plan;
 use crate::store::{Choice, Configured, Permissions, State, Wants};
@@ -126,7 +126,31 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         Survey::of_gpus(&saved.targets(&wants, Names::Exact, observation), observation).all_fit()?;
         wants.values_mut().for_each(|want| *want = want.mode_only());
     }
-    Ok(Proposal { name, targets: saved.targets(&wants, Names::Exact, observation), wants, choice, warnings })
+    let mut targets = saved.targets(&wants, Names::Exact, observation);
+    match &choice {
+        Some(choice) => require_pools(&mut targets, choice, observation),
+        None if observation
+            .gpus
+            .iter()
+            .any(|it| wants.get(&it.address).is_some_and(Want::is_pool) && !saved.has_pool(it)) =>
+        {
+            warnings.push("only a saved layout makes a pool, and this one is not saved".to_owned());
+        }
+        None => {}
+    }
+    Ok(Proposal { name, targets, wants, choice, warnings })
+}
+
+/// Puts the leases of a GPU in the way where its instances are left alone but its pool is to go.
+fn require_pools(targets: &mut Targets, choice: &Choice, observation: &Observation) {
+    for (gpu, mig) in observation.gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?))) {
+        if let Some(target) = targets.get_mut(&gpu.address).filter(|target| target.want == Want::Keep)
+            && mig.leases().next().is_some()
+            && !choice.has_pool(gpu)
+        {
+            target.want = Want::Placed(mig.without_leases().placed());
+        }
+    }
 }
 
 fn next_choice(

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::claim::{Holder, holder};
 use super::context::Context;
+use super::leases;
 use super::live::{Activity, Backoff, Reading, busy};
 use super::users::name_users;
 use crate::model::{Observation, PciAddress};
@@ -34,7 +35,10 @@ pub fn read(context: &Context) -> Reading {
             (Ok(None), None) => std::thread::sleep(backoff.next_pause().ok_or_else(busy)?),
             // A user who may not take the lock has given way to any job above.
             (_lock, _) => {
-                let mut observation = (context.driver)(&context.usable_settings()).open()?.observe()?;
+                let mut session = (context.driver)(&context.usable_settings()).open()?;
+                let mut observation = leases::read_marked(context, || session.observe())?;
+                drop(session);
+                leases::remember(context, &observation);
                 complete(context, &mut observation);
                 return Ok(observation);
             }

@@ -7,7 +7,7 @@ use super::events::id;
 use super::job::Job;
 use super::miss::{MissKind, Misses};
 use super::users::{all_users, redact};
-use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Remedy, Viewer, join};
+use crate::model::{Fault, FaultKind, JobResult, Mig, RebootPolicy, Remedy, Viewer, join};
 use crate::store::{JobRecord, JobState};
 
 /// After this long, a reboot that logind accepted is taken not to be coming.
@@ -92,6 +92,10 @@ fn objection(job: &mut Job<'_>, policy: RebootPolicy, misses: &Misses) -> Option
             return Some("it cannot see what holds the GPU, and `reboot` is not \"always\"".to_owned());
         }
         RebootPolicy::IfIdle => {
+            let migs = job.observation().gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
+            if let Some(lease) = migs.flat_map(Mig::leases).find(|lease| lease.pid.is_some()) {
+                return Some(format!("work is running: {lease}"));
+            }
             let gpu_work = all_users(&mut job.gpus.observation).next().cloned();
             if let Some(mut work) = gpu_work.or_else(|| host.workload()) {
                 redact(host, &Viewer::Anyone, [&mut work]);

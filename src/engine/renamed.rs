@@ -4,22 +4,19 @@ use std::collections::BTreeMap;
 
 use crate::model::{Counts, Gpu, PlacedInstance, ProfileName, Want};
 
-/// Drivers round the same memory differently. Another board's profile differs by more.
-const TOLERANCE_PERCENT: u32 = 10;
-
 /// From each saved name that a GPU no longer offers to the name that it has now.
 #[derive(Default)]
 pub struct Renames(BTreeMap<ProfileName, ProfileName>);
 
 impl Renames {
     pub fn find(want: &Want, gpu: &Gpu) -> Self {
-        let names: Vec<&ProfileName> = match want {
+        let names: Vec<&ProfileName> = match want.fixed() {
             Want::Devices(counts) => counts.keys().collect(),
             Want::Fill(profile) => vec![profile],
             Want::Placed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
             _ => Vec::new(),
         };
-        let renamed = |saved: ProfileName| Some((saved.clone(), present_name(&saved, gpu)?));
+        let renamed = |saved: ProfileName| Some((saved.clone(), gpu.mig.as_ref()?.renamed(&saved)?));
         Self(names.into_iter().map(ProfileName::gpu_instance).filter_map(renamed).collect())
     }
 
@@ -32,6 +29,7 @@ impl Renames {
             }
             Want::Fill(profile) => Want::Fill(self.name(profile)),
             Want::Placed(instances) => Want::Placed(self.instances(instances)),
+            Want::Pool(fixed) => self.want(fixed).pooled(),
             other => other.clone(),
         }
     }
@@ -49,13 +47,4 @@ impl Renames {
     fn name(&self, device: &ProfileName) -> ProfileName {
         self.0.get(&device.gpu_instance()).map_or_else(|| device.clone(), |now| now.with_compute(device.width()))
     }
-}
-
-/// The nearest name of the same shape, if the GPU does not offer `saved` itself.
-fn present_name(saved: &ProfileName, gpu: &Gpu) -> Option<ProfileName> {
-    let size = saved.memory_gb?;
-    let offered = gpu.mig.as_ref()?.profiles.iter().map(|profile| &profile.name);
-    let alike = offered.filter(|name| name.slices == saved.slices && name.suffix == saved.suffix);
-    let (gap, nearest) = alike.filter_map(|name| Some((name.memory_gb?.abs_diff(size), name))).min()?;
-    (gap > 0 && gap * 100 <= size * TOLERANCE_PERCENT).then(|| nearest.clone())
 }

@@ -28,7 +28,7 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     job.record.target = wants;
     job.record.after = job.host().present(&job.settings.clients.after)?;
     job.rename(&saved.layout);
-    job.claim.guard.begin(&job.record)?;
+    job.begin()?;
     job.announce_start(&saved.layout);
     let (result, error) = mend(&mut job, &targets);
     job.report.result = result;

@@ -3,6 +3,7 @@
 use super::assessment::{Evidence, assess};
 use super::claim::{Holder, holder};
 use super::context::Context;
+use super::leases;
 use super::live::{Activity, Reading};
 use super::users::{redact, user_lists};
 use crate::model::{
@@ -113,6 +114,8 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
     // A client of the first release cannot read any other kind.
     let last_job = history.value.reports().rfind(|job| job.kind.is_layout_job());
     let state_fault = state.problem().cloned().or_else(|| still_full(context, &state.value, last_job.as_ref()?));
+    let leases = leases::list(context);
+    let state_fault = state_fault.or(leases.as_ref().err().cloned());
     let mut status = assess(Evidence {
         reading,
         choice: &choice,
@@ -122,7 +125,9 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
         has_layout_setting: settings.as_ref().is_ok_and(|settings| settings.layout.is_some()),
         settings_fault: settings.err(),
         last_job,
+        leases: leases.unwrap_or_default(),
     });
+    status.warnings.extend(leases::warnings(&status.leases));
     let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
     let lesser = [history_fault, context.store.load::<Reboots>().unreadable];
     status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
@@ -152,7 +157,8 @@ fn edits(context: &Context, saved: &Choice, observation: &Observation) -> Vec<St
         let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
         let edit = own.find_map(|(gpu, (_, want))| {
             let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
-            let differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
+            let mut differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
+            differences.extend((now.is_pool() != want.is_pool()).then(|| "`on-demand` has changed".to_owned()));
             (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))
         });
         warnings.extend(

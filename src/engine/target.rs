@@ -54,6 +54,7 @@ pub fn snapshot(observation: &Observation, targets: &Targets) -> Wants {
     let held = |mig: &Mig, target: &Target| match target.want {
         _ if !mig.enabled => Want::Disabled,
         Want::Keep => Want::Keep,
+        _ if mig.leases().next().is_some() => Want::Placed(mig.without_leases().placed()).pooled(),
         _ => Want::Placed(mig.placed()),
     };
     let of_gpu = |(address, target): (&PciAddress, &Target)| {

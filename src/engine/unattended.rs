@@ -75,6 +75,7 @@ fn prepare(job: &mut Job<'_>, open: &mut Targets, misses: &mut Misses) -> Result
     note_clients(job, &survey);
     // A full disk must not cost the layout.
     job.proceed(if job.record.state == JobState::Preparing { JobState::Changing } else { job.record.state });
+    job.gpus.admit_leases();
     stop_clients(job, &survey.clients, Strategy::EachGpu)?;
     if survey.clients.is_empty() { Ok(()) } else { job.gpus.observe_again() }
 }

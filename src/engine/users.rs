@@ -89,6 +89,10 @@ pub fn in_use(host: &dyn Host, blockers: &[Blocker], layout: &str) -> Fault {
         tracing::info!("in use by {}", join(blockers, "; "));
         fault = fault.and("/proc hides other users' processes here, so only migd's journal names them");
     }
+    let leases: Vec<u64> = blockers.iter().filter_map(|blocker| blocker.process.lease).collect();
+    if !leases.is_empty() {
+        return fault.and(Remedy::Release { leases: leases.clone() }).with_remedy(Remedy::Release { leases });
+    }
     fault = fault.and(Remedy::AwaitIdle).with_remedy(Remedy::AwaitIdle);
     if shown.iter().any(|Blocker { process, .. }| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS)) {
         return fault

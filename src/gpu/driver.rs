@@ -1,8 +1,10 @@
 //! What the engine needs of a driver.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Fault, FaultKind, Gpu, Observation, PciAddress, Remedy, Step};
+use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, Remedy, Step};
 
 /// Holds no GPU handle itself: only a [`Session`] does.
 pub trait Driver: Send + Sync {
@@ -14,8 +16,20 @@ pub trait Driver: Send + Sync {
     /// Whether a reset can be tried at all. Touches no GPU.
     fn can_reset(&self) -> Result<(), DriverError>;
 
-    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances. Opens no session.
+    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances that are not leased. Opens no session.
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError>;
+
+    /// Makes an instance's nodes one user's alone. After an error, others may be able to open them.
+    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError>;
+
+    /// Whether that can be tried at all. Touches no GPU.
+    fn can_give_device_nodes(&self) -> Result<(), DriverError>;
+
+    /// Removes the `/dev/nvidia-caps` nodes of an instance that has gone, because the next one gets its minors.
+    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError>;
+
+    /// Where the host has a node of the driver, given its name under `/dev`, if it has it.
+    fn device_node(&self, name: &str) -> Option<PathBuf>;
 }
 
 /// One use of the driver. When the drop returns, every handle is closed.

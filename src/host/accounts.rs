@@ -4,11 +4,15 @@ use nix::unistd::{Uid, User};
 
 /// A user as `uid 1000 (ada)`. Through sudo it is `uid 0 (root, logged in as ada)`. It may block on the network.
 pub fn describe_user(uid: u32, pid: Option<u32>) -> String {
-    let name = |uid: u32| Some(User::from_uid(Uid::from_raw(uid)).ok()??.name);
     let login = pid.and_then(|pid| procfs::process::Process::new(pid.try_into().ok()?).ok()?.loginuid().ok());
-    match (name(uid), login.filter(|login| ![uid, u32::MAX].contains(login)).and_then(name)) {
+    match (user_name(uid), login.filter(|login| ![uid, u32::MAX].contains(login)).and_then(user_name)) {
         (Some(name), Some(login)) => format!("uid {uid} ({name}, logged in as {login})"),
         (Some(name), None) => format!("uid {uid} ({name})"),
         (None, _) => format!("uid {uid}"),
     }
+}
+
+/// It may block on the network.
+pub fn user_name(uid: u32) -> Option<String> {
+    Some(User::from_uid(Uid::from_raw(uid)).ok()??.name)
 }

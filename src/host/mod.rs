@@ -8,11 +8,12 @@ pub mod systemd;
 pub mod talos;
 pub mod uevents;
 mod visibility;
+pub mod watch;
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::model::{Fault, FaultKind, Finding, Process, Settings, Viewer};
 pub use standalone::{Simulated, Standalone};
@@ -110,6 +111,16 @@ pub trait Host: Send + Sync {
 
     fn describe(&self, pid: u32) -> Process {
         processes::describe(self.proc_root(), pid)
+    }
+
+    /// When a process of this PID namespace began, in clock ticks since the boot. `None` once it has exited.
+    fn start_time(&self, pid: u32) -> Option<u64> {
+        processes::start_time(pid)
+    }
+
+    /// The clock that leases expire by, in microseconds since the epoch.
+    fn now_usec(&self) -> u64 {
+        SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
     }
 
     /// Leaves out this process and its children.

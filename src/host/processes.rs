@@ -13,6 +13,12 @@ pub fn describe(root: &Path, pid: u32) -> Process {
     found.map_or(Process::new(pid), |process| read(&process))
 }
 
+pub fn start_time(pid: u32) -> Option<u64> {
+    let stat = procfs::process::Process::new(pid.try_into().ok()?).ok()?.stat().ok()?;
+    // A process whose first thread has exited looks like a zombie too.
+    (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat.starttime)
+}
+
 fn read(process: &procfs::process::Process) -> Process {
     let cgroups = process.cgroups().map(|cgroups| cgroups.0).unwrap_or_default();
     // systemd keeps units in the unified hierarchy, or in its named one on cgroup v1.

@@ -33,6 +33,11 @@ word_enum! {
         NoPermission = "NoPermission",
         /// The daemon refuses the caller.
         AccessDenied = "AccessDenied",
+        // No job ends with these, so no client of the first release meets them.
+        NoPool = "NoPool",
+        NoLease = "NoLease",
+        NoRoom = "NoRoom",
+        OverQuota = "OverQuota",
     }
 }
 
@@ -42,8 +47,8 @@ impl FaultKind {
         use FaultKind::*;
         match self {
             InvalidArgs | InvalidSettings | InvalidLayout | UnknownLayout | DoesNotFit | PlanChanged | Storage
-            | NoJob | Unit | Unknown => 2,
-            InUse | Busy | Vetoed => 3,
+            | NoJob | Unit | NoPool | NoLease | Unknown => 2,
+            InUse | Busy | Vetoed | NoRoom | OverQuota => 3,
             Mismatch | Cancelled | TimedOut => 4,
             RebootRequired => 5,
             Degraded => 6,

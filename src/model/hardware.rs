@@ -1,10 +1,14 @@
 //! What the driver reports.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, PciAddress, PlacedInstance, Process, ProfileName};
+use super::{Counts, Lease, PciAddress, PlacedInstance, Process, ProfileName};
+
+/// Drivers round the same memory differently. Another board's profile differs by more.
+const RENAME_TOLERANCE_PERCENT: u32 = 10;
 
 /// One read of every GPU.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +97,28 @@ impl Mig {
         self.instances.iter().map(GpuInstance::placed).collect()
     }
 
+    /// The GPU as a layout sees it.
+    pub fn without_leases(&self) -> Cow<'_, Self> {
+        let mut mig = Cow::Borrowed(self);
+        if self.leases().next().is_some() {
+            mig.to_mut().instances.retain(|instance| instance.lease.is_none());
+        }
+        mig
+    }
+
+    pub fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.instances.iter().filter_map(|instance| instance.lease.as_ref())
+    }
+
+    /// What this driver calls a saved profile that it does not offer by that name: the nearest of the same shape.
+    pub fn renamed(&self, saved: &ProfileName) -> Option<ProfileName> {
+        let size = saved.memory_gb?;
+        let offered = self.profiles.iter().map(|profile| &profile.name);
+        let alike = offered.filter(|name| name.slices == saved.slices && name.suffix == saved.suffix);
+        let (gap, nearest) = alike.filter_map(|name| Some((name.memory_gb?.abs_diff(size), name))).min()?;
+        (gap > 0 && gap * 100 <= size * RENAME_TOLERANCE_PERCENT).then(|| nearest.clone())
+    }
+
     /// How many MIG devices of each profile exist.
     pub fn devices(&self) -> Counts {
         let mut counts = BTreeMap::new();
@@ -154,6 +180,9 @@ pub struct GpuInstance {
     /// What it can be split into. Empty in an instance of one slice.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub compute_profiles: Vec<ComputeProfile>,
+    /// The lease that it belongs to. The driver knows none, and the engine fills it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
 }
 
 /// A kind of compute instance that one GPU instance offers.

@@ -20,10 +20,32 @@ impl Layout {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "WireEntry", into = "WireEntry")]
 pub struct Entry {
-    #[serde(flatten)]
     pub selector: Selector,
     pub want: Want,
+}
+
+/// An entry in JSON. A pool is a key of its own, because clients of the first release know every kind of `want`.
+#[derive(Serialize, Deserialize)]
+struct WireEntry {
+    #[serde(flatten)]
+    selector: Selector,
+    want: Want,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    on_demand: bool,
+}
+
+impl From<Entry> for WireEntry {
+    fn from(Entry { selector, want }: Entry) -> Self {
+        Self { selector, want: want.fixed().clone(), on_demand: want.is_pool() }
+    }
+}
+
+impl From<WireEntry> for Entry {
+    fn from(WireEntry { selector, want, on_demand }: WireEntry) -> Self {
+        Self { selector, want: if on_demand { want.pooled() } else { want } }
+    }
 }
 
 /// Which GPUs an entry is for.
@@ -65,11 +87,27 @@ pub enum Want {
     Balanced,
     /// These instances at these places, as in a checkpoint or a rollback.
     Placed(Vec<PlacedInstance>),
+    /// These fixed instances, and the room beside them as a pool for leases.
+    Pool(Box<Want>),
 }
 
 impl Want {
     pub fn enabled(&self) -> bool {
         *self != Self::Disabled
+    }
+
+    pub fn is_pool(&self) -> bool {
+        matches!(self, Self::Pool(_))
+    }
+
+    /// What it asks for apart from a pool.
+    pub fn fixed(&self) -> &Self {
+        if let Self::Pool(fixed) = self { fixed.fixed() } else { self }
+    }
+
+    /// The same with a pool beside it.
+    pub fn pooled(self) -> Self {
+        if self.is_pool() { self } else { Self::Pool(Box::new(self)) }
     }
 
     pub fn mode_only(&self) -> Self {

@@ -68,6 +68,9 @@ pub struct PlannedInstance {
     pub size: u32,
     pub fate: Fate,
     pub busy: bool,
+    /// The lease that it belongs to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +84,9 @@ pub struct GpuPlan {
     pub enabled_after: bool,
     /// The driver lists no profiles while MIG is off, so the instances are planned after the mode change.
     pub provisional: bool,
+    /// Whether the room that is left will be a pool.
+    #[serde(default)]
+    pub on_demand: bool,
     pub instances: Vec<PlannedInstance>,
     /// Destroys, then the mode, then creates.
     #[serde(deserialize_with = "super::known_items")]

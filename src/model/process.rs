@@ -18,6 +18,17 @@ pub struct Process {
     /// Whom a scheduler has given the device. Such a user need have no process yet, and its PID is 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub holder: Option<String>,
+    /// The lease, if that is the holder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<u64>,
+}
+
+/// A process, told apart from any later one of this boot that has its PID.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// In clock ticks since the boot.
+    pub start_time: u64,
 }
 
 impl Process {

@@ -36,6 +36,10 @@ pub enum Remedy {
     Upgrade,
     /// Let the processes in the way end.
     AwaitIdle,
+    /// Let these leases end, or release them.
+    Release {
+        leases: Vec<u64>,
+    },
     /// Have the node agent apply this layout, since it can pause the GPU Operator's pods.
     UseNodeAgent {
         layout: String,
@@ -73,6 +77,10 @@ impl fmt::Display for Remedy {
             Self::Upgrade => f.write_str("install a newer migd"),
             Self::AwaitIdle => {
                 f.write_str("let these end (`--wait-idle` waits for that), or list their units under [clients]")
+            }
+            Self::Release { leases } => {
+                let commands = join(leases.iter().map(|id| format!("`migctl release {id}`")), ", ");
+                write!(f, "let the leases end, or end them with {commands}")
             }
             Self::UseNodeAgent { layout } => {
                 // Users paste this, so only a name that is safe in a shell and valid as a label goes in.

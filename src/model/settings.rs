@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::word_enum;
 
@@ -18,6 +19,7 @@ pub struct Settings {
     pub drift: DriftSettings,
     pub timeouts: Timeouts,
     pub publish: PublishSettings,
+    pub leases: LeaseSettings,
 }
 
 word_enum! {
@@ -107,6 +109,30 @@ pub struct PublishSettings {
     pub status_file: Option<PathBuf>,
 }
 
+/// The limits on users other than root. Each holds only if it is set.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct LeaseSettings {
+    /// Compute slices at once, waiting requests included.
+    #[serde(deserialize_with = "unless_empty")]
+    pub max_slices_per_user: Option<u32>,
+    /// The longest lease, and the length of one that names none.
+    #[serde(serialize_with = "humantime_serde::serialize", deserialize_with = "duration_unless_empty")]
+    pub max_time: Option<Duration>,
+}
+
+/// Reads a value that a later file may unset with an empty string.
+fn unless_empty<'de, D: Deserializer<'de>, T: DeserializeOwned>(value: D) -> Result<Option<T>, D::Error> {
+    match serde_json::Value::deserialize(value)? {
+        value if value == "" => Ok(None),
+        value => serde_json::from_value(value).map_err(serde::de::Error::custom),
+    }
+}
+
+fn duration_unless_empty<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    Ok(unless_empty::<D, humantime_serde::Serde<Duration>>(value)?.map(humantime_serde::Serde::into_inner))
+}
+
 const MINUTE: Duration = Duration::from_secs(60);
 
 impl Default for Settings {
@@ -120,6 +146,7 @@ impl Default for Settings {
             drift: DriftSettings::default(),
             timeouts: Timeouts::default(),
             publish: PublishSettings::default(),
+            leases: LeaseSettings::default(),
         }
     }
 }

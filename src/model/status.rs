@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Device, Gpu, HostState, JobReport, LostGpu, Progress, Remedy, digest, word_enum};
+use super::{Counts, Device, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest, word_enum};
 
 /// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub struct Status {
     pub job: Option<Progress>,
     /// The last job on the layout.
     pub last_job: Option<JobReport>,
+    #[serde(flatten)]
+    pub leases: LeaseList,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +47,9 @@ pub struct GpuStatus {
     pub devices: Counts,
     /// How many more of each profile fit beside them.
     pub room: Counts,
+    /// Whether that room is a pool.
+    #[serde(default)]
+    pub on_demand: bool,
 }
 
 word_enum! {

@@ -55,7 +55,7 @@ impl<'a> Shape<'a> {
     pub fn slot(&self, placement: Placement, mut compute: Vec<u32>) -> Slot {
         compute.sort_unstable_by(|a, b| b.cmp(a));
         let instance = PlacedInstance { profile: self.name.clone(), start: placement.start, compute };
-        Slot { instance, size: placement.size, profile_id: self.id }
+        Slot { instance, size: placement.size, profile_id: self.id, is_leased: false }
     }
 }
 
@@ -64,13 +64,22 @@ pub struct Slot {
     pub instance: PlacedInstance,
     pub size: u32,
     pub profile_id: u32,
+    /// A leased instance stands for itself alone, and never for a fixed one of its kind.
+    pub is_leased: bool,
 }
 
 impl Slot {
+    pub fn of(it: &GpuInstance) -> Self {
+        Self {
+            instance: it.placed(),
+            size: it.placement.size,
+            profile_id: it.profile_id,
+            is_leased: it.lease.is_some(),
+        }
+    }
+
     pub fn existing(mig: &Mig) -> Vec<Self> {
-        let slot =
-            |it: &GpuInstance| Self { instance: it.placed(), size: it.placement.size, profile_id: it.profile_id };
-        mig.instances.iter().map(slot).collect()
+        mig.instances.iter().map(Self::of).collect()
     }
 }
 
@@ -118,6 +127,23 @@ impl<'a> Board<'a> {
         Self { shapes, units, memory_slices }
     }
 
+    /// What is left of the board beside these instances.
+    pub fn beside(mut self, instances: &[&GpuInstance]) -> Self {
+        let load = instances.iter().fold(Load::default(), |load, it| self.occupy(load, &it.profile, it.placement));
+        self.units.iter_mut().zip(load.units).for_each(|(most, used)| *most = most.saturating_sub(used));
+        for shape in &mut self.shapes {
+            shape.placements.retain(|placement| load.memory & bits(*placement) == 0);
+            shape.limit = shape.limit.saturating_sub(instances.iter().filter(|it| it.profile == *shape.name).count());
+        }
+        self
+    }
+
+    /// The load with an instance that exists, whether or not the board's rules would have allowed it.
+    pub fn occupy(&self, load: Load, profile: &ProfileName, placement: Placement) -> Load {
+        let shape = self.shapes.iter().find(|shape| shape.name == profile);
+        load.with(&shape.map_or([profile.slices.into(), 0, 0, 0, 0], |shape| shape.units), placement)
+    }
+
     pub fn compute_slices(&self) -> u64 {
         let [slices, ..] = self.units;
         slices
@@ -143,10 +169,7 @@ impl<'a> Board<'a> {
 /// How many more instances of each profile fit beside those that exist, each profile taken alone.
 pub fn room(mig: &Mig) -> Counts {
     let board = Board::new(mig);
-    let load = mig.instances.iter().fold(Load::default(), |load, instance| {
-        let shape = board.shapes.iter().find(|shape| *shape.name == instance.profile);
-        load.with(&shape.map_or([instance.profile.slices.into(), 0, 0, 0, 0], |shape| shape.units), instance.placement)
-    });
+    let load = mig.instances.iter().fold(Load::default(), |load, it| board.occupy(load, &it.profile, it.placement));
     let room_for = |shape: &Shape| {
         let present = mig.instances.iter().filter(|instance| instance.profile == *shape.name).count();
         (shape.name.clone(), board.room_for(shape, load, present))

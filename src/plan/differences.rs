@@ -18,9 +18,13 @@ pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     };
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
     if mig.enabled {
+        if !matches!(want, Want::Disabled | Want::Keep | Want::Pool(_)) {
+            found.extend(mig.leases().map(|lease| format!("{lease} is in no pool")));
+        }
+        let mig = &*mig.without_leases();
         let board = Board::new(mig);
-        let instances = match want {
-            Want::Disabled | Want::Keep => Ok(Vec::new()),
+        let instances = match want.fixed() {
+            Want::Disabled | Want::Keep | Want::Pool(_) => Ok(Vec::new()),
             Want::Devices(counts) => names::resolve_all(&board, counts).map(|counts| devices(mig, &counts)),
             Want::Fill(profile) => names::fill(&board, profile).map(|counts| devices(mig, &counts)),
             Want::Balanced => names::balanced(&board).map(|counts| devices(mig, &counts)),

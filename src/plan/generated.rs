@@ -1,4 +1,4 @@
-//! Layouts that need no file: `all-disabled`, `all-enabled`, `all-balanced` and `all-<profile>`.
+//! Layouts that need no file: `all-disabled`, `all-enabled`, `all-on-demand`, `all-balanced` and `all-<profile>`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,6 +11,7 @@ pub fn generated_layout(name: &str, observation: &Observation) -> Option<Layout>
     let want = match name.strip_prefix("all-")? {
         "disabled" => Want::Disabled,
         "enabled" => Want::Devices(Counts::new()),
+        "on-demand" => Want::Devices(Counts::new()).pooled(),
         "balanced" => Want::Balanced,
         profile => Want::Fill(parse_profile(profile)?),
     };
@@ -46,7 +47,9 @@ pub fn generated_layouts(observation: &Observation) -> Vec<Layout> {
             |(counts, ids): (_, Vec<u32>)| entry(if models.len() > 1 { &ids } else { &[] }, Want::Devices(counts));
         (!groups.is_empty()).then(|| Layout { name, entries: groups.into_iter().map(to_entry).collect() })
     });
-    let modes = ["all-disabled", "all-enabled"].into_iter().filter_map(|name| generated_layout(name, observation));
+    let modes = ["all-disabled", "all-enabled", "all-on-demand"]
+        .into_iter()
+        .filter_map(|name| generated_layout(name, observation));
     modes.chain(counted).collect()
 }
 

@@ -5,9 +5,11 @@ mod compute;
 mod demand;
 mod differences;
 mod generated;
+mod lease;
 mod matches;
 mod misfit;
 mod names;
+mod pool;
 mod search;
 mod select;
 mod steps;
@@ -16,6 +18,7 @@ pub use board::room;
 pub use compute::warnings;
 pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
+pub use lease::{Occupant, Offer, Pool, Spot, Tenure, place_lease, places_to_reserve};
 pub use select::{Selection, select};
 
 use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};
@@ -35,21 +38,39 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
             _ => Err(Fault::new(FaultKind::InvalidLayout, "it does not support MIG; leave it out of the layout")),
         };
     };
-    let board = Board::new(mig);
+    let on_demand = want.is_pool();
+    if !mig.enabled && mig.profiles.is_empty() && has_instances(want) {
+        return Ok(GpuPlan { provisional: true, on_demand, ..steps::towards(gpu, mig, true, &[]) });
+    }
+    let unleased = mig.without_leases();
     let target = match want {
-        Want::Disabled => Vec::new(),
         Want::Keep => Slot::existing(mig),
-        Want::Devices(counts) if counts.values().all(|count| *count == 0) => Vec::new(),
-        Want::Placed(instances) if instances.is_empty() => Vec::new(),
-        _ if !mig.enabled && mig.profiles.is_empty() => {
-            return Ok(GpuPlan { provisional: true, ..steps::towards(gpu, mig, true, &[]) });
-        }
-        Want::Placed(instances) => exactly(&board, mig, instances)?,
-        Want::Devices(counts) => arrange(&board, mig, &names::resolve_all(&board, counts)?, hints)?,
-        Want::Fill(profile) => arrange(&board, mig, &names::fill(&board, profile)?, hints)?,
-        Want::Balanced => arrange(&board, mig, &names::balanced(&board)?, hints)?,
+        Want::Pool(fixed) => pool::around_leases(mig, |board| slots(board, &unleased, fixed, hints))?,
+        _ => slots(&Board::new(mig), &unleased, want, hints)?,
     };
-    Ok(steps::towards(gpu, mig, want.enabled(), &target))
+    Ok(GpuPlan { on_demand, ..steps::towards(gpu, mig, want.enabled(), &target) })
+}
+
+fn has_instances(want: &Want) -> bool {
+    match want.fixed() {
+        Want::Disabled | Want::Keep => false,
+        Want::Devices(counts) => counts.values().any(|count| *count > 0),
+        Want::Placed(instances) => !instances.is_empty(),
+        _ => true,
+    }
+}
+
+/// The instances that are to exist, apart from the leased ones.
+fn slots(board: &Board, mig: &Mig, want: &Want, hints: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {
+    match want {
+        Want::Keep => Ok(Slot::existing(mig)),
+        Want::Pool(fixed) => slots(board, mig, fixed, hints),
+        Want::Placed(instances) => exactly(board, mig, instances),
+        Want::Devices(counts) if has_instances(want) => arrange(board, mig, &names::resolve_all(board, counts)?, hints),
+        Want::Devices(_) | Want::Disabled => Ok(Vec::new()),
+        Want::Fill(profile) => arrange(board, mig, &names::fill(board, profile)?, hints),
+        Want::Balanced => arrange(board, mig, &names::balanced(board)?, hints),
+    }
 }
 
 fn arrange(board: &Board, mig: &Mig, devices: &Counts, hints: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {

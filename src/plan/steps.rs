@@ -2,7 +2,7 @@
 
 use super::board::Slot;
 use super::compute::{Resplit, resplit_or_count};
-use crate::model::{Blocker, Fate, Gpu, GpuPlan, Mig, Placement, PlannedInstance, Process, Step};
+use crate::model::{Blocker, Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Process, Step};
 
 /// The plan that ends with MIG `enabled` and exactly the `target` instances.
 pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan {
@@ -14,6 +14,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         enabled_before: mig.enabled,
         enabled_after: enabled,
         provisional: false,
+        on_demand: false,
         instances: Vec::new(),
         steps: Vec::new(),
         blockers: Vec::new(),
@@ -23,9 +24,12 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
 
     for existing in &mig.instances {
         let (profile, start) = (&existing.profile, existing.placement.start);
-        let position =
-            unbuilt.iter().position(|slot| slot.instance.start == start && slot.instance.profile == *profile);
-        let slot = position.map(|position| unbuilt.remove(position));
+        let lease = existing.lease.as_ref();
+        let is_it = |slot: &&Slot| {
+            slot.instance.start == start && slot.instance.profile == *profile && slot.is_leased == lease.is_some()
+        };
+        let slot = unbuilt.iter().position(is_it).map(|position| unbuilt.remove(position));
+        plan.blockers.extend(lease.filter(|_| slot.is_none()).map(Lease::blocker));
         let Resplit { surplus, missing, .. } =
             resplit_or_count(existing, slot.map_or(&[], |slot| &slot.instance.compute));
         for compute in &surplus {
@@ -42,8 +46,8 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             None => plan.steps.push(Step::DestroyInstance { profile: profile.clone(), start }),
             Some(slot) => to_fill.push((slot, fate, missing)),
         }
-        let busy = existing.users().next().is_some();
-        plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy });
+        let (busy, lease) = (lease.is_some() || existing.users().next().is_some(), lease.map(|lease| lease.id));
+        plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy, lease });
     }
 
     if mig.enabled != enabled {
@@ -55,12 +59,18 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
 
     to_fill.extend(unbuilt.into_iter().map(|slot| (slot, Fate::New, slot.instance.compute.clone())));
     to_fill.sort_by_key(|(slot, ..)| slot.instance.start);
-    for (Slot { instance, size, profile_id }, fate, widths) in to_fill {
+    for (Slot { instance, size, profile_id, .. }, fate, widths) in to_fill {
         let (profile, start) = (&instance.profile, instance.start);
         if fate == Fate::New {
             let placement = Placement { start, size: *size };
             plan.steps.push(Step::CreateInstance { profile: profile.clone(), profile_id: *profile_id, placement });
-            plan.instances.push(PlannedInstance { instance: instance.clone(), size: *size, fate, busy: false });
+            plan.instances.push(PlannedInstance {
+                instance: instance.clone(),
+                size: *size,
+                fate,
+                busy: false,
+                lease: None,
+            });
         }
         plan.steps
             .extend(widths.iter().map(|width| Step::CreateCompute { profile: profile.with_compute(*width), start }));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::model::{GpuStatus, HostState, JobReport, JobResult, Status, join};
+use crate::model::{GpuStatus, HostState, JobReport, JobResult, LeaseList, Status, join};
 
 /// `totals` counts every job ever by its result, and `history` has the last ones.
 pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[JobReport]) -> String {
@@ -39,6 +39,19 @@ pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[Jo
             .map(|(profile, count)| (of_gpu(gpu, &[("profile", &profile.to_string())]), f64::from(*count)))
     });
     family("instances", "MIG devices that exist.", instances.collect());
+    if status.gpus.iter().any(|gpu| gpu.on_demand) || status.leases != LeaseList::default() {
+        let pools = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(gpu.on_demand)));
+        family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools.collect());
+        let leases = status.leases.leases.iter().map(|lease| {
+            let (gpu, profile) = (lease.gpu.to_string(), lease.profile.to_string());
+            labels(&[("gpu", &gpu), ("profile", &profile), ("user", &lease.user), ("state", lease.state.as_str())])
+        });
+        family("leases", "Leases that are held.", tally(leases));
+        let waiting = &status.leases.waiting;
+        family("lease_requests_waiting", "Requests in the queue.", plain(Some(waiting.len() as f64)));
+        let oldest = waiting.first().map(|request| (request.since_usec / 1_000_000) as f64);
+        family("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", plain(oldest));
+    }
     let total = |result| totals.get(result).copied().unwrap_or(0) as f64;
     let jobs = JobResult::ALL.iter().map(|result| (labels(&[("result", result.as_str())]), total(result)));
     family("jobs_total", "Jobs by result.", jobs.collect());
@@ -51,6 +64,13 @@ pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[Jo
     let started = history.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
     family("last_job_timestamp_seconds", "When the last job began.", plain(started));
     text
+}
+
+/// How often each set of labels occurs.
+fn tally(sets: impl Iterator<Item = String>) -> Vec<(String, f64)> {
+    let mut counts = BTreeMap::new();
+    sets.for_each(|labels| *counts.entry(labels).or_default() += 1.0);
+    counts.into_iter().collect()
 }
 
 fn labels(pairs: &[(&str, &str)]) -> String {

@@ -3,9 +3,11 @@
 mod devices;
 mod features;
 mod gres;
+mod lease;
 mod metrics;
 
 pub use devices::usable_devices;
 pub use features::node_features;
 pub use gres::Gres;
+pub use lease::{CommonEdits, DeviceNode, cdi_spec, environment_file, lease_variables};
 pub use metrics::metrics;

@@ -38,7 +38,8 @@ pub fn redact(report: &mut Value, names: &Names) {
 fn take_processes(value: &mut Value, words: &mut Vec<(String, &str)>) {
     match value {
         Value::Object(fields) if fields.contains_key("pid") => {
-            words.extend(fields.get("holder").and_then(Value::as_str).map(|name| (name.to_owned(), "<user>")));
+            let names = ["holder", "user"].iter().filter_map(|key| fields.get(*key)?.as_str());
+            words.extend(names.filter(|name| *name != "root").map(|name| (name.to_owned(), "<user>")));
             fields
                 .iter_mut()
                 .filter(|(key, _)| PROCESS_KEYS.contains(&key.as_str()))

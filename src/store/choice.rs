@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{PciAddress, PlacedInstance, Selector, Want};
+use crate::model::{Gpu, PciAddress, PlacedInstance, Selector, Want};
 
 /// What each of some GPUs should hold.
 pub type Wants = BTreeMap<PciAddress, Want>;
@@ -24,7 +24,27 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub(super) const VERSION: u32 = 1;
+    pub(super) const VERSION: u32 = 2;
+
+    /// The earliest format that can hold it. Only a pool needs the second, so other hosts can go back a release.
+    pub(super) fn version(&self) -> u32 {
+        if self.has_any_pool() { Self::VERSION } else { 1 }
+    }
+
+    /// The layout name and the want that manage this GPU.
+    pub fn decides(&self, gpu: &Gpu) -> Option<(&str, &Want)> {
+        let entry = self.entries.iter().rfind(|entry| gpu.mig.is_some() && entry.selector.matches(gpu))?;
+        Some((&entry.layout, entry.want.as_ref()?))
+    }
+
+    pub fn has_pool(&self, gpu: &Gpu) -> bool {
+        self.decides(gpu).is_some_and(|(_, want)| want.is_pool())
+    }
+
+    /// Whether any entry has a pool, be it for a GPU that this host lacks.
+    pub fn has_any_pool(&self) -> bool {
+        self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::is_pool))
+    }
 
     /// Whether both ask for the same. Placements are known only after a job, so they do not count.
     pub fn is_same(&self, other: &Self) -> bool {

@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, openat, renameat, unlinkat};
 
@@ -16,6 +16,7 @@ const LARGEST_FILE_BYTES: u64 = 16 << 20;
 pub trait Disk: Send + Sync {
     /// Fails with `InvalidData` on anything but a regular file of text.
     fn read(&self, path: &Path) -> io::Result<String>;
+    fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;
     /// Makes a new file, in place of whatever has that name.
     fn write(&self, path: &Path, text: &str) -> io::Result<()>;
@@ -42,6 +43,10 @@ impl Disk for RealDisk {
             return Err(io::Error::new(ErrorKind::InvalidData, "it is larger than 16 MiB"));
         }
         Ok(text)
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {

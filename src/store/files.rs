@@ -23,6 +23,10 @@ pub struct Paths {
     pub state: PathBuf,
     /// The folder that does not.
     pub runtime: PathBuf,
+    /// The CDI specs that are made anew at each boot.
+    pub cdi: PathBuf,
+    /// Those that last.
+    pub static_cdi: PathBuf,
 }
 
 impl Paths {
@@ -31,6 +35,8 @@ impl Paths {
             choice: root.join("etc/migd/selected.toml"),
             state: root.join("var/lib/migd"),
             runtime: root.join("run/migd"),
+            cdi: root.join("run/cdi"),
+            static_cdi: root.join("etc/cdi"),
         }
     }
 }
@@ -46,7 +52,7 @@ pub enum Marker {
     DriverLost,
 }
 
-/// Who may hold one of the two locks.
+/// Who may hold one of the three locks.
 #[derive(Debug, Clone, Copy)]
 pub enum LockKind {
     /// One job, from its start to its end.
@@ -57,6 +63,8 @@ pub enum LockKind {
     DriverAlone,
     /// Any number of readers.
     DriverShared,
+    /// One turn at the leases, or a job that no lease may surprise.
+    Leases,
 }
 
 /// A state file's content, as far as it is known.
@@ -143,6 +151,27 @@ impl Store {
         replace_file(&*self.disk, path, text).map_err(StoreError::writing(path))
     }
 
+    /// Takes such a file away. One that is absent is no error.
+    pub fn unpublish(&self, path: &Path) -> Result<(), StoreError> {
+        remove_file(&*self.disk, path).map_err(StoreError::writing(path))
+    }
+
+    /// The files of another program's folder, in order. One that cannot be read has none.
+    pub fn files_in(&self, folder: &Path) -> Vec<PathBuf> {
+        let mut files = self.disk.list(folder).unwrap_or_default();
+        files.sort();
+        files
+    }
+
+    /// Another program's file, if it can be read.
+    pub fn text(&self, path: &Path) -> Option<String> {
+        self.disk.read(path).ok()
+    }
+
+    pub fn paths(&self) -> &Paths {
+        &self.paths
+    }
+
     pub fn is_marked(&self, marker: Marker) -> bool {
         self.disk.read(&self.marker_path(marker)).is_ok()
     }
@@ -172,6 +201,7 @@ impl Store {
             LockKind::NoJob => ("lock", false),
             LockKind::DriverAlone => ("driver-lock", true),
             LockKind::DriverShared => ("driver-lock", false),
+            LockKind::Leases => ("lease-lock", true),
         };
         let path = self.paths.runtime.join(name);
         let created = self.disk.create_dir(&self.paths.runtime);
@@ -224,6 +254,14 @@ impl Store {
             .map_err(StoreError::writing(path))
     }
 
+    pub(super) fn read_file<T: Format>(&self, path: &Path) -> Result<Option<T>, StoreError> {
+        Ok(self.parse(path)?.map(|(value, _)| value))
+    }
+
+    pub(super) fn write_file<T: Format>(&self, path: &Path, body: &T) -> Result<(), StoreError> {
+        self.write_json(path, body, None)
+    }
+
     fn parse<T: Format>(&self, path: &Path) -> Result<Option<(T, Option<Unsaved>)>, StoreError> {
         let remedy = Remedy::ResetFailed;
         let Some(text) = self.read(path, &remedy)? else { return Ok(None) };
@@ -268,7 +306,7 @@ impl Store {
 }
 
 fn choice_text(body: &Choice) -> io::Result<String> {
-    let text = toml::to_string(&Versioned { version: Choice::VERSION, unsaved: None, body });
+    let text = toml::to_string(&Versioned { version: body.version(), unsaved: None, body });
     Ok(format!("{CHOICE_HEADER}{}", text.map_err(io::Error::other)?))
 }
 

@@ -94,7 +94,7 @@ fn whichever_disk_operation_fails_the_result_is_true_and_lasts() {
 
 #[test]
 fn a_damaged_choice_is_reported_and_never_overwritten_unasked() {
-    for (text, remedy) in [("layout = ", "migctl forget"), ("", "migctl forget"), ("version = 2", "newer migd")] {
+    for (text, remedy) in [("layout = ", "migctl forget"), ("", "migctl forget"), ("version = 3", "newer migd")] {
         let world = World::new("H100");
         world.disk.put(CHOICE, text);
         assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, remedy]);

@@ -40,7 +40,7 @@ fn a_listed_layout_gives_what_its_name_gives() {
         let layouts = generated_layouts(&host);
         let profiles = &host.gpus[0].mig.as_ref().unwrap().profiles;
         let has_balanced = profiles.iter().any(|profile| profile.name.slices >= 4);
-        assert_eq!(layouts.len(), 3 + usize::from(has_balanced) + profiles.len(), "{board}");
+        assert_eq!(layouts.len(), 4 + usize::from(has_balanced) + profiles.len(), "{board}");
         for listed in layouts {
             let named = generated_layout(&listed.name, &host).unwrap();
             assert_eq!((&entries(&listed)[0].0[..], &entries(&named)[0].0[..]), ("", ""), "one model needs no filter");

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use procfs::{Devices, FromRead};
@@ -12,7 +12,7 @@ use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
 use super::root::DriverRoot;
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::{ComputeInstance, Observation};
+use crate::model::{ComputeInstance, Gpu, GpuInstance, Observation};
 
 /// The driver's fixed table of minors, read when first needed.
 pub struct Minors {
@@ -38,44 +38,52 @@ impl Minors {
 }
 
 /// A node, as the kernel module asks for it.
-struct Node {
-    minor: u32,
-    mode: u32,
+pub struct Node {
+    pub minor: u32,
+    /// The file in `/proc` that says so.
+    pub access: PathBuf,
+    pub mode: u32,
+    pub owner: u32,
     /// False where the administrator manages the nodes, as with `NVreg_ModifyDeviceFiles=0`.
-    modify: bool,
+    pub modify: bool,
 }
 
 impl Node {
     /// Reads the instance's `access` file, as nvidia-modprobe does. The defaults are the driver's.
     fn new(minor: u32, folder: &Path) -> Self {
-        let text = fs::read_to_string(folder.join("access")).unwrap_or_default();
+        let access = folder.join("access");
+        let text = fs::read_to_string(&access).unwrap_or_default();
         let value = |key| text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
         let mode = value("DeviceFileMode:").map_or(0o444, |mode| mode & 0o777);
-        Self { minor, mode, modify: value("DeviceFileModify:").is_none_or(|modify| modify == 1) }
+        Self { minor, access, mode, owner: 0, modify: value("DeviceFileModify:").is_none_or(|modify| modify == 1) }
     }
 }
 
-fn nodes(proc: &Path, observation: &Observation) -> Vec<Node> {
-    let mut nodes = Vec::new();
-    for (minor, mig) in observation.gpus.iter().filter_map(|gpu| gpu.minor.zip(gpu.mig.as_ref())) {
-        for gi in &mig.instances {
-            let folder = proc.join(format!("driver/nvidia/capabilities/gpu{minor}/mig/gi{}", gi.id));
-            nodes.extend(gi.cap_minor.map(|minor| Node::new(minor, &folder)));
-            let of_compute =
-                |ci: &ComputeInstance| Some(Node::new(ci.cap_minor?, &folder.join(format!("ci{}", ci.id))));
-            nodes.extend(gi.compute.iter().filter_map(of_compute));
-        }
-    }
-    nodes
+/// The nodes of a GPU instance and of its compute instances.
+pub fn nodes_of(proc: &Path, gpu: &Gpu, gi: &GpuInstance) -> Vec<Node> {
+    let Some(minor) = gpu.minor else { return Vec::new() };
+    let folder = proc.join(format!("driver/nvidia/capabilities/gpu{minor}/mig/gi{}", gi.id));
+    let of_compute = |ci: &ComputeInstance| Some(Node::new(ci.cap_minor?, &folder.join(format!("ci{}", ci.id))));
+    gi.cap_minor
+        .map(|minor| Node::new(minor, &folder))
+        .into_iter()
+        .chain(gi.compute.iter().filter_map(of_compute))
+        .collect()
 }
 
 pub fn create_nodes(root: &DriverRoot, observation: &Observation) -> Result<(), DriverError> {
-    let nodes = nodes(&root.proc(), observation);
-    if nodes.is_empty() {
-        return Ok(());
+    let (proc, mut nodes) = (root.proc(), Vec::new());
+    for gpu in &observation.gpus {
+        let unleased = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| instance.lease.is_none());
+        nodes.extend(unleased.flat_map(|instance| nodes_of(&proc, gpu, instance)));
     }
-    let folder = root.dev().join("nvidia-caps");
-    create_all(&root.proc().join("devices"), &root.dev(), &nodes).map_err(|error| DriverError {
+    if nodes.is_empty() { Ok(()) } else { create_all(root, &nodes) }
+}
+
+pub fn create_all(root: &DriverRoot, nodes: &[Node]) -> Result<(), DriverError> {
+    let dev = root.dev();
+    let made = major(root).and_then(|major| nodes.iter().try_for_each(|node| create_linked(&dev, major, node)));
+    made.map_err(|error| DriverError {
         kind: match error.kind() {
             io::ErrorKind::PermissionDenied => DriverErrorKind::NoPermission,
             _ => DriverErrorKind::Other,
@@ -83,28 +91,30 @@ pub fn create_nodes(root: &DriverRoot, observation: &Observation) -> Result<(), 
         message: format!(
             "cannot create the device nodes in {}: {error}; give migd CAP_MKNOD and a writable /dev, or run \
              `nvidia-smi -L` as root",
-            folder.display()
+            dev.join("nvidia-caps").display()
         ),
     })
 }
 
-fn create_all(devices: &Path, dev: &Path, nodes: &[Node]) -> io::Result<()> {
-    let drivers = Devices::from_file(devices).map_err(io::Error::other)?.char_devices;
+pub fn major(root: &DriverRoot) -> io::Result<u32> {
+    let devices = root.proc().join("devices");
+    let drivers = Devices::from_file(&devices).map_err(io::Error::other)?.char_devices;
     let driver = drivers.iter().find(|driver| driver.name == "nvidia-caps");
-    let major = driver.ok_or_else(|| io::Error::other(format!("{} lacks nvidia-caps", devices.display())))?.major;
-    for node in nodes {
-        let name = format!("nvidia-caps/nvidia-cap{}", node.minor);
-        if node.modify {
-            create_folder(&dev.join("nvidia-caps"))?;
-            create(&dev.join(&name), makedev(major, node.minor), node.mode)?;
-        }
-        // With systemd's cgroup driver, runc grants a device by this name, and a reload of systemd revokes any other.
-        let (link, target) = (dev.join(format!("char/{major}:{}", node.minor)), Path::new("..").join(&name));
-        if dev.join(&name).exists() && fs::read_link(&link).ok().as_ref() != Some(&target) {
-            create_folder(&dev.join("char"))?;
-            let _ = fs::remove_file(&link);
-            unless_made(symlink(target, link))?;
-        }
+    Ok(driver.ok_or_else(|| io::Error::other(format!("{} lacks nvidia-caps", devices.display())))?.major)
+}
+
+fn create_linked(dev: &Path, major: u32, node: &Node) -> io::Result<()> {
+    let name = format!("nvidia-caps/nvidia-cap{}", node.minor);
+    if node.modify {
+        create_folder(&dev.join("nvidia-caps"))?;
+        create(&dev.join(&name), makedev(major, node.minor), node)?;
+    }
+    // With systemd's cgroup driver, runc grants a device by this name, and a reload of systemd revokes any other.
+    let (link, target) = (dev.join(format!("char/{major}:{}", node.minor)), Path::new("..").join(&name));
+    if dev.join(&name).exists() && fs::read_link(&link).ok().as_ref() != Some(&target) {
+        create_folder(&dev.join("char"))?;
+        let _ = fs::remove_file(&link);
+        unless_made(symlink(target, link))?;
     }
     Ok(())
 }
@@ -117,15 +127,18 @@ fn create_folder(folder: &Path) -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(0o755))
 }
 
-fn create(node: &Path, device: u64, mode: u32) -> io::Result<()> {
+fn create(node: &Path, device: u64, &Node { mode, owner, .. }: &Node) -> io::Result<()> {
     let found = fs::symlink_metadata(node).ok();
-    let right = found.as_ref().filter(|found| found.file_type().is_char_device() && found.rdev() == device);
+    let right = found
+        .as_ref()
+        .filter(|found| found.file_type().is_char_device() && (found.rdev(), found.uid()) == (device, owner));
     if right.is_none() {
-        // The major number can change when the driver is loaded again.
+        // The major number can change when the driver is loaded again, and an earlier owner may have left an ACL.
         if found.is_some() {
             fs::remove_file(node)?;
         }
         unless_made(mknodat(CWD, node, FileType::CharacterDevice, Mode::empty(), device).map_err(io::Error::from))?;
+        lchown(node, Some(owner), None)?;
     }
     match right {
         Some(found) if found.mode() & 0o777 == mode => Ok(()),

@@ -7,6 +7,7 @@ mod connection;
 mod ffi;
 mod hangs;
 mod lost;
+mod private;
 mod process;
 mod profiles;
 mod read;
@@ -27,7 +28,7 @@ use root::DriverRoot;
 use session::NvmlSession;
 
 use super::{Driver, DriverError, Session};
-use crate::model::{Observation, PciAddress};
+use crate::model::{Gpu, GpuInstance, Observation, PciAddress};
 
 /// It remembers which GPUs hang, so keep one for as long as the settings stay the same.
 #[derive(Debug, Clone)]
@@ -72,5 +73,21 @@ impl Driver for NvmlDriver {
 
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
         caps::create_nodes(&self.launcher.root, observation)
+    }
+
+    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError> {
+        private::give(&self.launcher.root, gpu, instance, uid)
+    }
+
+    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
+        private::check(&self.launcher.root)
+    }
+
+    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError> {
+        private::remove(&self.launcher.root, minors)
+    }
+
+    fn device_node(&self, name: &str) -> Option<PathBuf> {
+        Some(self.launcher.root.dev().join(name)).filter(|node| node.exists())
     }
 }

@@ -117,6 +117,7 @@ fn instances(
                 cap_minor: cap_minor(instance.id, None),
                 compute,
                 compute_profiles,
+                lease: None,
             });
         }
     }

@@ -5,7 +5,7 @@ pub mod machine;
 mod session;
 mod view;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use machine::{Client, Machine, Store};
 use session::SimSession;
 
 use super::{Driver, DriverError, Session};
-use crate::model::{Fault, FaultKind, Observation, PciAddress, ProfileName};
+use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, ProfileName};
 
 /// Clones share one machine.
 #[derive(Clone)]
@@ -82,6 +82,22 @@ impl Driver for SimDriver {
     /// Simulated GPUs have no device nodes.
     fn create_device_nodes(&self, _: &Observation) -> Result<(), DriverError> {
         Ok(())
+    }
+
+    fn give_device_nodes(&self, _: &Gpu, _: &GpuInstance, _: u32) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    fn remove_device_nodes(&self, _: &[u32]) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    fn device_node(&self, _: &str) -> Option<PathBuf> {
+        None
     }
 }
 

@@ -90,6 +90,7 @@ fn instance(
         users: users(machine, gpu, Some((instance.id, compute.id))),
     });
     Some(GpuInstance {
+        lease: None,
         id: instance.id,
         profile: profile.name.clone(),
         profile_id: profile.id,

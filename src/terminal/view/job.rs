@@ -1,7 +1,5 @@
 //! Finished jobs.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use console::{Style, truncate_str};
 
 use super::table::Table;
@@ -10,8 +8,6 @@ use super::{plan, selftest};
 use crate::model::{JobKind, JobReport, JobResult};
 
 const LAYOUT_COLUMNS: usize = 18;
-/// The end of the year 9999, past which a time cannot be formatted.
-const LATEST_USEC: u64 = 253_402_300_799_000_000;
 
 /// What `apply` prints. The causes of a failure go to standard error.
 pub fn outcome(report: &JobReport) -> String {
@@ -105,8 +101,7 @@ pub fn result(report: &JobReport) -> String {
 }
 
 pub fn started(report: &JobReport) -> String {
-    let time = UNIX_EPOCH + Duration::from_micros(report.started_usec.min(LATEST_USEC));
-    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', "")
+    text::time(report.started_usec)
 }
 
 fn colour(result: JobResult) -> Style {

@@ -4,7 +4,7 @@ use console::style;
 
 use super::table::Table;
 use super::text;
-use crate::model::{KnownLayout, Selector, Want};
+use crate::model::{Counts, KnownLayout, Selector, Want};
 
 pub fn list(layouts: &[KnownLayout]) -> String {
     if layouts.is_empty() {
@@ -44,6 +44,8 @@ fn want(want: &Want) -> String {
         Want::Devices(counts) => text::counts(counts),
         Want::Fill(profile) => format!("as many {profile} as fit"),
         Want::Balanced => "2 x 1g, 1 x 2g, and 1 x 3g if it fits".to_owned(),
+        Want::Pool(fixed) if **fixed == Want::Devices(Counts::new()) => "instances on demand".to_owned(),
+        Want::Pool(fixed) => format!("{}, and the rest on demand", self::want(fixed)),
         Want::Placed(placed) => {
             text::join(placed.iter().map(|each| format!("{} at {}", each.profile, each.start)), ", ")
         }

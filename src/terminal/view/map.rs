@@ -19,6 +19,7 @@ pub enum Mark {
     Removed,
     Resplit,
     Busy,
+    Leased,
     InTheWay,
     NoCompute,
 }
@@ -34,6 +35,7 @@ impl Mark {
             Self::Removed => ('-', "removed", style.red()),
             Self::Resplit => ('~', "split anew", style.magenta()),
             Self::Busy => ('*', "busy", style.yellow()),
+            Self::Leased => ('@', "leased", style.blue()),
             Self::InTheWay => ('!', "busy and in the way", style.red().bold()),
             Self::NoCompute => ('?', "no compute instance", style.magenta()),
         }

@@ -3,6 +3,7 @@
 pub mod doctor;
 pub mod job;
 pub mod layouts;
+pub mod leases;
 mod map;
 pub mod plan;
 pub mod profiles;

@@ -111,7 +111,8 @@ fn draw(map: &mut Map, gpu: &GpuPlan, [before, after]: Tense) -> String {
         (true, true) => "",
     };
     let unchanged = if gpu.steps.is_empty() { ", no change" } else { "" };
-    let mut out = format!("{}{mode}{unchanged}\n", text::line(&gpu.name));
+    let pool = if gpu.on_demand { ", on demand" } else { "" };
+    let mut out = format!("{}{mode}{pool}{unchanged}\n", text::line(&gpu.name));
     let blocks = |without: Fate| gpu.instances.iter().filter(|each| each.fate != without).map(block).collect();
     if gpu.instances.iter().any(|each| each.fate == Fate::Removed) {
         out += &map.row(before, gpu.memory_slices, blocks(Fate::New));
@@ -128,6 +129,7 @@ fn block(planned: &PlannedInstance) -> Block {
     let mark = match (planned.fate, planned.busy) {
         (Fate::Removed, true) => Mark::InTheWay,
         (Fate::Removed, false) => Mark::Removed,
+        _ if planned.lease.is_some() => Mark::Leased,
         (Fate::Resplit, _) => Mark::Resplit,
         (Fate::New, _) => Mark::New,
         (Fate::Kept | Fate::Unknown, true) => Mark::Busy,

@@ -2,11 +2,11 @@
 
 use console::{Style, Term, style};
 
-use super::job;
 use super::map::{Block, Map, Mark};
 use super::table::Table;
 use super::text::{self, field};
-use crate::model::{Gpu, GpuInstance, GpuStatus, HostState, Placement, Process, Status};
+use super::{job, leases};
+use crate::model::{Gpu, GpuInstance, GpuStatus, HostState, LeaseList, Placement, Process, Status};
 
 pub fn status(status: &Status, brief: bool) -> String {
     let mut out = headline(status);
@@ -30,6 +30,9 @@ pub fn status(status: &Status, brief: bool) -> String {
     });
     out += &format!("\n{}", text::fold(present.chain(lost), ""));
     out += &map.legend();
+    if status.leases != LeaseList::default() {
+        out += &format!("\n{}", leases::list(&status.leases));
+    }
     if !brief && !status.gpus.is_empty() {
         out += &format!("\n{}", devices(&status.gpus));
     }
@@ -60,6 +63,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
         facts
             .push(each.layout.as_deref().map_or("unmanaged".to_owned(), |name| format!("layout {}", text::line(name))));
     }
+    facts.extend(each.on_demand.then(|| "on demand".to_owned()));
     if !each.gpu.users.is_empty() {
         facts.push(style("busy").yellow().to_string());
     }
@@ -72,6 +76,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
 
 fn block(instance: &GpuInstance) -> Block {
     let mark = match instance.users().next() {
+        _ if instance.lease.is_some() => Mark::Leased,
         Some(_) => Mark::Busy,
         None if instance.compute.is_empty() => Mark::NoCompute,
         None => Mark::Plain,

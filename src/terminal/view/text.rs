@@ -1,5 +1,7 @@
 //! Words, lists and paragraphs.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use console::{Term, measure_text_width, style};
 
 pub(crate) use crate::model::join;
@@ -7,6 +9,14 @@ use crate::model::{Counts, Device};
 
 pub const COLUMNS: usize = 80;
 const LABEL_COLUMNS: usize = 10;
+/// The end of the year 9999, past which a time cannot be formatted.
+const LATEST_USEC: u64 = 253_402_300_799_000_000;
+
+/// A time in UTC, to the second.
+pub fn time(usec: u64) -> String {
+    let time = UNIX_EPOCH + Duration::from_micros(usec.min(LATEST_USEC));
+    humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', "")
+}
 
 /// Foreign text on one line, with nothing in it that a terminal would obey.
 pub fn line(text: &str) -> String {

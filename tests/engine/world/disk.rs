@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
 use migd::store::{Disk, Lock};
@@ -127,6 +127,10 @@ impl MemoryDisk {
 impl Disk for MemoryDisk {
     fn read(&self, path: &Path) -> io::Result<String> {
         self.text(key(path)).ok_or_else(|| ErrorKind::NotFound.into())
+    }
+
+    fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
+        Ok(self.files().into_iter().filter(|file| parent(file) == key(folder)).map(PathBuf::from).collect())
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {

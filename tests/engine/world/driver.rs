@@ -1,10 +1,11 @@
 //! The simulator, with each call entered in the trace.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use migd::gpu::sim::SimDriver;
 use migd::gpu::{Driver, DriverError, Session};
-use migd::model::{Gpu, Observation, PciAddress, Step};
+use migd::model::{Gpu, GpuInstance, Observation, PciAddress, Step};
 
 use super::Trace;
 
@@ -28,6 +29,24 @@ impl Driver for Traced<SimDriver> {
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
         self.1.record("nodes".to_owned());
         self.0.create_device_nodes(observation)
+    }
+
+    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError> {
+        self.1.record(format!("give {} at {} to {uid}", gpu.index, instance.placement.start));
+        self.0.give_device_nodes(gpu, instance, uid)
+    }
+
+    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
+        self.0.can_give_device_nodes()
+    }
+
+    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError> {
+        self.1.record("take nodes".to_owned());
+        self.0.remove_device_nodes(minors)
+    }
+
+    fn device_node(&self, name: &str) -> Option<PathBuf> {
+        self.0.device_node(name)
     }
 }
 

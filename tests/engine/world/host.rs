@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
 use migd::host::{Holder, Host, RunningUnit, UnitWait, Verb};
@@ -25,6 +26,10 @@ pub struct HostState {
     pub reboot_asked: bool,
     /// `/proc` is mounted with `hidepid`, and every process is root's.
     pub hides_processes: bool,
+    /// The PIDs that have exited. Any other is running.
+    pub exited: BTreeSet<u32>,
+    /// The clock of the leases.
+    pub elapsed: Duration,
 }
 
 pub struct FakeHost {
@@ -106,6 +111,14 @@ impl Host for FakeHost {
 
     fn boot_id(&self) -> Result<String, Fault> {
         Ok(format!("boot-{}", self.state().boots))
+    }
+
+    fn start_time(&self, pid: u32) -> Option<u64> {
+        (!self.state().exited.contains(&pid)).then_some(1)
+    }
+
+    fn now_usec(&self) -> u64 {
+        1_800_000_000_000_000 + self.state().elapsed.as_micros() as u64
     }
 
     fn describe(&self, pid: u32) -> Process {

@@ -2,6 +2,7 @@
 
 use std::process::ExitCode;
 
+use nvml_sim::caps::Capability;
 use nvml_sim::machine::code::{self, Code};
 use nvml_sim::machine::{Gpu, Machine, Store};
 use nvml_sim::{act_out, is_root};
@@ -27,11 +28,15 @@ fn main() -> ExitCode {
     }
 }
 
+/// As root it also makes the device nodes, as every NVML client does.
 fn list(machine: &Machine) -> ExitCode {
+    let root = nvml_sim::driver_root(&std::env::current_exe().unwrap_or_default());
     for (index, gpu) in machine.gpus.iter().enumerate().filter(|(_, gpu)| !gpu.lost) {
         println!("GPU {index}: {} (UUID: {})", gpu.name, gpu.uuid);
         let devices = gpu.instances.iter().flat_map(|gi| gi.compute.iter().map(move |ci| (gi, ci)));
         for (number, (gi, ci)) in devices.enumerate() {
+            let nodes = [None, Some(ci.id)].into_iter().filter_map(|ci| Capability::new(&root, gpu.minor, gi.id, ci));
+            nodes.filter(|_| is_root()).for_each(|node| node.reset_node());
             let whole = gpu.profile(gi.profile_id).is_ok_and(|profile| profile.slices == ci.slices);
             let name = if whole { gi.profile.clone() } else { format!("{}c.{}", ci.slices, gi.profile) };
             println!("  MIG {name:<11} Device {number:>2}: (UUID: {})", gpu.mig_uuid(gi.id, ci.id));

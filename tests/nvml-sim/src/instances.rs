@@ -3,9 +3,10 @@
 use crate::abi::{
     ComputeInstanceInfo, GPU_PROFILE_V2, GpuInstanceInfo, GpuProfileV1, GpuProfileV2, Handle, Kind, Pointer, field,
 };
+use crate::caps::Capability;
 use crate::machine::code::{self, Code};
 use crate::machine::{Change, Failure, Gpu, Machine, Profile, ProfileNames};
-use crate::session::{at_init, client};
+use crate::session::{at_init, capability, client};
 
 const GPU_PROFILE_INDEXES: u32 = 18;
 const COMPUTE_PROFILE_INDEXES: u32 = 9;
@@ -31,6 +32,7 @@ fn create(
 ) -> Result<(), Failure> {
     let slot = device.slot()?;
     let gi = client()?.change(slot, Change::CreateGi { profile_id, placement })?;
+    capability(slot, gi, None).iter().for_each(Capability::create);
     Ok(handle.put(Handle::new(Kind::GpuInstance, slot, gi, 0))?)
 }
 
@@ -103,7 +105,7 @@ export! {
 
     fn nvmlGpuInstanceDestroy(instance: Handle) {
         let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
-        client()?.change(slot, Change::DestroyGi { gi }).map(drop)
+        client()?.change(slot, Change::DestroyGi { gi }).map(|_| capability(slot, gi, None).iter().for_each(Capability::destroy))
     }
 
     fn nvmlGpuInstanceGetComputeInstanceProfileInfo(instance: Handle, index: u32, engine: u32, info: Pointer<[u32; 9]>) {
@@ -133,6 +135,7 @@ export! {
     fn nvmlGpuInstanceCreateComputeInstance(instance: Handle, profile_id: u32, handle: Pointer<Handle>) {
         let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
         let ci = client()?.change(slot, Change::CreateCi { gi, profile_id })?;
+        capability(slot, gi, Some(ci)).iter().for_each(Capability::create);
         handle.put(Handle::new(Kind::ComputeInstance, slot, gi, ci))
     }
 
@@ -170,6 +173,9 @@ export! {
 
     fn nvmlComputeInstanceDestroy(compute: Handle) {
         let (slot, gi, ci) = compute.open(Kind::ComputeInstance)?;
-        client()?.change(slot, Change::DestroyCi { gi, ci }).map(|_| at_init().retain(|it| *it != (slot, gi, ci)))
+        client()?.change(slot, Change::DestroyCi { gi, ci }).map(|_| {
+            at_init().retain(|it| *it != (slot, gi, ci));
+            capability(slot, gi, Some(ci)).iter().for_each(Capability::destroy);
+        })
     }
 }

@@ -7,6 +7,7 @@
 #[macro_use]
 mod abi;
 mod caller;
+pub mod caps;
 mod device;
 mod events;
 mod instances;

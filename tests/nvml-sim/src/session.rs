@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::abi::Pointer;
-use crate::caller::{is_root, store};
+use crate::caller::{driver_root, is_root, store};
+use crate::caps::Capability;
 use crate::machine::code::{self, Code};
 use crate::machine::{Call, Client, Failure, Gpu, Machine};
 
@@ -35,6 +36,11 @@ pub fn client() -> Result<Arc<Client>, Code> {
 
 pub fn read_gpu<T>(slot: u32, look: impl FnOnce(&Gpu) -> T) -> Result<T, Failure> {
     client()?.read(|machine| machine.gpu(slot).map(look))
+}
+
+/// The files of an instance, if this driver root has any.
+pub fn capability(slot: u32, gi: u32, ci: Option<u32>) -> Option<Capability> {
+    Capability::new(&driver_root(&library_path()), read_gpu(slot, |gpu| gpu.minor).ok()?, gi, ci)
 }
 
 /// The result of another export.

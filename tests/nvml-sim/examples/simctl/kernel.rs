@@ -25,8 +25,8 @@ pub fn write_caps(root: &Path) -> Result<()> {
     fs::create_dir_all(root.join("dev"))?;
     fs::create_dir_all(root.join("proc/driver/nvidia-caps"))?;
     fs::write(root.join("proc/driver/nvidia-caps/mig-minors"), table)?;
-    // Major 240 is set aside for local use, so the nodes lead to no real device.
-    Ok(fs::write(root.join("proc/devices"), "Character devices:\n195 nvidia\n240 nvidia-caps\n\nBlock devices:\n")?)
+    let devices = format!("Character devices:\n195 nvidia\n{} nvidia-caps\n\nBlock devices:\n", nvml_sim::caps::MAJOR);
+    Ok(fs::write(root.join("proc/devices"), devices)?)
 }
 
 /// Keeps the kernel module's list of GPUs up to date, if the driver root has its own `proc`.

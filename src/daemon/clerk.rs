@@ -1,0 +1,128 @@
+//! The daemon's one task for leases. It takes a turn for each order and whenever the last turn's outlook calls for
+//! one, and otherwise sleeps.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use super::desk::LOCK_POLL;
+use super::prompt::Prompt;
+use super::service::Service;
+use crate::engine::Engine;
+use crate::host::watch::{FolderWatch, ProcessWatch};
+use crate::lease::{self, Depth, Order, Outlook};
+
+/// Nothing announces that another process has made room for a waiting order.
+const QUEUE_POLL: Duration = Duration::from_secs(1);
+/// The pause after a turn that could not read or write the ledger, or watch a process.
+const FAILURE_PAUSE: Duration = Duration::from_secs(10);
+/// The files of `[publish]` take a read of every GPU, so a burst of leases shares one.
+const PUBLISH_DELAY: Duration = Duration::from_secs(1);
+const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+struct Clerk {
+    service: Service,
+    orders: Vec<Order>,
+    /// How far a turn that met the lock was to look.
+    put_off: Depth,
+    processes: ProcessWatch,
+    cdi_specs: Option<FolderWatch>,
+    next_turn: Instant,
+    publish_at: Option<Instant>,
+}
+
+/// Starts once the boot job has made the pools. Orders wait until then.
+pub async fn run(service: Service) {
+    let _ = service.view.subscribe().wait_for(|view| view.booted).await;
+    let (orders, processes) = (Vec::new(), ProcessWatch::default());
+    let mut clerk = Clerk {
+        service,
+        orders,
+        put_off: Depth::Due,
+        processes,
+        cdi_specs: None,
+        next_turn: Instant::now(),
+        publish_at: None,
+    };
+    while !clerk.service.view.borrow().stopping {
+        clerk.take_turn().await;
+        clerk.sleep().await;
+    }
+}
+
+impl Clerk {
+    async fn take_turn(&mut self) {
+        let (new, depth) = self.service.desk.take();
+        let depth = depth.max(std::mem::replace(&mut self.put_off, Depth::Due));
+        self.orders.extend(new);
+        self.orders.retain(|order| !order.is_withdrawn());
+        let mut orders = std::mem::take(&mut self.orders);
+        let turn = move |engine: &Engine| (engine.serve_leases(&mut orders, depth), orders);
+        let (outcome, orders) = self.service.changing(turn).await;
+        self.orders = orders;
+        let pause = match outcome {
+            Ok(Some(outlook)) => self.follow(outlook),
+            Ok(None) => {
+                self.put_off = depth;
+                LOCK_POLL
+            }
+            Err(fault) => {
+                tracing::warn!("cannot attend to the leases: {fault}");
+                self.orders.drain(..).for_each(|order| _ = order.answer(Err(fault.clone())));
+                FAILURE_PAUSE
+            }
+        };
+        self.next_turn = Instant::now() + pause;
+    }
+
+    /// Sets up the watches that an outlook calls for, and returns the time until its next turn.
+    fn follow(&mut self, outlook: Outlook) -> Duration {
+        let service = &self.service;
+        if outlook.has_changed {
+            service.view.send_modify(|view| view.generation += 1);
+            service.desk.changes.send_replace(());
+            self.publish_at.get_or_insert(Instant::now() + PUBLISH_DELAY);
+        }
+        let mut pause = outlook.pause.unwrap_or(FOR_EVER).min(FOR_EVER);
+        if !self.orders.is_empty() {
+            pause = pause.min(QUEUE_POLL);
+        }
+        if self.processes.follow(&outlook.processes).is_err() {
+            pause = pause.min(FAILURE_PAUSE);
+        }
+        if !outlook.has_cdi_devices {
+            self.cdi_specs = None;
+        } else if self.cdi_specs.is_none() {
+            let watch = FolderWatch::new(&service.engine.cdi_folders());
+            self.cdi_specs = watch.inspect_err(|error| tracing::warn!("cannot follow NVIDIA's CDI spec: {error}")).ok();
+            // It may have been written just before the watch began.
+            self.cdi_specs.iter().for_each(|_| service.desk.ring(Depth::Restore));
+        }
+        pause
+    }
+
+    async fn sleep(&mut self) {
+        let desk = &self.service.desk;
+        let mut spec_changed = pin!(async {
+            match &self.cdi_specs {
+                Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
+                None => std::future::pending().await,
+            }
+        });
+        loop {
+            tokio::select! {
+                () = desk.rung() => return,
+                () = sleep_until(self.next_turn) => return,
+                () = self.processes.ended() => return,
+                () = &mut spec_changed => desk.ring(Depth::Restore),
+                () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
+                    self.publish_at = None;
+                    self.service.prompt(Prompt::LeasesChanged);
+                    continue;
+                }
+            }
+            return;
+        }
+    }
+}

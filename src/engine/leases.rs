@@ -1,0 +1,206 @@
+//! Where jobs and leases meet: a job sees leased instances, and its GPUs give no new leases.
+//!
+//! A job holds the lease lock from its first read until it is stored, and again for a mode change that a second
+//! driver session would block. At other times leases go on beside it.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::claim::{Holder, holder};
+use super::context::Context;
+use super::live::{Activity, Backoff};
+use super::users::holders;
+use crate::host::Host;
+use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
+use crate::model::{Fault, Finding, Gpu, JobKind, Lease, LeaseList, LeaseState, Observation, Remedy, Settings, join};
+use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
+
+/// A read is made again, this often at most, if a lease began and ended during it.
+const REREADS: usize = 2;
+/// The units that hand out every instance that they find.
+const SCHEDULERS: [&str; 7] = [
+    "kubelet.service",
+    "slurmd.service",
+    "k3s.service",
+    "k3s-agent.service",
+    "rke2-server.service",
+    "rke2-agent.service",
+    "snap.microk8s.daemon-kubelite.service",
+];
+
+pub fn ledger(context: &Context) -> Result<Ledger, StoreError> {
+    context.store.ledger(|| context.host.boot_id().unwrap_or_default())
+}
+
+pub fn list(context: &Context) -> Result<LeaseList, StoreError> {
+    Ok(lease::list(&ledger(context)?, &*context.host))
+}
+
+/// Takes one turn at the leases. `None` means that another has the lock, or is about to.
+pub fn serve(context: &Context, orders: Option<&mut Vec<Order>>, depth: Depth) -> Result<Option<Outlook>, Fault> {
+    if orders.as_ref().is_none_or(|orders| orders.is_empty()) && ledger(context)?.is_empty() {
+        return Ok(Some(Outlook::default()));
+    }
+    if context.live.job_awaits_leases.load(Ordering::SeqCst) {
+        return Ok(None);
+    }
+    let Some(lock) = LeaseLock::try_acquire(&context.store)? else { return Ok(None) };
+    let settings = context.sources.settings().unwrap_or_else(|_| context.sources.salvaged_settings());
+    lease::take_turn(&site(context, &settings, claimed(context)), &lock, orders, depth).map(Some)
+}
+
+/// Ends the leases that are over, so that they do not stand in a job's way where no daemon watches them.
+pub fn end_what_is_over(context: &Context) {
+    // The job says so itself if the files or the driver fail.
+    let _ = serve(context, None, Depth::Due);
+}
+
+/// Waits for the turn that is under way. One that outstays `limit` is no reason to give up.
+pub fn lock(context: &Context, limit: Duration) -> Option<LeaseLock<'_>> {
+    let mut backoff = Backoff::new(limit);
+    let lock = loop {
+        match (LeaseLock::try_acquire(&context.store), backoff.next_pause()) {
+            (Ok(None), Some(pause)) => {
+                context.live.job_awaits_leases.store(true, Ordering::SeqCst);
+                std::thread::sleep(pause.min(Duration::from_millis(20)));
+            }
+            (lock, _) => break lock.ok().flatten(),
+        }
+    };
+    context.live.job_awaits_leases.store(false, Ordering::SeqCst);
+    lock
+}
+
+/// Makes a read of the GPUs, and marks its leased instances. Leases begin and end meanwhile, so those from before and
+/// from after the read both count.
+pub fn read_marked<E>(context: &Context, mut read: impl FnMut() -> Result<Observation, E>) -> Result<Observation, E> {
+    let mut rereads = 0;
+    loop {
+        let before = ledger(context).unwrap_or_default();
+        let mut observation = read()?;
+        let after = ledger(context).unwrap_or_default();
+        let known = after.leases.iter().filter(|lease| lease.terms.id > before.last_id).count() as u64;
+        if after.last_id.saturating_sub(before.last_id) <= known || rereads == REREADS {
+            for gpu in &mut observation.gpus {
+                [&before, &after].into_iter().for_each(|ledger| lease::mark(gpu, ledger));
+            }
+            return Ok(observation);
+        }
+        rereads += 1;
+    }
+}
+
+/// Keeps a read for placing leases, if the host has a pool.
+pub fn remember(context: &Context, observation: &Observation) {
+    let has_pool = context.store.choice().is_ok_and(|saved| saved.is_some_and(|saved| saved.has_any_pool()));
+    context.inventory.replace(if has_pool { &observation.gpus } else { &[] });
+}
+
+/// Tells the ledger of the instances that a job's read shows to be gone.
+pub fn note_losses(context: &Context, lock: &LeaseLock<'_>, observation: &Observation) {
+    if ledger(context).is_ok_and(|ledger| !ledger.leases.is_empty()) {
+        let site = site(context, &context.usable_settings(), Claimed::All);
+        lease::note_losses(&site, lock, observation).unwrap_or_else(|fault| tracing::warn!("{fault}"));
+    }
+}
+
+/// Brings back the absent leases at a job's end. Returns a warning for each that stays away.
+pub fn restore(context: &Context, settings: &Settings) -> Vec<String> {
+    let is_absent = |stage| matches!(stage, Stage::Absent | Stage::Restoring);
+    if !ledger(context).is_ok_and(|ledger| ledger.leases.iter().any(|lease| is_absent(lease.stage))) {
+        return Vec::new();
+    }
+    let site = site(context, settings, Claimed::These(Default::default()));
+    let turn =
+        lock(context, settings.timeouts.driver_call).map(|lock| lease::take_turn(&site, &lock, None, Depth::Restore));
+    let failure = turn.and_then(Result::err).map(|fault| fault.message);
+    failure.into_iter().chain(warnings(&list(context).unwrap_or_default())).collect()
+}
+
+/// Gives up the leases of a damaged file.
+pub fn discard_damage(context: &Context, settings: &Settings) -> Result<(), Fault> {
+    match ledger(context).err().and_then(|_| lock(context, settings.timeouts.driver_call)) {
+        Some(lock) => Ok(lock.discard_damage(&context.host.boot_id()?)?),
+        None => Ok(()),
+    }
+}
+
+/// A line for each lease that has no instance.
+pub fn warnings(list: &LeaseList) -> Vec<String> {
+    list.leases.iter().filter(|lease| lease.state == LeaseState::Missing).map(trouble).collect()
+}
+
+/// What `doctor` has to say of pools and leases. A host with neither has no finding.
+pub fn findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let leases = match list(context) {
+        Ok(list) => list.leases,
+        Err(error) => {
+            let Fault { message, details, .. } = error.into();
+            return vec![Finding::error("leases", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())];
+        }
+    };
+    for lease in &leases {
+        let release = format!("mend that, or run `migctl release {}`", lease.id);
+        findings.extend(match lease.state {
+            LeaseState::Missing => Some(Finding::error("leases", trouble(lease), release)),
+            LeaseState::Overdue | LeaseState::Releasing => {
+                Some(Finding::warning("leases", trouble(lease), "let that process end; migd tries again by itself"))
+            }
+            _ => None,
+        });
+    }
+    let saved = context.store.choice().unwrap_or_default().unwrap_or_default();
+    if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
+        return findings;
+    }
+    let names = SCHEDULERS.map(str::to_owned);
+    let running = context.host.running(&names).unwrap_or_default().into_iter().map(|unit| unit.name);
+    let enabled = context.host.enabled_but_down(&names).unwrap_or_default();
+    let schedulers: Vec<String> = running.filter(|unit| names.contains(unit)).chain(enabled).collect();
+    if !schedulers.is_empty() {
+        let message =
+            format!("a pool lies beside {}, which would hand out leased instances too", join(schedulers, ", "));
+        findings.push(Finding::warning("pools", message, "disable that, or apply a layout without `on-demand`"));
+    }
+    let unable = (context.driver)(settings).can_give_device_nodes().err();
+    let exposure = unable.map(|error| format!("leased instances cannot be made private: {error}"));
+    let exposure = exposure.or_else(|| leases.iter().find_map(|it| Some(format!("{it}: {}", it.warnings.first()?))));
+    findings.push(match exposure {
+        Some(message) => Finding::warning("privacy", message, "mend that, or trust every user with every instance"),
+        None => Finding::ok("privacy", "each leased instance is private to its owner"),
+    });
+    findings
+}
+
+fn trouble(lease: &Lease) -> String {
+    format!("{lease} is {}: {}", lease.state, lease.problem.as_deref().unwrap_or("it comes back with its GPU's layout"))
+}
+
+fn site<'c>(context: &'c Context, settings: &Settings, claimed: Claimed) -> Site<'c> {
+    Site {
+        store: &context.store,
+        host: &*context.host,
+        driver: (context.driver)(settings),
+        settings: settings.leases.clone(),
+        inventory: &context.inventory,
+        claimed,
+        holders: holding_pids,
+    }
+}
+
+fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
+    holders(host, &[gpu]).iter().map(|holder| holder.process.pid).collect()
+}
+
+/// The GPUs of the stored jobs. A client that the running job starts may lease from them already.
+fn claimed(context: &Context) -> Claimed {
+    let State { mut running, parked, .. } = context.store.load::<State>().value;
+    running.take_if(|_| matches!(holder(context), Holder::Job(Activity::StartingClients)));
+    if running.as_ref().is_some_and(|job| job.kind == JobKind::Boot) {
+        return Claimed::All;
+    }
+    Claimed::These(
+        running.iter().chain(&parked).flat_map(|job| job.target.keys().chain(job.old.keys())).copied().collect(),
+    )
+}

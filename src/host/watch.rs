@@ -1,0 +1,96 @@
+//! Waits that cost nothing while they last: for a process to end, and for a folder to change.
+//!
+//! tokio's safe way to wait on a descriptor is its type for a pipe's end, which serves for any that can be polled.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::mem::MaybeUninit;
+use std::path::PathBuf;
+
+use futures_util::FutureExt;
+use futures_util::future::select_all;
+use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use tokio::net::unix::pipe::Receiver;
+
+use super::processes::start_time;
+use crate::model::ProcessId;
+
+/// A pidfd for each of some processes. `None` stands for one that has ended already.
+#[derive(Default)]
+pub struct ProcessWatch(BTreeMap<ProcessId, Option<Receiver>>);
+
+impl ProcessWatch {
+    /// Watches these processes and no others. After an error, some are not watched.
+    pub fn follow(&mut self, processes: &[ProcessId]) -> io::Result<()> {
+        self.0.retain(|process, _| processes.contains(process));
+        for process in processes {
+            if !self.0.contains_key(process) {
+                self.0.insert(*process, open(*process)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when one has ended, which is then no longer watched.
+    pub async fn ended(&mut self) {
+        if self.0.is_empty() {
+            return std::future::pending().await;
+        }
+        let ends = self.0.iter().map(|(process, pidfd)| {
+            async move {
+                if let Some(pidfd) = pidfd {
+                    let _ = pidfd.readable().await;
+                }
+                *process
+            }
+            .boxed()
+        });
+        let process = select_all(ends).await.0;
+        self.0.remove(&process);
+    }
+}
+
+fn open(process: ProcessId) -> io::Result<Option<Receiver>> {
+    let pid = i32::try_from(process.pid).ok().and_then(Pid::from_raw).ok_or(Errno::INVAL)?;
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Err(Errno::SRCH) => Ok(None),
+        // The PID may have gone to another process first.
+        Ok(_) if start_time(process.pid) != Some(process.start_time) => Ok(None),
+        pidfd => Receiver::from_owned_fd_unchecked(pidfd?).map(Some),
+    }
+}
+
+/// An inotify watch on the files of some folders.
+pub struct FolderWatch(Receiver);
+
+impl FolderWatch {
+    /// A folder that does not exist is left out.
+    pub fn new(folders: &[PathBuf]) -> io::Result<Self> {
+        let watch = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        for folder in folders.iter().filter(|folder| folder.is_dir()) {
+            inotify::add_watch(&watch, folder, WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE)?;
+        }
+        Receiver::from_owned_fd_unchecked(watch).map(Self)
+    }
+
+    /// Returns once a file whose name `matters` has been written or removed.
+    pub async fn changed(&self, matters: impl Fn(&str) -> bool) {
+        while self.0.readable().await.is_ok() {
+            let mut buffer = [MaybeUninit::uninit(); 4096];
+            let mut events = inotify::Reader::new(&self.0, &mut buffer);
+            let mut has_changed = false;
+            // The last read would block, which tells tokio to wait again.
+            let _: io::Result<()> = self.0.try_io(|| {
+                loop {
+                    has_changed |= events.next()?.file_name().is_none_or(|name| matters(&name.to_string_lossy()));
+                }
+            });
+            if has_changed {
+                return;
+            }
+        }
+        std::future::pending().await
+    }
+}

@@ -1,0 +1,134 @@
+//! Ends leases: those that are over, and those that someone releases.
+
+use super::turn::Turn;
+use super::{journal, view};
+use crate::gpu::{DriverError, DriverErrorKind};
+use crate::model::{Account, Fault, FaultKind, Gpu, GpuInstance, Lease, Step};
+use crate::store::{LeaseRecord, LeasedDevice, Stage};
+
+/// Ends each lease whose process has exited or whose time is up, and finishes the endings that were cut short.
+pub fn end_what_is_over(turn: &mut Turn<'_>) {
+    for id in turn.ledger.leases.iter().map(|lease| lease.terms.id).collect::<Vec<_>>() {
+        let Some(record) = turn.record(id) else { continue };
+        let has_exited = record.process.is_some_and(|process| !turn.site.is_running(process));
+        let has_expired = record.terms.expires_usec.is_some_and(|at| at <= turn.now());
+        let why = if has_exited { "its process has exited" } else { "its time is up" };
+        match record.stage {
+            Stage::Creating => destroy(turn, id),
+            Stage::Destroying if turn.is_due(&record) => destroy(turn, id),
+            Stage::Made if (has_exited || has_expired) && turn.is_due(&record) => end_if_idle(turn, &record, why),
+            Stage::Absent | Stage::Restoring if has_expired => end(turn, &record, why),
+            _ => {}
+        }
+    }
+}
+
+/// Ends the lease of this name or id, and returns it as it was.
+pub fn release(turn: &mut Turn<'_>, lease: &str, by: &Account, of_anyone: bool) -> Result<Lease, Fault> {
+    let is_meant = |record: &&LeaseRecord| view::lease(record).is_called(lease);
+    let record = turn.ledger.leases.iter().find(is_meant).cloned().ok_or_else(|| {
+        Fault::new(
+            FaultKind::NoLease,
+            format!("there is no lease {lease:?}; `migctl leases` lists their names and ids"),
+        )
+    })?;
+    let (id, shown) = (record.terms.id, view::lease(&record));
+    if record.terms.uid != by.uid && !of_anyone {
+        return Err(Fault::new(FaultKind::AccessDenied, format!("{shown} is not yours; ask its owner, or use sudo")));
+    }
+    // A GPU that cannot be read must not keep its leases for ever, and the driver destroys no busy instance.
+    let users = if record.stage == Stage::Made { users(turn, &record).unwrap_or_default() } else { Vec::new() };
+    if !users.is_empty() {
+        let message =
+            format!("{shown} is in use by {}; let that end, and release it again", turn.site.describe(&users));
+        return Err(Fault::new(FaultKind::InUse, message));
+    }
+    if let Some(record) = turn.record(id).filter(|record| record.stage != Stage::Destroying) {
+        turn.commit(|turn| begin_ending(turn, &record))?;
+        journal::ended(&shown, &format!("released by {}", by.user));
+    }
+    destroy(turn, id);
+    turn.save().map(|()| shown)
+}
+
+/// Ends a lease now, whatever is on it.
+pub fn end(turn: &mut Turn<'_>, record: &LeaseRecord, why: &str) {
+    journal::ended(&view::lease(record), why);
+    begin_ending(turn, record);
+    destroy(turn, record.terms.id);
+}
+
+/// Destroys a lease's instance, and strikes the lease once a read shows that it is gone. Otherwise it is put off.
+pub fn destroy(turn: &mut Turn<'_>, id: u64) {
+    turn.edit(id, |lease| lease.stage = Stage::Destroying);
+    let Some(record) = turn.record(id) else { return };
+    let address = record.terms.address;
+    let mut in_the_way = Vec::new();
+    let outcome = turn.read(address).map_err(Fault::from).and_then(|gpu| {
+        let Some(instance) = view::instance_of(&record, &gpu) else { return Ok(()) };
+        // The nodes outlive the instance, so their minors have to outlive a kill.
+        turn.edit(id, |lease| lease.device = Some(LeasedDevice::of(&gpu, instance)));
+        turn.save()?;
+        let destroyed = turn.change(address, &destroying(instance));
+        if destroyed.as_ref().is_err_and(|error| error.kind == DriverErrorKind::InUse) {
+            in_the_way = holders(turn, &gpu, instance);
+        }
+        let read = turn.read(address);
+        Ok(destroyed.and(read.map(drop))?)
+    });
+    let problem = match outcome {
+        Ok(()) => "the driver reported success, and the instance is still there; see `dmesg`".to_owned(),
+        Err(_) if !in_the_way.is_empty() => {
+            format!("the driver keeps the instance for {}; it goes once that lets go", turn.site.describe(&in_the_way))
+        }
+        Err(fault) => fault.message,
+    };
+    // A read that does not find the instance has struck the lease.
+    turn.put_off(id, problem, &in_the_way);
+}
+
+/// A lease with no instance has nothing to destroy, and whatever lies in its place is another's.
+fn begin_ending(turn: &mut Turn<'_>, record: &LeaseRecord) {
+    if record.stage == Stage::Absent {
+        return turn.strike(record);
+    }
+    turn.edit(record.terms.id, |lease| {
+        *lease = LeaseRecord { stage: Stage::Destroying, problem: None, retry: None, ..record.clone() };
+    });
+}
+
+fn end_if_idle(turn: &mut Turn<'_>, record: &LeaseRecord, why: &str) {
+    let id = record.terms.id;
+    match (users(turn, record), turn.record(id)) {
+        (Ok(users), _) if !users.is_empty() => {
+            let problem = format!("{why}, and it ends once {} has left it", turn.site.describe(&users));
+            turn.put_off(id, problem, &users);
+        }
+        (_, Some(record)) if record.stage != Stage::Destroying => end(turn, &record, why),
+        _ => destroy(turn, id),
+    }
+}
+
+fn users(turn: &mut Turn<'_>, record: &LeaseRecord) -> Result<Vec<u32>, DriverError> {
+    let gpu = turn.read(record.terms.address)?;
+    Ok(view::instance_of(record, &gpu).into_iter().flat_map(GpuInstance::users).map(|user| user.pid).collect())
+}
+
+/// The processes that may keep an instance from being destroyed: its own, or else those that only watch the GPU.
+fn holders(turn: &Turn<'_>, gpu: &Gpu, instance: &GpuInstance) -> Vec<u32> {
+    let at_work = || gpu.mig.iter().flat_map(|mig| &mig.instances).flat_map(GpuInstance::users);
+    let mut pids: Vec<u32> = instance.users().map(|user| user.pid).collect();
+    if pids.is_empty() {
+        pids = (turn.site.holders)(turn.site.host, gpu);
+        pids.retain(|pid| at_work().all(|user| user.pid != *pid));
+    }
+    pids
+}
+
+fn destroying(instance: &GpuInstance) -> Vec<Step> {
+    let (profile, start) = (&instance.profile, instance.placement.start);
+    let computes = instance.compute.iter();
+    let computes =
+        computes.map(|it| Step::DestroyCompute { profile: profile.with_compute(it.slices), start, id: it.id });
+    computes.chain([Step::DestroyInstance { profile: profile.clone(), start }]).collect()
+}

@@ -1,0 +1,194 @@
+//! Leases: instances that users hold for a while, and the requests for them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Blocker, Device, ParseError, PciAddress, Process, ProfileName, serde_as_text, word_enum};
+
+const LONGEST_NAME: usize = 63;
+
+/// The kind of instance that a request asks for.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum LeaseProfile {
+    Named(ProfileName),
+    /// The smallest plain profile with at least this many GB in its name.
+    Memory(u32),
+}
+
+impl fmt::Display for LeaseProfile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Named(profile) => profile.fmt(f),
+            Self::Memory(size) => write!(f, "{size}gb"),
+        }
+    }
+}
+
+impl FromStr for LeaseProfile {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let lower = text.trim().to_ascii_lowercase();
+        let size = ["gb", "gib"].iter().find_map(|unit| lower.strip_suffix(unit)?.trim_end().parse().ok());
+        if let Some(size) = size.filter(|size| *size > 0) {
+            return Ok(Self::Memory(size));
+        }
+        let expected = "a profile such as 1g.10gb or 3g, or a size such as 20gb; `migctl profiles` lists the profiles";
+        let profile: ProfileName = text.parse().map_err(|_| ParseError::new(text, expected))?;
+        match profile.compute_slices {
+            None => Ok(Self::Named(profile)),
+            Some(_) => Err(ParseError::new(text, format!("a whole instance; ask for {}", profile.gpu_instance()))),
+        }
+    }
+}
+
+serde_as_text!(LeaseProfile);
+
+/// A lease's name. It is safe as a file name and as a CDI device name, and is never taken for an id.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LeaseName(String);
+
+impl fmt::Display for LeaseName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for LeaseName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let is_plain = |c: char| c.is_ascii_alphanumeric();
+        let is_valid = text.len() <= LONGEST_NAME
+            && text.chars().all(|c| is_plain(c) || "._-".contains(c))
+            && text.starts_with(is_plain)
+            && text.ends_with(is_plain);
+        if !is_valid {
+            let shown: String = text.chars().take(LONGEST_NAME + 1).collect();
+            let rule = "letters, digits, `.`, `_` and `-`, with a letter or a digit at each end";
+            return Err(ParseError::new(&shown, format!("a lease name: at most {LONGEST_NAME} {rule}")));
+        }
+        if text.chars().all(|c| c.is_ascii_digit()) {
+            return Err(ParseError::new(text, format!("a lease name, since a number is an id; try job-{text}")));
+        }
+        Ok(Self(text.to_owned()))
+    }
+}
+
+serde_as_text!(LeaseName);
+
+/// A request for a lease.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LeaseRequest {
+    pub profile: LeaseProfile,
+    pub name: Option<LeaseName>,
+    /// If not empty, only these GPUs will do.
+    pub gpus: Vec<Device>,
+    /// How long the lease lasts. `None` follows `leases.max-time`.
+    pub duration: Option<Duration>,
+    /// How long to wait for room.
+    pub wait: Duration,
+    /// The lease ends with the caller's process.
+    pub bind: bool,
+}
+
+impl LeaseRequest {
+    pub fn new(profile: LeaseProfile) -> Self {
+        Self { profile, name: None, gpus: Vec::new(), duration: None, wait: Duration::ZERO, bind: false }
+    }
+}
+
+/// The user behind a request about leases, as the kernel reports it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Account {
+    pub uid: u32,
+    /// The user's name, or the uid where there is none.
+    pub user: String,
+    pub pid: Option<u32>,
+}
+
+word_enum! {
+    /// Where a lease stands.
+    open LeaseState {
+        /// Its instance is being made.
+        Starting = "starting",
+        Active = "active",
+        /// Its time is up or its process has exited, and it ends once its instance is idle.
+        Overdue = "overdue",
+        /// It has ended, and the driver has yet to destroy its instance.
+        Releasing = "releasing",
+        /// Its instance went with a reboot or a driver reload, and has not come back.
+        Missing = "missing",
+    }
+}
+
+/// A lease, as clients see it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    pub id: u64,
+    pub name: Option<String>,
+    pub user: String,
+    pub uid: u32,
+    /// The process that it ends with, if there is one.
+    pub pid: Option<u32>,
+    pub profile: ProfileName,
+    pub gpu: u32,
+    pub address: PciAddress,
+    pub start: u32,
+    pub uuid: Option<String>,
+    pub since_usec: u64,
+    pub expires_usec: Option<u64>,
+    pub state: LeaseState,
+    /// Why it is not `active`.
+    pub problem: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Lease {
+    /// Whether `word` is its id or its name.
+    pub fn is_called(&self, word: &str) -> bool {
+        word.parse() == Ok(self.id) || self.name.as_deref() == Some(word)
+    }
+
+    /// The lease as what is in a change's way.
+    pub fn blocker(&self) -> Blocker {
+        let process = Process { holder: Some(self.to_string()), lease: Some(self.id), ..Process::default() };
+        let instance = Some(format!("{} at {}", self.profile, self.start));
+        Blocker { gpu: self.gpu, address: self.address, instance, process }
+    }
+}
+
+impl fmt::Display for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "lease {}", self.id)?;
+        self.name.iter().try_for_each(|name| write!(f, " ({name})"))?;
+        write!(f, " of {}", self.user.escape_debug())?;
+        self.pid.iter().try_for_each(|pid| write!(f, " (PID {pid})"))
+    }
+}
+
+/// A request in the queue.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaitingRequest {
+    /// From 1.
+    pub position: u32,
+    pub profile: String,
+    pub name: Option<String>,
+    pub user: String,
+    pub uid: u32,
+    pub pid: Option<u32>,
+    pub since_usec: u64,
+    /// When it gives up.
+    pub until_usec: u64,
+}
+
+/// Who holds what, and who waits.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LeaseList {
+    pub leases: Vec<Lease>,
+    pub waiting: Vec<WaitingRequest>,
+}
