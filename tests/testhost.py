@@ -76,9 +76,11 @@ class Lab:
     def __init__(self, stage):
         self.stage, self.hosts = stage, []
 
-    def __call__(self, gpus="2xA100-80GB", *, migd=True, driver_root=False, boot=True):
-        """`gpus` is what `simctl init` takes, or None for a host with no driver files."""
-        host = Host(f"test-{os.getpid()}-{next(self.numbers)}")
+    def __call__(self, gpus="2xA100-80GB", *, migd=True, driver_root=False, boot=True, system=""):
+        """`gpus` is what `simctl init` takes, or None for a host with no driver files. For `system`, see SCRIPT."""
+        if system:
+            checked([SCRIPT, "build-root"], env=os.environ | {"TESTHOST_SYSTEM": system})
+        host = Host(f"test-{os.getpid()}-{next(self.numbers)}", system)
         self.hosts.append(host)
         self.live.append(host)
         if migd:
@@ -99,8 +101,8 @@ class Lab:
 
 
 class Host:
-    def __init__(self, name):
-        self.name, self.layers, self.spawned = name, [], []
+    def __init__(self, name, system=""):
+        self.name, self.system, self.layers, self.spawned = name, system, [], []
         self.folder = LAB / "hosts" / name
         self.disk = self.folder / "upper"
         self.disk.mkdir(parents=True)
@@ -124,7 +126,8 @@ class Host:
 
     def boot(self, wait=True):
         layers = ":".join(map(str, self.layers))
-        checked([SCRIPT, "boot", self.name], env=os.environ | {"TESTHOST_LAYERS": layers})
+        settings = {"TESTHOST_LAYERS": layers, "TESTHOST_SYSTEM": self.system}
+        checked([SCRIPT, "boot", self.name], env=os.environ | settings)
         self.powered = True
         self.wait_boot(finished=wait)
 
