@@ -40,7 +40,7 @@ $(TARGET)/release/migd:
 
 install: $(BIN)/migd
 	install -Dm755 -t $(USR)/bin $(BIN)/migd $(BIN)/migctl $(wildcard $(BIN)/mig-node-agent)
-	install -Dm644 -t $(DESTDIR)$(UNITS) systemd/migd.service systemd/mig-ready.service \
+	install -Dm644 -t $(DESTDIR)$(UNITS) $(wildcard systemd/*.service) \
 		$(if $(wildcard $(BIN)/mig-node-agent),kubernetes/mig-node-agent.service)
 	install -Dm644 -t $(USR)/lib/systemd/catalog systemd/migd.catalog
 	install -dm755 $(USR)/lib/systemd/system-generators $(ETC)/migd/config.d $(ETC)/migd/layouts.d

@@ -69,7 +69,7 @@ fi
 %preun
 if [ "$1" -eq 0 ]; then
     systemctl --no-reload disable migd.service mig-ready.service >/dev/null 2>&1 || :
-    if [ -d /run/systemd/system ]; then systemctl stop migd.service || :; fi
+    if [ -d /run/systemd/system ]; then systemctl stop migd.service migd-slurm.service || :; fi
 fi
 
 %postun

@@ -29,6 +29,7 @@ mod publish;
 mod report;
 #[doc(hidden)]
 pub mod selftest;
+mod slurm;
 #[doc(hidden)]
 pub mod store;
 mod terminal;

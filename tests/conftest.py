@@ -45,11 +45,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, tests that share a costly fixture go to one worker, and long ones start early."""
+    if not os.environ.get("MIGD_EVERY_CASE"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("every_case")])
+        items[:] = [item for item in items if not item.get_closest_marker("every_case")]
     items.sort(key=lambda item: not item.get_closest_marker("long"))
     if not config.pluginmanager.hasplugin("xdist"):
         return
     for item in items:
-        if item.path.parent.name != "host":
+        if item.path.parent.name not in ("host", "slurm"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
         elif "module_hosts" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use clap::{Parser, ValueEnum};
 
 use super::runtime::block_on;
-use super::{init, wiring};
+use super::{init, slurm_main, wiring};
 use crate::daemon::{self, FirstJob, Prompt, Service, Transport};
 use crate::engine::Parts;
 use crate::host::Standalone;
@@ -35,6 +35,9 @@ struct Arguments {
     /// are in use
     #[arg(long)]
     no_restore: bool,
+    /// Run one step of the Slurm integration, for its units
+    #[arg(long, value_enum, value_name = "STEP", hide = true, exclusive = true)]
+    slurm: Option<slurm_main::Step>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -61,6 +64,8 @@ pub fn migd() -> ExitCode {
     block_on(async {
         let outcome = if std::process::id() == 1 {
             init::supervise_own_copy().await.map_err(|error| format!("cannot run the daemon under PID 1: {error}"))
+        } else if let Some(step) = arguments.slurm {
+            slurm_main::run(step).await.map_err(|fault| fault.message)
         } else {
             serve(arguments).await.map(|()| ExitCode::SUCCESS).map_err(|fault| fault.message)
         };

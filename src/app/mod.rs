@@ -4,6 +4,7 @@ mod connector;
 mod daemon_main;
 mod init;
 mod runtime;
+mod slurm_main;
 mod wiring;
 
 use std::process::ExitCode;

@@ -8,7 +8,7 @@ use serde_json::Value as Json;
 
 use super::tree::{Field, Mistake, Node, Position, Value};
 use super::{files, parse_inline, pasted, suggest, toml_syntax, unit_name};
-use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, RebootPolicy, Settings};
+use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, RebootPolicy, SLURMD_UNIT, Settings};
 
 const KIND: FaultKind = FaultKind::InvalidSettings;
 
@@ -111,7 +111,11 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
         ("boot", "on-failure") => node.parse::<OnFailure>("a word in quotes").map(drop),
         ("drift", "action") => node.parse::<DriftAction>("a word in quotes").map(drop),
         ("publish" | "leases", _) if node.text() == Some("") => Ok(()),
-        ("", "driver-root") | ("publish", _) => check_path(node),
+        ("", "driver-root") | ("publish", _) | ("slurm", "config") => check_path(node),
+        ("slurm", "node") => match node.text() {
+            Some(name) if name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it)) => Ok(()),
+            _ => Err(node.expected("the name of one node, such as \"gpu01\"")),
+        },
         ("clients", "stop" | "stop-for-mode" | "gate-only") => check_units(node, true),
         ("clients", "refresh" | "before" | "after") => check_units(node, false),
         ("drift", "interval") => duration(node).map(drop),
@@ -155,9 +159,13 @@ fn duration(node: &Node) -> Result<Duration, Mistake> {
 
 fn tidied(mut settings: Settings) -> Settings {
     let ClientSettings { stop, stop_for_mode, gate_only, refresh, before, after, serial: _ } = &mut settings.clients;
-    for units in [stop, stop_for_mode, gate_only, refresh, before, after] {
+    for units in [&mut *stop, &mut *stop_for_mode, gate_only, refresh, before, after] {
         let mut seen = HashSet::new();
         *units = units.iter().map(|name| unit_name::with_type(name)).filter(|name| seen.insert(name.clone())).collect();
+    }
+    // The Slurm integration restarts it at the right moment, so a job has to stop it only for a reset.
+    if settings.slurm.enabled {
+        stop_for_mode.extend(stop.extract_if(.., |unit| unit == SLURMD_UNIT));
     }
     settings
 }

@@ -12,6 +12,7 @@ use super::proposal::{self, Basis};
 use super::reboot::{Escalation, escalate};
 use super::resume::recover;
 use super::rollback::roll_back;
+use super::slurm;
 use super::survey::Survey;
 use super::target::{Targets, snapshot};
 use super::users::in_use;
@@ -33,7 +34,12 @@ pub fn apply(
     job.require_no_other()?;
     let saved = context.store.choice()?;
     let targets = propose(&mut job, request, saved.as_ref())?;
-    let survey = job.survey(&targets)?;
+    let mut survey = job.survey(&targets)?;
+    if request.expect_plan.is_some() && job.settings.slurm.enabled && survey.disrupts() {
+        // The expected plan has kept clear of what Slurm has given away.
+        slurm::look(&mut job)?;
+        survey = job.survey(&targets)?;
+    }
     let survey = check(&mut job, survey, request)?;
     let name = job.report.layout.clone();
 
@@ -144,21 +150,26 @@ pub fn give_up(job: &mut Job<'_>, fault: Fault) {
     job.report.error = Some(fault);
 }
 
-/// Returns a survey with no blockers, once there is one. Without `wait-idle` the first blocker is an error.
+/// Returns a survey with no blockers, once there is one. Without `wait-idle` only Slurm's jobs are waited for.
 fn wait_idle(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: &Request) -> Result<Survey, Fault> {
     let refusal = |job: &Job<'_>, survey: &Survey| in_use(job.host(), &survey.blockers, &job.report.layout);
     if survey.blockers.is_empty() {
         return Ok(survey);
     }
-    let mut backoff = Backoff::new(request.wait_idle.ok_or_else(|| refusal(job, &survey))?);
+    let patience = |job: &Job<'_>, survey: &Survey| {
+        request.wait_idle.or_else(|| slurm::patience(job, &survey.blockers)).ok_or_else(|| refusal(job, survey))
+    };
+    let mut backoff = Backoff::new(patience(job, &survey)?);
     job.while_waiting(|job| {
         while let Some(first) = job.report.blockers.first().cloned() {
             job.gpus.release();
+            patience(job, &survey)?;
             job.enter(Phase::WaitIdle);
-            job.announce(format!("waiting for {first}"));
+            job.announce(format!("waiting for {}", slurm::awaited(job).unwrap_or_else(|| first.to_string())));
             if !backoff.wait(&job.context.live) {
                 return Err(refusal(job, &survey));
             }
+            slurm::keep_drained(job);
             job.check_cancel()?;
             leases::end_what_is_over(job.context);
             job.gpus.observe()?;

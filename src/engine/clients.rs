@@ -6,16 +6,18 @@ use super::context::Context;
 use super::job::Job;
 use super::kind::Strategy;
 use super::live::Activity;
+use super::slurm;
 use super::survey::{Survey, running_clients};
 use crate::host::{RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, OnFailure, Phase, Settings, join};
 use crate::store::{Marker, PendingUnits};
 
-/// Runs the administrator's `before` units, and says whether there were any. One that fails vetoes the job.
+/// Drains a Slurm node and runs the `before` units, and says whether there was either. A failure vetoes the job.
 pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
+    let has_drained = slurm::drain(job)?;
     let units = job.host().present(&job.settings.clients.before)?;
     if units.is_empty() {
-        return Ok(false);
+        return Ok(has_drained);
     }
     let veto = job.while_waiting(|job| {
         job.enter(Phase::Before);
@@ -110,7 +112,7 @@ pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
     faults
 }
 
-/// Starts the clients of `due`, then its `after` units. Returns those that failed, and why.
+/// Starts the clients of `due`, updates a Slurm node, then runs the `after` units. Returns those that failed, and why.
 pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Vec<Fault>) {
     let mut failed = PendingUnits::default();
     if !due.clients.is_empty() {
@@ -123,6 +125,7 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
         let is_down = |name: &&String| running.iter().all(|unit| unit.name != **name);
         failed.clients = due.clients.iter().filter(is_down).cloned().collect();
     }
+    slurm::update(job);
     if !due.after.is_empty() {
         job.enter(Phase::After);
         let failures = change(job, Verb::Restart, &due.after, &wait_of(&job.settings, job.settings.timeouts.hook));

@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::leases;
 use super::live::Reading;
+use super::slurm;
 use super::users::{ends_with, holders, redact, runs_one_of};
 use crate::model::{Device, Fault, FaultKind, Finding, Gpu, Observation, Process, Remedy, Settings, Viewer, join};
 use crate::store::{History, LockKind, Reboots, State};
@@ -24,6 +25,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
         Err(fault) => findings.push(unreadable(fault)),
     }
     findings.extend(context.host.findings(&settings));
+    findings.extend(slurm::findings(context, &settings));
     findings
 }
 

@@ -9,6 +9,7 @@ use super::events::{self, Event};
 use super::gpus::Gpus;
 use super::kind::{Rules, rules};
 use super::live::Activity;
+use super::slurm::Dealings;
 use super::survey::Survey;
 use super::target::Targets;
 use super::users::for_report;
@@ -38,6 +39,7 @@ pub struct Job<'e> {
     pub planned_changes: usize,
     /// The progress figure of a job that has no such plan.
     pub fraction: Option<f64>,
+    pub slurm: Dealings,
     began: Instant,
     phase: (Phase, Instant),
     /// When the changes that `timeouts.job` limits began.
@@ -79,6 +81,7 @@ impl<'e> Job<'e> {
             outage_began: None,
             planned_changes: 0,
             fraction: None,
+            slurm: Dealings::default(),
             began,
             phase: (Phase::Plan, began),
             changes_began: None,

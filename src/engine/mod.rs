@@ -34,6 +34,7 @@ mod rollback;
 mod selftest;
 mod selftest_targets;
 mod setting;
+mod slurm;
 mod sources;
 mod status;
 mod step;

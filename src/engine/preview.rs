@@ -2,12 +2,38 @@
 
 use super::context::Context;
 use super::proposal::{self, Basis};
+use super::slurm;
 use super::survey::Survey;
 use super::users::{add_allocations, redact};
-use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, Viewer};
+use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, SLURMD_UNIT, SlurmAnswer, SlurmQuestion, Viewer};
 use crate::store::State;
 
 pub fn plan(context: &Context, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
+    let mut plan = plan_without_slurm(context, request, observation, viewer)?;
+    if !(plan.changes && request.manage_clients && context.sources.settings()?.slurm.enabled) {
+        return Ok(plan);
+    }
+    match slurm::read(context) {
+        Ok(SlurmAnswer { allocated, has_jobs, warnings, .. }) => {
+            let mut request = request.clone();
+            request.allocated.extend(allocated.clone());
+            request.keep_running.extend(has_jobs.then(|| SLURMD_UNIT.to_owned()));
+            plan = plan_without_slurm(context, &request, observation, viewer)?;
+            plan.warnings.extend(warnings.into_iter().chain(slurm::bystander_warning(&allocated, &plan.blockers)));
+        }
+        Err(fault) => plan.warnings.push(format!("an apply would be refused now: {fault}")),
+    }
+    plan.units.before.insert(0, SlurmQuestion::Drain.unit());
+    plan.units.after.insert(0, SlurmQuestion::Update.unit());
+    Ok(plan)
+}
+
+fn plan_without_slurm(
+    context: &Context,
+    request: &Request,
+    observation: &Observation,
+    viewer: &Viewer,
+) -> Result<Plan, Fault> {
     let host = &*context.host;
     let settings = context.sources.settings()?;
     let saved = context.store.choice()?;

@@ -4,6 +4,7 @@ use super::clients::run_before_units;
 use super::context::Context;
 use super::finish::{Ending, finish};
 use super::job::{Job, OWN_NAME};
+use super::slurm;
 use super::target::{Names, Targets};
 use super::unattended::reach_each;
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
@@ -15,6 +16,7 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     // A repair that failed leaves a failure, and so does not stop the clients again at every interval.
     let (true, Some(saved)) = (job.claim.guard.state().is_clear(), context.store.choice()?) else { return Ok(None) };
     job.gpus.observe()?;
+    slurm::look(&mut job)?;
     let mut wants = saved.wants(job.observation());
     let survey = job.survey(&saved.targets(&wants, Names::Stored, job.observation()))?;
     wants.retain(|address, _| {

@@ -15,7 +15,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Fault, FaultKind, Finding, Process, Settings, Viewer};
+use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, SlurmQuestion, Viewer};
 pub use standalone::{Simulated, Standalone};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,6 +80,11 @@ pub trait Host: Send + Sync {
     /// The matching units that start at boot and do not run now.
     fn enabled_but_down(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
         Ok(Vec::new())
+    }
+
+    /// Has a unit that can reach Slurm's controller answer a question.
+    fn ask_slurm(&self, _question: SlurmQuestion, _wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
+        Err(Fault::new(FaultKind::InvalidSettings, "the Slurm integration needs systemd; set slurm.enabled = false"))
     }
 
     /// Takes units that migd itself has ended off the list of failed ones.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::word_enum;
+use super::{SlurmSettings, word_enum};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -20,6 +20,7 @@ pub struct Settings {
     pub timeouts: Timeouts,
     pub publish: PublishSettings,
     pub leases: LeaseSettings,
+    pub slurm: SlurmSettings,
 }
 
 word_enum! {
@@ -147,6 +148,7 @@ impl Default for Settings {
             timeouts: Timeouts::default(),
             publish: PublishSettings::default(),
             leases: LeaseSettings::default(),
+            slurm: SlurmSettings::default(),
         }
     }
 }

@@ -29,19 +29,29 @@ impl Gres {
 impl UsableDevice<'_> {
     /// The type that Slurm detects, in full: it matches by substring, and `1g.10gb` is part of `1g.10gb+me`.
     fn slurm_type(&self) -> String {
+        self.slurm_type_with(self.profile().map(|profile| profile.to_string()))
+    }
+
+    /// The same, for the profile under another name.
+    pub fn slurm_type_with(&self, profile: Option<String>) -> String {
         let is_plain = |character: char| character.is_ascii_alphanumeric() || "._+-".contains(character);
         let name = self.gpu.name.to_lowercase().replace(|character| !is_plain(character), "_");
-        match self.profile() {
+        match profile {
             Some(profile) => format!("{}_{profile}", name.split('-').next().unwrap_or(&name)),
             None => name,
         }
     }
 
     fn slurm_files(&self) -> Result<String, Fault> {
+        Ok(format!("{}={}", if self.part.is_some() { "MultipleFiles" } else { "File" }, self.slurm_paths()?))
+    }
+
+    /// The device nodes, with commas between.
+    pub fn slurm_paths(&self) -> Result<String, Fault> {
         let minor = |minor: Option<u32>| minor.ok_or_else(|| self.unreported("device minor"));
         let gpu = format!("/dev/nvidia{}", minor(self.gpu.minor)?);
-        let Some((instance, compute)) = self.part else { return Ok(format!("File={gpu}")) };
+        let Some((instance, compute)) = self.part else { return Ok(gpu) };
         let cap = |number| minor(number).map(|number| format!("/dev/nvidia-caps/nvidia-cap{number}"));
-        Ok(format!("MultipleFiles={gpu},{},{}", cap(instance.cap_minor)?, cap(compute.cap_minor)?))
+        Ok(format!("{gpu},{},{}", cap(instance.cap_minor)?, cap(compute.cap_minor)?))
     }
 }

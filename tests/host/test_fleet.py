@@ -8,7 +8,6 @@ import pytest
 from host_checks import REFRESH, changes_since
 from testhost import DRIVER_ROOT, PROJECT, checked, eventually
 
-EXAMPLES = "/usr/share/doc/migd/examples"
 METRICS = "/var/lib/prometheus/node-exporter/migd.prom"
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/migd"
 
@@ -24,15 +23,6 @@ ExecStart=note-event %n done
 [Install]
 WantedBy=multi-user.target
 """
-
-SLURM_COMMANDS = {
-    "sinfo": "cat /run/slurm-reason",
-    "squeue": "cat /run/slurm-jobs",
-    "scontrol": """case $3 in
-State=DRAIN) echo "${4#Reason=}" >/run/slurm-reason; note-event slurm drain ;;
-State=RESUME) echo none >/run/slurm-reason; note-event slurm resume ;;
-esac""",
-}
 
 
 def devices(status):
@@ -128,44 +118,6 @@ def test_f33_an_ordinary_user_gets_every_id_and_a_reboot_repeats_the_order(hosts
     host.reboot()
     assert identities() == before
     assert creations() == first_order * 2
-
-
-def test_the_slurm_examples_drain_wait_and_resume(hosts):
-    host = hosts("1xH100-80GB")
-    for name, script in SLURM_COMMANDS.items():
-        host.write(f"/usr/local/bin/{name}", f"#!/bin/sh\n{script}\n", mode=0o755)
-    host.write(
-        "/etc/systemd/system/migd-slurm-drain.service.d/poll.conf", "[Service]\nEnvironment=SLURM_POLL_SECONDS=0.1"
-    )
-    host.run(f"cd {EXAMPLES} && install -m755 slurm-drain /usr/local/sbin/")
-    host.run(f"cd {EXAMPLES} && install -m644 migd-slurm-*.service /etc/systemd/system/")
-    host.configure('[clients]\nbefore = ["migd-slurm-drain.service"]\nafter = ["migd-slurm-resume.service"]')
-    host.stand_in("slurmd.service")
-    host.run("echo none >/run/slurm-reason; echo 4711 >/run/slurm-jobs")
-
-    def drain_begins(layout):
-        since = time.monotonic()
-        apply = host.spawn(f"migctl apply {layout}")
-        eventually(lambda: host.events("slurm", since), "the node drains")
-        return apply, since
-
-    apply, since = drain_begins("all-3g")
-    assert host.changes() == [] and host.active("slurmd.service")
-    host.write("/run/slurm-jobs", "")
-    assert apply.wait(60) == 0
-    assert [event.what for event in host.events(since=since)] == ["drain", "stop", "start", "resume"]
-
-    host.write("/run/slurm-jobs", "4712\n")
-    apply, since = drain_begins("all-2g")
-    host.migctl("cancel")
-    assert apply.wait(60) == 4
-    assert [event.what for event in host.events(since=since)] == ["drain", "resume"]
-    assert not host.show("migd-slurm-drain.service", "ActiveState").startswith("activ")
-
-    host.run("echo 'bad fan' >/run/slurm-reason; rm /run/slurm-jobs")
-    assert host.migctl("apply all-2g", code=3)["error"]["kind"] == "Vetoed"
-    assert host.read("/run/slurm-reason") == "bad fan\n"
-    assert host.instances() == [["3g.40gb", "3g.40gb"]]
 
 
 def samples(host):

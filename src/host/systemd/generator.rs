@@ -9,12 +9,19 @@ use std::{fs, io};
 
 use super::ordering::Ordering;
 use super::{DAEMON_UNIT, GATE_UNIT, is_glob};
-use crate::model::{OnFailure, Settings};
+use crate::model::{OnFailure, SLURMD_UNIT, Settings};
 
 const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
+/// Keeps slurmd from starting with other devices than the controller has agreed to.
+const SLURMD_CONDITION: &str = "# Generated from /etc/migd.\n[Service]\nExecCondition=/usr/bin/migd --slurm admit\n";
 
 /// Writes drop-ins into `output`, for the units installed under `root`.
 pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<()> {
+    if settings.slurm.enabled {
+        let folder = output.join(format!("{SLURMD_UNIT}.d"));
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("50-migd-slurm.conf"), SLURMD_CONDITION)?;
+    }
     if !settings.boot.gate {
         // Or multi-user.target would wait for a driver that comes only after kubelet.
         return std::os::unix::fs::symlink("/dev/null", output.join(GATE_UNIT));

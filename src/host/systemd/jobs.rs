@@ -40,7 +40,7 @@ pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWai
     Ok(faults)
 }
 
-async fn run_batch(
+pub async fn run_batch(
     manager: &Manager,
     verb: Verb,
     units: &[String],
@@ -91,7 +91,8 @@ async fn run_batch(
                 }
                 _ if verb == Verb::Stop && state.is_up() => "something started it again".to_owned(),
                 _ if verb == Verb::Stop => continue,
-                Some(result) if result != "done" => format!("its job ended as {result:?}"),
+                // Older releases of systemd call an unmet ExecCondition= "skipped".
+                Some(result) if result != "done" && result != "skipped" => format!("its job ended as {result:?}"),
                 _ if state.state == "failed" => "it failed".to_owned(),
                 _ => continue,
             };

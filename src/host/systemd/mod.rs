@@ -6,6 +6,7 @@ pub mod generator;
 mod jobs;
 mod manager;
 mod ordering;
+mod slurm;
 
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::sync::Mutex;
 use zbus_systemd::login1;
 
 use super::{Host, RunningUnit, UnitWait, Verb};
-use crate::model::{Fault, FaultKind, Finding, Settings};
+use crate::model::{Fault, FaultKind, Finding, Settings, SlurmAnswer, SlurmQuestion};
 use manager::Manager;
 
 const DAEMON_UNIT: &str = "migd.service";
@@ -71,6 +72,10 @@ impl Host for SystemdHost {
 
     fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
         self.ask(async |manager| clients::enabled_but_down(manager, patterns).await)
+    }
+
+    fn ask_slurm(&self, question: SlurmQuestion, wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
+        self.ask(async |manager| slurm::ask(manager, question, wait).await)
     }
 
     fn clear_failed(&self, units: &[String]) {

@@ -4,7 +4,7 @@ use console::{Term, style};
 
 use super::map::{Block, Map, Mark};
 use super::text::{self, field};
-use crate::model::{Blocker, Fate, Fault, GpuPlan, Plan, PlannedInstance, RebootPolicy, Step};
+use crate::model::{Blocker, Fate, Fault, GpuPlan, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
 
 /// Captions for the rows before and after the change.
 pub type Tense = [&'static str; 2];
@@ -35,6 +35,9 @@ pub fn plan(plan: &Plan) -> String {
     out += &blockers(&plan.blockers);
     if !plan.blockers.is_empty() {
         let outlook = match plan.units.before.is_empty() {
+            _ if plan.units.before.contains(&SlurmQuestion::Drain.unit()) => {
+                "An apply drains the Slurm node and waits for Slurm's jobs among these; --wait-idle waits for all."
+            }
             true => "An apply is refused while these run; --wait-idle waits for them.",
             false => "An apply first runs the Before units, which may drain these. It is refused only if any is left.",
         };

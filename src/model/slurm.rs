@@ -1,0 +1,61 @@
+//! The Slurm settings, and what the daemon and its Slurm units say to each other.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, word_enum};
+
+/// The unit of Slurm's node daemon.
+pub const SLURMD_UNIT: &str = "slurmd.service";
+/// The unit that goes on until the node is true to its GPUs, whatever becomes of the job that drained it.
+pub const SLURM_FOLLOWER_UNIT: &str = "migd-slurm.service";
+
+/// The `[slurm]` table.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct SlurmSettings {
+    pub enabled: bool,
+    /// The node's name, if that is not the host's.
+    pub node: Option<String>,
+    /// `slurm.conf`.
+    pub config: PathBuf,
+    /// The site's own names for types of device.
+    pub types: Vec<String>,
+}
+
+impl Default for SlurmSettings {
+    fn default() -> Self {
+        Self { enabled: false, node: None, config: PathBuf::from("/etc/slurm/slurm.conf"), types: Vec::new() }
+    }
+}
+
+word_enum! {
+    /// What the daemon asks of a unit that can reach Slurm's controller.
+    SlurmQuestion { Read = "read", Drain = "drain", Update = "update", }
+}
+
+impl SlurmQuestion {
+    /// The unit that answers it.
+    pub fn unit(self) -> String {
+        format!("migd-slurm@{self}.service")
+    }
+
+    /// Where that unit leaves a `Result<SlurmAnswer, Fault>`.
+    pub fn answer_file(self) -> PathBuf {
+        format!("/run/migd/slurm/{self}.json").into()
+    }
+}
+
+/// How the node stands in Slurm.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SlurmAnswer {
+    /// From the UUID of a device to the job that has it.
+    pub allocated: BTreeMap<String, String>,
+    /// Whether any job runs on the node, with a GPU or without.
+    pub has_jobs: bool,
+    pub warnings: Vec<String>,
+    pub findings: Vec<Finding>,
+}

@@ -1,0 +1,165 @@
+//! The node's devices as Slurm names and counts them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::syntax::{numbers, split_list};
+use crate::model::{Fault, Gpu, join};
+use crate::publish::usable_devices;
+
+/// How many devices there are of each type. Slurm's untyped `gpu` has the type "".
+pub type Counts = BTreeMap<String, usize>;
+
+/// What Slurm gives to a job: a MIG device, or a GPU with MIG off.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Its device nodes, with commas between. The first is its GPU's.
+    pub files: String,
+    pub uuid: String,
+}
+
+/// How devices get their types.
+#[derive(Debug, Clone, Copy)]
+pub struct Naming<'a> {
+    /// The site's names. Slurm takes any part of a detected type for the whole.
+    pub own_types: &'a [String],
+    /// The profile as `AutoDetect=nvml` makes it up before Slurm 23.02.6, such as `3g.39gb`.
+    pub from_memory: bool,
+}
+
+pub fn devices(gpus: &[Gpu], naming: Naming<'_>) -> Result<Vec<Device>, Fault> {
+    let mut devices = Vec::new();
+    for device in usable_devices(gpus) {
+        let profile = match device.part {
+            Some((instance, _)) if naming.from_memory => {
+                Some(format!("{}g.{}gb", instance.profile.slices, (instance.memory_mib + 512) / 1024))
+            }
+            _ => device.profile().map(|profile| profile.to_string()),
+        };
+        let full = device.slurm_type_with(profile.clone());
+        let mut own_types = naming.own_types.iter().map(|name| name.to_lowercase());
+        let type_name = own_types.find(|name| stands_for(name, &full, profile.as_deref())).unwrap_or(full);
+        devices.push(Device { type_name, files: device.slurm_paths()?, uuid: device.uuid()?.to_owned() });
+    }
+    Ok(devices)
+}
+
+/// Whether a site's name stands for a full type. A MIG device's has to end in its whole profile, and a GPU's in none.
+fn stands_for(name: &str, full: &str, profile: Option<&str>) -> bool {
+    match profile {
+        Some(profile) => full.ends_with(name) && name.ends_with(profile),
+        None => !name.is_empty() && full.contains(name),
+    }
+}
+
+/// Whether Slurm's files would say the same of both lists.
+pub fn look_alike(these: &[Device], those: &[Device]) -> bool {
+    let written = |device: &Device| (device.type_name.clone(), device.files.clone());
+    these.iter().map(written).eq(those.iter().map(written))
+}
+
+pub fn count(devices: &[Device]) -> Counts {
+    let mut counts = Counts::new();
+    devices.iter().for_each(|device| *counts.entry(device.type_name.clone()).or_default() += 1);
+    counts
+}
+
+/// The value of `Gres=` for these devices, followed by whatever `old` has besides GPUs.
+///
+/// Slurm numbers devices in the order of these types. Taking them as the GPUs come keeps the numbers of the first.
+pub fn gres_value(devices: &[Device], old: &str) -> String {
+    let mut counts = count(devices);
+    let gpus = devices.iter().filter_map(|device| counts.remove_entry(&device.type_name));
+    let mut entries: Vec<String> = gpus.map(|(type_name, count)| format!("gpu:{type_name}:{count}")).collect();
+    if entries.is_empty() {
+        entries.push("gpu:0".to_owned());
+    }
+    entries.extend(gres_entries(old).filter(|entry| !entry.is_gpu()).map(|entry| entry.text.to_owned()));
+    join(entries, ",")
+}
+
+/// One entry of a list such as `gpu:a100:2(IDX:0-1),nic:1`.
+pub struct Entry<'t> {
+    /// Without the parentheses.
+    text: &'t str,
+    pub name: &'t str,
+    type_name: &'t str,
+    pub count: usize,
+    details: &'t str,
+}
+
+impl Entry<'_> {
+    pub fn is_gpu(&self) -> bool {
+        self.name.eq_ignore_ascii_case("gpu")
+    }
+
+    /// Slurm's numbers for the devices that are in use.
+    pub fn indexes(&self) -> impl Iterator<Item = usize> {
+        numbers(self.details.strip_prefix("IDX:").unwrap_or_default()).filter_map(|number| number.parse().ok())
+    }
+}
+
+pub fn gres_entries(list: &str) -> impl Iterator<Item = Entry<'_>> {
+    split_list(list).filter(|entry| *entry != "(null)").map(|entry| {
+        let has_details = |(text, _): &(&str, &str)| !text.ends_with(':');
+        let (text, details) =
+            entry.strip_suffix(')').and_then(|it| it.rsplit_once('(')).filter(has_details).unwrap_or((entry, ""));
+        let counted = text.rsplit_once(':').and_then(|(rest, count)| Some((rest, count.parse().ok()?)));
+        let (named, count) = counted.unwrap_or((text, 1));
+        let (name, type_name) = named.split_once(':').unwrap_or((named, ""));
+        Entry { text, name, type_name, count, details }
+    })
+}
+
+/// The GPUs that a value of `Gres=` stands for.
+pub fn gpu_counts(list: &str) -> Counts {
+    let mut counts = Counts::new();
+    for entry in gres_entries(list).filter(|entry| entry.is_gpu() && entry.count > 0) {
+        let count = counts.entry(entry.type_name.to_lowercase()).or_default();
+        *count = count.saturating_add(entry.count);
+    }
+    counts
+}
+
+#[cfg(test)]
+pub fn sample(type_name: &str, files: &str) -> Device {
+    Device { type_name: type_name.to_owned(), files: files.to_owned(), uuid: String::new() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_is_read_as_the_controller_and_the_files_write_it() {
+        let counts = gpu_counts("gpu:A100:2(S:0,1),nic:4,gpu:1g.10gb+me,gpu:none:0,gpu:3");
+        assert_eq!(counts, Counts::from([("a100".into(), 2), ("1g.10gb+me".into(), 1), (String::new(), 3)]));
+        assert!(gpu_counts("(null)").is_empty() && gpu_counts("gpu:(null):0(IDX:N/A)").is_empty());
+        let used: Vec<usize> = gres_entries("gpu:a:3(IDX:0-1,5),gpu:b:0(IDX:N/A)")
+            .flat_map(|it| it.indexes().collect::<Vec<_>>())
+            .collect();
+        assert_eq!(used, [0, 1, 5]);
+    }
+
+    #[test]
+    fn a_sites_name_stands_only_for_what_it_means() {
+        let mig = |name, profile| stands_for(name, &format!("nvidia_a100_{profile}"), Some(profile));
+        assert!(mig("1g.10gb", "1g.10gb") && mig("a100_1g.10gb", "1g.10gb"));
+        assert!(!mig("a100", "1g.10gb") && !mig("1g.10gb", "1g.10gb+me") && !mig("3g.40gb", "1c.3g.40gb"));
+        let whole = |name| stands_for(name, "nvidia_a100-sxm4-80gb", None);
+        assert!(whole("a100") && !whole("1g.10gb") && !whole(""));
+    }
+
+    #[test]
+    fn a_new_value_keeps_what_is_no_gpu() {
+        let devices = [sample("z", ""), sample("a", ""), sample("z", "")];
+        assert_eq!(
+            gres_value(&devices, "nic:1(S:0),gpu:7,bandwidth:lustre:4G"),
+            "gpu:z:2,gpu:a:1,nic:1,bandwidth:lustre:4G"
+        );
+        assert_eq!(gres_value(&[], "gpu:7"), "gpu:0");
+    }
+}

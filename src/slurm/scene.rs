@@ -1,0 +1,105 @@
+//! What every step starts from: Slurm's files and the GPUs, freshly read.
+
+use super::controller::{Controller, Drain, Node};
+use super::devices::{Device, Naming, count, devices, look_alike};
+use super::memory::{Agreement, Numbering, Remembered, Start};
+use super::site::Site;
+use super::slurmd;
+use crate::engine::{Engine, busy};
+use crate::model::{Fault, FaultKind, Gpu, HostState, SlurmSettings, Status};
+
+pub struct Scene {
+    settings: SlurmSettings,
+    pub site: Site,
+    pub devices: Vec<Device>,
+    /// Every GPU could be read, so `devices` is all that there should be.
+    pub is_complete: bool,
+}
+
+impl Scene {
+    pub async fn read(engine: &Engine) -> Result<Self, Fault> {
+        Self::of(engine.usable_settings().slurm, &engine.status(&engine.read())).await
+    }
+
+    pub async fn of(settings: SlurmSettings, status: &Status) -> Result<Self, Fault> {
+        if status.state == HostState::Applying && !status.stable {
+            return Err(busy());
+        }
+        let site = Site::read(&settings)?;
+        let from_memory = site.detects && slurmd::makes_up_names(&site).await?;
+        let gpus: Vec<Gpu> = status.gpus.iter().map(|gpu| gpu.gpu.clone()).collect();
+        Ok(Self {
+            devices: devices(&gpus, Naming { own_types: &settings.types, from_memory })?,
+            is_complete: status.stable && status.lost_gpus.is_empty() && status.missing_gpus.is_empty(),
+            settings,
+            site,
+        })
+    }
+
+    /// Writes the files as they should be for the devices. Says whether the node's `Gres=` is right in them now.
+    pub fn write_files(&mut self) -> Result<bool, Fault> {
+        self.site = Site::read(&self.settings)?;
+        let edits = self.site.edits(&self.devices)?;
+        edits.gres.iter().try_for_each(|file| file.save())?;
+        let is_right = match edits.node.as_ref().map(|file| file.save()) {
+            // A slurm.conf that is mounted read-only is changed at its source.
+            Some(Err(fault)) if !self.site.is_dynamic() => {
+                tracing::debug!("{fault}");
+                false
+            }
+            saved => saved.transpose().map(|_| !edits.needs_person)?,
+        };
+        self.site = Site::read(&self.settings)?;
+        Ok(is_right)
+    }
+
+    pub fn controller(&self) -> Controller<'_> {
+        Controller { variable: self.site.variable(), node: &self.site.node }
+    }
+
+    /// The node as the controller has it. Only a dynamic one may be missing there.
+    pub async fn node(&self) -> Result<Option<Node>, Fault> {
+        let (node, name) = (self.controller().node().await?, &self.site.node);
+        let message = match (&node, self.site.is_dynamic()) {
+            (None, false) => format!("Slurm has no node {name:?}; give this one's name in slurm.node"),
+            (Some(node), false) if node.is_dynamic() => {
+                format!("{name} is a dynamic node; move its -Z and --conf to SLURMD_OPTIONS in /etc/default/slurmd")
+            }
+            _ => return Ok(node),
+        };
+        Err(Fault::new(FaultKind::InvalidSettings, message))
+    }
+
+    /// Whether the controller has the types and counts of the devices. It also shows those of a registration that it
+    /// has refused, and the reason tells why only if nobody has replaced it.
+    pub fn agrees(&self, node: &Node) -> bool {
+        let has_other_cause = || node.drain() == Some(Drain::Other) && self.was_agreed();
+        node.gpus() == count(&self.devices) && (!node.is_invalid() || has_other_cause())
+    }
+
+    /// Whether these are the devices to which the controller last agreed.
+    pub fn was_agreed(&self) -> bool {
+        Agreement::load().is_some_and(|agreed| look_alike(&agreed.devices, &self.devices))
+    }
+
+    /// The files of the running slurmd's devices, by their numbers. It can be learnt only while all is in agreement.
+    pub async fn numbering(&self, node: &Node) -> Option<Vec<String>> {
+        let known = Numbering::load().filter(|known| node.slurmd_start.is_none_or(|start| start == known.slurmd_start));
+        let had_others = Start::load().is_some_and(|start| start.devices.as_ref() != Some(&self.devices));
+        if known.is_some() || had_others || !self.agrees(node) {
+            return known.map(|known| known.files);
+        }
+        let files = slurmd::numbering(&self.site, &self.devices).await?;
+        let learnt = Numbering { slurmd_start: node.slurmd_start?, files };
+        learnt.save().unwrap_or_else(|fault| tracing::warn!("{fault}"));
+        Some(learnt.files)
+    }
+
+    /// Takes a slurmd that started before the integration was on to have today's devices, if the controller has.
+    pub async fn note_running_slurmd(&self, node: &Node) -> Result<(), Fault> {
+        if Start::load().is_none() && slurmd::runs().await {
+            Start { devices: self.agrees(node).then(|| self.devices.clone()), time: 0 }.save()?;
+        }
+        Ok(())
+    }
+}

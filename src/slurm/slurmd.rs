@@ -1,0 +1,82 @@
+//! This node's slurmd: what it would make of the GPUs, and stopping and starting it.
+
+use std::time::Duration;
+
+use super::commands::run;
+use super::controller::{Controller, Node};
+use super::daemons;
+use super::devices::Device;
+use super::memory::{Held, Permit, Remembered, Start, now};
+use super::site::Site;
+use crate::model::{Fault, SLURMD_UNIT};
+
+/// The first release whose `AutoDetect=nvml` takes a profile's name from the driver.
+const TRUE_NAMES_SINCE: [u32; 3] = [23, 2, 6];
+
+/// Whether slurmd works out a profile's name from its memory.
+pub async fn makes_up_names(site: &Site) -> Result<bool, Fault> {
+    let printed = run(site.variable(), "slurmd", &["-V"]).await.checked()?;
+    let version = printed.split_whitespace().last().unwrap_or_default().split(['.', '-']);
+    Ok(version.map_while(|number| number.parse::<u32>().ok()).lt(TRUE_NAMES_SINCE))
+}
+
+/// The files of each device, in the order in which a slurmd that started now would number them. That order differs
+/// between releases and ways of detection, so slurmd is asked. `None` unless it finds just `devices`.
+pub async fn numbering(site: &Site, devices: &[Device]) -> Option<Vec<String>> {
+    let conf = format!("Gres={}", site.dynamic_gres().unwrap_or_default());
+    let dynamic: &[&str] = if site.is_dynamic() { &["-Z", "--conf", &conf] } else { &[] };
+    let printed = run(site.variable(), "slurmd", &[&["-G", "-N", &site.node], dynamic].concat()).await;
+    let gpus = printed.stderr.lines().chain(printed.stdout.lines()).filter(|line| line.contains("Gres Name=gpu "));
+    let files: Vec<String> = gpus
+        .filter_map(|line| line.split(' ').find_map(|word| word.strip_prefix("File=")))
+        .map(str::to_owned)
+        .collect();
+    (files.len() == devices.len() && devices.iter().all(|device| files.contains(&device.files))).then_some(files)
+}
+
+pub async fn runs() -> bool {
+    daemons::is_active(SLURMD_UNIT).await
+}
+
+/// Whether it runs, or would but for migd. One that an administrator has stopped stays so.
+pub async fn is_wanted() -> bool {
+    Held::load().is_some() || runs().await
+}
+
+/// Whether it runs with other devices than these.
+pub async fn is_stale(devices: &[Device]) -> bool {
+    Start::load().is_none_or(|start| start.devices.as_deref() != Some(devices)) && runs().await
+}
+
+/// Whether the controller has heard from the slurmd that was started last.
+pub fn has_registered(node: &Node) -> bool {
+    node.responds() && Start::load().zip(node.slurmd_start).is_some_and(|(start, seen)| seen >= start.time)
+}
+
+pub async fn hold() -> Result<(), Fault> {
+    if runs().await {
+        Held {}.save()?;
+        daemons::stop(SLURMD_UNIT).await?;
+    }
+    Ok(())
+}
+
+/// Starts it anew, and waits for it to register. Give `devices` if Slurm's files describe them.
+pub async fn restart(controller: &Controller<'_>, devices: Option<&[Device]>) -> Result<(), Fault> {
+    // The controller tells one slurmd from the next only by the second of its start.
+    let last_start = controller.node().await?.and_then(|node| node.slurmd_start).unwrap_or_default();
+    let next_second = Duration::from_secs(last_start.saturating_add(1));
+    tokio::time::sleep(next_second.saturating_sub(now()).min(Duration::from_secs(1))).await;
+    tracing::info!("restarting {SLURMD_UNIT}");
+    Held {}.save()?;
+    Permit {}.save()?;
+    Start::note(None)?;
+    let began = now().as_secs();
+    let restarted = daemons::restart(SLURMD_UNIT).await;
+    Permit::forget();
+    restarted?;
+    Start { devices: devices.map(<[Device]>::to_vec), time: began }.save()?;
+    Held::forget();
+    controller.await_node(async |node| node.is_some_and(has_registered) || !runs().await).await;
+    Ok(())
+}

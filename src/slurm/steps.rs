@@ -1,0 +1,107 @@
+//! What each of the units runs.
+
+use std::time::Duration;
+
+use super::memory::{Held, Permit, Remembered, Start, lock, write_json};
+use super::scene::Scene;
+use super::update::{Attempts, Outcome, update};
+use super::{daemons, survey};
+use crate::engine::Engine;
+use crate::model::{Fault, HostState, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, SlurmAnswer, SlurmQuestion};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Leaves the answer to a question of the daemon's, or the fault, where the daemon reads it.
+pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Fault> {
+    let answer = async {
+        let _lock = if question == SlurmQuestion::Read { None } else { Some(lock().await?) };
+        let mut scene = Scene::read(engine).await?;
+        match question {
+            SlurmQuestion::Read => survey::read(&scene).await,
+            SlurmQuestion::Drain => survey::drain(&scene).await,
+            SlurmQuestion::Update => {
+                let outcome = update(&mut scene, &mut Attempts::default()).await?;
+                if matches!(outcome, Outcome::Waiting(_)) {
+                    daemons::start_follower().await?;
+                }
+                Ok(SlurmAnswer { warnings: Vec::from_iter(describe(&outcome)), ..SlurmAnswer::default() })
+            }
+        }
+    };
+    write_json(&question.answer_file(), &answer.await)
+}
+
+/// Makes passes until nothing is left to do, however long the jobs or the controller take.
+pub async fn follow(engine: &Engine) -> Result<(), Fault> {
+    let (mut attempts, mut pause, mut told) = (Attempts::default(), SHORTEST_PAUSE, None);
+    while engine.usable_settings().slurm.enabled {
+        let outcome = follow_once(engine, &mut attempts).await;
+        let news = match &outcome {
+            Ok(outcome) => outcome.as_ref().and_then(describe),
+            Err(fault) => Some(fault.to_string()),
+        };
+        if news != told {
+            news.iter().for_each(|news| tracing::warn!("{news}"));
+            (told, pause) = (news, SHORTEST_PAUSE);
+        }
+        if let Ok(Some(Outcome::Agreed | Outcome::LeftDrained(_))) = outcome {
+            return Ok(());
+        }
+        tokio::time::sleep(pause).await;
+        pause = pause.mul_f32(1.25).min(LONGEST_PAUSE);
+    }
+    // The integration has been turned off, and must not take slurmd with it.
+    if Held::forget() { daemons::restart(SLURMD_UNIT).await } else { Ok(()) }
+}
+
+/// Makes one pass for the follower. It leaves the node to a job that runs, was interrupted or waits for its reboot.
+async fn follow_once(engine: &Engine, attempts: &mut Attempts) -> Result<Option<Outcome>, Fault> {
+    let _lock = lock().await?;
+    let (last_job, has_job) = engine.job_stamp();
+    if has_job {
+        return Ok(None);
+    }
+    let status = engine.status(&engine.read());
+    if status.state == HostState::Applying || engine.job_stamp() != (last_job, false) {
+        return Ok(None);
+    }
+    update(&mut Scene::of(engine.usable_settings().slurm, &status).await?, attempts).await.map(Some)
+}
+
+/// Whether slurmd may start now. It does not ask the controller, so that no boot waits for one.
+///
+/// With other devices than were agreed, slurmd would die of its `gres.conf`, or register and have Slurm overwrite an
+/// administrator's drain. It is held instead, and the follower starts it.
+pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
+    if Permit::forget() || !engine.usable_settings().slurm.enabled {
+        return Ok(true);
+    }
+    let agreed = Scene::read(engine).await.ok().filter(|scene| {
+        scene.is_complete
+            && scene.was_agreed()
+            && scene.site.edits(&scene.devices).is_ok_and(|edits| edits.files().next().is_none())
+    });
+    match &agreed {
+        Some(scene) => {
+            Held::forget();
+            Start::note(Some(&scene.devices))?;
+        }
+        None => {
+            tracing::info!("{SLURM_FOLLOWER_UNIT} starts slurmd, once it has seen the node at the controller");
+            Held {}.save()?;
+        }
+    }
+    daemons::start_follower().await?;
+    Ok(agreed.is_some())
+}
+
+fn describe(outcome: &Outcome) -> Option<String> {
+    match outcome {
+        Outcome::Agreed => None,
+        Outcome::LeftDrained(reason) => {
+            Some(format!("the Slurm node stays out of service for {reason:?}, which is not migd's to lift"))
+        }
+        Outcome::Waiting(why) => Some(format!("the Slurm node stays drained, and returns by itself afterwards: {why}")),
+    }
+}

@@ -1,0 +1,95 @@
+//! The steps before a change: what Slurm has given away, and the drain.
+
+use std::collections::BTreeMap;
+
+use super::controller::{Drain, Jobs, Node, name_jobs};
+use super::daemons;
+use super::devices::gres_value;
+use super::drain::{self, CHANGING};
+use super::files::TextFile;
+use super::scene::Scene;
+use super::update::release_slurmd_for;
+use crate::model::{Fault, Finding, SlurmAnswer};
+
+const CHECK: &str = "slurm";
+
+/// Changes nothing in Slurm.
+pub async fn read(scene: &Scene) -> Result<SlurmAnswer, Fault> {
+    let Some(node) = scene.node().await? else {
+        let finding =
+            Finding::warning(CHECK, "this dynamic node has not registered with Slurm", "systemctl start slurmd");
+        return Ok(SlurmAnswer { findings: vec![finding], ..SlurmAnswer::default() });
+    };
+    let jobs = scene.controller().jobs(&node).await?;
+    Ok(SlurmAnswer { findings: vec![finding(scene, &node)?], ..allocations(scene, &node, &jobs).await })
+}
+
+/// Drains the node, unless its files could not be rewritten afterwards.
+pub async fn drain(scene: &Scene) -> Result<SlurmAnswer, Fault> {
+    let node = scene.node().await?;
+    let edits = scene.site.edits(&[])?;
+    edits.gres.iter().chain(edits.node.iter().filter(|_| scene.site.is_dynamic())).try_for_each(TextFile::rehearse)?;
+    let Some(mut node) = node else { return Ok(SlurmAnswer::default()) };
+    scene.note_running_slurmd(&node).await?;
+    let was_drained = node.is_drained();
+    if !was_drained {
+        // First, so that the node comes back whatever becomes of the job.
+        daemons::start_follower().await?;
+    }
+    drain::keep(&scene.controller(), &node, CHANGING).await?;
+    if !was_drained {
+        node = scene.node().await?.unwrap_or(node);
+    }
+    let jobs = scene.controller().jobs(&node).await?;
+    release_slurmd_for(scene, &jobs.ids).await?;
+    Ok(allocations(scene, &node, &jobs).await)
+}
+
+async fn allocations(scene: &Scene, node: &Node, jobs: &Jobs) -> SlurmAnswer {
+    let mut answer = SlurmAnswer { has_jobs: !jobs.ids.is_empty(), ..SlurmAnswer::default() };
+    if jobs.holders.is_empty() && !node.shares_gpus() {
+        return answer;
+    }
+    let numbering = scene
+        .numbering(node)
+        .await
+        .filter(|files| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len()));
+    answer.allocated = match numbering {
+        Some(files) => {
+            let held = jobs.holders.iter().filter_map(|(index, job)| {
+                let device = scene.devices.iter().find(|device| Some(&device.files) == files.get(*index))?;
+                Some((device.uuid.clone(), name_jobs(job.as_slice())))
+            });
+            held.collect()
+        }
+        None => {
+            answer
+                .warnings
+                .push("Slurm does not tell which devices its jobs have here, so all count as busy".to_owned());
+            scene.devices.iter().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect::<BTreeMap<_, _>>()
+        }
+    };
+    answer
+}
+
+fn finding(scene: &Scene, node: &Node) -> Result<Finding, Fault> {
+    let name = &scene.site.node;
+    let is_migds = node.drain() == Some(Drain::Migd);
+    let remedy = match is_migds {
+        true => format!("see the drain reason, {:?}, and `journalctl -u migd-slurm`", node.reason),
+        false => "`migctl reapply` mends the GPUs, and `systemctl start migd-slurm` tells Slurm of them".to_owned(),
+    };
+    if !scene.agrees(node) {
+        let true_gres = gres_value(&scene.devices, &node.gres);
+        let message = match node.is_invalid() {
+            true => format!("Slurm has refused the registration of {name}, whose GPUs are Gres={true_gres}"),
+            false => format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres),
+        };
+        return Ok(Finding::error(CHECK, message, remedy));
+    }
+    Ok(match scene.site.edits(&scene.devices)?.files().next() {
+        Some(file) => Finding::error(CHECK, format!("{} does not describe the GPUs", file.path.display()), remedy),
+        None if is_migds => Finding::warning(CHECK, format!("migd keeps {name} drained"), remedy),
+        None => Finding::ok(CHECK, format!("Slurm's GRES for {name} are its GPUs")),
+    })
+}

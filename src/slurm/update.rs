@@ -1,0 +1,194 @@
+//! Brings Slurm's files, slurmd and the controller into agreement with the GPUs, and only then resumes the node.
+//!
+//! Each pass starts from what it finds, so one that is killed anywhere is finished by the next.
+
+use super::controller::{Drain, Jobs, Node, name_jobs};
+use super::daemons::{self, SLURMCTLD};
+use super::devices::{Device, gres_value};
+use super::drain::{self, CHANGING};
+use super::memory::{Agreement, Held, Permit, Remembered, Start};
+use super::scene::Scene;
+use super::slurmd;
+use crate::model::Fault;
+
+const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
+const UNREGISTERED: &str = "slurmd has to register the new devices; see `systemctl status slurmd`";
+
+/// How a pass left the node.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Nothing is left for migd to do.
+    Agreed,
+    /// The same, but the node is out of service for this reason of someone else's.
+    LeftDrained(String),
+    /// The node stays drained until this is done.
+    Waiting(String),
+}
+
+/// The restarts that have been made for a list of devices. One that did not help is not made again and again.
+#[derive(Default)]
+pub struct Attempts {
+    devices: Vec<Device>,
+    controller: bool,
+    slurmd: bool,
+}
+
+/// Makes one pass. Call it under the lock.
+pub async fn update(scene: &mut Scene, attempts: &mut Attempts) -> Result<Outcome, Fault> {
+    if attempts.devices != scene.devices {
+        *attempts = Attempts { devices: scene.devices.clone(), ..Attempts::default() };
+    }
+    Permit::forget();
+    let mut why = None;
+    match scene.node().await? {
+        None if !scene.is_complete => return Ok(Outcome::Waiting(UNREADABLE.to_owned())),
+        None => create(scene).await?,
+        Some(node) => {
+            drain::other_reason(&node)?;
+            scene.note_running_slurmd(&node).await?;
+            if is_out_of_date(scene, &node).await {
+                if node.drain() != Some(Drain::Migd) {
+                    drain::keep(&scene.controller(), &node, CHANGING).await?;
+                }
+                why = mend(scene, attempts).await.unwrap_or_else(|fault| Some(fault.message));
+            }
+        }
+    }
+    conclude(scene, why).await
+}
+
+async fn is_out_of_date(scene: &Scene, node: &Node) -> bool {
+    let files_are_right = scene.site.edits(&scene.devices).is_ok_and(|edits| edits.are_none());
+    !scene.is_complete || !scene.agrees(node) || !files_are_right || slurmd::is_stale(&scene.devices).await
+}
+
+/// Works on a node that is drained. Returns what it has to wait for, if anything.
+async fn mend(scene: &mut Scene, attempts: &mut Attempts) -> Result<Option<String>, Fault> {
+    // Read again, since a job may have started before the drain.
+    let Some(node) = scene.node().await? else { return Ok(Some(CHANGING.to_owned())) };
+    let jobs = scene.controller().jobs(&node).await?;
+    let obstacle =
+        if scene.is_complete { jobs_in_the_way(scene, &node, &jobs).await? } else { Some(UNREADABLE.into()) };
+    if obstacle.is_some() {
+        release_slurmd_for(scene, &jobs.ids).await?;
+        return Ok(obstacle);
+    }
+    if scene.site.is_dynamic() && !scene.agrees(&node) {
+        if attempts.controller {
+            return Ok(Some("the node registers with other GRES than slurmd's options have".to_owned()));
+        }
+        slurmd::hold().await?;
+        scene.controller().delete().await?;
+        create(scene).await?;
+        attempts.controller = true;
+        return Ok(None);
+    }
+    let is_rewritten = scene.site.edits(&scene.devices)?.files().next().is_some();
+    let set_gres = format!("set Gres={} for {} in slurm.conf", gres_value(&scene.devices, &node.gres), scene.site.node);
+    if !scene.write_files()? {
+        release_slurmd_for(scene, &jobs.ids).await?;
+        return Ok(Some(format!("{set_gres} on this node and on the controller, then restart slurmctld")));
+    }
+    if !scene.agrees(&node) && !attempts.controller && scene.site.is_read_by_the_only_controller() {
+        attempts.controller = restart_controller(scene).await?;
+    }
+    // A controller that has been restarted may show the old devices until slurmd registers, and is slow to ask it to.
+    let is_due = is_rewritten || !attempts.slurmd || node.slurmd_start.is_none() || Held::load().is_some();
+    if (is_due || slurmd::is_stale(&scene.devices).await) && slurmd::is_wanted().await {
+        slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
+        attempts.slurmd = true;
+    }
+    let is_refused = scene.node().await?.is_some_and(|node| slurmd::has_registered(&node) && !scene.agrees(&node));
+    Ok(is_refused.then(|| format!("{set_gres} on the controller, then restart slurmctld")))
+}
+
+/// Restarts the controller, and says whether there is one on this host.
+async fn restart_controller(scene: &Scene) -> Result<bool, Fault> {
+    if !daemons::is_active(SLURMCTLD).await {
+        return Ok(false);
+    }
+    // Or the new controller would have the old slurmd register.
+    slurmd::hold().await?;
+    tracing::info!("restarting {SLURMCTLD}");
+    daemons::restart(SLURMCTLD).await?;
+    scene.controller().await_node(async |node| node.is_some()).await;
+    Ok(true)
+}
+
+/// Starts a slurmd that is held, if there are jobs. None can end without it, and the controller would never hear of
+/// those that a reboot has ended.
+pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault> {
+    if jobs.is_empty() || Held::load().is_none() {
+        return Ok(());
+    }
+    // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
+    if Start::load().is_none() && scene.is_complete {
+        scene.site.edits(&scene.devices)?.gres.iter().try_for_each(|file| file.save())?;
+    }
+    slurmd::restart(&scene.controller(), None).await
+}
+
+/// The jobs that Slurm would kill, or lose track of, if it heard of the new devices now.
+///
+/// It remembers a job's devices as positions in the node's list. A controller that starts with a list of another
+/// length kills each job that has one, and a dynamic node cannot be replaced under any job at all.
+async fn jobs_in_the_way(scene: &mut Scene, node: &Node, jobs: &Jobs) -> Result<Option<String>, Fault> {
+    let is_replaced = scene.site.is_dynamic() && !scene.agrees(node);
+    let ids = if is_replaced || node.shares_gpus() {
+        jobs.ids.clone()
+    } else if jobs.holders.is_empty() || numbers_hold(scene, node, jobs).await? {
+        return Ok(None);
+    } else {
+        jobs.with_devices()
+    };
+    let waiting = format!("waiting for {} to end, because Slurm cannot take the new GRES until then", name_jobs(&ids));
+    Ok((!ids.is_empty() || !jobs.holders.is_empty()).then_some(waiting))
+}
+
+/// Whether a new slurmd would have as many devices as the old, and each job's under its old number.
+async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs) -> Result<bool, Fault> {
+    if node.gpus().values().sum::<usize>() != scene.devices.len() {
+        return Ok(false);
+    }
+    let Some(old) = scene.numbering(node).await else { return Ok(false) };
+    scene.write_files()?;
+    let new = slurmd::numbering(&scene.site, &scene.devices).await.unwrap_or_default();
+    Ok(jobs.holders.keys().all(|index| old.get(*index).is_some_and(|files| new.get(*index) == Some(files))))
+}
+
+/// Has a dynamic node that the controller lacks register, out of service.
+async fn create(scene: &mut Scene) -> Result<(), Fault> {
+    if !slurmd::is_wanted().await {
+        return Ok(());
+    }
+    scene.write_files()?;
+    scene.site.options_for_creation(&scene.devices)?.iter().try_for_each(|options| options.save())?;
+    slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
+    scene.write_files().map(drop)
+}
+
+/// Resumes a node that is true, or else says in its drain reason what it waits for.
+async fn conclude(scene: &Scene, mut why: Option<String>) -> Result<Outcome, Fault> {
+    let Some(mut node) = scene.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
+    if why.is_none() && Held::load().is_some() {
+        slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
+        node = scene.node().await?.unwrap_or(node);
+    }
+    if why.is_none() {
+        let is_migds = drain::other_reason(&node)?.is_none() && node.drain().is_some();
+        let is_true = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
+        if !scene.agrees(&node) || (is_migds && !is_true().await) {
+            why = Some(UNREGISTERED.to_owned());
+        }
+    }
+    if let Some(why) = why {
+        drain::keep(&scene.controller(), &node, &why).await?;
+        return Ok(Outcome::Waiting(why));
+    }
+    if !scene.was_agreed() {
+        Agreement { devices: scene.devices.clone(), ..Agreement::load().unwrap_or_default() }.save()?;
+    }
+    // Learnt now, because an instance that vanishes would make it too late.
+    scene.numbering(&node).await;
+    Ok(drain::lift(&scene.controller(), &node).await?.map_or(Outcome::Agreed, Outcome::LeftDrained))
+}
