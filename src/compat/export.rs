@@ -51,14 +51,16 @@ pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str) ->
         ExportFormat::Yaml => file(Format::Yaml),
         ExportFormat::Json => file(Format::Json),
         ExportFormat::Toml => file(Format::Toml),
-        ExportFormat::Slurm => slurm(gpus),
+        ExportFormat::Slurm => slurm(&snapshot),
         ExportFormat::Env => cuda_variables(gpus),
     };
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(gpus)))
 }
 
-fn slurm(gpus: &[Gpu]) -> Result<Reply, Fault> {
-    let Gres { summary, lines } = Gres::of(gpus)?;
+/// Slurm gets nothing of a GPU that has a pool.
+fn slurm(Snapshot { gpus, pools, .. }: &Snapshot) -> Result<Reply, Fault> {
+    let gpus: Vec<Gpu> = gpus.iter().filter(|gpu| !pools.contains(&gpu.address)).cloned().collect();
+    let Gres { summary, lines } = Gres::of(&gpus)?;
     let text = format!("# slurm.conf, on this node's line:\nGres={summary}\n# gres.conf:\n{}", lines.join("\n"));
     Ok(Reply::new(&json!({ "gres": summary, "gres_conf": lines }), text))
 }

@@ -26,8 +26,7 @@ impl Snapshot {
             return Err(Fault::new(FaultKind::NoDriver, [status.problems, status.warnings].concat().join("\n")));
         }
         let pools = status.gpus.iter().filter(|each| each.on_demand).map(|each| each.gpu.address).collect();
-        let mut gpus: Vec<Gpu> = status.gpus.into_iter().map(|each| each.gpu).collect();
-        gpus.iter_mut().flat_map(|gpu| &mut gpu.mig).for_each(|mig| mig.instances.retain(|it| it.lease.is_none()));
+        let gpus = status.gpus.iter().map(|each| each.gpu.without_leases()).collect();
         Ok(Self { gpus, pools, lost: status.lost_gpus })
     }
 

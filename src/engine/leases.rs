@@ -12,7 +12,9 @@ use super::live::{Activity, Backoff};
 use super::users::holders;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
-use crate::model::{Fault, Finding, Gpu, JobKind, Lease, LeaseList, LeaseState, Observation, Remedy, Settings, join};
+use crate::model::{
+    Fault, Finding, Gpu, JobKind, Lease, LeaseList, LeaseState, Observation, Remedy, SLURMD_UNIT, Settings, join,
+};
 use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
 
 /// A read is made again, this often at most, if a lease began and ended during it.
@@ -154,7 +156,9 @@ pub fn findings(context: &Context, observation: &Observation, settings: &Setting
     if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
         return findings;
     }
-    let names = SCHEDULERS.map(str::to_owned);
+    // The Slurm integration keeps pools from slurmd.
+    let is_told = |unit: &str| settings.slurm.enabled && unit == SLURMD_UNIT;
+    let names: Vec<String> = SCHEDULERS.into_iter().filter(|unit| !is_told(unit)).map(str::to_owned).collect();
     let running = context.host.running(&names).unwrap_or_default().into_iter().map(|unit| unit.name);
     let enabled = context.host.enabled_but_down(&names).unwrap_or_default();
     let schedulers: Vec<String> = running.filter(|unit| names.contains(unit)).chain(enabled).collect();

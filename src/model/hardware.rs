@@ -63,6 +63,11 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// A copy with none of its leased instances.
+    pub fn without_leases(&self) -> Self {
+        Self { mig: self.mig.as_ref().map(|mig| mig.without_leases().into_owned()), ..self.clone() }
+    }
+
     pub fn mode_needs_reset(&self) -> bool {
         self.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset)
     }

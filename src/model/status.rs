@@ -52,6 +52,13 @@ pub struct GpuStatus {
     pub on_demand: bool,
 }
 
+impl GpuStatus {
+    /// Whether leases come from this GPU, or some are left on it.
+    pub fn has_pool(&self) -> bool {
+        self.on_demand || self.gpu.mig.as_ref().is_some_and(|mig| mig.leases().next().is_some())
+    }
+}
+
 word_enum! {
     /// How much a finding matters.
     open Severity { Ok = "ok", Warning = "warning", Error = "error", }

@@ -6,14 +6,22 @@ use super::memory::{Agreement, Numbering, Remembered, Start};
 use super::site::Site;
 use super::slurmd;
 use crate::engine::{Engine, busy};
-use crate::model::{Fault, FaultKind, Gpu, HostState, SlurmSettings, Status};
+use crate::model::{Fault, FaultKind, GpuStatus, HostState, SlurmSettings, Status};
 
+const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
+const DETECTS_LEASES: &str =
+    "AutoDetect=nvml would offer leased instances; take it out of gres.conf, or apply a layout without `on-demand`";
+
+/// Slurm's files and the GPUs at one moment.
 pub struct Scene {
     settings: SlurmSettings,
     pub site: Site,
+    /// What Slurm should offer: nothing of a GPU that has a pool.
     pub devices: Vec<Device>,
-    /// Every GPU could be read, so `devices` is all that there should be.
-    pub is_complete: bool,
+    /// The fixed instances of those GPUs. A job from before the pool may still have one.
+    pub beside_pools: Vec<Device>,
+    /// Why Slurm cannot be told of `devices`, if it cannot. The node then stays drained.
+    pub obstacle: Option<&'static str>,
 }
 
 impl Scene {
@@ -27,13 +35,15 @@ impl Scene {
         }
         let site = Site::read(&settings)?;
         let from_memory = site.detects && slurmd::makes_up_names(&site).await?;
-        let gpus: Vec<Gpu> = status.gpus.iter().map(|gpu| gpu.gpu.clone()).collect();
-        Ok(Self {
-            devices: devices(&gpus, Naming { own_types: &settings.types, from_memory })?,
-            is_complete: status.stable && status.lost_gpus.is_empty() && status.missing_gpus.is_empty(),
-            settings,
-            site,
-        })
+        let naming = Naming { own_types: &settings.types, from_memory };
+        let (pools, others): (Vec<_>, Vec<_>) = status.gpus.iter().partition(|gpu| gpu.has_pool());
+        let of = |gpus: &[&GpuStatus]| devices(&Vec::from_iter(gpus.iter().map(|it| it.gpu.without_leases())), naming);
+        let obstacle = if !status.stable || !status.lost_gpus.is_empty() || !status.missing_gpus.is_empty() {
+            Some(UNREADABLE)
+        } else {
+            (site.detects && !pools.is_empty()).then_some(DETECTS_LEASES)
+        };
+        Ok(Self { devices: of(&others)?, beside_pools: of(&pools)?, obstacle, settings, site })
     }
 
     /// Writes the files as they should be for the devices. Says whether the node's `Gres=` is right in them now.

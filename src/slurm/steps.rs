@@ -78,7 +78,7 @@ pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
         return Ok(true);
     }
     let agreed = Scene::read(engine).await.ok().filter(|scene| {
-        scene.is_complete
+        scene.obstacle.is_none()
             && scene.was_agreed()
             && scene.site.edits(&scene.devices).is_ok_and(|edits| edits.files().next().is_none())
     });

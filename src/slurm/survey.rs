@@ -54,10 +54,11 @@ async fn allocations(scene: &Scene, node: &Node, jobs: &Jobs) -> SlurmAnswer {
         .numbering(node)
         .await
         .filter(|files| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len()));
+    let existing = || scene.devices.iter().chain(&scene.beside_pools);
     answer.allocated = match numbering {
         Some(files) => {
             let held = jobs.holders.iter().filter_map(|(index, job)| {
-                let device = scene.devices.iter().find(|device| Some(&device.files) == files.get(*index))?;
+                let device = existing().find(|device| Some(&device.files) == files.get(*index))?;
                 Some((device.uuid.clone(), name_jobs(job.as_slice())))
             });
             held.collect()
@@ -66,7 +67,7 @@ async fn allocations(scene: &Scene, node: &Node, jobs: &Jobs) -> SlurmAnswer {
             answer
                 .warnings
                 .push("Slurm does not tell which devices its jobs have here, so all count as busy".to_owned());
-            scene.devices.iter().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect::<BTreeMap<_, _>>()
+            existing().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect::<BTreeMap<_, _>>()
         }
     };
     answer
@@ -79,6 +80,10 @@ fn finding(scene: &Scene, node: &Node) -> Result<Finding, Fault> {
         true => format!("see the drain reason, {:?}, and `journalctl -u migd-slurm`", node.reason),
         false => "`migctl reapply` mends the GPUs, and `systemctl start migd-slurm` tells Slurm of them".to_owned(),
     };
+    if let Some(obstacle) = scene.obstacle {
+        let message = format!("Slurm cannot be told of the GPUs of {name}");
+        return Ok(Finding::error(CHECK, message, obstacle));
+    }
     if !scene.agrees(node) {
         let true_gres = gres_value(&scene.devices, &node.gres);
         let message = match node.is_invalid() {

@@ -11,7 +11,6 @@ use super::scene::Scene;
 use super::slurmd;
 use crate::model::Fault;
 
-const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
 const UNREGISTERED: &str = "slurmd has to register the new devices; see `systemctl status slurmd`";
 
 /// How a pass left the node.
@@ -41,8 +40,10 @@ pub async fn update(scene: &mut Scene, attempts: &mut Attempts) -> Result<Outcom
     Permit::forget();
     let mut why = None;
     match scene.node().await? {
-        None if !scene.is_complete => return Ok(Outcome::Waiting(UNREADABLE.to_owned())),
-        None => create(scene).await?,
+        None => match scene.obstacle {
+            Some(obstacle) => return Ok(Outcome::Waiting(obstacle.to_owned())),
+            None => create(scene).await?,
+        },
         Some(node) => {
             drain::other_reason(&node)?;
             scene.note_running_slurmd(&node).await?;
@@ -59,7 +60,7 @@ pub async fn update(scene: &mut Scene, attempts: &mut Attempts) -> Result<Outcom
 
 async fn is_out_of_date(scene: &Scene, node: &Node) -> bool {
     let files_are_right = scene.site.edits(&scene.devices).is_ok_and(|edits| edits.are_none());
-    !scene.is_complete || !scene.agrees(node) || !files_are_right || slurmd::is_stale(&scene.devices).await
+    scene.obstacle.is_some() || !scene.agrees(node) || !files_are_right || slurmd::is_stale(&scene.devices).await
 }
 
 /// Works on a node that is drained. Returns what it has to wait for, if anything.
@@ -67,8 +68,10 @@ async fn mend(scene: &mut Scene, attempts: &mut Attempts) -> Result<Option<Strin
     // Read again, since a job may have started before the drain.
     let Some(node) = scene.node().await? else { return Ok(Some(CHANGING.to_owned())) };
     let jobs = scene.controller().jobs(&node).await?;
-    let obstacle =
-        if scene.is_complete { jobs_in_the_way(scene, &node, &jobs).await? } else { Some(UNREADABLE.into()) };
+    let obstacle = match scene.obstacle {
+        Some(obstacle) => Some(obstacle.to_owned()),
+        None => jobs_in_the_way(scene, &node, &jobs).await?,
+    };
     if obstacle.is_some() {
         release_slurmd_for(scene, &jobs.ids).await?;
         return Ok(obstacle);
@@ -122,7 +125,7 @@ pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault
         return Ok(());
     }
     // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
-    if Start::load().is_none() && scene.is_complete {
+    if Start::load().is_none() && scene.obstacle.is_none() {
         scene.site.edits(&scene.devices)?.gres.iter().try_for_each(|file| file.save())?;
     }
     slurmd::restart(&scene.controller(), None).await
