@@ -104,14 +104,18 @@ impl Host for SystemdHost {
     fn reboot(&self) -> Result<(), Fault> {
         self.ask(async |manager| {
             let logind = logind(manager).await?;
-            match logind.reboot_with_flags(CHECK_INHIBITORS).await {
+            let answer = match logind.reboot_with_flags(CHECK_INHIBITORS).await {
                 // The flags came with systemd 248.
                 Err(zbus::Error::FDO(error)) if matches!(*error, zbus::fdo::Error::UnknownMethod(_)) => {
                     logind.reboot(false).await
                 }
                 answer => answer,
+            };
+            match answer {
+                // The shutdown may stop logind before it has answered, as that of systemd 247 does.
+                Err(_) if manager.is_stopping().await.unwrap_or(false) => Ok(()),
+                answer => answer.map_err(logind_fault),
             }
-            .map_err(logind_fault)
         })
     }
 
