@@ -46,6 +46,13 @@ pub struct Numbering {
 #[derive(Serialize, Deserialize)]
 pub struct Held {}
 
+/// slurmd has to register once more, so that the controller gives up the jobs that a reboot has ended.
+#[derive(Serialize, Deserialize)]
+pub struct Reminder {
+    /// In seconds since the Unix epoch.
+    pub due: u64,
+}
+
 /// migd itself is starting slurmd.
 #[derive(Serialize, Deserialize)]
 pub struct Permit {}
@@ -90,6 +97,10 @@ impl Remembered for Numbering {
 
 impl Remembered for Held {
     const PATH: &str = "/run/migd/slurm/held.json";
+}
+
+impl Remembered for Reminder {
+    const PATH: &str = "/run/migd/slurm/reminder.json";
 }
 
 impl Remembered for Permit {

@@ -15,6 +15,8 @@ use crate::model::{Fault, FaultKind, SlurmSettings};
 const OPTION_FILES: [&str; 2] = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"];
 /// Where the slurmd of a configless node keeps what the controller has sent it.
 const CACHED_GRES: &str = "/run/slurm/conf/gres.conf";
+/// Slurm's default for `BatchStartTimeout` and for `MessageTimeout`.
+const TIMEOUT_SECONDS: u16 = 10;
 /// Ends a file that includes itself.
 const MOST_FILES: usize = 256;
 
@@ -92,6 +94,15 @@ impl Site {
         let lines: Vec<_> = self.config.iter().flat_map(|file| lines(&file.text)).collect();
         let with = |key| lines.iter().filter(|line| line.pair(key).is_some()).count();
         !self.config.is_empty() && with("SlurmctldHost") <= 1 && with("BackupController") == 0
+    }
+
+    /// For how many seconds after its own start the controller overlooks that a batch job is missing from its node.
+    pub fn batch_grace_seconds(&self) -> u64 {
+        let lines: Vec<_> = self.config.iter().flat_map(|file| lines(&file.text)).collect();
+        let seconds = |key| lines.iter().rev().find_map(|line| line.value(key)?.parse::<u16>().ok());
+        let [start, message] =
+            ["BatchStartTimeout", "MessageTimeout"].map(|key| seconds(key).unwrap_or(TIMEOUT_SECONDS));
+        u64::from(start) + u64::from(message.min(TIMEOUT_SECONDS)) + 1
     }
 
     pub fn edits(&self, devices: &[Device]) -> Result<Edits, Fault> {

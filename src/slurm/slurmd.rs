@@ -49,8 +49,11 @@ pub async fn is_stale(devices: &[Device]) -> bool {
 }
 
 /// Whether the controller has heard from the slurmd that was started last.
+///
+/// A node whose first registration was refused stays `UNKNOWN`.
 pub fn has_registered(node: &Node) -> bool {
-    node.responds() && Start::load().zip(node.slurmd_start).is_some_and(|(start, seen)| seen >= start.time)
+    (node.responds() || node.is_invalid())
+        && Start::load().zip(node.slurmd_start).is_some_and(|(start, seen)| seen >= start.time)
 }
 
 pub async fn hold() -> Result<(), Fault> {

@@ -6,7 +6,7 @@ use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons::{self, SLURMCTLD};
 use super::devices::{Device, gres_value};
 use super::drain::{self, CHANGING};
-use super::memory::{Agreement, Held, Permit, Remembered, Start};
+use super::memory::{Agreement, Held, Permit, Remembered, Reminder, Start, now};
 use super::scene::Scene;
 use super::slurmd;
 use crate::model::Fault;
@@ -121,14 +121,23 @@ async fn restart_controller(scene: &Scene) -> Result<bool, Fault> {
 /// Starts a slurmd that is held, if there are jobs. None can end without it, and the controller would never hear of
 /// those that a reboot has ended.
 pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault> {
-    if jobs.is_empty() || Held::load().is_none() {
+    let is_due = Reminder::load().is_some_and(|reminder| reminder.due < now().as_secs()) && slurmd::runs().await;
+    if jobs.is_empty() || !(is_due || Held::load().is_some()) {
         return Ok(());
     }
     // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
-    if Start::load().is_none() && scene.obstacle.is_none() {
-        scene.site.edits(&scene.devices)?.gres.iter().try_for_each(|file| file.save())?;
+    if Start::load().is_none() {
+        if scene.obstacle.is_none() {
+            scene.site.edits(&scene.devices)?.gres.iter().try_for_each(|file| file.save())?;
+        }
+        // A controller that has just booted too overlooks the first registration, and is slow to ask for another.
+        Reminder { due: now().as_secs() + scene.site.batch_grace_seconds() }.save()?;
     }
-    slurmd::restart(&scene.controller(), None).await
+    slurmd::restart(&scene.controller(), None).await?;
+    if is_due {
+        Reminder::forget();
+    }
+    Ok(())
 }
 
 /// The jobs that Slurm would kill, or lose track of, if it heard of the new devices now.
@@ -188,6 +197,7 @@ async fn conclude(scene: &Scene, mut why: Option<String>) -> Result<Outcome, Fau
         drain::keep(&scene.controller(), &node, &why).await?;
         return Ok(Outcome::Waiting(why));
     }
+    Reminder::forget();
     if !scene.was_agreed() {
         Agreement { devices: scene.devices.clone(), ..Agreement::load().unwrap_or_default() }.save()?;
     }

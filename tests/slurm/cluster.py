@@ -29,6 +29,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
 MessageTimeout=5
+BatchStartTimeout=2
 MaxNodeCount=4
 GresTypes=gpu
 PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:8
@@ -108,7 +109,7 @@ class Cluster:
         host.write(REMOTE_CONF, settings)
         if kind == "dynamic":
             host.write(OPTIONS, f"SLURMD_OPTIONS=\"-Z --conf 'CPUs=1 Gres={exported['gres']} Feature=fast'\"\n")
-        host.run(f"ldconfig && systemctl enable --now address driver-proc munge {self.controller} slurmd")
+        host.run(f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now address driver-proc munge {self.controller} slurmd")
         self.await_service()
         if integrated:
             host.run(f"cp {EXAMPLES}/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
@@ -160,6 +161,11 @@ class Cluster:
     def existing(self):
         profiles = sum(self.host.instances(), [])
         return {profile: profiles.count(profile) for profile in profiles}
+
+    def gpus_in_gres_conf(self):
+        """Their indexes, which are not the numbers of their device nodes."""
+        minors = [gpu["minor"] for gpu in self.host.migctl("status")["gpus"]]
+        return {minors.index(int(minor)) for minor in re.findall(r"=/dev/nvidia(\d+)", self.host.read(GRES_CONF))}
 
     def srun(self, profile):
         """What a job for one such device sees as CUDA_VISIBLE_DEVICES, or None if Slurm refuses it."""

@@ -28,7 +28,10 @@ def test_a_boot_that_changes_the_layout_keeps_a_drain_and_clears_lost_jobs(slurm
     job = node.submit("1g.10gb")
     node.drain("bad fan")
     node.host.configure(f'layout = "{LARGE}"')
-    node.host.reboot()
+    # The controller saves its state as it stops. A shutdown would wait a minute and a half for the job.
+    node.host.run(f"systemctl stop {node.controller}")
+    node.host.power_cut()
+    node.host.boot()
     eventually(lambda: node.offered() == {"3g.40gb": 4}, "Slurm has the new devices")
     node.await_rest()
     assert node.reason() == "bad fan" and node.job_state(job) != "RUNNING"
@@ -45,11 +48,11 @@ def test_an_unreachable_controller_refuses_a_change_and_holds_up_no_boot(slurm, 
     host.run(f"systemctl disable --now {node.controller}")
     before = host.changes(), host.read(GRES_CONF), host.show("slurmd.service", "MainPID")
     plan, doctor = host.spawn(f"migctl plan {LARGE}"), host.spawn("migctl doctor")
+    for reader in (plan, doctor):
+        assert "controller cannot be reached" in " ".join("".join(reader.communicate(timeout=60)).split())
     job = host.migctl(f"apply {LARGE}", code=3)
     assert job["result"] == "refused" and "controller cannot be reached" in job["error"]["message"]
     assert (host.changes(), host.read(GRES_CONF), host.show("slurmd.service", "MainPID")) == before
-    for reader in (plan, doctor):
-        assert "controller cannot be reached" in " ".join("".join(reader.communicate(timeout=60)).split())
 
     host.configure(f'layout = "{LARGE}"')
     host.reboot()

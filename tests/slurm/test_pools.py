@@ -21,7 +21,7 @@ def test_neither_a_pools_gpu_nor_a_lease_is_offered(slurm, version, kind):
     host.reboot()
     node.await_service()
     assert node.existing() == {"3g.40gb": 3, "1g.10gb": 1} and node.offered() == {"3g.40gb": 2}
-    assert "/dev/nvidia1" not in host.read(GRES_CONF)
+    assert node.gpus_in_gres_conf() == {0}
     assert host.migctl("export -o slurm")["gres"] == "gpu:nvidia_a100_3g.40gb:2"
     assert node.srun("3g.40gb") and not node.srun("1g.10gb")
     findings = host.migctl("doctor")["findings"]
@@ -59,4 +59,4 @@ def test_autodetect_keeps_a_node_with_a_pool_drained(slurm, version, kind):
     host.migctl("acquire 1g --name notebook")
     host.write(GRES_CONF, "# Ours\n")
     eventually(node.in_service, "the node is back")
-    assert node.offered() == {"1g.10gb": 7} and "/dev/nvidia1" not in host.read(GRES_CONF)
+    assert node.offered() == {"1g.10gb": 7} and node.gpus_in_gres_conf() == {0}
