@@ -22,6 +22,14 @@ groups:
           severity: warning
         annotations:
           summary: "The GPUs of {{ $labels.instance }} differ from the saved layout"
+      # A host whose layout is for all GPUs stays ready when one goes, so no state shows this.
+      - alert: MigGpuMissing
+        expr: migd_gpus_missing > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} has lost {{ $value }} of its managed GPUs: run migctl doctor there"
       - alert: MigRebootRequired
         expr: migd_reboot_required == 1
         for: 1h

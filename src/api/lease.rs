@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use zbus::Variant;
 
-use super::options::{Options, microseconds};
-use crate::model::{Fault, FaultKind, LeaseRequest, MAX_GPUS, ParseError};
+use super::arguments::{CallOptions, OptionValue};
+use super::options::{decode_gpus, entries, invalid, microseconds, shown};
+use crate::model::{Fault, LeaseRequest, ParseError};
 
 const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b)";
 /// Far above any profile, lease name, GPU or duration.
@@ -25,28 +26,21 @@ pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Va
 }
 
 /// An ignored option could leave a lease that never ends, so an unknown one is refused.
-pub fn decode_lease(profile: &str, options: &Options) -> Result<LeaseRequest, Fault> {
+pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequest, Fault> {
     let mut request = LeaseRequest::new(parse(profile)?);
-    for (key, value) in options {
-        let decoded = match (key.as_str(), &**value) {
-            ("name", Variant::Str(name)) => parse(name).map(|name| request.name = Some(name)),
-            ("gpus", Variant::Array(gpus)) if gpus.len() <= MAX_GPUS => {
-                let gpu = |gpu: &Variant| match gpu {
-                    Variant::Str(gpu) => parse(gpu),
-                    _ => Err(invalid("each GPU is a string")),
-                };
-                gpus.iter().map(gpu).collect::<Result<_, _>>().map(|gpus| request.gpus = gpus)
-            }
-            ("gpus", Variant::Array(_)) => Err(invalid(format!("name at most {MAX_GPUS} GPUs"))),
+    for (key, value) in entries(options)? {
+        let decoded = match (key, &value) {
+            ("name", OptionValue::Text(name)) => parse(name).map(|name| request.name = Some(name)),
+            ("gpus", OptionValue::List(gpus)) => decode_gpus(gpus).map(|gpus| request.gpus = gpus),
             ("for", value) => duration(value).map(|duration| request.duration = Some(duration)),
             ("wait", value) => duration(value).map(|duration| request.wait = duration),
-            ("bind", Variant::Bool(on)) => {
+            ("bind", OptionValue::Flag(on)) => {
                 request.bind = *on;
                 Ok(())
             }
             _ => Err(invalid(format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         };
-        decoded.map_err(|fault| fault.within(format_args!("option {key:.64?}")))?;
+        decoded.map_err(|fault| fault.within(format_args!("option \"{}\"", shown(key))))?;
     }
     Ok(request)
 }
@@ -64,16 +58,12 @@ fn parse<T: std::str::FromStr<Err = ParseError>>(text: &str) -> Result<T, Fault>
     check_lease_word(text)?.parse().map_err(|error: ParseError| invalid(error.to_string()))
 }
 
-fn duration(value: &Variant<'_>) -> Result<Duration, Fault> {
+fn duration(value: &OptionValue<'_>) -> Result<Duration, Fault> {
     match value {
-        Variant::U64(usec) => Ok(Duration::from_micros(*usec)),
-        Variant::Str(text) => {
+        OptionValue::Number(usec) => Ok(Duration::from_micros(*usec)),
+        OptionValue::Text(text) => {
             humantime::parse_duration(check_lease_word(text)?).map_err(|error| invalid(error.to_string()))
         }
         _ => Err(invalid("give a time such as \"2h\" (s), or microseconds (t)")),
     }
-}
-
-fn invalid(message: impl Into<String>) -> Fault {
-    Fault::new(FaultKind::InvalidArgs, message)
 }

@@ -1,5 +1,6 @@
 //! The D-Bus contract, and the one trait that every client uses.
 
+mod arguments;
 mod client;
 mod error;
 mod lease;
@@ -9,10 +10,11 @@ mod options;
 mod remote;
 mod selftest;
 
+pub use arguments::{CallOptions, Strings};
 pub use client::*;
 pub use error::BusError;
 pub use lease::{check_lease_word, decode_lease};
 pub use names::*;
-pub use options::{Options, decode_options};
+pub use options::{Options, decode_gpus, decode_options};
 pub use remote::Remote;
 pub use selftest::decode_selftest;

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use zbus::Variant;
 
-use super::options::{Options, decode_options, microseconds};
-use crate::model::{Fault, FaultKind, MAX_GPUS, ParseError, Request, SelfTestOptions};
+use super::arguments::{CallOptions, OptionValue, Pairs};
+use super::options::{decode_gpus, decode_options, entries, invalid, microseconds, shown};
+use crate::model::{Fault, Request, SelfTestOptions};
 
 pub fn encode_selftest(
     request: &Request,
@@ -17,21 +18,20 @@ pub fn encode_selftest(
 }
 
 /// Returns the request and its `wait` option.
-pub fn decode_selftest(gpus: &[String], mut options: Options) -> Result<(Request, bool), Fault> {
-    let invalid = |message: String| Fault::new(FaultKind::InvalidArgs, message);
-    let refuse = |key: &str| {
-        let known = "mode (b), wait (b), wait-idle (s or t)";
-        invalid(format!("option {key:?}: unknown, or of the wrong type; the options are {known}"))
-    };
-    let mode = options.remove("mode").map_or(Ok(false), |mode| mode.try_into().map_err(|_| refuse("mode")))?;
-    if let Some(key) = options.keys().find(|key| !["wait", "wait-idle"].contains(&key.as_str())) {
-        return Err(refuse(key));
+pub fn decode_selftest(gpus: &[&str], options: CallOptions<'_>) -> Result<(Request, bool), Fault> {
+    let (mut mode, mut common) = (false, Vec::new());
+    for option in entries(options)? {
+        match option {
+            ("mode", OptionValue::Flag(on)) => mode = on,
+            ("wait" | "wait-idle", _) => common.push(option),
+            (key, _) => {
+                let (key, known) = (shown(key), "mode (b), wait (b), wait-idle (s or t)");
+                return Err(invalid(format!(
+                    "option \"{key}\": unknown, or of the wrong type; the options are {known}"
+                )));
+            }
+        }
     }
-    if gpus.len() > MAX_GPUS {
-        return Err(invalid(format!("name at most {MAX_GPUS} GPUs")));
-    }
-    let gpus = gpus.iter().map(|gpu| gpu.parse()).collect::<Result<_, ParseError>>();
-    let gpus = gpus.map_err(|error| invalid(error.to_string()))?;
-    let (request, wait) = decode_options(String::new(), options)?;
-    Ok((Request { gpus, selftest: Some(SelfTestOptions { mode }), ..request }, wait))
+    let (request, wait) = decode_options("", Pairs(common))?;
+    Ok((Request { gpus: decode_gpus(gpus)?, selftest: Some(SelfTestOptions { mode }), ..request }, wait))
 }

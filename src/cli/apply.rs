@@ -1,4 +1,4 @@
-//! `migctl apply` and `migctl reapply`.
+//! `migctl apply`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use console::Term;
 
-use super::request::{ChangeArgs, GpuArgs, LayoutArgs, parse_duration};
+use super::request::{ChangeArgs, LayoutArgs, parse_duration};
 use crate::api::Client;
 use crate::compat::Hooks;
 use crate::model::{Fault, JobReport, RebootPolicy, Request};
@@ -14,7 +14,7 @@ use crate::terminal::job::{self, JobError};
 use crate::terminal::question::{confirm, is_attended};
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
-use crate::terminal::view::{self, text};
+use crate::terminal::view::text;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -40,25 +40,6 @@ pub struct ApplyArgs {
     hooks_file: Option<PathBuf>,
 }
 
-#[derive(Args)]
-#[command(after_help = "\
-Examples:
-  migctl reapply --dry-run              See what differs from the saved layout
-  migctl reapply                        Mend that on every GPU
-  migctl reapply --gpu 3                Or on one")]
-pub struct ReapplyArgs {
-    #[command(flatten)]
-    only: GpuArgs,
-    #[command(flatten)]
-    change: ChangeArgs,
-    /// Wait this long for processes that are in the way to end
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    wait_idle: Option<Duration>,
-    /// Show the plan, and change nothing
-    #[arg(short = 'n', long)]
-    dry_run: bool,
-}
-
 /// `migctl apply`.
 pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
     let request = args.change.onto(args.layout.request()?);
@@ -69,19 +50,8 @@ pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault>
     Ok(hooks.around(&*client, &request, run_job(session, &*client, &request)).await.reply())
 }
 
-/// `migctl reapply`.
-pub async fn reapply(session: &Session<'_>, args: ReapplyArgs) -> Result<Reply, Fault> {
-    let request = Request { reapply: true, gpus: args.only.gpus, wait_idle: args.wait_idle, ..Request::new("") };
-    let request = args.change.onto(request);
-    let client = session.client().await?;
-    if args.dry_run {
-        let plan = client.plan(&request).await?;
-        return Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings));
-    }
-    Ok(run_job(session, &*client, &request).await.map_or_else(JobError::reply, |report| job::reply(&report)))
-}
-
-async fn run_job(session: &Session<'_>, client: &dyn Client, request: &Request) -> Result<JobReport, JobError> {
+/// Runs a job. On a terminal it asks before any reboot.
+pub async fn run_job(session: &Session<'_>, client: &dyn Client, request: &Request) -> Result<JobReport, JobError> {
     if is_attended(session) && request.reboot.is_none() {
         ask_before_reboot(session, client, request.clone()).await
     } else {

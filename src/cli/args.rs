@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use super::apply::{ApplyArgs, ReapplyArgs};
+use super::apply::ApplyArgs;
 use super::lease::{AcquireArgs, RunArgs};
 use super::preview::{AssertArgs, PlanArgs};
 use super::report::ReportArgs;
 use super::request::{GpuArgs, parse_duration};
 use super::selftest::SelfTestArgs;
+use super::small_change;
 use crate::api::Endpoint;
 use crate::compat;
 use crate::model::{Fault, FaultKind};
@@ -103,10 +104,8 @@ pub enum Command {
     /// Only what differs is changed. Client units are stopped for the change and started again. After a failure or
     /// Ctrl-C the old layout comes back. On a terminal, migctl asks before any reboot.
     Apply(ApplyArgs),
-    /// Bring each GPU back to its own saved layout
-    ///
-    /// Also tries again the units that failed after an earlier job. It needs no layout file, and no name.
-    Reapply(ReapplyArgs),
+    #[command(flatten)]
+    Small(small_change::Command),
     /// Run a command on an instance of its own, which ends with it
     ///
     /// The instance comes from a pool, such as `migctl apply all-on-demand` makes. migctl then becomes the command,

@@ -10,6 +10,7 @@ mod query;
 mod report;
 mod request;
 mod selftest;
+mod small_change;
 
 use std::process::ExitCode;
 
@@ -42,7 +43,7 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
 async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Fault> {
     match command {
         Command::Apply(args) => apply::run(session, args).await,
-        Command::Reapply(args) => apply::reapply(session, args).await,
+        Command::Small(command) => command.run(session).await,
         Command::Run(args) => Ok(lease::run(session, args).await),
         Command::Acquire(args) => lease::acquire(session, args).await,
         Command::Release { lease } => lease::release(session, &lease).await,

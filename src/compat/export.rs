@@ -54,7 +54,7 @@ pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str) ->
         ExportFormat::Slurm => slurm(&snapshot),
         ExportFormat::Env => cuda_variables(gpus),
     };
-    Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(gpus)))
+    Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(gpus, format)))
 }
 
 /// Slurm gets nothing of a GPU that has a pool.
@@ -137,11 +137,15 @@ fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
 }
 
 /// What a list of MIG devices cannot say.
-fn omissions(gpus: &[Gpu]) -> Vec<String> {
+fn omissions(gpus: &[Gpu], format: ExportFormat) -> Vec<String> {
+    let lists_devices = matches!(format, ExportFormat::Slurm | ExportFormat::Env);
     let mut warnings = Vec::new();
     for (index, mig) in gpus.iter().filter_map(|gpu| Some((gpu.index, gpu.mig.as_ref()?))) {
         if mig.pending != mig.enabled {
             warnings.push(format!("GPU {index} changes its MIG mode at the next reset; this shows the present one"));
+        }
+        if mig.enabled && mig.instances.is_empty() && lists_devices {
+            warnings.push(format!("GPU {index} has MIG on and no instances, so it is left out"));
         }
         for instance in mig.instances.iter().filter(|instance| instance.compute.is_empty()) {
             let (profile, start) = (&instance.profile, instance.placement.start);

@@ -11,8 +11,8 @@ use super::lease_calls;
 use super::limits::Turn;
 use super::queries::Served;
 use super::service::Service;
-use crate::api::{self, BusError, Options};
-use crate::model::{Fault, FaultKind, HostState, MAX_GPUS, ParseError, RebootPolicy, Request};
+use crate::api::{self, BusError, CallOptions, Strings};
+use crate::model::{HostState, RebootPolicy, Request};
 
 /// How long a property waits for the daemon's first read before it answers `applying`.
 const FIRST_READ: Duration = Duration::from_secs(2);
@@ -72,8 +72,8 @@ impl Manager {
     #[zbus(out_args("job"))]
     async fn apply(
         &self,
-        layout: String,
-        options: Options,
+        layout: &str,
+        options: CallOptions<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<OwnedObjectPath, BusError> {
@@ -90,12 +90,12 @@ impl Manager {
     #[zbus(out_args("job"))]
     async fn self_test(
         &self,
-        gpus: Vec<String>,
-        options: Options,
+        gpus: Strings<'_>,
+        options: CallOptions<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<OwnedObjectPath, BusError> {
-        let (request, wait) = api::decode_selftest(&gpus, options)?;
+        let (request, wait) = api::decode_selftest(&gpus.0, options)?;
         let caller = Caller::admit(&self.0, connection, &header).await?;
         caller.require(access::APPLY).await?;
         self.start(request, wait, &caller).await
@@ -104,12 +104,12 @@ impl Manager {
     #[zbus(out_args("json"))]
     async fn plan_self_test(
         &self,
-        gpus: Vec<String>,
-        options: Options,
+        gpus: Strings<'_>,
+        options: CallOptions<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<JsonReply, BusError> {
-        let (request, _) = api::decode_selftest(&gpus, options)?;
+        let (request, _) = api::decode_selftest(&gpus.0, options)?;
         let caller = Caller::admit(&self.0, connection, &header).await?;
         Ok(self.0.plan(&caller.viewer(), request).await?.into())
     }
@@ -127,8 +127,8 @@ impl Manager {
     #[zbus(out_args("json"))]
     async fn plan(
         &self,
-        layout: String,
-        options: Options,
+        layout: &str,
+        options: CallOptions<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<JsonReply, BusError> {
@@ -192,11 +192,11 @@ impl Manager {
     async fn acquire(
         &self,
         profile: &str,
-        options: Options,
+        options: CallOptions<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        let request = api::decode_lease(profile, &options)?;
+        let request = api::decode_lease(profile, options)?;
         Ok(json(&lease_calls::acquire(&self.0, request, connection, &header).await?))
     }
 
@@ -231,18 +231,13 @@ impl Manager {
 
     async fn forget(
         &self,
-        gpus: Vec<String>,
+        gpus: Strings<'_>,
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
         let caller = Caller::admit(&self.0, connection, &header).await?;
         caller.require(access::APPLY).await?;
-        let invalid = |cause: String| Fault::new(FaultKind::InvalidArgs, cause);
-        if gpus.len() > MAX_GPUS {
-            return Err(invalid(format!("name at most {MAX_GPUS} GPUs")).into());
-        }
-        let gpus: Result<_, ParseError> = gpus.iter().map(|gpu| gpu.parse()).collect();
-        Ok(self.0.forget(gpus.map_err(|error| invalid(error.to_string()))?, caller.requester().await).await?)
+        Ok(self.0.forget(api::decode_gpus(&gpus.0)?, caller.requester().await).await?)
     }
 
     async fn reset_failed(

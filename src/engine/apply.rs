@@ -10,6 +10,7 @@ use super::live::Backoff;
 use super::miss::{MissKind, Misses};
 use super::proposal::{self, Basis};
 use super::reboot::{Escalation, escalate};
+use super::resolve::resolve;
 use super::resume::recover;
 use super::rollback::roll_back;
 use super::slurm;
@@ -45,6 +46,9 @@ pub fn apply(
 
     if !survey.changes() {
         job.report.changed = job.save_choice()?;
+        if !job.report.changed {
+            job.record.replaces = None;
+        }
         job.announce_start(&name);
         job.mark_verified();
         let report = finish(job, Ending::Plain);
@@ -70,11 +74,13 @@ fn propose(job: &mut Job<'_>, request: &Request, saved: Option<&Choice>) -> Resu
     job.gpus.observe()?;
     let basis =
         Basis { sources: &*job.context.sources, settings: &job.settings, saved, observation: job.observation() };
-    let proposal = proposal::for_request(basis, request, job.claim.guard.state())?;
+    let proposal = resolve(basis, request, &job.context.store, job.claim.guard.state())?;
+    job.gpus.allocate(proposal.spared);
     job.rename(&proposal.name);
     job.record.permissions = proposal::permissions(request);
     job.record.target = proposal.wants;
     job.record.choice = proposal.choice;
+    job.record.replaces = Some(saved.cloned().unwrap_or_default());
     job.report.warnings = proposal.warnings;
     Ok(proposal.targets)
 }

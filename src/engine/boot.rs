@@ -108,7 +108,11 @@ fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
     match next_step(&interrupted, Observed { boot_id: &job.record.boot_id, saved, is_going_down: false }).action {
         // Parked, it outlives a driver that is too late for this job.
         Action::ResumeAfterReboot => set_parked(job, Some(interrupted)),
-        Action::RollForward if was_requested => set_parked(job, None),
+        Action::RollForward if was_requested => {
+            let remembered = job.guard().remember_change(&interrupted);
+            job.warn_unless(remembered);
+            set_parked(job, None);
+        }
         Action::StayParked | Action::AwaitReboot => {}
         Action::Abandon | Action::RollBack | Action::RollForward => {
             job.warn(format!("job {}, {:?}, was interrupted", interrupted.id, interrupted.layout));
@@ -147,6 +151,7 @@ fn choose_goal(job: &mut Job<'_>, saved: Option<&Choice>, faults: &mut Vec<Fault
         job.record.old.extend(due.old);
         job.record.target = due.target;
         job.record.choice = due.choice;
+        job.record.replaces = due.replaces;
         job.proceed(JobState::Changing);
         return Goal::Resumed;
     }

@@ -148,7 +148,7 @@ pub fn release_held_clients(context: &Context, settings: &Settings) -> Vec<Fault
     if settings.boot.on_failure != OnFailure::HoldClients {
         return Vec::new();
     }
-    match context.host.held(&settings.clients.gated()) {
+    match context.host.held(&settings.clients.holdable()) {
         Ok(held) if held.is_empty() => Vec::new(),
         Ok(held) => context.host.change_units(Verb::Start, &held, &wait_of(settings, settings.timeouts.unit)),
         Err(fault) => vec![fault],

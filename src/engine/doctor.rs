@@ -1,32 +1,53 @@
 //! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
 
 use super::context::Context;
+use super::health::{layout_findings, state_findings};
 use super::leases;
 use super::live::Reading;
 use super::slurm;
+use super::status::status;
 use super::users::{ends_with, holders, redact, runs_one_of};
-use crate::model::{Device, Fault, FaultKind, Finding, Gpu, Observation, Process, Remedy, Settings, Viewer, join};
-use crate::store::{History, LockKind, Reboots, State};
+use crate::model::{
+    Device, Fault, FaultKind, Finding, Gpu, HostState, Observation, Process, Remedy, Settings, Viewer, join,
+};
+use crate::store::{History, LastChange, LockKind, Reboots, State};
 
 /// Other programs that change instances. The kernel cuts a command to 15 bytes.
 const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-plu"];
 
+/// Every finding, the good ones too.
 pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
     let settings = context.usable_settings();
+    let status = status(context, reading);
     let mut findings = file_findings(context);
     match reading {
         Ok(observation) => {
             findings.extend(driver_findings(observation));
             findings.extend(card_findings(context, observation));
+            if status.state != HostState::Applying {
+                findings.extend(layout_findings(context, observation, &settings));
+            }
             findings.extend(reset_findings(context, observation, &settings));
             findings.extend(holder_findings(context, observation, &settings, viewer));
             findings.extend(leases::findings(context, observation, &settings));
         }
         Err(fault) => findings.push(unreadable(fault)),
     }
+    findings.extend(hook_findings(context, &settings));
     findings.extend(context.host.findings(&settings));
     findings.extend(slurm::findings(context, &settings));
-    findings
+    [state_findings(&status, &findings), findings].concat()
+}
+
+/// The `before` and `after` units that a job would skip, so that a node would change with no drain.
+fn hook_findings(context: &Context, settings: &Settings) -> Vec<Finding> {
+    let hooks = settings.clients.before.iter().chain(&settings.clients.after);
+    let is_absent = |unit: &&String| context.host.present(std::slice::from_ref(unit)).is_ok_and(|it| it.is_empty());
+    let finding = |unit: &String| {
+        let message = format!("{unit} is to run around each job, but it is absent or masked, and so is skipped");
+        Finding::warning("hooks", message, "install or unmask it, or take it out of [clients]")
+    };
+    hooks.filter(is_absent).map(finding).collect()
 }
 
 fn unreadable(fault: &Fault) -> Finding {
@@ -51,6 +72,7 @@ fn file_findings(context: &Context) -> Vec<Finding> {
         store.load::<State>().problem().cloned(),
         store.load::<Reboots>().unreadable,
         store.load::<History>().unreadable,
+        store.load::<LastChange>().unreadable,
     ];
     findings.extend(stored.into_iter().flatten().map(Fault::from).map(|Fault { message, details, .. }| {
         Finding::error("files", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())

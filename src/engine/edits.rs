@@ -64,7 +64,10 @@ pub fn forget(context: &Context, devices: &[Device], by: &Requester) -> Result<(
     }
     // A parked job would save its choice again at the next boot.
     withdraw_parked(&mut job)?;
+    job.record.replaces = context.store.choice().unwrap_or_default().filter(|saved| Some(saved) != left.as_ref());
     job.guard().save_choice(left.as_ref())?;
+    let remembered = job.claim.guard.remember_change(&job.record);
+    job.warn_unless(remembered);
     let is_ready = left.as_ref().is_none_or(|left| left.holds(job.observation()));
     let failure = job.claim.guard.state().failure.clone().and_then(|failure| {
         // What is left of the choice does not answer for a target that was never saved.

@@ -38,6 +38,11 @@ pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
         }
         failure = bring_back(&mut job, failure, ending);
     }
+    if job.report.error.is_none() {
+        // Only now, so that the clients do not wait for one more synced write.
+        let remembered = job.claim.guard.remember_change(&job.record);
+        job.warn_unless(remembered);
+    }
     complete_report(&mut job);
     note_driver(&mut job);
 

@@ -135,6 +135,12 @@ impl<'e> Gpus<'e> {
         self.driver.create_device_nodes(&self.observation)
     }
 
+    /// Takes more devices for busy, in the latest read and in all that follow.
+    pub fn allocate(&mut self, devices: BTreeMap<String, String>) {
+        self.observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &devices));
+        self.allocated.extend(devices);
+    }
+
     /// Closes the session, and lets readers and leases in. The next call opens a new one.
     pub fn release(&mut self) {
         self.session = None;

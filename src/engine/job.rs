@@ -66,6 +66,7 @@ impl<'e> Job<'e> {
             old: Default::default(),
             target: Default::default(),
             choice: None,
+            replaces: None,
             permissions: Permissions::default(),
             stopped: Vec::new(),
             after: Vec::new(),
@@ -149,13 +150,13 @@ impl<'e> Job<'e> {
     pub fn save_choice(&mut self) -> Result<bool, Fault> {
         let Some(mut choice) = self.record.choice.clone() else { return Ok(false) };
         choice.pin_placements(&self.record.target, self.observation());
-        let saved = self.context.store.choice().unwrap_or_default();
-        if saved.as_ref() == Some(&choice) {
+        let saved = self.context.store.choice().unwrap_or_default().unwrap_or_default();
+        if saved == choice {
             self.warn_unless(self.context.store.sync_choice());
         } else {
             self.guard().save_choice(Some(&choice))?;
         }
-        Ok(!saved.is_some_and(|saved| saved.is_same(&choice)))
+        Ok(!saved.is_same(&choice))
     }
 
     /// Notes that the target has verified: it may have a reboot again, and no earlier job waits for one.

@@ -3,6 +3,7 @@
 use super::context::Context;
 use super::proposal::{self, Basis};
 use super::slurm;
+use super::resolve::resolve;
 use super::survey::Survey;
 use super::users::{add_allocations, redact};
 use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, SLURMD_UNIT, SlurmAnswer, SlurmQuestion, Viewer};
@@ -45,7 +46,8 @@ fn plan_without_slurm(
     observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &request.allocated));
     let basis =
         Basis { sources: &*context.sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
-    let mut proposal = proposal::for_request(basis, request, &state.value)?;
+    let mut proposal = resolve(basis, request, &context.store, &state.value)?;
+    observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &proposal.spared));
     let permissions = proposal::permissions(request);
     let mut survey =
         Survey::of_host(host, &proposal.targets, &observation, &settings.clients, &permissions)?.all_fit()?;
@@ -66,7 +68,7 @@ fn plan_without_slurm(
     Ok(Plan {
         layout: proposal.name,
         changes: survey.changes(),
-        saves: proposal.choice.is_some_and(|choice| !saved.is_some_and(|saved| saved.is_same(&choice))),
+        saves: proposal.choice.is_some_and(|choice| !saved.unwrap_or_default().is_same(&choice)),
         provisional: survey.plans.iter().any(|plan| plan.provisional),
         units,
         reset: reset.iter().map(|gpu| gpu.address).collect(),

@@ -1,10 +1,11 @@
 //! From a request to what each GPU should hold, and what to save.
 
+use std::collections::BTreeMap;
+
 use super::lookup::{find_layout, parse_document};
-use super::selftest_targets;
 use super::sources::Sources;
 use super::survey::Survey;
-use super::target::{Names, Target, Targets, label, stored_targets, withdrawal};
+use super::target::{Names, Target, Targets, label};
 use crate::model::{
     Device, Fault, FaultKind, Gpu, Layout, Observation, Remedy, Request, Settings, Want, digest, join, lack_mig,
 };
@@ -21,6 +22,8 @@ pub struct Proposal {
     /// What to save, if the request persists.
     pub choice: Option<Choice>,
     pub warnings: Vec<String>,
+    /// Devices that the plan must take for busy, by UUID, so that it removes their twin instead.
+    pub spared: BTreeMap<String, String>,
 }
 
 /// What a request is resolved against.
@@ -32,6 +35,7 @@ pub struct Basis<'a> {
     pub observation: &'a Observation,
 }
 
+/// What a request allows its job.
 pub fn permissions(request: &Request) -> Permissions {
     Permissions {
         manage_clients: request.manage_clients,
@@ -40,22 +44,8 @@ pub fn permissions(request: &Request) -> Permissions {
     }
 }
 
-/// The proposal of an operator's request, which also withdraws a parked job: the next reboot would bring its pending
-/// modes about unasked.
-pub fn for_request(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
-    if let Some(options) = request.selftest {
-        let targets = selftest_targets::stand_ins(basis.observation, &request.gpus, options)?;
-        return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, ..Proposal::default() });
-    }
-    let mut proposal = if request.reapply { for_saved(basis, request, state)? } else { for_name(basis, request)? };
-    for (address, target) in stored_targets(&withdrawal(state.parked.as_ref(), basis.observation)) {
-        proposal.targets.entry(address).or_insert(target);
-    }
-    Ok(proposal)
-}
-
-/// A refusal that took the hardware to find is given its place in the request's file.
-fn for_name(basis: Basis<'_>, request: &Request) -> Result<Proposal, Fault> {
+/// The proposal of a named layout. A refusal that took the hardware to find is given its place in the request's file.
+pub fn for_name(basis: Basis<'_>, request: &Request) -> Result<Proposal, Fault> {
     let document = parse_document(request)?;
     let layout = find_layout(basis.sources, &request.layout, document.as_ref(), basis.observation)?;
     let name = layout.name.clone();
@@ -66,8 +56,8 @@ fn for_name(basis: Basis<'_>, request: &Request) -> Result<Proposal, Fault> {
     proposal.and_then(fitting).map_err(|fault| document.locate(&name, fault))
 }
 
-/// Brings each GPU back to its own saved want.
-fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
+/// The proposal that brings each GPU back to its own saved want.
+pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<Proposal, Fault> {
     let Basis { saved, observation, .. } = basis;
     let Some(saved) = saved else {
         // With nothing saved there may still be units to try again.
@@ -93,9 +83,17 @@ fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<Propo
         wants.retain(|address, _| named.contains(address));
     }
     let targets = saved.targets(&wants, Names::Stored, observation);
-    Ok(Proposal { name: saved.layout.clone(), wants, targets, choice: Some(saved.clone()), warnings })
+    Ok(Proposal {
+        name: saved.layout.clone(),
+        wants,
+        targets,
+        choice: Some(saved.clone()),
+        warnings,
+        ..Proposal::default()
+    })
 }
 
+/// The proposal that gives the request's GPUs a layout.
 pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Result<Proposal, Fault> {
     let Basis { sources, saved, observation, .. } = basis;
     let name = layout.name.clone();
@@ -138,11 +136,11 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         }
         None => {}
     }
-    Ok(Proposal { name, targets, wants, choice, warnings })
+    Ok(Proposal { name, targets, wants, choice, warnings, ..Proposal::default() })
 }
 
 /// Puts the leases of a GPU in the way where its instances are left alone but its pool is to go.
-fn require_pools(targets: &mut Targets, choice: &Choice, observation: &Observation) {
+pub fn require_pools(targets: &mut Targets, choice: &Choice, observation: &Observation) {
     for (gpu, mig) in observation.gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?))) {
         if let Some(target) = targets.get_mut(&gpu.address).filter(|target| target.want == Want::Keep)
             && mig.leases().next().is_some()

@@ -37,7 +37,8 @@ pub struct NextStep {
 pub fn next_step(job: &JobRecord, observed: Observed<'_>) -> NextStep {
     let is_same_boot = job.boot_id == observed.boot_id;
     let interrupted = rules(job.kind).interrupted;
-    let has_committed = job.choice.as_ref().zip(observed.saved).is_some_and(|(own, saved)| own.is_same(saved));
+    let has_committed =
+        job.choice.as_ref().is_some_and(|own| own.is_same(observed.saved.unwrap_or(&Choice::default())));
     let action = match job.state {
         JobState::Preparing => Action::Abandon,
         JobState::Changing => match interrupted {
@@ -74,6 +75,7 @@ mod tests {
             old: Default::default(),
             target: Default::default(),
             choice: Some(Choice { layout: "new".into(), ..Choice::default() }),
+            replaces: None,
             permissions: Default::default(),
             stopped: Vec::new(),
             after: Vec::new(),

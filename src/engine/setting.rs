@@ -5,7 +5,7 @@ use super::lookup::find_layout;
 use super::proposal::{self, Basis, configured};
 use super::users::in_use;
 use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request};
-use crate::store::Choice;
+use crate::store::{Choice, Configured};
 
 /// Makes the `layout` setting the job's target, if nothing is saved or it has changed since the save.
 /// After an error there is still a target if the error is only about GPUs that cannot be reached.
@@ -15,12 +15,7 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
     let settings = job.settings.clone();
     let basis = Basis { sources: &*job.context.sources, settings: &settings, saved, observation: &healthy };
     let Some(now) = configured(basis) else { return Ok(()) };
-    // An edit of its definition counts only while it is still the layout in use.
-    let is_current = |saved: &Choice| {
-        let then = saved.configured.as_ref().filter(|then| then.name == now.name);
-        then.is_some_and(|then| saved.layout != now.name || then.definition == now.definition)
-    };
-    if saved.is_some_and(is_current) {
+    if is_adopted(&now, saved) {
         return Ok(());
     }
     job.rename(&now.name);
@@ -42,6 +37,15 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
     job.record.target = proposal.wants;
     job.record.choice = proposal.choice;
     Fault::combine(&unreachable).map_or(Ok(()), Err)
+}
+
+/// Whether the saved choice was made with this value of the setting in force, so that a boot leaves it aside.
+pub fn is_adopted(now: &Configured, saved: Option<&Choice>) -> bool {
+    saved.is_some_and(|saved| {
+        let then = saved.configured.as_ref().filter(|then| then.name == now.name);
+        // An edit of its definition counts only while it is still the layout in use.
+        then.is_some_and(|then| saved.layout != now.name || then.definition == now.definition)
+    })
 }
 
 /// Takes the GPUs that are dead or absent out of a layout. An index beyond the host names no GPU, and stays.

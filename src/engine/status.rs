@@ -96,7 +96,7 @@ pub fn waiter(context: &Context, pid: u32) -> Waiter {
     let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
     if clients.before.contains(&unit) || (is_stopped && activity == Activity::StoppingClients) {
         Waiter::Awaited
-    } else if is_stopped || [clients.gated(), clients.refresh, clients.after].concat().iter().any(matches) {
+    } else if is_stopped || [clients.holdable(), clients.refresh, clients.after].concat().iter().any(matches) {
         Waiter::Client
     } else {
         Waiter::Bystander

@@ -16,6 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, SlurmQuestion, Viewer};
+pub use processes::Holder;
 pub use standalone::{Simulated, Standalone};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -49,13 +50,6 @@ pub struct UnitWait<'a> {
     pub serial: bool,
     /// Ends the wait early with a `Cancelled` fault.
     pub cancel: Option<&'a AtomicBool>,
-}
-
-/// A process with `/dev/nvidia<minor>` open.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Holder {
-    pub minor: u32,
-    pub pid: u32,
 }
 
 /// Every method may block, and none for ever. The provided ones read `/proc`.

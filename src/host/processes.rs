@@ -5,8 +5,14 @@ use std::path::Path;
 
 use procfs::process::{FDTarget, all_processes_with_root};
 
-use super::Holder;
 use crate::model::Process;
+
+/// A process with `/dev/nvidia<minor>` open.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Holder {
+    pub minor: u32,
+    pub pid: u32,
+}
 
 pub fn describe(root: &Path, pid: u32) -> Process {
     let found = procfs::process::Process::new_with_root(root.join(pid.to_string()));

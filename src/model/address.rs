@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::pci_address::hex;
-use super::{Gpu, ParseError, PciAddress, serde_as_text};
+use super::{ParseError, PciAddress, serde_as_text};
 
 /// One GPU, as a user names it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,16 +13,6 @@ pub enum Device {
     Index(u32),
     Address(PciAddress),
     Uuid(String),
-}
-
-impl Device {
-    pub fn matches(&self, gpu: &Gpu) -> bool {
-        match self {
-            Self::Index(index) => gpu.index == *index,
-            Self::Address(address) => gpu.address == *address,
-            Self::Uuid(uuid) => gpu.uuid.eq_ignore_ascii_case(uuid),
-        }
-    }
 }
 
 impl fmt::Display for Device {
@@ -65,22 +55,6 @@ pub enum Filter {
     PciId { device: u32, subsystem: Option<u32> },
     /// Part of a product name, in any case.
     Product(String),
-}
-
-impl Filter {
-    pub fn matches(&self, gpu: &Gpu) -> bool {
-        match self {
-            Self::PciId { device, subsystem } => {
-                gpu.device_id == *device && subsystem.is_none_or(|id| id == gpu.subsystem_id)
-            }
-            Self::Product(part) => has_words(&gpu.name.to_lowercase(), &part.to_lowercase()),
-        }
-    }
-}
-
-/// In order, but with anything between them: `A100-80GB` is in `NVIDIA A100-SXM4-80GB`.
-fn has_words(name: &str, words: &str) -> bool {
-    words.split([' ', '-', '_']).try_fold(name, |rest, word| Some(rest.split_once(word)?.1)).is_some()
 }
 
 impl fmt::Display for Filter {

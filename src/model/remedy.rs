@@ -28,6 +28,10 @@ pub enum Remedy {
     MendDisk {
         folder: String,
     },
+    /// Remove this folder, which stands in a file's place.
+    RemoveFolder {
+        path: String,
+    },
     MendSettings,
     MendDriver,
     /// The library and the kernel module differ in version.
@@ -70,11 +74,16 @@ impl fmt::Display for Remedy {
             Self::ResetFailed => f.write_str("run `migctl reset-failed`"),
             Self::Cancel => f.write_str("run `migctl cancel`"),
             Self::Reboot => f.write_str("reboot to finish the job, or withdraw it with `migctl cancel`"),
-            Self::MendDisk { folder } => write!(f, "free some space in {folder}, or make it writable"),
-            Self::MendSettings => f.write_str("correct the settings file"),
+            Self::MendDisk { folder } => {
+                write!(f, "free some space in {folder}, or make it writable; `df -h {folder}` shows how full it is")
+            }
+            Self::RemoveFolder { path } => write!(f, "run `rmdir {path}`, or move it away"),
+            Self::MendSettings => f.write_str("correct the settings file, and check it with `migctl doctor`"),
             Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
-            Self::ReloadDriver => f.write_str("reload the NVIDIA kernel modules, or reboot"),
-            Self::Upgrade => f.write_str("install a newer migd"),
+            Self::ReloadDriver => {
+                f.write_str("reload the NVIDIA kernel modules, or reboot, until `nvidia-smi -L` works")
+            }
+            Self::Upgrade => f.write_str("install a newer migd; `migd --version` shows this one"),
             Self::AwaitIdle => {
                 f.write_str("let these end (`--wait-idle` waits for that), or list their units under [clients]")
             }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Device, RebootPolicy, SelfTestOptions};
+use super::{Device, RebootPolicy, SelfTestOptions, SmallChange};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
@@ -13,8 +13,8 @@ pub struct Request {
     pub document: Option<String>,
     /// That file's name, so that a refusal can say where in it the mistake is.
     pub document_name: Option<String>,
-    /// Brings each GPU back to its own saved choice, in place of a named layout.
-    pub reapply: bool,
+    /// A change to what the host has, in place of a named layout.
+    pub small_change: Option<SmallChange>,
     /// Tests `gpus` and puts them back as they were, in place of a named layout.
     pub selftest: Option<SelfTestOptions>,
     /// If not empty, only these GPUs are selected.
@@ -41,7 +41,7 @@ impl Request {
             layout: layout.into(),
             document: None,
             document_name: None,
-            reapply: false,
+            small_change: None,
             selftest: None,
             gpus: Vec::new(),
             reboot: None,
@@ -55,5 +55,10 @@ impl Request {
             keep_running: Vec::new(),
             allocated: BTreeMap::new(),
         }
+    }
+
+    /// A request that names no layout.
+    pub fn small(change: SmallChange) -> Self {
+        Self { small_change: Some(change), ..Self::new("") }
     }
 }

@@ -43,15 +43,34 @@ pub struct ClientSettings {
 pub const OWN_UNITS: [&str; 5] =
     ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
 
+const CONTAINER_ENGINES: [&str; 4] = ["docker.service", "containerd.service", "crio.service", "podman-restart.service"];
+
 impl ClientSettings {
     /// Every unit that some job may stop.
     pub fn stoppable(&self) -> Vec<String> {
         [&self.stop[..], &self.stop_for_mode].concat()
     }
 
-    /// Every unit that starts after the boot gate.
-    pub fn gated(&self) -> Vec<String> {
-        [&self.stop[..], &self.stop_for_mode, &self.gate_only].concat()
+    /// Every unit that starts after the boot gate, less the container engines that only the default list names.
+    /// `hold-clients` holds these. An engine runs more than GPU work, perhaps the driver itself.
+    pub fn holdable(&self) -> Vec<String> {
+        let mut gate_only = self.gate_only.clone();
+        if gate_only == Self::default().gate_only {
+            gate_only.retain(|unit| !CONTAINER_ENGINES.contains(&unit.as_str()));
+        }
+        [self.stoppable(), gate_only].concat()
+    }
+}
+
+impl Settings {
+    /// Every unit that starts after the boot gate. A driver whose root is under `/run` is not there until a container
+    /// has brought it, so the engines do not wait for it unless the settings say so.
+    pub fn gated_units(&self) -> Vec<String> {
+        if ["/run", "/var/run"].iter().any(|folder| self.driver_root.starts_with(folder)) {
+            self.clients.holdable()
+        } else {
+            [self.clients.stoppable(), self.clients.gate_only.clone()].concat()
+        }
     }
 }
 
@@ -155,20 +174,14 @@ impl Default for Settings {
 
 impl Default for ClientSettings {
     fn default() -> Self {
-        let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect();
+        let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect::<Vec<_>>();
+        // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
+        let schedulers =
+            ["kubelet", "slurmd", "k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite"];
         Self {
             stop: services(&["kubelet", "slurmd", "nvidia-dcgm", "dcgm", "dcgm-exporter", "nvidia-dcgm-exporter"]),
             stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
-            // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
-            gate_only: services(&[
-                "kubelet",
-                "slurmd",
-                "k3s",
-                "k3s-agent",
-                "rke2-server",
-                "rke2-agent",
-                "snap.microk8s.daemon-kubelite",
-            ]),
+            gate_only: [services(&schedulers), CONTAINER_ENGINES.map(String::from).into()].concat(),
             refresh: services(&["nvidia-cdi-refresh"]),
             before: Vec::new(),
             after: Vec::new(),

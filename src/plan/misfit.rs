@@ -70,8 +70,8 @@ fn nearest(board: &Board, devices: &Counts) -> Vec<Counts> {
     sets
 }
 
-/// As an inline layout, so that a suggestion can be pasted.
-fn spell(devices: &Counts) -> String {
+/// Devices as an inline layout, so that a suggestion can be pasted.
+pub fn spell(devices: &Counts) -> String {
     let part = |(device, count): (&ProfileName, &u32)| match count {
         1 => device.to_string(),
         _ => format!("{device}:{count}"),

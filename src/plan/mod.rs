@@ -19,6 +19,7 @@ pub use compute::warnings;
 pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
 pub use lease::{Occupant, Offer, Pool, Spot, Tenure, place_lease, places_to_reserve};
+pub use misfit::spell;
 pub use select::{Selection, select};
 
 use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};

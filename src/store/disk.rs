@@ -14,7 +14,7 @@ const LARGEST_FILE_BYTES: u64 = 16 << 20;
 
 /// A file system. Nothing is durable until it is synced.
 pub trait Disk: Send + Sync {
-    /// Fails with `InvalidData` on anything but a regular file of text.
+    /// Fails with `IsADirectory` on a folder, and with `InvalidData` on anything else but a regular file of text.
     fn read(&self, path: &Path) -> io::Result<String>;
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;

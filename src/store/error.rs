@@ -16,6 +16,9 @@ pub enum StoreError {
     Write { path: PathBuf, cause: String, obstacle: Obstacle },
     #[error("{path} is damaged ({cause}); restore it, or to discard it {remedy}")]
     Damaged { path: PathBuf, cause: String, remedy: Remedy },
+    /// No rename replaces a folder, and what it holds is not migd's to delete.
+    #[error("{path} should be a file, and is a folder; {}", remove_folder(.path))]
+    Folder { path: PathBuf },
     #[error("{path} has format version {found}, and this migd reads up to {known}; {}", Remedy::Upgrade)]
     LaterVersion { path: PathBuf, found: u32, known: u32 },
 }
@@ -72,7 +75,12 @@ impl From<StoreError> for Fault {
                 Remedy::MendDisk { folder: folder(&path).display().to_string() }
             }
             StoreError::Damaged { remedy, .. } => remedy,
+            StoreError::Folder { path } => remove_folder(&path),
             StoreError::LaterVersion { .. } => Remedy::Upgrade,
         })
     }
+}
+
+fn remove_folder(path: &Path) -> Remedy {
+    Remedy::RemoveFolder { path: path.display().to_string() }
 }

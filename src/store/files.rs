@@ -300,6 +300,7 @@ impl Store {
             Ok(text) => Ok(Some(text)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) if error.kind() == ErrorKind::InvalidData => Err(damage(path, error, remedy)),
+            Err(error) if error.kind() == ErrorKind::IsADirectory => Err(StoreError::Folder { path: path.to_owned() }),
             Err(error) => Err(StoreError::Read { path: path.to_owned(), cause: error.to_string() }),
         }
     }

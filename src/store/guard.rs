@@ -6,6 +6,7 @@ use super::error::StoreError;
 use super::files::{Loaded, LockKind, Store};
 use super::history::History;
 use super::job_record::{JobRecord, JobState};
+use super::last_change::LastChange;
 use super::owned::Owned;
 use super::reboots::Reboots;
 use super::state::{Failure, State};
@@ -144,9 +145,23 @@ impl<'s> StateGuard<'s> {
         self.state.keep(|state| state.running = None)
     }
 
-    /// Replaces the saved choice. `None` removes it.
+    /// Replaces the saved choice. `None` removes it, and so does a choice with no entries.
     pub fn save_choice(&mut self, choice: Option<&Choice>) -> Result<(), StoreError> {
-        self.store.save_choice(choice)
+        self.store.save_choice(choice.filter(|choice| !choice.entries.is_empty()))
+    }
+
+    /// Keeps the way back from a job that has committed, if it is one that `undo` may reverse.
+    pub fn remember_change(&mut self, job: &JobRecord) -> Result<(), StoreError> {
+        let Some(replaced) = job.replaces.clone() else { return Ok(()) };
+        let change = LastChange::new(job.id, job.old.clone(), replaced, self.store.choice()?.as_ref());
+        self.replace_last_change(|last| *last = change)
+    }
+
+    /// Few jobs need this file, so it is read only here. A damaged one is of no use, and is replaced.
+    fn replace_last_change(&mut self, change: impl FnOnce(&mut LastChange)) -> Result<(), StoreError> {
+        let mut file = Owned::load(self.store);
+        file.discard_damage();
+        file.keep(change)
     }
 
     /// Whether this target has ended an earlier boot. One from this very boot is a reboot that never came.
@@ -173,6 +188,7 @@ impl<'s> StateGuard<'s> {
         self.history.discard_damage();
         self.reboots.discard_damage();
         self.reboots.commit(|reboots| reboots.spent.clear())?;
+        self.replace_last_change(|_| ())?;
         Ok(was_damaged)
     }
 }

@@ -51,6 +51,9 @@ pub struct JobRecord {
     pub target: Wants,
     /// What to save once the target is verified.
     pub choice: Option<Choice>,
+    /// What was saved before, in a job that `undo` may reverse. It has no entries if nothing was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<Choice>,
     pub permissions: Permissions,
     /// The clients to start again.
     pub stopped: Vec<String>,

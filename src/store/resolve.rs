@@ -55,7 +55,7 @@ pub fn parent(path: &Path) -> io::Result<(OwnedFd, &OsStr)> {
     Ok((folder(&path.with_file_name("."), Missing::Fail)?, name))
 }
 
-/// Opens a regular file for reading. Anything else is `InvalidData`.
+/// Opens a regular file for reading. A folder is `IsADirectory`, and anything else `InvalidData`.
 pub fn regular_file(path: &Path) -> io::Result<File> {
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {
@@ -65,8 +65,10 @@ pub fn regular_file(path: &Path) -> io::Result<File> {
             path.set_file_name(target);
             continue;
         }
-        if FileType::from_raw_mode(fstat(&found)?.st_mode) != FileType::RegularFile {
-            return Err(io::Error::new(ErrorKind::InvalidData, "it is not a regular file"));
+        match FileType::from_raw_mode(fstat(&found)?.st_mode) {
+            FileType::RegularFile => {}
+            FileType::Directory => return Err(Errno::ISDIR.into()),
+            _ => return Err(io::Error::new(ErrorKind::InvalidData, "it is not a regular file")),
         }
         // The name may be given to a link or a FIFO between the two calls.
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;

@@ -85,6 +85,7 @@ impl From<JobV1> for JobRecord {
             old: job.old,
             target: job.target,
             choice: job.choice,
+            replaces: None,
             permissions: Permissions { manage_clients: job.manage_clients, ..Permissions::default() },
             stopped: job.stopped,
             after: job.after,

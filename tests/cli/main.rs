@@ -7,5 +7,6 @@ mod refusals;
 mod report;
 mod selftest;
 mod simulated;
+mod small_changes;
 #[path = "../support/mod.rs"]
 mod support;

@@ -2,8 +2,11 @@
 
 use std::path::Path;
 
-use migd::model::{HostState, JobResult};
-use migd::store::{FailureCause, Format, History, JobState, Reboots, State};
+use migd::gpu::sim::machine::{Call, Trap};
+use migd::model::{
+    Fate, FaultKind, HostState, JobKind, JobResult, Phase, Progress, Remedy, Request, Severity, Status, Viewer,
+};
+use migd::store::{FailureCause, Format, History, JobState, LastChange, Reboots, State};
 use serde_json::Value;
 
 use crate::world::*;
@@ -44,6 +47,7 @@ fn assert_read_whole<T: Format>(version: u32) {
 fn every_file_is_read_whole() {
     assert_read_whole::<State>(State::VERSION);
     assert_read_whole::<Reboots>(Reboots::VERSION);
+    assert_read_whole::<LastChange>(LastChange::VERSION);
     (1..=History::VERSION).for_each(assert_read_whole::<History>);
 
     let world = World::new("A30");
@@ -77,15 +81,56 @@ fn the_first_format_of_the_state_is_migrated_whole() {
 fn every_file_that_migd_keeps_has_a_fixture() {
     let world = World::new("A30");
     world.pass_through(Default::default());
-    world.submit(&migd::model::Request::new("4g")).unwrap();
+    world.submit(&Request::new("4g")).unwrap();
     world.reboot();
     let kept: Vec<String> = world.disk.files().into_iter().filter(|file| !file.starts_with("/run")).collect();
-    assert_eq!(kept.len(), 4, "{kept:?}");
+    assert_eq!(kept.len(), 5, "{kept:?}");
     for file in kept {
         let text = world.disk.text(&file).unwrap();
         let version = text.split("version").nth(1).and_then(|rest| rest.chars().find_map(|c| c.to_digit(10)));
         assert!(fixture_of(version.unwrap(), file.rsplit('/').next().unwrap()).contains("version"));
     }
+}
+
+#[test]
+fn a_client_reads_the_words_and_keys_of_a_later_daemon() {
+    const WORDS: [&str; 7] = ["state", "phase", "result", "kind", "action", "fate", "severity"];
+    fn from_the_future(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(from_the_future),
+            Value::Object(fields) => {
+                if WORDS.iter().any(|key| fields.contains_key(*key)) {
+                    fields.insert("novelty".to_owned(), 1.into());
+                }
+                for (key, field) in fields {
+                    match key.as_str() {
+                        key if WORDS.contains(&key) => *field = "novel".into(),
+                        "phase_seconds" => field["novel"] = 0.5.into(),
+                        _ => from_the_future(field),
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    fn later<T: serde::Serialize + serde::de::DeserializeOwned>(now: T) -> T {
+        let mut value = serde_json::to_value(now).unwrap();
+        from_the_future(&mut value);
+        serde_json::from_value(value).unwrap()
+    }
+
+    let world = World::with("A30", "2g");
+    world.plant(Trap::new(Call::Change, DRIVER_ERROR));
+    let job = later(world.expect(&Request::new("4g"), JobResult::RolledBack));
+    assert_eq!((job.result, job.kind, job.exit_code()), (JobResult::Unknown, JobKind::Unknown, 6));
+    assert_eq!((job.error.unwrap().kind, job.gpus[0].instances[0].fate), (FaultKind::Unknown, Fate::Unknown));
+
+    world.set_hardware(0, "on");
+    let running = Progress { id: 1, layout: "4g".into(), phase: Phase::Plan, fraction: 0.0, activity: String::new() };
+    let status = later(Status { job: Some(running), ..world.status() });
+    assert_eq!((status.state, status.remedy), (HostState::Unknown, Some(Remedy::Unknown)));
+    assert!(status.job.unwrap().phase == Phase::Unknown && !status.state.is_healthy());
+    assert_eq!(later(world.engine().doctor(&world.engine().read(), &Viewer::Root))[0].severity, Severity::Unknown);
 }
 
 #[test]

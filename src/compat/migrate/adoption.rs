@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use glob::Pattern;
 
-use super::SAVED_CHOICE;
 use super::old_service::{self, DROP_INS, UNIT};
 use super::record::{Record, WrittenFile};
 use crate::compat::{flags, hook_file, packaged};
@@ -12,6 +11,7 @@ use crate::config;
 use crate::model::{Fault, FaultKind, Request, Settings};
 use crate::terminal::layout_file::LayoutFile;
 
+pub const SAVED_CHOICE: &str = "etc/migd/selected.toml";
 const SETTINGS: &str = "etc/migd/config.d/50-nvidia-mig-manager.toml";
 const LAYOUTS: &str = "etc/migd/layouts.d/50-nvidia-mig-manager.yaml";
 const HEADER: &str = "# Written by `migctl migrate`, and removed by `migctl migrate --undo`.\n";

@@ -16,11 +16,10 @@ use crate::model::{Fault, FaultKind, Request};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view::text;
-use adoption::Adoption;
+use adoption::{Adoption, SAVED_CHOICE};
 use record::{Change, Record};
 
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(90);
-const SAVED_CHOICE: &str = "etc/migd/selected.toml";
 
 pub async fn adopt(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> {
     let root = root(&session.endpoint)?;

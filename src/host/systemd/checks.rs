@@ -1,7 +1,7 @@
 //! What `migctl doctor` asks of systemd.
 
 use super::manager::Manager;
-use super::{DAEMON_UNIT, GATE_UNIT};
+use super::names::{DAEMON_UNIT, GATE_UNIT};
 use crate::model::{Fault, Finding, Settings};
 
 const RIVAL_UNIT: &str = "nvidia-mig-manager.service";
@@ -25,7 +25,7 @@ async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>
             warn(format!("{name} does not start at boot"), format!("systemctl enable {name}"));
         }
     }
-    let clients = if settings.boot.gate { manager.list(&settings.clients.gated()).await? } else { Vec::new() };
+    let clients = if settings.boot.gate { manager.list(&settings.gated_units()).await? } else { Vec::new() };
     for client in clients.iter().filter(|unit| unit.loaded && unit.name.ends_with(".service")) {
         let properties = manager.properties(client).await?;
         let lists = |key: &str, unit: &str| properties.get::<Vec<String>>(key).iter().any(|name| name == unit);

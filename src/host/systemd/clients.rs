@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Mutex;
 
 use super::manager::{Manager, Properties, Unit, bus_fault, despite_reexec};
-use super::{GATE_UNIT, is_glob};
+use super::names::{GATE_UNIT, is_glob};
 use crate::host::RunningUnit;
 use crate::model::{Fault, FaultKind, OWN_UNITS};
 

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::names::{DAEMON_UNIT, GATE_UNIT, is_glob};
 use super::ordering::Ordering;
-use super::{DAEMON_UNIT, GATE_UNIT, is_glob};
 use crate::model::{OnFailure, SLURMD_UNIT, Settings};
 
 const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
@@ -36,7 +36,8 @@ pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<(
 }
 
 fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec<String>> {
-    let clients = services(&settings.clients.gated(), &ordering);
+    let clients = services(&settings.gated_units(), &ordering);
+    let holdable = services(&settings.clients.holdable(), &ordering);
     let refreshers = services(&settings.clients.refresh, &ordering);
     // What systemd adds to every ordinary service that is enabled.
     ordering.add(DAEMON_UNIT, "basic.target");
@@ -54,7 +55,7 @@ fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec
         let Some(lines) = drop_ins.get_mut(client) else { continue };
         let earlier = refreshers.iter().filter(|refresher| ordering.try_add(client, refresher));
         lines.extend(earlier.map(|refresher| format!("After={refresher}")));
-        if settings.boot.on_failure == OnFailure::HoldClients {
+        if settings.boot.on_failure == OnFailure::HoldClients && holdable.contains(client) {
             lines.push("AssertPathExists=/run/migd/released".to_owned());
         }
     }
@@ -88,6 +89,25 @@ mod tests {
         assert_eq!(drop_ins["kubelet.service"], client);
         assert_eq!(drop_ins["nvsm-core.service"], client);
         assert_eq!(drop_ins["nvidia-cdi-refresh.service"], ["After=mig-ready.service"]);
+    }
+
+    #[test]
+    fn a_container_engine_waits_but_is_held_only_where_the_settings_name_it() {
+        let is_held = |lines: &Vec<String>| lines.iter().any(|line| line.starts_with("Assert"));
+        let mut settings = Settings::default();
+        settings.boot.on_failure = OnFailure::HoldClients;
+        let drop_ins = generated(&settings, &[]);
+        for engine in ["docker.service", "containerd.service", "crio.service", "podman-restart.service"] {
+            assert!(drop_ins[engine][0] == "After=mig-ready.service" && !is_held(&drop_ins[engine]), "{engine}");
+        }
+        assert!(is_held(&drop_ins["k3s.service"]));
+
+        settings.driver_root = "/run/nvidia/driver".into();
+        assert!(!generated(&settings, &[]).contains_key("docker.service"));
+        settings.clients.stop.push("crio.service".to_owned());
+        assert!(is_held(&generated(&settings, &[])["crio.service"]));
+        settings.clients.gate_only = vec!["docker.service".to_owned()];
+        assert!(is_held(&generated(&settings, &[])["docker.service"]));
     }
 
     #[test]

@@ -9,8 +9,8 @@ use futures_util::StreamExt;
 use tokio::time::Instant;
 use zbus::OwnedObjectPath;
 
-use super::GATE_UNIT;
 use super::manager::{Manager, bus_fault, despite_reexec};
+use super::names::GATE_UNIT;
 use crate::host::{UnitWait, Verb};
 use crate::model::{Fault, FaultKind};
 

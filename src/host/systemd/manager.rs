@@ -7,9 +7,10 @@ use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, OwnedVariant};
 use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy};
 
-use super::{CALL_TIMEOUT, GATE_UNIT, is_glob};
+use super::names::{GATE_UNIT, is_glob};
 use crate::model::{Fault, FaultKind};
 
+const CALL_TIMEOUT: Duration = Duration::from_secs(25);
 #[derive(Clone)]
 pub struct Manager {
     pub proxy: ManagerProxy<'static>,

@@ -5,10 +5,9 @@ mod clients;
 pub mod generator;
 mod jobs;
 mod manager;
+mod names;
 mod ordering;
 mod slurm;
-
-use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -18,9 +17,6 @@ use super::{Host, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Finding, Settings, SlurmAnswer, SlurmQuestion};
 use manager::Manager;
 
-const DAEMON_UNIT: &str = "migd.service";
-const GATE_UNIT: &str = "mig-ready.service";
-const CALL_TIMEOUT: Duration = Duration::from_secs(25);
 /// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
 const CHECK_INHIBITORS: u64 = 0x01;
 
@@ -139,8 +135,4 @@ async fn logind(manager: &Manager) -> Result<login1::ManagerProxy<'static>, Faul
 
 fn logind_fault(error: zbus::Error) -> Fault {
     Fault::new(FaultKind::Unit, format!("logind answered: {error}; see `journalctl -u systemd-logind`"))
-}
-
-fn is_glob(pattern: &str) -> bool {
-    pattern.contains(['*', '?', '['])
 }

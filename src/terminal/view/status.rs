@@ -46,8 +46,27 @@ pub fn headline(status: &Status) -> String {
         HostState::Applying | HostState::Drifted | HostState::RebootRequired => Style::new().yellow(),
         HostState::NoDriver | HostState::Degraded | HostState::Failed => Style::new().red(),
     };
-    let layout = status.layout.as_deref().map_or("none chosen; `migctl layouts` lists some".to_owned(), text::line);
-    field("State", &colour.bold().apply_to(status.state).to_string()) + &field("Layout", &layout)
+    field("State", &colour.bold().apply_to(status.state).to_string()) + &choices(status)
+}
+
+/// The saved layout, or a line for each where the GPUs have different ones.
+fn choices(status: &Status) -> String {
+    let Some(last) = &status.layout else { return field("Layout", "none chosen; `migctl layouts` lists some") };
+    let mut groups: Vec<(Option<&str>, Vec<u32>)> = Vec::new();
+    for each in status.gpus.iter().filter(|each| each.gpu.mig.is_some()) {
+        match groups.iter_mut().find(|(layout, _)| *layout == each.layout.as_deref()) {
+            Some((_, indexes)) => indexes.push(each.gpu.index),
+            None => groups.push((each.layout.as_deref(), vec![each.gpu.index])),
+        }
+    }
+    if let [] | [_] = groups[..] {
+        return field("Layout", &text::line(groups.first().and_then(|(layout, _)| *layout).unwrap_or(last)));
+    }
+    let labels = std::iter::once("Layout").chain(std::iter::repeat(""));
+    let line = |((layout, indexes), label): (&(Option<&str>, Vec<u32>), &str)| {
+        field(label, &format!("{} on GPU {}", text::line(layout.unwrap_or("none")), text::ranges(indexes)))
+    };
+    groups.iter().zip(labels).map(line).collect()
 }
 
 fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {

@@ -8,7 +8,10 @@ use migd::gpu::sim::SimDriver;
 use migd::host::{Holder, Host, RunningUnit, UnitWait, Verb};
 use migd::model::{Fault, FaultKind, Process, Viewer};
 
-use super::Trace;
+use super::trace::Trace;
+
+/// The one unit whose stop ends only its main process.
+pub const SLURMD: &str = "slurmd.service";
 
 #[derive(Default)]
 pub struct HostState {
@@ -61,7 +64,7 @@ impl FakeHost {
 
 /// Job steps outlive slurmd.
 fn unit(name: &str) -> RunningUnit {
-    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != super::SLURMD }
+    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != SLURMD }
 }
 
 fn matching<'a>(names: &'a BTreeSet<String>, patterns: &'a [String]) -> impl Iterator<Item = &'a String> {

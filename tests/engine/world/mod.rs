@@ -12,18 +12,19 @@ use std::time::Duration;
 pub use disk::{Loss, MemoryDisk};
 use driver::Traced;
 use host::FakeHost;
+pub use host::SLURMD;
 use migd::config::Document;
 use migd::engine::{Engine, Parts, Sources};
 use migd::gpu::sim::SimDriver;
 use migd::gpu::sim::machine::{Call, Effect, Gpu, Machine, Passthrough, Trap, UserKind, code};
 use migd::model::{
-    Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, OnFailure, Process, Request, Settings, Status,
+    Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, OnFailure, Process, Request, Settings,
+    SmallChange, Status,
 };
 use migd::store::{Choice, Marker, Paths, StateGuard, Store};
 pub use trace::Trace;
 
 pub const KUBELET: &str = "kubelet.service";
-pub const SLURMD: &str = "slurmd.service";
 pub const DCGM: &str = "nvidia-dcgm.service";
 pub const CDI_REFRESH: &str = "nvidia-cdi-refresh.service";
 
@@ -63,7 +64,19 @@ pub fn on(gpus: &[u32], layout: &str) -> Request {
 }
 
 pub fn reapply() -> Request {
-    Request { reapply: true, ..Request::new("") }
+    Request::small(SmallChange::Reapply)
+}
+
+pub fn undo() -> Request {
+    Request::small(SmallChange::Undo)
+}
+
+pub fn add(gpus: &[u32], profile: &str) -> Request {
+    Request { small_change: Some(SmallChange::Add(profile.parse().unwrap())), ..on(gpus, "") }
+}
+
+pub fn remove(gpus: &[u32], device: &str) -> Request {
+    Request { small_change: Some(SmallChange::Remove(device.parse().unwrap())), ..on(gpus, "") }
 }
 
 /// A layout file whose one layout is `site`.

@@ -4,7 +4,7 @@ use nvml_sim::machine::{Call, Delays, Effect, Machine, Passthrough, Trap, User, 
 use serde_json::Value;
 
 use crate::options::Options;
-use crate::{Result, USAGE};
+use crate::usage::{Result, USAGE};
 
 pub fn edit(machine: &mut Machine, arguments: &[&str]) -> Result<()> {
     match arguments {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use nvml_sim::machine::{Gpu, Host};
 
-use crate::Result;
+use crate::usage::Result;
 
 /// Gives a driver root its own `proc` and `dev`, with the table of capability minors.
 pub fn write_caps(root: &Path) -> Result<()> {

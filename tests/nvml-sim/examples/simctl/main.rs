@@ -3,6 +3,7 @@
 mod edits;
 mod kernel;
 mod options;
+mod usage;
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -10,17 +11,7 @@ use std::time::{Duration, Instant};
 
 use nvml_sim::machine::{BOARDS, Machine, Store};
 use options::Options;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-const USAGE: &str = "usage: simctl COMMAND; docs/simulator.md has the keys
-  init SPEC|@REPORT [KEY=VALUE...] | boards | show | log | caps | pci DIR | modules DIR
-  set KEY=VALUE... | delays baseline|none|KEY=SECONDS... | reboot | reload
-  gpu GPUS KEY=VALUE... | profile GPUS NAME KEY=VALUE... | passthrough GPUS [off|KEY=VALUE...] | add SPEC | remove GPUS
-  mode GPUS on|off | create GPUS PROFILES [at=N] [compute=[N,...]] | destroy GPUS [at=N]
-  busy GPUS [at=N] [ci=N] [pid=N] [kind=KIND] | idle GPUS | run GPUS [at=N] [ci=N] [kind=KIND] [-- COMMAND...]
-  fault CALL fail|ignore|held|hang|crash|pause [code=N] [nth=N] [times=N|forever] [gpu=N] [after=true]
-  clear-faults | wait-paused [SECONDS] | release";
+use usage::{Result, USAGE};
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();

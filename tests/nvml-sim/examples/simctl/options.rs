@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::Result;
+use crate::usage::Result;
 
 pub struct Options(Map<String, Value>);
 

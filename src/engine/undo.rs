@@ -1,0 +1,56 @@
+//! `undo`: back to the instances and the saved choice from before the last change.
+
+use super::proposal::{Basis, Proposal, configured, require_pools};
+use super::target::stored_targets;
+use crate::model::{Fault, FaultKind, Remedy, Request, Want};
+use crate::store::{Choice, LastChange, Loaded, State, Store};
+
+/// The proposal that reverses the last change. It is a change itself, so a second one reverses the first.
+pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &State) -> Result<Proposal, Fault> {
+    let last = match store.load::<LastChange>() {
+        Loaded { unreadable: Some(error), stale: None, .. } => return Err(error.into()),
+        loaded => loaded.value,
+    };
+    let refuse = |message: String| Fault::new(FaultKind::NoJob, message);
+    if last == LastChange::default() {
+        return Err(refuse("no change is on record, so there is none to undo".to_owned()).advise(Remedy::ListJobs));
+    }
+    if !last.led_to(basis.saved) {
+        let message = format!(
+            "the saved layout has been replaced since job {}, the last that could be undone; apply the one you want",
+            last.job
+        );
+        return Err(refuse(message).advise(Remedy::ListJobs));
+    }
+    let LastChange { job, old: mut wants, choice, .. } = last;
+    let gone = wants.extract_if(.., |address, _| basis.observation.gpu(*address).is_none());
+    let warnings = gone.map(|(address, _)| format!("GPU {address} cannot be read, so it is left out")).collect();
+    // Leases come and go by themselves, so the pools of the choice decide whether those of today may stay.
+    let lasting = if request.persist { Some(&choice) } else { basis.saved };
+    for gpu in &basis.observation.gpus {
+        if let Some(want) = wants.get_mut(&gpu.address).filter(|want| matches!(want.fixed(), Want::Placed(_))) {
+            let fixed = want.fixed().clone();
+            *want = if lasting.is_some_and(|choice| choice.has_pool(gpu)) { fixed.pooled() } else { fixed };
+        }
+        // A change of the choice alone names no GPU, and may have made a pool.
+        if gpu.mig.iter().any(|mig| mig.leases().next().is_some()) {
+            wants.entry(gpu.address).or_insert(Want::Keep);
+        }
+    }
+    let mut targets = stored_targets(&wants);
+    lasting.into_iter().for_each(|choice| require_pools(&mut targets, choice, basis.observation));
+    // To its caller that job is the last change. An undo that waits for its own reboot may be asked for again.
+    if let Some(parked) = state.parked.as_ref().filter(|parked| parked.target != wants) {
+        let message = format!("job {} waits for a reboot, and has changed nothing yet", parked.id);
+        return Err(refuse(message).advise(Remedy::Cancel));
+    }
+    let layout = if choice.entries.is_empty() { "unmanaged" } else { &choice.layout };
+    Ok(Proposal {
+        name: format!("{layout} (job {job} undone)"),
+        targets,
+        wants,
+        choice: request.persist.then(|| Choice { configured: configured(basis), ..choice }),
+        warnings,
+        ..Proposal::default()
+    })
+}

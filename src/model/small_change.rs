@@ -1,0 +1,51 @@
+//! Changes that start from what the host has, and so name no layout.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::{ParseError, ProfileName};
+
+/// What a request asks for in place of a layout.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SmallChange {
+    /// Brings each GPU back to its own saved choice.
+    Reapply,
+    /// Returns to the instances and the saved choice from before the last change.
+    Undo,
+    /// Adds one MIG device.
+    Add(ProfileName),
+    /// Removes one.
+    Remove(InstanceName),
+}
+
+/// A MIG device as a user names it: that very one, or any of a profile.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum InstanceName {
+    Uuid(String),
+    Profile(ProfileName),
+}
+
+impl FromStr for InstanceName {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        let is_id = |id: &str| id.len() >= 32 && id.bytes().all(|byte| byte.is_ascii_graphic());
+        match text.trim().split_once('-') {
+            Some((prefix, id)) if prefix.eq_ignore_ascii_case("MIG") && is_id(id) => {
+                Ok(Self::Uuid(format!("MIG-{id}")))
+            }
+            _ => text.parse().map(Self::Profile).map_err(|ParseError { expected, .. }| {
+                ParseError::new(text, format!("a whole UUID that starts with MIG-, or {expected}"))
+            }),
+        }
+    }
+}
+
+impl fmt::Display for InstanceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Uuid(uuid) => f.write_str(uuid),
+            Self::Profile(profile) => profile.fmt(f),
+        }
+    }
+}
