@@ -1,6 +1,7 @@
 """What the tests of the daemon on a real host share."""
 
 import json
+import re
 import time
 import tomllib
 from contextlib import contextmanager
@@ -51,6 +52,10 @@ def message(reply):
 
 def daemon_pid(host):
     return int(host.show("migd.service", "MainPID"))
+
+
+def memory_kib(host, pid, field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", host.read(f"/proc/{pid}/status"))[1])
 
 
 def steps(host, since, unit=None):

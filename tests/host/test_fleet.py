@@ -177,6 +177,7 @@ def test_the_example_alerts_fire_on_the_states_that_they_name(tmp_path):
         "MigLayoutFailed": 'migd_state{state="failed"}',
         "MigDriverMissing": 'migd_state{state="no-driver"}',
         "MigLayoutDrifted": 'migd_state{state="drifted"}',
+        "MigGpuMissing": "migd_gpus_missing",
         "MigRebootRequired": "migd_reboot_required",
         "MigJobsRolledBack": 'migd_jobs_total{result="rolled-back"}',
     }

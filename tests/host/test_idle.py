@@ -6,17 +6,12 @@ from collections import Counter
 
 import pytest
 
-from host_checks import MANAGER, announced_state, daemon_pid, history, state
-from testhost import BIN
+from host_checks import MANAGER, announced_state, daemon_pid, history, memory_kib, state
 
 MIB = 1024
 JOBS = 2000
 # The history fills up, and the heap nears its high-water mark.
 WARM_UP_JOBS = 600
-
-
-def memory_kib(host, pid, field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", host.read(f"/proc/{pid}/status"))[1])
 
 
 def descriptors(host, pid):
@@ -37,12 +32,10 @@ def test_an_idle_daemon_uses_no_cpu_little_memory_and_no_gpu(gpu_host):
     time.sleep(15)  # The span that is measured.
     share = (cpu_seconds(host) - used) / (time.monotonic() - began)
 
-    anonymous, resident = memory_kib(host, pid, "RssAnon"), memory_kib(host, pid, "VmRSS")
-    print(f"{BIN}/migd idle: {share:.4%} CPU, {resident} KiB resident, {anonymous} KiB of it anonymous")
-    assert share < 0.001
-    # A debug build's code is several times the product's, so only a release build is held to the whole promise.
-    assert anonymous <= 6 * MIB
-    assert resident <= 12 * MIB or BIN.name == "debug"
+    # The resident size depends on the build, so the benchmark has that.
+    anonymous = memory_kib(host, pid, "RssAnon")
+    print(f"idle: {share:.4%} CPU, {anonymous} KiB of anonymous memory")
+    assert share < 0.001 and anonymous <= 6 * MIB
     machine = host.machine()
     assert (machine["sessions"], machine["counters"]["sessions"]) == ([], sessions)
     assert host.out("cat /sys/fs/cgroup/system.slice/migd.service/cgroup.procs") == str(pid)
