@@ -29,7 +29,7 @@ lint:
 	tests/lint
 
 bench:
-	bench/run
+	bench/run $(PARTS)
 
 packages:
 	packaging/build

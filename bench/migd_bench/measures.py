@@ -1,7 +1,9 @@
 """The measurements that need no systemd."""
 
+import json
 import random
 import statistics
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -97,3 +99,18 @@ def own_cost(contender: Contender, gpus: int, runs: int) -> tuple[float, float]:
             seconds.append(tool.apply(SEVEN) - tool.machine.seconds_in_changes())
             memory.append(tool.peak_mib())
     return statistics.median(seconds), statistics.median(memory)
+
+
+def plan_filtered(contender: Contender, entries: int, runs: int) -> float:
+    """Seconds to plan a layout whose entries each have a filter of their own. Only the last selects a GPU."""
+    filters = [*(f"0x{0x1000 + number:04X}10DE" for number in range(entries - 1)), "H100"]
+    layout = [{"device-filter": it, "devices": "all", "mig-enabled": True, "mig-devices": SEVEN} for it in filters]
+    seconds = []
+    with contender.on("init 8xH100-80GB") as tool:
+        assert isinstance(tool, Migd)
+        tool.file.write_text(json.dumps({"mig-configs": {"bench": layout}}, separators=(",", ":")))
+        for _ in range(runs):
+            started = time.monotonic()
+            tool.migctl("plan", "-f", tool.file)
+            seconds.append(time.monotonic() - started)
+    return statistics.median(seconds)

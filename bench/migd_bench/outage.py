@@ -1,14 +1,12 @@
 """The clients' outage, on a disposable host with real systemd."""
 
 import json
-import os
-import shutil
 import statistics
-import tempfile
 from pathlib import Path
 
 from .measures import RESPLIT
-from .rig import PROJECT, RELEASE, layout, run
+from .rig import layout
+from .systemd_host import SIMCTL, booted, inside
 
 # Seconds that each stand-in takes to stop and to start. One after another, they would overshoot by far.
 CLIENTS = {"kubelet": (0.4, 0.2), "slurmd": (0.2, 0.3), "nvidia-dcgm": (0.3, 0.1)}
@@ -20,26 +18,6 @@ ExecStop=sleep {stop}
 [Install]
 WantedBy=multi-user.target
 """
-SIMCTL = "/opt/nvml-sim/usr/bin/simctl"
-HOST = f"gpu-bench-{os.getpid()}"
-
-
-def testhost(verb: str, *arguments: str) -> str:
-    sudo = [] if os.geteuid() == 0 else ["sudo", "--preserve-env=TESTHOST_DIR,TESTHOST_ROOT"]
-    return run(*sudo, PROJECT / "tests/testhost.sh", verb, HOST, *arguments)
-
-
-def inside(line: str) -> str:
-    return testhost("exec", "sh", "-ec", line)
-
-
-def stage(folder: Path, driver_root: Path) -> None:
-    run("make", "install", f"DESTDIR={folder}", f"BIN={RELEASE}")
-    shutil.copytree(driver_root, folder / "opt/nvml-sim")
-    (folder / "etc/migd/config.d/bench.toml").write_text('driver-root = "/opt/nvml-sim"\n')
-    (folder / "opt/layout.json").write_text(layout(RESPLIT.target))
-    for name, (stop, start) in CLIENTS.items():
-        (folder / f"etc/systemd/system/{name}.service").write_text(UNIT.format(stop=stop, start=start))
 
 
 def stamps(unit: str) -> list[float]:
@@ -65,14 +43,10 @@ def measure() -> float:
 
 def excess(driver_root: Path, runs: int) -> float:
     """The median outage beyond the slowest stop, the driver's changes and the slowest start."""
-    with tempfile.TemporaryDirectory() as folder:
-        stage(Path(folder), driver_root)
-        try:
-            testhost("boot", f"--bind-ro={folder}:/mnt")
-            testhost("wait-boot")
-            inside(f"cp -dR /mnt/* / && {SIMCTL} {RESPLIT.setup[0]}")
-            inside("systemctl daemon-reload && systemctl reload dbus && systemctl start mig-ready")
-            inside(f"systemctl enable --now {' '.join(CLIENTS)}")
-            return statistics.median(measure() for _ in range(runs))
-        finally:
-            testhost("destroy")
+    units = {
+        f"etc/systemd/system/{name}.service": UNIT.format(stop=stop, start=start)
+        for name, (stop, start) in CLIENTS.items()
+    }
+    with booted(driver_root, "8xH100-80GB", units | {"opt/layout.json": layout(RESPLIT.target)}):
+        inside(f"systemctl enable --now {' '.join(CLIENTS)}")
+        return statistics.median(measure() for _ in range(runs))

@@ -8,12 +8,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import outage
-from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, time_job
-from .rig import SIMULATOR, Contender, run
+from . import outage, readers
+from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, plan_filtered, time_job
+from .rig import BIN, RELEASE, SIMULATOR, Contender, run
 
 BUILD_SECONDS = 3600
 RANDOM_LAYOUTS = 80
+FILTERED_ENTRIES = 10_000
 # A measure, its target, then a figure for each tool that has one.
 Row = list[str]
 
@@ -89,14 +90,45 @@ class Bench:
             ["80 GPUs against 8, memory", "at most 10", memory],
         ]
 
+    def filters(self) -> list[Row]:
+        seconds = plan_filtered(self.migd, FILTERED_ENTRIES, self.runs)
+        return [[f"Planning {FILTERED_ENTRIES:,} filtered entries", "at most 1 s", f"{seconds:.2f} s"]]
+
+    def readers(self) -> list[Row]:
+        cost = readers.cost(self.driver_root, self.runs)
+        progress(f"{cost.answered} calls were answered, and {cost.refused} refused")
+        quiet, crowded = cost.quiet_seconds, cost.crowded_seconds
+        time = f"{crowded / quiet:.2f} ({crowded:.2f} and {quiet:.2f} s)"
+        return [
+            ["A job beside 200 readers with 1 MiB documents, against none", "at most 1.10", time],
+            ["The daemon's peak memory meanwhile", "under 64 MiB", f"{cost.peak_mib:.0f} MiB"],
+        ]
+
+    def memory(self) -> list[Row]:
+        return [["Resident memory at rest, 56 instances", "at most 12 MiB", f"{readers.idle_mib(self.driver_root):.1f} MiB"]]
+
 
 PARTS: dict[str, Callable[[Bench], list[Row]]] = {
-    part.__name__: part for part in (Bench.jobs, Bench.destroys, Bench.idle, Bench.outage, Bench.planner, Bench.scale)
+    part.__name__: part
+    for part in (
+        Bench.jobs,
+        Bench.destroys,
+        Bench.idle,
+        Bench.outage,
+        Bench.planner,
+        Bench.filters,
+        Bench.scale,
+        Bench.readers,
+        Bench.memory,
+    )
 }
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(epilog="PEER=path/to/nvidia-mig-parted measures that too, on the same library.")
+    parser = argparse.ArgumentParser(
+        epilog="PEER=path/to/nvidia-mig-parted measures that too, on the same library. "
+        "MIGD_BIN=target/debug tries the benchmark itself out on other binaries."
+    )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} (default: all)")
     parser.add_argument("--runs", type=int, default=3, help="runs of each long job; short ones get more (default: 3)")
     parser.add_argument("--no-build", action="store_true", help="use the release binaries that are there")
@@ -108,10 +140,10 @@ def main() -> int:
         parser.error(f"PEER is {peer}, which is not a program")
 
     progress("building")
-    if not arguments.no_build:
+    if BIN == RELEASE and not arguments.no_build:
         run("cargo", "build", "--release", "--locked", timeout=BUILD_SECONDS)
     with tempfile.TemporaryDirectory() as driver_root:
-        run(SIMULATOR / "install", "--release", driver_root, timeout=BUILD_SECONDS)
+        run(SIMULATOR / "install", *(["--release"] if BIN == RELEASE else []), driver_root, timeout=BUILD_SECONDS)
         bench = Bench(Path(driver_root), peer, arguments.runs)
         rows = []
         for part in arguments.parts or PARTS:

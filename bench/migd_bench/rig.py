@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 PROJECT = Path(__file__).resolve().parents[2]
-RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", PROJECT / "target")).resolve() / "release"
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR", PROJECT / "target"))
+RELEASE = (TARGET / "release").resolve()
+BIN = Path(os.environ.get("MIGD_BIN") or RELEASE).resolve()
 SIMULATOR = PROJECT / "tests/nvml-sim"
 DEADLINE_SECONDS = 300
 
@@ -77,7 +79,7 @@ class Migd(Tool):
         self.pid = pid
 
     def migctl(self, *arguments: str | Path) -> None:
-        run(RELEASE / "migctl", "--address", self.socket, *arguments)
+        run(BIN / "migctl", "--address", self.socket, *arguments)
 
     def timed_apply(self) -> float:
         started = time.monotonic()
@@ -107,7 +109,7 @@ class Peer(Tool):
 def daemon(machine: Machine, folder: Path) -> Iterator[Migd]:
     (folder / "etc/migd").mkdir(parents=True)
     (folder / "etc/migd/config.toml").write_text(f"driver-root = {json.dumps(str(machine.driver_root))}\n")
-    command: list[str | Path] = [RELEASE / "migd", "--platform", "container", "--root", folder]
+    command: list[str | Path] = [BIN / "migd", "--platform", "container", "--root", folder]
     log = folder / "migd.log"
     with log.open("w") as output, subprocess.Popen(command, env=machine.env, stdout=output, stderr=output) as process:
         try:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-SIM = Path(__file__).resolve().parent.parent / "nvml-sim"
+SIM = Path(__file__).resolve().parent.parent / "tests/nvml-sim"
 STATION = "3xA100-80GB,DGX-Display,A100-80GB"
 MIXED = "2xA100-80GB,A30-24GB,T4-16GB,H100-80GB"
 BOARDS = [

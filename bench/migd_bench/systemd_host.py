@@ -1,0 +1,46 @@
+"""A disposable host with real systemd, the binaries to measure and the simulated driver."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from .rig import BIN, PROJECT, run
+
+SIMCTL = "/opt/nvml-sim/usr/bin/simctl"
+HOST = f"gpu-bench-{os.getpid()}"
+
+
+def testhost(verb: str, *arguments: str) -> str:
+    sudo = [] if os.geteuid() == 0 else ["sudo", "--preserve-env=TESTHOST_DIR,TESTHOST_ROOT"]
+    return run(*sudo, PROJECT / "tests/testhost.sh", verb, HOST, *arguments)
+
+
+def inside(line: str) -> str:
+    return testhost("exec", "sh", "-ec", line)
+
+
+def daemon_mib(field: str) -> float:
+    """A figure of the daemon's /proc/PID/status."""
+    return int(inside(f"grep {field} /proc/$(systemctl show --value -p MainPID migd)/status").split()[1]) / 1024
+
+
+@contextlib.contextmanager
+def booted(driver_root: Path, gpus: str, files: dict[str, str]) -> Iterator[None]:
+    """Runs migd on `gpus`. `files` maps paths under the host's root to their text."""
+    with tempfile.TemporaryDirectory() as folder:
+        run("make", "install", f"DESTDIR={folder}", f"BIN={BIN}")
+        shutil.copytree(driver_root, Path(folder, "opt/nvml-sim"))
+        for path, text in (files | {"etc/migd/config.d/bench.toml": 'driver-root = "/opt/nvml-sim"\n'}).items():
+            Path(folder, path).write_text(text)
+        try:
+            testhost("build-root")
+            testhost("boot", f"--bind-ro={folder}:/mnt")
+            testhost("wait-boot")
+            inside(f"cp -dR /mnt/* / && {SIMCTL} init {gpus}")
+            inside("systemctl daemon-reload && systemctl reload dbus && systemctl start mig-ready")
+            yield
+        finally:
+            testhost("destroy")
