@@ -38,6 +38,11 @@
     <method name="Status">
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Each instance's memory, utilisation, processes and lease. It gives way to a job, and has no figures
+         while one works. Users other than root share a recent measurement. -->
+    <method name="Usage">
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <!-- The status, once this boot's layout has been dealt with and no job is changing a GPU.
          The state is "applying" only if the time ran out. -->
     <method name="Wait">

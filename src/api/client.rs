@@ -7,13 +7,16 @@ use async_trait::async_trait;
 
 use crate::model::{
     Device, Fault, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request, Settings,
-    Status,
+    Status, Usage,
 };
 
 #[async_trait]
 pub trait Client: Send + Sync {
     /// A fresh read. A missing driver is the state `no-driver`, not an error.
     async fn status(&self) -> Result<Status, Fault>;
+
+    /// Measures each instance's use. While a job works there are no figures.
+    async fn usage(&self) -> Result<Usage, Fault>;
 
     /// Blockers are part of the plan, not an error.
     async fn plan(&self, request: &Request) -> Result<Plan, Fault>;

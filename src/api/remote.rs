@@ -18,7 +18,7 @@ use super::{
 };
 use crate::model::{
     Device, Fault, FaultKind, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request,
-    Settings, Status,
+    Settings, Status, Usage,
 };
 
 /// Room for a password prompt and for a driver that starts slowly.
@@ -127,6 +127,10 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
 impl Client for Remote {
     async fn status(&self) -> Result<Status, Fault> {
         json(self.call("Status", &()).await?)
+    }
+
+    async fn usage(&self) -> Result<Usage, Fault> {
+        json(self.call("Usage", &()).await?)
     }
 
     async fn plan(&self, request: &Request) -> Result<Plan, Fault> {

@@ -13,6 +13,7 @@ use super::report::ReportArgs;
 use super::request::{GpuArgs, parse_duration};
 use super::selftest::SelfTestArgs;
 use super::small_change;
+use super::top::TopArgs;
 use crate::api::Endpoint;
 use crate::compat;
 use crate::model::{Fault, FaultKind};
@@ -135,12 +136,20 @@ pub enum Command {
     /// Show the host's state and every MIG device, freshly read
     ///
     /// Exits with 0 if the state is ready or unmanaged, with 7 if the driver cannot be read, and otherwise with 1.
-    #[command(after_help = "Examples:\n  migctl status --brief\n  migctl status --json | jq -r .state")]
+    #[command(after_help = "Examples:\n  migctl status --brief\n  migctl status --gpu 0,1\n  migctl status --json | jq -r .state")]
     Status {
         /// Leave out the table of devices and UUIDs
         #[arg(short, long)]
         brief: bool,
+        #[command(flatten)]
+        only: GpuArgs,
     },
+    /// Watch each instance's memory, utilisation, user and lease
+    ///
+    /// Needs no root, and gives way to any job. Off a terminal, and with --json, it prints once. A figure that the
+    /// driver does not report is shown as ?, and utilisation is reported only from Hopper on. The arrow keys scroll,
+    /// and q quits.
+    Top(TopArgs),
     /// List the layouts that can be applied by name
     #[command(after_help = "Examples:\n  migctl layouts\n  migctl layouts -f site.yaml")]
     Layouts {

@@ -11,6 +11,7 @@ mod report;
 mod request;
 mod selftest;
 mod small_change;
+mod top;
 
 use std::process::ExitCode;
 
@@ -50,7 +51,8 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Leases => lease::list(session).await,
         Command::Plan(args) => preview::plan(session, args).await,
         Command::Assert(args) => preview::assert(session, args).await,
-        Command::Status { brief } => Ok(query::status(session, brief).await),
+        Command::Status { brief, only } => Ok(query::status(session, brief, &only.gpus).await),
+        Command::Top(args) => top::run(session, args).await,
         Command::Layouts { file } => query::layouts(session, file.as_deref()).await,
         Command::Profiles { only } => query::profiles(session, &only.gpus).await,
         Command::History { job, last } => query::history(session, job, last).await,

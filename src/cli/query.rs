@@ -14,8 +14,8 @@ use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
 use crate::terminal::view;
 
-pub async fn status(session: &Session<'_>, brief: bool) -> Reply {
-    let status = match async { session.client().await?.status().await }.await {
+pub async fn status(session: &Session<'_>, brief: bool, only: &[Device]) -> Reply {
+    let status = match async { session.client().await?.status().await?.narrowed(only) }.await {
         Ok(status) => status,
         Err(fault) => return state_unknown(&fault),
     };
@@ -77,12 +77,8 @@ pub async fn profiles(session: &Session<'_>, only: &[Device]) -> Result<Reply, F
         let causes: Vec<String> = status.problems.into_iter().chain(status.warnings).collect();
         return Err(Fault::new(FaultKind::NoDriver, format!("the driver cannot be read: {}", causes.join("\n"))));
     }
-    if let Some(absent) = only.iter().find(|device| !status.gpus.iter().any(|each| device.matches(&each.gpu))) {
-        let message = format!("this host has no GPU {absent}; `migctl status` lists those it has");
-        return Err(Fault::new(FaultKind::InvalidArgs, message));
-    }
-    let selected = |each: &GpuStatus| only.is_empty() || only.iter().any(|device| device.matches(&each.gpu));
-    let gpus: Vec<GpuStatus> = status.gpus.into_iter().filter(selected).collect();
+    Device::require_all(only, status.gpus.iter().map(|each| &each.gpu), &[])?;
+    let gpus = status.narrowed(only)?.gpus;
     let offers = gpus.iter().map(|GpuStatus { gpu, room, devices, .. }| {
         let profiles = gpu.mig.as_ref().map_or(&[][..], |mig| &mig.profiles);
         json!({

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Subcommand;
 use serde_json::json;
 
+use super::device_filter::DeviceFilter;
 use super::export::{self, ExportFormat, FileFormat};
 use super::hooks::Hooks;
 use super::{checkpoint, migrate};
@@ -21,7 +22,8 @@ pub enum Command {
 Examples:
   migctl export -l research > research.yaml
   migctl export -o slurm      The Gres= value and the lines of gres.conf
-  migctl export -o env        A CUDA_VISIBLE_DEVICES line for each device")]
+  migctl export -o env        A CUDA_VISIBLE_DEVICES line for each device
+  migctl export -o env --gpu 0,1 --profile 1g.10gb")]
     Export {
         /// What to print
         #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
@@ -29,6 +31,8 @@ Examples:
         /// The name to give the layout
         #[arg(short = 'l', long, value_name = "NAME", default_value = export::DEFAULT_LABEL)]
         config_label: String,
+        #[command(flatten)]
+        filter: DeviceFilter,
     },
     /// Print a layout file of all layouts generated for these GPUs
     #[command(after_help = "Examples:\n  migctl generate-config -f layouts.yaml")]
@@ -83,7 +87,9 @@ Examples:
 impl Command {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
         match self {
-            Self::Export { output_format, config_label } => export::export(session, output_format, &config_label).await,
+            Self::Export { output_format, config_label, filter } => {
+                export::export(session, output_format, &config_label, &filter).await
+            }
             Self::GenerateConfig { output_format, output_file } => {
                 export::generate(session, output_format.into(), output_file.as_deref()).await
             }

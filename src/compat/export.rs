@@ -6,10 +6,11 @@ use std::path::Path;
 use clap::ValueEnum;
 use serde_json::json;
 
+use super::device_filter::DeviceFilter;
 use super::snapshot::{Snapshot, write_output};
 use crate::config::{self, Format};
 use crate::model::{Device, Entry, Fault, FaultKind, Filter, Gpu, Layout, Selector, Want};
-use crate::publish::{Gres, usable_devices};
+use crate::publish::{Gres, UsableDevice};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view::text;
@@ -42,7 +43,10 @@ impl From<FileFormat> for Format {
     }
 }
 
-pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str) -> Result<Reply, Fault> {
+pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str, filter: &DeviceFilter) -> Result<Reply, Fault> {
+    if !filter.is_empty() && !matches!(format, ExportFormat::Env) {
+        return Err(Fault::new(FaultKind::InvalidArgs, "--gpu and --profile narrow only `-o env`; add that"));
+    }
     let snapshot = Snapshot::take(&*session.client().await?).await?;
     let gpus = &snapshot.gpus;
     let file = |format| layout_file(&[Layout { name: label.to_owned(), entries: entries(&snapshot) }], format, None);
@@ -52,7 +56,7 @@ pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str) ->
         ExportFormat::Json => file(Format::Json),
         ExportFormat::Toml => file(Format::Toml),
         ExportFormat::Slurm => slurm(&snapshot),
-        ExportFormat::Env => cuda_variables(gpus),
+        ExportFormat::Env => cuda_variables(&filter.select(gpus)?),
     };
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(gpus, format)))
 }
@@ -66,10 +70,10 @@ fn slurm(Snapshot { gpus, pools, .. }: &Snapshot) -> Result<Reply, Fault> {
 }
 
 /// One line for each device, because a CUDA process uses only one MIG device.
-fn cuda_variables(gpus: &[Gpu]) -> Result<Reply, Fault> {
+fn cuda_variables(selected: &[UsableDevice]) -> Result<Reply, Fault> {
     let mut lines = Vec::new();
     let mut devices = Vec::new();
-    for device in usable_devices(gpus) {
+    for device in selected {
         lines.push(format!("CUDA_VISIBLE_DEVICES={}", text::line(device.uuid()?)));
         devices.push(json!({ "gpu": device.gpu.index, "profile": device.profile(), "uuid": device.uuid()? }));
     }

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod commands;
+mod device_filter;
 mod drop_in;
 mod export;
 mod flags;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::manifest::{self, LAYOUTS_KEY};
 use super::tree::{self, Field, Mistake, Node, Position, Value};
-use super::{entry, files, pasted, suggest};
+use super::{entry, files, foreign, pasted, suggest};
 use crate::model::{Entry, Fault, FaultKind, Layout, ProfileName};
 
 /// Kubernetes allows no longer name anywhere.
@@ -30,8 +30,10 @@ impl Document {
     /// A mistake inside a layout is not an error until that layout is asked for.
     pub fn parse(origin: &str, text: &str) -> Result<Self, Fault> {
         files::check_size(origin, text.len(), FaultKind::InvalidLayout)?;
-        let definitions = definitions(&pasted::tidied(text))
-            .map_err(|mistake| pasted::blame(text, mistake).into_fault(FaultKind::InvalidLayout, origin))?;
+        let tidied = pasted::tidied(text);
+        let explain = |mistake| foreign::recognise(&tidied).unwrap_or_else(|| pasted::blame(text, mistake));
+        let definitions =
+            definitions(&tidied).map_err(|mistake| explain(mistake).into_fault(FaultKind::InvalidLayout, origin))?;
         Ok(Self { origin: origin.to_owned(), definitions })
     }
 

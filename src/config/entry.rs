@@ -178,11 +178,11 @@ fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
 fn compute_widths(node: &Node, profile: &ProfileName) -> Result<Vec<u32>, Mistake> {
     let widths = node.items().iter().map(|item| number(item, "a number of slices such as 1"));
     let mut widths: Vec<u32> = widths.collect::<Result<_, _>>()?;
-    if widths.contains(&0) || widths.iter().copied().fold(0, u32::saturating_add) > profile.slices {
-        let slices = profile.slices;
-        return Err(node
-            .at
-            .mistake(format!("compute instances of {profile} take 1 or more slices each, {slices} in all")));
+    // Only the GPU knows how wide an id is.
+    let is_overfull = profile.id.is_none() && widths.iter().copied().fold(0, u32::saturating_add) > profile.slices;
+    if widths.contains(&0) || is_overfull {
+        let total = if profile.id.is_none() { format!(", {} in all", profile.slices) } else { String::new() };
+        return Err(node.at.mistake(format!("compute instances of {profile} take 1 or more slices each{total}")));
     }
     widths.sort_unstable_by(|a, b| b.cmp(a));
     Ok(widths)

@@ -1,4 +1,4 @@
-//! Layouts written in one word: `3g.40gb,1g.10gb:4`.
+//! Layouts written in one word: `3g.40gb,1g.10gb:4`, or with ids `9,19:4`.
 
 use super::entry::small_number;
 use super::suggest::quoted;

@@ -1,10 +1,31 @@
 //! Finds the layout files in a text: itself, or those in the `data` of ConfigMaps and Helm values.
+//!
+//! Argo CD, Flux and k3s hold Helm values as text inside a document of their own, so such a text is searched too.
 
 use super::tree::{Field, Mistake, Node, Position, Value};
 use super::yaml_syntax::Size;
 use super::{suggest, toml_syntax, yaml_syntax};
 
 pub const LAYOUTS_KEY: &str = "mig-configs";
+/// How many texts may lie inside one another.
+const MAX_TEXTS: usize = 4;
+
+/// The texts that a node lies in.
+#[derive(Clone, Copy, Default)]
+struct Nesting {
+    depth: usize,
+    /// One of them is quoted, and so has no lines of its own in the user's file.
+    is_quoted: bool,
+}
+
+impl Nesting {
+    fn enter(self, holder: &Node) -> Result<Self, Mistake> {
+        if self.depth == MAX_TEXTS {
+            return Err(holder.at.mistake(format!("more than {MAX_TEXTS} texts lie inside one another; use fewer")));
+        }
+        Ok(Self { depth: self.depth + 1, is_quoted: self.is_quoted || !matches!(holder.value, Value::Block(_)) })
+    }
+}
 
 /// The top-level map of each layout file in `text`. There is at least one.
 pub fn layout_files(text: &str) -> Result<Vec<Node>, Mistake> {
@@ -14,13 +35,7 @@ pub fn layout_files(text: &str) -> Result<Vec<Node>, Mistake> {
         false => yaml_syntax::parse(text, &mut size, &|at| at)?,
     };
     let mut files = Vec::new();
-    for document in &documents {
-        if is_layout_file(document) {
-            files.push(document.clone());
-        } else {
-            search(document, &mut size, &mut files)?;
-        }
-    }
+    search_documents(&documents, Nesting::default(), &mut size, &mut files)?;
     if !files.is_empty() {
         return Ok(files);
     }
@@ -41,21 +56,56 @@ fn is_layout_file(node: &Node) -> bool {
         .any(|field| *field.key == *LAYOUTS_KEY || (holds_lists(&field.node) && is_misspelt(&field.key)))
 }
 
-fn search(node: &Node, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
+fn search_documents(
+    documents: &[Node],
+    nesting: Nesting,
+    size: &mut Size,
+    files: &mut Vec<Node>,
+) -> Result<(), Mistake> {
+    for document in documents {
+        if is_layout_file(document) {
+            files.push(document.clone());
+        } else {
+            search(document, nesting, size, files)?;
+        }
+    }
+    Ok(())
+}
+
+fn search(node: &Node, nesting: Nesting, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
     if let Value::List(items) = &node.value {
-        return items.iter().try_for_each(|item| search(item, size, files));
+        return items.iter().try_for_each(|item| search(item, nesting, size, files));
     }
     for field in node.fields() {
         if *field.key != *"data" {
-            search(&field.node, size, files)?;
+            search_values(field, nesting, size, files)?;
+            search(&field.node, nesting, size, files)?;
             continue;
         }
-        for file in field.node.fields().iter().map(|file| &file.node) {
+        for named in field.node.fields() {
+            let (file, found) = (&named.node, files.len());
+            search_values(named, nesting, size, files)?;
             match file.text() {
-                Some(text) if looks_like_layouts(text) => files.extend(embedded(file, text, size)?),
+                Some(text) if files.len() == found && looks_like_layouts(text) => {
+                    files.extend(embedded(file, text, nesting.enter(file)?, size)?)
+                }
                 None if is_layout_file(file) => files.push(file.clone()),
                 _ => {}
             }
+        }
+    }
+    Ok(())
+}
+
+/// Searches the text, or the list of texts, under a key such as `values`, `valuesContent` or `values.yaml`.
+fn search_values(field: &Field, nesting: Nesting, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
+    if !field.key.to_ascii_lowercase().contains("values") {
+        return Ok(());
+    }
+    for holder in field.node.items() {
+        if let Some(text) = holder.text().filter(|text| text.contains(LAYOUTS_KEY) || text.contains("mig-enabled")) {
+            let inner = nesting.enter(holder)?;
+            search_documents(&embedded(holder, text, inner, size)?, inner, size, files)?;
         }
     }
     Ok(())
@@ -69,16 +119,14 @@ fn looks_like_layouts(text: &str) -> bool {
     keys.any(|key| key.starts_with("mig-config") || key.starts_with("mig-enabled"))
 }
 
-fn embedded(holder: &Node, text: &str, size: &mut Size) -> Result<Vec<Node>, Mistake> {
-    // A quoted text has no lines of its own in the outer file, so everything in it is placed at its start.
-    let is_block = matches!(holder.value, Value::Block(_));
+fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Size) -> Result<Vec<Node>, Mistake> {
     let blank_lines = text.bytes().take_while(|byte| *byte == b'\n').count();
-    let place = |at: Position| match is_block {
-        true => Position {
+    let place = |at: Position| match nesting.is_quoted {
+        false => Position {
             line: (holder.at.line + at.line).saturating_sub(blank_lines + 1),
             column: holder.at.column + at.column - 1,
         },
-        false => holder.at,
+        true => holder.at,
     };
     if !toml_syntax::is_toml(text) {
         let documents = yaml_syntax::parse(text, size, &place)?;

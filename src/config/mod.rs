@@ -5,6 +5,7 @@
 mod document;
 mod entry;
 mod files;
+mod foreign;
 mod inline;
 mod layout_folder;
 mod manifest;

@@ -148,6 +148,16 @@ impl Manager {
     }
 
     #[zbus(out_args("json"))]
+    async fn usage(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.usage(&caller.viewer()).await?.into())
+    }
+
+    #[zbus(out_args("json"))]
     async fn wait(
         &self,
         timeout_usec: u64,

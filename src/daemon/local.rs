@@ -12,7 +12,7 @@ use crate::host::accounts::{describe_user, user_name};
 use crate::lease::{Depth, Order, Wanted};
 use crate::model::{
     Account, Device, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
-    Progress, RebootPolicy, Request, Requester, Settings, Status, Viewer,
+    Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
 /// Another process's job sends no signal here.
@@ -90,6 +90,13 @@ impl Client for Local {
         match &self.reader {
             Some(daemon) => daemon.status().await,
             None => Ok(self.service.status_within(&VIEWER, READ_TIMEOUT).await.answer),
+        }
+    }
+
+    async fn usage(&self) -> Result<Usage, Fault> {
+        match &self.reader {
+            Some(daemon) => daemon.usage().await,
+            None => self.service.blocking(Engine::usage).await,
         }
     }
 

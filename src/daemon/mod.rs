@@ -18,6 +18,7 @@ mod service;
 mod signals;
 mod snapshot;
 mod supervise;
+mod usage;
 mod view;
 
 use std::pin::pin;

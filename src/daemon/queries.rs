@@ -14,7 +14,7 @@ use super::view::View;
 use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, Waiter};
 use crate::model::{
-    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Viewer,
+    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Usage, Viewer,
 };
 
 /// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.
@@ -80,6 +80,16 @@ impl Service {
     pub async fn doctor(&self, viewer: &Viewer) -> Served<Vec<Finding>> {
         let (snapshot, own) = (self.reading(viewer).await, viewer.clone());
         self.serve(viewer, move |engine| engine.doctor(&reading_of(&snapshot), &own)).await
+    }
+
+    pub async fn usage(&self, viewer: &Viewer) -> Result<Served<Usage>, Fault> {
+        let measure = async { self.blocking(self.latest_usage.turn(viewer).await).await };
+        let (mut usage, own) = (timeout(ANSWER_TIMEOUT, measure).await.map_err(|_| too_slow())??, viewer.clone());
+        let redacted = move |engine: &Engine| {
+            engine.redact_usage(&mut usage, &own);
+            usage
+        };
+        Ok(self.serve(viewer, redacted).await)
     }
 
     pub async fn leases(&self, viewer: &Viewer) -> Result<Served<LeaseList>, Fault> {
@@ -156,8 +166,7 @@ impl Service {
                 return Ok(latest);
             }
         }
-        let slow = "the driver is slow to answer; try again, and look for Xid errors in `dmesg`";
-        timeout(limit, self.read()).await.map_err(|_| Fault::new(FaultKind::NoDriver, slow))
+        timeout(limit, self.read()).await.map_err(|_| too_slow())
     }
 
     /// A snapshot to plan from. A job that has yet to make its first read has none to share, so that is waited for.
@@ -193,6 +202,7 @@ impl Service {
         let status = Arc::new(status);
         let is_current = |view: &View| view.generation == before.0 && view.job.is_none() && status.job.is_none();
         let mut generation = before.0;
+        let was_busy = self.view.borrow().latest.as_deref().map(busy_devices);
         let is_new = self.view.send_if_modified(|view| {
             let is_new = is_current(view) && view.show(status.clone());
             generation += u64::from(is_new);
@@ -200,6 +210,8 @@ impl Service {
         });
         if is_new {
             self.tell_supervisor(&reading, &status);
+        } else if status.job.is_none() && was_busy != Some(busy_devices(&status)) {
+            self.prompt(Prompt::Publish(status.clone()));
         }
         let snapshot =
             Arc::new(Snapshot { reading, status, taken: Instant::now(), took, stamp: (generation, before.1) });
@@ -247,6 +259,16 @@ fn reading_of(snapshot: &Result<Arc<Snapshot>, Fault>) -> Reading {
     snapshot.as_ref().map_err(Fault::clone)?.reading.clone()
 }
 
+/// Whether each MIG device has a process, which the metrics count.
+fn busy_devices(status: &Status) -> Vec<bool> {
+    let instances = status.gpus.iter().flat_map(|each| &each.gpu.mig).flat_map(|mig| &mig.instances);
+    instances.flat_map(|instance| &instance.compute).map(|compute| !compute.users.is_empty()).collect()
+}
+
 fn is_busy(reading: &Reading) -> bool {
     reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy)
+}
+
+fn too_slow() -> Fault {
+    Fault::new(FaultKind::NoDriver, "the driver is slow to answer; try again, and look for Xid errors in `dmesg`")
 }

@@ -9,6 +9,7 @@ use super::desk::Desk;
 use super::limits::Limits;
 use super::prompt::Prompt;
 use super::snapshot::Snapshots;
+use super::usage::LatestUsage;
 use super::view::View;
 use crate::engine::{Engine, Event, Parts};
 use crate::lease::Depth;
@@ -26,6 +27,7 @@ pub struct Inner {
     pub(super) finished: broadcast::Sender<(u64, JobResult)>,
     pub(super) prompted: Mutex<mpsc::Receiver<Prompt>>,
     pub(super) snapshots: Snapshots,
+    pub(super) latest_usage: LatestUsage,
     pub(super) limits: Limits,
     pub(super) desk: Desk,
     prompts: mpsc::Sender<Prompt>,
@@ -66,6 +68,7 @@ impl Service {
             finished,
             prompted: prompted.into(),
             snapshots: Snapshots::default(),
+            latest_usage: LatestUsage::default(),
             limits: Limits::default(),
             desk: Desk::default(),
             prompts,

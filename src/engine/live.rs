@@ -52,6 +52,8 @@ pub struct Shared {
     /// The last job that this process has ended. No file has it if every disk was full.
     pub ended_job: u64,
     pub reboot_asked: Option<Instant>,
+    /// When this process last read every GPU, in microseconds since the epoch.
+    pub read_usec: Option<u64>,
     pub logged_state: Option<HostState>,
 }
 

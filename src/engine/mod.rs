@@ -45,6 +45,7 @@ mod survey;
 mod target;
 mod unattended;
 mod undo;
+mod usage;
 mod users;
 
 use std::path::PathBuf;
@@ -52,7 +53,7 @@ use std::path::PathBuf;
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
     Device, Fault, Finding, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
-    Viewer,
+    Usage, Viewer,
 };
 use crate::store::{History, Marker, State};
 use context::Context;
@@ -173,6 +174,16 @@ impl Engine {
     /// Takes out of a status what `/proc` would not show to `viewer`.
     pub fn redact(&self, status: &mut Status, viewer: &Viewer) {
         status::redact_status(&self.0, status, viewer);
+    }
+
+    /// Measures each instance's use. It gives way to a job at once.
+    pub fn usage(&self) -> Result<Usage, Fault> {
+        usage::usage(&self.0)
+    }
+
+    /// Takes out of a measurement what `/proc` would not show to `viewer`.
+    pub fn redact_usage(&self, usage: &mut Usage, viewer: &Viewer) {
+        usage::redact_usage(&self.0, usage, viewer);
     }
 
     /// What an apply would do.

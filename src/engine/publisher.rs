@@ -24,7 +24,8 @@ pub fn publish(context: &Context, status: &Status) {
     }
     let metrics = || {
         let history = context.store.load::<History>().value;
-        publish::metrics(status, history.totals(), &history.reports().collect::<Vec<_>>())
+        let read_usec = context.live.shared().read_usec;
+        publish::metrics(status, read_usec, history.totals(), &history.reports().collect::<Vec<_>>())
     };
     let json = || {
         let mut status = status.clone();

@@ -6,7 +6,7 @@ use super::claim::{Holder, holder};
 use super::context::Context;
 use super::leases;
 use super::live::{Activity, Backoff, Reading, busy};
-use super::users::name_users;
+use super::users::{name_owners, name_users};
 use crate::model::{Observation, PciAddress};
 use crate::store::LockKind;
 
@@ -34,12 +34,14 @@ pub fn read(context: &Context) -> Reading {
             (Ok(None), Some(latest)) => return Ok(latest),
             (Ok(None), None) => std::thread::sleep(backoff.next_pause().ok_or_else(busy)?),
             // A user who may not take the lock has given way to any job above.
-            (_lock, _) => {
+            (lock, _) => {
                 let mut session = (context.driver)(&context.usable_settings()).open()?;
                 let mut observation = leases::read_marked(context, || session.observe())?;
                 drop(session);
                 leases::remember(context, &observation);
                 complete(context, &mut observation);
+                drop(lock);
+                name_owners(&*context.host, &mut observation);
                 return Ok(observation);
             }
         }
@@ -48,6 +50,7 @@ pub fn read(context: &Context) -> Reading {
 
 /// Adds what the driver cannot tell: who the processes are, and where a lost GPU sat.
 pub fn complete(context: &Context, observation: &mut Observation) {
+    context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
     if observation.lost.iter().all(|lost| lost.address.is_some()) {
         return;

@@ -26,6 +26,14 @@ pub fn name_users(host: &dyn Host, gpu: &mut Gpu) {
     user_lists(gpu).flat_map(|(_, users)| users).for_each(|user| *user = host.describe(user.pid));
 }
 
+/// Fills in the name of each process's account. It may block on the network, so hold no lock meanwhile.
+pub fn name_owners(host: &dyn Host, observation: &mut Observation) {
+    let mut names = BTreeMap::new();
+    for process in all_users(observation) {
+        process.user = process.uid.and_then(|uid| names.entry(uid).or_insert_with(|| host.user_name(uid)).clone());
+    }
+}
+
 /// Adds a user to each device that a scheduler has given away.
 pub fn add_allocations(gpu: &mut Gpu, allocated: &BTreeMap<String, String>) {
     for (uuid, users) in user_lists(gpu) {

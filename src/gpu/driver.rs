@@ -1,14 +1,29 @@
 //! What the engine needs of a driver.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, Remedy, Step};
+use crate::model::{Fault, FaultKind, Figures, Gpu, GpuInstance, Observation, PciAddress, Remedy, Step};
+
+/// The time between two samples of the performance counters. NVML asks for more than 100 ms.
+pub const SAMPLE_WINDOW: Duration = Duration::from_millis(110);
+
+/// The figures of each GPU instance by its id, or under `None` those of a GPU with MIG off.
+pub type Measurements = Vec<(Option<u32>, Figures)>;
 
 /// Holds no GPU handle itself: only a [`Session`] does.
 pub trait Driver: Send + Sync {
     fn open(&self) -> Result<Box<dyn Session>, DriverError>;
+
+    /// A session that only reads, and ends as soon as `stop` is set. A driver whose calls can be slow ends it in the
+    /// middle of one.
+    fn open_until(&self, _stop: Arc<AtomicBool>) -> Result<Box<dyn Session>, DriverError> {
+        self.open()
+    }
 
     /// Resets the GPUs. No session may be open. Success proves nothing: read the mode back.
     fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError>;
@@ -41,6 +56,12 @@ pub trait Session: Send {
 
     /// A fresh read of one GPU, which touches no other. One that [`Self::observe`] would list as lost is `GpuLost`.
     fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError>;
+
+    /// Takes a first sample of a GPU's performance counters. Says whether the driver offers any.
+    fn sample(&mut self, gpu: PciAddress) -> Result<bool, DriverError>;
+
+    /// A GPU's memory in use now, and its utilisation since the sample, which must be [`SAMPLE_WINDOW`] old.
+    fn measure(&mut self, gpu: PciAddress) -> Result<Measurements, DriverError>;
 
     /// Makes one change. A mode that is left pending is a success, unless the GPU was in use.
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;

@@ -112,6 +112,11 @@ pub trait Host: Send + Sync {
         processes::describe(self.proc_root(), pid)
     }
 
+    /// It may block on the network. Where the processes are another system's, so are their accounts.
+    fn user_name(&self, uid: u32) -> Option<String> {
+        (uid == 0 || self.proc_root() == Path::new("/proc")).then(|| accounts::user_name(uid))?
+    }
+
     /// When a process of this PID namespace began, in clock ticks since the boot. `None` once it has exited.
     fn start_time(&self, pid: u32) -> Option<u64> {
         processes::start_time(pid)

@@ -33,6 +33,7 @@ fn read(process: &procfs::process::Process) -> Process {
     Process {
         pid: process.pid.unsigned_abs(),
         command: process.stat().ok().map(|stat| stat.comm),
+        uid: process.uid().ok(),
         ..from_cgroup(cgroup.map_or("", |cgroup| &cgroup.pathname))
     }
 }

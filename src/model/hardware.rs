@@ -115,6 +115,12 @@ impl Mig {
         self.instances.iter().filter_map(|instance| instance.lease.as_ref())
     }
 
+    /// This GPU's full name for a device, if it offers the profile. A name without memory takes the one with the least.
+    pub fn resolve(&self, device: &ProfileName) -> Option<ProfileName> {
+        let meant = self.profiles.iter().filter(|profile| device.may_mean(&profile.name, profile.id));
+        meant.min_by_key(|profile| (profile.name.memory_gb, profile.memory_mib)).map(|it| device.inside(&it.name))
+    }
+
     /// What this driver calls a saved profile that it does not offer by that name: the nearest of the same shape.
     pub fn renamed(&self, saved: &ProfileName) -> Option<ProfileName> {
         let size = saved.memory_gb?;

@@ -100,6 +100,17 @@ impl Want {
         matches!(self, Self::Pool(_))
     }
 
+    /// Whether it names a profile by its id.
+    pub fn has_profile_id(&self) -> bool {
+        match self {
+            Self::Devices(counts) => counts.keys().any(|profile| profile.id.is_some()),
+            Self::Fill(profile) => profile.id.is_some(),
+            Self::Placed(instances) => instances.iter().any(|instance| instance.profile.id.is_some()),
+            Self::Pool(fixed) => fixed.has_profile_id(),
+            Self::Disabled | Self::Keep | Self::Balanced => false,
+        }
+    }
+
     /// What it asks for apart from a pool.
     pub fn fixed(&self) -> &Self {
         if let Self::Pool(fixed) = self { fixed.fixed() } else { self }

@@ -1,15 +1,45 @@
 //! Whether a name or a filter means a given GPU.
 
-use super::{Device, Filter, Gpu};
+use super::{Device, Fault, FaultKind, Filter, Gpu, LostGpu, PciAddress};
 
 impl Device {
     /// Whether this is a name of that GPU.
     pub fn matches(&self, gpu: &Gpu) -> bool {
+        self.is_one_of(gpu.index, gpu.address, &gpu.uuid)
+    }
+
+    pub(super) fn is_one_of(&self, index: u32, address: PciAddress, uuid: &str) -> bool {
         match self {
-            Self::Index(index) => gpu.index == *index,
-            Self::Address(address) => gpu.address == *address,
-            Self::Uuid(uuid) => gpu.uuid.eq_ignore_ascii_case(uuid),
+            Self::Index(own) => *own == index,
+            Self::Address(own) => *own == address,
+            Self::Uuid(own) => own.eq_ignore_ascii_case(uuid),
         }
+    }
+
+    /// Whether this is a name of a GPU that cannot be read.
+    pub fn matches_lost(&self, gpu: &LostGpu) -> bool {
+        *self == Self::Index(gpu.index) || gpu.address.is_some_and(|address| *self == Self::Address(address))
+    }
+
+    /// Whether a `--gpu` list takes this GPU in. An empty one takes all.
+    pub fn selects(only: &[Self], gpu: &Gpu) -> bool {
+        only.is_empty() || only.iter().any(|device| device.matches(gpu))
+    }
+
+    /// Refuses a `--gpu` list that names any other GPU than these.
+    pub fn require_all<'a>(
+        only: &[Self],
+        gpus: impl IntoIterator<Item = &'a Gpu> + Clone,
+        lost: &[LostGpu],
+    ) -> Result<(), Fault> {
+        let is_here = |device: &&Self| {
+            gpus.clone().into_iter().any(|gpu| device.matches(gpu)) || lost.iter().any(|gpu| device.matches_lost(gpu))
+        };
+        only.iter().find(|device| !is_here(device)).map_or(Ok(()), |absent| Err(absent.not_here()))
+    }
+
+    pub(super) fn not_here(&self) -> Fault {
+        Fault::new(FaultKind::InvalidArgs, format!("this host has no GPU {self}; `migctl status` lists those it has"))
     }
 }
 

@@ -22,6 +22,7 @@ mod slurm;
 mod small_change;
 mod status;
 mod text;
+mod usage;
 mod words;
 
 pub use address::*;
@@ -45,6 +46,7 @@ pub use slurm::*;
 pub use small_change::*;
 pub use status::*;
 pub(crate) use text::{digest, join};
+pub use usage::*;
 pub use words::ParseError;
 pub(crate) use words::parse_boolean;
 use words::{known_items, serde_as_text, word_enum};

@@ -11,6 +11,11 @@ use super::PciAddress;
 pub struct Process {
     pub pid: u32,
     pub command: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<u32>,
+    /// The name of `uid`. A job leaves it out, since the lookup may wait for the network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
     pub unit: Option<String>,
     pub container: Option<String>,
     /// The UID of its Kubernetes pod.
@@ -34,6 +39,11 @@ pub struct ProcessId {
 impl Process {
     pub fn new(pid: u32) -> Self {
         Self { pid, ..Self::default() }
+    }
+
+    /// Whom it runs as, if that is known.
+    pub fn owner(&self) -> Option<String> {
+        self.user.clone().or(self.uid.map(|uid| format!("uid {uid}")))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Names of MIG devices: `3g.40gb`, `1c.3g.40gb`, `1g.10gb+me`, `3g`.
+//! Names of MIG devices: `3g.40gb`, `1c.3g.40gb`, `1g.10gb+me`, `3g`, `9`.
 
 use std::fmt;
 use std::str::FromStr;
@@ -16,9 +16,29 @@ pub struct ProfileName {
     pub suffix: String,
     /// Slices of the compute instance, where it is narrower than its GPU instance.
     pub compute_slices: Option<u32>,
+    /// The ID column of `nvidia-smi mig -lgip`, where that is all the user gave. Each GPU has its own meaning for it,
+    /// so until it is resolved there are no slices.
+    pub id: Option<u32>,
 }
 
 impl ProfileName {
+    /// Each GPU's plain profile of this size with the least memory.
+    pub fn plain(slices: u32) -> Self {
+        Self { slices, memory_gb: None, suffix: String::new(), compute_slices: None, id: None }
+    }
+
+    /// Whether the GPU instance profile with this name and id can be the one that is meant.
+    pub fn may_mean(&self, name: &Self, id: u32) -> bool {
+        let is_alike = (name.slices, &name.suffix) == (self.slices, &self.suffix)
+            && (self.memory_gb.is_none() || self.memory_gb == name.memory_gb);
+        self.id.map_or(is_alike, |wanted| wanted == id)
+    }
+
+    /// This device's full name, given that of its GPU instance.
+    pub fn inside(&self, instance: &Self) -> Self {
+        instance.with_compute(self.compute_slices.unwrap_or(instance.slices))
+    }
+
     /// The name of a compute instance of `slices` inside this GPU instance.
     pub fn with_compute(&self, slices: u32) -> Self {
         Self { compute_slices: (slices != self.slices).then_some(slices), ..self.clone() }
@@ -37,6 +57,9 @@ impl ProfileName {
 
 impl fmt::Display for ProfileName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(id) = self.id {
+            return f.pad(&id.to_string());
+        }
         let compute = self.compute_slices.map(|slices| format!("{slices}c.")).unwrap_or_default();
         let memory = self.memory_gb.map(|size| format!(".{size}gb")).unwrap_or_default();
         f.pad(&format!("{compute}{}g{memory}{}", self.slices, self.suffix))
@@ -59,7 +82,7 @@ impl FromStr for ProfileName {
                 text,
                 match meant {
                     Some(meant) => format!("a MIG profile; did you mean {meant}?"),
-                    None => "a MIG profile such as 3g.40gb, 1g.10gb+me, 1c.3g.40gb or 3g".to_owned(),
+                    None => "a MIG profile such as 3g.40gb, 1g.10gb+me, 1c.3g.40gb, 3g or the id 9".to_owned(),
                 },
             )
         })
@@ -69,6 +92,9 @@ impl FromStr for ProfileName {
 serde_as_text!(ProfileName);
 
 fn parse(name: &str) -> Option<ProfileName> {
+    if name.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Some(ProfileName { id: Some(name.parse::<u16>().ok()?.into()), ..ProfileName::plain(0) });
+    }
     // The suffix comes off first, because `+me.all` holds a dot.
     let (stem, suffix) = name.split_at(name.find(['+', '-']).unwrap_or(name.len()));
     let is_word = |word: &str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_alphanumeric());
@@ -91,6 +117,6 @@ fn parse(name: &str) -> Option<ProfileName> {
         None => None,
     };
     let compute = compute.unwrap_or(slices);
-    let whole = ProfileName { slices, memory_gb, suffix: suffix.to_owned(), compute_slices: None };
+    let whole = ProfileName { memory_gb, suffix: suffix.to_owned(), ..ProfileName::plain(slices) };
     (parts.next().is_none() && compute <= slices).then(|| whole.with_compute(compute))
 }

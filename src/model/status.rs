@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Device, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest, word_enum};
+use super::{Counts, Device, Fault, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest, word_enum};
 
 /// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -88,6 +88,20 @@ impl Finding {
 }
 
 impl Status {
+    /// With only these GPUs and their leases; with all if none is named. The state stays the whole host's.
+    pub fn narrowed(mut self, only: &[Device]) -> Result<Self, Fault> {
+        if only.is_empty() || self.driver_version.is_none() {
+            return Ok(self);
+        }
+        Device::require_all(only, self.gpus.iter().map(|each| &each.gpu), &self.lost_gpus)?;
+        self.gpus.retain(|each| Device::selects(only, &each.gpu));
+        self.lost_gpus.retain(|lost| only.iter().any(|device| device.matches_lost(lost)));
+        let present = self.gpus.iter().map(|each| each.gpu.address);
+        let shown: Vec<_> = present.chain(self.lost_gpus.iter().filter_map(|lost| lost.address)).collect();
+        self.leases.leases.retain(|lease| shown.contains(&lease.address));
+        Ok(self)
+    }
+
     /// The observed MIG mode of the whole host: `enabled`, `disabled` or `mixed`.
     pub fn mode_label(&self) -> Option<&'static str> {
         let migs = self.gpus.iter().filter_map(|gpu| gpu.gpu.mig.as_ref());

@@ -62,11 +62,9 @@ fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String
     let mut unwanted = mig.placed();
     let mut found = Vec::new();
     for instance in wanted {
-        let profile = names::shape(board, &instance.profile).map_or(&instance.profile, |shape| shape.name);
-        let start = instance.start;
-        let mut compute = instance.compute.clone();
+        let PlacedInstance { profile, start, mut compute } = names::resolve_placed(board, instance);
         compute.sort_unstable_by(|a, b| b.cmp(a));
-        let position = unwanted.iter().position(|it| it.start == start && it.profile == *profile);
+        let position = unwanted.iter().position(|it| it.start == start && it.profile == profile);
         match position.map(|position| unwanted.remove(position).compute) {
             None => found.push(format!("{profile} at {start} is missing")),
             Some(present) if present == compute => {}

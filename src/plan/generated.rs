@@ -27,7 +27,7 @@ pub fn generated_layout(name: &str, observation: &Observation) -> Option<Layout>
 pub fn generated_layouts(observation: &Observation) -> Vec<Layout> {
     let models = models(observation);
     let profiles: BTreeSet<&ProfileName> = models.values().flat_map(|board| &board.shapes).map(|it| it.name).collect();
-    let fills = [names::plain(1)].into_iter().chain(profiles.into_iter().cloned());
+    let fills = [ProfileName::plain(1)].into_iter().chain(profiles.into_iter().cloned());
     let fills = fills.map(|profile| (format!("all-{profile}").replace('+', "."), Want::Fill(profile)));
 
     let counted = [("all-balanced".to_owned(), Want::Balanced)].into_iter().chain(fills).filter_map(|(name, want)| {

@@ -86,6 +86,7 @@ fn arrange(board: &Board, mig: &Mig, devices: &Counts, hints: &[PlacedInstance])
 }
 
 fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {
+    let instances: Vec<_> = instances.iter().map(|instance| names::resolve_placed(board, instance)).collect();
     if mig.placed() == instances {
         return Ok(Slot::existing(mig));
     }

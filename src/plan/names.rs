@@ -1,14 +1,11 @@
 //! From the names in a layout to one GPU's own profiles and counts.
 
 use super::board::{Board, Load, Shape};
-use crate::model::{Counts, Fault, FaultKind, Gpu, ProfileName, join};
+use crate::model::{Counts, Fault, FaultKind, Gpu, PlacedInstance, ProfileName, join};
 
 /// The GPU instance profile that holds a device. A name without memory takes the one with the least.
 pub fn shape<'b, 'a>(board: &'b Board<'a>, device: &ProfileName) -> Result<&'b Shape<'a>, Fault> {
-    let matching = board.shapes.iter().filter(|shape| {
-        (shape.name.slices, &shape.name.suffix) == (device.slices, &device.suffix)
-            && (device.memory_gb.is_none() || device.memory_gb == shape.name.memory_gb)
-    });
+    let matching = board.shapes.iter().filter(|shape| device.may_mean(shape.name, shape.id));
     matching.min_by_key(|shape| (shape.name.memory_gb, shape.memory_mib)).ok_or_else(|| unknown(board, device))
 }
 
@@ -16,6 +13,11 @@ fn unknown(board: &Board, device: &ProfileName) -> Fault {
     let mut offered: Vec<&ProfileName> = board.shapes.iter().map(|shape| shape.name).collect();
     if offered.is_empty() {
         return Fault::new(FaultKind::Driver, "the driver lists no MIG profiles; check `nvidia-smi mig -lgip`");
+    }
+    if device.id.is_some() {
+        let ids = join(board.shapes.iter().rev().map(|shape| format!("{} ({})", shape.id, shape.name)), ", ");
+        let message = format!("it has no profile with the id {device}. It offers {ids}");
+        return Fault::new(FaultKind::InvalidLayout, message).for_profile(device);
     }
     offered.sort();
     let memory = |name: &ProfileName| name.memory_gb.unwrap_or(0);
@@ -33,7 +35,7 @@ fn unknown(board: &Board, device: &ProfileName) -> Fault {
 pub fn resolve_all(board: &Board, counts: &Counts) -> Result<Counts, Fault> {
     let mut resolved = Counts::new();
     for (device, count) in counts.iter().filter(|(_, count)| **count > 0) {
-        let total = resolved.entry(shape(board, device)?.name.with_compute(device.width())).or_default();
+        let total = resolved.entry(device.inside(shape(board, device)?.name)).or_default();
         *total = total.saturating_add(*count);
     }
     Ok(resolved)
@@ -42,20 +44,25 @@ pub fn resolve_all(board: &Board, counts: &Counts) -> Result<Counts, Fault> {
 /// As many of one device as an empty GPU holds.
 pub fn fill(board: &Board, device: &ProfileName) -> Result<Counts, Fault> {
     let shape = shape(board, device)?;
+    let device = device.inside(shape.name);
     let each = shape.name.slices.checked_div(device.width()).unwrap_or(0).max(1);
-    Ok([(shape.name.with_compute(device.width()), board.room_for(shape, Load::default(), 0) * each)].into())
+    Ok([(device, board.room_for(shape, Load::default(), 0) * each)].into())
 }
 
 pub fn balanced(board: &Board) -> Result<Counts, Fault> {
-    let mut counts = Counts::from([(plain(1), 2), (plain(2), 1)]);
+    let mut counts = Counts::from([(ProfileName::plain(1), 2), (ProfileName::plain(2), 1)]);
     if board.compute_slices() >= 7 {
-        counts.insert(plain(3), 1);
+        counts.insert(ProfileName::plain(3), 1);
     }
     resolve_all(board, &counts)
 }
 
-pub fn plain(slices: u32) -> ProfileName {
-    ProfileName { slices, memory_gb: None, suffix: String::new(), compute_slices: None }
+/// The same instance under this GPU's full name. One whose profile the GPU lacks stays as it is.
+pub fn resolve_placed(board: &Board, instance: &PlacedInstance) -> PlacedInstance {
+    let Ok(shape) = shape(board, &instance.profile) else { return instance.clone() };
+    let is_whole = instance.compute == [instance.profile.slices];
+    let compute = if is_whole { vec![shape.name.slices] } else { instance.compute.clone() };
+    PlacedInstance { profile: shape.name.clone(), start: instance.start, compute }
 }
 
 /// Refuses compute instances that no GPU instance offers. The driver can be asked only once the GPU instance exists.

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use crate::model::{GpuStatus, HostState, JobReport, JobResult, LeaseList, Status, join};
+use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status, join};
 
 /// `totals` counts every job ever by its result, and `history` has the last ones.
-pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[JobReport]) -> String {
+pub fn metrics(status: &Status, read_usec: Option<u64>, totals: &BTreeMap<JobResult, u64>, history: &[JobReport]) -> String {
     let mut text = String::new();
     let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -39,6 +39,15 @@ pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[Jo
             .map(|(profile, count)| (of_gpu(gpu, &[("profile", &profile.to_string())]), f64::from(*count)))
     });
     family("instances", "MIG devices that exist.", instances.collect());
+    let by_profile = |count: fn(&GpuStatus) -> Vec<(ProfileName, u32)>| {
+        let counts = status.gpus.iter().flat_map(|gpu| count(gpu).into_iter().map(move |each| (gpu, each)));
+        counts.map(|(gpu, (name, count))| (of_gpu(gpu, &[("profile", &name.to_string())]), count.into())).collect()
+    };
+    family("instances_busy", "MIG devices with a process or a lease.", by_profile(|gpu| devices(gpu, true)));
+    family("instances_free", "MIG devices with neither.", by_profile(|gpu| devices(gpu, false)));
+    family("instances_room", "How many more GPU instances would fit, each profile taken alone.", by_profile(room));
+    let read = read_usec.map(|usec| (usec / 1_000_000) as f64);
+    family("read_timestamp_seconds", "When the GPUs were last read.", plain(read));
     if status.gpus.iter().any(|gpu| gpu.on_demand) || status.leases != LeaseList::default() {
         let pools = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(gpu.on_demand)));
         family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools.collect());
@@ -64,6 +73,24 @@ pub fn metrics(status: &Status, totals: &BTreeMap<JobResult, u64>, history: &[Jo
     let started = history.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
     family("last_job_timestamp_seconds", "When the last job began.", plain(started));
     text
+}
+
+/// The MIG devices that are busy, or those that are not. A profile with only the other kind has 0.
+fn devices(gpu: &GpuStatus, busy: bool) -> Vec<(ProfileName, u32)> {
+    let mut counts = Counts::new();
+    for instance in gpu.gpu.mig.iter().flat_map(|mig| &mig.instances) {
+        for compute in &instance.compute {
+            let is_busy = instance.lease.is_some() || !compute.users.is_empty();
+            *counts.entry(instance.profile.with_compute(compute.slices)).or_default() += u32::from(is_busy == busy);
+        }
+    }
+    counts.into_iter().collect()
+}
+
+fn room(gpu: &GpuStatus) -> Vec<(ProfileName, u32)> {
+    let profiles = gpu.gpu.mig.iter().filter(|mig| mig.enabled).flat_map(|mig| &mig.profiles);
+    let counts: Counts = profiles.map(|it| (it.name.clone(), gpu.room.get(&it.name).copied().unwrap_or(0))).collect();
+    counts.into_iter().collect()
 }
 
 /// How often each set of labels occurs.

@@ -6,7 +6,7 @@ mod gres;
 mod lease;
 mod metrics;
 
-pub use devices::usable_devices;
+pub use devices::{UsableDevice, usable_devices};
 pub use features::node_features;
 pub use gres::Gres;
 pub use lease::{CommonEdits, DeviceNode, cdi_spec, environment_file, lease_variables};

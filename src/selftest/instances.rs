@@ -133,6 +133,22 @@ pub fn uuids(gpu: &Gpu) -> Vec<Case> {
     })
 }
 
+pub fn usage(gpu: &Gpu) -> Vec<Case> {
+    let has_memory = gpu.memory_mib > 0;
+    with_one_instance(gpu, |instance| {
+        Case::new(spell(std::slice::from_ref(&instance)), move |rig| {
+            rig.hold(&[instance])?;
+            let (has_counters, measured) = rig.measure()?;
+            let figures = measured.first().map(|(_, figures)| *figures).unwrap_or_default();
+            rig.hold(&[])?;
+            expect(figures.memory_used_mib.is_some() || !has_memory, || "its memory in use is unknown".to_owned())?;
+            expect(figures.sm_percent.is_some() || !has_counters, || {
+                "its utilisation is unknown, although the GPU has performance counters".to_owned()
+            })
+        })
+    })
+}
+
 pub fn sessions(gpu: &Gpu) -> Vec<Case> {
     with_one_instance(gpu, |instance| {
         Case::new(spell(std::slice::from_ref(&instance)), move |rig| {

@@ -27,7 +27,7 @@ struct Rule {
     cases: fn(&Gpu) -> Vec<Case>,
 }
 
-const INSTANCE_RULES: [Rule; 15] = [
+const INSTANCE_RULES: [Rule; 16] = [
     Rule {
         name: "profiles",
         claim: "the planner can use every listed profile and placement",
@@ -66,6 +66,7 @@ const INSTANCE_RULES: [Rule; 15] = [
     },
     Rule { name: "siblings", claim: "a change leaves the instance beside it alone", cases: instances::siblings },
     Rule { name: "uuids", claim: "an instance that is made again has the same UUID", cases: instances::uuids },
+    Rule { name: "usage", claim: "an instance can be measured, and destroyed straight after", cases: instances::usage },
     Rule { name: "sessions", claim: "instances outlive the session that made them", cases: instances::sessions },
 ];
 

@@ -1,7 +1,7 @@
 //! What the checks work with: one GPU at a time, through a session that is opened again whenever it ends.
 
 use super::timings::Timings;
-use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
+use crate::gpu::{Driver, DriverError, DriverErrorKind, Measurements, SAMPLE_WINDOW, Session};
 use crate::model::{Fault, FaultKind, Gpu, Mig, Observation, PciAddress, PlacedInstance, Step, Timing, Want, join};
 use crate::plan::{differences, plan_gpu};
 
@@ -137,6 +137,16 @@ impl<'a> Rig<'a> {
 
     pub fn mig(&mut self) -> Outcome<Mig> {
         Ok(self.gpu()?.mig.unwrap_or_default())
+    }
+
+    /// Whether the GPU under test has performance counters, and its figures.
+    pub fn measure(&mut self) -> Outcome<(bool, Measurements)> {
+        let gpu = self.address;
+        let has_counters = self.call(|session, timings| timings.time("sample", || session.sample(gpu)))?;
+        if has_counters {
+            std::thread::sleep(SAMPLE_WINDOW);
+        }
+        Ok((has_counters, self.call(|session, timings| timings.time("measure", || session.measure(gpu)))?))
     }
 
     /// Makes a change that the driver may refuse, and gives its refusal.

@@ -26,9 +26,11 @@ pub struct Choice {
 impl Choice {
     pub(super) const VERSION: u32 = 2;
 
-    /// The earliest format that can hold it. Only a pool needs the second, so other hosts can go back a release.
+    /// The earliest format that can hold it. Only a pool or a profile id needs the second, so other hosts can go back
+    /// a release.
     pub(super) fn version(&self) -> u32 {
-        if self.has_any_pool() { Self::VERSION } else { 1 }
+        let has_ids = self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::has_profile_id));
+        if self.has_any_pool() || has_ids { Self::VERSION } else { 1 }
     }
 
     /// The layout name and the want that manage this GPU.

@@ -6,5 +6,6 @@ pub mod password;
 pub mod progress;
 pub mod question;
 pub mod reply;
+pub mod screen;
 pub mod session;
 pub mod view;

@@ -13,7 +13,7 @@ use crate::DGX;
 fn profile() -> impl Strategy<Value = ProfileName> {
     let suffix = select(&["", "+me", "-me", "+gfx", "+me.all"][..]);
     (1..=8u32, option::of(1..300u32), suffix, 1..=8u32).prop_map(|(slices, memory_gb, suffix, width)| {
-        ProfileName { slices, memory_gb, suffix: suffix.into(), compute_slices: None }.with_compute(width.min(slices))
+        ProfileName { memory_gb, suffix: suffix.into(), ..ProfileName::plain(slices) }.with_compute(width.min(slices))
     })
 }
 

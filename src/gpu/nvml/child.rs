@@ -12,6 +12,7 @@ use super::caps::Minors;
 use super::ffi::{Library, OpenError};
 use super::profiles::Catalogue;
 use super::root::DriverRoot;
+use super::usage::Samples;
 use super::wire::{Answer, CHILD_MARKER, Channel, Reply, Request};
 use super::{change, read};
 use crate::gpu::answer::Code;
@@ -31,10 +32,12 @@ fn serve(root: &DriverRoot) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     die_with_peer(socket.try_clone()?)?;
     let mut channel = Channel::new(socket);
-    let mut server = match open(root) {
-        Ok(library) => Server { library, catalogue: Catalogue::default(), minors: Minors::new(root) },
+    let library = &match open(root) {
+        Ok(library) => library,
         Err(error) => return channel.send(&Reply::Err(error)),
     };
+    let mut server =
+        Server { library, catalogue: Catalogue::default(), minors: Minors::new(root), samples: Samples::default() };
     channel.send(&Reply::Ok(Answer::Done))?;
     while let Ok(request) = channel.receive() {
         let reply: Reply = server.answer(request, &mut channel).map_err(Code::cause);
@@ -66,15 +69,16 @@ fn open(root: &DriverRoot) -> Result<Library, DriverError> {
     })
 }
 
-struct Server {
-    library: Library,
+struct Server<'a> {
+    library: &'a Library,
     catalogue: Catalogue,
     minors: Minors,
+    samples: Samples<'a>,
 }
 
-impl Server {
+impl Server<'_> {
     fn answer(&mut self, request: Request, channel: &mut Channel) -> Result<Answer, Code> {
-        let Self { library, catalogue, minors } = self;
+        let Self { library, catalogue, minors, samples } = self;
         match request {
             Request::Count => Ok(Answer::Count { driver_version: library.driver_version()?, gpus: library.count()? }),
             Request::Read(which) => {
@@ -82,6 +86,8 @@ impl Server {
                 let announce = |address| drop(channel.send(&Reply::Ok(Answer::Reading(address))));
                 read::gpu(library, catalogue, minors, which, announce).map(|read| Answer::Gpu(Box::new(read)))
             }
+            Request::Sample(gpu) => samples.take(library, gpu).map(Answer::Sampled),
+            Request::Measure(gpu) => samples.measure(library, gpu).map(Answer::Measured),
             Request::Change(gpu, step) => change::make(library, catalogue, gpu, &step).map(|()| Answer::Done),
         }
     }

@@ -7,7 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use super::process::{KILL_GRACE, Process};
 use super::root::DriverRoot;
@@ -15,6 +17,9 @@ use super::sockets;
 use super::wire::{Answer, CHILD_MARKER, Channel, Reply, Request};
 use crate::gpu::answer::session_lost;
 use crate::gpu::{DriverError, DriverErrorKind};
+
+/// How soon a child that may be stopped notices it.
+const STOP_POLL: Duration = Duration::from_millis(5);
 
 /// How to start a child.
 #[derive(Debug, Clone)]
@@ -25,6 +30,8 @@ pub struct Launcher {
     pub timeout: Duration,
     /// The host's `/proc`, where the child will run in a PID namespace of its own.
     pub host_proc: Option<PathBuf>,
+    /// Once this is set, the child is killed.
+    pub stop: Option<Arc<AtomicBool>>,
 }
 
 /// Why a child gave no reply. It has been ended.
@@ -46,6 +53,7 @@ pub struct Connection {
     /// `None` after a [`Silence`].
     child: Option<Process>,
     timeout: Duration,
+    stop: Option<Arc<AtomicBool>>,
 }
 
 impl Launcher {
@@ -68,7 +76,8 @@ impl Launcher {
         let mut command = Command::new(&self.program);
         command.arg0("migd-nvml").arg(CHILD_MARKER).arg(&self.root.0);
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        Ok(Connection { channel: Channel::new(ours), child: Some(Process::spawn(command)?), timeout: self.timeout })
+        let (child, stop) = (Some(Process::spawn(command)?), self.stop.clone());
+        Ok(Connection { channel: Channel::new(ours), child, timeout: self.timeout, stop })
     }
 }
 
@@ -83,13 +92,28 @@ impl Connection {
     }
 
     pub fn receive(&mut self, timeout: Duration) -> Result<Result<Answer, DriverError>, Silence> {
-        // A socket refuses a timeout of zero.
-        let limited = self.channel.socket().set_read_timeout(Some(timeout.max(Duration::from_millis(1))));
+        self.await_input(timeout)?;
+        // With the input there, this only sets the deadline for the rest of the line.
+        let limited = self.channel.await_input(timeout);
         limited.and_then(|()| self.channel.receive()).map_err(|error| self.abandon(error, timeout))
     }
 
+    fn await_input(&mut self, timeout: Duration) -> Result<(), Silence> {
+        let began = Instant::now();
+        while !self.stop.as_ref().is_some_and(|stop| stop.load(Ordering::SeqCst)) {
+            let left = timeout.saturating_sub(began.elapsed());
+            match self.channel.await_input(if self.stop.is_some() { left.min(STOP_POLL) } else { left }) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if is_timeout(&error) && began.elapsed() < timeout => {}
+                outcome => return outcome.map_err(|error| self.abandon(error, timeout)),
+            }
+        }
+        self.child.take().and_then(|child| child.finish(Duration::ZERO));
+        Err(Silence::Ended)
+    }
+
     fn abandon(&mut self, error: io::Error, timeout: Duration) -> Silence {
-        let timed_out = matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut);
+        let timed_out = is_timeout(&error);
         let patience = if timed_out { Duration::ZERO } else { KILL_GRACE };
         match self.child.take().and_then(|child| child.finish(patience)) {
             _ if timed_out => Silence::Hung(timeout),
@@ -99,10 +123,17 @@ impl Connection {
     }
 }
 
+fn is_timeout(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut)
+}
+
 impl Drop for Connection {
     fn drop(&mut self) {
         // The end of its input tells the child to shut NVML down and exit.
         let _ = self.channel.socket().shutdown(Shutdown::Write);
+        if self.stop.is_some() && self.child.is_some() {
+            let _ = self.await_input(self.timeout);
+        }
         if let Some(child) = self.child.take() {
             child.finish(self.timeout);
         }

@@ -162,6 +162,27 @@ impl<'a> Device<'a> {
         get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.total >> 20)
     }
 
+    /// Of a MIG device, that of its whole GPU instance.
+    pub fn used_memory_mib(self) -> Result<u64, Code> {
+        get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.used >> 20)
+    }
+
+    /// Whether it has GPM, the performance counters that came with Hopper.
+    pub fn has_counters(self) -> Result<bool, Code> {
+        let mut support = sys::nvmlGpmSupport_t { version: sys::NVML_GPM_SUPPORT_VERSION, isSupportedDevice: 0 };
+        call!(self.0, nvmlGpmQueryDeviceSupport(self.1, &raw mut support)).map(|()| support.isSupportedDevice != 0)
+    }
+
+    /// The counters of the GPU instance with this id, or of the whole GPU.
+    pub fn sample(self, instance: Option<u32>) -> Result<Sample<'a>, Code> {
+        let sample = Sample(self.0, get!(self.0, nvmlGpmSampleAlloc())?);
+        match instance {
+            Some(id) => call!(self.0, nvmlGpmMigSampleGet(self.1, id, sample.1)),
+            None => call!(self.0, nvmlGpmSampleGet(self.1, sample.1)),
+        }
+        .map(|()| sample)
+    }
+
     pub fn is_persistent(self) -> Result<bool, Code> {
         get!(self.0, nvmlDeviceGetPersistenceMode(self.1)).map(|mode: u32| mode != 0)
     }
@@ -272,6 +293,37 @@ fn growing(read: impl Fn(*mut u32, *mut ProcessInfo) -> Result<(), Code>) -> Res
         }
     }
     Err(Code::INSUFFICIENT_SIZE)
+}
+
+/// The performance counters at one moment.
+pub struct Sample<'a>(&'a Nvml, sys::nvmlGpmSample_t);
+
+impl Sample<'_> {
+    /// The use of the SMs, the tensor cores and the memory's bandwidth since `earlier`, in percent.
+    pub fn since(&self, earlier: &Self) -> Result<[Result<f64, Code>; 3], Code> {
+        let ids = [
+            sys::nvmlGpmMetricId_t_NVML_GPM_METRIC_SM_UTIL,
+            sys::nvmlGpmMetricId_t_NVML_GPM_METRIC_ANY_TENSOR_UTIL,
+            sys::nvmlGpmMetricId_t_NVML_GPM_METRIC_DRAM_BW_UTIL,
+        ];
+        // The list of metrics grows with each header while the version stays, so there is room to spare behind it.
+        let mut room: [sys::nvmlGpmMetricsGet_t; 4] = zeroed();
+        let [query, ..] = &mut room;
+        (query.version, query.numMetrics) = (sys::NVML_GPM_METRICS_GET_VERSION, ids.len() as u32);
+        (query.sample1, query.sample2) = (earlier.1, self.1);
+        query.metrics.iter_mut().zip(ids).for_each(|(metric, id)| metric.metricId = id);
+        call!(self.0, nvmlGpmMetricsGet(room.as_mut_ptr()))?;
+        Ok(std::array::from_fn(|at| match room[0].metrics[at] {
+            sys::nvmlGpmMetric_t { nvmlReturn: 0, value, .. } => Ok(value),
+            failed => Err(Code(failed.nvmlReturn)),
+        }))
+    }
+}
+
+impl Drop for Sample<'_> {
+    fn drop(&mut self) {
+        let _ = call!(self.0, nvmlGpmSampleFree(self.1));
+    }
 }
 
 /// A GPU instance.

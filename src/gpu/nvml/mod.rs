@@ -15,10 +15,13 @@ mod reset;
 mod root;
 mod session;
 mod sockets;
+mod usage;
 mod users;
 mod wire;
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub use child::run_if_child;
@@ -42,7 +45,7 @@ impl NvmlDriver {
         // The running image, even after a package upgrade has replaced its file.
         let program = "/proc/self/exe".into();
         Self {
-            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout, host_proc: None },
+            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout, host_proc: None, stop: None },
             hangs: Hangs::default(),
         }
     }
@@ -61,6 +64,11 @@ impl NvmlDriver {
 impl Driver for NvmlDriver {
     fn open(&self) -> Result<Box<dyn Session>, DriverError> {
         Ok(Box::new(NvmlSession::open(self.launcher.clone(), self.hangs.clone())?))
+    }
+
+    fn open_until(&self, stop: Arc<AtomicBool>) -> Result<Box<dyn Session>, DriverError> {
+        let launcher = Launcher { stop: Some(stop), ..self.launcher.clone() };
+        Ok(Box::new(NvmlSession::open(launcher, self.hangs.clone())?))
     }
 
     fn reset(&self, gpus: &[PciAddress]) -> Result<(), DriverError> {

@@ -111,5 +111,5 @@ fn derive_name(info: &ProfileInfo, index: u32, total_mib: u64) -> ProfileName {
         _ => format!("+index{index}"),
     };
     let memory_gb = u32::try_from(memory_gb).ok().filter(|size| *size > 0 || info.memorySizeMB == 0);
-    ProfileName { slices: info.sliceCount, memory_gb, suffix, compute_slices: None }
+    ProfileName { memory_gb, suffix, ..ProfileName::plain(info.sliceCount) }
 }

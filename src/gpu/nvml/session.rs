@@ -9,7 +9,7 @@ use super::hangs::{Hangs, PROBE};
 use super::wire::{Answer, Read, Request, Which};
 use super::{lost, users};
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unanswered, unreadable};
-use crate::gpu::{DriverError, DriverErrorKind, Session};
+use crate::gpu::{DriverError, DriverErrorKind, Measurements, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
 
 /// Once this many GPUs have hung in a session, the driver itself is the likely cause, and the rest are only probed.
@@ -150,6 +150,19 @@ impl Session for NvmlSession {
     fn observe_gpu(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
         let read = self.read(Which::Address(address))?.map_err(|unread| unreadable(address, unread.cause))?;
         Ok(self.with_users(vec![read])?.remove(0))
+    }
+
+    fn sample(&mut self, gpu: PciAddress) -> Result<bool, DriverError> {
+        let answer = self.call(&Request::Sample(gpu), &format!("measure GPU {gpu}"))?;
+        Ok(matches!(answer, Answer::Sampled(true)))
+    }
+
+    fn measure(&mut self, gpu: PciAddress) -> Result<Measurements, DriverError> {
+        let what = format!("measure GPU {gpu}");
+        match self.call(&Request::Measure(gpu), &what)? {
+            Answer::Measured(figures) => Ok(figures),
+            _ => Err(Code::UNKNOWN.error(what)),
+        }
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {

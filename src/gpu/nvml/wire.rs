@@ -4,11 +4,12 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::DriverError;
+use crate::gpu::{DriverError, Measurements};
 use crate::model::{Gpu, PciAddress, Step};
 
 /// The child's first argument. The second is the driver root.
@@ -19,6 +20,8 @@ pub enum Request {
     Count,
     /// One GPU at a time, so that each has a deadline of its own.
     Read(Which),
+    Sample(PciAddress),
+    Measure(PciAddress),
     Change(PciAddress, Step),
 }
 
@@ -41,6 +44,8 @@ pub enum Answer {
     /// Comes before the reply to a read, so that a GPU that then fails or hangs can be named.
     Reading(PciAddress),
     Gpu(Box<Read>),
+    Sampled(bool),
+    Measured(Measurements),
     Done,
 }
 
@@ -64,6 +69,13 @@ impl Channel {
 
     pub fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         self.socket().write_all((serde_json::to_string(message)? + "\n").as_bytes())
+    }
+
+    /// Waits until there is something to receive, or the peer has gone.
+    pub fn await_input(&mut self, timeout: Duration) -> io::Result<()> {
+        // A socket refuses a timeout of zero.
+        self.socket().set_read_timeout(Some(timeout.max(Duration::from_millis(1))))?;
+        self.0.fill_buf().map(drop)
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<T> {

@@ -1,11 +1,11 @@
 //! A session on the simulated machine.
 
 use super::failures::{cause, explain};
-use super::machine::{Call, Change, Client, Failure, Instance, Machine, code};
+use super::machine::{self, Call, Change, Client, Failure, Instance, Machine, code};
 use super::view;
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unreadable};
 use crate::gpu::policy::{self, ComputeOffer};
-use crate::gpu::{DriverError, DriverErrorKind, Session};
+use crate::gpu::{DriverError, DriverErrorKind, Measurements, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
 
 pub struct SimSession {
@@ -26,6 +26,13 @@ impl SimSession {
         }
         result
     }
+
+    fn look<T>(&mut self, gpu: PciAddress, at: fn(&Machine, &machine::Gpu) -> T) -> Result<T, DriverError> {
+        self.run(|client| {
+            let found = slot_of(client, gpu).and_then(|slot| client.read(|all| Ok(at(all, all.gpu(slot)?))));
+            found.map_err(|failure| explain(failure, &format!("measure GPU {gpu}")))
+        })
+    }
 }
 
 impl Session for SimSession {
@@ -38,6 +45,14 @@ impl Session for SimSession {
             let gpu = slot_of(client, address).and_then(|slot| read_gpu(client, slot));
             gpu.map_err(|failure| unreadable(address, cause(failure, DriverErrorKind::GpuLost)))
         })
+    }
+
+    fn sample(&mut self, gpu: PciAddress) -> Result<bool, DriverError> {
+        self.look(gpu, Machine::has_counters)
+    }
+
+    fn measure(&mut self, gpu: PciAddress) -> Result<Measurements, DriverError> {
+        self.look(gpu, view::measurements)
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {

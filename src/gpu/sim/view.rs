@@ -1,10 +1,12 @@
 //! The simulated machine in the model's terms. Each function gives `None` where a test has set unreadable text.
 
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
 use super::machine::{self, BOARDS, Machine, Profile};
+use crate::gpu::Measurements;
 use crate::gpu::policy::{self, ComputeOffer};
-use crate::model::{ComputeInstance, ComputeProfile, Gpu, GpuInstance, GpuProfile, Mig, Placement, Process};
+use crate::model::{ComputeInstance, ComputeProfile, Figures, Gpu, GpuInstance, GpuProfile, Mig, Placement, Process};
 
 pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
     Some(Gpu {
@@ -30,6 +32,22 @@ pub fn offers(machine: &Machine, profiles: Vec<machine::ComputeProfile>) -> Vec<
         ComputeOffer { id, profile: ComputeProfile { index: id, slices, max_instances, sms, placements } }
     };
     profiles.into_iter().map(offer).collect()
+}
+
+pub fn measurements(machine: &Machine, gpu: &machine::Gpu) -> Measurements {
+    let measure = |id: Option<u32>| {
+        let load = machine.load(gpu, id);
+        let rate = |percent: u32| machine.can_sample(gpu, id).then_some(percent.into());
+        let figures = Figures {
+            memory_used_mib: (gpu.memory_mib > 0).then_some(load.memory_mib),
+            sm_percent: rate(load.sm),
+            tensor_percent: rate(load.tensor),
+            bandwidth_percent: rate(load.bandwidth),
+        };
+        (id, figures)
+    };
+    let ids = gpu.instances.iter().filter(|instance| !instance.compute.is_empty()).map(|instance| Some(instance.id));
+    ids.chain((!gpu.enabled).then_some(None)).collect::<BTreeSet<_>>().into_iter().map(measure).collect()
 }
 
 fn placement((start, size): (u32, u32)) -> Placement {

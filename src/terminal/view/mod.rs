@@ -11,3 +11,4 @@ pub mod selftest;
 pub mod status;
 mod table;
 pub mod text;
+pub mod usage;

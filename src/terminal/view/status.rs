@@ -40,13 +40,17 @@ pub fn status(status: &Status, brief: bool) -> String {
 }
 
 pub fn headline(status: &Status) -> String {
-    let colour = match status.state {
+    field("State", &state(status.state)) + &choices(status)
+}
+
+pub(super) fn state(state: HostState) -> String {
+    let colour = match state {
         HostState::Ready => Style::new().green(),
         HostState::Unmanaged | HostState::Unknown => Style::new(),
         HostState::Applying | HostState::Drifted | HostState::RebootRequired => Style::new().yellow(),
         HostState::NoDriver | HostState::Degraded | HostState::Failed => Style::new().red(),
     };
-    field("State", &colour.bold().apply_to(status.state).to_string()) + &choices(status)
+    colour.bold().apply_to(state).to_string()
 }
 
 /// The saved layout, or a line for each where the GPUs have different ones.
@@ -130,11 +134,12 @@ fn devices(gpus: &[GpuStatus]) -> String {
 fn users<const N: usize>(table: &mut Table<N>, users: &[Process]) {
     const INDENT: usize = 7;
     for user in users {
-        table.note(format!("{:>6} {}", style("*").yellow(), text::hang(&user.to_string(), INDENT, &Term::stdout())));
+        let owned = user.owner().map_or(user.to_string(), |owner| format!("{}: {user}", text::line(&owner)));
+        table.note(format!("{:>6} {}", style("*").yellow(), text::hang(&owned, INDENT, &Term::stdout())));
     }
 }
 
-fn slices(placement: Placement) -> String {
+pub(super) fn slices(placement: Placement) -> String {
     match placement.size {
         ..=1 => placement.start.to_string(),
         _ => format!("{}-{}", placement.start, placement.end() - 1),

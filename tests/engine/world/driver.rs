@@ -61,6 +61,14 @@ impl Session for Traced<Box<dyn Session>> {
         self.0.observe_gpu(address)
     }
 
+    fn sample(&mut self, gpu: PciAddress) -> Result<bool, DriverError> {
+        self.0.sample(gpu)
+    }
+
+    fn measure(&mut self, gpu: PciAddress) -> Result<migd::gpu::Measurements, DriverError> {
+        self.0.measure(gpu)
+    }
+
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
         self.1.record(format!("gpu {step}"));
         self.0.change(gpu, step)

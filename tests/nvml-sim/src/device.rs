@@ -74,7 +74,9 @@ export! {
         if mib == 0 {
             return Err(code::NOT_SUPPORTED.into());
         }
-        total_free_used.put([mib << 20, mib << 20, 0])
+        let instance = device.open(Kind::MigDevice).ok().map(|(_, gi, _)| gi);
+        let used = client()?.read(|machine| Ok(machine.load(machine.gpu(device.parent_slot()?)?, instance).memory_mib))?;
+        total_free_used.put([mib << 20, mib.saturating_sub(used) << 20, used << 20])
     }
 
     fn nvmlDeviceGetCudaComputeCapability(device: Handle, major: Pointer<u32>, minor: Pointer<u32>) {

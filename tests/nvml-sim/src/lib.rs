@@ -8,6 +8,7 @@
 mod abi;
 mod caller;
 pub mod caps;
+mod counters;
 mod device;
 mod events;
 mod instances;

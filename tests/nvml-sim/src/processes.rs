@@ -49,7 +49,7 @@ fn list<T>(
         machine.gpu(slot)?;
         let describe = |user: &User| {
             let (gi, ci) = user.on.unwrap_or((NO_ID, NO_ID));
-            Some(record(ProcessInfo { pid: visible_pid(user)?, memory: 1 << 30, gi, ci }))
+            Some(record(ProcessInfo { pid: visible_pid(user)?, memory: user.load.memory_mib << 20, gi, ci }))
         };
         let users = machine.users.iter().filter(|user| user.slot == slot && user.kind == kind);
         let records: Vec<T> = users.filter_map(describe).collect();

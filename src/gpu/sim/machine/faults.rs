@@ -23,6 +23,8 @@ pub enum Call {
     GetMode,
     /// Three times for each GPU in a read, through the library only.
     ListProcesses,
+    /// Twice for each instance that is measured, through the library only.
+    Sample,
 }
 
 impl Call {

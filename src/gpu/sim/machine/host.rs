@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::usage::Load;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Host {
@@ -148,6 +150,8 @@ pub struct User {
     /// The PID namespace in which `pid` counts. Without one, every caller sees it.
     #[serde(default)]
     pub namespace: Option<u64>,
+    #[serde(default)]
+    pub load: Load,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

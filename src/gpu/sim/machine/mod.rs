@@ -18,6 +18,7 @@ mod report;
 mod state;
 mod steering;
 mod store;
+mod usage;
 
 pub use boards::{BOARDS, Board, ComputeProfile, Profile};
 pub use client::{Client, Failure};
@@ -29,3 +30,4 @@ pub use records::{Change, Counters, Record};
 pub use report::{REPORT_FORMAT, REPORT_VERSION};
 pub use state::Machine;
 pub use store::Store;
+pub use usage::Load;

@@ -39,4 +39,6 @@ pub enum Quirk {
     KeepsPending,
     /// Lists no profiles while MIG is off, whatever the driver's version.
     HidesProfilesWhileOff,
+    /// Says that it has performance counters, and samples none of a GPU instance.
+    HidesInstanceCounters,
 }

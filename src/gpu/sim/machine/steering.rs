@@ -2,7 +2,7 @@
 
 use super::boards::{MAX_GPUS, parse_spec};
 use super::changes::Caller;
-use super::{Change, Gpu, Machine, User, UserKind};
+use super::{Change, Gpu, Load, Machine, User, UserKind};
 
 impl Machine {
     /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off; or, given `@FILE`, the host in a report.
@@ -67,7 +67,8 @@ impl Machine {
             let ids = gpu.instance_at(start).and_then(|instance| Some((instance.id, instance.compute.first()?.id)));
             ids.ok_or_else(|| format!("GPU {index} has no compute instance at {start}"))
         };
-        let user = User { pid, kind, slot: gpu.slot, on: at.map(ids).transpose()?, lease: None, namespace: None };
+        let on = at.map(ids).transpose()?;
+        let user = User { pid, kind, slot: gpu.slot, on, lease: None, namespace: None, load: Load::default() };
         let position = self.users.len();
         self.users.push(user);
         Ok(&mut self.users[position])

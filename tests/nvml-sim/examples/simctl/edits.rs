@@ -1,6 +1,6 @@
 //! The commands that edit the machine.
 
-use nvml_sim::machine::{Call, Delays, Effect, Machine, Passthrough, Trap, User, code};
+use nvml_sim::machine::{Call, Delays, Effect, Load, Machine, Passthrough, Trap, User, code};
 use serde_json::Value;
 
 use crate::options::Options;
@@ -72,8 +72,9 @@ fn edit_gpu(machine: &mut Machine, index: usize, command: &str, arguments: &[&st
 
 pub fn add_user(machine: &mut Machine, index: usize, mut options: Options, default_pid: u32) -> Result<&mut User> {
     let (at, pid, kind, ci) = (options.take("at")?, options.take("pid")?, options.take("kind")?, options.take("ci")?);
-    options.finish()?;
+    let load = options.over(&Load::default())?;
     let user = machine.add_user(index, at, pid.unwrap_or(default_pid), kind.unwrap_or_default())?;
+    user.load = load;
     user.namespace = nvml_sim::processes::own_namespace();
     user.on = user.on.map(|(gi, first)| (gi, ci.unwrap_or(first)));
     Ok(user)

@@ -8,5 +8,6 @@ pub const USAGE: &str = "usage: simctl COMMAND; docs/simulator.md has the keys
   gpu GPUS KEY=VALUE... | profile GPUS NAME KEY=VALUE... | passthrough GPUS [off|KEY=VALUE...] | add SPEC | remove GPUS
   mode GPUS on|off | create GPUS PROFILES [at=N] [compute=[N,...]] | destroy GPUS [at=N]
   busy GPUS [at=N] [ci=N] [pid=N] [kind=KIND] | idle GPUS | run GPUS [at=N] [ci=N] [kind=KIND] [-- COMMAND...]
+    both also take [memory-mib=N] [sm=PERCENT] [tensor=PERCENT] [bandwidth=PERCENT]
   fault CALL fail|ignore|held|hang|crash|pause [code=N] [nth=N] [times=N|forever] [gpu=N] [after=true]
   clear-faults | wait-paused [SECONDS] | release";
