@@ -22,7 +22,7 @@ NOT_CODE = re.compile(r'//[^\n]*|\br(#*)".*?"\1|\'(?:\\.|[^\\\'])\'|"(?:\\.|[^\\
 UNIT_TESTS = re.compile(r"^#\[cfg\(test\)\]\nmod \w+ \{.*?^\}", re.S | re.M)
 USE = re.compile(r"\buse\s+([^;]+);")
 PATH = re.compile(r"(?<![\w:])\w+(?:::\w+)+")
-ITEM = re.compile(r"\b(?:fn|struct|enum|trait|type|const|static|open|macro_rules!)\s+(\w+)|^\s*([A-Z]\w+) \{", re.M)
+ITEM = re.compile(r"\b(?:fn|struct|enum|trait|type|const|static|macro_rules!)\s+(\w+)")
 
 
 def flattened(tree: str) -> Iterator[list[str]]:
@@ -46,7 +46,7 @@ class Rust:
                 self.code[module] = UNIT_TESTS.sub("", NOT_CODE.sub("", file.read_text()))
 
     def defines(self, module: Module, name: str) -> bool:
-        return any(name in found for found in ITEM.findall(self.code[module]))
+        return name in ITEM.findall(self.code[module])
 
     def uses(self, module: Module) -> list[list[str]]:
         return [path for tree in USE.findall(self.code[module]) for path in flattened(tree)]

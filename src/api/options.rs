@@ -30,7 +30,7 @@ pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
         ("document", request.document.as_deref().map(Variant::from)),
         ("document-name", request.document_name.as_deref().map(Variant::from)),
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
-        ("reboot", request.reboot.map(|policy| policy.as_str().into())),
+        ("reboot", request.reboot.map(|policy| policy.into_str().into())),
         ("mode-only", request.mode_only.then(|| true.into())),
         ("defer-instances", request.defer_instances.then(|| true.into())),
         ("skip-reset", request.skip_reset.then(|| true.into())),

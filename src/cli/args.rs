@@ -136,7 +136,9 @@ pub enum Command {
     /// Show the host's state and every MIG device, freshly read
     ///
     /// Exits with 0 if the state is ready or unmanaged, with 7 if the driver cannot be read, and otherwise with 1.
-    #[command(after_help = "Examples:\n  migctl status --brief\n  migctl status --gpu 0,1\n  migctl status --json | jq -r .state")]
+    #[command(
+        after_help = "Examples:\n  migctl status --brief\n  migctl status --gpu 0,1\n  migctl status --json | jq -r .state"
+    )]
     Status {
         /// Leave out the table of devices and UUIDs
         #[arg(short, long)]

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use strum::VariantNames;
 
 use crate::model::{Device, Fault, FaultKind, RebootPolicy, Request};
 use crate::terminal::layout_file::LayoutFile;
@@ -44,8 +45,7 @@ pub struct ChangeArgs {
     skip_reset: bool,
     /// Whether to reboot if nothing else works; alone it means if-idle
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "if-idle")]
-    #[arg(value_parser = PossibleValuesParser::new(RebootPolicy::ALL.iter().map(|policy| policy.as_str()))
-        .try_map(|word| word.parse::<RebootPolicy>()))]
+    #[arg(value_parser = PossibleValuesParser::new(RebootPolicy::VARIANTS).try_map(|word| word.parse::<RebootPolicy>()))]
     reboot: Option<RebootPolicy>,
     /// Do not save the layout for the next boot
     #[arg(long)]

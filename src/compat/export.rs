@@ -43,7 +43,12 @@ impl From<FileFormat> for Format {
     }
 }
 
-pub async fn export(session: &Session<'_>, format: ExportFormat, label: &str, filter: &DeviceFilter) -> Result<Reply, Fault> {
+pub async fn export(
+    session: &Session<'_>,
+    format: ExportFormat,
+    label: &str,
+    filter: &DeviceFilter,
+) -> Result<Reply, Fault> {
     if !filter.is_empty() && !matches!(format, ExportFormat::Env) {
         return Err(Fault::new(FaultKind::InvalidArgs, "--gpu and --profile narrow only `-o env`; add that"));
     }

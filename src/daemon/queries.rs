@@ -14,7 +14,8 @@ use super::view::View;
 use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, Waiter};
 use crate::model::{
-    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Usage, Viewer,
+    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Usage,
+    Viewer,
 };
 
 /// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.

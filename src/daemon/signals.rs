@@ -47,7 +47,7 @@ pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()
         };
         let now = Shown::of(&view.borrow_and_update());
         let changes = [
-            ("State", (now.state != shown.state).then(|| now.state.as_str().into())),
+            ("State", (now.state != shown.state).then(|| now.state.into_str().into())),
             ("Layout", (now.layout != shown.layout).then(|| now.layout.as_str().into())),
             ("CurrentJob", (now.job_id() != shown.job_id()).then(|| current_job(now.job_id()).into())),
         ];
@@ -62,7 +62,7 @@ pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()
             if let Ok(state) = service.job(id, &Viewer::Root).await {
                 job_changed(connection, id, &state).await?;
             }
-            Manager::job_finished(&emitter, api::job_path(id), result.as_str()).await?;
+            Manager::job_finished(&emitter, api::job_path(id), result.into_str()).await?;
         }
         if now.generation != shown.generation {
             Manager::changed(&emitter).await?;

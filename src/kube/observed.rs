@@ -31,7 +31,7 @@ impl Observed {
     }
 
     pub fn write(&self, node: &Node, edit: &mut Edit) {
-        edit.label(HOST_STATE_LABEL, Some(self.state.map_or("unknown", HostState::as_str)));
+        edit.label(HOST_STATE_LABEL, Some(self.state.map_or("unknown", Into::into)));
         edit.label(LAYOUT_LABEL, self.layout.as_deref());
         edit.label(MODE_LABEL, self.mode);
         if self.digest.is_some() || self.has_left_layout(node) {

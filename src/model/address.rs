@@ -3,11 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
 use super::pci_address::hex;
-use super::{ParseError, PciAddress, serde_as_text};
+use super::{ParseError, PciAddress};
 
 /// One GPU, as a user names it.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub enum Device {
     /// The position among all GPUs of the host, in PCI order.
     Index(u32),
@@ -46,10 +48,8 @@ impl FromStr for Device {
     }
 }
 
-serde_as_text!(Device);
-
 /// A kind of GPU.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub enum Filter {
     /// PCI ids as NVML packs them: the device in the high half, the vendor in the low.
     PciId { device: u32, subsystem: Option<u32> },
@@ -109,5 +109,3 @@ fn unprefixed_id(word: &str) -> Option<u32> {
         None => word.parse().ok().filter(is_whole).or_else(|| hex(word, u32::MAX).filter(is_whole)),
     }
 }
-
-serde_as_text!(Filter);

@@ -1,44 +1,48 @@
 //! The error that crosses module and process boundaries.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
-use super::{PciAddress, ProfileName, Remedy, word_enum};
+use super::{PciAddress, ProfileName, Remedy};
 
-word_enum! {
-    /// Why something failed. The word is also the last part of the D-Bus error name.
-    open FaultKind {
-        InvalidArgs = "InvalidArgs",
-        InvalidSettings = "InvalidSettings",
-        InvalidLayout = "InvalidLayout",
-        UnknownLayout = "UnknownLayout",
-        DoesNotFit = "DoesNotFit",
-        PlanChanged = "PlanChanged",
-        Storage = "Storage",
-        NoJob = "NoJob",
-        InUse = "InUse",
-        Busy = "Busy",
-        Vetoed = "Vetoed",
-        Driver = "Driver",
-        /// The driver reported success, and a fresh read disagrees.
-        Mismatch = "Mismatch",
-        /// A unit, or the service manager itself, did not do as asked.
-        Unit = "Unit",
-        Cancelled = "Cancelled",
-        TimedOut = "TimedOut",
-        RebootRequired = "RebootRequired",
-        Degraded = "Degraded",
-        NoDriver = "NoDriver",
-        NoDaemon = "NoDaemon",
-        /// The driver refuses this process.
-        NoPermission = "NoPermission",
-        /// The daemon refuses the caller.
-        AccessDenied = "AccessDenied",
-        // No job ends with these, so no client of the first release meets them.
-        NoPool = "NoPool",
-        NoLease = "NoLease",
-        NoRoom = "NoRoom",
-        OverQuota = "OverQuota",
-    }
+/// Why something failed. The word is also the last part of the D-Bus error name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, EnumString)]
+pub enum FaultKind {
+    InvalidArgs,
+    InvalidSettings,
+    InvalidLayout,
+    UnknownLayout,
+    DoesNotFit,
+    PlanChanged,
+    Storage,
+    NoJob,
+    InUse,
+    Busy,
+    Vetoed,
+    Driver,
+    /// The driver reported success, and a fresh read disagrees.
+    Mismatch,
+    /// A unit, or the service manager itself, did not do as asked.
+    Unit,
+    Cancelled,
+    TimedOut,
+    RebootRequired,
+    Degraded,
+    NoDriver,
+    NoDaemon,
+    /// The driver refuses this process.
+    NoPermission,
+    /// The daemon refuses the caller.
+    AccessDenied,
+    // No job ends with these, so no client of the first release meets them.
+    NoPool,
+    NoLease,
+    NoRoom,
+    OverQuota,
+    /// A word that a later release added.
+    #[serde(other, rename = "unknown")]
+    #[strum(serialize = "unknown")]
+    Unknown,
 }
 
 impl FaultKind {

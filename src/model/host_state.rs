@@ -1,19 +1,25 @@
 //! The one word for how a host stands.
 
-use super::word_enum;
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr, VariantArray};
 
-word_enum! {
-    /// The state of a host. docs/failures.md explains each.
-    open HostState {
-        Unmanaged = "unmanaged",
-        Ready = "ready",
-        Applying = "applying",
-        Drifted = "drifted",
-        RebootRequired = "reboot-required",
-        NoDriver = "no-driver",
-        Degraded = "degraded",
-        Failed = "failed",
-    }
+/// The state of a host. docs/failures.md explains each.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize, Display, IntoStaticStr, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+pub enum HostState {
+    Unmanaged,
+    Ready,
+    Applying,
+    Drifted,
+    RebootRequired,
+    NoDriver,
+    Degraded,
+    Failed,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 impl HostState {

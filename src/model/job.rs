@@ -3,41 +3,52 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, SelfTest, word_enum};
+use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, SelfTest};
 
-word_enum! {
-    /// What a running job is doing.
-    open Phase {
-        WaitDriver = "wait-driver",
-        Plan = "plan",
-        Before = "before",
-        WaitIdle = "wait-idle",
-        StopClients = "stop-clients",
-        SetMode = "set-mode",
-        SetInstances = "set-instances",
-        Verify = "verify",
-        Save = "save",
-        RollBack = "roll-back",
-        StartClients = "start-clients",
-        After = "after",
-        Done = "done",
-    }
+/// What a running job is doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize, Display, EnumString, IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+pub enum Phase {
+    WaitDriver,
+    Plan,
+    Before,
+    WaitIdle,
+    StopClients,
+    SetMode,
+    SetInstances,
+    Verify,
+    Save,
+    RollBack,
+    StartClients,
+    After,
+    Done,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
-word_enum! {
-    /// How a job ended.
-    open JobResult {
-        Applied = "applied",
-        Unchanged = "unchanged",
-        Refused = "refused",
-        RolledBack = "rolled-back",
-        RebootRequired = "reboot-required",
-        Rebooting = "rebooting",
-        Degraded = "degraded",
-        /// A boot or repair job missed the layout on some GPU. The others have theirs.
-        Failed = "failed",
-    }
+/// How a job ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Serialize, Deserialize, Display, IntoStaticStr, VariantArray)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+pub enum JobResult {
+    Applied,
+    Unchanged,
+    Refused,
+    RolledBack,
+    RebootRequired,
+    Rebooting,
+    Degraded,
+    /// A boot or repair job missed the layout on some GPU. The others have theirs.
+    Failed,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 impl JobResult {
@@ -46,21 +57,27 @@ impl JobResult {
     }
 }
 
-word_enum! {
-    /// What started a job.
-    open JobKind {
-        Apply = "apply",
-        /// A boot, or a driver reload.
-        Boot = "boot",
-        /// The end of a job that a crash interrupted.
-        Recovery = "recovery",
-        Repair = "repair",
-        Forget = "forget",
-        /// The withdrawal of a job that waited for a reboot.
-        Cancel = "cancel",
-        ResetFailed = "reset-failed",
-        SelfTest = "selftest",
-    }
+/// What started a job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum JobKind {
+    Apply,
+    /// A boot, or a driver reload.
+    Boot,
+    /// The end of a job that a crash interrupted.
+    Recovery,
+    Repair,
+    Forget,
+    /// The withdrawal of a job that waited for a reboot.
+    Cancel,
+    ResetFailed,
+    #[serde(rename = "selftest")]
+    #[strum(serialize = "selftest")]
+    SelfTest,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 impl JobKind {

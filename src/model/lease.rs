@@ -5,13 +5,15 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use strum::{Display, IntoStaticStr};
 
-use super::{Blocker, Device, ParseError, PciAddress, Process, ProfileName, serde_as_text, word_enum};
+use super::{Blocker, Device, ParseError, PciAddress, Process, ProfileName};
 
 const LONGEST_NAME: usize = 63;
 
 /// The kind of instance that a request asks for.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub enum LeaseProfile {
     Named(ProfileName),
     /// The smallest plain profile with at least this many GB in its name.
@@ -45,10 +47,8 @@ impl FromStr for LeaseProfile {
     }
 }
 
-serde_as_text!(LeaseProfile);
-
 /// A lease's name. It is safe as a file name and as a CDI device name, and is never taken for an id.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub struct LeaseName(String);
 
 impl fmt::Display for LeaseName {
@@ -77,8 +77,6 @@ impl FromStr for LeaseName {
         Ok(Self(text.to_owned()))
     }
 }
-
-serde_as_text!(LeaseName);
 
 /// A request for a lease.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -110,19 +108,23 @@ pub struct Account {
     pub pid: Option<u32>,
 }
 
-word_enum! {
-    /// Where a lease stands.
-    open LeaseState {
-        /// Its instance is being made.
-        Starting = "starting",
-        Active = "active",
-        /// Its time is up or its process has exited, and it ends once its instance is idle.
-        Overdue = "overdue",
-        /// It has ended, and the driver has yet to destroy its instance.
-        Releasing = "releasing",
-        /// Its instance went with a reboot or a driver reload, and has not come back.
-        Missing = "missing",
-    }
+/// Where a lease stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+pub enum LeaseState {
+    /// Its instance is being made.
+    Starting,
+    Active,
+    /// Its time is up or its process has exited, and it ends once its instance is idle.
+    Overdue,
+    /// It has ended, and the driver has yet to destroy its instance.
+    Releasing,
+    /// Its instance went with a reboot or a driver reload, and has not come back.
+    Missing,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 /// A lease, as clients see it.

@@ -48,8 +48,8 @@ pub use status::*;
 pub(crate) use text::{digest, join};
 pub use usage::*;
 pub use words::ParseError;
+use words::known_items;
 pub(crate) use words::parse_boolean;
-use words::{known_items, serde_as_text, word_enum};
 
 /// The most GPUs that one host, or one list of devices, may have.
 pub const MAX_GPUS: usize = 256;

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{ParseError, serde_as_text};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::ParseError;
 
 /// A PCI address. Unlike an index, it stays put when another card goes missing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct PciAddress {
     pub domain: u32,
     pub bus: u8,
@@ -39,8 +41,6 @@ impl FromStr for PciAddress {
         parse().ok_or_else(|| ParseError::new(text, "a PCI address such as 0000:65:00.0"))
     }
 }
-
-serde_as_text!(PciAddress);
 
 /// Hexadecimal digits with no sign, up to `max`.
 pub(super) fn hex(digits: &str, max: u32) -> Option<u32> {

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
-use super::{Blocker, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy, word_enum};
+use super::{Blocker, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
 
 /// One driver change. A GPU instance is named by its first slice, since a new one has no id yet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,15 +50,19 @@ impl fmt::Display for Step {
     }
 }
 
-word_enum! {
-    /// What a plan does to a GPU instance.
-    open Fate {
-        Kept = "kept",
-        /// The GPU instance stays and its compute instances change.
-        Resplit = "resplit",
-        New = "new",
-        Removed = "removed",
-    }
+/// What a plan does to a GPU instance.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Fate {
+    Kept,
+    /// The GPU instance stays and its compute instances change.
+    Resplit,
+    New,
+    Removed,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

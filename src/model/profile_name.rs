@@ -3,10 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{ParseError, serde_as_text};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::ParseError;
 
 /// A MIG device's profile, as a user names it.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct ProfileName {
     /// Compute slices of the GPU instance.
     pub slices: u32,
@@ -88,8 +90,6 @@ impl FromStr for ProfileName {
         })
     }
 }
-
-serde_as_text!(ProfileName);
 
 fn parse(name: &str) -> Option<ProfileName> {
     if name.bytes().all(|byte| byte.is_ascii_digit()) {

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
-use super::{SlurmSettings, word_enum};
+use super::{ParseError, SlurmSettings};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -23,8 +25,14 @@ pub struct Settings {
     pub slurm: SlurmSettings,
 }
 
-word_enum! {
-    RebootPolicy { Never = "never", IfIdle = "if-idle", Always = "always", }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(SerializeDisplay, DeserializeFromStr, Display, IntoStaticStr, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+#[strum(parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
+pub enum RebootPolicy {
+    Never,
+    IfIdle,
+    Always,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,8 +91,12 @@ pub struct BootSettings {
     pub on_failure: OnFailure,
 }
 
-word_enum! {
-    OnFailure { Continue = "continue", HoldClients = "hold-clients", }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(SerializeDisplay, DeserializeFromStr, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
+pub enum OnFailure {
+    Continue,
+    HoldClients,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,8 +108,12 @@ pub struct DriftSettings {
     pub action: DriftAction,
 }
 
-word_enum! {
-    DriftAction { Report = "report", Repair = "repair", }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(SerializeDisplay, DeserializeFromStr, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
+pub enum DriftAction {
+    Report,
+    Repair,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

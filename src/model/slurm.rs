@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
 
-use super::{Finding, word_enum};
+use super::{Finding, ParseError};
 
 /// The unit of Slurm's node daemon.
 pub const SLURMD_UNIT: &str = "slurmd.service";
@@ -31,9 +32,13 @@ impl Default for SlurmSettings {
     }
 }
 
-word_enum! {
-    /// What the daemon asks of a unit that can reach Slurm's controller.
-    SlurmQuestion { Read = "read", Drain = "drain", Update = "update", }
+/// What the daemon asks of a unit that can reach Slurm's controller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
+pub enum SlurmQuestion {
+    Read,
+    Drain,
+    Update,
 }
 
 impl SlurmQuestion {

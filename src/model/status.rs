@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
-use super::{Counts, Device, Fault, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest, word_enum};
+use super::{Counts, Device, Fault, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest};
 
 /// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,9 +60,17 @@ impl GpuStatus {
     }
 }
 
-word_enum! {
-    /// How much a finding matters.
-    open Severity { Ok = "ok", Warning = "warning", Error = "error", }
+/// How much a finding matters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display, IntoStaticStr)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case", const_into_str)]
+pub enum Severity {
+    Ok,
+    Warning,
+    Error,
+    /// A word that a later release added.
+    #[serde(other)]
+    Unknown,
 }
 
 /// One result of `migctl doctor`.

@@ -3,10 +3,17 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use strum::VariantArray;
+
 use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status, join};
 
 /// `totals` counts every job ever by its result, and `history` has the last ones.
-pub fn metrics(status: &Status, read_usec: Option<u64>, totals: &BTreeMap<JobResult, u64>, history: &[JobReport]) -> String {
+pub fn metrics(
+    status: &Status,
+    read_usec: Option<u64>,
+    totals: &BTreeMap<JobResult, u64>,
+    history: &[JobReport],
+) -> String {
     let mut text = String::new();
     let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -20,8 +27,10 @@ pub fn metrics(status: &Status, read_usec: Option<u64>, totals: &BTreeMap<JobRes
         labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
     };
 
-    let states =
-        HostState::ALL.iter().map(|state| (labels(&[("state", state.as_str())]), flag(*state == status.state)));
+    let states = HostState::VARIANTS
+        .iter()
+        .filter(|state| **state != HostState::Unknown)
+        .map(|state| (labels(&[("state", state.into_str())]), flag(*state == status.state)));
     family("state", "1 for the state that the host is in.", states.collect());
     let layout = status.layout.iter().map(|layout| (labels(&[("layout", layout)]), 1.0));
     family("layout_info", "The layout last saved.", layout.collect());
@@ -53,7 +62,7 @@ pub fn metrics(status: &Status, read_usec: Option<u64>, totals: &BTreeMap<JobRes
         family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools.collect());
         let leases = status.leases.leases.iter().map(|lease| {
             let (gpu, profile) = (lease.gpu.to_string(), lease.profile.to_string());
-            labels(&[("gpu", &gpu), ("profile", &profile), ("user", &lease.user), ("state", lease.state.as_str())])
+            labels(&[("gpu", &gpu), ("profile", &profile), ("user", &lease.user), ("state", lease.state.into_str())])
         });
         family("leases", "Leases that are held.", tally(leases));
         let waiting = &status.leases.waiting;
@@ -62,7 +71,10 @@ pub fn metrics(status: &Status, read_usec: Option<u64>, totals: &BTreeMap<JobRes
         family("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", plain(oldest));
     }
     let total = |result| totals.get(result).copied().unwrap_or(0) as f64;
-    let jobs = JobResult::ALL.iter().map(|result| (labels(&[("result", result.as_str())]), total(result)));
+    let jobs = JobResult::VARIANTS
+        .iter()
+        .filter(|result| **result != JobResult::Unknown)
+        .map(|result| (labels(&[("result", result.into_str())]), total(result)));
     family("jobs_total", "Jobs by result.", jobs.collect());
     let outage = history.iter().rfind(|job| !job.stopped.is_empty()).map_or(0.0, |job| job.outage_seconds);
     family(

@@ -39,7 +39,7 @@ impl Meter {
         };
         let previous = mem::replace(&mut *self.last_line.lock().unwrap_or_else(PoisonError::into_inner), line.clone());
         if !self.bar.is_hidden() {
-            self.bar.set_prefix(progress.phase.as_str());
+            self.bar.set_prefix(progress.phase.into_str());
             self.bar.set_message(activity);
             self.bar.set_position((progress.fraction * BAR_STEPS as f64) as u64);
             if previous.is_empty() {

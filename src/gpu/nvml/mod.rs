@@ -45,7 +45,13 @@ impl NvmlDriver {
         // The running image, even after a package upgrade has replaced its file.
         let program = "/proc/self/exe".into();
         Self {
-            launcher: Launcher { program, root: DriverRoot(driver_root), timeout: call_timeout, host_proc: None, stop: None },
+            launcher: Launcher {
+                program,
+                root: DriverRoot(driver_root),
+                timeout: call_timeout,
+                host_proc: None,
+                stop: None,
+            },
             hangs: Hangs::default(),
         }
     }

@@ -22,7 +22,7 @@ pub fn findings(findings: &[Finding]) -> String {
         out += &format!("{severity:INDENT$}{}\n", text::hang(&body, INDENT, &Term::stdout()));
     }
     let total = |severity: Severity| {
-        text::count(findings.iter().filter(|finding| finding.severity == severity).count(), severity.as_str())
+        text::count(findings.iter().filter(|finding| finding.severity == severity).count(), severity.into_str())
     };
     format!("{out}\n{}, {}.", total(Severity::Error), total(Severity::Warning))
 }

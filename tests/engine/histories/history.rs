@@ -8,6 +8,7 @@ use migd::model::{Device, JobReport, JobResult, RebootPolicy, Request};
 use migd::store::State;
 
 use super::goals::{GOALS, Goal};
+use super::leases::Leases;
 use super::troubles::Troubles;
 use crate::world::*;
 
@@ -56,7 +57,7 @@ impl History {
         let mut rng = Rng::with_seed(seed);
         let spec = rng.choice(["A30", "A30", "A100", "H100", "2xA30", "A30,H100"]).unwrap();
         let world = World::new(spec);
-        let policy = *rng.choice(RebootPolicy::ALL).unwrap();
+        let policy = rng.choice([RebootPolicy::Never, RebootPolicy::IfIdle, RebootPolicy::Always]).unwrap();
         world.configure(|settings| settings.reboot = policy);
         if rng.u8(..4) == 0 {
             world.machine(|machine| machine.host.version = Host::R535.into());
@@ -107,7 +108,10 @@ impl History {
         let Self { world, rng, story, .. } = self;
         let mut troubles = Troubles { world, rng, story, last_id: 0, damaged: Vec::new() };
         (0..events).for_each(|_| count(troubles.draw()));
-        troubles.follow_remedies(count);
+        troubles.follow_remedies(&mut count);
+        if rng.u8(..8) == 0 {
+            Leases::begin(world, rng, story).into_iter().for_each(|mut leases| leases.run(&mut count));
+        }
     }
 
     fn gpus(&self) -> Vec<Gpu> {
@@ -210,7 +214,7 @@ impl History {
             assert_eq!(self.world.machine(|machine| machine.users.clone()), users, "3");
             self.assert_old_or_new(order, &before, result);
         }
-        result.map_or("killed", JobResult::as_str)
+        result.map_or("killed", Into::into)
     }
 
     fn assert_old_or_new(&mut self, order: Order, before: &[Gpu], result: Option<JobResult>) {
