@@ -27,6 +27,14 @@ with open("/var/log/stand-ins", "a") as log:
     log.write(f"{sys.argv[1]} {sys.argv[2]} {time.monotonic()}\\n")
 """
 
+# What the kernel sends when the module loads. A test host has a network namespace of its own, so only it hears this.
+ANNOUNCE_MODULE = """
+import socket
+KOBJECT_UEVENT, KERNEL_GROUP = 15, 1
+uevents = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, KOBJECT_UEVENT)
+uevents.sendto(b"add@/module/nvidia\\0ACTION=add\\0DEVPATH=/module/nvidia\\0SUBSYSTEM=module\\0", (0, KERNEL_GROUP))
+"""
+
 # `time` is CLOCK_MONOTONIC, as in the simulator's log and in time.monotonic(). It runs on across a host's reboots.
 Event = namedtuple("Event", "unit what time")
 

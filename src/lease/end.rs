@@ -1,5 +1,7 @@
 //! Ends leases: those that are over, and those that someone releases.
 
+use std::collections::BTreeSet;
+
 use super::turn::Turn;
 use super::{journal, view};
 use crate::gpu::{DriverError, DriverErrorKind};
@@ -67,7 +69,10 @@ pub fn destroy(turn: &mut Turn<'_>, id: u64) {
     let outcome = turn.read(address).map_err(Fault::from).and_then(|gpu| {
         let Some(instance) = view::instance_of(&record, &gpu) else { return Ok(()) };
         // The nodes outlive the instance, so their minors have to outlive a kill.
-        turn.edit(id, |lease| lease.device = Some(LeasedDevice::of(&gpu, instance)));
+        let mut device = LeasedDevice::of(&gpu, instance);
+        let known = record.device.iter().flat_map(|known| &known.cap_minors);
+        device.cap_minors = known.chain(&device.cap_minors).copied().collect::<BTreeSet<_>>().into_iter().collect();
+        turn.edit(id, |lease| lease.device = Some(device));
         turn.save()?;
         let destroyed = turn.change(address, &destroying(instance));
         if destroyed.as_ref().is_err_and(|error| error.kind == DriverErrorKind::InUse) {

@@ -43,6 +43,19 @@ pub fn remove(site: &Site<'_>, record: &LeaseRecord) {
     }
 }
 
+/// Takes away the files that outlived their leases, because a stale device could name another lease's nodes.
+pub fn sweep(site: &Site<'_>, records: &[LeaseRecord]) {
+    let names = records.iter().filter(|record| record.stage == Stage::Made).flat_map(|record| &record.terms.name);
+    let wanted: Vec<PathBuf> = names.flat_map(|name| paths(site, name)).collect();
+    let folders = site.store.paths();
+    let mut files = site.store.files_in(&folders.cdi);
+    files.retain(|path| path.file_name().is_some_and(|name| is_own_cdi_file(&name.to_string_lossy())));
+    files.extend(site.store.files_in(&folders.runtime.join("leases")));
+    for path in files.iter().filter(|path| !wanted.contains(path)) {
+        site.store.unpublish(path).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+}
+
 fn paths(site: &Site<'_>, name: &LeaseName) -> [PathBuf; 2] {
     let paths = site.store.paths();
     [paths.runtime.join(format!("leases/{name}.env")), paths.cdi.join(format!("{CDI_PREFIX}{name}.json"))]

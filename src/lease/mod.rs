@@ -66,6 +66,7 @@ pub fn take_turn(
     end::end_what_is_over(&mut turn);
     make::restore_absent(&mut turn, depth >= Depth::Restore);
     if depth >= Depth::Restore {
+        files::sweep(site, &turn.ledger.leases);
         files::write(site, &turn.ledger.leases).unwrap_or_else(|fault| tracing::warn!("{fault}"));
     }
     if let Some(orders) = orders {

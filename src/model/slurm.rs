@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantNames};
+use strum::Display;
 
-use super::{Finding, ParseError};
+use super::Finding;
 
 /// The unit of Slurm's node daemon.
 pub const SLURMD_UNIT: &str = "slurmd.service";
@@ -33,8 +33,8 @@ impl Default for SlurmSettings {
 }
 
 /// What the daemon asks of a unit that can reach Slurm's controller.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, EnumString, VariantNames)]
-#[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "kebab-case")]
 pub enum SlurmQuestion {
     Read,
     Drain,

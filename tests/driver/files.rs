@@ -70,8 +70,8 @@ fn nodes_follow_the_device_minor_or_the_error_names_the_missing_privilege() {
     for minor in [147, 148] {
         let made = fs::metadata(node(minor)).unwrap();
         assert!(made.file_type().is_char_device());
-        assert_eq!((made.rdev(), made.mode() & 0o777), (makedev(240, minor), 0o444));
-        assert_eq!(sim.root().join(format!("dev/char/240:{minor}")).canonicalize().unwrap(), node(minor));
+        assert_eq!((made.rdev(), made.mode() & 0o777), (makedev(60, minor), 0o444));
+        assert_eq!(sim.root().join(format!("dev/char/60:{minor}")).canonicalize().unwrap(), node(minor));
     }
 
     // What the kernel module asks for.

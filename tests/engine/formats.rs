@@ -164,3 +164,25 @@ fn an_interrupted_job_is_recovered_and_the_history_goes_on() {
     world.assert_clients_run();
     assert_eq!(world.engine().history().unwrap().iter().map(|job| job.id).collect::<Vec<_>>(), [7, 9]);
 }
+
+#[test]
+fn a_saved_pool_and_its_leases_come_back() {
+    let world = World::new("2xH100");
+    world.disk.put(CHOICE, &fixture_of(2, "selected.toml"));
+    world.disk.put("/var/lib/migd/leases.json", &fixture("leases.json"));
+    world.reboot();
+    assert_eq!(world.hardware(), ["2g.20gb@0 3g.40gb@4", "1g.10gb@6"]);
+    let json = |text: String| serde_json::from_str::<Value>(&text).unwrap();
+    let extra = world.acquire(7, request("1g")).unwrap();
+    world.release(7, &extra.id.to_string()).unwrap();
+    let written = json(world.disk.text("/var/lib/migd/leases.json").unwrap());
+    assert_eq!((extra.id, &written["leases"]), (3, &json(fixture("leases.json"))["leases"]));
+    world.save_choice(world.saved().as_ref());
+    let parse = |text: String| text.parse::<toml::Table>().unwrap();
+    assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(fixture_of(2, "selected.toml")));
+
+    world.disk.put("/run/migd/ledger.json", &fixture("ledger.json"));
+    let mut held = json(fixture("ledger.json"));
+    held.as_object_mut().unwrap().remove("version");
+    assert_eq!(serde_json::to_value(world.store().ledger(|| "boot-0".to_owned()).unwrap()).unwrap(), held);
+}

@@ -14,6 +14,7 @@ mod field_reports;
 mod formats;
 mod hardware;
 mod histories;
+mod leases;
 mod public_layouts;
 mod readers;
 mod reboot;

@@ -1,20 +1,12 @@
 //! Layout files that others have published. They are not part of this repository.
 
 use migd::config::{Document, read_document};
-use migd::gpu::sim::machine::{BOARDS, Board, Profile};
+use migd::gpu::sim::machine::{BOARDS, Board};
 use migd::model::{Counts, Entry, FaultKind, Filter, JobResult, Layout, Request, Want};
 
 use crate::world::*;
 
 const DGX_STATION: &str = "3xA100-80GB,DGX-Display,A100-80GB";
-
-/// The profile names of B300, GB300, GH200 144GB and early GB200. With no full listing, they borrow H200's figures.
-const NAMES_ONLY: [[&str; 7]; 4] = [
-    ["1g.34gb", "1g.34gb+me", "1g.67gb", "2g.67gb", "3g.135gb", "4g.135gb", "7g.269gb"],
-    ["1g.35gb", "1g.35gb+me", "1g.70gb", "2g.70gb", "3g.139gb", "4g.139gb", "7g.278gb"],
-    ["1g.18gb", "1g.18gb+me", "1g.36gb", "2g.36gb", "3g.72gb", "4g.72gb", "7g.144gb"],
-    ["1g.24gb", "1g.24gb+me", "1g.47gb", "2g.47gb", "3g.95gb", "4g.95gb", "7g.189gb"],
-];
 
 /// Judged from the simulator's table and the file alone: the filter matches, and the board has each profile.
 fn is_written_for(entry: &Entry, board: &Board) -> bool {
@@ -38,23 +30,6 @@ fn hosts_for(layout: &Layout) -> Vec<String> {
     BOARDS.iter().filter(suits).map(|board| format!("8x{}", board.key)).collect()
 }
 
-fn stand_in_for(layout: &Layout) -> Option<World> {
-    let has_all = |names: &[&str; 7], entry: &Entry| match &entry.want {
-        Want::Devices(counts) => counts.keys().all(|name| names.contains(&name.to_string().as_str())),
-        _ => true,
-    };
-    let names = NAMES_ONLY.iter().find(|names| layout.entries.iter().all(|entry| has_all(names, entry)))?;
-    let world = World::new("8xH200");
-    world.machine(|machine| {
-        for gpu in &mut machine.gpus {
-            let renamed =
-                gpu.table().iter().zip(names).map(|(it, name)| Profile { name: name.to_string(), ..it.clone() });
-            gpu.profiles = Some(renamed.collect());
-        }
-    });
-    Some(world)
-}
-
 fn assert_applies(request: &Request, layout: &Layout, world: &World) {
     let case = format!("{} on {}", layout.name, world.status().gpus[0].gpu.name);
     let report = world.submit(request).unwrap_or_else(|fault| panic!("{case}: {fault}"));
@@ -74,7 +49,7 @@ fn every_layout_applies_on_each_board_that_it_was_written_for_and_else_is_refuse
     for path in std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
         let (file, text) = (path.file_name().unwrap().to_string_lossy(), read_document(&path).unwrap());
         let document = Document::parse(&file, &text).unwrap();
-        let (mut on_boards, mut on_stand_ins) = (0, 0);
+        let mut on_boards = 0;
         for name in document.names() {
             let request = Request { document: Some(text.clone()), ..Request::new(name) };
             let layout = document.layout(name).unwrap().unwrap();
@@ -83,16 +58,13 @@ fn every_layout_applies_on_each_board_that_it_was_written_for_and_else_is_refuse
             applies += hosts.len();
             if !hosts.is_empty() {
                 on_boards += 1;
-            } else if let Some(world) = stand_in_for(&layout) {
-                assert_applies(&request, &layout, &world);
-                on_stand_ins += 1;
             } else {
                 let faults: Vec<_> = BOARDS.iter().map(|board| World::new(&board.key).refusal(&request)).collect();
                 let misfit = faults.iter().find(|fault| fault.kind == FaultKind::DoesNotFit);
                 println!("{file}: {name}: {}", misfit.unwrap_or_else(|| panic!("no board has the profiles of {name}")));
             }
         }
-        println!("{file}: of {} layouts, {on_boards} apply, and {on_stand_ins} on stand-ins", document.names().len());
+        println!("{file}: of {} layouts, {on_boards} apply", document.names().len());
     }
     println!("{applies} applies in all");
     assert!(applies > 0);

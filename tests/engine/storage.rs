@@ -13,7 +13,7 @@ const CHOICE: &str = "/etc/migd/selected.toml";
 #[test]
 fn a_file_is_written_synced_renamed_and_its_folder_synced() {
     let world = World::with("A30", "4g");
-    world.save_choice(Some(&Choice::default()));
+    world.save_choice(world.saved().as_ref());
     let expected = [
         "disk write /etc/migd/.selected.toml.new",
         "disk sync /etc/migd/.selected.toml.new",
@@ -25,7 +25,8 @@ fn a_file_is_written_synced_renamed_and_its_folder_synced() {
 
 #[test]
 fn a_power_cut_leaves_the_old_file_or_the_new_and_a_finished_write_lasts() {
-    let named = |name: &str| Some(Choice { layout: name.into(), ..Choice::default() });
+    let any = World::with("A30", "4g").saved().unwrap();
+    let named = |name: &str| Some(Choice { layout: name.into(), ..any.clone() });
     for (old, new) in [(None, named("new")), (named("old"), named("new")), (named("old"), None)] {
         for loss in [Loss::Everything, Loss::Data, Loss::Nothing] {
             for point in 0..8 {

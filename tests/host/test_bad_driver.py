@@ -18,15 +18,7 @@ from host_checks import (
     status,
     untouched,
 )
-from testhost import eventually
-
-# What the kernel sends when the module loads. A test host has a network namespace of its own, so only it hears this.
-ANNOUNCE_MODULE = """
-import socket
-KOBJECT_UEVENT, KERNEL_GROUP = 15, 1
-uevents = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, KOBJECT_UEVENT)
-uevents.sendto(b"add@/module/nvidia\\0ACTION=add\\0DEVPATH=/module/nvidia\\0SUBSYSTEM=module\\0", (0, KERNEL_GROUP))
-"""
+from testhost import ANNOUNCE_MODULE, eventually
 
 
 def test_a_call_that_never_returns_ends_the_job_and_not_the_daemon(gpu_host):

@@ -18,8 +18,7 @@ from host_checks import (
     state,
     untouched,
 )
-from test_bad_driver import ANNOUNCE_MODULE
-from testhost import DRIVER_ROOT, eventually
+from testhost import ANNOUNCE_MODULE, DRIVER_ROOT, eventually
 
 # The simulator swaps minors in pairs.
 NODE_OF_GPU_0 = "/dev/nvidia1"

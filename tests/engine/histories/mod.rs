@@ -8,10 +8,12 @@
 //! 6. At most one reboot for a layout, and never because a GPU is busy.
 //! 7. Idle costs nothing.
 //!
-//! Each then meets some troubles, and ends by following the remedy that its status gives.
+//! Each then meets some troubles, and ends by following the remedy that its status gives. One in eight goes on
+//! to pools and leases.
 
 mod goals;
 mod history;
+mod leases;
 mod troubles;
 
 use std::collections::BTreeMap;
@@ -25,7 +27,9 @@ const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required
     withdrawn, forget, reset-failed, cancel, damaged file, full disk, lost card, removed card, moved card, \
     swapped card, driver reload in mid-job, driver gone in mid-job, card lost in mid-job, disk full in mid-job, \
     cancel in mid-job, damage and kill, remedy: reapply, remedy: forget, remedy: reset-failed, remedy: reboot, \
-    remedy: free the disk, remedy: load the driver";
+    remedy: free the disk, remedy: load the driver, lease: asked, lease: given back, lease: work, lease: an hour, \
+    lease: kill, lease: power cut, lease: driver error, lease: reload, lease: full disk, lease: refuses a job, \
+    lease: beside a job, lease: boot, lease: served after a wait";
 
 /// Counts how the events ended, and tells the story of the first few histories that break a promise.
 fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {

@@ -3,6 +3,7 @@
 mod disk;
 mod driver;
 mod host;
+mod leases;
 mod trace;
 
 use std::path::Path;
@@ -13,6 +14,7 @@ pub use disk::{Loss, MemoryDisk};
 use driver::Traced;
 use host::FakeHost;
 pub use host::SLURMD;
+pub use leases::{account, bound, named, request, waiting};
 use migd::config::Document;
 use migd::engine::{Engine, Parts, Sources};
 use migd::gpu::sim::SimDriver;
@@ -55,6 +57,8 @@ pub struct World {
     pub disk: Arc<MemoryDisk>,
     pub host: Arc<FakeHost>,
     files: Files,
+    /// What the daemon has yet to answer.
+    orders: Arc<Mutex<Vec<migd::lease::Order>>>,
     engine: Arc<Mutex<Option<Arc<Engine>>>>,
 }
 
@@ -109,7 +113,8 @@ impl World {
         let trace = Arc::new(Trace::default());
         let host = FakeHost { trace: trace.clone(), sim: SimDriver::in_memory(spec).unwrap(), state: Mutex::default() };
         let disk = Arc::new(MemoryDisk::new(trace.clone()));
-        let world = Self { trace, disk, host: Arc::new(host), files: Files::default(), engine: Arc::default() };
+        let (files, orders, engine) = Default::default();
+        let world = Self { trace, disk, host: Arc::new(host), files, orders, engine };
         world.configure(|settings| settings.boot.driver_timeout = Duration::ZERO);
         world.host.state().installed.extend([KUBELET, SLURMD, DCGM, CDI_REFRESH].map(String::from));
         world.host.state().enabled.extend([KUBELET, SLURMD].map(String::from));
@@ -149,6 +154,7 @@ impl World {
     /// Starts a new daemon.
     pub fn restart(&self) -> Option<JobReport> {
         self.engine.lock().unwrap().take();
+        self.orders.lock().unwrap().clear();
         self.engine().start().unwrap()
     }
 

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use crate::machine::Gpu;
 
-/// Set aside for local use, so that the nodes lead to no real device.
-pub const MAJOR: u32 = 240;
+/// Set aside for local use and never handed out by the kernel, so that the nodes lead to no real device.
+pub const MAJOR: u32 = 60;
 const MODE: u32 = 0o444;
 
 /// A GPU instance, or one of its compute instances.
