@@ -76,3 +76,25 @@
           - devices | map(attribute='uuid') | select('match', 'MIG-') | unique | length == 6
       vars:
         devices: "{{ ansible_facts.mig.instances }}"
+
+    - name: A pool is made beside the instances
+      migd.mig.layout:
+        entries: [{devices: [0], on_demand: true, mig_devices: {1c.3g.40gb: 3, 1g: 1}}]
+
+    - ansible.builtin.command: migctl acquire 2g --name infer
+
+    - migd.mig.mig_facts:
+
+    - ansible.builtin.assert:
+        that:
+          - ansible_facts.mig.leases | map(attribute='name') == ['infer'] and ansible_facts.mig.waiting == []
+          - ansible_facts.mig.instances | selectattr('lease') | map(attribute='profile') == ['2g.20gb']
+          - ansible_facts.mig.gpus | map(attribute='on_demand') == [true, false, false]
+
+    - name: Check mode names a lease that is in the way
+      migd.mig.layout: {name: all-7g, gpus: [0]}
+      check_mode: true
+      register: mig
+      failed_when: mig.error_kind != 'InUse' or 'infer' not in mig.msg
+
+    - ansible.builtin.command: migctl release infer

@@ -37,7 +37,9 @@ options:
         default: true
         aliases: [mig-enabled]
       mig_devices:
-        description: Counts by profile, or C(keep) to leave the instances to another tool. MIG needs this or the next.
+        description:
+          - Counts by profile, or C(keep) to leave the instances to another tool.
+          - MIG needs this, I(mig_instances) or I(on_demand).
         type: raw
         aliases: [mig-devices]
       mig_instances:
@@ -45,6 +47,10 @@ options:
         type: list
         elements: dict
         aliases: [mig-instances]
+      on_demand:
+        description: Make the room that the fixed instances leave a pool, from which users lease instances.
+        type: bool
+        aliases: [on-demand]
   file:
     description: A layout file on the managed host, in which I(name) is looked up first.
     type: path
@@ -129,6 +135,7 @@ ENTRY_OPTIONS = {
     "mig_enabled": {"type": "bool", "default": True, "aliases": ["mig-enabled"]},
     "mig_devices": {"type": "raw", "aliases": ["mig-devices"]},
     "mig_instances": {"type": "list", "elements": "dict", "aliases": ["mig-instances"]},
+    "on_demand": {"type": "bool", "aliases": ["on-demand"]},
 }
 
 OPTIONS = {
@@ -199,13 +206,18 @@ def run(module: AnsibleModule, command: List[str]) -> Json:
     return migctl(module, arguments, text)
 
 
+def holder(blocker: Json) -> str:
+    name = blocker.get("holder") or f"PID {blocker['pid']} ({blocker['command']})"
+    return f"{name} on GPU {blocker['gpu']}"
+
+
 def check(module: AnsibleModule) -> None:
     plan = run(module, ["plan"])
     if plan.get("error"):
         finish(module, plan, plan["error"]["message"])
     # Waiting, or a `before` unit that drains the host, may yet clear the way.
     if plan["blockers"] and not module.params["wait_idle"] and not plan["units"]["before"]:
-        holders = ", ".join(f"PID {each['pid']} ({each['command']}) on GPU {each['gpu']}" for each in plan["blockers"])
+        holders = ", ".join(map(holder, plan["blockers"]))
         finish(module, plan, f"in use by {holders}; end that work or set wait_idle", error_kind="InUse")
     changed = plan["changes"] or plan["saves"]
     finish(module, plan, result="planned", changed=changed, reboot_required=plan["reboot_likely"])

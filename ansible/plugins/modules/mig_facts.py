@@ -47,19 +47,27 @@ ansible_facts:
           type: list
           elements: str
         busy:
-          description: Whether a process runs on any GPU.
+          description: Whether a process runs on any GPU, or holds a lease from C(migctl run).
           type: bool
         gpus:
-          description: Each GPU with its C(index), C(address), C(uuid), C(name), C(mig), C(devices) and C(room).
+          description: Each GPU with its C(index), C(address), C(uuid), C(name), C(mig), C(room) and C(on_demand).
+          type: list
+          elements: dict
+        leases:
+          description: The leases that are held, as C(migctl leases --json) gives them.
+          type: list
+          elements: dict
+        waiting:
+          description: The requests that wait for a lease, in order.
           type: list
           elements: dict
         instances:
-          description: Every MIG device of the host.
+          description: Every MIG device of the host, with its lease or null.
           type: list
           elements: dict
           sample:
             - {gpu: 0, address: "0000:07:00.0", profile: 3g.40gb, uuid: MIG-..., gpu_instance_id: 2,
-               compute_instance_id: 0, start: 4, size: 4, sms: 42, memory_mib: 40192, users: []}
+               compute_instance_id: 0, start: 4, size: 4, sms: 42, memory_mib: 40192, users: [], lease: null}
 """
 
 from typing import Iterator
@@ -84,6 +92,7 @@ def devices(gpu: Json) -> Iterator[Json]:
                 "sms": compute["sms"],
                 "memory_mib": instance["memory_mib"],
                 "users": compute["users"],
+                "lease": instance.get("lease"),
             }
 
 
@@ -95,6 +104,7 @@ def main() -> None:
         module.fail_json(msg=status["error"]["message"])
     instances = [device for gpu in status["gpus"] for device in devices(gpu)]
     busy = any(each["users"] for each in status["gpus"] + instances)
+    busy = busy or any(lease["pid"] for lease in status.get("leases", []))
     module.exit_json(changed=False, ansible_facts={"mig": dict(status, instances=instances, busy=busy)})
 
 
