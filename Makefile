@@ -16,7 +16,8 @@ build:
 demo:
 	$(CARGO) build --locked --no-default-features --bin migctl
 	@export XDG_STATE_HOME="$$(mktemp -d)" && trap 'rm -rf "$$XDG_STATE_HOME"' EXIT && \
-	for command in "plan $(DEMO_LAYOUT)" "apply $(DEMO_LAYOUT)" "plan all-balanced --gpu 5,6"; do \
+	for command in "plan $(DEMO_LAYOUT)" "apply $(DEMO_LAYOUT)" "plan all-balanced --gpu 5,6" \
+		"apply all-on-demand --gpu 7" "run 20gb -- printenv CUDA_VISIBLE_DEVICES"; do \
 		printf '\n$$ migctl --simulate 8xA100-80GB %s\n' "$$command"; \
 		$(TARGET)/debug/migctl --simulate 8xA100-80GB $$command || exit; \
 	done

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import outage, readers
+from . import leases, outage, readers
 from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, plan_filtered, time_job
 from .rig import BIN, RELEASE, SIMULATOR, Contender, run
 
@@ -40,6 +40,7 @@ class Bench:
         self.migd = Contender(driver_root)
         self.tools = {"migd": self.migd} | ({"mig-parted": Contender(driver_root, peer)} if peer else {})
         self.job_rows: list[Row] = []
+        self.placement_table = ""
 
     def jobs(self) -> list[Row]:
         timings = [[time_job(tool, job, self.runs) for job in CHANGING_JOBS] for tool in self.tools.values()]
@@ -104,8 +105,24 @@ class Bench:
             ["The daemon's peak memory meanwhile", "under 64 MiB", f"{cost.peak_mib:.0f} MiB"],
         ]
 
+    def leases(self) -> list[Row]:
+        waits = leases.waits(self.driver_root, self.runs)
+        alone, beside = (f"{(it - waits.driver_for_one) * 1000:.0f} ms" for it in (waits.alone, waits.beside_others))
+        ratio = waits.all_at_once / waits.driver_for_all
+        return [
+            ["`migctl run` to its command's start, beyond the driver's time", "at most 25 ms", alone],
+            ["The same beside 55 other leases", "at most 25 ms", beside],
+            ["56 requests at once, over the driver's time", "at most 1.05", f"{ratio:.3f} ({waits.all_at_once:.2f} s)"],
+        ]
+
+    def placement(self) -> list[Row]:
+        self.placement_table = run("cargo", "bench", "--locked", "--bench", "placement", timeout=BUILD_SECONDS)
+        return []
+
     def memory(self) -> list[Row]:
-        return [["Resident memory at rest, 56 instances", "at most 12 MiB", f"{readers.idle_mib(self.driver_root):.1f} MiB"]]
+        return [
+            ["Resident memory at rest, 56 instances", "at most 12 MiB", f"{readers.idle_mib(self.driver_root):.1f} MiB"]
+        ]
 
 
 PARTS: dict[str, Callable[[Bench], list[Row]]] = {
@@ -120,6 +137,8 @@ PARTS: dict[str, Callable[[Bench], list[Row]]] = {
         Bench.scale,
         Bench.readers,
         Bench.memory,
+        Bench.leases,
+        Bench.placement,
     )
 }
 
@@ -158,5 +177,7 @@ def main() -> int:
             *(f"{tool}: time, changes, sessions" for tool in bench.tools),
         ]
         print("\n" + table(heading, bench.job_rows))
+    if bench.placement_table:
+        print("\n" + bench.placement_table, end="")
     print(f"\n{os.cpu_count()} cores; load average {os.getloadavg()[1]:.1f} over the last five minutes.")
     return 0
