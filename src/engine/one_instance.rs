@@ -110,8 +110,8 @@ fn matches(name: &InstanceName, at: &GpuInstance, device: &ComputeInstance) -> b
     match name {
         InstanceName::Uuid(uuid) => device.uuid.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(uuid)),
         InstanceName::Profile(profile) => {
-            let own = at.profile.with_compute(device.slices);
-            ProfileName { memory_gb: profile.memory_gb.or(own.memory_gb), ..profile.clone() } == own
+            profile.may_mean(&at.profile, at.profile_id)
+                && profile.inside(&at.profile) == at.profile.with_compute(device.slices)
         }
     }
 }
@@ -184,12 +184,10 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fa
             message += &format!("; `migctl apply {} --gpu {}` would move some to make room", spell(&counts), gpu.index);
         }
     }
-    let is_alike = |name: &ProfileName| {
-        ProfileName { memory_gb: profile.memory_gb.or(name.memory_gb), ..profile.gpu_instance() } == *name
-    };
+    let has_room =
+        |mig: &Mig| mig.resolve(profile).is_some_and(|own| plan::room(mig).contains_key(&own.gpu_instance()));
     let others = candidates(basis, &[]).unwrap_or_default().into_iter().filter(|other| !gpus.contains(other));
-    let roomy: Vec<u32> =
-        others.filter(|(_, mig)| plan::room(mig).keys().any(is_alike)).map(|(gpu, _)| gpu.index).collect();
+    let roomy: Vec<u32> = others.filter(|(_, mig)| has_room(mig)).map(|(gpu, _)| gpu.index).collect();
     if !roomy.is_empty() {
         message += &format!("\n  It would fit with `--gpu {}`", join(roomy, ","));
     }

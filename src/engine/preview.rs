@@ -2,8 +2,8 @@
 
 use super::context::Context;
 use super::proposal::{self, Basis};
-use super::slurm;
 use super::resolve::resolve;
+use super::slurm;
 use super::survey::Survey;
 use super::users::{add_allocations, redact};
 use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, SLURMD_UNIT, SlurmAnswer, SlurmQuestion, Viewer};

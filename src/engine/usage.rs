@@ -14,7 +14,9 @@ use super::reading::complete;
 use super::status::status;
 use super::users::{name_owners, redact};
 use crate::gpu::{Measurements, SAMPLE_WINDOW};
-use crate::model::{Fault, FaultKind, Figures, Gpu, GpuInstance, GpuNames, InstanceUsage, Observation, PciAddress, Usage, Viewer};
+use crate::model::{
+    Fault, FaultKind, Figures, Gpu, GpuInstance, GpuNames, InstanceUsage, Observation, PciAddress, Usage, Viewer,
+};
 use crate::store::LockKind;
 
 /// How soon a measurement notices a job.

@@ -1,7 +1,9 @@
 //! The shipped `migctl`, on `--simulate` and through a real `migd` on the simulated library.
 
 mod harness;
+mod input;
 mod jobs;
+mod leases;
 mod output;
 mod refusals;
 mod report;
@@ -10,3 +12,4 @@ mod simulated;
 mod small_changes;
 #[path = "../support/mod.rs"]
 mod support;
+mod top;

@@ -37,7 +37,7 @@ fn a_report_holds_every_part_and_uuids_only_on_request() {
     );
     assert_eq!(report["versions"]["driver"], "580.105.08");
     assert_eq!(report["driver"]["gpus"][1]["mig"]["instances"].as_array().unwrap().len(), 4);
-    assert_eq!(report["selftest"]["checks"].as_array().unwrap().len(), 20);
+    assert_eq!(report["selftest"]["checks"].as_array().unwrap().len(), 21);
     assert_eq!((&report["status"]["state"], &report["history"][2]["result"]), (&json!("ready"), &json!("refused")));
     assert!(report["findings"][0]["check"].is_string() && report["settings"]["driver-root"].is_string());
     assert_eq!(sim.counter("changes"), changes);

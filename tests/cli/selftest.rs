@@ -30,10 +30,10 @@ fn it_passes_on_the_simulator_and_says_what_it_did() {
     let host = Simulated::new("RTX-PRO-4500,T4");
     let ran =
         host.run("selftest --gpu 0 --yes").exits(0).complains("every placement on GPU 0").complains("never reboot");
-    ran.prints("ok    placements: ").prints("create-instance").prints("20 checks passed, 0 failed.");
+    ran.prints("ok    placements: ").prints("create-instance").prints("21 checks passed, 0 failed.");
     assert_eq!(host.run("status --json").exits(0).json()["gpus"][0]["mig"]["enabled"], false);
     host.run("history").prints("selftest");
-    host.run("history 1").prints("20 checks passed");
+    host.run("history 1").prints("21 checks passed");
 }
 
 #[test]

@@ -44,7 +44,7 @@ fn every_board_passes_and_is_left_empty() {
     for board in BOARDS.iter().filter(|board| !board.profiles.is_empty()) {
         let driver = machine(&board.key, |_| ());
         let found = run(&driver, false);
-        assert!(found.passed() && found.checks.len() == 20, "{}: {:#?}", board.key, found.checks);
+        assert!(found.passed() && found.checks.len() == 21, "{}: {:#?}", board.key, found.checks);
         let log = driver.steer(|machine| machine.log.clone()).unwrap();
         let made: BTreeSet<_> = log
             .iter()
@@ -64,7 +64,7 @@ fn it_passes_through_nvml_and_times_every_kind_of_call() {
     let found = run(&nvml(&sim), false);
     assert!(found.passed(), "{:#?}", found.checks);
     let calls: Vec<&str> = found.timings.iter().map(|timing| timing.call.as_str()).collect();
-    let expected = "close create-compute create-instance destroy-compute destroy-instance open read-all read-gpu refusal reset set-mode";
+    let expected = "close create-compute create-instance destroy-compute destroy-instance measure open read-all read-gpu refusal reset sample set-mode";
     assert_eq!(calls.join(" "), expected);
     assert!(
         found.timings.iter().all(|it| 0.0 < it.min_seconds
@@ -142,6 +142,11 @@ fn a_driver_whose_instances_do_not_stay_put_is_caught() {
 }
 
 #[test]
+fn a_driver_that_offers_counters_and_samples_none_is_caught() {
+    assert_red("RTX-PRO-4500", quirk(Quirk::HidesInstanceCounters), "usage", "its utilisation is unknown");
+}
+
+#[test]
 fn a_driver_with_other_mode_rules_is_caught() {
     assert_red(
         "A30",
@@ -185,7 +190,7 @@ fn a_gpu_that_cannot_be_emptied_ends_its_own_test_only() {
     let driver = machine("2xA30", |machine| machine.faults.push(trap));
     let (found, halt) = selftest::run(&driver, &[GPU0, GPU1], false, &mut |_, _| Ok(()));
     assert_eq!((red(&found), halt), (["cleanup", "placements"].into(), None));
-    assert_eq!(found.checks.iter().filter(|it| it.gpu == 1 && it.passed).count(), 20);
+    assert_eq!(found.checks.iter().filter(|it| it.gpu == 1 && it.passed).count(), 21);
 }
 
 #[test]

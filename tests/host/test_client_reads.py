@@ -73,7 +73,9 @@ def test_a_caller_that_the_job_would_stop_is_refused_and_a_client_may_wait_as_it
 
 def test_a_job_that_only_waits_holds_no_session_and_says_what_it_waits_for(gpu_host):
     host = gpu_host(settings=f'[clients]\nbefore = ["{DRAIN}"]', layout="all-3g.40gb")
-    drain = "sh -c 'migctl wait && migctl export -o env >/run/devices-drain && while [ -e /run/x ]; do sleep 0.05; done'"
+    drain = (
+        "sh -c 'migctl wait && migctl export -o env >/run/devices-drain && while [ -e /run/x ]; do sleep 0.05; done'"
+    )
     host.stand_in(DRAIN, command=drain, service="Type=oneshot", start=False)
     gpu_user(host, "training.service", "0 at=0")
     assert "first runs the Before units" in " ".join(host.out("migctl plan all-1g.10gb").split())

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from host_checks import REFRESH, changes_since
-from testhost import DRIVER_ROOT, PROJECT, checked, eventually
+from testhost import DEADLINE, DRIVER_ROOT, PROJECT, checked, eventually
 
 METRICS = "/var/lib/prometheus/node-exporter/migd.prom"
 FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/migd"
@@ -147,6 +147,10 @@ def test_metrics_and_features_follow_the_hardware(hosts):
         'migd_state{state="drifted"}': 0,
         'migd_layout_info{layout="team \\"a\\"\\\\b"}': 1,
         f'migd_instances{{{gpu},profile="1g.10gb+me"}}': 1,
+        f'migd_instances_busy{{{gpu},profile="3g.40gb"}}': 0,
+        f'migd_instances_free{{{gpu},profile="3g.40gb"}}': 1,
+        f'migd_instances_room{{{gpu},profile="2g.20gb"}}': 1,
+        "migd_read_timestamp_seconds": pytest.approx(time.time(), abs=DEADLINE),
         f"migd_gpu_drifted{{{gpu}}}": 0,
         "migd_reboot_required": 0,
         'migd_jobs_total{result="applied"}': 1,

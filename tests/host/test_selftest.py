@@ -107,7 +107,9 @@ def test_the_bus_member_needs_the_right_to_apply(gpu_host):
 def test_a_report_has_the_journal_and_xid_lines_and_nothing_private(gpu_host):
     host = gpu_host("A30", layout=LAYOUT)
     name, uuid = host.out("uname -n"), host.machine()["gpus"][0]["uuid"]
-    host.run(f"cp /usr/bin/sleep /home/tester/secretjob && systemd-run -u tester-{name} simctl run 0 at=0 -- /home/tester/secretjob 1d")
+    host.run(
+        f"cp /usr/bin/sleep /home/tester/secretjob && systemd-run -u tester-{name} simctl run 0 at=0 -- /home/tester/secretjob 1d"
+    )
     xid = "NVRM: Xid (PCI:0000:07:00): 31, pid=77, name=secretjob, Ch 00000008"
     host.run(["logger", "-t", "kernel", xid])
     host.run(["logger", "-t", "kernel", "usb 1-1: SerialNumber: 12345678"])
@@ -122,7 +124,9 @@ def test_a_report_has_the_journal_and_xid_lines_and_nothing_private(gpu_host):
     report = json.loads(text)
     assert not UUID.search(text) and list(report["missing"]) == ["selftest"]
     assert report["versions"]["migd"] == report["versions"]["migctl"]
-    assert [line.split("kernel")[1].split(": ", 1)[1] for line in report["xid"]] == [xid.replace("secretjob", "<process>")]
+    assert [line.split("kernel")[1].split(": ", 1)[1] for line in report["xid"]] == [
+        xid.replace("secretjob", "<process>")
+    ]
     assert any("create GPU instance 2g.12gb" in line for line in report["journal"])
     assert host.migctl("--simulate @/tmp/r.json plan all-1g", user="tester")["changes"]
     assert {"journal", "xid"} <= set(host.migctl("report", user="tester")["missing"])

@@ -1,6 +1,7 @@
 """migctl's questions, on a real terminal of a test host: whether to reboot, and polkit's password."""
 
 import os
+import re
 import select
 import shlex
 import subprocess
@@ -72,3 +73,18 @@ def test_polkit_asks_an_ordinary_user_for_a_password(hosts):
     assert asked.answer("Password", "swordfish\n").end() == 0, asked.screen
     assert host.instances() == [["7g.80gb"]]
     eventually(lambda: host.run("pgrep -r RSD pkttyagent", check=False).returncode, "the agent has left")
+
+
+def test_top_redraws_for_any_user_and_leaves_the_terminal_as_it_was(hosts):
+    host = hosts("H100-80GB")
+    host.migctl("apply all-3g")
+    terminal = Terminal(host, "stty rows 24 cols 80; stty -g; TERM=xterm migctl top -d 200ms; stty -g", user="tester")
+    terminal.answer("q quits", "")
+    assert " 4321 " not in terminal.screen
+    host.sim("busy 0 at=0 memory-mib=4321")
+    terminal.answer(" 4321 ", "")
+    host.sim("idle 0")
+    host.migctl("apply all-7g")
+    assert terminal.answer("7g.80gb", "q").end() == 0
+    before, after = re.findall(r"(?:[0-9a-f]+:){20,}[0-9a-f]+", terminal.screen.replace("\x1b", " "))
+    assert before == after and terminal.screen.rindex("\x1b[?25h") > terminal.screen.rindex("\x1b[?25l")

@@ -57,7 +57,10 @@ class Node:
     def add_capabilities(self):
         """Shows the service the kernel module's table of minors."""
         shutil.copy(self.sim / "usr/bin/simctl", self.root / "usr/local/bin")
-        subprocess.run(self.enter("env", f"MIGD_SIM_STATE={self.root}{SIM_STATE}", self.root / "usr/local/bin/simctl", "caps"), check=True)
+        subprocess.run(
+            self.enter("env", f"MIGD_SIM_STATE={self.root}{SIM_STATE}", self.root / "usr/local/bin/simctl", "caps"),
+            check=True,
+        )
         self.kernel_files = ["proc/driver", "proc/devices"]
 
     def power_on(self):

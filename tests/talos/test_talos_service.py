@@ -139,7 +139,9 @@ def test_a_kill_in_mid_job_is_recovered_from(node, by, next_layout, wanted):
 
 
 # What a CUDA process on a MIG device has open. The simulated nodes lead to no driver, so they are only named.
-HOLD_NODES = "import os, sys; [os.open(node, os.O_PATH) for node in sys.argv[1:]]; print(os.getpid(), flush=True); input()"
+HOLD_NODES = (
+    "import os, sys; [os.open(node, os.O_PATH) for node in sys.argv[1:]]; print(os.getpid(), flush=True); input()"
+)
 
 
 def test_a_busy_gpu_is_left_alone_and_its_user_found_in_the_nodes_processes(node):

@@ -1,7 +1,8 @@
 //! Puts a question to Slurm through a unit, and reads what that leaves.
 
+use super::jobs;
 use super::manager::Manager;
-use super::{GATE_UNIT, jobs};
+use super::names::GATE_UNIT;
 use crate::host::{UnitWait, Verb};
 use crate::model::{Fault, FaultKind, SlurmAnswer, SlurmQuestion};
 

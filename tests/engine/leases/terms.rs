@@ -187,5 +187,5 @@ fn a_host_with_no_pool_pays_nothing() {
     let world = World::with("H100", "7g");
     let outlook = world.turn();
     assert_eq!((outlook.pause, world.trace.only(&[""])), (None, vec![]));
-    assert!(world.disk.files().iter().all(|file| !file.contains("lease") && !file.contains("ledger")));
+    assert!(world.disk.files().iter().all(|file| !file.contains("leases") && !file.contains("ledger")));
 }
