@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
+use tokio::net::UnixStream;
 use tokio::sync::{broadcast, watch};
 use zbus::message::{Flags, Message, Type};
 use zbus::{Connection, MatchRule, MessageStream};
 
 use super::error::{no_daemon, to_fault};
-use super::{BUS_NAME, JOB_INTERFACE, OBJECT_PATH, Options, job_id};
+use super::{BUS_NAME, DYNAMIC_UIDS, DYNAMIC_USERS_SOCKET, JOB_INTERFACE, OBJECT_PATH, Options, job_id};
 use crate::model::{Fault, FaultKind, Phase, Progress};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
+const SOCKET_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone)]
 pub enum JobNews {
@@ -56,14 +58,14 @@ impl Link {
 
     async fn connect(address: Option<&str>) -> zbus::Result<Self> {
         let connection = match address {
-            None => Connection::system().await?,
+            None => match Connection::system().await {
+                Err(_) if DYNAMIC_UIDS.contains(&rustix::process::geteuid().as_raw()) => as_dynamic_user().await?,
+                bus => bus?,
+            },
             Some(address) if address.starts_with("unix:") => {
                 zbus::connection::Builder::address(address).p2p().build().await?
             }
-            Some(path) => {
-                let stream = tokio::net::UnixStream::connect(path).await?.into_std()?;
-                zbus::connection::Builder::unix_stream(stream).p2p().build().await?
-            }
+            Some(path) => peer(UnixStream::connect(path).await?).await?,
         };
         let mut own = MatchRule::builder().msg_type(Type::Signal).path_namespace(OBJECT_PATH);
         if connection.is_bus() {
@@ -129,6 +131,20 @@ pub struct Call<'a> {
     pub member: &'a str,
     pub interactive: bool,
     pub timeout: Duration,
+}
+
+async fn peer(stream: UnixStream) -> zbus::Result<Connection> {
+    zbus::connection::Builder::unix_stream(stream.into_std()?).p2p().build().await
+}
+
+/// Connects to the dynamic users' socket. No bus starts the daemon for them, so this tries until the caller's deadline.
+async fn as_dynamic_user() -> zbus::Result<Connection> {
+    loop {
+        match UnixStream::connect(format!("/{DYNAMIC_USERS_SOCKET}")).await {
+            Ok(stream) => return peer(stream).await,
+            Err(_) => tokio::time::sleep(SOCKET_POLL).await,
+        }
+    }
 }
 
 fn is_denied(error: &zbus::Error) -> bool {

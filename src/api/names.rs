@@ -16,3 +16,8 @@ pub fn job_id(path: &str) -> Option<u64> {
 
 /// A request beyond this size counts against the daemon's budget for large ones.
 pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
+
+/// The uids that systemd gives to services with `DynamicUser=`.
+pub const DYNAMIC_UIDS: std::ops::RangeInclusive<u32> = 61184..=65519;
+/// Where, under the root, they reach the daemon. dbus-daemon turns away a user that it cannot look up.
+pub const DYNAMIC_USERS_SOCKET: &str = "run/migd/dynamic-users.sock";

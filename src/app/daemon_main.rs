@@ -8,6 +8,7 @@ use clap::{Parser, ValueEnum};
 
 use super::runtime::block_on;
 use super::{init, slurm_main, wiring};
+use crate::api::DYNAMIC_USERS_SOCKET;
 use crate::daemon::{self, FirstJob, Prompt, Service, Transport};
 use crate::engine::Parts;
 use crate::host::Standalone;
@@ -95,7 +96,9 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
     if arguments.simulate.is_none() {
         tokio::spawn(watch_module_loads(service.clone()));
     }
-    daemon::run(service, if on_bus { Transport::SystemBus } else { Transport::Socket(socket) }, first_job).await
+    let transport =
+        if on_bus { Transport::SystemBus(root.join(DYNAMIC_USERS_SOCKET)) } else { Transport::Socket(socket) };
+    daemon::run(service, transport, first_job).await
 }
 
 fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {

@@ -53,10 +53,13 @@ pub struct Caller<'a> {
 
 impl<'a> Caller<'a> {
     pub async fn of(connection: &'a Connection, header: &'a Header<'a>) -> Self {
-        let credentials = match known_root(header) {
-            Some(root) => root,
-            None if connection.is_bus() => ask_bus(header).await.unwrap_or_default(),
-            None => connection.peer_creds().await.map(|found| Credentials::from(&**found)).unwrap_or_default(),
+        // Only a bus vouches for a message's sender. A peer can write any name there.
+        let credentials = if !connection.is_bus() {
+            connection.peer_creds().await.map(|found| Credentials::from(&**found)).unwrap_or_default()
+        } else if let Some(root) = known_root(header) {
+            root
+        } else {
+            ask_bus(header).await.unwrap_or_default()
         };
         Self { connection, header, credentials, _ticket: None }
     }
@@ -64,8 +67,8 @@ impl<'a> Caller<'a> {
     /// The same, held to the limits for as long as the value lives.
     pub async fn admit(service: &Service, connection: &'a Connection, header: &'a Header<'a>) -> Result<Self, Fault> {
         let bytes = header.primary().body_len() as usize;
-        let is_trusted = !connection.is_bus() || known_root(header).is_some();
-        let _unidentified = service.limits.admit_unidentified(if is_trusted { 0 } else { bytes })?;
+        let is_identified = !connection.is_bus() || known_root(header).is_some();
+        let _unidentified = service.limits.admit_unidentified(if is_identified { 0 } else { bytes })?;
         let caller = Self::of(connection, header).await;
         Ok(Self { _ticket: Some(service.limits.admit(&caller.viewer(), bytes)?), ..caller })
     }
@@ -76,9 +79,7 @@ impl<'a> Caller<'a> {
 
     pub fn viewer(&self) -> Viewer {
         match self.credentials.uid {
-            // The peer-to-peer socket admits only root and the daemon's own user.
-            _ if !self.connection.is_bus() => Viewer::Root,
-            Some(0) => Viewer::Root,
+            Some(uid) if is_privileged(uid) => Viewer::Root,
             Some(uid) => Viewer::User { uid, groups: self.credentials.groups.clone() },
             None => Viewer::Anyone,
         }
@@ -121,10 +122,13 @@ impl<'a> Caller<'a> {
             return Ok(());
         }
         let ask = async {
-            let authority =
-                AuthorityProxy::builder(self.connection).cache_properties(CacheProperties::No).build().await?;
-            let subject = Subject::new_for_message_header(self.header)
-                .map_err(|error| zbus::Error::Failure(error.to_string()))?;
+            let (bus, subject) = match (self.connection.is_bus(), self.pid(), self.credentials.uid) {
+                (true, ..) => (self.connection, Subject::new_for_message_header(self.header)),
+                (false, Some(pid), Some(uid)) => (enquiries().await?, Subject::new_for_pid(pid, None, Some(uid))),
+                _ => return Err(zbus::Error::Failure("the caller's process is unknown".to_owned())),
+            };
+            let subject = subject.map_err(|error| zbus::Error::Failure(error.to_string()))?;
+            let authority = AuthorityProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
             let flags = if interactive {
                 CheckAuthorizationFlags::ALLOW_USER_INTERACTION
             } else {
@@ -153,6 +157,11 @@ impl From<&ConnectionCredentials> for Credentials {
         let groups = found.unix_group_ids().map(|groups| groups.to_vec()).unwrap_or_default();
         Self { uid: found.unix_user_id(), pid: found.process_id(), groups }
     }
+}
+
+/// Whether a user may do everything: root, or whoever runs the daemon.
+pub fn is_privileged(uid: u32) -> bool {
+    uid == 0 || uid == rustix::process::geteuid().as_raw()
 }
 
 fn known_root(header: &Header<'_>) -> Option<Credentials> {

@@ -4,23 +4,31 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
 use zbus::connection::Builder;
 
+use super::access::is_privileged;
 use super::interface::Manager;
 use super::job_interface::Jobs;
 use super::logging::LogControl;
 use super::service::{ANSWER_TIMEOUT, Service};
 use super::signals;
-use crate::api::{BUS_NAME, JOBS_PATH, OBJECT_PATH};
+use crate::api::{BUS_NAME, DYNAMIC_UIDS, JOBS_PATH, OBJECT_PATH};
 use crate::model::{Fault, FaultKind};
+
+/// Further ones wait until one of these has left.
+const MOST_DYNAMIC_PEERS: usize = 256;
 
 #[derive(Debug, Clone)]
 pub enum Transport {
-    SystemBus,
+    /// With the socket for the users whom the bus turns away.
+    SystemBus(PathBuf),
     Socket(PathBuf),
 }
 
@@ -29,26 +37,27 @@ pub async fn start(service: &Service, transport: Transport) -> Result<BoxFuture<
     let service = service.clone();
     let cannot = |what: String| Fault::new(FaultKind::NoDaemon, what);
     let task = match transport {
-        Transport::SystemBus => {
+        Transport::SystemBus(socket) => {
             // Or a second daemon started by hand would take the name in the middle of a job.
             let bus = Builder::system().name(BUS_NAME).allow_name_replacements(false).replace_existing_names(false);
             let connection = connect(&service, bus).await.map_err(|error| {
                 let next = "run as root with migd's bus policy installed, and stop any other migd";
                 cannot(format!("cannot own {BUS_NAME} on the system bus: {error}; {next}"))
             })?;
+            tokio::spawn(serve_dynamic_users(service.clone(), socket));
             tokio::spawn(async move {
                 let cause = signals::send(&service, &connection).await.err();
                 cause.map_or("the system bus went away".to_owned(), |error| format!("the system bus failed: {error}"))
             })
         }
         Transport::Socket(path) => {
-            let listener = bind(&path).await.map_err(|error| {
+            let listener = bind(&path, 0o600).await.map_err(|error| {
                 cannot(format!("cannot listen on {}: {error}; run as root, and stop any other migd", path.display()))
             })?;
             tokio::spawn(async move {
                 loop {
                     match listener.accept().await {
-                        Ok((stream, _)) => drop(tokio::spawn(serve_peer(service.clone(), stream))),
+                        Ok((stream, _)) => drop(tokio::spawn(serve_peer(service.clone(), stream, is_privileged))),
                         Err(error) => break format!("cannot accept on {}: {error}", path.display()),
                     }
                 }
@@ -67,20 +76,39 @@ async fn connect(service: &Service, builder: Builder<'_>) -> zbus::Result<zbus::
     tokio::time::timeout(ANSWER_TIMEOUT, builder.build()).await.map_err(silent)?
 }
 
-async fn bind(path: &Path) -> io::Result<UnixListener> {
+/// Serves the users whom dbus-daemon turns away. They have the rights and the limits that they would have on the bus.
+async fn serve_dynamic_users(service: Service, path: PathBuf) {
+    let listener = match bind(&path, 0o666).await {
+        Ok(listener) => listener,
+        Err(error) => return tracing::warn!("cannot listen on {}: {error}; check its folder", path.display()),
+    };
+    let places = Arc::new(Semaphore::new(MOST_DYNAMIC_PEERS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let peer = serve_peer(service.clone(), stream, |uid| DYNAMIC_UIDS.contains(&uid));
+                tokio::spawn(peer.map(|_| drop(place)));
+            }
+            // The daemon may be out of descriptors for a moment.
+            Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+        }
+    }
+}
+
+async fn bind(path: &Path, mode: u32) -> io::Result<UnixListener> {
     if UnixStream::connect(path).await.is_ok() {
         return Err(io::ErrorKind::AddrInUse.into());
     }
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let _ = fs::remove_file(path);
     let listener = UnixListener::bind(path)?;
-    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
     Ok(listener)
 }
 
-async fn serve_peer(service: Service, stream: UnixStream) -> zbus::Result<()> {
+async fn serve_peer(service: Service, stream: UnixStream, admits: fn(u32) -> bool) -> zbus::Result<()> {
     // The socket's mode is set a moment after it appears, so it is not relied on.
-    if ![0, rustix::process::geteuid().as_raw()].contains(&stream.peer_cred()?.uid()) {
+    if !admits(stream.peer_cred()?.uid()) {
         return Ok(());
     }
     let builder = Builder::unix_stream(stream.into_std()?).server(zbus::Guid::generate()).p2p();

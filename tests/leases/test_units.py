@@ -45,6 +45,11 @@ def test_a_notify_service_runs_under_its_own_user_and_comes_back_after_a_reboot(
         assert site.openable(USERS[0]) == site.nodes_of(held[0]["uuid"])
 
     assert_served()
+    # The dynamic users' socket gives no more rights than the bus, and is closed to everyone else.
+    dynamic = "systemd-run -qP -p DynamicUser=yes migctl"
+    assert "not authorized" in host.run(f"{dynamic} apply all-disabled", check=False).stderr
+    assert "is not yours" in host.run(f"{dynamic} release 1", check=False).stderr
+    host.migctl("--address /run/migd/dynamic-users.sock leases", code=7, user=USERS[1])
     host.run(f"rm -r {DRIVER_ROOT}/dev/nvidia-caps")
     host.reboot()
     assert_served()
