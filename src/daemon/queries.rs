@@ -134,6 +134,16 @@ impl Service {
         if waiter == Waiter::Bystander {
             let _ = timeout(CLIENTS_GRACE.min(left()), view.wait_for(|view| view.job.is_none())).await;
         }
+        // The gate runs at every boot, so it is nobody's question, and needs only the state.
+        let for_gate = move |engine: &Engine| {
+            (engine.has_nothing_to_watch() && pid.is_some_and(|pid| engine.is_gate(pid)))
+                .then(|| engine.status_unread())
+        };
+        if *viewer == Viewer::Root
+            && let Some(status) = self.blocking(for_gate).await
+        {
+            return self.show_to(viewer, status.into()).await;
+        }
         // What was read meanwhile is as fresh as a new read, and a cold driver can take a minute to start.
         let latest = view.borrow().latest.clone();
         match latest {

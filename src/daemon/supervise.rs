@@ -8,7 +8,7 @@ use super::prompt::Prompt;
 use super::service::Service;
 use crate::engine::Engine;
 use crate::lease::Depth;
-use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, Observation, PublishSettings, Remedy};
+use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishSettings, Remedy};
 
 /// Nothing announces a driver that arrives in a container, the end of another process's job, or room on a disk.
 const FIRST_POLL: Duration = Duration::from_millis(250);
@@ -125,8 +125,7 @@ impl Supervisor {
         if !self.service.blocking(Engine::has_nothing_to_watch).await {
             return self.service.read().await.status.state;
         }
-        let mut status = self.service.blocking(|engine| engine.status(&Ok(Observation::default()))).await;
-        status.driver_version = None;
+        let status = self.service.blocking(Engine::status_unread).await;
         let state = status.state;
         self.service
             .view
@@ -224,9 +223,7 @@ impl Supervisor {
     /// confidential-computing mode the end of the first one disables them.
     async fn driver_loaded(&mut self) {
         let deadline = Instant::now() + PERSISTENCE_TIMEOUT;
-        while Instant::now() < deadline
-            && self.service.blocking(|engine| engine.is_enabled_but_down(PERSISTENCE_UNIT)).await
-        {
+        while Instant::now() < deadline && self.service.blocking(|engine| engine.is_coming_up(PERSISTENCE_UNIT)).await {
             tokio::time::sleep(FIRST_POLL).await;
         }
         self.driver_returned().await;

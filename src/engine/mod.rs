@@ -50,6 +50,7 @@ mod users;
 
 use std::path::PathBuf;
 
+use crate::host::systemd::GATE_UNIT;
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
     Device, Fault, Finding, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
@@ -260,9 +261,19 @@ impl Engine {
         self.0.store.is_marked(Marker::DriverLost)
     }
 
-    /// Whether a unit is enabled and does not run.
-    pub fn is_enabled_but_down(&self, unit: &str) -> bool {
-        self.0.host.enabled_but_down(&[unit.to_owned()]).is_ok_and(|down| !down.is_empty())
+    /// Whether a unit is starting, or is about to be started.
+    pub fn is_coming_up(&self, unit: &str) -> bool {
+        self.0.host.is_coming_up(unit)
+    }
+
+    /// Whether a process is the boot gate's.
+    pub fn is_gate(&self, pid: u32) -> bool {
+        self.0.host.describe(pid).unit.as_deref() == Some(GATE_UNIT)
+    }
+
+    /// The status of a host with nothing to watch, with no read of the GPUs.
+    pub fn status_unread(&self) -> Status {
+        Status { driver_version: None, ..self.status(&Ok(Observation::default())) }
     }
 
     /// Whether a job is stored as running whose process is gone.

@@ -76,6 +76,11 @@ pub trait Host: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// Whether a unit is starting, or is about to be started.
+    fn is_coming_up(&self, _unit: &str) -> bool {
+        false
+    }
+
     /// Has a unit that can reach Slurm's controller answer a question.
     fn ask_slurm(&self, _question: SlurmQuestion, _wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
         Err(Fault::new(FaultKind::InvalidSettings, "the Slurm integration needs systemd; set slurm.enabled = false"))

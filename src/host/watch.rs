@@ -3,13 +3,14 @@
 //! tokio's safe way to wait on a descriptor is its type for a pipe's end, which serves for any that can be polled.
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use futures_util::FutureExt;
 use futures_util::future::select_all;
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::unix::pipe::Receiver;
@@ -63,28 +64,47 @@ fn open(process: ProcessId) -> io::Result<Option<Receiver>> {
 }
 
 /// An inotify watch on the files of some folders.
-pub struct FolderWatch(Receiver);
+pub struct FolderWatch {
+    events: Receiver,
+    folders: Vec<PathBuf>,
+}
 
 impl FolderWatch {
-    /// A folder that does not exist is left out.
+    /// A folder that does not exist yet is watched from when it is made.
     pub fn new(folders: &[PathBuf]) -> io::Result<Self> {
         let watch = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        for folder in folders.iter().filter(|folder| folder.is_dir()) {
-            inotify::add_watch(&watch, folder, WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE)?;
+        let missing = folders.iter().filter(|folder| !folder.is_dir());
+        for parent in missing.filter_map(|folder| folder.parent()).filter(|parent| parent.is_dir()) {
+            inotify::add_watch(&watch, parent, WatchFlags::CREATE)?;
         }
-        Receiver::from_owned_fd_unchecked(watch).map(Self)
+        let watch = Self { events: Receiver::from_owned_fd_unchecked(watch)?, folders: folders.to_vec() };
+        folders.iter().filter(|folder| folder.is_dir()).try_for_each(|folder| watch.add(folder))?;
+        Ok(watch)
     }
 
-    /// Returns once a file whose name `matters` has been written or removed.
+    fn add(&self, folder: &Path) -> io::Result<()> {
+        inotify::add_watch(&self.events, folder, WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO | WatchFlags::DELETE)?;
+        Ok(())
+    }
+
+    /// Returns once a file whose name `matters` has been written or removed, or one of the folders has been made.
     pub async fn changed(&self, matters: impl Fn(&str) -> bool) {
-        while self.0.readable().await.is_ok() {
+        while self.events.readable().await.is_ok() {
             let mut buffer = [MaybeUninit::uninit(); 4096];
-            let mut events = inotify::Reader::new(&self.0, &mut buffer);
+            let mut events = inotify::Reader::new(&self.events, &mut buffer);
             let mut has_changed = false;
             // The last read would block, which tells tokio to wait again.
-            let _: io::Result<()> = self.0.try_io(|| {
+            let _: io::Result<()> = self.events.try_io(|| {
                 loop {
-                    has_changed |= events.next()?.file_name().is_none_or(|name| matters(&name.to_string_lossy()));
+                    let event = events.next()?;
+                    let name = event.file_name().map(CStr::to_string_lossy);
+                    if !event.events().contains(ReadFlags::CREATE) {
+                        has_changed |= name.is_none_or(|name| matters(&name));
+                    } else if let Some(name) = name {
+                        for folder in self.folders.iter().filter(|folder| folder.ends_with(&*name)) {
+                            has_changed |= self.add(folder).is_ok();
+                        }
+                    }
                 }
             });
             if has_changed {

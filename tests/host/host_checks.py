@@ -118,6 +118,18 @@ def kill_daemon(host):
     eventually(lambda: daemon_pid(host) != old, "systemd has seen the daemon die")
 
 
+def show_kernel_files(host):
+    """From the next boot on, /sys/module and /proc/driver show what the simulated driver's modules would."""
+    script = """#!/bin/sh -e
+mount -o remount,bind,rw /sys && mkdir -p /sys/module && mount -t tmpfs tmpfs /sys/module
+simctl modules /sys/module
+mount -t tmpfs tmpfs /proc/driver
+! simctl show | grep -q '"nvswitch": *true' || mkdir -p /proc/driver/nvidia-nvswitch/devices/0000:c4:00.0
+"""
+    host.write("/usr/local/bin/show-kernel-files", script, mode=0o755)
+    host.stand_in("modules.service", command="show-kernel-files", unit="Before=migd.service", service=ONESHOT)
+
+
 def gpu_user(host, unit, where, **options):
     """Starts a service that is on a GPU for as long as it runs, and returns its PID."""
     host.stand_in(unit, command=f"{host.simctl} run {where}", **options)

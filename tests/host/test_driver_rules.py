@@ -7,7 +7,6 @@ import pytest
 from host_checks import (
     HALVES,
     KUBELET,
-    ONESHOT,
     SEVENTHS,
     announced_state,
     apply_with_reboot,
@@ -15,6 +14,7 @@ from host_checks import (
     assert_no_reboot,
     message,
     saved_layout,
+    show_kernel_files,
     state,
     untouched,
 )
@@ -26,10 +26,8 @@ EVERY_SECOND = '[drift]\ninterval = "1s"'
 
 
 def with_modules(gpu_host, gpus, **options):
-    """A host whose /sys/module shows the simulated driver's modules, at every boot."""
     host = gpu_host(gpus, boot=False, **options)
-    show = "sh -c 'mount -t tmpfs tmpfs /sys/module && simctl modules /sys/module'"
-    host.stand_in("modules.service", command=show, unit="Before=migd.service", service=ONESHOT)
+    show_kernel_files(host)
     host.boot()
     return host
 
@@ -192,7 +190,7 @@ def test_nvidia_drm_is_blamed_only_with_modeset(gpu_host, modeset, severity):
 
 
 def test_linked_gpus_that_reset_only_together_get_a_hint_and_the_reboot_fallback(gpu_host):
-    host = gpu_host("2xA100-80GB nvswitch=true", settings='reboot = "never"')
+    host = with_modules(gpu_host, "2xA100-80GB nvswitch=true", settings='reboot = "never"')
     host.sim("passthrough all reset=works")
     job = host.migctl("apply all-3g.40gb --gpu 0", code=5)
     assert "Fabric Manager" in message(job) and modes(host) == [(False, True), (False, False)]

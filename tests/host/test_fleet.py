@@ -164,7 +164,7 @@ def test_metrics_and_features_follow_the_hardware(hosts):
     eventually(lambda: features(host) == {"state=drifted", "mode=mixed", "layout=none"}, "the drift is published")
     now = samples(host)
     assert now[f"migd_gpu_drifted{{{gpu}}}"] == 1
-    assert not any(key.startswith("migd_instances") for key in now)
+    assert not any(key.startswith("migd_instances{") for key in now)
 
     host.run("systemctl restart migd")
     host.sim("passthrough 1")

@@ -10,6 +10,7 @@ from host_checks import (
     assert_no_reboot,
     gpu_user,
     message,
+    show_kernel_files,
     untouched,
 )
 from testhost import eventually
@@ -64,9 +65,9 @@ def test_a_process_that_arrives_as_the_clients_stop_refuses_the_job(gpu_host):
 
 
 def test_f16_nvidia_drm_is_named_with_its_remedy(gpu_host):
-    host = gpu_host("A100-80GB nvidia-drm=true", settings='reboot = "never"')
-    host.sim("modules /run/modules")
-    host.run("mount --bind /run/modules /sys/module && systemctl restart migd.service")
+    host = gpu_host("A100-80GB nvidia-drm=true", settings='reboot = "never"', boot=False)
+    show_kernel_files(host)
+    host.boot()
     assert "modprobe -r nvidia_drm" in message(host.migctl("apply all-3g.40gb", code=5))
     assert host.machine()["gpus"][0]["pending"] and host.active(KUBELET)
     assert_no_reboot(host)

@@ -85,8 +85,8 @@ def test_under_hidepid_a_user_learns_only_of_its_own_processes(gpu_host):
     host = gpu_host(layout="all-3g.40gb")
     # The doctor goes by who has a GPU's node open.
     host.run("touch /dev/nvidia1")
-    gpu_user(host, "secret.service", "0 at=0", service="StandardInput=file:/dev/nvidia1")
-    gpu_user(host, "own.service", "0 at=4", service="StandardInput=file:/dev/nvidia1\nUser=tester")
+    gpu_user(host, "secret.service", "0 at=0", service="StandardOutput=file:/dev/nvidia1")
+    gpu_user(host, "own.service", "0 at=4", service="StandardOutput=file:/dev/nvidia1\nUser=tester")
     questions = ("status", "plan all-7g", "doctor")
 
     def told(user):

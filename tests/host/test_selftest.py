@@ -63,7 +63,7 @@ def test_the_gpus_are_back_after_an_interruption(gpu_host, how, fault):
         host.power_cut()
         host.boot()
     else:
-        kill_daemon(host) if how == "kill" else host.migctl("cancel")
+        kill_daemon(host) if how == "kill" else host.run(f"busctl call {MANAGER} Cancel")
         host.sim("release")
         code, job = outcome(process)
         assert (code, job["result"]) == (4, "rolled-back")

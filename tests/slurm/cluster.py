@@ -80,7 +80,9 @@ def on(kinds, always=()):
     cases = [f"{version}-{kind}" for version in SYSTEMS for kind in kinds]
     assert set(always) <= set(cases)
     marks = {case: [] if case in always else [pytest.mark.every_case] for case in cases}
-    return pytest.mark.parametrize("version, kind", [pytest.param(*case.split("-"), marks=marks[case]) for case in cases])
+    return pytest.mark.parametrize(
+        "version, kind", [pytest.param(*case.split("-"), marks=marks[case]) for case in cases]
+    )
 
 
 class Cluster:
@@ -103,13 +105,17 @@ class Cluster:
         host.sim("caps")
         host.migctl(f"apply {layout}")
         exported = host.migctl("export -o slurm")
-        host.write(GRES_CONF, "\n".join(["# Ours", *(["AutoDetect=nvml"] if autodetect else exported["gres_conf"]), ""]))
+        host.write(
+            GRES_CONF, "\n".join(["# Ours", *(["AutoDetect=nvml"] if autodetect else exported["gres_conf"]), ""])
+        )
         settings = SETTINGS + ("" if kind == "dynamic" else NODE_LINE.format(exported["gres"]))
         host.write(SLURM_CONF, settings)
         host.write(REMOTE_CONF, settings)
         if kind == "dynamic":
             host.write(OPTIONS, f"SLURMD_OPTIONS=\"-Z --conf 'CPUs=1 Gres={exported['gres']} Feature=fast'\"\n")
-        host.run(f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now address driver-proc munge {self.controller} slurmd")
+        host.run(
+            f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now address driver-proc munge {self.controller} slurmd"
+        )
         self.await_service()
         if integrated:
             host.run(f"cp {EXAMPLES}/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
@@ -150,7 +156,9 @@ class Cluster:
 
     def do_as_told(self):
         """What the administrator of a remote controller does on reading the drain reason."""
-        self.set_remote_gres(eventually(lambda: re.search(r"set Gres=(\S+)", self.reason()), "migd says what to set")[1])
+        self.set_remote_gres(
+            eventually(lambda: re.search(r"set Gres=(\S+)", self.reason()), "migd says what to set")[1]
+        )
 
     def reason(self):
         return self.node()[1]

@@ -63,7 +63,9 @@ def test_an_allocated_device_is_waited_for_though_no_process_is_on_it(slurm, ver
     node = slurm(version, kind)
     host = node.host
     job, changes = node.submit("1g.10gb"), host.changes()
-    assert re.search(rf"Blocker +Slurm job {job} on GPU \d, 1g.10gb at \d", host.out(f"migctl plan {LARGE}", user="tester"))
+    assert re.search(
+        rf"Blocker +Slurm job {job} on GPU \d, 1g.10gb at \d", host.out(f"migctl plan {LARGE}", user="tester")
+    )
 
     def waiting_apply(options=""):
         apply = host.spawn(f"migctl apply {LARGE} {options}")

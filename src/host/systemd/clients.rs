@@ -118,6 +118,15 @@ pub async fn enabled_but_down(manager: &Manager, patterns: &[String]) -> Result<
     Ok(down)
 }
 
+/// Whether a unit is starting or may be about to. Ubuntu's nvidia-persistenced is `static`, and udev starts it.
+pub async fn is_coming_up(manager: &Manager, name: &str) -> Result<bool, Fault> {
+    let Some(unit) = manager.list(&[name.to_owned()]).await?.into_iter().find(|unit| unit.loaded) else {
+        return Ok(false);
+    };
+    let file_state = manager.properties(&unit).await?.get::<String>("UnitFileState");
+    Ok(unit.state == "activating" || (!unit.is_up() && ["enabled", "static"].contains(&file_state.as_str())))
+}
+
 /// The matching units that `hold-clients` kept from starting, with the enabled units that never started because they require a held one.
 pub async fn held(manager: &Manager, patterns: &[String]) -> Result<Vec<String>, Fault> {
     let mut queue: VecDeque<(Unit, bool)> =

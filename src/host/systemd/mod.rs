@@ -16,6 +16,7 @@ use zbus_systemd::login1;
 use super::{Host, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Finding, Settings, SlurmAnswer, SlurmQuestion};
 use manager::Manager;
+pub use names::GATE_UNIT;
 
 /// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
 const CHECK_INHIBITORS: u64 = 0x01;
@@ -68,6 +69,10 @@ impl Host for SystemdHost {
 
     fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
         self.ask(async |manager| clients::enabled_but_down(manager, patterns).await)
+    }
+
+    fn is_coming_up(&self, unit: &str) -> bool {
+        self.ask(async |manager| clients::is_coming_up(manager, unit).await).unwrap_or(false)
     }
 
     fn ask_slurm(&self, question: SlurmQuestion, wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
