@@ -42,7 +42,7 @@ spec:
           restartPolicy: Always
           image: "migd:0.1.0"
           # Pods may start before this one at a boot, so the agent, which knows their devices, restores the layout.
-          command: [/usr/bin/migd, --platform, container]
+          command: [/usr/bin/migd, --platform, container, --no-restore]
           env:
             - {name: NVIDIA_MIG_CONFIG_DEVICES, value: all}
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::devices::{Device, Devices, is_gpu_resource, uuid_in};
+use super::devices::{Devices, is_gpu_resource, uuid_in};
 use super::kubelet::{KubeletError, PodResources};
 use super::pod::Pod;
 use super::pods::Pods;
-use crate::model::{Blocker, GpuPlan, Plan, Process, Step, join};
+use crate::model::join;
 
 const DRA_DRIVER: &str = "gpu.nvidia.com";
 /// The resource that may stand for any device.
@@ -27,7 +27,7 @@ impl Allocations {
     pub fn new(listed: &Result<Vec<PodResources>, KubeletError>, pods: &Pods, devices: &Devices) -> Self {
         let mut all = Self::default();
         let mut guesses: Vec<(String, &str, String)> = Vec::new();
-        let mut reported = BTreeSet::new();
+        let (mut reported, mut prepared) = (BTreeSet::new(), BTreeSet::new());
         for pod in listed.iter().flatten() {
             let key = format!("{}/{}", pod.namespace, pod.name);
             if pods.by_key(&key).is_some_and(Pod::makes_way) {
@@ -44,13 +44,20 @@ impl Allocations {
                 }
             }
             let claims = pod.containers.iter().flat_map(|container| &container.claims);
-            if claims.flat_map(|claim| &claim.devices).any(|device| device.driver == DRA_DRIVER) {
-                guesses.push((key, ANY_RESOURCE, "it has a DRA claim".into()));
+            for device in claims.flat_map(|claim| &claim.devices) {
+                prepared.insert(key.clone());
+                if device.driver == DRA_DRIVER {
+                    guesses.push((key.clone(), ANY_RESOURCE, "it has a DRA claim".into()));
+                }
             }
         }
 
         let unlisted = listed.as_ref().map_or_else(ToString::to_string, |_| "kubelet does not list its devices".into());
         for pod in pods.live().filter(|pod| !pod.makes_way()) {
+            // kubelet lists a claim only once its driver has prepared it, and before 1.34 not at all.
+            if pod.has_claims && !prepared.contains(&pod.key()) {
+                guesses.push((pod.key(), ANY_RESOURCE, "kubelet does not list its DRA claim".into()));
+            }
             let missing =
                 pod.resources.iter().filter(|resource| !reported.contains(&(pod.key(), resource.to_string())));
             let missing = missing.map(|resource| (pod.key(), resource.as_str(), unlisted.clone()));
@@ -92,17 +99,6 @@ impl Allocations {
     pub fn pods_of(&self, name: &str) -> impl Iterator<Item = &String> {
         self.holders.values().find(|pods| holder(pods) == name).into_iter().flatten()
     }
-
-    /// The held devices that a plan would destroy, for a daemon that was not told of them.
-    pub fn blockers(&self, plan: &Plan, devices: &Devices) -> Vec<Blocker> {
-        let blocker = |(uuid, pods): (&String, _)| {
-            let device = devices.get(uuid)?;
-            let gpu = plan.gpus.iter().find(|gpu| gpu.index == device.gpu && destroys(gpu, device))?;
-            let process = Process { holder: Some(holder(pods)), ..Process::default() };
-            Some(Blocker { gpu: gpu.index, address: gpu.address, instance: None, process })
-        };
-        self.holders.iter().filter_map(blocker).collect()
-    }
 }
 
 /// Names a device's pods. The count keeps the name short on a device with many replicas.
@@ -110,13 +106,4 @@ fn holder(pods: &BTreeSet<String>) -> String {
     const NAMED: usize = 3;
     let named = join(pods.iter().take(NAMED).map(|pod| format!("pod {pod}")), ", ");
     if pods.len() > NAMED { format!("{named} and {} more", pods.len() - NAMED) } else { named }
-}
-
-fn destroys(gpu: &GpuPlan, device: &Device) -> bool {
-    let destroyed_by = |step: &Step| match (step, &device.mig) {
-        (Step::DestroyInstance { start, .. }, Some(mig)) => *start == mig.start,
-        (Step::DestroyCompute { start, id, .. }, Some(mig)) => (*start, *id) == (mig.start, mig.compute_id),
-        _ => false,
-    };
-    gpu.changes_mode() || gpu.steps.iter().any(destroyed_by)
 }

@@ -1,13 +1,10 @@
-//! An attempt: take a slot, cordon the node, pause the GPUs' clients, and run the daemon's job.
+//! An attempt: take a slot, close the node, and run the daemon's job.
 
-use tokio::time::{Instant, sleep, sleep_until};
-
-use super::agent::{Agent, Waits};
-use super::allocations::Allocations;
+use super::agent::Agent;
 use super::cluster::Error;
 use super::cordon::Cordon;
-use super::node::{Edit, Node, STATE_LABEL};
 use super::observed::Observed;
+use super::older_daemon;
 use super::pause;
 use super::pod::Role;
 use super::pods::summary;
@@ -15,7 +12,7 @@ use super::proposal::Proposal;
 use super::retry::{Cure, backoff};
 use super::rollout::{FAILURE, ROLLOUT_LABEL, Turn};
 use super::target::Target;
-use super::verdict::{PENDING, Reason, Verdict};
+use super::verdict::{Reason, Verdict};
 use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request, Status};
 
 /// How often the delay between two looks for a free slot doubles: to 80 s by default.
@@ -58,11 +55,10 @@ impl Agent<'_> {
     /// Takes a slot in the rollout, or gives the verdict that waits for one.
     pub async fn await_turn(&mut self, target: &Target, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
         // A new node, and one that only gets its saved layout back, take nothing out of service.
-        if self.api.node.known().has_startup_taint || !proposal.plan.saves {
-            return Ok(None);
-        }
+        let queues = proposal.plan.saves && !self.api.node.known().has_startup_taint;
+        let Some(digest) = target.layout_digest.as_ref().filter(|_| queues) else { return Ok(None) };
         let (name, namespace) = (&target.name, self.options.namespace());
-        let verdict = match self.api.rollout.take_turn(&target.layout_digest).await? {
+        let verdict = match self.api.rollout.take_turn(digest).await? {
             Turn::Go => return Ok(None),
             Turn::Wait => {
                 let limit = self.options.max_changing;
@@ -86,64 +82,6 @@ impl Agent<'_> {
         Ok(Some(verdict.retry_in(delay.mul_f64(0.5 + fastrand::f64()))))
     }
 
-    /// Whether the node is cordoned, and every pod that was on its way has been listed.
-    fn is_closed(&self) -> bool {
-        self.waits.cordon_settled && Cordon::is_in_force(self.api.node.known())
-    }
-
-    /// Cordons the node under a verdict, and lists the late arrivals. Says whether there was anything to do.
-    pub async fn close_node(&mut self, verdict: &Verdict) -> Result<bool, Error> {
-        if self.is_closed() {
-            return Ok(false);
-        }
-        self.waits = Waits::default();
-        let (has_plugin, observed) = (self.api.pods.has_plugin(), &self.observed);
-        let cordon = |node: &Node, edit: &mut Edit| {
-            observed.write(node, edit);
-            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
-            Cordon::set(node, has_plugin || !node.allocatable.is_empty(), edit);
-        };
-        self.api.node.edit(&cordon).await?;
-        self.publish(verdict).await?;
-        // The scheduler sees the cordon a little later, and binds a pod some time after it has chosen the node.
-        if self.cordon().is_some_and(|cordon| cordon.plugin) {
-            sleep(self.options.cordon_delay).await;
-            self.api.node.refresh().await?;
-            self.api.pods.refresh().await?;
-        }
-        self.waits.cordon_settled = true;
-        Ok(true)
-    }
-
-    /// Takes the next step towards a cordoned node on which no client of the GPUs runs.
-    pub async fn pause_clients(
-        &mut self,
-        request: &str,
-        after_job: Option<u64>,
-        allocations: &Allocations,
-        message: String,
-    ) -> Result<Option<Verdict>, Error> {
-        let pausing = Verdict::new(Reason::PausingClients, message);
-        if self.close_node(&pausing).await? {
-            return Ok(None);
-        }
-        let waited = humantime::format_duration(self.options.pod_timeout);
-        // kubelet rejects a pod for good if the plugin is away at its admission.
-        if let Some(pods) = summary(allocations.arriving.iter().cloned()) {
-            if self.waits.arrivals.get_or_insert_with(Instant::now).elapsed() < self.options.pod_timeout {
-                return Ok(Some(pausing.retry_in(self.poll_interval())));
-            }
-            let message = format!("kubelet neither admitted nor rejected these pods within {waited}: {pods}");
-            return Ok(Some(self.fail(Reason::PodsDidNotStop, message, Cure::Time)));
-        }
-        self.waits.arrivals = None;
-        self.write_pause(request, after_job).await?;
-        self.publish(&pausing).await?;
-        Ok(self.await_clients().await?.map(|pods| {
-            self.fail(Reason::PodsDidNotStop, format!("these pods did not stop within {waited}: {pods}"), Cure::Time)
-        }))
-    }
-
     /// Starts a job that may reboot. The Node is told first: once the host is going down, the bus or the network
     /// may be gone before any reply.
     pub async fn change_with_reboot(&mut self, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
@@ -155,8 +93,7 @@ impl Agent<'_> {
 
     /// Whether a job that was not allowed to reboot should be followed by one that is.
     pub fn may_reboot_after(&self, job: &JobReport) -> bool {
-        // An older daemon says it only through the result.
-        let helps = job.reboot_helps || job.result == JobResult::RebootRequired;
+        let helps = if self.daemon.is_older { older_daemon::reboot_helps(job) } else { job.reboot_helps };
         let is_first_job = self.pause().is_some_and(|pause| !pause.rebooting && pause.time_left().is_some());
         self.options.with_reboot && helps && is_first_job
     }
@@ -218,41 +155,5 @@ impl Agent<'_> {
             }
             _ => self.fail(Reason::ApplyFailed, fault.message, Cure::Time),
         }
-    }
-
-    /// Notes a failed attempt.
-    pub fn fail(&mut self, reason: Reason, message: impl Into<String>, cure: Cure) -> Verdict {
-        self.attempts.fail(Verdict::new(reason, message), cure, self.options.retry_interval)
-    }
-
-    async fn write_pause(&mut self, request: &str, after_job: Option<u64>) -> Result<(), Error> {
-        let observed = &self.observed;
-        let begin = |node: &Node, edit: &mut Edit| {
-            observed.write(node, edit);
-            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
-            pause::begin(node, request, after_job, edit);
-        };
-        self.api.node.edit(&begin).await
-    }
-
-    /// Waits for the paused pods, and returns those that outstayed the timeout. A new request ends the wait early.
-    async fn await_clients(&mut self) -> Result<Option<String>, Error> {
-        let deadline = Instant::now() + self.options.pod_timeout;
-        let (node, watch) = (&mut self.api.node, &mut self.api.watch);
-        let request = node.known().request().map(str::to_owned);
-        let superseded = async {
-            while node.known().request() == request.as_deref() {
-                watch.differs_from(node.known()).await?;
-                node.refresh().await?;
-                node.edit(&Cordon::keep).await?;
-            }
-            Err(Error::Superseded)
-        };
-        tokio::select! {
-            gone = self.api.pods.gone(Role::Client) => gone?,
-            error = superseded => return error,
-            () = sleep_until(deadline) => {}
-        }
-        Ok(self.api.pods.running(Role::Client))
     }
 }

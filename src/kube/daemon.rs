@@ -18,11 +18,13 @@ pub struct Daemon<'a> {
     options: &'a Options,
     connector: &'a dyn Connector,
     client: Option<Box<dyn Client>>,
+    /// The last plan showed it to be of release 0.1.0.
+    pub is_older: bool,
 }
 
 impl<'a> Daemon<'a> {
     pub fn new(options: &'a Options, connector: &'a dyn Connector) -> Self {
-        Self { options, connector, client: None }
+        Self { options, connector, client: None, is_older: false }
     }
 
     /// Reads the status. Waits out a restart of the daemon, so that an upgrade does not show on the Node.

@@ -8,13 +8,14 @@ use super::cluster::{Error, call};
 use super::devices::devices_of;
 use super::node::{REQUEST_LABEL, STATE_LABEL};
 use super::observed::Observed;
+use super::older_daemon;
 use super::pause;
 use super::pod::Role;
 use super::proposal::Proposal;
 use super::retry::Cure;
 use super::target::Target;
 use super::verdict::{PENDING, Reason, Verdict};
-use crate::model::{Fault, FaultKind, HostState, JobResult, Status, join, lack_mig};
+use crate::model::{Fault, FaultKind, HostState, JobResult, Status, join};
 
 impl Agent<'_> {
     /// Takes one step. `None` means that another pass is due at once.
@@ -42,7 +43,7 @@ impl Agent<'_> {
                 let awaited = target.is_some() || self.options.restore || self.api.node.known().has_startup_taint;
                 Verdict { retry: verdict.retry.filter(|_| awaited), ..verdict }
             }
-            (Ok(status), Some(target)) => return self.pursue(&target, &status).await,
+            (Ok(status), Some(target)) => return self.pursue_or_restore(&target, &status).await,
             // With no request, the host's own choice counts.
             (Ok(status), None) if status.state == HostState::Ready => {
                 return self.confirm(status.layout.as_deref().unwrap_or_default(), &status).await;
@@ -110,8 +111,9 @@ impl Agent<'_> {
 
     /// The saved layout, where a boot has wiped it and the daemon leaves it to the agent to bring it back.
     fn to_restore(&self, status: &Status) -> Option<Target> {
-        let mut drifted = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty());
-        let is_wiped = status.state == HostState::Drifted && drifted.all(|gpu| gpu.devices.is_empty());
+        let mut drifted = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty()).peekable();
+        let has_drifted = status.state == HostState::Drifted && drifted.peek().is_some();
+        let is_wiped = has_drifted && drifted.all(|gpu| gpu.devices.is_empty());
         status.layout.as_deref().filter(|_| self.options.restore && is_wiped).map(Target::saved)
     }
 
@@ -136,6 +138,22 @@ impl Agent<'_> {
         Some(self.fail(Reason::RebootTimedOut, message, Cure::Reboot))
     }
 
+    /// Pursues the target. While that has to wait, GPUs that a boot has wiped get their saved layout back.
+    async fn pursue_or_restore(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
+        use Reason::*;
+        if std::mem::take(&mut self.attempts.restoring) {
+            (self.attempts.succeeded, self.attempts.just_succeeded) = (false, false);
+        }
+        let verdict = self.pursue(target, status).await?;
+        let must_wait =
+            |it: &Verdict| matches!(it.reason, InvalidLayout | OperatorDefault | WaitingForSlot | RolloutHalted);
+        let Some(saved) = self.to_restore(status).filter(|_| verdict.as_ref().is_some_and(must_wait)) else {
+            return Ok(verdict);
+        };
+        self.attempts.restoring = true;
+        self.pursue(&saved, status).await
+    }
+
     async fn pursue(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
         let request = match &target.request {
             Ok(request) => request.clone(),
@@ -147,9 +165,12 @@ impl Agent<'_> {
             self.api.pods.ensure_fresh().await?;
             allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
         }
-        let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations, &devices).await {
+        let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations, status).await {
             Ok(proposal) => proposal,
-            Err(fault) => return Ok(Some(self.unplannable(fault, target, status))),
+            Err(fault) if self.daemon.is_older && older_daemon::needs_nothing(&fault, &target.name, status) => {
+                return Ok(Some(Verdict::verified(&target.name)));
+            }
+            Err(fault) => return Ok(Some(self.unplannable(fault, status))),
         };
 
         // Only an apply clears these states, or withdraws another layout that waits for a reboot.
@@ -157,7 +178,7 @@ impl Agent<'_> {
         let just_succeeded = std::mem::take(&mut self.attempts.just_succeeded);
         if !proposal.plan.changes && !proposal.plan.saves && (!stuck || self.attempts.succeeded) {
             self.attempts.forget_failures();
-            self.observed.digest = self.api.node.known().request().map(|_| target.layout_digest.clone());
+            self.observed.digest = target.layout_digest.clone();
             return self.confirm(&target.name, status).await;
         }
         if just_succeeded {
@@ -206,7 +227,7 @@ impl Agent<'_> {
 
     /// Why no GPU may be changed now, whatever runs on it.
     async fn objection(&mut self, target: &Target, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
-        if self.api.node.known().operator_asked {
+        if self.api.node.known().operator_asked && !self.attempts.restoring {
             let message = format!(
                 "the GPU Operator set {REQUEST_LABEL}={} as its default, which would wipe this node's layout; set the \
                  operator's migManager.enabled=false, then remove or change the label",
@@ -234,15 +255,12 @@ impl Agent<'_> {
         Ok(None)
     }
 
-    fn unplannable(&self, fault: Fault, target: &Target, status: &Status) -> Verdict {
+    fn unplannable(&self, fault: Fault, status: &Status) -> Verdict {
         use FaultKind::*;
-        let lacks_mig = lack_mig(status.gpus.iter().map(|each| &each.gpu));
         match fault.kind {
             InvalidLayout if !status.lost_gpus.is_empty() => {
                 self.waiting(Reason::GpuLost, join(&status.lost_gpus, "; "))
             }
-            // It selects no GPU there, but a fleet sets it on every node.
-            InvalidLayout if lacks_mig && target.name == "all-disabled" => Verdict::verified(&target.name),
             InvalidArgs | InvalidLayout | UnknownLayout | DoesNotFit => {
                 Verdict::new(Reason::InvalidLayout, fault.message)
             }
@@ -251,15 +269,6 @@ impl Agent<'_> {
             NoDaemon => self.waiting(Reason::DaemonUnreachable, fault.message),
             _ => self.waiting(Reason::ApplyFailed, fault.message),
         }
-    }
-
-    /// A verdict that is looked at again after the retry interval.
-    pub fn waiting(&self, reason: Reason, message: impl Into<String>) -> Verdict {
-        Verdict::new(reason, message).retry_in(self.options.retry_interval)
-    }
-
-    pub fn rebooting(&self) -> Verdict {
-        self.waiting(Reason::Rebooting, "the layout needs a reboot, and migd is allowed one")
     }
 }
 

@@ -5,10 +5,11 @@ use std::net::{AddrParseError, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, ValueEnum};
 
 use crate::api::Endpoint;
+use crate::model::parse_boolean;
 
 /// What the program was started to do.
 pub enum Command {
@@ -70,11 +71,11 @@ pub struct Options {
     address: Option<String>,
 
     /// Let migd reboot the node, once, where a layout needs it
-    #[arg(long, env = "WITH_REBOOT", action = ArgAction::SetTrue, value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "WITH_REBOOT", action = ArgAction::SetTrue, value_parser = parse_boolean)]
     pub with_reboot: bool,
 
-    /// With no request, bring back the saved layout after a boot; for a daemon that runs with --no-restore
-    #[arg(long, env = "MIGD_RESTORE", action = ArgAction::SetTrue, value_parser = BoolishValueParser::new())]
+    /// Bring back the saved layout after a boot; for a daemon that runs with --no-restore
+    #[arg(long, env = "MIGD_RESTORE", action = ArgAction::SetTrue, value_parser = parse_boolean)]
     pub restore: bool,
 
     /// kubelet's unit, which the agent's jobs leave running

@@ -57,6 +57,8 @@ pub struct Pod {
     pub resources: BTreeSet<String>,
     /// Those of which an init container that may still run has more. kubelet does not say which devices it has.
     pub init_resources: BTreeSet<String>,
+    /// It has a DRA claim, of whichever driver.
+    pub has_claims: bool,
     /// The ConfigMaps that it mounts whole, by folder.
     pub config_maps: BTreeMap<PathBuf, String>,
 }
@@ -92,6 +94,7 @@ impl Pod {
             started: starts.filter_map(|time| humantime::parse_rfc3339(time.as_str()?).ok()).min(),
             init_resources: unreported.map(|(resource, _)| resource).collect(),
             resources: lasting.into_keys().collect(),
+            has_claims: !items(&spec["resourceClaims"]).is_empty(),
             config_maps: config_maps(spec),
         }
     }

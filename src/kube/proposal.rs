@@ -2,9 +2,9 @@
 
 use super::allocations::Allocations;
 use super::daemon::Daemon;
-use super::devices::Devices;
+use super::older_daemon;
 use super::pods::summary;
-use crate::model::{Fault, FaultKind, Plan, Request};
+use crate::model::{Fault, FaultKind, Plan, Request, Status};
 
 /// What the agent would apply, and what that would do.
 pub struct Proposal {
@@ -21,38 +21,19 @@ impl Proposal {
         plain: Request,
         kubelet_unit: &str,
         allocations: Allocations,
-        devices: &Devices,
+        status: &Status,
     ) -> Result<Self, Fault> {
         let (keep_running, allocated) = (vec![kubelet_unit.to_owned()], allocations.for_request());
         let request = Request { keep_running, allocated, ..plain.clone() };
-        match daemon.plan(&request).await {
-            Ok(plan) => Ok(Self { request, plan, allocations, stops_kubelet: false }),
-            // Release 0.1.0 knows neither option. Any other cause is refused a second time.
-            Err(fault) if fault.kind == FaultKind::InvalidArgs => {
-                Self::for_older_daemon(daemon, plain, kubelet_unit, allocations, devices).await
-            }
-            Err(fault) => Err(fault),
+        let planned = daemon.plan(&request).await;
+        // Release 0.1.0 knows neither option. Any other cause is refused a second time.
+        daemon.is_older = planned.as_ref().is_err_and(|fault| fault.kind == FaultKind::InvalidArgs);
+        if !daemon.is_older {
+            return Ok(Self { request, plan: planned?, allocations, stops_kubelet: false });
         }
-    }
-
-    /// Does in the agent what the two options would have the daemon do, as far as that is possible.
-    async fn for_older_daemon(
-        daemon: &mut Daemon<'_>,
-        mut request: Request,
-        kubelet_unit: &str,
-        allocations: Allocations,
-        devices: &Devices,
-    ) -> Result<Self, Fault> {
-        let mut plan = daemon.plan(&request).await?;
-        let is_kubelet = |unit: &String| unit.trim_end_matches(".service") == kubelet_unit.trim_end_matches(".service");
-        let units = &plan.units;
-        let mut involved = units.before.iter().chain(&units.stop).chain(&units.refresh).chain(&units.after);
-        request.manage_clients = !involved.all(is_kubelet);
-        let stops_kubelet = request.manage_clients && units.stop.iter().any(is_kubelet);
-
-        plan.blockers.extend(allocations.blockers(&plan, devices));
-        // Only these steps have been checked against the pods' devices.
-        request.expect_plan = Some(plan.digest.clone());
+        let mut request = plain;
+        let plan = older_daemon::plan(daemon, &mut request, kubelet_unit, &allocations, status).await?;
+        let stops_kubelet = older_daemon::stops_kubelet(&request, &plan, kubelet_unit);
         Ok(Self { request, plan, allocations, stops_kubelet })
     }
 

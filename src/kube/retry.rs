@@ -41,6 +41,8 @@ pub struct Attempts {
     pub succeeded: bool,
     /// It did so in the pass before this one.
     pub just_succeeded: bool,
+    /// The attempt under way is for the saved layout, because the request cannot be met yet.
+    pub restoring: bool,
     /// How often it has found no free slot.
     pub slot_misses: u32,
 }

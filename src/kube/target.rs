@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::config::Document;
-use crate::model::{Fault, Layout, LayoutList, RebootPolicy, Request, digest};
+use crate::model::{Fault, Layout, LayoutList, RebootPolicy, Request, SmallChange, digest};
 
 /// The layout that the node should have.
 pub struct Target {
@@ -12,8 +12,9 @@ pub struct Target {
     pub request: Result<Request, Fault>,
     /// Changes with the name, and with any edit to a layout file.
     pub files_digest: String,
-    /// Changes only with the name and this layout's own entries, and is the same on every node.
-    pub layout_digest: String,
+    /// Changes only with the name and this layout's own entries, and is the same on every node. `None` for
+    /// the saved choice, which nobody has asked for.
+    pub layout_digest: Option<String>,
 }
 
 impl Target {
@@ -22,15 +23,15 @@ impl Target {
         let in_file = text.clone().and_then(|text| find(name, file, text.as_deref()));
         let on_host = host.layouts.iter().map(|known| &known.layout).find(|layout| layout.name == name);
         let entries = in_file.as_ref().ok().and_then(Option::as_ref).or(on_host).map(|layout| &layout.entries);
-        let layout_digest = digest(&(name, entries));
+        let layout_digest = Some(digest(&(name, entries)));
         let request = in_file.and(text).map(|document| Request { document, ..without_reboot(name) });
         Self { name: name.to_owned(), request, files_digest, layout_digest }
     }
 
     /// The daemon's saved choice, which it calls `name`.
     pub fn saved(name: &str) -> Self {
-        let request = Ok(without_reboot(name));
-        Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: String::new() }
+        let request = Ok(Request { small_change: Some(SmallChange::Reapply), ..without_reboot("") });
+        Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: None }
     }
 }
 

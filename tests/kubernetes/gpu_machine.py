@@ -58,8 +58,8 @@ class Machine:
         self.processes.append(subprocess.Popen(command, **options))
         return self.processes[-1]
 
-    def start_daemon(self):
-        self.daemon = self.spawn([self.programs["migd"], "--platform", "container", "--root", self.root])
+    def start_daemon(self, *flags):
+        self.daemon = self.spawn([self.programs["migd"], "--platform", "container", "--root", self.root, *flags])
 
     def agent_environment(self):
         return {

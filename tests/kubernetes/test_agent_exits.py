@@ -46,6 +46,19 @@ def test_a_crash_during_the_job_keeps_the_pause_until_it_ends(node, machine):
     eventually(lambda: validator["metadata"]["uid"] not in str(node.pods(VALIDATOR)), "the validator is deleted")
 
 
+def test_an_api_error_during_the_job_does_not_resume_the_plugin(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    machine.stop_agent(signal.SIGKILL)
+    # The agent may not list Leases there.
+    machine.start_agent(MIGD_MAX_CHANGING="1", MIGD_NAMESPACE="default")
+    eventually(lambda: str(node.plane.agent_requests(node.name)).count("/leases") >= 3, "the agent tries again")
+    assert node.labels()[DEPLOY + "device-plugin"] == PAUSED
+    machine.sim("release")
+    node.await_reason("ApiError", "Leases")
+    node.await_released()
+
+
 def test_sigterm_during_the_pause_resumes_the_pods(node, machine):
     node.make_stuck(PLUGIN)
     machine.start()

@@ -3,7 +3,7 @@
 import pytest
 
 from cluster_node import CONTAINERS, DEPLOY, PAUSED, create_daemon_set
-from control_plane import NAMESPACE, RELEASED
+from control_plane import NAMESPACE, RELEASED, needs_release
 from testhost import eventually
 
 FOR_DRIVER = "paused-for-driver-upgrade"
@@ -82,7 +82,7 @@ def test_a_tenants_labels_neither_halt_the_agent_nor_get_its_pod_deleted(node, m
     assert all(pod["metadata"] in left for pod in pods)
 
 
-@pytest.mark.skipif(not RELEASED, reason="MIGD_RELEASED does not name the last release's binaries")
+@needs_release
 @pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
 def test_the_agent_and_the_daemon_work_one_release_apart(node, machine, older):
     machine.programs[older] = RELEASED / older
@@ -97,3 +97,25 @@ def test_the_agent_and_the_daemon_work_one_release_apart(node, machine, older):
     assert node.observed() == ("ready", "enabled", "all-3g.40gb")
     node.ask("absent")
     node.await_reason("InvalidLayout", "absent")
+
+
+@needs_release
+@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
+def test_one_release_apart_all_disabled_succeeds_on_a_node_without_mig(node, machine, older):
+    machine.programs[older] = RELEASED / older
+    machine.sim("init T4")
+    machine.start()
+    node.ask("all-disabled")
+    node.await_success("all-disabled")
+
+
+@needs_release
+@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
+@pytest.mark.parametrize("trouble", ["passthrough all", "fault create-gi ignore times=forever"])
+def test_one_release_apart_a_reboot_is_offered_where_it_may_help(node, machine, older, trouble):
+    machine.programs[older] = RELEASED / older
+    machine.sim(trouble)
+    machine.start(WITH_REBOOT="true", MIGD_RETRY_INTERVAL="1m")
+    node.ask("all-3g.40gb")
+    eventually(lambda: node.state() == "failed", "the container turns out to be unable to reboot")
+    assert node.states() == ["pending", "rebooting", "failed"]

@@ -149,6 +149,24 @@ def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine)
     assert node.pauses() == 2
 
 
+def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(node, machine):
+    machine.sim("init 2xH100")
+    machine.start(MIGD_RESTORE="true")
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+    node.ask("a-typo")
+    node.await_reason("InvalidLayout")
+    machine.daemon.terminate()
+    machine.daemon.wait()
+    machine.sim("reboot")
+    (machine.root / "run/migd/booted").unlink()
+    machine.start_daemon("--no-restore")
+    eventually(lambda: node.pauses() == 2, "the agent restores the layout under a pause")
+    node.await_reason("InvalidLayout")
+    node.await_released()
+    assert (machine.instances(), node.events("ApplyFailed")) == ([["3g.40gb"] * 2] * 2, [])
+
+
 @pytest.mark.node(taints=[TAINT])
 def test_all_disabled_is_verified_on_a_node_without_mig(node, machine):
     machine.sim("init T4")

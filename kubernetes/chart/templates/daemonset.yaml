@@ -53,7 +53,7 @@ spec:
           restartPolicy: Always
           image: {{ include "migd.image" . }}
           # Pods may start before this one at a boot, so the agent, which knows their devices, restores the layout.
-          command: [/usr/bin/migd, --platform, container]
+          command: [/usr/bin/migd, --platform, container, --no-restore]
           env:
             - {name: NVIDIA_MIG_CONFIG_DEVICES, value: all}
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
