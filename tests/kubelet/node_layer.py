@@ -18,7 +18,7 @@ def build(stage):
         shutil.copy(program, layer / "usr/bin")
     if plugin := os.environ.get("PLUGIN"):
         shutil.copy(plugin, layer / "usr/bin/device-plugin")
-    shutil.copytree(CACHE / "runtime/python", layer / "usr/lib/python3/dist-packages")
+    shutil.copytree(CACHE / "runtime/python", layer / "usr/lib/python3/dist-packages", dirs_exist_ok=True)
     (layer / "opt/cni/bin").mkdir(parents=True)
     for name in "ptp", "host-local", "loopback":
         shutil.copy(CACHE / "kubernetes/lib/cni" / name, layer / "opt/cni/bin")

@@ -48,7 +48,7 @@ def container(name, command, resource=None, mounts=("/usr", "/var/lib/nvml-sim")
         "command": command.split(),
         "env": [{"name": "PATH", "value": "/usr/bin:/bin"}],
         "resources": {"limits": {f"nvidia.com/{resource}": 1} if resource else {}},
-        "volumeMounts": [{"name": re.sub(r"\W", "", path), "mountPath": path} for path in mounts],
+        "volumeMounts": [{"name": re.sub(r"[^a-z]", "", path), "mountPath": path} for path in mounts],
     }
 
 
@@ -115,7 +115,10 @@ class RealNode(NodeView):
     def start_from(self, layout):
         """Brings the shared node to a layout, with an agent that is up."""
         self.agent_pod()
-        self.change_to(layout)
+        self.ask(layout)
+        # With no request before, the condition may say this layout already.
+        eventually(self.state, "the agent sees the request")
+        self.await_success(layout)
 
     def await_success(self, layout):
         """Also checks that the very version of the Node that first said so advertised the layout."""
@@ -136,10 +139,33 @@ class RealNode(NodeView):
         plugin["env"] += [{"name": "MIG_STRATEGY", "value": "mixed"}]
         plugin["env"] += [{"name": "DEVICE_DISCOVERY_STRATEGY", "value": "nvml"}]
         spec = pod_spec(plugin, nodeSelector={DEPLOY + "device-plugin": "true"} if selector is None else selector)
-        template = {"metadata": {"labels": labels}, "spec": spec}
-        daemon_set = {"metadata": {"name": PLUGIN}, "spec": {"selector": {"matchLabels": labels}, "template": template}}
-        self.plane.call("POST", f"/apis/apps/v1/namespaces/{namespace}/daemonsets", daemon_set)
+        self.add_daemon_set(PLUGIN, spec, labels, namespace)
         eventually(self.allocatable, "the plugin advertises devices")
+
+    def add_daemon_set(self, name, spec, labels, namespace=NAMESPACE):
+        template = {"metadata": {"labels": labels}, "spec": spec}
+        daemon_set = {"metadata": {"name": name}, "spec": {"selector": {"matchLabels": labels}, "template": template}}
+        self.plane.call("POST", f"/apis/apps/v1/namespaces/{namespace}/daemonsets", daemon_set)
+
+    def add_dra_drivers(self, *drivers):
+        """One pod that serves these DRA drivers, with the node selector that the GPU Operator gives NVIDIA's."""
+        gpus = container("gpus", f"dra-driver {' '.join(drivers)}", mounts=("/usr", "/var/lib/kubelet/plugins_registry"))
+        self.label({DEPLOY + "dra-driver": "true"})
+        self.add_daemon_set("dra", pod_spec(gpus, nodeSelector={DEPLOY + "dra-driver": "true"}), {"app": "dra"})
+
+    def submit_with_claim(self, name, driver):
+        """Offers one device of a DRA driver, and hands the scheduler a pod that claims it."""
+        api, named = "/apis/resource.k8s.io/v1", {"metadata": {"name": name}}
+        selector = {"cel": {"expression": f"device.driver == '{driver}'"}}
+        self.plane.call("POST", f"{api}/deviceclasses", named | {"spec": {"selectors": [selector]}})
+        pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+        offer = {"driver": driver, "nodeName": self.name, "pool": pool, "devices": [{"name": name}]}
+        self.plane.call("POST", f"{api}/resourceslices", named | {"spec": offer})
+        devices = {"requests": [{"name": "one", "exactly": {"deviceClassName": name}}]}
+        self.plane.call("POST", f"{api}/namespaces/default/resourceclaims", named | {"spec": {"devices": devices}})
+        work = container("work", "/pause") | {"resources": {"claims": [{"name": "one"}]}}
+        spec = pod_spec(work, resourceClaims=[{"name": "one", "resourceClaimName": name}])
+        self.plane.call("POST", "/api/v1/namespaces/default/pods", named | {"spec": spec})
 
     def submit(self, name, resource, seconds="", labels=None, **more):
         """Hands the scheduler a pod that fails if it loses its device."""

@@ -7,7 +7,7 @@ import pytest
 
 from cluster_node import PAUSED
 from control_plane import CHART, NAMESPACE
-from real_node import HALF, LAYOUTS, SMALL, THIRD, layout_file, resources_of
+from real_node import HALF, LAYOUTS, SMALL, THIRD, WHOLE, layout_file, resources_of
 from testhost import eventually
 
 OUTSIDE = {"namespace": "kube-system", "labels": {"app": "site-plugin"}, "selector": {}}
@@ -58,6 +58,26 @@ def test_migctl_reaches_the_daemon_in_the_pod(served):
     assert "thirds" in served.plane.kubectl("-n", NAMESPACE, "exec", pod, "-c", "migd", "--", "migctl", "status")
 
 
+def test_an_agent_that_is_late_after_a_reboot_takes_no_gpu_from_a_pod(served):
+    node = served
+    node.start_from("thirds")
+    # kubelet cannot start the agent's pod while this volume is a file.
+    node.host.run("cd /var/lib/migd && mv etc etc.away && touch etc && sync")
+    node.host.power_cut()
+    node.boot()
+    eventually(lambda: node.allocatable() == {WHOLE: 2}, "the plugin advertises whole GPUs")
+    node.run("early", WHOLE)
+    node.host.run("cd /var/lib/migd && rm etc && mv etc.away etc")
+    node.await_reason("GpuBusy", "pod default/early")
+    assert (node.state(), node.host.instances()) == ("pending", [[], []])
+
+    # The saved layout comes back even with no request.
+    node.ask(None)
+    node.remove("early")
+    node.await_reason("LayoutVerified", "layout thirds")
+    assert node.allocatable() == resources_of(LAYOUTS["thirds"])
+
+
 def test_the_variant_for_a_package_says_that_the_node_has_none(served):
     served.start_from("thirds")
     install(served.plane, variant="host")
@@ -68,9 +88,9 @@ def test_the_variant_for_a_package_says_that_the_node_has_none(served):
 
 
 def test_the_variant_for_a_driver_container_waits_for_it(served):
-    served.ask("halves")
     install(served.plane, variant="driver-container")
     served.await_reason("WaitingForDriver")
+    served.ask("halves")
     for path in "/var/lib/nvml-sim", "/usr":
         served.host.run(f"mkdir -p /run/nvidia/driver{path} && mount --bind {path} /run/nvidia/driver{path}")
     served.await_success("halves")

@@ -10,8 +10,8 @@ import time
 import pytest
 
 from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
-from control_plane import MANIFESTS, NAMESPACE, RELEASED
-from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, allocatable, container, layout_file, resources_of
+from control_plane import MANIFESTS, NAMESPACE, RELEASED, needs_release
+from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, WHOLE, allocatable, container, layout_file, resources_of
 from testhost import BIN, eventually
 
 
@@ -69,6 +69,17 @@ def assert_bystanders_run(node):
     assert phases == ["Running", "Pending", "Running"]
 
 
+def test_these_tests_see_a_pod_that_is_rejected_or_loses_its_device(shared_node):
+    node = shared_node
+    node.start_from("thirds")
+    node.run("robbed", THIRD)
+    node.submit("rejected", WHOLE, nodeName=node.name)
+    node.host.sim("destroy 1")
+    eventually(lambda: set(node.harmed()) >= {"robbed", "rejected"}, "both count as harmed")
+    node.remove("robbed", "rejected")
+    node.change_to("halves")
+
+
 def test_a_long_job_and_a_restart_of_the_agent_harm_no_bystander(node):
     node.start_from("halves")
     add_bystanders(node)
@@ -105,6 +116,27 @@ def test_an_allocated_device_is_busy_with_no_process_on_it(node):
     assert len(node.host.changes()) == changes
     node.remove("warming-up")
     node.await_success("halves")
+
+
+def test_a_dra_claim_on_a_gpu_blocks_and_one_on_another_device_does_not(node):
+    node.start_from("thirds")
+    node.submit_with_claim("gpu-claim", "gpu.nvidia.com")
+    node.submit_with_claim("nic-claim", "nic.example.com")
+    eventually(lambda: all("nodeName" in node.pod(it)["spec"] for it in node.workloads()), "both pods are bound")
+    changes = len(node.host.changes())
+    node.ask("halves")
+    node.await_reason("GpuBusy", "pod default/gpu-claim, whose devices are not known because kubelet does not list")
+
+    node.add_dra_drivers("gpu.nvidia.com", "nic.example.com")
+    node.await_reason("GpuBusy", "pod default/gpu-claim, whose devices are not known because it has a DRA claim")
+    eventually(lambda: "nic-claim" not in node.says(), "the other claim is prepared, and blocks no longer")
+    assert len(node.host.changes()) == changes
+    driver = node.await_pod("dra")["metadata"]["uid"]
+    node.remove("gpu-claim")
+    node.await_success("halves")
+    assert node.await_pod("dra")["metadata"]["uid"] != driver and node.pod("nic-claim")["status"]["phase"] == "Running"
+    node.remove("nic-claim")
+    node.plane.kubectl("-n", NAMESPACE, "delete", "daemonset", "dra")
 
 
 def test_pods_created_around_a_change_all_run(node):
@@ -185,6 +217,23 @@ def test_an_eviction_takes_only_blocking_pods_and_keeps_their_budget(node, site)
         node.plane.kubectl("apply", "-k", site)
 
 
+def test_an_apply_on_the_host_warns_and_never_leaves_dead_devices_advertised(node):
+    node.start_from("thirds")
+    node.run("bystander", SMALL)
+    node.ask(None)
+    eventually(lambda: node.state() is None, "the request is gone")
+    node.host.write("/etc/migd/layouts.d/site.yaml", layout_file({"日本語": LAYOUTS["halves"]}))
+    node.give_pod_cgroup("bystander")
+    warnings = " ".join(node.host.migctl("plan 日本語")["warnings"])
+    assert "kubelet" in warnings and "pod" in warnings
+
+    node.host.migctl("apply --no-manage-clients 日本語")
+    node.await_reason("LayoutVerified", "layout 日本語")
+    assert node.allocatable() == resources_of(LAYOUTS["halves"])
+    assert node.labels()["nvidia.com/migd.layout"]
+    node.host.run("rm /etc/migd/layouts.d/site.yaml")
+
+
 def test_kubelet_keeps_its_boot_gate_when_no_client_is_stopped(node):
     node.host.configure("[clients]\nstop = []")
     after = node.host.show("kubelet.service", "After").split()
@@ -192,7 +241,7 @@ def test_kubelet_keeps_its_boot_gate_when_no_client_is_stopped(node):
     assert "mig-ready.service" in after
 
 
-@pytest.mark.skipif(not RELEASED, reason="MIGD_RELEASED does not name the last release's binaries")
+@needs_release
 def test_the_agent_is_safe_with_the_released_daemon(node):
     def run_daemon(folder):
         node.host.run("systemctl stop migd && rm /usr/bin/migd")
