@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::devices::{Devices, is_gpu_resource, uuid_in};
+use super::devices::{Devices, Owner, is_gpu_resource, uuid_in};
 use super::kubelet::PluginDevices;
 
 /// The GPU devices that kubelet has from its plugins.
@@ -35,7 +35,13 @@ impl Advertised {
         if uuids.is_empty() && !self.is_empty() {
             return 0;
         }
-        devices.iter().filter(|(uuid, device)| device.managed && !uuids.contains(uuid.as_str())).count()
+        devices.iter().filter(|(uuid, device)| device.owner == Owner::Layout && !uuids.contains(uuid.as_str())).count()
+    }
+
+    /// The UUIDs of the leased instances among them.
+    pub fn leased(&self, devices: &Devices) -> impl Iterator<Item = String> {
+        let uuids = self.uuids().map(|(_, uuid)| uuid.to_owned());
+        uuids.filter(|uuid| devices.get(uuid).is_some_and(|device| device.owner == Owner::Lease))
     }
 
     /// Whether the Node's allocatable has caught up with it.
@@ -52,9 +58,10 @@ impl Advertised {
 
 /// Whether allocatable alone looks like the layout, for an agent that cannot ask kubelet.
 pub fn looks_like(allocatable: &BTreeMap<String, usize>, devices: &Devices) -> bool {
-    let mut managed = devices.values().filter(|device| device.managed);
+    let mut managed = devices.values().filter(|device| device.owner == Owner::Layout);
+    let unleased = devices.values().filter(|device| device.owner != Owner::Lease).count();
     // Shared devices are advertised several times over.
-    allocatable.values().sum::<usize>().is_multiple_of(devices.len())
+    allocatable.values().sum::<usize>().is_multiple_of(unleased)
         && allocatable.keys().all(|resource| devices.values().any(|device| device.could_be(resource)))
         && managed.all(|device| allocatable.keys().any(|resource| device.could_be(resource)))
 }
@@ -72,7 +79,7 @@ mod tests {
     #[test]
     fn each_plugins_way_of_naming_devices_is_judged() {
         let mig = Some(MigDevice { slices: 3, start: 0, compute_id: 0 });
-        let devices = [("MIG-a".to_owned(), Device { gpu: 0, mig, managed: true })].into();
+        let devices = [("MIG-a".to_owned(), Device { gpu: 0, mig, owner: Owner::Layout })].into();
         for (resource, ids, dead_and_missing) in [
             ("mig-3g.40gb", &["MIG-a"][..], (0, 0)),
             ("gpu", &["MIG-a"], (0, 0)),

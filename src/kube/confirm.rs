@@ -8,6 +8,7 @@ use super::allocations::Allocations;
 use super::cluster::Error;
 use super::devices::devices_of;
 use super::pod::{Pod, Role};
+use super::pods::summary;
 use super::reopen::Expect;
 use super::verdict::{Reason, Verdict};
 use crate::model::{Status, digest};
@@ -17,6 +18,8 @@ impl Agent<'_> {
     pub async fn confirm(&mut self, layout: &str, status: &Status) -> Result<Option<Verdict>, Error> {
         let last_job = status.last_job.as_ref().map_or(0, |job| job.id);
         let hardware = Some(digest(&(&self.devices, last_job)));
+        // The same devices may come back, as when a lease ends, after a client has seen others.
+        self.restarted_for.take_if(|earlier| Some(&*earlier) != hardware.as_ref());
         let must_restart = match self.pause() {
             _ if self.stopping => false,
             // The restart was cut short.
@@ -35,6 +38,10 @@ impl Agent<'_> {
         }
         if self.pause().is_some() {
             self.restarted_for = hardware;
+        }
+
+        if let Some(verdict) = self.advertised_lease(status).await {
+            return Ok(Some(verdict));
         }
 
         // A device that fails later is the plugin's to report, and no reason to fail the layout.
@@ -56,6 +63,18 @@ impl Agent<'_> {
              mixed if the layout has several profiles"
         );
         Ok(Some(self.waiting(Reason::DevicesNotAdvertised, message)))
+    }
+
+    /// The verdict on a plugin that offers pods a leased instance. It is looked at again, because the end of that
+    /// lease leaves a dead device advertised.
+    async fn advertised_lease(&self, status: &Status) -> Option<Verdict> {
+        let advertised = Advertised::new(self.kubelet.allocatable().await.ok()?);
+        let message = format!(
+            "the device plugin offers pods these leased instances: {}; release the leases, and take the pool out of \
+             the layout or hide its GPUs from the plugin",
+            summary(advertised.leased(&devices_of(status)))?
+        );
+        Some(self.waiting(Reason::LeaseAdvertised, message))
     }
 
     /// Whether a client has read the GPUs before they last changed, as after a boot with no gate or an apply on the

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use super::agent::Agent;
 use super::allocations::Allocations;
 use super::cluster::{Error, call};
-use super::devices::devices_of;
+use super::devices::{beside_leases, devices_of};
 use super::node::{REQUEST_LABEL, STATE_LABEL};
 use super::observed::Observed;
 use super::older_daemon;
@@ -30,6 +30,7 @@ impl Agent<'_> {
         self.attempts.turn_to(target.as_ref().map_or("", |target| &target.files_digest));
         self.observed = status.as_ref().map(Observed::of).unwrap_or_default();
         self.devices = status.as_ref().ok().filter(|status| status.driver_version.is_some()).map(devices_of);
+        self.beside_leases = status.as_ref().ok().and_then(beside_leases);
 
         if let Some(verdict) = self.under_way(status.as_ref().ok()).or(rival) {
             return Ok(Some(verdict));
@@ -113,7 +114,8 @@ impl Agent<'_> {
     fn to_restore(&self, status: &Status) -> Option<Target> {
         let mut drifted = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty()).peekable();
         let has_drifted = status.state == HostState::Drifted && drifted.peek().is_some();
-        let is_wiped = has_drifted && drifted.all(|gpu| gpu.devices.is_empty());
+        let is_wiped =
+            has_drifted && drifted.flat_map(|gpu| &gpu.gpu.mig).all(|mig| mig.without_leases().devices().is_empty());
         status.layout.as_deref().filter(|_| self.options.restore && is_wiped).map(Target::saved)
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{GpuStatus, Status};
+use crate::model::{GpuStatus, Status, digest};
 
 const MIG_RESOURCE: &str = "nvidia.com/mig-";
 
@@ -22,8 +22,18 @@ pub struct Device {
     pub gpu: u32,
     /// `None` for a whole GPU.
     pub mig: Option<MigDevice>,
-    /// A saved layout covers its GPU.
-    pub managed: bool,
+    pub owner: Owner,
+}
+
+/// Why a device is there.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+pub enum Owner {
+    /// A saved layout has it, so a plugin must advertise it.
+    Layout,
+    /// A user of the host has leased it from a pool, so no plugin may.
+    Lease,
+    /// No layout covers its GPU.
+    Nobody,
 }
 
 /// Where a MIG device is, in the terms of a plan's steps.
@@ -48,17 +58,28 @@ pub type Devices = BTreeMap<String, Device>;
 pub fn devices_of(status: &Status) -> Devices {
     let mut devices = Devices::new();
     for GpuStatus { gpu, layout, .. } in &status.gpus {
-        let device = |mig| Device { gpu: gpu.index, mig, managed: layout.is_some() };
+        let owner = if layout.is_some() { Owner::Layout } else { Owner::Nobody };
         let Some(mig) = gpu.mig.as_ref().filter(|mig| mig.enabled) else {
-            devices.insert(gpu.uuid.clone(), device(None));
+            devices.insert(gpu.uuid.clone(), Device { gpu: gpu.index, mig: None, owner });
             continue;
         };
         for instance in &mig.instances {
             let (slices, start) = (instance.profile.slices, instance.placement.start);
+            let owner = if instance.lease.is_some() { Owner::Lease } else { owner };
             devices.extend(instance.compute.iter().filter_map(|compute| {
-                Some((compute.uuid.clone()?, device(Some(MigDevice { slices, start, compute_id: compute.id }))))
+                let mig = Some(MigDevice { slices, start, compute_id: compute.id });
+                Some((compute.uuid.clone()?, Device { gpu: gpu.index, mig, owner }))
             }));
         }
     }
     devices
+}
+
+/// A digest of a host with a pool that no lease's coming or going changes. `None` for a host without one.
+pub fn beside_leases(status: &Status) -> Option<String> {
+    status.gpus.iter().any(|gpu| gpu.on_demand).then(|| {
+        let mut devices = devices_of(status);
+        devices.retain(|_, device| device.owner != Owner::Lease);
+        digest(&(status.state, status.last_job.as_ref().map(|job| job.id), devices))
+    })
 }

@@ -6,6 +6,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::agent::{Agent, Session};
 use super::cluster::Error;
+use super::devices::beside_leases;
 use super::pod::Role;
 use super::retry::backoff;
 use super::verdict::{Reason, Verdict};
@@ -135,7 +136,7 @@ impl Agent<'_> {
             tokio::select! {
                 news = self.api.watch.differs_from(self.api.node.known()) => news?,
                 edit = self.files.edited() => return edit.map(|()| Knowledge::Stale).map_err(Error::Inotify),
-                () = self.daemon.changed() => return Ok(Knowledge::Stale),
+                () = self.daemon.changed() => return Ok(self.after_host_news().await),
                 gone = self.api.pods.gone(rival.unwrap_or(Role::Manager)), if rival.is_some() => {
                     return gone.map(|()| Knowledge::Stale);
                 }
@@ -149,6 +150,13 @@ impl Agent<'_> {
                 return Ok(Knowledge::Current);
             }
         }
+    }
+
+    /// Whether the daemon's news calls for a new look at the cluster. Leases come and go too often for that.
+    async fn after_host_news(&mut self) -> Knowledge {
+        let is_of_leases = self.beside_leases.is_some()
+            && self.daemon.status().await.is_ok_and(|status| beside_leases(&status) == self.beside_leases);
+        if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
     }
 
     /// Waits after an error of the API server: a tenth of the retry interval at first, and at most about three.

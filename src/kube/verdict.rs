@@ -30,6 +30,7 @@ pub enum Reason {
     RebootRequired,
     RebootTimedOut,
     DevicesNotAdvertised,
+    LeaseAdvertised,
     ApiError,
     OperatorDefault,
     ConflictingManager,

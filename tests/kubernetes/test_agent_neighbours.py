@@ -119,3 +119,21 @@ def test_one_release_apart_a_reboot_is_offered_where_it_may_help(node, machine, 
     node.ask("all-3g.40gb")
     eventually(lambda: node.state() == "failed", "the container turns out to be unable to reboot")
     assert node.states() == ["pending", "rebooting", "failed"]
+
+
+def test_leases_are_no_drift_cost_no_request_and_block_a_change_that_ends_their_pool(node, machine):
+    machine.start()
+    node.ask("all-on-demand")
+    node.await_success("all-on-demand")
+    machine.migctl("acquire", "3g", "--name", "kept").check_returncode()
+    asked = node.plane.agent_requests(node.name)
+    for _ in range(3):
+        machine.migctl("acquire", "1g", "--name", "brief").check_returncode()
+        machine.migctl("release", "brief").check_returncode()
+    assert [verb for verb, _ in node.plane.agent_requests(node.name)[len(asked) :] if verb != "watch"] == []
+
+    node.ask("all-7g.80gb")
+    node.await_reason("GpuBusy", "kept")
+    assert (node.pauses(), node.observed()) == (1, ("ready", "enabled", "all-on-demand"))
+    machine.migctl("release", "kept").check_returncode()
+    node.await_success("all-7g.80gb")
