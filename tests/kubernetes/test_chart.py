@@ -39,6 +39,9 @@ def test_helm_and_kustomize_give_the_same_objects(plane, variant):
     from_kustomize = by_name(plane.kubectl("kustomize", KUSTOMIZATIONS[variant]))
     for objects in from_helm, from_kustomize:
         objects.get(("ConfigMap", "migd-settings"), {}).pop("metadata", None)
+    # Helm's way to replace the pods when the settings change.
+    annotations = from_helm["DaemonSet", "mig-node-agent"]["spec"]["template"]["metadata"].pop("annotations", {})
+    assert list(annotations) == ["checksum/settings"] * (("ConfigMap", "migd-settings") in from_helm)
     assert from_helm == from_kustomize
 
 

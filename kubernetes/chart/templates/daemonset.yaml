@@ -17,8 +17,8 @@ spec:
       labels:
         app.kubernetes.io/name: mig-node-agent
       {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
-      {{- if and $inPod .Values.settings }}
-      {{- $_ := set $annotations "checksum/settings" (sha256sum .Values.settings) }}
+      {{- if $inPod }}
+      {{- $_ := set $annotations "checksum/settings" (include "migd.settings" . | sha256sum) }}
       {{- end }}
       {{- with $annotations }}
       annotations: {{ toJson . }}
