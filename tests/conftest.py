@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.pluginmanager.hasplugin("xdist"):
         return
     for item in items:
-        if item.path.parent.name not in ("host", "slurm"):
+        if item.path.parent.name not in ("host", "kubelet", "slurm"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
         elif "module_hosts" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -117,7 +117,7 @@ class RealNode(NodeView):
         self.agent_pod()
         self.ask(layout)
         # With no request before, the condition may say this layout already.
-        eventually(self.state, "the agent sees the request")
+        eventually(lambda: self.state() == "success", "the agent has met a request")
         self.await_success(layout)
 
     def await_success(self, layout):
@@ -149,9 +149,15 @@ class RealNode(NodeView):
 
     def add_dra_drivers(self, *drivers):
         """One pod that serves these DRA drivers, with the node selector that the GPU Operator gives NVIDIA's."""
-        gpus = container("gpus", f"dra-driver {' '.join(drivers)}", mounts=("/usr", "/var/lib/kubelet/plugins_registry"))
+        gpus = container(
+            "gpus", f"dra-driver {' '.join(drivers)}", mounts=("/usr", "/var/lib/kubelet/plugins_registry")
+        )
         self.label({DEPLOY + "dra-driver": "true"})
         self.add_daemon_set("dra", pod_spec(gpus, nodeSelector={DEPLOY + "dra-driver": "true"}), {"app": "dra"})
+        # kubelet tries a pod whose driver it lacks again only a minute later.
+        eventually(
+            lambda: self.pod_log("dra").count("registered") == len(drivers), "kubelet has registered the drivers"
+        )
 
     def submit_with_claim(self, name, driver):
         """Offers one device of a DRA driver, and hands the scheduler a pod that claims it."""
@@ -206,6 +212,9 @@ class RealNode(NodeView):
 
     def workloads(self):
         return [it["metadata"]["name"] for it in self.plane.call("GET", "/api/v1/namespaces/default/pods")["items"]]
+
+    def pod_log(self, app):
+        return self.plane.run("kubectl", "-n", NAMESPACE, "logs", "-l", f"app={app}", check=False).stdout
 
     def pod_events(self, namespace, reason):
         return self.plane.call("GET", f"/api/v1/namespaces/{namespace}/events?fieldSelector=reason={reason}")["items"]

@@ -8,6 +8,7 @@ import threading
 import time
 
 import pytest
+import yaml
 
 from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
 from control_plane import MANIFESTS, NAMESPACE, RELEASED, needs_release
@@ -120,19 +121,20 @@ def test_an_allocated_device_is_busy_with_no_process_on_it(node):
 
 def test_a_dra_claim_on_a_gpu_blocks_and_one_on_another_device_does_not(node):
     node.start_from("thirds")
+    node.add_dra_drivers("gpu.nvidia.com", "nic.example.com")
     node.submit_with_claim("gpu-claim", "gpu.nvidia.com")
     node.submit_with_claim("nic-claim", "nic.example.com")
-    eventually(lambda: all("nodeName" in node.pod(it)["spec"] for it in node.workloads()), "both pods are bound")
+    node.submit_with_claim("unprepared", "absent.example.com")
+    node.await_running("gpu-claim")
+    node.await_running("nic-claim")
+    eventually(lambda: "startTime" in node.pod("unprepared")["status"], "kubelet admits the pod that has no driver")
     changes = len(node.host.changes())
     node.ask("halves")
-    node.await_reason("GpuBusy", "pod default/gpu-claim, whose devices are not known because kubelet does not list")
-
-    node.add_dra_drivers("gpu.nvidia.com", "nic.example.com")
+    node.await_reason("GpuBusy", "pod default/unprepared, whose devices are not known because kubelet does not list")
     node.await_reason("GpuBusy", "pod default/gpu-claim, whose devices are not known because it has a DRA claim")
-    eventually(lambda: "nic-claim" not in node.says(), "the other claim is prepared, and blocks no longer")
-    assert len(node.host.changes()) == changes
+    assert "nic-claim" not in node.says() and len(node.host.changes()) == changes
     driver = node.await_pod("dra")["metadata"]["uid"]
-    node.remove("gpu-claim")
+    node.remove("gpu-claim", "unprepared")
     node.await_success("halves")
     assert node.await_pod("dra")["metadata"]["uid"] != driver and node.pod("nic-claim")["status"]["phase"] == "Running"
     node.remove("nic-claim")
@@ -215,6 +217,7 @@ def test_an_eviction_takes_only_blocking_pods_and_keeps_their_budget(node, site)
     assert "migd_agent_evictions_total 2\n" in node.agent_page("/metrics")
     with node.new_agent():
         node.plane.kubectl("apply", "-k", site)
+    node.plane.kubectl("delete", "-f", MANIFESTS / "evict/rbac.yaml")
 
 
 def test_an_apply_on_the_host_warns_and_never_leaves_dead_devices_advertised(node):
@@ -232,6 +235,28 @@ def test_an_apply_on_the_host_warns_and_never_leaves_dead_devices_advertised(nod
     assert node.allocatable() == resources_of(LAYOUTS["halves"])
     assert node.labels()["nvidia.com/migd.layout"]
     node.host.run("rm /etc/migd/layouts.d/site.yaml")
+
+
+def test_a_leased_instance_is_not_awaited_and_is_reported_once_a_plugin_offers_it(node):
+    node.start_from("halves")
+    layouts = yaml.safe_load(layout_file({"pool": [{"1g.10gb": 7}, {"3g.40gb": 1}]}))
+    layouts["mig-configs"]["pool"][1]["on-demand"] = True
+    node.host.write("/etc/migd/layouts.d/pool.yaml", yaml.safe_dump(layouts))
+    node.change_to("pool")
+    uuid = node.host.migctl("acquire 2g --name infer")["uuid"]
+    # Coming back from another reason, the agent judges afresh what the node advertises.
+    node.ask("absent")
+    node.await_reason("InvalidLayout")
+    node.change_to("pool")
+
+    node.plane.call("DELETE", path_of(node.await_pod(PLUGIN)))
+    eventually(lambda: THIRD in node.allocatable(), "the new plugin advertises the leased instance")
+    node.await_reason("LeaseAdvertised", uuid)
+    node.host.migctl("release infer")
+    node.await_success("pool")
+    assert node.allocatable() == {SMALL: 7, HALF: 1}
+    node.change_to("halves")
+    node.host.run("rm /etc/migd/layouts.d/pool.yaml")
 
 
 def test_kubelet_keeps_its_boot_gate_when_no_client_is_stopped(node):
