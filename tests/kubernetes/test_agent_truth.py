@@ -70,6 +70,8 @@ def test_the_labels_follow_a_manual_change(node, machine):
     machine.start()
     assert node.observed() == ("unmanaged", "disabled", None)
     machine.sim("mode 0 on")
+    # With no layout to keep, the daemon reads the GPUs only when asked.
+    machine.migctl("status")
     eventually(lambda: node.observed() == ("unmanaged", "mixed", None), "the mode label follows")
 
     node.ask("all-7g.80gb")
