@@ -12,6 +12,8 @@ use crate::model::{Fault, join};
 const OWN_MARK: &str = "migd";
 /// Begins the reason that Slurm gives when a node registers other GPUs than it expects.
 const GRES_MARK: &str = "gres/gpu";
+/// Why Slurm itself sets a node down. `ReturnToService` may undo that at any registration.
+pub const SILENT: &str = "Not responding";
 /// How long a daemon that has been restarted gets to show up.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
@@ -43,7 +45,7 @@ impl Node {
         let field = |key: &str| text.lines().find_map(|line| line.trim().strip_prefix(key)).unwrap_or_default();
         let first_word = |key| field(key).split(' ').next().unwrap_or_default();
         let reason = field("Reason=");
-        Self {
+        let mut node = Self {
             flags: first_word("State=").split('+').map(str::to_owned).collect(),
             // Who gave it, and when, follows in brackets.
             reason: reason
@@ -54,7 +56,12 @@ impl Node {
             gres: first_word("Gres=").to_owned(),
             gres_used: first_word("GresUsed=").to_owned(),
             slurmd_start: field("BootTime=").split_once("SlurmdStartTime=").and_then(|(_, time)| time.parse().ok()),
+        };
+        // 24.11 keeps a reason after a resume, and so may show migd's for a node that has since gone down.
+        if !node.is_drained() && node.drain() == Some(Drain::Migd) {
+            node.reason = SILENT.to_owned();
         }
+        node
     }
 
     fn has_any(&self, flags: &[&str]) -> bool {
@@ -241,5 +248,6 @@ mod tests {
         assert_eq!(drain("IDLE+DRAIN", "migd is being upgraded"), Some(Drain::Other));
         assert_eq!(drain("DOWN+NOT_RESPONDING", "Not responding"), Some(Drain::Other));
         assert_eq!(drain("IDLE", "migd: stale"), None);
+        assert_eq!(drain("DOWN+NOT_RESPONDING", "migd: stale"), Some(Drain::Other));
     }
 }

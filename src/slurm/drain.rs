@@ -2,13 +2,11 @@
 //!
 //! Call all of it under the lock.
 
-use super::controller::{Controller, Drain, Node};
+use super::controller::{Controller, Drain, Node, SILENT};
 use super::memory::{Agreement, Remembered};
 use crate::model::Fault;
 
 pub const CHANGING: &str = "the MIG layout is changing";
-/// Why Slurm itself sets a node down. `ReturnToService` may undo that at any registration.
-const SILENT: &str = "Not responding";
 
 /// Keeps the node out of service: as migd, or else under the reason that someone else gave.
 pub async fn keep(controller: &Controller<'_>, node: &Node, why: &str) -> Result<(), Fault> {

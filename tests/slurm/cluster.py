@@ -1,6 +1,7 @@
 """A test host with real munge, slurmctld and slurmd, on simulated GPUs."""
 
 import re
+import shlex
 
 import pytest
 
@@ -142,8 +143,17 @@ class Cluster:
         eventually(lambda: not self.host.out(units), "the integration has nothing left to do")
 
     def await_true(self):
-        self.await_service()
-        assert self.offered() == self.existing()
+        def is_true():
+            assert not self.is_false()
+            return self.offered() == self.existing() and self.in_service() and self.host.active("slurmd.service")
+
+        eventually(is_true, "the node is in service with its true GRES")
+
+    def is_false(self):
+        """Whether Slurm would start a job on devices other than those that exist."""
+        before, offered = self.existing(), self.offered()
+        can_run = self.in_service() and self.host.active("slurmd.service")
+        return can_run and offered != before and (self.existing(), self.offered()) == (before, offered)
 
     def doctor(self):
         (finding,) = [it for it in self.host.migctl("doctor", code=None)["findings"] if it["check"] == "slurm"]
@@ -184,9 +194,11 @@ class Cluster:
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 
-    def submit(self, profile):
-        """Starts a job that is given one such device and never opens it. It ends with `finish`."""
+    def submit(self, profile, opens=None):
+        """Starts a job that is given one such device, and opens only what `opens` names. It ends with `finish`."""
         script = 'f=/tmp/began-$SLURM_JOB_ID; echo "$CUDA_VISIBLE_DEVICES" >$f; while test -e $f; do sleep 0.2; done'
+        if opens:
+            script = f"{self.host.simctl} run {opens} -- sh -c {shlex.quote(script)}"
         gres = [f"--gres=gpu:nvidia_a100_{profile}:1"] if profile else []
         job = self.host.out(["sbatch", "--parsable", "--no-requeue", "-o", "/dev/null", *gres, "--wrap", script])
         eventually(lambda: self.host.exists(f"/tmp/began-{job}"), f"job {job} runs")

@@ -88,6 +88,6 @@ def test_a_node_that_was_down_for_silence_returns_as_slurm_would_have_it(slurm, 
 @on(["local"])
 def test_a_lost_gpu_keeps_the_node_drained(slurm, version, kind):
     node = slurm(version, kind)
-    node.host.sim("lose 1")
+    node.host.sim("gpu 1 lost=true")
     node.host.run("systemctl start migd-slurm")
     eventually(lambda: "a GPU cannot be read" in node.reason(), "the node is drained")

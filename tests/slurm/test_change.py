@@ -44,6 +44,8 @@ def test_a_job_on_an_untouched_gpu_runs_through_both_changes(slurm, version, kin
 
     host.migctl(f"apply {LARGE} {other}")
     node.finish(job)
+    if kind == "remote":
+        node.do_as_told()
     node.await_true()
     assert node.srun("3g.40gb")
 
@@ -87,6 +89,31 @@ def test_an_allocated_device_is_waited_for_though_no_process_is_on_it(slurm, ver
     host.sim("busy 0 at=0")
     assert host.migctl(f"apply {SMALL}", code=3)["error"]["kind"] == "InUse"
     assert node.in_service()
+
+
+@on(["local", "dynamic"], always=["22.05-dynamic"])
+def test_a_job_with_a_process_on_its_instance_is_waited_for(slurm, version, kind):
+    node = slurm(version, kind, "all-7g.80gb")
+    job = node.submit("7g.80gb", opens="0 at=0")
+    blockers = node.host.migctl(f"plan {LARGE}")["blockers"]
+    assert any(blocker["unit"] == "slurmd.service" for blocker in blockers)
+    apply = node.host.spawn(f"migctl apply {LARGE}")
+    assert any(f"waiting for Slurm job {job}" in line for line in apply.stderr)
+    node.finish(job)
+    assert apply.wait(60) == 0
+    assert node.in_service() and node.offered() == {"3g.40gb": 4}
+
+
+@on(["local"])
+def test_add_remove_and_undo_keep_the_node_true(slurm, version, kind):
+    node = slurm(version, kind, LARGE)
+    for command, offered in (
+        ("remove 3g.40gb --gpu 1", {"3g.40gb": 3}),
+        ("add 1g.10gb --gpu 1", {"3g.40gb": 3, "1g.10gb": 1}),
+        ("undo", {"3g.40gb": 3}),
+    ):
+        node.host.migctl(command)
+        assert node.in_service() and node.offered() == offered
 
 
 @on(["local"])
@@ -136,7 +163,7 @@ def test_an_administrators_drain_is_never_lifted(slurm, version, kind):
 
     job = node.submit("3g.40gb")
     apply = host.spawn(f"migctl apply {SMALL}")
-    eventually(node.reason, "migd has drained the node")
+    eventually(lambda: not node.in_service(), "migd has drained the node")
     node.drain("new cable")
     node.finish(job)
     assert apply.wait(60) == 0
@@ -158,8 +185,8 @@ def test_the_node_is_true_after_a_rollback_and_after_a_repair(slurm, version, ki
     finding = node.doctor()
     assert finding["severity"] == "error" and re.search(r"3g.40gb:4 .* its GPUs are \S+3g.40gb:3", finding["message"])
     host.run("systemctl start migd-slurm")
-    node.await_true()
-    assert node.offered() == {"3g.40gb": 3}
+    node.await_rest()
+    assert node.in_service() and node.offered() == {"3g.40gb": 3}
 
     host.configure('[drift]\naction = "repair"')
     host.run("systemctl reload migd")

@@ -27,13 +27,6 @@ step after
 SOME_STEPS = {"kill": ["driver", 2, 6], "reboot": [6], "power-cut": ["driver"]}
 
 
-def is_false(node):
-    """Whether Slurm would start a job on devices other than those that exist."""
-    before = node.existing()
-    can_run = node.in_service() and node.host.active("slurmd.service")
-    return can_run and node.offered() != before and node.in_service() and node.existing() == before
-
-
 def interrupt(node, how):
     host = node.host
     if how == "kill":
@@ -50,7 +43,7 @@ def interrupt(node, how):
 
 def settle(node):
     def is_settled():
-        assert not is_false(node)
+        assert not node.is_false()
         if node.kind == "remote" and "set Gres=" in node.reason():
             node.do_as_told()
             eventually(lambda: "set Gres=" not in node.reason(), "the node has heard of it")
@@ -77,7 +70,7 @@ def interrupt_at(node, step, how):
     was_reached = step == "driver" or host.exists("/run/stopped")
     if was_reached:
         print(f"{how} at step {step}:", host.out("tail -n 1 /run/steps", check=False))
-        assert not is_false(node)
+        assert not node.is_false()
         interrupt(node, how)
     host.run("rm -f /run/stop-at")
     settle(node)

@@ -27,7 +27,7 @@ def test_the_timer_gives_small_instances_by_day_and_large_ones_by_night(slurm, v
         eventually(lambda: host.show("mig-by-hour.service", "ActiveState") == "inactive", "the service has succeeded")
 
 
-@on(["local"], always=["22.05-local"])
+@on(["local"], always=["24.11-local"])
 def test_the_drain_and_resume_units_work_alone_and_beside_the_integration(slurm, version, kind):
     node = slurm(version, kind, integrated=False)
     host = node.host
@@ -39,8 +39,8 @@ def test_the_drain_and_resume_units_work_alone_and_beside_the_integration(slurm,
 
     def waiting_apply():
         apply = host.spawn("migctl apply 1g.10gb+me,1g.10gb:6")
-        eventually(lambda: node.reason() == "migd: changing the MIG layout", "the node drains")
-        assert host.changes() == changes
+        eventually(lambda: "DRAIN" in node.node()[0], "the node drains")
+        assert node.reason() == "migd: changing the MIG layout" and host.changes() == changes
         return apply
 
     apply = waiting_apply()
@@ -53,6 +53,15 @@ def test_the_drain_and_resume_units_work_alone_and_beside_the_integration(slurm,
     assert apply.wait(120) == 0
     node.await_service()
     assert host.read(GRES_CONF) == gres_conf
+
+    node.drain("bad fan")
+    host.migctl(f"apply {SMALL}")
+    assert node.reason() == "bad fan" and not node.in_service()
+    node.resume()
+    host.write("/usr/local/bin/squeue", "#!/bin/sh\nexit 1\n", mode=0o755)
+    assert host.migctl(f"apply {LARGE}", code=3)["error"]["kind"] == "Vetoed"
+    host.run("rm /usr/local/bin/squeue")
+    node.await_service()
 
     host.run(f"cp {EXAMPLES}/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
     host.migctl(f"apply {LARGE}")
