@@ -1,4 +1,4 @@
-"""The manual's examples and claims, and the `before` and `after` units that a site may have in place of the integration."""
+"""The manual's examples and claims, and the `before` and `after` units that a site may have instead."""
 
 import re
 import textwrap
