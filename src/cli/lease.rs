@@ -108,11 +108,14 @@ pub async fn acquire(
 
 pub async fn release(session: &Session<'_>, lease: &str) -> Result<Reply, Fault> {
     let client = session.client().await?;
+    let find = async || client.leases().await.unwrap_or_default().leases.into_iter().find(|it| it.is_called(lease));
+    let holder = find().await.filter(|held| held.state == LeaseState::Active).and_then(|held| held.pid);
     with_password_if_refused(session, || client.release(lease)).await?;
-    let left = client.leases().await.unwrap_or_default().leases.into_iter();
-    let left = left.filter(|left| left.is_called(lease) && left.state == LeaseState::Releasing);
-    let warnings: Vec<String> = left.filter_map(|left| left.problem).collect();
-    let text = view::text::line(&format!("Released lease {lease}."));
+    let problem = find().await.filter(|left| left.state == LeaseState::Releasing).and_then(|left| left.problem);
+    let rest = if problem.is_some() { ", but its instance has yet to go" } else { "" };
+    let orphan = holder.map(|pid| format!("PID {pid} still runs, and the UUID that it was given is no longer its own"));
+    let warnings: Vec<String> = problem.into_iter().chain(orphan).collect();
+    let text = view::text::line(&format!("Released lease {lease}{rest}."));
     Ok(Reply::new(&json!({ "result": "done", "warnings": warnings }), text).warnings(&warnings))
 }
 

@@ -63,7 +63,7 @@ pub async fn export(
         ExportFormat::Slurm => slurm(&snapshot),
         ExportFormat::Env => cuda_variables(&filter.select(gpus)?),
     };
-    Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(gpus, format)))
+    Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(&snapshot, format)))
 }
 
 /// Slurm gets nothing of a GPU that has a pool.
@@ -146,14 +146,17 @@ fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
 }
 
 /// What a list of MIG devices cannot say.
-fn omissions(gpus: &[Gpu], format: ExportFormat) -> Vec<String> {
+fn omissions(Snapshot { gpus, pools, .. }: &Snapshot, format: ExportFormat) -> Vec<String> {
     let lists_devices = matches!(format, ExportFormat::Slurm | ExportFormat::Env);
     let mut warnings = Vec::new();
-    for (index, mig) in gpus.iter().filter_map(|gpu| Some((gpu.index, gpu.mig.as_ref()?))) {
+    for (gpu, mig) in gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?))) {
+        let (index, is_empty) = (gpu.index, mig.enabled && mig.instances.is_empty() && lists_devices);
         if mig.pending != mig.enabled {
             warnings.push(format!("GPU {index} changes its MIG mode at the next reset; this shows the present one"));
         }
-        if mig.enabled && mig.instances.is_empty() && lists_devices {
+        if pools.contains(&gpu.address) && (is_empty || matches!(format, ExportFormat::Slurm)) {
+            warnings.push(format!("GPU {index} has a pool, so it is left out"));
+        } else if is_empty {
             warnings.push(format!("GPU {index} has MIG on and no instances, so it is left out"));
         }
         for instance in mig.instances.iter().filter(|instance| instance.compute.is_empty()) {

@@ -1,4 +1,4 @@
-//! Layouts written in one word: `3g.40gb,1g.10gb:4`, or with ids `9,19:4`.
+//! Layouts written in one word: `3g.40gb,1g.10gb:4`, or with ids `9,19,19`.
 
 use super::entry::small_number;
 use super::suggest::quoted;
@@ -28,6 +28,13 @@ fn layout(text: &str) -> Result<Layout, String> {
         let (profile, count) = item.split_once(':').unwrap_or((item, "1"));
         let profile: ProfileName =
             profile.parse().map_err(|error: ParseError| format!("{} is not {}", quoted(profile), error.expected))?;
+        if profile.id.is_some() && item.contains(':') {
+            return Err(format!(
+                "to nvidia-smi {} is a place, and to migd a count; repeat the id for a count, as in {profile},{profile}, \
+                 or give places under `mig-instances` in a file",
+                quoted(item)
+            ));
+        }
         let count =
             small_number(count).ok_or_else(|| format!("{} is not a count; write it as {profile}:2", quoted(count)))?;
         words.push(if count == 1 { profile.to_string() } else { format!("{profile}:{count}") });

@@ -3,6 +3,7 @@
 //! A job holds the lease lock from its first read until it is stored, and again for a mode change that a second
 //! driver session would block. At other times leases go on beside it.
 
+use std::slice::from_ref;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -146,6 +147,9 @@ pub fn findings(context: &Context, observation: &Observation, settings: &Setting
         let release = format!("mend that, or run `migctl release {}`", lease.id);
         findings.extend(match lease.state {
             LeaseState::Missing => Some(Finding::error("leases", trouble(lease), release)),
+            LeaseState::Active if observation.gpus.iter().any(|gpu| lease::has_lost_instance(from_ref(lease), gpu)) => {
+                Some(Finding::error("leases", format!("{lease} has lost its instance"), Remedy::Reapply.to_string()))
+            }
             LeaseState::Overdue | LeaseState::Releasing => {
                 Some(Finding::warning("leases", trouble(lease), "let that process end; migd tries again by itself"))
             }

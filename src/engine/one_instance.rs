@@ -45,6 +45,16 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
     let found = all
         .filter(|(.., at, device)| matches(name, at, device))
         .min_by_key(|(.., at, device)| (at.lease.is_some(), at.profile.memory_gb, !device.users.is_empty()));
+    let bare = gpus.iter().find_map(|(gpu, mig)| {
+        let is_meant =
+            |at: &&GpuInstance| matches!(name, InstanceName::Profile(it) if it.may_mean(&at.profile, at.profile_id));
+        Some((*gpu, *mig, bare_instances(mig).find(is_meant)?))
+    });
+    if let Some((gpu, mig, at)) = bare.filter(|_| found.is_none()) {
+        let mut instances = mig.without_leases().placed();
+        instances.retain(|instance| instance.start != at.placement.start);
+        return Ok(propose(basis, request, gpu, Want::Placed(instances), &format!("{} removed", at.profile)));
+    }
     let Some((gpu, mig, at, device)) = found else {
         let holds = gpus.iter().map(|(gpu, mig)| format!("GPU {} has {}", gpu.index, spell(&mig.devices())));
         let message = format!("there is no {name} to remove: {}", join(holds, "; "));
@@ -104,6 +114,11 @@ fn candidates<'a>(basis: Basis<'a>, named: &[Device]) -> Result<Vec<(&'a Gpu, &'
 
 fn devices(mig: &Mig) -> impl DoubleEndedIterator<Item = (&GpuInstance, &ComputeInstance)> {
     mig.instances.iter().flat_map(|instance| instance.compute.iter().map(move |device| (instance, device)))
+}
+
+/// The GPU instances that hold no device, and are no lease's.
+fn bare_instances(mig: &Mig) -> impl Iterator<Item = &GpuInstance> {
+    mig.instances.iter().filter(|instance| instance.compute.is_empty() && instance.lease.is_none())
 }
 
 fn matches(name: &InstanceName, at: &GpuInstance, device: &ComputeInstance) -> bool {
@@ -178,7 +193,10 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fa
         let room = if room.is_empty() { "is full".to_owned() } else { format!("has room for {fitting}") };
         message += &format!("\n  GPU {} {room}", gpu.index);
         let counts = one_more(mig, profile);
-        if mig.leases().next().is_some() {
+        if let Some(GpuInstance { profile: bare, .. }) = bare_instances(mig).next() {
+            message +=
+                &format!(", but first remove its {bare} that has no compute instance, with `migctl remove {bare}`");
+        } else if mig.leases().next().is_some() {
             message += "; leases hold some of it, which `migctl leases` lists";
         } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
             message += &format!("; `migctl apply {} --gpu {}` would move some to make room", spell(&counts), gpu.index);

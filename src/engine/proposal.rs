@@ -83,14 +83,7 @@ pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<P
         wants.retain(|address, _| named.contains(address));
     }
     let targets = saved.targets(&wants, Names::Stored, observation);
-    Ok(Proposal {
-        name: saved.layout.clone(),
-        wants,
-        targets,
-        choice: Some(saved.clone()),
-        warnings,
-        ..Proposal::default()
-    })
+    Ok(Proposal { name: saved.names(), wants, targets, choice: Some(saved.clone()), warnings, ..Proposal::default() })
 }
 
 /// The proposal that gives the request's GPUs a layout.

@@ -129,7 +129,7 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
     });
     status.warnings.extend(leases::warnings(&status.leases));
     let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
-    let lesser = [history_fault, context.store.load::<Reboots>().unreadable];
+    let lesser = [history_fault, context.store.load::<Reboots>().unreadable, context.store.ledger_damage()];
     status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
     status.warnings.extend_from_slice(&context.sources.layouts().warnings);
     // With a card gone or moved the indexes have shifted, and that is no edit.

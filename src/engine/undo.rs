@@ -44,7 +44,7 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
         let message = format!("job {} waits for a reboot, and has changed nothing yet", parked.id);
         return Err(refuse(message).advise(Remedy::Cancel));
     }
-    let layout = if choice.entries.is_empty() { "unmanaged" } else { &choice.layout };
+    let layout = if choice.entries.is_empty() { "unmanaged".to_owned() } else { choice.names() };
     Ok(Proposal {
         name: format!("{layout} (job {job} undone)"),
         targets,

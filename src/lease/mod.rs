@@ -73,6 +73,8 @@ pub fn take_turn(
         queue::serve(&mut turn, orders);
     }
     turn.save()?;
+    // Damage to that file would otherwise show only at the next boot, when nothing can mend it.
+    lock.save_lasting(&turn.ledger).unwrap_or_else(|error| tracing::warn!("{error}"));
     Ok(outlook(site, &turn.ledger, turn.has_changed))
 }
 

@@ -113,7 +113,11 @@ fn attempt(turn: &mut Turn<'_>, line: &Line, waiter: &Waiter, request: &LeaseReq
     loop {
         if let Some(held) = turn.ledger.leases.iter().find(|it| it.terms.name.is_some() && it.terms.name == waiter.name)
         {
-            return held_again(turn, held.clone(), waiter).map(Outcome::Held);
+            let mut lease = held_again(turn, held.clone(), waiter)?;
+            lease
+                .warnings
+                .extend(request.duration.map(|_| format!("{lease} keeps its time; release it to set another")));
+            return Ok(Outcome::Held(lease));
         }
         if !choice.has_any_pool() {
             return Err(refusal::no_pool());
@@ -171,6 +175,9 @@ fn held_again(turn: &mut Turn<'_>, held: LeaseRecord, waiter: &Waiter) -> Result
         let now = mig.renamed(&held.terms.profile).unwrap_or_else(|| held.terms.profile.clone());
         mig.profiles.is_empty() || plan::Pool::new(mig, Vec::new()).profile(&waiter.profile) == Ok(now)
     });
+    if let Some(problem) = held.problem.as_ref().filter(|_| !is_same) {
+        return refuse(FaultKind::InUse, format!("has that name: {problem}"));
+    }
     if !is_same || !(waiter.gpus.is_empty() || waiter.gpus.iter().any(|device| device.matches(&gpu))) {
         let cause =
             format!("is {} on GPU {}; ask for that, choose another name, or release it", lease.profile, gpu.index);
@@ -179,7 +186,8 @@ fn held_again(turn: &mut Turn<'_>, held: LeaseRecord, waiter: &Waiter) -> Result
     make::restore_absent(turn, true);
     turn.save()?;
     match turn.record(id) {
-        Some(record) if record.stage == Stage::Made => {
+        // An overdue one would vanish under its caller.
+        Some(record) if record.stage == Stage::Made && record.retry.is_none() => {
             files::write(turn.site, [&record]).map(|()| view::lease(&record))
         }
         Some(LeaseRecord { problem: Some(problem), .. }) => {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::pools::Pools;
 use super::site::Claimed;
 use crate::model::{Device, Fault, FaultKind, Gpu, ProfileName, Remedy, join};
-use crate::plan::Offer;
+use crate::plan::{Offer, Pool};
 use crate::store::Waiter;
 
 pub fn no_pool() -> Fault {
@@ -67,9 +67,17 @@ pub fn no_room(pools: &Pools<'_>, offers: &[Offer], claimed: &Claimed, request: 
         _ => format!(", and {ahead} requests wait ahead of this"),
     };
     let fault = Fault::new(FaultKind::NoRoom, format!("there is no room for {} now{queue}; {wait}", request.profile));
-    fault.and(fitting.map_or("Nothing fits now; `migctl leases` shows who holds what".to_owned(), |it| {
-        format!("What fits now: {it}")
-    }))
+    let fault = match fitting {
+        Some(fitting) => fault.and(format!("What fits now: {fitting}")),
+        None => fault.and("Nothing fits there now; `migctl leases` shows who holds what"),
+    };
+    let has_room = |pool: &Pool| pool.profile(&request.profile).is_ok_and(|it| pool.fitting().contains(&it));
+    let others =
+        pools.iter().filter(|(_, gpu, pool)| !is_named(&request.gpus, gpu) && has_mig_on(gpu) && has_room(pool));
+    match join(others.map(|(_, gpu, _)| gpu.index), ",").as_str() {
+        "" => fault,
+        roomy => fault.and(format!("It would fit with `--gpu {roomy}`")),
+    }
 }
 
 pub fn over_quota(request: &Waiter, needed: u32, used: u32, limit: u32) -> Fault {

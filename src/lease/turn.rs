@@ -30,6 +30,9 @@ pub struct Turn<'t> {
 impl<'t> Turn<'t> {
     pub fn begin(site: &'t Site<'t>, lock: &'t LeaseLock<'t>) -> Result<Self, Fault> {
         let boot_id = site.host.boot_id()?;
+        site.store
+            .ledger_damage()
+            .inspect(|error| tracing::warn!("{error}; the instances of its leases are now drift"));
         let ledger = Ledger { boot_id: boot_id.clone(), ..site.store.ledger(|| boot_id)? };
         let choice = site.store.choice().map(Option::unwrap_or_default).map_err(Fault::from);
         let (fresh, stored) = (BTreeSet::new(), ledger.clone());

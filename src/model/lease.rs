@@ -41,6 +41,10 @@ impl FromStr for LeaseProfile {
         let expected = "a profile such as 1g.10gb or 3g, or a size such as 20gb; `migctl profiles` lists the profiles";
         let profile: ProfileName = text.parse().map_err(|_| ParseError::new(text, expected))?;
         match profile.compute_slices {
+            // No GPU has more than eight slices.
+            None if profile.slices > 8 => {
+                Err(ParseError::new(text, format!("a profile; did you mean {}gb?", profile.slices)))
+            }
             None => Ok(Self::Named(profile)),
             Some(_) => Err(ParseError::new(text, format!("a whole instance; ask for {}", profile.gpu_instance()))),
         }

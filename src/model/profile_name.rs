@@ -79,7 +79,7 @@ impl FromStr for ProfileName {
             // Layout names and Kubernetes resources write the suffix with a dot, and people drop the last b.
             let dotted = name.replacen(".me", "+me", 1).replacen(".gfx", "+gfx", 1);
             let resource = dotted.trim_start_matches("nvidia.com/").trim_start_matches("mig-");
-            let meant = parse(resource).or_else(|| parse(&format!("{resource}b")));
+            let meant = parse(resource).or_else(|| parse(&format!("{resource}b"))).filter(|it| it.id.is_none());
             ParseError::new(
                 text,
                 match meant {

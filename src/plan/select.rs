@@ -83,6 +83,7 @@ impl Matched<'_> {
 fn check_only(layout: &Layout, device: &Device, host: &Matched) -> Result<PciAddress, String> {
     let Some((gpu, matched)) = host.directory.position(device).and_then(|at| host.gpus().nth(at)) else {
         return Err(match host.lost(device) {
+            Some(lost) if device.matches_lost(lost) => format!("it names {}", lost_advice(lost, host)),
             Some(lost) => format!("{device} may be {}", lost_advice(lost, host)),
             None => format!("there is no GPU {device}. {}", inventory(host)),
         });

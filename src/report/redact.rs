@@ -40,6 +40,10 @@ fn take_processes(value: &mut Value, words: &mut Vec<(String, &str)>) {
         Value::Object(fields) if fields.contains_key("pid") => {
             let names = ["holder", "user"].iter().filter_map(|key| fields.get(*key)?.as_str());
             words.extend(names.filter(|name| *name != "root").map(|name| (name.to_owned(), "<user>")));
+            // People name a lease after themselves, or after their work.
+            if let Some(Value::String(name)) = fields.get_mut("name") {
+                words.push((std::mem::replace(name, "<lease>".to_owned()), "<lease>"));
+            }
             fields
                 .iter_mut()
                 .filter(|(key, _)| PROCESS_KEYS.contains(&key.as_str()))

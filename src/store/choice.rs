@@ -1,6 +1,6 @@
 //! `selected.toml`: the layout that was verified last, which every boot brings back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +31,12 @@ impl Choice {
     pub(super) fn version(&self) -> u32 {
         let has_ids = self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::has_profile_id));
         if self.has_any_pool() || has_ids { Self::VERSION } else { 1 }
+    }
+
+    /// The name of its layout, or of each where the GPUs have different ones.
+    pub fn names(&self) -> String {
+        let names: BTreeSet<&str> = self.entries.iter().map(|entry| entry.layout.as_str()).collect();
+        if names.len() > 1 { Vec::from_iter(names).join("; ") } else { self.layout.clone() }
     }
 
     /// The layout name and the want that manage this GPU.

@@ -171,6 +171,11 @@ impl Store {
         Ok(Ledger { boot_id, last_id, leases, waiting: Vec::new() })
     }
 
+    /// The damage, if any, for which [`Self::ledger`] passes over this boot's file.
+    pub fn ledger_damage(&self) -> Option<StoreError> {
+        self.read_file::<Ledger>(&self.ledger_path()).err().filter(StoreError::is_damage)
+    }
+
     fn ledger_path(&self) -> PathBuf {
         self.paths().runtime.join(Ledger::FILE)
     }

@@ -94,3 +94,58 @@ fn a_daemon_on_a_socket_watches_the_holder_and_keeps_the_queue_across_its_restar
     Ran::of(patient).exits(0).prints("2").complains("number 2 in the queue");
     until("every instance has gone", || daemon.sim.instances(0).is_empty());
 }
+
+#[test]
+fn asking_again_neither_extends_a_lease_nor_returns_one_that_is_ending() {
+    let daemon = Daemon::new("H100");
+    daemon.run("apply all-on-demand").exits(0);
+    daemon.run("acquire 1g --name lasting").exits(0);
+    daemon.run("acquire 1g --name lasting --for 1h").exits(0).complains("keeps its time");
+    daemon.run("release lasting").exits(0);
+
+    // The process is there before the lease is returned, however slow this machine.
+    daemon.sim.ctl("fault create-ci pause after=true");
+    let brief = daemon.command("acquire 7g --name brief --for 1s").spawn().unwrap();
+    for line in ["wait-paused 30", "busy 0 at=0", "release"] {
+        daemon.sim.ctl(line);
+    }
+    Ran::of(brief).exits(0);
+    until("it is overdue", || daemon.run("leases").out.contains("overdue"));
+    daemon.run("acquire 7g --name brief").exits(3).complains("its time is up");
+}
+
+#[test]
+fn damage_to_the_files_or_to_an_instance_is_mended_or_named() {
+    let daemon = Daemon::new("H100");
+    daemon.run("apply all-on-demand").exits(0);
+    daemon.run("acquire 3g --name infer").exits(0);
+    let lasting = daemon.sim.root().join("var/lib/migd/leases.json");
+    let whole = std::fs::read(&lasting).unwrap();
+    std::fs::write(&lasting, &whole[..60]).unwrap();
+    until("it is written again", || daemon.run("status").code == Some(0) && std::fs::read(&lasting).unwrap() == whole);
+
+    let sim = Sim::new("H100");
+    sim.run("apply all-on-demand").exits(0);
+    sim.run("acquire 3g --name infer").exits(0);
+    sim.ctl("destroy 0");
+    sim.run("doctor").exits(1).prints("has lost its instance");
+    sim.run("reapply").exits(0);
+    assert_eq!(sim.instances(0).len(), 1);
+    std::fs::write(sim.root().join("run/migd/ledger.json"), "{").unwrap();
+    assert!(sim.run("status --json").json()["warnings"].to_string().contains("ledger.json"));
+    sim.run("reapply").exits(0);
+    assert_eq!(sim.run("leases --json").json()["leases"][0]["state"], "active");
+}
+
+#[test]
+fn other_commands_speak_truly_of_pools_and_keep_lease_names_out_of_reports() {
+    let host = pool("2xH100");
+    host.run("acquire 3g --name secret-project --gpu 0").exits(0);
+    host.run("acquire 7g --gpu 0").exits(3).complains("It would fit with `--gpu 1`");
+    host.run("acquire 20G").exits(2).complains("did you mean 20gb?");
+    host.run("add 1g --gpu 1").exits(0);
+    host.run("export -o slurm").exits(0).complains("GPU 0 has a pool").complains("GPU 1 has a pool");
+    host.run("apply all-7g").exits(3);
+    assert!(!host.run("report").exits(0).out.contains("secret-project"));
+    host.run("report --full").prints("secret-project");
+}

@@ -97,3 +97,13 @@ fn the_slurm_export_warns_of_a_gpu_that_it_leaves_out() {
     host.run("export -o slurm").exits(0).complains("GPU 1 has MIG on and no instances, so it is left out");
     assert_eq!(host.run("export").exits(0).err, "");
 }
+
+#[test]
+fn a_bare_gpu_instance_is_named_and_can_be_removed() {
+    let sim = Sim::new("A30");
+    sim.ctl("create 0 2g.12gb compute=[]");
+    sim.run("add 1g").exits(2).complains("migctl remove 2g.12gb");
+    sim.run("remove 2g").exits(0);
+    sim.run("add 1g").exits(0);
+    assert_eq!(sim.instances(0).len(), 1);
+}

@@ -48,7 +48,7 @@ fn held(leases: &[Lease]) -> String {
             lease.profile.to_string(),
             lease.gpu.to_string(),
             minute(lease.since_usec),
-            until.unwrap_or_else(|| "released".to_owned()),
+            until.unwrap_or_else(|| "no limit".to_owned()),
         ]);
         if let Some(problem) = &lease.problem {
             let note = text::hang(&text::lines(&format!("{}: {problem}", lease.state)), INDENT, &Term::stdout());

@@ -55,7 +55,9 @@ pub(super) fn state(state: HostState) -> String {
 
 /// The saved layout, or a line for each where the GPUs have different ones.
 fn choices(status: &Status) -> String {
-    let Some(last) = &status.layout else { return field("Layout", "none chosen; `migctl layouts` lists some") };
+    let none =
+        if status.state == HostState::Degraded { "none known" } else { "none chosen; `migctl layouts` lists some" };
+    let Some(last) = &status.layout else { return field("Layout", none) };
     let mut groups: Vec<(Option<&str>, Vec<u32>)> = Vec::new();
     for each in status.gpus.iter().filter(|each| each.gpu.mig.is_some()) {
         match groups.iter_mut().find(|(layout, _)| *layout == each.layout.as_deref()) {
