@@ -13,7 +13,7 @@ use crate::model::MAX_GPUS;
 
 /// The most items that any list may have: eight devices on each of the most GPUs that a host may have.
 pub const MOST_ITEMS: usize = 8 * MAX_GPUS;
-/// More options than there are.
+/// The most options that a call may have, which is more than exist.
 pub const MOST_OPTIONS: usize = 32;
 
 /// An `as`. A list that is too long is cut one item past the limit, so that its length still shows the excess.

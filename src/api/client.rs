@@ -10,6 +10,7 @@ use crate::model::{
     Status, Usage,
 };
 
+/// The requests that migd serves.
 #[async_trait]
 pub trait Client: Send + Sync {
     /// A fresh read. A missing driver is the state `no-driver`, not an error.
@@ -18,7 +19,7 @@ pub trait Client: Send + Sync {
     /// Measures each instance's use. While a job works there are no figures.
     async fn usage(&self) -> Result<Usage, Fault>;
 
-    /// Blockers are part of the plan, not an error.
+    /// What an apply would do. Blockers are part of the plan, not an error.
     async fn plan(&self, request: &Request) -> Result<Plan, Fault>;
 
     /// Validates the request and starts its job. An error means that nothing was started.
@@ -41,7 +42,7 @@ pub trait Client: Send + Sync {
     /// The layouts of `layouts.d`, then the generated ones with their counts worked out.
     async fn layouts(&self) -> Result<LayoutList, Fault>;
 
-    /// Oldest first.
+    /// The last jobs, oldest first.
     async fn history(&self) -> Result<Vec<JobReport>, Fault>;
 
     /// Releases GPUs from the saved choice, or all of them if none is named. Changes no GPU.

@@ -8,6 +8,7 @@ use crate::model::{Fault, FaultKind};
 const OWN: &str = "org.nvidia.Mig1.Error.";
 const STANDARD: &str = "org.freedesktop.DBus.Error.";
 
+/// A fault as a D-Bus error.
 #[derive(Debug)]
 pub struct BusError {
     name: String,
@@ -25,7 +26,7 @@ impl BusError {
         Self { message, ..self }
     }
 
-    /// polkit would allow the call if the caller let it ask for a password.
+    /// The error of a call that polkit would allow if the caller let it ask for a password.
     pub fn needs_prompt(message: String) -> Self {
         Self { name: format!("{STANDARD}InteractiveAuthorizationRequired"), message }
     }

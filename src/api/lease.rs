@@ -10,7 +10,7 @@ use super::options::{decode_gpus, entries, invalid, microseconds, shown};
 use crate::model::{Fault, LeaseRequest, ParseError};
 
 const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b)";
-/// Far above any profile, lease name, GPU or duration.
+/// The most bytes in one argument, which is far above any profile, lease name, GPU or duration.
 const LONGEST_WORD: usize = 256;
 
 pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Variant<'static>>) {
@@ -25,7 +25,8 @@ pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Va
     (request.profile.to_string(), options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
 }
 
-/// An ignored option could leave a lease that never ends, so an unknown one is refused.
+/// Reads the arguments of `Acquire`. An ignored option could leave a lease that never ends, so an unknown one is
+/// refused.
 pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequest, Fault> {
     let mut request = LeaseRequest::new(parse(profile)?);
     for (key, value) in entries(options)? {

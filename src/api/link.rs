@@ -15,18 +15,21 @@ use crate::model::{Fault, FaultKind, Phase, Progress};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 const SOCKET_POLL: Duration = Duration::from_millis(100);
 
+/// What a signal says of a job.
 #[derive(Debug, Clone)]
 pub enum JobNews {
     Progress(Progress),
     Finished,
 }
 
+/// What a signal says of the host or the daemon.
 #[derive(Debug, Clone, Copy)]
 pub enum HostNews {
     Changed,
     DaemonGone,
 }
 
+/// A connection, and the channels that pass its signals on.
 pub struct Link {
     pub connection: Connection,
     pub jobs: broadcast::Sender<JobNews>,
@@ -43,7 +46,7 @@ impl Drop for Link {
 }
 
 impl Link {
-    /// `None` is the system bus.
+    /// Connects to a daemon's socket, or with `None` to the system bus.
     pub async fn open(address: Option<&str>) -> Result<Self, Fault> {
         match tokio::time::timeout(CONNECT_TIMEOUT, Self::connect(address)).await {
             Ok(Ok(link)) => Ok(link),
@@ -125,6 +128,7 @@ impl Link {
     }
 }
 
+/// One method call, without its arguments.
 pub struct Call<'a> {
     pub path: &'a str,
     pub interface: &'a str,

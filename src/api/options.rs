@@ -17,7 +17,7 @@ const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b
                      manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
                      keep-running (as), allocated (a{ss}), document-name (s), reapply (b), undo (b), \
                      add (s), remove (s)";
-/// An inline layout is a name too, and every name ends up in the history and the journal.
+/// The most bytes in a name. An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
 const LONGEST_PATH: usize = 4096;
 const LIST_LIMIT: &str = "it takes at most 2048 strings of at most 1024 bytes each";
@@ -54,7 +54,8 @@ pub fn microseconds(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
 }
 
-/// Returns the request and its `wait` option. An ignored safety option is dangerous, so an unknown one is refused.
+/// Reads the arguments of `Apply` and `Plan` into the request and its `wait` option. An ignored safety option is
+/// dangerous, so an unknown one is refused.
 pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request, bool), Fault> {
     use OptionValue::{Flag, List, Map, Number, Text};
 

@@ -21,15 +21,16 @@ use crate::model::{
     Settings, Status, Usage,
 };
 
-/// Room for a password prompt and for a driver that starts slowly.
+/// The deadline of a call, with room for a password prompt and for a driver that starts slowly.
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
-/// The version needs no driver, so a daemon that takes longer than this is stuck.
+/// The deadline for the daemon's version. It needs no driver, so a daemon that takes longer than this is stuck.
 const VERSION_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a followed job's daemon may be away.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
-/// A restarted daemon may have ended the job with nobody listening.
+/// The pause before a daemon is asked again. A restarted daemon may have ended the job with nobody listening.
 const RECHECK: Duration = Duration::from_millis(500);
 
+/// A client over D-Bus. It connects again if the connection closes.
 pub struct Remote {
     address: Option<String>,
     interactive: bool,
@@ -37,13 +38,13 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `None` is the system bus.
+    /// Connects to a daemon's socket, or with `None` to the system bus.
     pub async fn connect(address: Option<String>, interactive: bool) -> Result<Self, Fault> {
         let link = Mutex::new(Arc::new(Link::open(address.as_deref()).await?));
         Ok(Self { address, interactive, link })
     }
 
-    /// Starts the daemon if the bus knows how.
+    /// Checks that the daemon answers, and starts it if the bus knows how.
     pub async fn ping(&self) -> Result<(), Fault> {
         self.call_at(OBJECT_PATH, "org.freedesktop.DBus.Peer", "Ping", &()).await.map(drop)
     }

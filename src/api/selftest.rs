@@ -17,7 +17,7 @@ pub fn encode_selftest(
     (request.gpus.iter().map(ToString::to_string).collect(), options)
 }
 
-/// Returns the request and its `wait` option.
+/// Reads the arguments of `SelfTest` and `PlanSelfTest` into the request and its `wait` option.
 pub fn decode_selftest(gpus: &[&str], options: CallOptions<'_>) -> Result<(Request, bool), Fault> {
     let (mut mode, mut common) = (false, Vec::new());
     for option in entries(options)? {

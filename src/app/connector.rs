@@ -13,6 +13,7 @@ use crate::host::{Host, Standalone};
 use crate::model::{Fault, FaultKind, Settings};
 use crate::store::Paths;
 
+/// The connector that opens any endpoint.
 pub struct Connections;
 
 #[async_trait]
@@ -51,7 +52,7 @@ fn direct(root: Option<&Path>) -> Local {
     Local::new(wiring::real(root, Paths::under(root), host, Settings::default()))
 }
 
-/// For a program that must never own GPUs itself.
+/// The connector of a program that must never own GPUs itself.
 pub struct DaemonOnly;
 
 #[async_trait]

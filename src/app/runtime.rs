@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-/// Enough for a job, a driver read and a few plans at once. More would only cost memory.
+/// The most blocking threads: enough for a job, a driver read and a few plans at once. More would only cost memory.
 const BLOCKING_THREADS: usize = 8;
 
 pub fn block_on(program: impl Future<Output = ExitCode>) -> ExitCode {

@@ -41,7 +41,7 @@ pub fn simulated(spec: &str, root: &Path) -> Result<Parts, Fault> {
     Ok(Parts { driver: Box::new(move |_| driver.clone()), ..parts })
 }
 
-/// Each set of simulated GPUs is a host of its own, in the user's state folder.
+/// The folder for a simulated host's files. Each set of GPUs has its own, in the user's state folder.
 pub fn simulation_root(spec: &str) -> Result<PathBuf, Fault> {
     let configured = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     // A system service has no home, and systemd names its folder.

@@ -59,7 +59,8 @@ pub async fn run_job(session: &Session<'_>, client: &dyn Client, request: &Reque
     }
 }
 
-/// Tries without a reboot first, so the question is put only when a reboot is known to be needed.
+/// Runs a job, and asks before it reboots. It tries without a reboot first, so the question is put only when a reboot
+/// is known to be needed.
 async fn ask_before_reboot(
     session: &Session<'_>,
     client: &dyn Client,

@@ -73,7 +73,8 @@ pub struct GlobalArgs {
 }
 
 impl GlobalArgs {
-    /// Conflicts are judged here, because clap misses those between flags before and after the command.
+    /// Where the flags send requests. Conflicts are judged here, because clap misses those between flags before and
+    /// after the command.
     pub fn endpoint(self) -> Result<Endpoint, Fault> {
         match (self.address, self.simulate, self.direct) {
             (None, Some(gpus), _) => Ok(Endpoint::Simulate(gpus)),

@@ -32,7 +32,7 @@ fn write_all(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The text after the options becomes sections of its own, because `man` would reflow its columns.
+/// Writes one man page. The text after the options becomes sections of its own, because `man` would reflow its columns.
 fn write_page(command: &Command, dir: &Path) -> io::Result<()> {
     let appendix = command.get_after_long_help().or(command.get_after_help()).map(ToString::to_string);
     let mut sections = Roff::new();

@@ -18,7 +18,7 @@ use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
 use crate::terminal::view;
 
-/// `run` leaves every other exit code to its command, as `env` does.
+/// The exit code of a `run` that got no lease. It leaves every other exit code to its command, as `env` does.
 pub const EXIT_RUN_FAILED: u8 = 125;
 const EXIT_CANNOT_EXECUTE: u8 = 126;
 const EXIT_NOT_FOUND: u8 = 127;
@@ -124,7 +124,8 @@ pub async fn list(session: &Session<'_>) -> Result<Reply, Fault> {
     Ok(Reply::new(&list, view::leases::list(&list)))
 }
 
-/// Ctrl-C needs no handler: a caller that has gone leaves the queue.
+/// Gets a lease, and shows its place in the queue meanwhile. Ctrl-C needs no handler: a caller that has gone leaves the
+/// queue.
 async fn obtain(session: &Session<'_>, request: &LeaseRequest) -> Result<Lease, Fault> {
     let show = |position: u32| {
         if !session.json {
@@ -135,7 +136,8 @@ async fn obtain(session: &Session<'_>, request: &LeaseRequest) -> Result<Lease, 
     with_password_if_refused(session, || client.acquire(request, &show)).await
 }
 
-/// Few of these calls need a password, and starting its agent would delay them all.
+/// Makes a call, and once more with a password agent if it is refused. Few of these calls need a password, and starting
+/// its agent would delay them all.
 async fn with_password_if_refused<T, F>(session: &Session<'_>, call: impl Fn() -> F) -> Result<T, Fault>
 where
     F: Future<Output = Result<T, Fault>>,

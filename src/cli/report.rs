@@ -73,7 +73,8 @@ async fn gather(session: &Session<'_>) -> Result<Parts, Fault> {
     })
 }
 
-/// A daemon that is down stays down, since its start may change the GPUs.
+/// A client of the daemon and its version, if it runs. A daemon that is down stays down, since its start may change the
+/// GPUs.
 async fn running_daemon(session: &Session<'_>) -> Result<(Box<dyn Client>, String), Fault> {
     let client = session.client().await?;
     let version = client.running_version().await?;

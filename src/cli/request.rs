@@ -92,7 +92,8 @@ impl LayoutArgs {
         self.request_for(&name, file.as_ref())
     }
 
-    /// A name that the file lacks is left to the engine, which knows `layouts.d` and the generated layouts.
+    /// The request for one layout. A name that the file lacks is left to the engine, which knows `layouts.d` and the
+    /// generated layouts.
     pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
         file.and_then(|file| file.document.layout(name)).transpose()?;
         Ok(Request {
@@ -108,7 +109,7 @@ fn is_layout_file(path: &Path) -> bool {
         && path.is_file()
 }
 
-/// A bare number is seconds, as in systemd.
+/// Reads a flag's duration. A bare number is seconds, as in systemd.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
     duration

@@ -23,9 +23,10 @@ const COMPUTE_SLICES: [u32; 9] = [1, 2, 3, 4, 7, 8, 6, 1, 7];
 /// Index 9 is the 1g with double memory, which only a board can name.
 const GPU_PROFILES: [&str; 9] = ["1g", "2g", "3g", "4g", "7g", "8g", "6g", "1g+me", "2g+me"];
 
-/// Go writes an empty list as null.
+/// A list in the file. Go writes an empty list as null.
 type List<T> = Option<Vec<T>>;
 
+/// A checkpoint file.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Checkpoint {
@@ -80,7 +81,7 @@ fn invalid(message: impl Into<String>) -> Fault {
     Fault::new(FaultKind::InvalidLayout, message)
 }
 
-/// Gives the number of GPUs saved.
+/// Writes a checkpoint, and gives the number of GPUs in it.
 pub async fn save(session: &Session<'_>, path: &Path) -> Result<usize, Fault> {
     let gpus = Snapshot::take(&*session.client().await?).await?.complete()?;
     let saved = gpus.iter().filter_map(|gpu| Some(saved_gpu(gpu, gpu.mig.as_ref()?)));

@@ -22,7 +22,8 @@ impl DeviceFilter {
         self.gpus.is_empty() && self.profiles.is_empty()
     }
 
-    /// A filter that leaves no device is an error, because a program with no `CUDA_VISIBLE_DEVICES` sees every GPU.
+    /// The devices that pass. A filter that leaves no device is an error, because a program with no
+    /// `CUDA_VISIBLE_DEVICES` sees every GPU.
     pub fn select<'a>(&self, gpus: &'a [Gpu]) -> Result<Vec<UsableDevice<'a>>, Fault> {
         Device::require_all(&self.gpus, gpus, &[])?;
         let mut devices = usable_devices(gpus);

@@ -179,7 +179,7 @@ async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fa
     Ok(say(success).warnings(&plan.warnings))
 }
 
-/// Sites use this to check a whole file, so a mistake in any layout counts.
+/// `assert --valid-config`. Sites use this to check a whole file, so a mistake in any layout counts.
 async fn validate(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
     choice.file.iter().flat_map(|file| file.document.layouts()).try_for_each(|(_, layout)| layout.map(drop))?;

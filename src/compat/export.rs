@@ -66,7 +66,7 @@ pub async fn export(
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(&snapshot, format)))
 }
 
-/// Slurm gets nothing of a GPU that has a pool.
+/// The GPUs as Slurm's GRES. Slurm gets nothing of a GPU that has a pool.
 fn slurm(Snapshot { gpus, pools, .. }: &Snapshot) -> Result<Reply, Fault> {
     let gpus: Vec<Gpu> = gpus.iter().filter(|gpu| !pools.contains(&gpu.address)).cloned().collect();
     let Gres { summary, lines } = Gres::of(&gpus)?;
@@ -119,7 +119,7 @@ fn layout_file(layouts: &[Layout], format: Format, path: Option<&Path>) -> Resul
     }
 }
 
-/// GPUs that hold the same share an entry, by mig-parted's rules.
+/// The entries of the layout that the GPUs hold. GPUs that hold the same share an entry, by mig-parted's rules.
 fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
     let mut groups: Vec<(Want, Vec<&Gpu>)> = Vec::new();
     for gpu in gpus {

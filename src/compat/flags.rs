@@ -10,6 +10,7 @@ use crate::model::{Fault, FaultKind, ParseError, parse_boolean};
 
 pub const PROGRAM: &str = "nvidia-mig-parted";
 
+/// One flag, and the variable that stands in for it.
 pub struct Flag {
     short: char,
     long: &'static str,
@@ -54,7 +55,8 @@ impl Flag {
         matches.get_one(self.long) == Some(&true)
     }
 
-    /// An empty value is none: hooks get every variable, set or not, and may call this program again.
+    /// The value as a path. An empty value is none: hooks get every variable, set or not, and may call this program
+    /// again.
     pub fn path(&self, matches: &ArgMatches) -> Option<PathBuf> {
         matches.get_one::<PathBuf>(self.long).filter(|path| !path.as_os_str().is_empty()).cloned()
     }
@@ -77,7 +79,7 @@ impl Flag {
     }
 }
 
-/// An empty variable is false, as it is to the original.
+/// Reads a switch's value. An empty variable is false, as it is to the original.
 fn boolean(text: &str) -> Result<bool, ParseError> {
     if text.is_empty() { Ok(false) } else { parse_boolean(text) }
 }
@@ -109,7 +111,7 @@ pub fn command() -> Command {
         ])
 }
 
-/// Go programs take `-mode-only` for `--mode-only`.
+/// Gives each long flag two dashes. Go programs take `-mode-only` for `--mode-only`.
 pub fn with_double_dashes(command: &Command, args: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let all = command.get_subcommands().chain([command]).flat_map(Command::get_arguments);
     let longs: Vec<&str> = all.filter_map(Arg::get_long).chain(["help"]).collect();

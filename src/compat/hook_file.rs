@@ -16,12 +16,13 @@ pub const PRE_CONFIG: &str = "pre-apply-config";
 pub const EXIT: &str = "apply-exit";
 pub const STAGES: [&str; 4] = [START, PRE_MODE, PRE_CONFIG, EXIT];
 
-/// As in the original, unknown keys are let through and any value may be null.
+/// A hooks file as it is written. As in the original, unknown keys are let through and any value may be null.
 #[derive(Default, Deserialize)]
 struct HookFile {
     hooks: Option<BTreeMap<String, Option<Vec<Hook>>>>,
 }
 
+/// One command of a hooks file.
 #[derive(Deserialize)]
 pub struct Hook {
     pub command: String,

@@ -21,11 +21,12 @@ use crate::terminal::job::{self, Interrupts, JobError};
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::view::text;
 
-/// Long enough to drain a node.
+/// The deadline of a hook that names none. It is long enough to drain a node.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 const TIME_TO_END: Duration = Duration::from_secs(5);
 const SHOWN_OUTPUT_BYTES: u64 = 2000;
 
+/// The hooks of one run, and the variables that they get.
 #[derive(Default)]
 pub struct Hooks {
     stages: Stages,
@@ -41,7 +42,7 @@ pub struct Ending {
 }
 
 impl Ending {
-    /// A failed last hook counts like a client that did not come back.
+    /// What migctl prints. A failed last hook counts like a client that did not come back.
     pub fn reply(self) -> Reply {
         match (self.job, self.exit_hook) {
             (Ok(mut report), Err(fault)) => {
@@ -59,7 +60,7 @@ impl Ending {
 }
 
 impl Hooks {
-    /// With no path there are no hooks.
+    /// Reads a hooks file. With no path there are no hooks.
     pub fn load(path: Option<&Path>, endpoint: &Endpoint) -> Result<Self, Fault> {
         let Some(path) = path else { return Ok(Self::default()) };
         if matches!(endpoint, Endpoint::Simulate(_)) {
@@ -158,7 +159,7 @@ impl Hooks {
         Ok(())
     }
 
-    /// Gives the reason if the hook failed.
+    /// Runs one hook, and gives the reason if it failed.
     async fn run_hook(&self, hook: &Hook, mut interrupts: Interrupts) -> io::Result<Option<String>> {
         // Not a pipe: a service that the hook leaves running would hold it open.
         let output = File::from(memfd_create("hook-output", MemfdFlags::CLOEXEC)?);
@@ -191,7 +192,7 @@ impl Hooks {
     }
 }
 
-/// The hook gets no `PATH`, so a bare name is looked up in the caller's.
+/// The path of a hook's program. The hook gets no `PATH`, so a bare name is looked up in the caller's.
 fn find_program(name: &str) -> PathBuf {
     let search = std::env::var_os("PATH").filter(|_| !name.contains('/')).unwrap_or_default();
     let mut candidates = std::env::split_paths(&search).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name));

@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use crate::api::Endpoint;
 
-/// Relative to the root.
+/// The package's folder, relative to the root.
 pub const DIR: &str = "etc/nvidia-mig-manager";
 pub const CONFIG: &str = "config.yaml";
 pub const HOOKS: &str = "hooks.yaml";
@@ -20,12 +20,13 @@ pub fn is_config(path: &Path, root: &Path) -> bool {
     is_one_of(path, root, &[CONFIG])
 }
 
-/// In the old package `hooks.yaml` is a link to one of the other two.
+/// Whether a path is the packaged hooks file. In the old package `hooks.yaml` is a link to one of the other two.
 pub fn is_hooks(path: &Path, root: &Path) -> bool {
     is_one_of(path, root, &[HOOKS, "hooks-default.yaml", "hooks-minimal.yaml"])
 }
 
-/// The folder is resolved but not the file, which may be missing, or a link to the site's own.
+/// Whether a path is one of these files of the package. The folder is resolved but not the file, which may be missing,
+/// or a link to the site's own.
 fn is_one_of(path: &Path, root: &Path, names: &[&str]) -> bool {
     let resolved = |dir: &Path| dir.canonicalize().or_else(|_| path::absolute(dir)).ok();
     let dir = path::absolute(path).ok().and_then(|path| resolved(path.parent()?));

@@ -6,6 +6,7 @@ use std::path::Path;
 use crate::api::Client;
 use crate::model::{Fault, FaultKind, Gpu, HostState, LostGpu, PciAddress, Remedy};
 
+/// One read of the GPUs, while no job changes them.
 pub struct Snapshot {
     /// Without the leased instances, which are no part of a layout and nobody else's to use.
     pub gpus: Vec<Gpu>,
@@ -15,7 +16,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Refuses while a job is changing the GPUs: half a layout would mislead whoever keeps it.
+    /// Reads the GPUs, unless a job is changing them: half a layout would mislead whoever keeps it.
     pub async fn take(client: &dyn Client) -> Result<Self, Fault> {
         let status = client.status().await?;
         if status.state == HostState::Applying && !status.stable {

@@ -7,9 +7,10 @@ use super::tree::{self, Field, Mistake, Node, Position, Value};
 use super::{entry, files, foreign, pasted, suggest};
 use crate::model::{Entry, Fault, FaultKind, Layout, ProfileName};
 
-/// Kubernetes allows no longer name anywhere.
+/// The longest layout name. Kubernetes allows no longer name anywhere.
 const MAX_NAME_BYTES: usize = 253;
 
+/// A parsed layout file.
 #[derive(Debug, Clone)]
 pub struct Document {
     origin: String,
@@ -37,7 +38,7 @@ impl Document {
         Ok(Self { origin: origin.to_owned(), definitions })
     }
 
-    /// In file order, those of broken layouts included.
+    /// The layouts' names in file order, those of broken layouts included.
     pub fn names(&self) -> Vec<&str> {
         self.definitions.iter().map(|definition| definition.name.as_str()).collect()
     }
@@ -107,7 +108,8 @@ fn definitions(text: &str) -> Result<Vec<Definition>, Mistake> {
 }
 
 impl Definition {
-    /// Files in the wild repeat a layout word for word, which harms nobody. Of two that differ, neither is safe.
+    /// Takes in a second definition of this name. Files in the wild repeat a layout word for word, which harms nobody.
+    /// Of two that differ, neither is safe.
     fn redefine(&mut self, at: Position, again: Result<Vec<Entry>, Mistake>) {
         match (&self.entries, again) {
             (Ok(_), Err(mistake)) => self.entries = Err(mistake),

@@ -107,7 +107,8 @@ fn boolean(node: &Node) -> Result<bool, Mistake> {
     crate::model::parse_boolean(node.text().unwrap_or_default()).map_err(|_| node.expected("true or false"))
 }
 
-/// Far above any real count, and low enough that no sum overflows. Templates write 2 as "2" or 2.0.
+/// Reads a number up to 65535, which is far above any real count, and low enough that no sum overflows. Templates write
+/// 2 as "2" or 2.0.
 pub fn small_number(text: &str) -> Option<u32> {
     let text = text.trim();
     text.strip_suffix(".0").unwrap_or(text).parse::<u16>().ok().map(u32::from)

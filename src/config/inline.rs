@@ -4,14 +4,15 @@ use super::entry::small_number;
 use super::suggest::quoted;
 use crate::model::{Counts, Entry, Fault, FaultKind, Layout, ParseError, ProfileName, Selector, Want};
 
-/// `None` if `text` is a name. The layout selects all GPUs, and is named by its own tidied text.
+/// Reads an inline layout, or gives `None` if `text` is a name. The layout selects all GPUs, and is named by its own
+/// tidied text.
 pub fn parse_inline(text: &str) -> Option<Result<Layout, Fault>> {
     is_inline(text).then(|| {
         layout(text).map_err(|cause| Fault::new(FaultKind::InvalidLayout, format!("layout {}: {cause}", quoted(text))))
     })
 }
 
-/// A lone word that merely starts like a profile, such as `3g-training`, is a name.
+/// Whether a text is an inline layout. A lone word that merely starts like a profile, such as `3g-training`, is a name.
 fn is_inline(text: &str) -> bool {
     let is_profile = |word: &str| {
         word.parse::<ProfileName>().is_ok_and(|profile| !profile.suffix.starts_with('-') || profile.suffix == "-me")

@@ -47,7 +47,7 @@ pub fn layout_files(text: &str) -> Result<Vec<Node>, Mistake> {
     })
 }
 
-/// A misspelt key counts, so that the schema gets to name it.
+/// Whether a map has the key of the layouts. A misspelt key counts, so that the schema gets to name it.
 fn is_layout_file(node: &Node) -> bool {
     let is_misspelt = |key: &str| key.len() > LAYOUTS_KEY.len() - 3 && suggest::closest(key, &[LAYOUTS_KEY]).is_some();
     let holds_lists = |node: &Node| node.fields().iter().any(|layout| matches!(layout.node.value, Value::List(_)));

@@ -2,12 +2,13 @@
 
 use super::tree::{Mistake, Position};
 
-/// Plain line ends and spaces, and no byte order mark. Lines and columns stay as an editor shows them.
+/// The text with plain line ends and spaces, and no byte order mark. Lines and columns stay as an editor shows them.
 pub fn tidied(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ")
 }
 
-/// A parser stumbles far from a line of another language, so that line is named in place of its complaint.
+/// The mistake to report for a text. A parser stumbles far from a line of another language, so that line is named in
+/// place of its complaint.
 pub fn blame(text: &str, mistake: Mistake) -> Mistake {
     let foreign = |(index, line): (usize, &str)| {
         let cause = match line.trim_start() {

@@ -7,6 +7,7 @@ use serde_saphyr::FlowSeq;
 
 use crate::model::{Device, Entry, Fault, FaultKind, Filter, Layout, PlacedInstance, ProfileName, Want};
 
+/// The syntax of a layout file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
     Yaml,

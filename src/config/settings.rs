@@ -12,7 +12,7 @@ use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, Reb
 
 const KIND: FaultKind = FaultKind::InvalidSettings;
 
-/// Longer than anyone means, and short enough that no deadline overflows.
+/// The longest time in a setting: longer than anyone means, and short enough that no deadline overflows.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// Reads `config.toml`, then `config.d/*.toml` in name order, over `defaults`. Tables merge and lists replace.
@@ -86,7 +86,8 @@ fn check_table(node: &Node, table: &str, schema: &Json, root: &Json) -> Result<(
     Ok(())
 }
 
-/// TOML puts a key into whichever table was opened last, so a known key often lands in the wrong one.
+/// The mistake of a key that its table lacks. TOML puts a key into whichever table was opened last, so a known key
+/// often lands in the wrong one.
 fn unknown_key(field: &Field, schema: &Json, root: &Json) -> Mistake {
     let key = &*field.key;
     let mut tables = root.as_object().into_iter().flatten();

@@ -8,7 +8,8 @@ use toml::de::{DeTable, DeValue};
 use super::tree::{Field, MAX_DEPTH, Mistake, Node, Position, Value};
 use super::yaml_syntax::too_deep;
 
-/// The parser spends a kilobyte on a table, and two bytes (`a.`) can open one.
+/// The most dots, commas and brackets in a file. The parser spends a kilobyte on a table, and two bytes (`a.`) can open
+/// one.
 const MAX_PUNCTUATION: usize = 50_000;
 
 /// Whether the first statement is a `[table]` or a `key = value`. No layout in YAML or JSON starts with either.

@@ -10,7 +10,7 @@ use crate::model::{Fault, FaultKind, ParseError};
 
 pub const MAX_DEPTH: usize = 64;
 
-/// Both count from 1, and the column counts characters.
+/// A line and a column. Both count from 1, and the column counts characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Position {
     pub line: usize,
@@ -31,6 +31,7 @@ impl fmt::Display for Position {
     }
 }
 
+/// What is wrong in a file, and where.
 #[derive(Debug, Clone)]
 pub struct Mistake {
     pub at: Position,
@@ -43,7 +44,7 @@ impl Mistake {
     }
 }
 
-/// Cheap to clone, so an alias costs no memory.
+/// A value with its position. It is cheap to clone, so an alias costs no memory.
 #[derive(Debug, Clone)]
 pub struct Node {
     pub at: Position,
@@ -52,6 +53,7 @@ pub struct Node {
     pub anchored: bool,
 }
 
+/// A value in any of the syntaxes.
 #[derive(Debug, Clone)]
 pub enum Value {
     Null,
@@ -66,6 +68,7 @@ pub enum Value {
     Map(Rc<[Field]>),
 }
 
+/// One key of a map, with its value.
 #[derive(Debug, Clone)]
 pub struct Field {
     pub key: Rc<str>,

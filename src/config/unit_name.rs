@@ -9,7 +9,7 @@ const MAX_NAME_BYTES: usize = 255;
 const TYPES: [&str; 11] =
     ["service", "socket", "target", "timer", "path", "mount", "automount", "swap", "slice", "scope", "device"];
 
-/// As with systemctl, a name without a type is a service.
+/// A unit's full name. As with systemctl, a name without a type is a service.
 pub fn with_type(name: &str) -> String {
     match name.rsplit_once('.') {
         Some((_, suffix)) if TYPES.contains(&suffix) => name.to_owned(),

@@ -44,6 +44,7 @@ static ROOTS: Mutex<VecDeque<(String, Credentials)>> = Mutex::new(VecDeque::new(
 /// A connection for asking the bus about callers. On the main one its answers would queue behind their calls.
 static ENQUIRIES: OnceCell<Connection> = OnceCell::const_new();
 
+/// The sender of one call.
 pub struct Caller<'a> {
     connection: &'a Connection,
     header: &'a Header<'a>,
@@ -64,7 +65,7 @@ impl<'a> Caller<'a> {
         Self { connection, header, credentials, _ticket: None }
     }
 
-    /// The same, held to the limits for as long as the value lives.
+    /// The caller, held to the limits for as long as the value lives.
     pub async fn admit(service: &Service, connection: &'a Connection, header: &'a Header<'a>) -> Result<Self, Fault> {
         let bytes = header.primary().body_len() as usize;
         let is_identified = !connection.is_bus() || known_root(header).is_some();
@@ -112,7 +113,7 @@ impl<'a> Caller<'a> {
         self.check(action, self.header.primary().flags().contains(Flags::ALLOW_INTERACTIVE_AUTH)).await
     }
 
-    /// Never prompts.
+    /// Whether the caller may do this without a password. It never prompts.
     pub async fn holds(&self, action: &str) -> bool {
         self.check(action, false).await.is_ok()
     }

@@ -13,11 +13,13 @@ use crate::engine::Engine;
 use crate::host::watch::{FolderWatch, ProcessWatch};
 use crate::lease::{self, Depth, Order, Outlook};
 
-/// Nothing announces that another process has made room for a waiting order.
+/// The pause between turns while an order waits. Nothing announces that another process has made room for a waiting
+/// order.
 const QUEUE_POLL: Duration = Duration::from_secs(1);
 /// The pause after a turn that could not read or write the ledger, or watch a process.
 const FAILURE_PAUSE: Duration = Duration::from_secs(10);
-/// The files of `[publish]` take a read of every GPU, so a burst of leases shares one.
+/// How long after a change the files of `[publish]` are written. They take a read of every GPU, so a burst of leases
+/// shares one.
 const PUBLISH_DELAY: Duration = Duration::from_secs(1);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -32,7 +34,7 @@ struct Clerk {
     publish_at: Option<Instant>,
 }
 
-/// Starts once the boot job has made the pools. Orders wait until then.
+/// Serves leases until the daemon stops. It starts once the boot job has made the pools. Orders wait until then.
 pub async fn run(service: Service) {
     let _ = service.view.subscribe().wait_for(|view| view.booted).await;
     let (orders, processes) = (Vec::new(), ProcessWatch::default());

@@ -10,9 +10,10 @@ use crate::model::{Account, Fault, FaultKind, Remedy, Status};
 
 /// How long an order waits for a boot job, or for the lock. It is under the client's own limit.
 pub const TURN_TIMEOUT: Duration = Duration::from_secs(240);
-/// Nothing announces that the lock is free.
+/// The pause between tries at the lease lock. Nothing announces that it is free.
 pub const LOCK_POLL: Duration = Duration::from_millis(20);
 
+/// The orders and requests for a turn that the lease worker has yet to take.
 pub struct Desk {
     inbox: Mutex<Inbox>,
     bell: Notify,

@@ -17,6 +17,7 @@ use crate::model::{HostState, RebootPolicy, Request};
 /// How long a property waits for the daemon's first read before it answers `applying`.
 const FIRST_READ: Duration = Duration::from_secs(2);
 
+/// The object at `/org/nvidia/Mig1`.
 pub struct Manager(pub Service);
 
 pub fn json(value: &impl serde::Serialize) -> String {
@@ -45,7 +46,8 @@ impl zbus::Type for JsonReply {
     const SIGNATURE: &'static zbus::Signature = <String as zbus::Type>::SIGNATURE;
 }
 
-/// A caller who may not reboot still applies, unless the request itself asks for a reboot.
+/// Rules out a reboot that the caller may not cause. A caller who may not reboot still applies, unless the request
+/// itself asks for a reboot.
 async fn limit_reboot(request: &mut Request, caller: &Caller<'_>) {
     if request.reboot.is_none() && !caller.holds(access::REBOOT).await {
         request.reboot = Some(RebootPolicy::Never);
@@ -313,7 +315,7 @@ impl Manager {
     async fn queued(emitter: &SignalEmitter<'_>, position: u32) -> zbus::Result<()>;
 }
 
-/// `/` stands for no job, as it does in systemd.
+/// The value of `CurrentJob`. `/` stands for no job, as it does in systemd.
 pub fn current_job(id: Option<u64>) -> ObjectPath<'static> {
     id.map_or(ObjectPath::from_static_str_unchecked("/"), api::job_path)
 }

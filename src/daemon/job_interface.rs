@@ -11,6 +11,7 @@ use super::service::Service;
 use crate::api::{self, BusError};
 use crate::model::{Fault, FaultKind, Phase, Viewer};
 
+/// The object behind every job path.
 pub struct Jobs(pub Service);
 
 /// The properties of one job. Those of its end are empty while it runs.

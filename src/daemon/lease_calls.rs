@@ -35,7 +35,7 @@ pub async fn acquire(
     Err(answer.into())
 }
 
-/// Its owner may release a lease, and so may whoever may apply a layout.
+/// Ends a lease. Its owner may, and so may whoever may apply a layout.
 pub async fn release(
     service: &Service,
     lease: &str,

@@ -13,7 +13,7 @@ const CALLS_PER_SECOND: f64 = 20.0;
 const BURST_CALLS: f64 = 250.0;
 const ONE_USER: Load = Load { calls: 250, bytes: 3 << 20 };
 const ALL_USERS: Load = Load { calls: 500, bytes: 4 << 20 };
-/// Large requests whose caller the bus has yet to name.
+/// The limit on large requests whose caller the bus has yet to name.
 const UNIDENTIFIED: Load = Load { calls: 500, bytes: 3 << 20 };
 /// The users whose rate is remembered before those at rest are forgotten.
 const REMEMBERED_USERS: usize = 1024;
@@ -66,6 +66,7 @@ struct Books {
     unidentified: Load,
 }
 
+/// The calls that are being served, and the turns to serve them.
 pub struct Limits {
     books: Arc<Mutex<Books>>,
     root_turns: Arc<Semaphore>,

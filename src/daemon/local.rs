@@ -15,13 +15,14 @@ use crate::model::{
     Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
-/// Another process's job sends no signal here.
+/// The pause between looks at the host or the queue. Another process's job sends no signal here.
 const POLL: Duration = Duration::from_millis(250);
-/// Every driver call has its own deadline, and no bus limits this caller.
+/// The limit on a read, which is all but none. Every driver call has its own deadline, and no bus limits this caller.
 const READ_TIMEOUT: Duration = Duration::from_secs(3600);
-/// The kernel already hides from this process what it should not see.
+/// Whom this client is shown processes as. The kernel already hides from this process what it should not see.
 const VIEWER: Viewer = Viewer::Root;
 
+/// A client that runs the engine itself.
 pub struct Local {
     service: Service,
     /// The daemon that reads the GPUs in this process's place.
@@ -41,7 +42,7 @@ impl Local {
         Self { reader: Some(daemon), ..self }
     }
 
-    /// Does what a daemon would have done meanwhile.
+    /// Ends the leases that are over, as a daemon would have done meanwhile.
     pub async fn end_leases_that_are_over(&self) {
         self.service.changing(Engine::end_leases_that_are_over).await;
     }
@@ -74,7 +75,8 @@ impl Local {
     }
 }
 
-/// With no daemon to finish the job, only an explicit option allows a reboot.
+/// The request with `never` as its default for a reboot. With no daemon to finish the job, only an explicit option
+/// allows a reboot.
 fn without_default_reboot(request: &Request) -> Request {
     Request { reboot: request.reboot.or(Some(RebootPolicy::Never)), ..request.clone() }
 }
@@ -170,7 +172,7 @@ impl Client for Local {
         self.order(Wanted::Acquire(request.clone()), request.wait, on_queued).await
     }
 
-    /// Whoever may write the ledger may end any lease.
+    /// Ends anyone's lease, since this process may write the ledger.
     async fn release(&self, lease: &str) -> Result<(), Fault> {
         self.order(Wanted::Release { lease: lease.to_owned(), of_anyone: true }, Duration::ZERO, &|_| ())
             .await

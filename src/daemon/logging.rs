@@ -61,6 +61,7 @@ pub fn init() {
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(journal).with(console));
 }
 
+/// The object that `systemctl service-log-level` talks to.
 pub(super) struct LogControl;
 
 async fn authorize(connection: &Connection, header: Option<Header<'_>>) -> fdo::Result<()> {

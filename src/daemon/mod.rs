@@ -33,7 +33,8 @@ pub use serve::Transport;
 pub use service::Service;
 pub use supervise::FirstJob;
 
-/// Long enough for a follower to fetch the result of a job that the stop cancelled, or that caused it.
+/// How long the daemon stays after its last job: long enough for a follower to fetch the result of a job that the stop
+/// cancelled, or that caused it.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs until SIGTERM or SIGINT, and then until the running job has rolled back.

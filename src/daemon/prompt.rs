@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::model::Status;
 
+/// A reason for the supervisor to act.
 #[derive(Debug)]
 pub enum Prompt {
     /// The kernel loaded the NVIDIA module.

@@ -25,6 +25,7 @@ use crate::model::{Fault, FaultKind};
 /// Further ones wait until one of these has left.
 const MOST_DYNAMIC_PEERS: usize = 256;
 
+/// Where the daemon takes calls.
 #[derive(Debug, Clone)]
 pub enum Transport {
     /// With the socket for the users whom the bus turns away.
@@ -32,7 +33,7 @@ pub enum Transport {
     Socket(PathBuf),
 }
 
-/// Returns once callers can connect. The future ends if they no longer can.
+/// Starts serving, and returns once callers can connect. The future ends if they no longer can.
 pub async fn start(service: &Service, transport: Transport) -> Result<BoxFuture<'static, Fault>, Fault> {
     let service = service.clone();
     let cannot = |what: String| Fault::new(FaultKind::NoDaemon, what);

@@ -15,12 +15,14 @@ use crate::engine::{Engine, Event, Parts};
 use crate::lease::Depth;
 use crate::model::JobResult;
 
-/// Under the 25 s after which most D-Bus clients give up.
+/// How long a call waits for the engine. It is under the 25 s after which most D-Bus clients give up.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A handle on the engine and the daemon's shared state. Clones share both.
 #[derive(Clone)]
 pub struct Service(Arc<Inner>);
 
+/// What the clones of a [`Service`] share.
 pub struct Inner {
     pub(super) engine: Engine,
     pub(super) view: watch::Sender<View>,
@@ -31,7 +33,7 @@ pub struct Inner {
     pub(super) limits: Limits,
     pub(super) desk: Desk,
     prompts: mpsc::Sender<Prompt>,
-    /// Read by whatever may change something, so that a stop can wait for it all.
+    /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
 }
 

@@ -32,7 +32,7 @@ impl Shown {
     }
 }
 
-/// Runs until the connection closes.
+/// Sends signals until the connection closes.
 pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()> {
     let emitter = SignalEmitter::new(connection, OBJECT_PATH)?;
     let (mut view, mut finished) = (service.view.subscribe(), service.finished.subscribe());

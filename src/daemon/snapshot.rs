@@ -8,9 +8,9 @@ use futures_util::future::{BoxFuture, Shared};
 use crate::engine::Reading;
 use crate::model::Status;
 
-/// Other users get a read this old rather than a new one. An open session fails a reset or a mode change.
+/// How long at least a read serves users other than root. An open session fails a reset or a mode change.
 const SHORTEST_REUSE: Duration = Duration::from_secs(5);
-/// On a slow driver they keep it busy for at most one part in this many.
+/// A read also serves them for this many times as long as it took, so that they cannot keep a slow driver busy.
 const REUSE_FACTOR: u32 = 20;
 
 /// One read, and the status that follows from it.
@@ -30,8 +30,10 @@ impl Snapshot {
     }
 }
 
+/// A read under way, which any number of callers can await.
 pub type PendingSnapshot = Shared<BoxFuture<'static, Arc<Snapshot>>>;
 
+/// The latest read and the one under way, behind a lock.
 #[derive(Default)]
 pub struct Snapshots(Mutex<Slots>);
 

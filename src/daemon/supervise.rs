@@ -10,7 +10,8 @@ use crate::engine::Engine;
 use crate::lease::Depth;
 use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishSettings, Remedy};
 
-/// Nothing announces a driver that arrives in a container, the end of another process's job, or room on a disk.
+/// The first pause between checks while news is expected. Nothing announces a driver that arrives in a container, the
+/// end of another process's job, or room on a disk.
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(10);
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -100,7 +101,7 @@ impl Supervisor {
         is_due && self.run_job(Engine::boot).await
     }
 
-    /// Says whether a job ran. If another has the lock, this waits for that one to end.
+    /// Runs a job, and says whether there was one. If another has the lock, this waits for that one to end.
     async fn run_job(&mut self, job: fn(&Engine) -> Result<Option<JobReport>, Fault>) -> bool {
         loop {
             match self.service.changing(job).await {
@@ -229,7 +230,7 @@ impl Supervisor {
         self.driver_returned().await;
     }
 
-    /// A reload loses every instance, just as a boot does.
+    /// Runs the boot job for a new driver. A reload loses every instance, just as a boot does.
     async fn driver_returned(&mut self) {
         tracing::info!("the driver has been loaded");
         self.driver = DriverState::Unread;

@@ -8,9 +8,9 @@ use tokio::sync::Mutex;
 use crate::engine::Engine;
 use crate::model::{Fault, Usage, Viewer};
 
-/// Users other than root get a measurement this old rather than a new one.
+/// How long at least a measurement serves users other than root.
 const SHORTEST_REUSE: Duration = Duration::from_secs(1);
-/// However many of them watch, they keep the driver open for at most one part in this many.
+/// It also serves them for this many times as long as it took, so that they cannot keep the driver open.
 const REUSE_FACTOR: u32 = 10;
 
 struct Measurement {
@@ -19,7 +19,7 @@ struct Measurement {
     took: Duration,
 }
 
-/// Whoever measures holds it, so there is one measurement at a time.
+/// The latest measurement behind a lock. Whoever measures holds it, so there is one measurement at a time.
 #[derive(Default)]
 pub struct LatestUsage(Arc<Mutex<Option<Measurement>>>);
 

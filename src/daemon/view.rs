@@ -6,9 +6,10 @@ use std::sync::Arc;
 use crate::engine::Event;
 use crate::model::{HostState, JobReport, JobResult, PciAddress, Phase, PlacedInstance, Progress, Status};
 
-/// Reports whose plan is still at hand. The history keeps the rest without it.
+/// How many reports are kept with their plan. The history keeps the rest without it.
 const RECENT_REPORTS: usize = 4;
 
+/// The daemon's state in memory, which its tasks watch.
 #[derive(Default)]
 pub struct View {
     /// `None` until the first read. It is `applying` for as long as a job runs.

@@ -98,7 +98,8 @@ pub fn check(job: &mut Job<'_>, survey: Survey, request: &Request) -> Result<Sur
     Ok(survey)
 }
 
-/// A caller that the job stopped would cancel it, be started again by the rollback, and ask again.
+/// Refuses a request from a unit that the job would stop. That caller would cancel it, be started again by the
+/// rollback, and ask again.
 pub fn refuse_to_stop_caller(job: &Job<'_>, survey: &Survey, by: &Requester) -> Result<(), Fault> {
     let Some(caller) = by.pid.map(|pid| job.host().describe(pid)) else { return Ok(()) };
     let Some(unit) = survey.clients.iter().find(|unit| unit.stop_ends(&caller)) else { return Ok(()) };

@@ -65,7 +65,7 @@ fn needs_driver(evidence: &Evidence<'_>) -> bool {
     !matches!(evidence.choice, Ok(None)) || evidence.has_layout_setting || evidence.state.parked.is_some()
 }
 
-/// In order of precedence: the first one names the state.
+/// What is wrong with the host, in order of precedence: the first one names the state.
 fn problems(
     evidence: &Evidence<'_>,
     observation: &Observation,

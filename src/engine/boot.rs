@@ -60,7 +60,8 @@ pub fn reboot_is_coming(context: &Context) -> bool {
         .is_some_and(|job| is_going_down(context, &job) && context.host.boot_id().is_ok_and(|now| now == job.boot_id))
 }
 
-/// No ending is plain: whatever writes the CDI files may have run before the instances existed.
+/// Does the boot job's work. No ending is plain: whatever writes the CDI files may have run before the instances
+/// existed.
 fn run(job: &mut Job<'_>, saved: Result<Option<Choice>, Fault>) -> Ending {
     let mut faults = Vec::from_iter(saved.as_ref().err().cloned());
     let saved = saved.unwrap_or_default();
@@ -259,8 +260,8 @@ fn consider_reboot(job: &mut Job<'_>, goal: Goal, misses: &Misses) -> (Option<Jo
     }
 }
 
-/// The new layout is not saved, so the GPUs have to agree with the old one. A GPU that has reached the new one and
-/// cannot go back without another reboot keeps it, and has it saved.
+/// Takes the GPUs to `fallback` after a miss. The new layout is not saved, so the GPUs have to agree with the old one.
+/// A GPU that has reached the new one and cannot go back without another reboot keeps it, and has it saved.
 fn fall_back(job: &mut Job<'_>, misses: &Misses, fallback: &Wants) -> Result<(), Fault> {
     let mut fallback = fallback.clone();
     let mut choice = job.context.store.choice()?.unwrap_or_default();

@@ -40,7 +40,7 @@ pub enum Holder {
 }
 
 impl<'e> Claim<'e> {
-    /// Refuses at once if a job runs.
+    /// Takes the lock, or refuses at once if a job runs.
     pub fn take(context: &'e Context) -> Result<Self, Fault> {
         let turn = Turn::take(context)?;
         let mut backoff = Backoff::new(BRIEF_HOLD);
@@ -57,7 +57,8 @@ impl<'e> Claim<'e> {
         }
     }
 
-    /// A notice that cannot be written costs only other users' readers their hint.
+    /// Tells readers what the holder is doing. A notice that cannot be written costs only other users' readers their
+    /// hint.
     pub fn set_activity(&self, activity: Activity) {
         let context = self.turn.0;
         context.live.shared().activity = Some(activity);

@@ -24,6 +24,7 @@ pub struct Parts {
     pub sources: Box<dyn Sources>,
 }
 
+/// The engine's parts, and the state that its threads share.
 pub struct Context {
     pub driver: DriverFactory,
     pub host: Arc<dyn Host>,

@@ -12,7 +12,7 @@ use super::users::{fabric_manager_runs, holders, in_use};
 use crate::gpu::DriverErrorKind;
 use crate::model::{Fault, FaultKind, Gpu, PciAddress, Phase, Remedy, Step, Want, join};
 
-/// A readback that disagrees with a reported success is tried once more.
+/// How often a stage runs at most: a readback that disagrees with a reported success is tried once more.
 const ATTEMPTS: usize = 2;
 /// The pauses before more tries at a GPU that something unseen holds. They are uneven, to miss a poller's beat.
 const HELD_PAUSES_MS: [u64; 4] = [70, 230, 450, 830];

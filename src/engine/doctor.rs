@@ -12,7 +12,7 @@ use crate::model::{
 };
 use crate::store::{History, LastChange, LockKind, Reboots, State};
 
-/// Other programs that change instances. The kernel cuts a command to 15 bytes.
+/// The commands of other programs that change instances. The kernel cuts a command to 15 bytes.
 const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-plu"];
 
 /// Every finding, the good ones too.

@@ -25,6 +25,7 @@ enum DriverHealth {
     Reloaded,
 }
 
+/// The GPUs as one job has them: every driver call of the job goes through it.
 pub struct Gpus<'e> {
     context: &'e Context,
     driver: Arc<dyn Driver>,
@@ -89,7 +90,8 @@ impl<'e> Gpus<'e> {
         Ok(())
     }
 
-    /// The same with a second try. Once GPUs have changed, one failed read is not enough to give up on their state.
+    /// Reads every GPU, with a second try. Once GPUs have changed, one failed read is not enough to give up on their
+    /// state.
     pub fn observe_again(&mut self) -> Result<(), Fault> {
         self.observe().or_else(|_| self.observe())
     }
@@ -161,7 +163,7 @@ impl<'e> Gpus<'e> {
         }
     }
 
-    /// Lets leases in again after that.
+    /// Lets leases in again once the modes are set.
     pub fn end_mode_changes(&mut self) {
         self.lease_lock.take_if(|_| self.is_claim_stored);
     }

@@ -23,6 +23,7 @@ use crate::store::{JobRecord, JobState, Permissions, StateGuard, StoreError};
 /// Who asked for a job that migd began by itself.
 pub const OWN_NAME: &str = "migd";
 
+/// A running job. It holds the lock for as long as it lives.
 pub struct Job<'e> {
     pub context: &'e Context,
     pub settings: Settings,

@@ -33,7 +33,7 @@ pub struct Rules {
     pub interrupted: Interrupted,
     /// What a miss leaves the host as, where there is nothing to roll back to.
     pub failure: FailureCause,
-    /// It verifies every managed GPU, and every unit is starting afresh. So its success clears a failure.
+    /// Whether the job verifies every managed GPU, and every unit is starting afresh. So its success clears a failure.
     pub is_fresh_start: bool,
 }
 

@@ -18,7 +18,7 @@ use crate::model::{
 };
 use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
 
-/// A read is made again, this often at most, if a lease began and ended during it.
+/// How often at most a read is made again because a lease began and ended during it.
 const REREADS: usize = 2;
 /// The units that hand out every instance that they find.
 const SCHEDULERS: [&str; 7] = [

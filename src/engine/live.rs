@@ -26,6 +26,7 @@ pub enum Activity {
     StartingClients,
 }
 
+/// The shared state, and the means to wait for a change in it.
 #[derive(Default)]
 pub struct Live {
     shared: Mutex<Shared>,
@@ -36,6 +37,7 @@ pub struct Live {
     changed: Condvar,
 }
 
+/// The part of [`Live`] that is behind its mutex.
 #[derive(Default)]
 pub struct Shared {
     /// `Some` while this process holds the lock, or is about to.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::model::{Fault, PciAddress};
 
+/// The way in which a GPU missed its target, which decides whether a reboot is tried.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MissKind {
     /// A call failed, the target does not fit, or a process is in the way. No reboot helps.

@@ -17,7 +17,8 @@ pub fn publish_if_idle(context: &Context, status: &Status) {
     }
 }
 
-/// A file that cannot be written is logged: it is no reason to fail a job.
+/// Logs a new state, and writes the files of `[publish]`. A file that cannot be written is logged: it is no reason to
+/// fail a job.
 pub fn publish(context: &Context, status: &Status) {
     if context.live.shared().logged_state.replace(status.state) != Some(status.state) {
         events::log_state(status);

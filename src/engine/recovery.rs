@@ -27,6 +27,7 @@ pub enum Action {
     RollForward,
 }
 
+/// What to do about an interrupted job, and which job does it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct NextStep {
     pub action: Action,

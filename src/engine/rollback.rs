@@ -8,7 +8,7 @@ use super::target::{stored_targets, withdrawal};
 use crate::model::{Fault, JobResult, Phase};
 use crate::store::{JobState, Wants};
 
-/// The fault that ended the job may outlast it by a call or two.
+/// How often a rollback is tried. The fault that ended the job may outlast it by a call or two.
 const ATTEMPTS: usize = 2;
 
 /// Returns every GPU that the job selected to what it held, touched or not: a driver reload empties them all.

@@ -13,7 +13,8 @@ use crate::model::{
 
 /// How long `plan` and `doctor` wait. Slurm's commands give up on a controller that refuses them in less.
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
-/// A job that waits asks again after a tenth of its wait so far, within these bounds.
+/// The bounds on the pause before a waiting job asks Slurm again. The pause is a tenth of its wait so far, within these
+/// bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 

@@ -7,6 +7,7 @@ use crate::model::{Fault, FaultKind, Gpu, GpuPlan, Mig, Observation, PciAddress,
 use crate::plan;
 use crate::store::{JobRecord, Wants};
 
+/// A want for one GPU, with what the planner needs beside it.
 #[derive(Debug, Clone)]
 pub struct Target {
     pub want: Want,
@@ -24,6 +25,7 @@ pub enum Names {
     Stored,
 }
 
+/// The target of each of some GPUs.
 pub type Targets = BTreeMap<PciAddress, Target>;
 
 impl Target {

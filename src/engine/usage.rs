@@ -31,7 +31,7 @@ struct Measured {
     warnings: Vec<String>,
 }
 
-/// While a job works, the instances are those of its latest read, with no figures.
+/// Measures every instance. While a job works, the instances are those of its latest read, with no figures.
 pub fn usage(context: &Context) -> Result<Usage, Fault> {
     let (reading, Measured { gpus, mut warnings }) = match measure(context) {
         Ok((observation, measured)) => (Ok(observation), measured),
@@ -64,7 +64,7 @@ pub fn redact_usage(context: &Context, usage: &mut Usage, viewer: &Viewer) {
     redact(&*context.host, viewer, usage.instances.iter_mut().flat_map(|instance| &mut instance.users));
 }
 
-/// `Busy` if a job is in the way.
+/// Reads and measures the GPUs, or gives `Busy` if a job is in the way.
 fn measure(context: &Context) -> Result<(Observation, Measured), Fault> {
     let mut backoff = Backoff::new(BRIEF_HOLD);
     loop {

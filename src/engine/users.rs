@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::host::{Host, RunningUnit};
 use crate::model::{Blocker, Fault, FaultKind, Gpu, Observation, Process, Remedy, Viewer, join};
 
-/// These keep a GPU open but let go by themselves. The kernel cuts a command to 15 bytes.
+/// The commands that keep a GPU open but let go by themselves. The kernel cuts a command to 15 bytes.
 const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
 const FABRIC_MANAGER: &str = "nv-fabricmanage";
 const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];

@@ -15,7 +15,7 @@ pub const SAMPLE_WINDOW: Duration = Duration::from_millis(110);
 /// The figures of each GPU instance by its id, or under `None` those of a GPU with MIG off.
 pub type Measurements = Vec<(Option<u32>, Figures)>;
 
-/// Holds no GPU handle itself: only a [`Session`] does.
+/// A way to the GPUs. It holds no GPU handle itself: only a [`Session`] does.
 pub trait Driver: Send + Sync {
     fn open(&self) -> Result<Box<dyn Session>, DriverError>;
 
@@ -67,6 +67,7 @@ pub trait Session: Send {
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;
 }
 
+/// Why a driver call failed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum DriverErrorKind {
     /// No library, or no kernel module.
@@ -82,7 +83,7 @@ pub enum DriverErrorKind {
     Other,
 }
 
-/// The message names the call, the driver's answer and the next step.
+/// A driver call that failed. The message names the call, the driver's answer and the next step.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct DriverError {

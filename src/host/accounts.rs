@@ -12,7 +12,7 @@ pub fn describe_user(uid: u32, pid: Option<u32>) -> String {
     }
 }
 
-/// It may block on the network.
+/// The name of an account. It may block on the network.
 pub fn user_name(uid: u32) -> Option<String> {
     Some(User::from_uid(Uid::from_raw(uid)).ok()??.name)
 }

@@ -19,6 +19,7 @@ use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, Sl
 pub use processes::Holder;
 pub use standalone::{Simulated, Standalone};
 
+/// A unit that runs, and what a stop of it ends.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RunningUnit {
     pub name: String,
@@ -33,6 +34,7 @@ impl RunningUnit {
     }
 }
 
+/// What to do to a unit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Stop,
@@ -52,7 +54,7 @@ pub struct UnitWait<'a> {
     pub cancel: Option<&'a AtomicBool>,
 }
 
-/// Every method may block, and none for ever. The provided ones read `/proc`.
+/// The machine around the GPUs. Every method may block, and none for ever. The provided ones read `/proc`.
 pub trait Host: Send + Sync {
     /// The running units that match, with everything that stopping them stops or that would start them again,
     /// in the order in which they start.
@@ -117,7 +119,8 @@ pub trait Host: Send + Sync {
         processes::describe(self.proc_root(), pid)
     }
 
-    /// It may block on the network. Where the processes are another system's, so are their accounts.
+    /// The name of an account. It may block on the network. Where the processes are another system's, so are their
+    /// accounts.
     fn user_name(&self, uid: u32) -> Option<String> {
         (uid == 0 || self.proc_root() == Path::new("/proc")).then(|| accounts::user_name(uid))?
     }
@@ -132,7 +135,7 @@ pub trait Host: Send + Sync {
         SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
     }
 
-    /// Leaves out this process and its children.
+    /// The processes that have a GPU's node open, apart from this process and its children.
     fn holders(&self) -> Vec<Holder> {
         processes::holders(self.proc_root())
     }

@@ -70,7 +70,7 @@ pub fn holders(root: &Path) -> Vec<Holder> {
     holders.into_iter().collect()
 }
 
-/// A driver container has its own `dev` folder, so only the end of the path counts.
+/// The N of `/dev/nvidiaN`. A driver container has its own `dev` folder, so only the end of the path counts.
 fn gpu_minor(path: &Path) -> Option<u32> {
     path.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok()
 }

@@ -20,7 +20,8 @@ impl ModuleLoads {
         UnixDatagram::from_std(socket.into()).map(Self)
     }
 
-    /// Sending to this group takes `CAP_NET_ADMIN`, so an ordinary user cannot fake the event.
+    /// Returns when the module has been loaded. Sending to this group takes `CAP_NET_ADMIN`, so an ordinary user cannot
+    /// fake the event.
     pub async fn next(&self) -> io::Result<()> {
         let mut head = [0; MODULE_LOADED.len()];
         loop {

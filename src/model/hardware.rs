@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Counts, Lease, PciAddress, PlacedInstance, Process, ProfileName};
 
-/// Drivers round the same memory differently. Another board's profile differs by more.
+/// How far a profile's memory may differ under another driver. Drivers round the same memory differently. Another
+/// board's profile differs by more.
 const RENAME_TOLERANCE_PERCENT: u32 = 10;
 
 /// One read of every GPU.
@@ -26,6 +27,7 @@ impl Observation {
     }
 }
 
+/// A GPU that the driver counts and cannot read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LostGpu {
     pub index: u32,
@@ -41,6 +43,7 @@ impl std::fmt::Display for LostGpu {
     }
 }
 
+/// One GPU, as a read found it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub index: u32,
@@ -73,12 +76,13 @@ impl Gpu {
     }
 }
 
-/// There are GPUs, and none can have MIG.
+/// Whether there are GPUs, and none can have MIG.
 pub(crate) fn lack_mig<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> bool {
     let mut gpus = gpus.into_iter().peekable();
     gpus.peek().is_some() && gpus.all(|gpu| gpu.mig.is_none())
 }
 
+/// A GPU's MIG mode, the profiles that it offers and its instances.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mig {
     pub enabled: bool,
@@ -177,6 +181,7 @@ impl Placement {
     }
 }
 
+/// A part of a GPU with memory of its own, which holds compute instances.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuInstance {
     pub id: u32,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Counts, Device, Fault, Filter, Gpu, PlacedInstance, ProfileName, known_items};
 
+/// A name, with what GPUs should hold.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layout {
     pub name: String,
@@ -19,6 +20,7 @@ impl Layout {
     }
 }
 
+/// Some GPUs, and what each of them should hold.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "WireEntry", into = "WireEntry")]
 pub struct Entry {
@@ -135,6 +137,7 @@ pub struct KnownLayout {
     pub file: Option<String>,
 }
 
+/// The layouts that have names, and those that could not be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayoutList {
     #[serde(deserialize_with = "known_items")]

@@ -65,6 +65,7 @@ pub enum Fate {
     Unknown,
 }
 
+/// A GPU instance in a plan.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedInstance {
     /// As it will be, or as it was if it is removed.
@@ -78,6 +79,7 @@ pub struct PlannedInstance {
     pub lease: Option<u64>,
 }
 
+/// What an apply would do to one GPU.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuPlan {
     pub index: u32,
@@ -135,6 +137,7 @@ pub struct Plan {
     pub digest: String,
 }
 
+/// The units that an apply would run or stop.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedUnits {
     pub before: Vec<String>,

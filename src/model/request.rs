@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Device, RebootPolicy, SelfTestOptions, SmallChange};
 
+/// What to plan or apply, and how.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Request {
     /// A name or an inline layout. May be empty if `document` holds one layout.

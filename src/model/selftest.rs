@@ -13,6 +13,7 @@ pub struct SelfTestOptions {
     pub mode: bool,
 }
 
+/// What a self-test found.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct SelfTest {
     pub checks: Vec<Check>,

@@ -10,6 +10,7 @@ use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
 use super::{ParseError, SlurmSettings};
 
+/// All settings. `etc/config.toml` describes each.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
@@ -25,6 +26,7 @@ pub struct Settings {
     pub slurm: SlurmSettings,
 }
 
+/// When migd may reboot the host to finish a layout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[derive(SerializeDisplay, DeserializeFromStr, Display, IntoStaticStr, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case", const_into_str)]
@@ -35,6 +37,7 @@ pub enum RebootPolicy {
     Always,
 }
 
+/// The `[clients]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct ClientSettings {
@@ -82,6 +85,7 @@ impl Settings {
     }
 }
 
+/// The `[boot]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct BootSettings {
@@ -91,6 +95,7 @@ pub struct BootSettings {
     pub on_failure: OnFailure,
 }
 
+/// What becomes of the clients when the boot job fails.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[derive(SerializeDisplay, DeserializeFromStr, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
@@ -99,6 +104,7 @@ pub enum OnFailure {
     HoldClients,
 }
 
+/// The `[drift]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct DriftSettings {
@@ -108,6 +114,7 @@ pub struct DriftSettings {
     pub action: DriftAction,
 }
 
+/// What to do when the GPUs differ from the saved choice.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[derive(SerializeDisplay, DeserializeFromStr, Display, EnumString, VariantNames)]
 #[strum(serialize_all = "kebab-case", parse_err_ty = ParseError, parse_err_fn = ParseError::not_one_of::<Self>)]
@@ -116,6 +123,7 @@ pub enum DriftAction {
     Repair,
 }
 
+/// The `[timeouts]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Timeouts {

@@ -36,6 +36,7 @@ pub struct Status {
     pub leases: LeaseList,
 }
 
+/// One GPU, and how it stands against the saved choice.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuStatus {
     #[serde(flatten)]
@@ -97,7 +98,7 @@ impl Finding {
 }
 
 impl Status {
-    /// With only these GPUs and their leases; with all if none is named. The state stays the whole host's.
+    /// The status with only these GPUs and their leases; with all if none is named. The state stays the whole host's.
     pub fn narrowed(mut self, only: &[Device]) -> Result<Self, Fault> {
         if only.is_empty() || self.driver_version.is_none() {
             return Ok(self);

@@ -59,7 +59,7 @@ pub struct GpuNames {
 }
 
 impl Usage {
-    /// With only these GPUs; with all if none is named.
+    /// The measurement with only these GPUs; with all if none is named.
     pub fn narrowed(mut self, only: &[Device]) -> Result<Self, Fault> {
         if only.is_empty() || self.gpus.is_empty() {
             return Ok(self);

@@ -10,6 +10,7 @@ const MAX_MEMORY_SLICES: u32 = u64::BITS;
 /// What instances draw on beside memory, in the order of [`Units`].
 pub const UNIT_NAMES: [&str; 5] = ["compute slices", "decoders", "encoders", "JPEG engines", "OFA engines"];
 
+/// An amount of each resource in [`UNIT_NAMES`].
 pub type Units = [u64; UNIT_NAMES.len()];
 
 /// A GPU instance profile, ready for placing.
@@ -104,6 +105,7 @@ fn bits(placement: Placement) -> u64 {
     below(placement.end()) & !below(placement.start)
 }
 
+/// One GPU's profiles and resources, ready for placing.
 pub struct Board<'a> {
     /// Largest first, by memory slices and then by compute slices.
     pub shapes: Vec<Shape<'a>>,

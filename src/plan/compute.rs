@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use crate::model::{ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Placement, ProfileName, join};
 
-/// Beyond any real GPU instance's. With more, slices are only counted.
+/// The most compute instances that are placed one by one, which is beyond any real GPU instance's. With more, slices
+/// are only counted.
 const MAX_PLACED: usize = 8;
 
 /// The compute instances that stay and go, and the widths that must be made, widest first.

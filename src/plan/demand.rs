@@ -15,7 +15,8 @@ pub struct Demand<'a> {
 }
 
 impl<'a> Demand<'a> {
-    /// Largest profile first, as those have the fewest placements. `devices` have the board's full names.
+    /// The demand on each profile, the largest first, as those have the fewest placements. `devices` have the board's
+    /// full names.
     pub fn all(board: &'a Board<'a>, devices: &Counts) -> Vec<Self> {
         let demand = |shape: &'a Shape<'a>| {
             let mut split = Split::default();
@@ -31,7 +32,7 @@ impl<'a> Demand<'a> {
         board.shapes.iter().filter_map(demand).collect()
     }
 
-    /// No fewer GPU instances can hold these devices.
+    /// A lower bound on the GPU instances that hold these devices.
     pub fn least_instances(&self) -> u64 {
         let slices = self.shape.name.slices;
         let wide = widths(self.shape).into_iter().zip(self.devices).filter(|(width, _)| 2 * width > slices);

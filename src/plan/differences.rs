@@ -7,7 +7,7 @@ use super::compute::spell;
 use super::names;
 use crate::model::{Counts, Fault, Gpu, Mig, PlacedInstance, Want};
 
-/// In words for operators, without the GPU's name. Empty exactly when the GPU matches.
+/// How a GPU differs from `want`, in words for operators, without the GPU's name. Empty exactly when the GPU matches.
 pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     let Some(mig) = &gpu.mig else {
         return want

@@ -53,7 +53,7 @@ pub fn generated_layouts(observation: &Observation) -> Vec<Layout> {
     modes.chain(counted).collect()
 }
 
-/// Layout names write a profile's `+` as a dot: `1g.10gb.me`.
+/// The profile in a layout's name. Layout names write a profile's `+` as a dot: `1g.10gb.me`.
 fn parse_profile(text: &str) -> Option<ProfileName> {
     text.parse().ok().or_else(|| {
         let (stem, suffix) = text.match_indices('.').find_map(|(at, _)| {
@@ -77,7 +77,7 @@ fn models(observation: &Observation) -> BTreeMap<u32, Board<'_>> {
     models
 }
 
-/// `None` if the board lacks a profile that it takes, or the room.
+/// The devices that `want` comes to on a board. `None` if the board lacks a profile that it takes, or the room.
 fn counts(board: &Board, want: &Want) -> Option<Counts> {
     match want {
         Want::Fill(profile) => names::fill(board, profile).ok(),

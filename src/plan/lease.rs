@@ -49,7 +49,7 @@ pub struct Spot {
 pub type Offer = (usize, ProfileName);
 
 impl<'a> Pool<'a> {
-    /// Only the profiles of `mig` count, not its instances.
+    /// A pool with these occupants. Only the profiles of `mig` count, not its instances.
     pub fn new(mig: &'a Mig, occupants: Vec<Occupant>) -> Self {
         Self { board: Board::new(mig), occupants }
     }
@@ -92,8 +92,8 @@ impl<'a> Pool<'a> {
         shape.into_iter().flat_map(|shape| shape.placements.iter().map(move |at| (shape, *at)))
     }
 
-    /// It has to fit beside what is there, and also beside the reserved instances once those have replaced the leases
-    /// in their way.
+    /// Whether one more instance can be made at a place. It has to fit beside what is there, and also beside the
+    /// reserved instances once those have replaced the leases in their way.
     fn fits_now(&self, shape: &Shape, at: Placement) -> bool {
         let reserved = || self.occupants.iter().filter(|other| other.tenure == Tenure::Reserved);
         let stays = |other: &Occupant| {

@@ -34,7 +34,7 @@ impl<'a> Directory<'a> {
         }
     }
 
-    /// One for each GPU, in their order. It gives what `Selector::matches` gives.
+    /// The match of each GPU, in their order. It gives what `Selector::matches` gives.
     pub fn matches<'l>(&self, layout: &'l Layout) -> Vec<Match<'l>> {
         // A filter looks only at the model, so each is tried once for all the GPUs of one.
         let model = |gpu: &'a Gpu| (gpu.device_id, gpu.subsystem_id, &gpu.name);

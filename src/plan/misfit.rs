@@ -26,7 +26,7 @@ pub fn explain(board: &Board, devices: &Counts) -> Fault {
     Fault::new(FaultKind::DoesNotFit, format!("{} does not fit: {cause}. {advice}", spell(devices)))
 }
 
-/// For devices whose slices add up, but for which an existing GPU instance lists no places.
+/// The refusal of devices whose slices add up, but for which an existing GPU instance lists no places.
 pub fn explain_compute(devices: &Counts, existing: &[GpuInstance]) -> Fault {
     let mut places = Vec::new();
     for instance in existing {

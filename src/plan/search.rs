@@ -7,7 +7,8 @@ use super::compute;
 use super::demand::{Demand, Split, compute_of, shortage};
 use crate::model::{Counts, GpuInstance, PlacedInstance, Placement};
 
-/// Real boards need a small part of this. It bounds the time on driver data that describes no real board.
+/// The most placements that one search tries. Real boards need a small part of this. It bounds the time on driver data
+/// that describes no real board.
 const MAX_TRIES: u32 = 200_000;
 
 /// What an arrangement preserves, in order of importance. More is better.
@@ -20,7 +21,7 @@ struct Kept {
 }
 
 impl Kept {
-    /// `None` if the existing GPU instance has no places for this split.
+    /// What one GPU instance preserves. `None` if the existing GPU instance has no places for this split.
     fn of(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Option<Self> {
         let hinted = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied()));
         let Some(existing) = existing else { return Some(Self { hints: hinted.into(), ..Self::default() }) };

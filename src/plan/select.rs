@@ -6,6 +6,7 @@ use super::matches::{Directory, Match};
 use super::names::describe;
 use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want, join};
 
+/// The want of each GPU that a layout selects.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selection {
     /// Only GPUs that support MIG.
@@ -97,7 +98,7 @@ fn check_only(layout: &Layout, device: &Device, host: &Matched) -> Result<PciAdd
     }
 }
 
-/// A lost GPU's model is unknown, so no filter rules it out.
+/// Whether a layout may select a lost GPU. Its model is unknown, so no filter rules it out.
 fn could_cover(layout: &Layout, lost: &LostGpu, host: &Matched) -> bool {
     let named = |devices: &Vec<Device>| devices.iter().any(|device| could_be(device, lost, host));
     layout.entries.iter().any(|entry| entry.selector.devices.as_ref().is_none_or(named))

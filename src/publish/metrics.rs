@@ -7,7 +7,7 @@ use strum::VariantArray;
 
 use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status, join};
 
-/// `totals` counts every job ever by its result, and `history` has the last ones.
+/// The file's text. `totals` counts every job ever by its result, and `history` has the last ones.
 pub fn metrics(
     status: &Status,
     read_usec: Option<u64>,

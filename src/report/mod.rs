@@ -15,6 +15,7 @@ pub use redact::Names;
 /// A part of the report, or why it could not be had.
 pub type Part<T> = Result<T, String>;
 
+/// What a report is made of.
 pub struct Parts {
     /// Of the programs, the kernel and the distribution, by name.
     pub versions: BTreeMap<&'static str, String>,

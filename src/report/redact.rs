@@ -13,7 +13,7 @@ const PROCESS_KEYS: [&str; 5] = ["command", "unit", "container", "pod", "holder"
 const PLAIN_KEYS: [&str; 9] =
     ["format", "name", "address", "profile", "driver_version", "state", "result", "kind", "check"];
 const UUID_GROUPS: [usize; 5] = [8, 4, 4, 4, 12];
-/// A run of this many hexadecimal digits is a boot id, a machine id or a container id.
+/// The length of the shortest id. A run of this many hexadecimal digits is a boot id, a machine id or a container id.
 const ID_DIGITS: usize = 32;
 
 /// The names that a report must not hold.

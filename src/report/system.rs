@@ -10,7 +10,7 @@ use tokio::process::Command;
 use super::{Names, Part};
 
 const JOURNAL_DEADLINE: Duration = Duration::from_secs(30);
-/// Where distributions start the accounts of people. `nobody` is far above.
+/// The uids that distributions give to people. `nobody` is far above.
 const PEOPLE: std::ops::Range<u32> = 1000..65534;
 
 pub fn versions() -> BTreeMap<&'static str, String> {

@@ -6,7 +6,7 @@ use super::rig::{Case, Outcome, expect};
 use super::slots::{self, Slot, spell};
 use crate::model::{Gpu, Mig, PlacedInstance, Placement, Step};
 
-/// Far beyond any board's memory slices.
+/// The last start that is tried, which is far beyond any board's memory slices.
 const MAX_START: u32 = 64;
 
 pub fn profiles(gpu: &Gpu) -> Vec<Case> {

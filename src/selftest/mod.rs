@@ -15,7 +15,7 @@ use crate::model::{Check, Fault, Gpu, Observation, PciAddress, SelfTest};
 pub use rig::Watcher;
 use rig::{Case, Rig, Stop};
 
-/// A driver that fails everywhere would otherwise bury the other checks.
+/// The most failed cases that one check lists. A driver that fails everywhere would otherwise bury the other checks.
 const MAX_FAILURES: usize = 10;
 
 /// One check.
@@ -145,7 +145,7 @@ impl GpuTest<'_, '_> {
         self.check_others(gpu.address, before)
     }
 
-    /// Says whether the GPU is empty again, so that the test can go on.
+    /// Runs one check's cases. Says whether the GPU is empty again, so that the test can go on.
     fn check(&mut self, rule: &Rule, cases: Vec<Case>) -> Result<bool, Fault> {
         let (count, mut failures) = (cases.len(), 0);
         for Case { name, run } in cases {

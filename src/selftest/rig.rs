@@ -21,6 +21,7 @@ impl Case {
     }
 }
 
+/// How a case, or a part of one, ends.
 pub type Outcome<T = ()> = Result<T, Stop>;
 
 /// Why a case ends early.
@@ -56,6 +57,7 @@ pub fn expect(holds: bool, otherwise: impl FnOnce() -> String) -> Outcome {
     if holds { Ok(()) } else { Err(Stop::Failed(otherwise())) }
 }
 
+/// The driver as the cases use it, with every call timed.
 pub struct Rig<'a> {
     driver: &'a dyn Driver,
     session: Option<Box<dyn Session>>,

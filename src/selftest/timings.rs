@@ -14,7 +14,7 @@ impl Timings {
         self.time_as(work, |_| call)
     }
 
-    /// A refusal is timed apart, since it does none of the change's work.
+    /// Times a change. A refusal is timed apart, since it does none of the change's work.
     pub fn time_change<E>(&mut self, step: &Step, work: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
         self.time_as(work, |result| match step {
             _ if result.is_err() => "refusal",

@@ -9,12 +9,14 @@ use rustix::fs::{AtFlags, Mode, OFlags, openat, renameat, unlinkat};
 
 use super::resolve::{self, Missing};
 
-/// Far above any file that migd writes, so that a damaged one cannot fill the memory.
+/// The largest file that is read. It is far above any file that migd writes, so that a damaged one cannot fill the
+/// memory.
 const LARGEST_FILE_BYTES: u64 = 16 << 20;
 
 /// A file system. Nothing is durable until it is synced.
 pub trait Disk: Send + Sync {
-    /// Fails with `IsADirectory` on a folder, and with `InvalidData` on anything else but a regular file of text.
+    /// Reads a text file. Fails with `IsADirectory` on a folder, and with `InvalidData` on anything else but a regular
+    /// file of text.
     fn read(&self, path: &Path) -> io::Result<String>;
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::atomic::folder;
 use crate::model::{Fault, FaultKind, Remedy};
 
+/// A stored file that cannot be read or written.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum StoreError {
     #[error("cannot read {path}: {cause}; check its permissions")]

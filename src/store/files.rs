@@ -15,6 +15,7 @@ use crate::model::Remedy;
 
 const CHOICE_HEADER: &str = "# Written by migd. Change it with `migctl apply` or `migctl forget`.\n";
 
+/// Where the files lie.
 #[derive(Debug, Clone)]
 pub struct Paths {
     /// `selected.toml`.
@@ -194,7 +195,7 @@ impl Store {
         self.write_runtime(&self.paths.runtime.join("activity"), line)
     }
 
-    /// `None` means that another holds it.
+    /// Takes a lock without waiting. `None` means that another holds it.
     pub fn try_lock(&self, kind: LockKind) -> Result<Option<Lock>, StoreError> {
         let (name, exclusive) = match kind {
             LockKind::Job => ("lock", true),
@@ -226,7 +227,7 @@ impl Store {
         remove_file(&*self.disk, &path).map_err(StoreError::writing(&path))
     }
 
-    /// `None` removes the file.
+    /// Replaces `selected.toml`. `None` removes the file.
     pub(super) fn save_choice(&self, choice: Option<&Choice>) -> Result<(), StoreError> {
         let path = &self.paths.choice;
         match choice {

@@ -30,7 +30,7 @@ impl Loaded<State> {
 }
 
 impl<'s> StateGuard<'s> {
-    /// `None` means that another holds the lock.
+    /// Takes the lock without waiting, and loads the state. `None` means that another holds it.
     pub fn try_acquire(store: &'s Store) -> Result<Option<Self>, StoreError> {
         Ok(store.try_lock(LockKind::Job)?.map(|lock| Self {
             store,
@@ -157,7 +157,8 @@ impl<'s> StateGuard<'s> {
         self.replace_last_change(|last| *last = change)
     }
 
-    /// Few jobs need this file, so it is read only here. A damaged one is of no use, and is replaced.
+    /// Changes `undo.json`. Few jobs need this file, so it is read only here. A damaged one is of no use, and is
+    /// replaced.
     fn replace_last_change(&mut self, change: impl FnOnce(&mut LastChange)) -> Result<(), StoreError> {
         let mut file = Owned::load(self.store);
         file.discard_damage();

@@ -14,6 +14,7 @@ use crate::model::{
 
 const KEPT_JOBS: usize = 100;
 
+/// The content of `history.json`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct History {
     /// Every job on the layout ever, so that counters do not fall as old jobs drop out.
@@ -36,7 +37,7 @@ impl History {
         &self.totals
     }
 
-    /// Oldest first, and without their plans.
+    /// The jobs, oldest first and without their plans.
     pub fn reports(&self) -> impl DoubleEndedIterator<Item = JobReport> {
         self.jobs.iter().cloned().map(JobReport::from)
     }

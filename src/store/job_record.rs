@@ -24,7 +24,7 @@ pub enum JobState {
 }
 
 impl JobState {
-    /// The arrows of the diagram.
+    /// Whether a job may go from this state to `next`: the arrows of the diagram.
     pub(super) fn leads_to(self, next: Self) -> bool {
         use JobState::*;
         matches!(
@@ -37,6 +37,7 @@ impl JobState {
     }
 }
 
+/// A job in `intent.json`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobRecord {
     pub id: u64,

@@ -192,7 +192,7 @@ pub struct LeaseLock<'s> {
 }
 
 impl<'s> LeaseLock<'s> {
-    /// `None` means that another holds it.
+    /// Takes the lock without waiting. `None` means that another holds it.
     pub fn try_acquire(store: &'s Store) -> Result<Option<Self>, StoreError> {
         Ok(store.try_lock(LockKind::Leases)?.map(|lock| Self { store, _lock: lock }))
     }

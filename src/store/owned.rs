@@ -4,6 +4,7 @@ use super::error::StoreError;
 use super::files::{Loaded, Store};
 use super::format::Format;
 
+/// A state file, loaded for writing.
 pub struct Owned<'s, T> {
     store: &'s Store,
     loaded: Loaded<T>,

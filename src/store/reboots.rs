@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::Format;
 
+/// The content of `reboot-guard.json`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reboots {
     /// From a target's digest to the boot that it ended.

@@ -10,7 +10,7 @@ use std::path::{self, Path, PathBuf};
 use rustix::fs::{CWD, FileType, Mode, OFlags, fstat, mkdirat, openat, readlinkat};
 use rustix::io::Errno;
 
-/// The kernel's own limit.
+/// The most links that one path may follow, which is the kernel's own limit.
 const MOST_LINKS: usize = 40;
 /// Opens a name without opening what it names.
 const NAME_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);

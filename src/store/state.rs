@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::job_record::JobRecord;
 use crate::model::{HostState, PciAddress};
 
+/// The content of `intent.json`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     /// The highest job id so far. The history has it too, so that an id outlives the loss of either file.

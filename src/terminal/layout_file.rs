@@ -13,7 +13,7 @@ pub struct LayoutFile {
 }
 
 impl LayoutFile {
-    /// `-` is standard input.
+    /// Reads and parses a file. `-` is standard input.
     pub fn read(path: &Path) -> Result<Self, Fault> {
         let text = config::read_document(path)?;
         let name = if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() };

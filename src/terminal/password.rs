@@ -15,7 +15,8 @@ const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct PasswordAgent(Child);
 
 impl PasswordAgent {
-    /// Without an agent the daemon's refusal says what to do, so a failure to start one is not reported.
+    /// Starts `pkttyagent`, where a prompt is possible. Without an agent the daemon's refusal says what to do, so a
+    /// failure to start one is not reported.
     pub async fn start(endpoint: &Endpoint) -> Option<Self> {
         if *endpoint != (Endpoint::Bus { interactive: true }) || geteuid().is_root() {
             return None;

@@ -14,6 +14,7 @@ const BAR_STEPS: u64 = 1000;
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 const TEMPLATE: &str = "{spinner:.cyan} {prefix:13.bold} [{bar:16.cyan}] {elapsed:>3} {wide_msg}";
 
+/// The display of one job's progress.
 pub struct Meter {
     bar: ProgressBar,
     quiet: bool,

@@ -11,7 +11,7 @@ pub fn is_attended(session: &Session<'_>) -> bool {
     !session.json && io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// Anything but a yes, Ctrl-C included, is a no.
+/// Asks on the terminal. Anything but a yes, Ctrl-C included, is a no.
 pub async fn confirm(question: &str) -> bool {
     let Ok(mut interrupts) = Interrupts::catch() else { return false };
     let _ = write!(io::stderr(), "{question} [y/N] ");

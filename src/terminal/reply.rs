@@ -13,6 +13,7 @@ use crate::model::{Fault, FaultKind, JobResult};
 /// The GPUs differ from what was asked about, or the host is not healthy.
 pub const EXIT_DIFFERS: u8 = 1;
 
+/// A command's output as JSON and as text, its messages and its exit code.
 pub struct Reply {
     json: serde_json::Result<String>,
     text: String,

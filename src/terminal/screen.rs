@@ -7,7 +7,7 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 
-/// The drop leaves the last frame standing, and the terminal as it was.
+/// The terminal, taken over for a live view. The drop leaves the last frame standing, and the terminal as it was.
 pub struct Screen {
     term: Term,
     /// A key that is being waited for keeps the terminal raw.
@@ -69,7 +69,7 @@ impl Screen {
         }
     }
 
-    /// Gives the number of rows that fit.
+    /// Draws one frame, and gives the number of rows that fit.
     fn draw(&mut self) -> io::Result<usize> {
         let (height, width) = self.term.size();
         let page = usize::from(height).saturating_sub(self.heading.len() + 1).max(1);

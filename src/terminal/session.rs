@@ -3,6 +3,7 @@
 use crate::api::{Client, Connector, Endpoint};
 use crate::model::Fault;
 
+/// One run of a command.
 pub struct Session<'a> {
     connector: &'a dyn Connector,
     pub endpoint: Endpoint,

@@ -16,12 +16,14 @@ const SETTINGS: &str = "etc/migd/config.d/50-nvidia-mig-manager.toml";
 const LAYOUTS: &str = "etc/migd/layouts.d/50-nvidia-mig-manager.yaml";
 const HEADER: &str = "# Written by `migctl migrate`, and removed by `migctl migrate --undo`.\n";
 
-/// The old service rewrites a file that starts like this at every boot.
+/// The start of a layout file that the old service rewrites at every boot.
 const GENERATED_MARK: &str = "# DO NOT EDIT: Auto-generated";
 
-/// Disabling is not enough: other units pull the old one in, and its package enables it again on an upgrade.
+/// The drop-in that makes the old unit do nothing. Disabling is not enough: other units pull the old one in, and its
+/// package enables it again on an upgrade.
 const STAND_DOWN: &str = "[Unit]\nAfter=mig-ready.service\n\n[Service]\nExecStart=\nExecStart=/bin/true\n";
 
+/// A migration that has been worked out and not yet made.
 pub struct Adoption {
     pub record: Record,
     /// Plans the old selection.
@@ -66,7 +68,8 @@ impl Adoption {
         self.record.files.push(WrittenFile { path: path.into(), content });
     }
 
-    /// The next boot must not start applying a selection that the last one did not.
+    /// Carries the old selection over, where that is safe. The next boot must not start applying a selection that the
+    /// last one did not.
     fn choose_layout(&mut self, root: &Path, settings: &Settings) {
         let name = &self.request.layout;
         let reason = if settings.layout.is_some() || root.join(SAVED_CHOICE).exists() {

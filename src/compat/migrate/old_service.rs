@@ -13,7 +13,8 @@ pub const UNIT: &str = "nvidia-mig-manager.service";
 pub const DROP_INS: &str = "etc/systemd/system/nvidia-mig-manager.service.d";
 const UNITS: &str = "etc/systemd/system";
 
-/// The unit's name proves nothing: the migd-mig-parted package ships one too, for other units to be ordered after.
+/// Whether the old package is installed. The unit's name proves nothing: the migd-mig-parted package ships one too, for
+/// other units to be ordered after.
 pub fn is_installed(root: &Path) -> bool {
     root.join(packaged::DIR).join("service.sh").exists()
 }

@@ -14,7 +14,7 @@ const PATH: &str = "var/lib/migd/migration.json";
 const FORMAT: u64 = 1;
 const SHOWN_LINES: usize = 12;
 
-/// Its paths are relative to the root.
+/// The record of a migration. Its paths are relative to the root.
 #[derive(Serialize, Deserialize)]
 pub struct Record {
     format: u64,
@@ -25,18 +25,21 @@ pub struct Record {
     pub links: Vec<Link>,
 }
 
+/// A file that the migration makes.
 #[derive(Serialize, Deserialize)]
 pub struct WrittenFile {
     pub path: PathBuf,
     pub content: String,
 }
 
+/// A symbolic link.
 #[derive(Serialize, Deserialize)]
 pub struct Link {
     pub path: PathBuf,
     pub target: PathBuf,
 }
 
+/// One step of a migration, or of its undoing.
 #[derive(Serialize)]
 #[serde(tag = "action", rename_all = "kebab-case")]
 pub enum Change<'a> {
@@ -85,7 +88,8 @@ impl Record {
         Change::Remove { path: Path::new(PATH) }.make(root)
     }
 
-    /// migd's files come first, so that at no moment is the host left without a manager.
+    /// The changes that are still to be made. migd's files come first, so that at no moment is the host left without a
+    /// manager.
     pub fn to_do(&self, root: &Path) -> Vec<Change<'_>> {
         let files = self.files.iter().filter(|file| !root.join(&file.path).exists()).map(Change::Write);
         let links = self.links.iter().filter(|link| root.join(&link.path).is_symlink());

@@ -25,7 +25,7 @@ impl Minors {
         Self { file: root.proc().join("driver/nvidia-caps/mig-minors"), table: OnceCell::new() }
     }
 
-    /// `gpu` is the device minor, not the index.
+    /// The minor of an instance's node. `gpu` is the device minor, not the index.
     pub fn of(&self, gpu: u32, instance: u32, compute: Option<u32>) -> Option<u32> {
         let table = self.table.get_or_init(|| {
             let entry =
@@ -146,7 +146,7 @@ fn create(node: &Path, device: u64, &Node { mode, owner, .. }: &Node) -> io::Res
     }
 }
 
-/// Any NVML client that runs as root makes these files too.
+/// Takes "already exists" for success. Any NVML client that runs as root makes these files too.
 fn unless_made(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }

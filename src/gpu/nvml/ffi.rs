@@ -18,7 +18,8 @@ use crate::gpu::answer::Code;
 use crate::gpu::policy::ComputeOffer;
 use crate::model::{ComputeProfile, PciAddress, Placement};
 
-/// The list calls take no capacity, and A30 misreports how many instances there can be.
+/// The length of the array for a list. The list calls take no capacity, and A30 misreports how many instances there can
+/// be.
 const LIST_ROOM: usize = 64;
 const TEXT_ROOM: usize = 96;
 
@@ -61,7 +62,7 @@ macro_rules! text {
     }};
 }
 
-/// Only for NVML's outputs.
+/// A value of all zeros. It is sound only for NVML's outputs.
 fn zeroed<T: Copy>() -> T {
     // SAFETY: they are integers, raw pointers and structs of these, for which zero is valid.
     unsafe { std::mem::zeroed() }
@@ -85,6 +86,7 @@ pub fn shield_from_signals(command: &mut Command) -> &mut Command {
     }
 }
 
+/// Why NVML could not be loaded or initialised.
 pub enum OpenError {
     Load(String),
     Init(Code),
@@ -123,6 +125,7 @@ impl Library {
     }
 }
 
+/// A GPU's PCI address and ids.
 pub struct Pci {
     pub bus_id: String,
     pub device_id: u32,
@@ -162,7 +165,7 @@ impl<'a> Device<'a> {
         get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.total >> 20)
     }
 
-    /// Of a MIG device, that of its whole GPU instance.
+    /// The memory in use. Of a MIG device, it is that of its whole GPU instance.
     pub fn used_memory_mib(self) -> Result<u64, Code> {
         get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.used >> 20)
     }
@@ -203,7 +206,7 @@ impl<'a> Device<'a> {
         Ok((current != 0, pending != 0))
     }
 
-    /// Gives the activation status.
+    /// Sets the mode, and gives the activation status.
     pub fn set_mig_mode(self, enabled: bool) -> Result<u32, Code> {
         get!(self.0, nvmlDeviceSetMigMode(self.1, enabled.into()))
     }
@@ -249,7 +252,7 @@ impl<'a> Device<'a> {
         get!(self.0, nvmlDeviceCreateGpuInstanceWithPlacement(self.1, profile_id, &raw const at)).map(drop)
     }
 
-    /// An upper bound, not the number that exist.
+    /// The most MIG devices that it can have, not the number that exist.
     pub fn mig_slots(self) -> Result<u32, Code> {
         get!(self.0, nvmlDeviceGetMaxMigDeviceCount(self.1))
     }
@@ -335,7 +338,7 @@ pub struct Instance<'a> {
 }
 
 impl Instance<'_> {
-    /// After a success, the instance must not be used again.
+    /// Destroys the instance. After a success, it must not be used again.
     pub fn destroy(&self) -> Result<(), Code> {
         call!(self.nvml, nvmlGpuInstanceDestroy(self.handle))
     }

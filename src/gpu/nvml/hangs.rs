@@ -8,7 +8,7 @@ use super::wire::Which;
 
 /// The deadline of a GPU that has hung. One that has recovered answers well within it, if it is kept initialised.
 pub const PROBE: Duration = Duration::from_secs(2);
-/// After this long it gets the whole deadline again, which a GPU without persistence may need.
+/// How long a hang is remembered. Then the GPU gets the whole deadline again, which a GPU without persistence may need.
 const REMEMBERED: Duration = Duration::from_secs(30 * 60);
 
 /// When each GPU last missed a whole deadline. Clones share the record.

@@ -15,8 +15,9 @@ pub fn locate(root: &DriverRoot, observation: &mut Observation) {
     }
 }
 
-/// NVML numbers GPUs in PCI order, but may count fewer than the kernel lists, as in a container. So a run of unknown
-/// GPUs takes the addresses between its neighbours only if there are just as many.
+/// Gives lost GPUs their addresses from `listed`. NVML numbers GPUs in PCI order, but may count fewer than the kernel
+/// lists, as in a container. So a run of unknown GPUs takes the addresses between its neighbours only if there are just
+/// as many.
 fn assign(mut listed: Vec<PciAddress>, observation: &mut Observation) {
     listed.sort_unstable();
     let read = observation.gpus.iter().map(|gpu| (gpu.index, gpu.address));

@@ -33,7 +33,7 @@ use session::NvmlSession;
 use super::{Driver, DriverError, Session};
 use crate::model::{Gpu, GpuInstance, Observation, PciAddress};
 
-/// It remembers which GPUs hang, so keep one for as long as the settings stay the same.
+/// The driver that calls NVML. It remembers which GPUs hang, so keep one for as long as the settings stay the same.
 #[derive(Debug, Clone)]
 pub struct NvmlDriver {
     launcher: Launcher,
@@ -56,12 +56,13 @@ impl NvmlDriver {
         }
     }
 
-    /// For a daemon in a PID namespace of its own, from which the kernel module hides the host's processes.
+    /// Finds processes in the host's `/proc`. This is for a daemon in a PID namespace of its own, from which the kernel
+    /// module hides the host's processes.
     pub fn with_host_proc(self, host_proc: PathBuf) -> Self {
         Self { launcher: Launcher { host_proc: Some(host_proc), ..self.launcher }, ..self }
     }
 
-    /// For a caller whose own `main` does not call [`run_if_child`].
+    /// Runs another program as the child. This is for a caller whose own `main` does not call [`run_if_child`].
     pub fn with_child_program(self, program: PathBuf) -> Self {
         Self { launcher: Launcher { program, ..self.launcher }, ..self }
     }

@@ -8,7 +8,8 @@ use super::root::DriverRoot;
 use crate::gpu::{DriverError, DriverErrorKind};
 use crate::model::{Gpu, GpuInstance};
 
-/// Unless the kernel module is told this, any NVML client or nvidia-modprobe makes the node world-readable again.
+/// What makes the kernel module leave a node alone. Unless it is told this, any NVML client or nvidia-modprobe makes
+/// the node world-readable again.
 const HANDS_OFF: &str = "DeviceFileModify: 0\n";
 
 pub fn check(root: &DriverRoot) -> Result<(), DriverError> {
@@ -20,7 +21,8 @@ pub fn check(root: &DriverRoot) -> Result<(), DriverError> {
     Err(DriverError { kind: DriverErrorKind::Unsupported, message })
 }
 
-/// The nodes change hands even if the kernel module cannot be told, but that is an error.
+/// Gives an instance's nodes to a user. They change hands even if the kernel module cannot be told, but that is an
+/// error.
 pub fn give(root: &DriverRoot, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError> {
     check(root)?;
     let nodes = nodes_of(&root.proc(), gpu, instance);

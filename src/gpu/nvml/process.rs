@@ -10,9 +10,10 @@ use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use super::ffi::shield_from_signals;
 
-/// A killed process that takes longer than this is stuck in the kernel.
+/// How long a killed process gets to end. One that takes longer than this is stuck in the kernel.
 pub const KILL_GRACE: Duration = Duration::from_secs(2);
 
+/// A running child.
 pub struct Process {
     child: Child,
     /// Disconnects when the child has ended.
@@ -20,7 +21,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// Takes the command, so that the parent's copies of the child's descriptors are closed.
+    /// Starts a child. It takes the command, so that the parent's copies of the child's descriptors are closed.
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let mut child = shield_from_signals(&mut command).spawn()?;
         let (sender, ended) = mpsc::channel();
@@ -39,7 +40,7 @@ impl Process {
         Ok(Self { child, ended })
     }
 
-    /// Gives `None`, and kills the child, if it has not ended within `patience`.
+    /// Waits for the child's exit status. Gives `None`, and kills the child, if it has not ended within `patience`.
     pub fn finish(mut self, patience: Duration) -> Option<ExitStatus> {
         if self.ends_within(patience) {
             return self.child.wait().ok();

@@ -8,7 +8,8 @@ use crate::gpu::answer::Code;
 use crate::gpu::policy::ComputeOffer;
 use crate::model::{GpuProfile, PciAddress, ProfileName};
 
-/// Well past the last index of today's header. Drivers differ in how they mark the end, so all are tried.
+/// How many profile indexes are tried, which is well past the last index of today's header. Drivers differ in how they
+/// mark the end, so all are tried.
 const GPU_PROFILE_INDEXES: u32 = 64;
 const COMPUTE_PROFILE_INDEXES: u32 = 16;
 
@@ -19,6 +20,7 @@ pub struct Offers {
     pub compute: ComputeOffers,
 }
 
+/// The profiles of each GPU that a session has read.
 #[derive(Default)]
 pub struct Catalogue(HashMap<PciAddress, Offers>);
 
@@ -34,7 +36,8 @@ impl Catalogue {
     }
 }
 
-/// By GPU instance profile id and start: which compute slices are fused off may differ along the GPU.
+/// The compute profiles that were read, by GPU instance profile id and start: which compute slices are fused off may
+/// differ along the GPU.
 #[derive(Default)]
 pub struct ComputeOffers(HashMap<(u32, u32), Vec<ComputeOffer>>);
 
@@ -55,7 +58,7 @@ impl ComputeOffers {
     }
 }
 
-/// `None` where the driver does not offer the thing.
+/// An answer, or `None` where the driver does not offer the thing.
 pub fn offered<T>(answer: Result<T, Code>) -> Result<Option<T>, Code> {
     match answer {
         Err(code) if code.is_unoffered() => Ok(None),
@@ -97,7 +100,8 @@ fn read(device: Device, enabled: bool) -> Result<Vec<GpuProfile>, Code> {
     Ok(profiles)
 }
 
-/// The driver's own rule: the share of memory in eighths, times the total in GiB, both rounded up.
+/// The name of a profile for which the driver gives none, by the driver's own rule: the share of memory in eighths,
+/// times the total in GiB, both rounded up.
 fn derive_name(info: &ProfileInfo, index: u32, total_mib: u64) -> ProfileName {
     let eighths = info.memorySizeMB.saturating_mul(8).div_ceil(total_mib.max(1));
     let memory_gb = eighths.saturating_mul(total_mib.div_ceil(1024)).saturating_add(4) / 8;

@@ -15,10 +15,10 @@ type Ids = (u32, u32);
 /// The PIDs on each compute instance.
 type Users = BTreeMap<Ids, BTreeSet<u32>>;
 
-/// Another tool may destroy an instance in the middle of a read, which is then begun again.
+/// How often a read is tried. Another tool may destroy an instance in the middle of a read, which is then begun again.
 const ATTEMPTS: usize = 3;
 
-/// Calls `announce` as soon as the GPU's address is known.
+/// Reads one GPU, and calls `announce` as soon as the GPU's address is known.
 pub fn gpu(
     library: &Library,
     catalogue: &mut Catalogue,

@@ -56,7 +56,8 @@ fn run(mut command: Command, timeout: Duration) -> io::Result<(Option<ExitStatus
     Ok((status, io::read_to_string(output).unwrap_or_default()))
 }
 
-/// nvidia-smi exits with 255 for a GPU in use, as for unknown errors, so its words count too.
+/// The NVML code that a failure of nvidia-smi amounts to. It exits with 255 for a GPU in use, as for unknown errors, so
+/// its words count too.
 fn classify(status: ExitStatus, output: &str) -> Code {
     let output = output.to_lowercase();
     match status.code() {

@@ -16,7 +16,7 @@ impl DriverRoot {
         self.0 == Path::new("/")
     }
 
-    /// On the host, a bare name for the loader to find.
+    /// The path of NVML. On the host it is a bare name for the loader to find.
     pub fn library(&self) -> Result<PathBuf, DriverError> {
         if self.is_host() {
             return Ok(LIBRARY.into());

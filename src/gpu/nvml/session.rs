@@ -12,9 +12,11 @@ use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unanswe
 use crate::gpu::{DriverError, DriverErrorKind, Measurements, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
 
-/// Once this many GPUs have hung in a session, the driver itself is the likely cause, and the rest are only probed.
+/// How many GPUs may take the whole deadline in one session. After that the driver itself is the likely cause, and the
+/// rest are only probed.
 const WHOLE_DEADLINES: usize = 2;
 
+/// A session, served by one child at a time.
 pub struct NvmlSession {
     launcher: Launcher,
     /// `None` after a read has ended the child, until the next call starts another.
@@ -64,7 +66,7 @@ impl NvmlSession {
         if self.hangs.has(which) || self.skipped.len() >= WHOLE_DEADLINES { whole.min(PROBE) } else { whole }
     }
 
-    /// The outer error is a child that cannot be started.
+    /// Reads one GPU. The outer error is a child that cannot be started.
     fn read(&mut self, which: Which) -> Result<Result<Read, Unread>, DriverError> {
         if let Some(unread) = self.skipped(which) {
             return Ok(Err(unread.clone()));
@@ -91,7 +93,7 @@ impl NvmlSession {
         Ok(Err(Unread { address, cause }))
     }
 
-    /// A GPU whose users the driver cannot list must not look idle.
+    /// The GPUs, with the users that only `/proc` shows. A GPU whose users the driver cannot list must not look idle.
     fn with_users(&self, mut reads: Vec<Read>) -> Result<Vec<Gpu>, DriverError> {
         let host_proc = self.launcher.host_proc.as_deref();
         let unlisted = reads.iter_mut().filter(|read| host_proc.is_some() || !read.lists_users);

@@ -12,7 +12,7 @@ use crate::model::{Figures, PciAddress};
 pub struct Samples<'a>(BTreeMap<(PciAddress, Option<u32>), Sample<'a>>);
 
 impl<'a> Samples<'a> {
-    /// Says whether the GPU has performance counters.
+    /// Takes a GPU's first samples, and says whether it has performance counters.
     pub fn take(&mut self, library: &'a Library, address: PciAddress) -> Result<bool, Code> {
         let gpu = library.by_address(address)?;
         let has_counters = gpu.has_counters() == Ok(true);
@@ -46,7 +46,8 @@ fn parts(gpu: Device<'_>) -> Result<BTreeMap<Option<u32>, Device<'_>>, Code> {
     }
 }
 
-/// A rate is a quotient of counters: it can be a little above 100, and is no number if they did not move.
+/// A rate as a percentage. It is a quotient of counters: it can be a little above 100, and is no number if they did not
+/// move.
 fn percent(rate: Result<f64, Code>) -> Option<f64> {
     rate.ok().filter(|value| (0.0..=110.0).contains(value)).map(|value| value.min(100.0))
 }

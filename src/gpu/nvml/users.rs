@@ -18,7 +18,8 @@ struct User {
     nodes: BTreeSet<String>,
 }
 
-/// Replaces the users of the GPUs where `replace` is set, since the driver's PIDs then count in another namespace.
+/// Adds the users that `/proc` shows. They replace the driver's where `replace` is set, since the driver's PIDs then
+/// count in another namespace.
 pub fn add<'a>(proc: &Path, replace: bool, gpus: impl IntoIterator<Item = &'a mut Gpu>) -> Result<(), DriverError> {
     let mut gpus = gpus.into_iter().peekable();
     if gpus.peek().is_none() {
@@ -46,7 +47,7 @@ pub fn add<'a>(proc: &Path, replace: bool, gpus: impl IntoIterator<Item = &'a mu
     Ok(())
 }
 
-/// Processes come and go, so one that cannot be read is passed over.
+/// The CUDA processes. Processes come and go, so one that cannot be read is passed over.
 fn scan(proc: &Path) -> io::Result<Vec<User>> {
     let user = |process: procfs::process::Process| {
         // A container has its own `dev` folder, so only the end of the path counts.

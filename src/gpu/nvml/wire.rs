@@ -15,6 +15,7 @@ use crate::model::{Gpu, PciAddress, Step};
 /// The child's first argument. The second is the driver root.
 pub const CHILD_MARKER: &str = "--nvml-child";
 
+/// What migd asks of the child.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Count,
@@ -35,6 +36,7 @@ pub enum Which {
 /// The child answers its start, and each request, with one of these. A request's error gives only the cause.
 pub type Reply = Result<Answer, DriverError>;
 
+/// What the child says when a request succeeds.
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
     Count {
@@ -49,6 +51,7 @@ pub enum Answer {
     Done,
 }
 
+/// One GPU as the child has read it.
 #[derive(Serialize, Deserialize)]
 pub struct Read {
     pub gpu: Gpu,
@@ -56,6 +59,7 @@ pub struct Read {
     pub lists_users: bool,
 }
 
+/// Either end of the socket.
 pub struct Channel(BufReader<UnixStream>);
 
 impl Channel {

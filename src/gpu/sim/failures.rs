@@ -8,7 +8,7 @@ pub fn explain(failure: Failure, what: &str) -> DriverError {
     failed_to(what, cause(failure, DriverErrorKind::SessionLost))
 }
 
-/// `silence` is what a hang or a crash amounts to.
+/// A failure's cause and next step. `silence` is what a hang or a crash amounts to.
 pub fn cause(failure: Failure, silence: DriverErrorKind) -> DriverError {
     match failure {
         Failure::Code(code) => Code(code).cause(),

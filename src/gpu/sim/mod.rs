@@ -16,7 +16,7 @@ use session::SimSession;
 use super::{Driver, DriverError, Session};
 use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, ProfileName};
 
-/// Clones share one machine.
+/// The driver of a simulated machine. Clones share the machine.
 #[derive(Clone)]
 pub struct SimDriver {
     store: Arc<Store>,

@@ -47,7 +47,7 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
     Ok(in_start_order(found))
 }
 
-/// Once, because every plan meets the same absent defaults.
+/// Logs that a unit is skipped. It does so once, because every plan meets the same absent defaults.
 fn log_skip(unit: &str) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if LOGGED.lock().is_ok_and(|mut logged| logged.insert(unit.to_owned())) {
@@ -95,7 +95,8 @@ async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> 
     Ok(running)
 }
 
-/// systemd orders only the jobs that it already has, so they are queued in its own order.
+/// Sorts units by their `After=`. systemd orders only the jobs that it already has, so they are queued in its own
+/// order.
 fn in_start_order(mut waiting: Vec<(RunningUnit, Vec<String>)>) -> Vec<RunningUnit> {
     let mut ordered = Vec::new();
     while !waiting.is_empty() {

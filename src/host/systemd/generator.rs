@@ -12,7 +12,7 @@ use super::ordering::Ordering;
 use crate::model::{OnFailure, SLURMD_UNIT, Settings};
 
 const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
-/// Keeps slurmd from starting with other devices than the controller has agreed to.
+/// The drop-in that keeps slurmd from starting with other devices than the controller has agreed to.
 const SLURMD_CONDITION: &str = "# Generated from /etc/migd.\n[Service]\nExecCondition=/usr/bin/migd --slurm admit\n";
 
 /// Writes drop-ins into `output`, for the units installed under `root`.

@@ -106,7 +106,7 @@ pub async fn run_batch(
     }
 }
 
-/// Every job has ended, or has not begun and may be held by the gate.
+/// Whether every job has ended, or has not begun and may be held by the gate.
 async fn nothing_can_move(manager: &Manager, verb: Verb, units: &[String]) -> Result<bool, Fault> {
     let mut queued = manager.list(units).await?;
     queued.retain(|unit| !unit.job.is_empty());

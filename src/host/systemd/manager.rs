@@ -11,11 +11,13 @@ use super::names::{GATE_UNIT, is_glob};
 use crate::model::{Fault, FaultKind};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(25);
+/// A connection to systemd.
 #[derive(Clone)]
 pub struct Manager {
     pub proxy: ManagerProxy<'static>,
 }
 
+/// A unit as systemd lists it.
 #[derive(Debug, Clone)]
 pub struct Unit {
     /// The real name, where an alias was asked for.
@@ -29,16 +31,17 @@ pub struct Unit {
 }
 
 impl Unit {
-    /// A unit that waits to be restarted is `activating`.
+    /// Whether it runs or is about to. A unit that waits to be restarted is `activating`.
     pub fn is_up(&self) -> bool {
         !matches!(self.state.as_str(), "inactive" | "failed" | "deactivating")
     }
 }
 
+/// The properties of a unit, by name.
 pub struct Properties(HashMap<String, OwnedVariant>);
 
 impl Properties {
-    /// The default stands for a property that this systemd does not have yet.
+    /// One property. The default stands for a property that this systemd does not have yet.
     pub fn get<T: TryFrom<OwnedVariant> + Default>(&self, name: &str) -> T {
         self.0.get(name).and_then(|value| T::try_from(value.try_clone().ok()?).ok()).unwrap_or_default()
     }
@@ -60,7 +63,8 @@ impl Manager {
         self.proxy.inner().connection()
     }
 
-    /// Named units come first, in the order given. A glob finds only units that systemd has loaded.
+    /// The units that match. Named units come first, in the order given. A glob finds only units that systemd has
+    /// loaded.
     pub async fn list(&self, patterns: &[String]) -> Result<Vec<Unit>, Fault> {
         let (globs, names): (Vec<_>, Vec<_>) = patterns.iter().cloned().partition(|pattern| is_glob(pattern));
         let mut rows = Vec::new();
@@ -95,7 +99,8 @@ impl Manager {
         builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)
     }
 
-    /// While this holds, clients cannot start, and to wait for one is to deadlock.
+    /// Whether the gate has yet to finish starting. While this holds, clients cannot start, and to wait for one is to
+    /// deadlock.
     pub async fn gate_is_closed(&self) -> Result<bool, Fault> {
         Ok(self.list(&[GATE_UNIT.to_owned()]).await?.iter().any(|gate| gate.job.ends_with("start")))
     }
@@ -105,7 +110,8 @@ impl Manager {
     }
 }
 
-/// systemd leaves the bus for a moment when it is upgraded, and drops the calls that it had not answered.
+/// Repeats a call that got no answer. systemd leaves the bus for a moment when it is upgraded, and drops the calls that
+/// it had not answered.
 pub async fn despite_reexec<T, F: Future<Output = zbus::Result<T>>>(call: impl Fn() -> F) -> zbus::Result<T> {
     use zbus::fdo::Error::{NameHasNoOwner, NoReply, ServiceUnknown};
     const PAUSE: Duration = Duration::from_millis(50);

@@ -21,7 +21,7 @@ pub use names::GATE_UNIT;
 /// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
 const CHECK_INHIBITORS: u64 = 0x01;
 
-/// Call it from outside the runtime's own thread: it blocks.
+/// A host that systemd manages. Call it from outside the runtime's own thread: it blocks.
 pub struct SystemdHost {
     runtime: Handle,
     manager: Mutex<Option<Manager>>,
@@ -90,7 +90,7 @@ impl Host for SystemdHost {
         self.ask(async |manager| jobs::run(manager, verb, units, wait).await).unwrap_or_else(|fault| vec![fault])
     }
 
-    /// systemd 252 lets root pass its own inhibitors, so the list is checked here.
+    /// The locks that block a shutdown. systemd 252 lets root pass its own inhibitors, so the list is checked here.
     fn inhibitors(&self) -> Result<Vec<String>, Fault> {
         self.ask(async |manager| {
             let locks = logind(manager).await?.list_inhibitors().await.map_err(logind_fault)?;
@@ -101,7 +101,7 @@ impl Host for SystemdHost {
         })
     }
 
-    /// Not `systemctl reboot`, which may turn into a kexec and skip the firmware's device reset.
+    /// Asks logind for a reboot. `systemctl reboot` may turn into a kexec and skip the firmware's device reset.
     fn reboot(&self) -> Result<(), Fault> {
         self.ask(async |manager| {
             let logind = logind(manager).await?;

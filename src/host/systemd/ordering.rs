@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Which units start after which.
 #[derive(Default)]
 pub struct Ordering {
     after: BTreeMap<String, BTreeSet<String>>,

@@ -10,11 +10,12 @@ use tonic::transport::{Channel, Endpoint};
 use crate::host::Verb;
 use crate::model::{Fault, FaultKind};
 
-/// A stop is answered once the service is gone, and Talos gives it 10 s.
+/// The deadline of a call. A stop is answered once the service is gone, and Talos gives it 10 s.
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The lowest role that may stop services and reboot.
 const ROLE: &str = "os:operator";
-/// The default mode uses kexec, which skips the firmware's device reset and so leaves a MIG mode pending.
+/// The mode of a reboot. The default mode uses kexec, which skips the firmware's device reset and so leaves a MIG mode
+/// pending.
 const POWERCYCLE: i32 = 1;
 
 #[derive(Clone, prost::Message)]
@@ -29,6 +30,7 @@ struct ServiceList {
     services: Vec<Service>,
 }
 
+/// A service as machined lists it.
 #[derive(Clone, prost::Message)]
 pub struct Service {
     #[prost(string, tag = "1")]
@@ -39,7 +41,7 @@ pub struct Service {
     pub events: Option<Events>,
 }
 
-/// The oldest comes first.
+/// A service's events, the oldest first.
 #[derive(Clone, prost::Message)]
 pub struct Events {
     #[prost(message, repeated, tag = "1")]
@@ -64,13 +66,14 @@ struct RebootRequest {
     mode: i32,
 }
 
+/// A client of machined.
 pub struct Machined {
     socket: PathBuf,
     channel: Channel,
 }
 
 impl Machined {
-    /// Connects at the first call.
+    /// A client that connects at its first call.
     pub fn new(socket: &Path) -> Result<Self, Fault> {
         let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))
             .map_err(|error| Fault::new(FaultKind::Unit, format!("{} is no socket path: {error}", socket.display())))?;

@@ -15,7 +15,7 @@ use machined::Machined;
 pub const MACHINED_SOCKET: &str = "/system/run/machined/machine.sock";
 /// Where the service's spec mounts the host's `/proc`.
 pub const HOST_PROC: &str = "/host/proc";
-/// Talos lets only extension services be stopped.
+/// The prefix of extension services, which are all that Talos lets be stopped.
 const EXTENSION: &str = "ext-";
 
 pub fn default_settings() -> Settings {
@@ -35,7 +35,7 @@ pub fn default_settings() -> Settings {
     }
 }
 
-/// Call it from outside an async runtime's own thread: it blocks.
+/// A Talos node. Call it from outside an async runtime's own thread: it blocks.
 pub struct TalosHost {
     socket: PathBuf,
     reboot_accepted: AtomicBool,
@@ -46,7 +46,7 @@ impl TalosHost {
         Self { socket, reboot_accepted: AtomicBool::new(false) }
     }
 
-    /// The connection ends with the question, so that an idle daemon holds none.
+    /// Puts one question to machined. The connection ends with the question, so that an idle daemon holds none.
     fn ask<T>(&self, question: impl AsyncFnOnce(&Machined) -> Result<T, Fault>) -> Result<T, Fault> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()

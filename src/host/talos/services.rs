@@ -9,7 +9,8 @@ use super::machined::{Machined, Service};
 use crate::host::{UnitWait, Verb};
 use crate::model::{Fault, FaultKind};
 
-/// machined's own client polls too. This happens only while a job waits for a service.
+/// The pause between looks at a service. machined's own client polls too. This happens only while a job waits for a
+/// service.
 const RECHECK: Duration = Duration::from_millis(50);
 
 impl Service {

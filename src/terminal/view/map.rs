@@ -7,10 +7,11 @@ use console::{Style, style};
 use super::text;
 use crate::model::{PlacedInstance, ProfileName};
 
-/// Nine for each of eight slices: a bar, a mark and `1g.10gb`.
+/// The width of a row. It has nine columns for each of eight slices: a bar, a mark and `1g.10gb`.
 const MAP_COLUMNS: usize = 72;
 const CAPTION_COLUMNS: usize = 7;
 
+/// What a block says of its instance.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mark {
     Plain,
@@ -42,6 +43,7 @@ impl Mark {
     }
 }
 
+/// One GPU instance in a row.
 pub struct Block {
     pub instance: PlacedInstance,
     pub size: u32,

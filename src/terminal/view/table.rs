@@ -5,9 +5,10 @@ use console::{Alignment, measure_text_width, pad_str, style};
 use super::text::{self, COLUMNS};
 
 const GAP: &str = "  ";
-/// The last column wraps, but not into a sliver, and never inside a UUID.
+/// The least width of the last column. That wraps, but not into a sliver, and never inside a UUID.
 const LAST_COLUMN_MIN: usize = 20;
 
+/// A table of `N` columns.
 pub struct Table<const N: usize> {
     alignments: [Alignment; N],
     rows: Vec<Row<N>>,
@@ -20,7 +21,7 @@ enum Row<const N: usize> {
 }
 
 impl<const N: usize> Table<N> {
-    /// A heading that starts with `>` aligns its column to the right.
+    /// An empty table. A heading that starts with `>` aligns its column to the right.
     pub fn new(headings: [&str; N]) -> Self {
         Self {
             alignments: headings.map(|name| if name.starts_with('>') { Alignment::Right } else { Alignment::Left }),

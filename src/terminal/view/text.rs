@@ -74,7 +74,7 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// `0-3,6,7`.
+/// Indexes as ranges: `0-3,6,7`.
 pub fn ranges(indexes: &[u32]) -> String {
     let runs = indexes.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, _, .., last] => format!("{first}-{last}"),
@@ -88,7 +88,7 @@ pub fn devices(devices: &[Device]) -> String {
     devices.iter().map(index).collect::<Option<Vec<u32>>>().map_or_else(|| join(devices, ", "), |all| ranges(&all))
 }
 
-/// `1 x 3g.40gb, 4 x 1g.10gb`, largest first.
+/// Devices with their counts: `1 x 3g.40gb, 4 x 1g.10gb`, largest first.
 pub fn counts(counts: &Counts) -> String {
     if counts.is_empty() {
         return "none".to_owned();

@@ -66,7 +66,7 @@ fn owners(instance: &InstanceUsage) -> String {
     }
 }
 
-/// One word, so that it is never wrapped.
+/// A lease as one word, so that it is never wrapped.
 fn lease(lease: &Lease) -> String {
     let name = lease.name.as_deref().map_or(lease.id.to_string(), text::line);
     if lease.state == LeaseState::Active { name } else { format!("{name}({})", lease.state) }

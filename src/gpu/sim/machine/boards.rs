@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 pub const MAX_GPUS: usize = 256;
 
+/// A model of GPU.
 #[derive(Debug, Default, Deserialize)]
 pub struct Board {
     pub key: String,

@@ -143,8 +143,8 @@ impl Machine {
 }
 
 impl Gpu {
-    /// Gives the activation status. No source says what that is when a pending mode is cancelled on a held GPU, so
-    /// it is the worse answer: "in use", although the mode is right.
+    /// Sets the mode, and gives the activation status. No source says what that is when a pending mode is cancelled on
+    /// a held GPU, so it is the worse answer: "in use", although the mode is right.
     fn set_mode(&mut self, enabled: bool, blocked: bool) -> Code {
         let cancels = self.enabled == enabled && self.pending != enabled;
         if !(cancels && blocked && self.has(Quirk::KeepsPending)) {

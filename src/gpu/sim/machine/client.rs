@@ -77,7 +77,7 @@ impl Client {
         })
     }
 
-    /// Gives the activation status of a mode change, or the id of a new instance.
+    /// Makes a change, and gives the activation status of a mode change, or the id of a new instance.
     pub fn change(&self, slot: u32, change: Change) -> Result<u32, Failure> {
         self.store.change(slot, change, Caller { session: Some(self.id), ..Caller::default() }, self.root)
     }
@@ -135,7 +135,7 @@ impl Machine {
         self.delay = self.host.delays.init + self.host.delays.cold_gpu * f64::from(cold);
     }
 
-    /// A session does not outlive the driver that it was opened on.
+    /// Fails unless the session is still open. A session does not outlive the driver that it was opened on.
     fn check_session(&self, session: Option<u64>) -> Result<(), Code> {
         self.driver_status()?;
         if session.is_none_or(|id| self.sessions.contains(&id)) { Ok(()) } else { Err(code::UNINITIALIZED) }

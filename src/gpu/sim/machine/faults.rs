@@ -33,6 +33,7 @@ impl Call {
     }
 }
 
+/// What a fault does to a call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Effect {
@@ -47,6 +48,7 @@ pub enum Effect {
     Pause,
 }
 
+/// A planted fault, and how often it has struck.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trap {
     pub call: Call,

@@ -7,10 +7,11 @@ use super::code::{self, Code};
 use super::quirks::Quirk;
 
 pub const AMPERE: u32 = 7;
-/// Ids lie below this, so that a handle can hold them.
+/// The bound that all ids lie below, so that a handle can hold them.
 pub const MAX_ID: u32 = 0xff;
 pub const HOPPER: u32 = 9;
 
+/// A simulated card.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gpu {
@@ -73,6 +74,7 @@ impl Default for Passthrough {
     }
 }
 
+/// What a reset does to a GPU in a virtual machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reset {
@@ -82,6 +84,7 @@ pub enum Reset {
     Ignored,
 }
 
+/// A GPU instance.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Instance {
     pub id: u32,
@@ -95,6 +98,7 @@ pub struct Instance {
     pub salt: u32,
 }
 
+/// A compute instance.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Compute {
     pub id: u32,
@@ -155,7 +159,7 @@ impl Gpu {
         !self.table().is_empty()
     }
 
-    /// Ampere changes its mode by a reset, and keeps it over a reboot.
+    /// Whether it is an Ampere GPU, which changes its mode by a reset, and keeps it over a reboot.
     pub fn is_ampere(&self) -> bool {
         self.architecture == AMPERE
     }
@@ -188,7 +192,7 @@ impl Gpu {
         self.instances.iter_mut().find(|instance| instance.id == id).ok_or(code::INVALID_ARGUMENT)
     }
 
-    /// Depends on the ids alone, so an instance that is made again may get its old UUID.
+    /// A MIG device's UUID. It depends on the ids alone, so an instance that is made again may get its old UUID.
     pub fn mig_uuid(&self, instance: u32, compute: u32) -> String {
         let salt = self.instance(instance).map_or(0, |it| it.salt);
         uuid("MIG", u64::from(salt) << 32 | u64::from(self.slot) << 16 | u64::from(instance << 8 | compute))
@@ -200,7 +204,7 @@ impl Gpu {
             .then(|| 3 + minor * 135 + instance * 9 + compute.map_or(0, |id| id + 1))
     }
 
-    /// Without a start, takes the first that is free.
+    /// Makes a GPU instance, and gives its id. Without a start, it takes the first that is free.
     pub(super) fn create_instance(&mut self, profile_id: u32, start: Option<u32>) -> Result<u32, Code> {
         let profile = self.profile(profile_id)?;
         let mut offered: Vec<(u32, u32)> = profile.placements().collect();
@@ -237,8 +241,8 @@ impl Gpu {
         self.has(Quirk::IgnoresLimits) || (below_limit && mixes && resources.iter().all(has_enough))
     }
 
-    /// Ids come in bands: 0 for the whole GPU, 1-2 for halves, 3-6 for quarters and 7-14 for eighths. A board of
-    /// another shape takes any id once a band is full.
+    /// The id for a new GPU instance. Ids come in bands: 0 for the whole GPU, 1-2 for halves, 3-6 for quarters and 7-14
+    /// for eighths. A board of another shape takes any id once a band is full.
     fn free_id(&self, size: u32) -> Option<u32> {
         let axis = self.table().iter().map(|profile| profile.size).max()?;
         let parts = axis.checked_div(size).unwrap_or(8).min(8).next_power_of_two();

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::usage::Load;
 
+/// The behaviour that all GPUs of the machine share.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Host {
@@ -77,6 +78,7 @@ impl Host {
     }
 }
 
+/// Whether the driver can be used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum DriverState {
@@ -154,6 +156,7 @@ pub struct User {
     pub load: Load,
 }
 
+/// How a process uses a GPU, which decides what it blocks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum UserKind {

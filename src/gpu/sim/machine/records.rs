@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::code::Code;
 use super::faults::Call;
 
+/// A call that changes a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     SetMode(bool),
@@ -40,6 +41,7 @@ impl Change {
     }
 }
 
+/// How often things have happened to the machine.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub sessions: u64,

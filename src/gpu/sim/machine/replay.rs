@@ -8,7 +8,7 @@ use super::gpu::{AMPERE, HOPPER};
 use super::report::{self, Placement, damaged};
 use super::{Compute, Gpu, Instance, Machine, Passthrough};
 
-/// NVML's lists have no capacity, so a longer one would overrun a caller's array.
+/// The longest list in a report. NVML's lists have no capacity, so a longer one would overrun a caller's array.
 const MAX_LISTED: usize = 64;
 
 impl Machine {
@@ -127,7 +127,7 @@ fn profile(reported: &report::Profile) -> Result<Profile, String> {
     })
 }
 
-/// The instance also tells what compute profiles its kind offers.
+/// Adds a reported instance, which also tells what compute profiles its kind offers.
 fn add_instance(gpu: &mut Gpu, reported: &report::Instance) -> Result<(), String> {
     let Placement { start, size } = reported.placement;
     let parent = gpu.profile(reported.profile_id);

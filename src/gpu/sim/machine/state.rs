@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::code::{self, Code};
 use super::{Call, Confidential, Counters, DriverState, Gpu, Host, Profile, Quirk, Record, Trap, User};
 
+/// A simulated host: its driver, GPUs, processes and planted faults.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Machine {
     /// Of the stored form.

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use super::{Machine, Record};
 
+/// The place where a machine is kept.
 pub struct Store {
     cache: Mutex<Cache>,
     /// `None` in memory.
@@ -39,13 +40,15 @@ impl Store {
         }
     }
 
-    /// Reads nothing yet. A file that another boot of the kernel wrote describes a machine that has since rebooted.
+    /// A store in a file, which is not read yet. A file that another boot of the kernel wrote describes a machine that
+    /// has since rebooted.
     pub fn at(path: &Path, clock: fn() -> f64) -> Self {
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().to_owned();
         Self { cache: Mutex::default(), path: Some(path.to_owned()), boot_id, clock, needs_sockets: false }
     }
 
-    /// For the library and nvidia-smi, which ask a daemon to let go of a GPU through its socket.
+    /// Makes changes depend on the daemons' sockets. This is for the library and nvidia-smi, which ask a daemon to let
+    /// go of a GPU through its socket.
     pub fn needing_sockets(self) -> Self {
         Self { needs_sockets: true, ..self }
     }
@@ -74,7 +77,7 @@ impl Store {
         Ok(look(&cache.machine))
     }
 
-    /// Holds the lock for as long as the call takes, which includes the store's own work.
+    /// Changes the machine, and holds the lock for as long as the call takes, which includes the store's own work.
     pub fn update<T>(&self, edit: impl FnOnce(&mut Machine) -> T) -> io::Result<T> {
         let mut cache = self.cache();
         let _lock = self.lock()?;

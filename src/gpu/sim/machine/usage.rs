@@ -42,7 +42,7 @@ impl Machine {
         gpu.architecture >= HOPPER && self.host.branch() >= 520
     }
 
-    /// The counters of a GPU instance, or of the whole GPU, can be sampled.
+    /// Whether the counters of a GPU instance, or of the whole GPU, can be sampled.
     pub fn can_sample(&self, gpu: &Gpu, instance: Option<u32>) -> bool {
         self.has_counters(gpu) && !(instance.is_some() && gpu.has(Quirk::HidesInstanceCounters))
     }
