@@ -8,7 +8,7 @@ use migd::model::{HostState, JobResult, OnFailure, Request};
 use crate::world::*;
 
 #[test]
-fn f24_the_same_placements_come_back_with_no_reboot() {
+fn the_same_placements_come_back_with_no_reboot() {
     let world = World::new("A100,H100");
     // Where the planner would not put them.
     for gpu in 0..2 {
@@ -25,7 +25,7 @@ fn f24_the_same_placements_come_back_with_no_reboot() {
 }
 
 #[test]
-fn f13_a_boot_stops_and_starts_no_client() {
+fn a_boot_stops_and_starts_no_client() {
     let world = World::with("RTX-PRO-6000", "all-1g.24gb");
     world.reboot();
     assert_eq!((world.trace.only(&["stop", "start"]), world.state()), (vec![], HostState::Ready));
@@ -48,7 +48,7 @@ fn a_driver_reload_is_a_boot_with_clients_to_stop() {
 }
 
 #[test]
-fn f2_a_failure_at_boot_is_named_and_lasts_while_the_other_gpus_get_their_layout() {
+fn a_failure_at_boot_is_named_and_lasts_while_the_other_gpus_get_their_layout() {
     let world = World::with("2xH100", "7g");
     world.plant(Trap { slot: Some(0), times: None, ..Trap::new(Call::CreateGi, DRIVER_ERROR) });
     assert_eq!(world.reboot().unwrap().result, JobResult::Failed);
@@ -71,7 +71,7 @@ fn one_dead_gpu_leaves_the_others_partitioned() {
 }
 
 #[test]
-fn f23_a_late_driver_is_waited_for_and_one_that_never_comes_fails_without_a_reboot() {
+fn a_late_driver_is_waited_for_and_one_that_never_comes_fails_without_a_reboot() {
     let world = World::with("A100", "7g");
     world.machine(|machine| machine.host.driver = DriverState::Absent);
     assert_eq!(world.reboot().unwrap().result, JobResult::Failed);
@@ -85,7 +85,7 @@ fn f23_a_late_driver_is_waited_for_and_one_that_never_comes_fails_without_a_rebo
 }
 
 #[test]
-fn f25_f29_with_nothing_chosen_nothing_is_touched_and_nothing_fails() {
+fn with_nothing_chosen_nothing_is_touched_and_nothing_fails() {
     for (spec, driver) in [("A100", DriverState::Loaded), ("A100", DriverState::Absent), ("T4", DriverState::Loaded)] {
         let world = World::new(spec);
         world.configure(|settings| settings.boot.on_failure = OnFailure::HoldClients);
@@ -97,7 +97,7 @@ fn f25_f29_with_nothing_chosen_nothing_is_touched_and_nothing_fails() {
 }
 
 #[test]
-fn f26_a_layout_from_a_file_needs_no_file_and_outlasts_a_failed_apply() {
+fn a_layout_from_a_file_needs_no_file_and_outlasts_a_failed_apply() {
     let world = World::new("H100");
     world.expect(&from_file("{devices: all, mig-enabled: true, mig-devices: {4g.40gb: 1}}"), JobResult::Applied);
     world.plant(Trap::new(Call::CreateGi, DRIVER_ERROR));

@@ -5,16 +5,6 @@ use migd::model::{FaultKind, HostState, JobResult, RebootPolicy, Request};
 
 use crate::world::*;
 
-fn with_hooks() -> World {
-    let world = World::with("H100", "7g");
-    ["drain.service", "resume.service"].into_iter().for_each(|unit| world.install(unit, false));
-    world.configure(|settings| {
-        settings.clients.before = vec!["drain.service".into()];
-        settings.clients.after = vec!["resume.service".into()];
-    });
-    world
-}
-
 #[test]
 fn the_order_of_a_job() {
     let world = with_hooks();
@@ -117,7 +107,7 @@ fn without_manage_clients_no_unit_is_touched() {
 }
 
 #[test]
-fn f14_exactly_the_units_that_ran_come_back() {
+fn exactly_the_units_that_ran_come_back() {
     let world = World::new("A100");
     world.host.state().running.remove(SLURMD);
     world.install("nvsm.service", true);
@@ -126,7 +116,7 @@ fn f14_exactly_the_units_that_ran_come_back() {
 }
 
 #[test]
-fn f16_nvidia_drm_is_named_with_its_remedy() {
+fn nvidia_drm_is_named_with_its_remedy() {
     let world = World::new("A100");
     world.machine(|machine| machine.host.nvidia_drm = true);
     world.configure(|settings| settings.reboot = RebootPolicy::Never);
@@ -136,7 +126,7 @@ fn f16_nvidia_drm_is_named_with_its_remedy() {
 }
 
 #[test]
-fn f17_persistenced_can_be_made_a_client() {
+fn persistenced_can_be_made_a_client() {
     const UNIT: &str = "nvidia-persistenced.service";
     let world = World::with("A100", "7g");
     world.install(UNIT, true);
@@ -150,7 +140,7 @@ fn f17_persistenced_can_be_made_a_client() {
 }
 
 #[test]
-fn f18_an_unlisted_holder_is_stopped_if_it_is_a_client_and_else_named() {
+fn an_unlisted_holder_is_stopped_if_it_is_a_client_and_else_named() {
     let world = World::with("H200", "7g");
     world.install(DCGM, true);
     world.spawn(0, None, UserKind::Subscriber, "nv-hostengine", DCGM);
@@ -161,7 +151,7 @@ fn f18_an_unlisted_holder_is_stopped_if_it_is_a_client_and_else_named() {
 }
 
 #[test]
-fn f20_a_client_that_will_not_stop_fails_the_job_and_the_others_come_back() {
+fn a_client_that_will_not_stop_fails_the_job_and_the_others_come_back() {
     let world = World::new("A100");
     world.host.state().failing.insert(format!("stop {SLURMD}"));
     assert_says(world.expect(&Request::new("7g"), JobResult::RolledBack).error.unwrap(), &[SLURMD]);
@@ -172,7 +162,7 @@ fn f20_a_client_that_will_not_stop_fails_the_job_and_the_others_come_back() {
 }
 
 #[test]
-fn f21_a_client_that_will_not_start_is_reported_apart_from_the_layout() {
+fn a_client_that_will_not_start_is_reported_apart_from_the_layout() {
     let world = World::new("A100");
     world.host.state().failing.insert(format!("start {KUBELET}"));
     let report = world.expect(&Request::new("7g"), JobResult::Degraded);
@@ -182,7 +172,7 @@ fn f21_a_client_that_will_not_start_is_reported_apart_from_the_layout() {
 }
 
 #[test]
-fn f31_only_an_empty_layout_tolerates_a_failed_refresh() {
+fn only_an_empty_layout_tolerates_a_failed_refresh() {
     let world = World::new("H100");
     world.host.state().failing.insert(format!("restart {CDI_REFRESH}"));
     assert_says(world.apply("all-enabled").warnings.concat(), &[CDI_REFRESH]);

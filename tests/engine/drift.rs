@@ -72,7 +72,7 @@ fn a_repair_never_reboots_and_one_that_failed_does_not_stop_the_clients_again() 
 }
 
 #[test]
-fn f27_an_edited_layout_is_shown_and_the_same_name_applies_it() {
+fn an_edited_layout_is_shown_and_the_same_name_applies_it() {
     let world = World::new("A100");
     world.define("{devices: all, mig-enabled: true, mig-devices: {3g.40gb: 2}}");
     world.apply("site");

@@ -15,7 +15,7 @@ fn plan(world: &World, layout: &str) -> Result<Plan, migd::model::Fault> {
 }
 
 #[test]
-fn f1_a_profile_that_the_card_lacks_is_refused() {
+fn a_profile_that_the_card_lacks_is_refused() {
     let world = World::with("A100-80GB", "all-1g.10gb");
     for layout in ["2g.10gb:3", "all-2g.10gb"] {
         assert_says(world.refusal(&Request::new(layout)), &["did you mean 2g.20gb"]);
@@ -23,7 +23,7 @@ fn f1_a_profile_that_the_card_lacks_is_refused() {
 }
 
 #[test]
-fn f1_a_create_that_only_claims_to_work_fails_the_job() {
+fn a_create_that_only_claims_to_work_fails_the_job() {
     for call in [Call::CreateGi, Call::CreateCi] {
         let world = World::with("A100-80GB", "1g");
         let before = (world.hardware(), world.saved());
@@ -35,19 +35,19 @@ fn f1_a_create_that_only_claims_to_work_fails_the_job() {
 }
 
 #[test]
-fn f3_a_whole_instance_gets_all_its_sms() {
+fn a_whole_instance_gets_all_its_sms() {
     assert_eq!(devices(&World::with("GB200", "1g.47gb"))[0].sms, 32);
     assert_eq!(devices(&World::with("H100", "1g.20gb"))[0].sms, 26);
     assert_eq!(devices(&World::with("H100", "1c.2g.20gb:2")).len(), 2);
 }
 
 #[test]
-fn f4_the_usable_one_of_two_whole_gpu_compute_profiles_is_taken() {
+fn the_usable_one_of_two_whole_gpu_compute_profiles_is_taken() {
     assert_eq!(devices(&World::with("A100-40GB", "7g.40gb"))[0].profile_index, 4);
 }
 
 #[test]
-fn f5_a_bare_gpu_instance_is_shown_and_then_reused_or_removed() {
+fn a_bare_gpu_instance_is_shown_and_then_reused_or_removed() {
     for (layout, destroys, instances) in [("all-1g.10gb", 0, 7), ("all-enabled", 1, 0)] {
         let world = World::with("A100", "all-enabled");
         world.machine(|machine| machine.create(0, "1g.10gb", Some(3), Some(&[]))).unwrap();
@@ -58,7 +58,7 @@ fn f5_a_bare_gpu_instance_is_shown_and_then_reused_or_removed() {
 }
 
 #[test]
-fn f5_a_failed_compute_instance_leaves_no_bare_gpu_instance() {
+fn a_failed_compute_instance_leaves_no_bare_gpu_instance() {
     for nth in 1..=7 {
         let world = World::with("A100", "all-enabled");
         world.plant(Trap { nth, ..Trap::new(Call::CreateCi, DRIVER_ERROR) });
@@ -68,14 +68,14 @@ fn f5_a_failed_compute_instance_leaves_no_bare_gpu_instance() {
 }
 
 #[test]
-fn f6_the_drivers_name_counts_and_not_the_memory_size() {
+fn the_drivers_name_counts_and_not_the_memory_size() {
     let world = World::new("A100-80GB");
     world.machine(|machine| machine.gpus[0].memory_mib = 79 * 1024);
     assert_eq!(world.apply("7g.80gb").devices, [("7g.80gb".parse().unwrap(), 1)].into());
 }
 
 #[test]
-fn f7_an_unknown_board_works_with_its_own_table() {
+fn an_unknown_board_works_with_its_own_table() {
     let world = World::new("GB200");
     world.machine(|machine| {
         let mut table = machine.gpus[0].table().to_vec();
@@ -86,7 +86,7 @@ fn f7_an_unknown_board_works_with_its_own_table() {
 }
 
 #[test]
-fn f8_a_missing_card_shifts_nothing() {
+fn a_missing_card_shifts_nothing() {
     let world = World::new("3xH100");
     world.expect(&on(&[0], "7g"), JobResult::Applied);
     world.expect(&from_file("{devices: ['0f:00.0'], mig-enabled: true, mig-devices: {4g: 1}}"), JobResult::Applied);
@@ -96,7 +96,7 @@ fn f8_a_missing_card_shifts_nothing() {
 }
 
 #[test]
-fn f9_each_suffix_takes_its_own_profile_id() {
+fn each_suffix_takes_its_own_profile_id() {
     let world = World::new("RTX-PRO-6000");
     for (suffix, id, count) in [("", 14, 4), (".me", 21, 1), (".gfx", 47, 4), (".me.all", 65, 1), ("-me", 67, 4)] {
         world.apply(&format!("all-1g.24gb{suffix}"));
@@ -107,7 +107,7 @@ fn f9_each_suffix_takes_its_own_profile_id() {
 }
 
 #[test]
-fn f10_an_instance_is_added_beside_a_busy_one() {
+fn an_instance_is_added_beside_a_busy_one() {
     let world = World::with("A30", "1g.6gb");
     world.occupy(0, Some(0));
     let busy = devices(&world).remove(0);
@@ -116,7 +116,7 @@ fn f10_an_instance_is_added_beside_a_busy_one() {
 }
 
 #[test]
-fn f11_a_busy_instance_survives_or_refuses_the_job() {
+fn a_busy_instance_survives_or_refuses_the_job() {
     let world = World::with("A100-40GB", "all-balanced");
     assert_eq!(world.hardware(), ["2g.10gb@0 1g.5gb@2 1g.5gb@3 3g.20gb@4"]);
     world.occupy(0, Some(4));
@@ -128,7 +128,7 @@ fn f11_a_busy_instance_survives_or_refuses_the_job() {
 }
 
 #[test]
-fn f12_a_new_gpu_is_configured_without_the_working_one() {
+fn a_new_gpu_is_configured_without_the_working_one() {
     let world = World::with("A100-40GB", "3g.20gb:2");
     world.occupy(0, Some(0));
     world.machine(|machine| machine.add_gpus("A100-40GB").map(|()| machine.log.clear())).unwrap();
@@ -137,7 +137,7 @@ fn f12_a_new_gpu_is_configured_without_the_working_one() {
 }
 
 #[test]
-fn f15_gpus_that_a_layout_omits_are_unmanaged() {
+fn gpus_that_a_layout_omits_are_unmanaged() {
     let world = World::new("8xA100");
     (0..4).for_each(|gpu| world.machine(|machine| machine.create(gpu, "7g.80gb", None, None)).unwrap());
     let request = from_file("{devices: [4, 5, 6, 7], mig-enabled: true, mig-devices: {4g: 1}}");
@@ -149,7 +149,7 @@ fn f15_gpus_that_a_layout_omits_are_unmanaged() {
 }
 
 #[test]
-fn f34_a_plan_says_what_would_happen_and_does_none_of_it() {
+fn a_plan_says_what_would_happen_and_does_none_of_it() {
     let world = World::new("A100-40GB");
     let fitting = plan(&world, "4g.20gb,3g.20gb").unwrap();
     assert_eq!(fitting.gpus[0].outcome().iter().map(|it| it.start).collect::<Vec<_>>(), [0, 4]);

@@ -174,7 +174,7 @@ fn a_saved_pool_and_its_leases_come_back() {
     assert_eq!(world.hardware(), ["2g.20gb@0 3g.40gb@4", "1g.10gb@6"]);
     let json = |text: String| serde_json::from_str::<Value>(&text).unwrap();
     let extra = world.acquire(7, request("1g")).unwrap();
-    world.release(7, &extra.id.to_string()).unwrap();
+    world.release(7, extra.id.to_string()).unwrap();
     let written = json(world.disk.text("/var/lib/migd/leases.json").unwrap());
     assert_eq!((extra.id, &written["leases"]), (3, &json(fixture("leases.json"))["leases"]));
     world.save_choice(world.saved().as_ref());

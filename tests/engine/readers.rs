@@ -20,16 +20,6 @@ fn seen_at(world: &World, effect: &str, request: &Request) -> Vec<Status> {
     seen.try_iter().collect()
 }
 
-fn with_hooks() -> World {
-    let world = World::with("H100", "7g");
-    ["drain.service", "resume.service"].into_iter().for_each(|unit| world.install(unit, false));
-    world.configure(|settings| {
-        settings.clients.before = vec!["drain.service".into()];
-        settings.clients.after = vec!["resume.service".into()];
-    });
-    world
-}
-
 #[test]
 fn once_the_gpus_are_final_every_reader_gets_the_new_layout() {
     for effect in ["restart nvidia-cdi", "start kubelet", "restart resume"] {

@@ -27,7 +27,7 @@ fn parked() -> World {
 }
 
 #[test]
-fn f28_enabling_and_disabling_each_take_one_reboot() {
+fn enabling_and_disabling_each_take_one_reboot() {
     for reset in [Reset::Unsupported, Reset::Ignored] {
         let world = World::new("2xA100");
         world.pass_through(Passthrough { reset, ..Passthrough::default() });

@@ -45,7 +45,7 @@ def test_a_production_layout_is_applied_while_kubelet_is_down_and_undone(hosts, 
     assert_clients_waited(host, began)
 
 
-def test_f13_applying_the_same_layout_again_touches_nothing(gpu_host):
+def test_applying_the_same_layout_again_touches_nothing(gpu_host):
     host = gpu_host(layout="all-balanced")
     with untouched(host):
         job = host.migctl("apply all-balanced")

@@ -31,7 +31,7 @@ from testhost import eventually
 SITE = "version: v1\nmig-configs:\n  site: [{devices: all, mig-enabled: true, mig-devices: %s}]\n"
 
 
-def test_f13_f24_the_same_placements_are_back_before_any_client_starts(gpu_host):
+def test_the_same_placements_are_back_before_any_client_starts(gpu_host):
     clients = [KUBELET, "k3s.service", "nvsm-core.service", "own.service"]
     host = gpu_host("A100-80GB,H100-80GB", settings='[clients]\nstop = ["kubelet.service", "own.service"]', boot=False)
     for client in clients[1:]:
@@ -59,7 +59,7 @@ def test_f13_f24_the_same_placements_are_back_before_any_client_starts(gpu_host)
     assert_no_reboot(host, 1)
 
 
-def test_f13_the_layout_setting_is_applied_at_first_boot_and_again_when_it_changes(gpu_host):
+def test_the_layout_setting_is_applied_at_first_boot_and_again_when_it_changes(gpu_host):
     host = gpu_host(settings='layout = "all-3g.40gb"')
     (start,) = host.events(KUBELET)
     assert host.instances() == [HALVES, HALVES] and start.time > host.changes()[-1]["ended"]
@@ -72,7 +72,7 @@ def test_f13_the_layout_setting_is_applied_at_first_boot_and_again_when_it_chang
     assert (host.instances(), saved_layout(host)) == ([["7g.80gb"]] * 2, "all-7g.80gb")
 
 
-def test_f22_boot_finishes_with_a_socket_activated_runtime_and_a_late_refresh_unit(gpu_host):
+def test_boot_finishes_with_a_socket_activated_runtime_and_a_late_refresh_unit(gpu_host):
     settings = 'layout = "all-3g.40gb"\n[clients]\nstop = ["kubelet.service", "docker.service", "docker.socket"]'
     host = gpu_host(settings=settings, boot=False)
     host.write("/etc/systemd/system/docker.socket", "[Socket]\nListenStream=/run/docker-stand-in.sock\n")
@@ -100,7 +100,7 @@ def test_a_client_that_runs_before_migd_is_stopped_at_boot_and_those_that_need_i
     assert_clients_waited(host, 0, early)
 
 
-def test_f22_boot_completes_while_the_driver_hangs(gpu_host):
+def test_boot_completes_while_the_driver_hangs(gpu_host):
     host = gpu_host(layout="all-3g.40gb")
     host.configure('[boot]\ndriver-timeout = "1s"\n[timeouts]\ndriver-call = "2s"')
     host.sim("fault init hang times=forever")
@@ -110,7 +110,7 @@ def test_f22_boot_completes_while_the_driver_hangs(gpu_host):
     assert_no_reboot(host, 1)
 
 
-def test_f23_the_clients_wait_for_a_driver_that_is_20_seconds_late(gpu_host):
+def test_the_clients_wait_for_a_driver_that_is_20_seconds_late(gpu_host):
     host = gpu_host(layout="all-3g.40gb")
     host.sim("set driver-late=20")
     began = time.monotonic()
@@ -121,7 +121,7 @@ def test_f23_the_clients_wait_for_a_driver_that_is_20_seconds_late(gpu_host):
 
 
 @pytest.mark.parametrize("driver", ["absent", "mismatch"])
-def test_f23_without_a_driver_the_gate_fails_and_the_layout_follows_when_one_comes(gpu_host, driver):
+def test_without_a_driver_the_gate_fails_and_the_layout_follows_when_one_comes(gpu_host, driver):
     # A mismatched driver is not polled, and the simulator cannot announce a module. So the drift check finds it.
     drift = '\n[drift]\ninterval = "2s"' if driver == "mismatch" else ""
     host = gpu_host(settings='[boot]\ndriver-timeout = "1s"' + drift, layout="all-3g.40gb")
@@ -227,7 +227,7 @@ def test_damaged_files_are_named_and_never_keep_the_host_from_booting(gpu_host):
     assert state(host) == "ready"
 
 
-def test_f25_with_nothing_saved_instances_made_by_hand_are_left_alone(gpu_host):
+def test_with_nothing_saved_instances_made_by_hand_are_left_alone(gpu_host):
     host = gpu_host()
     host.sim("create 0 3g.40gb")
     with untouched(host):
@@ -237,7 +237,7 @@ def test_f25_with_nothing_saved_instances_made_by_hand_are_left_alone(gpu_host):
     assert (host.changes(), host.placements()) == ([], [[], None])
 
 
-def test_f26_a_layout_from_a_deleted_file_comes_back_and_the_administrators_files_are_never_written(gpu_host):
+def test_a_layout_from_a_deleted_file_comes_back_and_the_administrators_files_are_never_written(gpu_host):
     host = gpu_host()
     own_files = "find /etc/migd /etc/systemd -type f ! -name selected.toml -printf '%p %i %T@\\n' | sort"
     before = host.out(own_files)
@@ -249,7 +249,7 @@ def test_f26_a_layout_from_a_deleted_file_comes_back_and_the_administrators_file
     assert (host.instances(), saved_layout(host), host.out(own_files)) == ([HALVES, HALVES], "site", before)
 
 
-def test_f27_an_edit_under_the_same_name_shows_in_the_status_and_is_applied(gpu_host):
+def test_an_edit_under_the_same_name_shows_in_the_status_and_is_applied(gpu_host):
     host = gpu_host("A100-80GB")
     host.write("/etc/migd/layouts.d/site.yaml", SITE % "{3g.40gb: 2}")
     host.migctl("apply site")
@@ -261,7 +261,7 @@ def test_f27_an_edit_under_the_same_name_shows_in_the_status_and_is_applied(gpu_
 
 
 @pytest.mark.parametrize("gpus", [None, "T4 driver=absent", "T4", "H100"])
-def test_f29_a_host_with_nothing_chosen_boots_clean(gpu_host, gpus):
+def test_a_host_with_nothing_chosen_boots_clean(gpu_host, gpus):
     host = gpu_host(gpus, settings=HOLD_CLIENTS, boot=False)
     host.stand_in("nv_peer_mem.service", command="true", service=ONESHOT)
     host.boot()

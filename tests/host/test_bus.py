@@ -138,7 +138,7 @@ def test_sigterm_ends_a_migctl_whose_daemon_is_gone(gpu_host):
     assert (code, job["result"]) == (7, "unknown")
 
 
-def test_f21_an_ordinary_user_reads_but_changes_nothing_until_polkit_allows_it(gpu_host):
+def test_an_ordinary_user_reads_but_changes_nothing_until_polkit_allows_it(gpu_host):
     host = gpu_host(layout="all-3g.40gb")
     with untouched(host):
         for query in ("status", "layouts", "profiles", "history", "plan all-balanced", "assert all-3g.40gb", "wait"):

@@ -29,7 +29,7 @@ from testhost import DEADLINE, eventually
 SLURMD, DCGM = "slurmd.service", "nvidia-dcgm.service"
 
 
-def test_f14_what_ran_comes_back_and_what_did_not_stays_down(gpu_host):
+def test_what_ran_comes_back_and_what_did_not_stays_down(gpu_host):
     host = gpu_host()
     host.stand_in(SLURMD)
     host.run(f"systemctl stop {SLURMD}")
@@ -108,7 +108,7 @@ def test_many_jobs_in_a_row_do_not_trip_a_clients_start_limit(gpu_host):
     assert host.active(SLURMD)
 
 
-def test_f19_absent_masked_and_aliased_units_do_not_fail_the_job(gpu_host):
+def test_absent_masked_and_aliased_units_do_not_fail_the_job(gpu_host):
     host = gpu_host(settings='[clients]\nstop = ["absent.service", "masked.service", "alias.service"]')
     host.run(f"ln -s {KUBELET} /etc/systemd/system/alias.service && systemctl mask masked.service")
     began = time.monotonic()
@@ -118,7 +118,7 @@ def test_f19_absent_masked_and_aliased_units_do_not_fail_the_job(gpu_host):
     assert "skipping absent.service" in logged and "skipping masked.service" in logged
 
 
-def test_f20_a_client_that_will_not_stop_changes_no_gpu_and_the_request_can_be_repeated(gpu_host):
+def test_a_client_that_will_not_stop_changes_no_gpu_and_the_request_can_be_repeated(gpu_host):
     host = gpu_host(settings='[timeouts]\nunit = "5s"')
     host.write("/usr/local/bin/hold", HOLD, mode=0o755)
     host.stand_in(SLURMD, service="ExecStop=hold stop\nTimeoutStopSec=1h")
@@ -148,7 +148,7 @@ def test_a_client_that_may_not_be_stopped_refuses_the_job(gpu_host):
         assert "keeper.service" in message(host.migctl("apply all-balanced", code=2))
 
 
-def test_f21_a_client_that_will_not_start_is_named_apart_from_the_layouts_result(gpu_host):
+def test_a_client_that_will_not_start_is_named_apart_from_the_layouts_result(gpu_host):
     host = gpu_host()
     host.stand_in(SLURMD, service="ExecStartPre=test ! -e /run/broken")
     host.run("touch /run/broken")

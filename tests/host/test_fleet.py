@@ -47,7 +47,7 @@ def cdi_host(hosts, gpus):
 
 
 @pytest.mark.parametrize("gpus", ["2xA100-80GB", "2xH100-80GB"])
-def test_f31_nodes_then_cdi_then_clients_after_a_change_and_at_boot(hosts, gpus):
+def test_nodes_then_cdi_then_clients_after_a_change_and_at_boot(hosts, gpus):
     host = cdi_host(hosts, gpus)
 
     def reboot_with_an_empty_dev():
@@ -64,7 +64,7 @@ def test_f31_nodes_then_cdi_then_clients_after_a_change_and_at_boot(hosts, gpus)
         assert set(host.read("/run/cdi-nodes").split()) == needed_nodes(host)
 
 
-def test_f31_a_failed_refresh_is_an_error_only_where_there_are_instances(hosts):
+def test_a_failed_refresh_is_an_error_only_where_there_are_instances(hosts):
     host = cdi_host(hosts, "2xH100-80GB")
     for empty in ("all-enabled", "all-disabled"):
         job = host.migctl(f"apply {empty}")
@@ -90,7 +90,7 @@ def test_cdi_is_refreshed_after_a_rollback(hosts):
     assert needed_nodes(host) <= set(host.read("/run/cdi-nodes").split())
 
 
-def test_f32_slurmd_restarts_after_the_readback_and_the_result_has_the_counts(hosts):
+def test_slurmd_restarts_after_the_readback_and_the_result_has_the_counts(hosts):
     host = hosts("1xA100-80GB")
     host.stand_in("slurmd.service", service="KillMode=process")
     host.migctl("apply 1g.20gb:4")
@@ -102,7 +102,7 @@ def test_f32_slurmd_restarts_after_the_readback_and_the_result_has_the_counts(ho
     assert stop.time < changes[0]["started"] and changes[-1]["ended"] < start.time
 
 
-def test_f33_an_ordinary_user_gets_every_id_and_a_reboot_repeats_the_order(hosts):
+def test_an_ordinary_user_gets_every_id_and_a_reboot_repeats_the_order(hosts):
     host = hosts("2xH100-80GB")
     host.migctl("apply 3g,2g,1g:2")
 

@@ -64,7 +64,7 @@ def test_a_process_that_arrives_as_the_clients_stop_refuses_the_job(gpu_host):
     assert host.changes() == changes and host.active(KUBELET) and host.active("slurmd.service")
 
 
-def test_f16_nvidia_drm_is_named_with_its_remedy(gpu_host):
+def test_nvidia_drm_is_named_with_its_remedy(gpu_host):
     host = gpu_host("A100-80GB nvidia-drm=true", settings='reboot = "never"', boot=False)
     show_kernel_files(host)
     host.boot()
@@ -73,7 +73,7 @@ def test_f16_nvidia_drm_is_named_with_its_remedy(gpu_host):
     assert_no_reboot(host)
 
 
-def test_f17_a_monitor_blocks_a_mode_change_until_its_unit_is_listed(gpu_host):
+def test_a_monitor_blocks_a_mode_change_until_its_unit_is_listed(gpu_host):
     host = gpu_host(layout="all-enabled")
     pid = monitor(host, "nvidia-persistenced.service", "monitor")
     with untouched(host):
@@ -87,7 +87,7 @@ def test_f17_a_monitor_blocks_a_mode_change_until_its_unit_is_listed(gpu_host):
     assert_clients_waited(host, began, "nvidia-persistenced.service")
 
 
-def test_f18_a_holder_that_no_list_shows_is_named_or_stopped(gpu_host):
+def test_a_holder_that_no_list_shows_is_named_or_stopped(gpu_host):
     host = gpu_host("2xH100-80GB", layout="all-3g.40gb")
     pid = monitor(host, "own-dcgm.service", "subscriber")
 

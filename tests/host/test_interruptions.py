@@ -100,7 +100,7 @@ def at_every(host, interrupt, fault, first=1, also=()):
 
 
 @pytest.mark.parametrize("interrupt", [sigkill, power_cut])
-def test_f20_at_every_change_of_a_job(host, interrupt):
+def test_at_every_change_of_a_job(host, interrupt):
     assert interrupt_at(host, interrupt, hold="stop") == "old"
     assert at_every(host, interrupt, "change pause after=true") == ["old"] * CHANGES
     assert interrupt_at(host, interrupt, hold="start") == "new"

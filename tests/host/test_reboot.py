@@ -49,7 +49,7 @@ def vm(gpu_host):
 
 
 @pytest.mark.parametrize("reset", ["unsupported", "ignored"])
-def test_f28_enabling_and_disabling_each_finish_after_exactly_one_reboot(gpu_host, reset):
+def test_enabling_and_disabling_each_finish_after_exactly_one_reboot(gpu_host, reset):
     host = gpu_host()
     host.sim(f"passthrough all reset={reset}")
     for reboots, (layout, instances) in enumerate([("all-3g.40gb", HALVES), ("all-disabled", [])], 1):
@@ -121,7 +121,7 @@ def test_a_guard_that_is_corrupt_or_cannot_be_written_forbids_the_reboot(vm):
     assert_parked(vm, GUARD)
 
 
-def test_f28_a_parked_job_is_finished_by_a_reboot_and_not_by_a_restart(vm):
+def test_a_parked_job_is_finished_by_a_reboot_and_not_by_a_restart(vm):
     vm.configure('reboot = "never"')
     assert_parked(vm, "never")
     began = time.monotonic()

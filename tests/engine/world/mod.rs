@@ -363,3 +363,14 @@ pub fn assert_says(text: impl ToString, words: &[&str]) {
     let text = text.to_string();
     words.iter().for_each(|word| assert!(text.contains(word), "{word:?} is not in: {text}"));
 }
+
+/// A world with a `before` and an `after` unit.
+pub fn with_hooks() -> World {
+    let world = World::with("H100", "7g");
+    ["drain.service", "resume.service"].into_iter().for_each(|unit| world.install(unit, false));
+    world.configure(|settings| {
+        settings.clients.before = vec!["drain.service".into()];
+        settings.clients.after = vec!["resume.service".into()];
+    });
+    world
+}
