@@ -161,7 +161,10 @@ fn lost_owner(signal: &Message) -> bool {
 
 fn changed_progress(signal: &Message) -> Option<Progress> {
     let (interface, properties, _): (String, Options, Vec<String>) = signal.body().deserialize().ok()?;
-    progress(job_id(signal.header().path()?).filter(|_| interface == JOB_INTERFACE)?, &properties)
+    if interface != JOB_INTERFACE {
+        return None;
+    }
+    progress(job_id(signal.header().path()?)?, &properties)
 }
 
 pub fn text<'a>(properties: &'a Options, name: &str) -> Option<&'a str> {

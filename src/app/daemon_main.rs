@@ -9,7 +9,7 @@ use clap::{Parser, ValueEnum};
 use super::runtime::block_on;
 use super::{init, slurm_main, wiring};
 use crate::api::DYNAMIC_USERS_SOCKET;
-use crate::daemon::{self, FirstJob, Prompt, Service, Transport};
+use crate::daemon::{self, FirstJob, Service, Transport, Wakeup};
 use crate::engine::Parts;
 use crate::host::Standalone;
 use crate::host::systemd::{SystemdHost, generator};
@@ -132,7 +132,7 @@ async fn watch_module_loads(service: Service) {
         let loads = ModuleLoads::listen()?;
         loop {
             loads.next().await?;
-            service.prompt(Prompt::DriverLoaded);
+            service.wake(Wakeup::DriverLoaded);
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;

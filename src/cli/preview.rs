@@ -74,7 +74,9 @@ async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault
         None => list.layouts.into_iter().map(|known| known.layout.name).collect(),
     };
     let mut warnings = list.warnings;
-    if let Some(file) = file.as_ref().filter(|_| names.is_empty()) {
+    if names.is_empty()
+        && let Some(file) = &file
+    {
         file.document.only()?;
     }
     let mut results = Vec::new();

@@ -90,15 +90,20 @@ impl Choice {
             (None, None) => return Err(Fault::new(FaultKind::InvalidArgs, "no layout was given; name one with -c")),
         };
         let is_in_file = file.as_ref().and_then(|file| file.document.layout(&name)).transpose()?.is_some();
-        if let Some(file) = file.as_ref().filter(|_| !is_in_file && !is_packaged) {
+        if !is_in_file
+            && !is_packaged
+            && let Some(file) = &file
+        {
             return Err(config::unknown_layout(&name, &file.document.names()).within(path.display()));
         }
         Ok(Self { path, file, name, is_in_file })
     }
 
     fn request(&self, matches: &ArgMatches) -> Request {
-        let file = self.file.as_ref().filter(|_| self.is_in_file);
-        let request = file.map_or_else(|| Request::new(&self.name), |file| file.request(&self.name));
+        let request = match &self.file {
+            Some(file) if self.is_in_file => file.request(&self.name),
+            _ => Request::new(&self.name),
+        };
         Request { mode_only: flags::MODE_ONLY.is_on(matches), ..request }
     }
 }

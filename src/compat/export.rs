@@ -138,9 +138,9 @@ fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
         let is_all =
             lost.is_empty() && gpus.iter().filter(|gpu| models.contains(&gpu.device_id)).count() == members.len();
         let devices = (!is_all).then(|| members.iter().map(|gpu| Device::Index(gpu.index)).collect());
-        let filters =
-            models.into_iter().filter(|_| needs_filters).map(|device| Filter::PciId { device, subsystem: None });
-        Entry { selector: Selector { devices, filters: filters.collect() }, want }
+        let by_model = |device| Filter::PciId { device, subsystem: None };
+        let filters = if needs_filters { models.into_iter().map(by_model).collect() } else { Vec::new() };
+        Entry { selector: Selector { devices, filters }, want }
     };
     groups.into_iter().map(entry).collect()
 }

@@ -194,7 +194,10 @@ impl Hooks {
 
 /// The path of a hook's program. The hook gets no `PATH`, so a bare name is looked up in the caller's.
 fn find_program(name: &str) -> PathBuf {
-    let search = std::env::var_os("PATH").filter(|_| !name.contains('/')).unwrap_or_default();
+    if name.contains('/') {
+        return name.into();
+    }
+    let search = std::env::var_os("PATH").unwrap_or_default();
     let mut candidates = std::env::split_paths(&search).filter(|dir| dir.is_absolute()).map(|dir| dir.join(name));
     candidates.find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok()).unwrap_or_else(|| name.into())
 }

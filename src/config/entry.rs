@@ -74,7 +74,10 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
     let enabled = boolean(required(entry, "mig-enabled", "true or false")?)?;
     let given = |key| entry.get(key).filter(|node| !node.is_null());
     let on_demand = given("on-demand").map_or(Ok(false), boolean)?;
-    if let Some(node) = given("on-demand").filter(|_| on_demand && !enabled) {
+    if on_demand
+        && !enabled
+        && let Some(node) = given("on-demand")
+    {
         return Err(node.at.mistake("a GPU has no pool while mig-enabled is false; set that to true, or remove this"));
     }
     let (node, want) = match (given("mig-devices"), given("mig-instances")) {

@@ -20,6 +20,8 @@ pub fn blame(text: &str, mistake: Mistake) -> Mistake {
         Some(Position { line: index + 1, column }.mistake(cause))
     };
     // Inside a YAML block such lines are ordinary text. JSON has no text that spans lines.
-    let is_suspect = text.trim_start().starts_with(['{', '`', '/']);
-    text.lines().enumerate().filter(|_| is_suspect).find_map(foreign).unwrap_or(mistake)
+    if !text.trim_start().starts_with(['{', '`', '/']) {
+        return mistake;
+    }
+    text.lines().enumerate().find_map(foreign).unwrap_or(mistake)
 }

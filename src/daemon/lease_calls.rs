@@ -1,11 +1,11 @@
-//! `Acquire` and `Release`, from the caller's rights to the desk's answer.
+//! `Acquire` and `Release`, from the caller's rights to the lease worker's answer.
 
 use futures_util::StreamExt;
 use zbus::message::{Header, Type};
 use zbus::{Connection, MatchRule, MessageStream};
 
 use super::access::{self, Caller};
-use super::desk::{TURN_TIMEOUT, no_turn};
+use super::lease_inbox::{TURN_TIMEOUT, no_turn};
 use super::service::Service;
 use crate::api::{BUS_NAME, BusError, OBJECT_PATH};
 use crate::lease::{Depth, Receipt, Wanted};
@@ -23,7 +23,7 @@ pub async fn acquire(
     // The queue has limits of its own, and a long wait must not use up the user's calls.
     drop(caller);
     let limit = request.wait.saturating_add(TURN_TIMEOUT);
-    let receipt = service.desk.order(Wanted::Acquire(request), account?);
+    let receipt = service.lease_inbox.order(Wanted::Acquire(request), account?);
     let answer = tokio::select! {
         biased;
         answer = follow(receipt, connection, header) => return Ok(answer?),
@@ -31,7 +31,7 @@ pub async fn acquire(
         () = tokio::time::sleep(limit) => no_turn(),
     };
     // The receipt has been dropped, so the next turn takes the request out of the queue.
-    service.desk.ring(Depth::Due);
+    service.lease_inbox.ask_for_turn(Depth::Due);
     Err(answer.into())
 }
 
@@ -45,7 +45,8 @@ pub async fn release(
     let caller = Caller::admit(service, connection, header).await?;
     let account = caller.account().await?;
     let ask = async |of_anyone| {
-        let receipt = service.desk.order(Wanted::Release { lease: lease.to_owned(), of_anyone }, account.clone());
+        let receipt =
+            service.lease_inbox.order(Wanted::Release { lease: lease.to_owned(), of_anyone }, account.clone());
         tokio::time::timeout(TURN_TIMEOUT, follow(receipt, connection, header)).await.map_err(|_| no_turn())?
     };
     match ask(caller.viewer() == Viewer::Root).await {
@@ -75,7 +76,10 @@ async fn follow(mut receipt: Receipt, connection: &Connection, header: &Header<'
 
 /// Returns once the caller has left the bus, or has closed its socket.
 async fn departure(connection: &Connection, header: &Header<'_>) {
-    let Some(caller) = header.sender().filter(|_| connection.is_bus()) else { return connection.closed().await };
+    let caller = match header.sender() {
+        Some(caller) if connection.is_bus() => caller,
+        _ => return connection.closed().await,
+    };
     let watch = async {
         let bus = access::enquiries().await?;
         let rule =

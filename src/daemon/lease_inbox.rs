@@ -1,4 +1,4 @@
-//! Where orders for leases, and calls for a turn, wait for the clerk.
+//! Where orders for leases, and calls for a turn, wait for the lease worker.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -14,63 +14,63 @@ pub const TURN_TIMEOUT: Duration = Duration::from_secs(240);
 pub const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// The orders and requests for a turn that the lease worker has yet to take.
-pub struct Desk {
-    inbox: Mutex<Inbox>,
-    bell: Notify,
+pub struct LeaseInbox {
+    pending: Mutex<Pending>,
+    arrival: Notify,
     /// Marks each change of a lease or of the queue.
     pub changes: watch::Sender<()>,
 }
 
-struct Inbox {
+struct Pending {
     orders: Vec<Order>,
     depth: Depth,
 }
 
-impl Default for Desk {
+impl Default for LeaseInbox {
     fn default() -> Self {
-        let inbox = Inbox { orders: Vec::new(), depth: Depth::Restore };
-        Self { inbox: Mutex::new(inbox), bell: Notify::new(), changes: watch::Sender::new(()) }
+        let pending = Pending { orders: Vec::new(), depth: Depth::Restore };
+        Self { pending: Mutex::new(pending), arrival: Notify::new(), changes: watch::Sender::new(()) }
     }
 }
 
-impl Desk {
+impl LeaseInbox {
     pub fn order(&self, wanted: Wanted, by: Account) -> Receipt {
         let (order, receipt) = Order::new(wanted, by);
-        self.inbox().orders.push(order);
-        self.bell.notify_one();
+        self.pending().orders.push(order);
+        self.arrival.notify_one();
         receipt
     }
 
     /// Asks for a turn that looks at least this far.
-    pub fn ring(&self, depth: Depth) {
-        let mut inbox = self.inbox();
-        inbox.depth = inbox.depth.max(depth);
-        self.bell.notify_one();
+    pub fn ask_for_turn(&self, depth: Depth) {
+        let mut pending = self.pending();
+        pending.depth = pending.depth.max(depth);
+        self.arrival.notify_one();
     }
 
     /// Takes a hint from a status: another process may have made a lease, or destroyed an instance.
     pub fn notice(&self, status: &Status) {
         let leases = &status.leases.leases;
         if status.job.is_none() && status.gpus.iter().any(|each| lease::has_lost_instance(leases, &each.gpu)) {
-            self.ring(Depth::Verify);
+            self.ask_for_turn(Depth::Verify);
         } else if !leases.is_empty() {
-            self.ring(Depth::Due);
+            self.ask_for_turn(Depth::Due);
         }
     }
 
     /// Returns once there is something to take.
-    pub async fn rung(&self) {
-        self.bell.notified().await;
+    pub async fn arrived(&self) {
+        self.arrival.notified().await;
     }
 
     /// Takes the new orders, and how far the turn is to look.
     pub fn take(&self) -> (Vec<Order>, Depth) {
-        let mut inbox = self.inbox();
-        (std::mem::take(&mut inbox.orders), std::mem::replace(&mut inbox.depth, Depth::Due))
+        let mut pending = self.pending();
+        (std::mem::take(&mut pending.orders), std::mem::replace(&mut pending.depth, Depth::Due))
     }
 
-    fn inbox(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    fn pending(&self) -> MutexGuard<'_, Pending> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

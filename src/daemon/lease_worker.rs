@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use super::desk::LOCK_POLL;
-use super::prompt::Prompt;
-use super::service::Service;
+use super::lease_inbox::LOCK_POLL;
+use super::service::{FOR_EVER, Service};
+use super::wakeup::Wakeup;
 use crate::engine::Engine;
 use crate::host::watch::{FolderWatch, ProcessWatch};
 use crate::lease::{self, Depth, Order, Outlook};
@@ -21,9 +21,8 @@ const FAILURE_PAUSE: Duration = Duration::from_secs(10);
 /// How long after a change the files of `[publish]` are written. They take a read of every GPU, so a burst of leases
 /// shares one.
 const PUBLISH_DELAY: Duration = Duration::from_secs(1);
-const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
-struct Clerk {
+struct LeaseWorker {
     service: Service,
     orders: Vec<Order>,
     /// How far a turn that met the lock was to look.
@@ -38,7 +37,7 @@ struct Clerk {
 pub async fn run(service: Service) {
     let _ = service.view.subscribe().wait_for(|view| view.booted).await;
     let (orders, processes) = (Vec::new(), ProcessWatch::default());
-    let mut clerk = Clerk {
+    let mut worker = LeaseWorker {
         service,
         orders,
         put_off: Depth::Due,
@@ -47,15 +46,15 @@ pub async fn run(service: Service) {
         next_turn: Instant::now(),
         publish_at: None,
     };
-    while !clerk.service.view.borrow().stopping {
-        clerk.take_turn().await;
-        clerk.sleep().await;
+    while !worker.service.view.borrow().stopping {
+        worker.take_turn().await;
+        worker.sleep().await;
     }
 }
 
-impl Clerk {
+impl LeaseWorker {
     async fn take_turn(&mut self) {
-        let (new, depth) = self.service.desk.take();
+        let (new, depth) = self.service.lease_inbox.take();
         let depth = depth.max(std::mem::replace(&mut self.put_off, Depth::Due));
         self.orders.extend(new);
         self.orders.retain(|order| !order.is_withdrawn());
@@ -83,7 +82,7 @@ impl Clerk {
         let service = &self.service;
         if outlook.has_changed {
             service.view.send_modify(|view| view.generation += 1);
-            service.desk.changes.send_replace(());
+            service.lease_inbox.changes.send_replace(());
             self.publish_at.get_or_insert(Instant::now() + PUBLISH_DELAY);
         }
         let mut pause = outlook.pause.unwrap_or(FOR_EVER).min(FOR_EVER);
@@ -99,13 +98,15 @@ impl Clerk {
             let watch = FolderWatch::new(&service.engine.cdi_folders());
             self.cdi_specs = watch.inspect_err(|error| tracing::warn!("cannot follow NVIDIA's CDI spec: {error}")).ok();
             // It may have been written just before the watch began.
-            self.cdi_specs.iter().for_each(|_| service.desk.ring(Depth::Restore));
+            if self.cdi_specs.is_some() {
+                service.lease_inbox.ask_for_turn(Depth::Restore);
+            }
         }
         pause
     }
 
     async fn sleep(&mut self) {
-        let desk = &self.service.desk;
+        let inbox = &self.service.lease_inbox;
         let mut spec_changed = pin!(async {
             match &self.cdi_specs {
                 Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
@@ -114,13 +115,13 @@ impl Clerk {
         });
         loop {
             tokio::select! {
-                () = desk.rung() => return,
+                () = inbox.arrived() => return,
                 () = sleep_until(self.next_turn) => return,
                 () = self.processes.ended() => return,
-                () = &mut spec_changed => desk.ring(Depth::Restore),
+                () = &mut spec_changed => inbox.ask_for_turn(Depth::Restore),
                 () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
                     self.publish_at = None;
-                    self.service.prompt(Prompt::LeasesChanged);
+                    self.service.wake(Wakeup::LeasesChanged);
                     continue;
                 }
             }

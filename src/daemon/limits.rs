@@ -60,7 +60,7 @@ impl Account {
 }
 
 #[derive(Default)]
-struct Books {
+struct Accounts {
     users: HashMap<Option<u32>, Account>,
     all_users: Load,
     unidentified: Load,
@@ -68,7 +68,7 @@ struct Books {
 
 /// The calls that are being served, and the turns to serve them.
 pub struct Limits {
-    books: Arc<Mutex<Books>>,
+    accounts: Arc<Mutex<Accounts>>,
     root_turns: Arc<Semaphore>,
     user_turns: Arc<Semaphore>,
 }
@@ -76,13 +76,13 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         // With these few, a job always finds a thread, and memory does not grow with the number of callers.
-        Self { books: Arc::default(), root_turns: Semaphore::new(2).into(), user_turns: Semaphore::new(1).into() }
+        Self { accounts: Arc::default(), root_turns: Semaphore::new(2).into(), user_turns: Semaphore::new(1).into() }
     }
 }
 
 /// A call's share of the limits, which is free again once this is dropped.
 pub struct Ticket {
-    books: Arc<Mutex<Books>>,
+    accounts: Arc<Mutex<Accounts>>,
     payer: Payer,
     load: Load,
 }
@@ -105,11 +105,11 @@ impl Limits {
         if load.bytes == 0 {
             return Ok(self.ticket(Payer::Nobody, load));
         }
-        let mut books = lock(&self.books);
-        if !books.unidentified.has_room_for(load, UNIDENTIFIED) {
+        let mut accounts = lock(&self.accounts);
+        if !accounts.unidentified.has_room_for(load, UNIDENTIFIED) {
             return Err(refusal("too many large requests are arriving at once"));
         }
-        books.unidentified.add(load);
+        accounts.unidentified.add(load);
         Ok(self.ticket(Payer::Unidentified, load))
     }
 
@@ -121,21 +121,21 @@ impl Limits {
             Viewer::User { uid, .. } => Some(*uid),
             Viewer::Anyone => None,
         };
-        let books = &mut *lock(&self.books);
-        if books.users.len() >= REMEMBERED_USERS {
-            books.users.retain(|_, account| account.load.calls > 0 || account.credit() < BURST_CALLS);
+        let accounts = &mut *lock(&self.accounts);
+        if accounts.users.len() >= REMEMBERED_USERS {
+            accounts.users.retain(|_, account| account.load.calls > 0 || account.credit() < BURST_CALLS);
         }
         let fresh = || Account { load: Load::default(), credit: BURST_CALLS, credited: Instant::now() };
-        let account = books.users.entry(uid).or_insert_with(fresh);
+        let account = accounts.users.entry(uid).or_insert_with(fresh);
         if account.credit() < 1.0 {
             return Err(refusal(&format!("this user has made more than {CALLS_PER_SECOND} calls a second")));
         }
-        if !account.load.has_room_for(load, ONE_USER) || !books.all_users.has_room_for(load, ALL_USERS) {
+        if !account.load.has_room_for(load, ONE_USER) || !accounts.all_users.has_room_for(load, ALL_USERS) {
             return Err(refusal("too many calls, or too large ones, are waiting for an answer"));
         }
         account.credit -= 1.0;
         account.load.add(load);
-        books.all_users.add(load);
+        accounts.all_users.add(load);
         Ok(self.ticket(Payer::User(uid), load))
     }
 
@@ -146,7 +146,7 @@ impl Limits {
     }
 
     fn ticket(&self, payer: Payer, load: Load) -> Ticket {
-        Ticket { books: self.books.clone(), payer, load }
+        Ticket { accounts: self.accounts.clone(), payer, load }
     }
 }
 
@@ -154,11 +154,11 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         match self.payer {
             Payer::Nobody => {}
-            Payer::Unidentified => lock(&self.books).unidentified.remove(self.load),
+            Payer::Unidentified => lock(&self.accounts).unidentified.remove(self.load),
             Payer::User(uid) => {
-                let mut books = lock(&self.books);
-                books.all_users.remove(self.load);
-                books.users.entry(uid).and_modify(|account| account.load.remove(self.load));
+                let mut accounts = lock(&self.accounts);
+                accounts.all_users.remove(self.load);
+                accounts.users.entry(uid).and_modify(|account| account.load.remove(self.load));
             }
         }
     }
@@ -169,8 +169,8 @@ pub fn refusal(cause: &str) -> Fault {
     Fault::new(FaultKind::Busy, format!("migd refuses this call, because {cause}; try again in a moment"))
 }
 
-fn lock(books: &Mutex<Books>) -> MutexGuard<'_, Books> {
-    books.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(accounts: &Mutex<Accounts>) -> MutexGuard<'_, Accounts> {
+    accounts.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

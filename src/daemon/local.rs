@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::desk::{LOCK_POLL, TURN_TIMEOUT, no_turn};
+use super::lease_inbox::{LOCK_POLL, TURN_TIMEOUT, no_turn};
 use super::service::Service;
 use crate::api::{Client, Remote};
 use crate::engine::{Engine, Parts, Waiter};

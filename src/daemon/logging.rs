@@ -40,7 +40,7 @@ fn passes(target: &str, event: &Metadata<'_>) -> bool {
 }
 
 pub fn init() {
-    let journal = tracing_journald::layer().ok().filter(|_| libsystemd::logging::connected_to_journal());
+    let journal = if libsystemd::logging::connected_to_journal() { tracing_journald::layer().ok() } else { None };
     if journal.is_some() {
         control().target = "journal";
     }

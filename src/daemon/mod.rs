@@ -1,16 +1,15 @@
 //! Serves `api` from `engine`.
 
 mod access;
-mod clerk;
-mod desk;
 mod interface;
 mod job_interface;
 mod lease_calls;
+mod lease_inbox;
+mod lease_worker;
 mod limits;
 mod local;
 pub mod logging;
 mod notify;
-mod prompt;
 mod queries;
 mod requests;
 mod serve;
@@ -20,6 +19,7 @@ mod snapshot;
 mod supervise;
 mod usage;
 mod view;
+mod wakeup;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -28,10 +28,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::model::{Fault, FaultKind};
 pub use local::Local;
-pub use prompt::Prompt;
 pub use serve::Transport;
 pub use service::Service;
 pub use supervise::FirstJob;
+pub use wakeup::Wakeup;
 
 /// How long the daemon stays after its last job: long enough for a follower to fetch the result of a job that the stop
 /// cancelled, or that caused it.
@@ -47,7 +47,7 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
     let mut serving = pin!(serve::start(&service, transport).await?);
     tokio::spawn(notify::run(service.clone()));
     tokio::spawn(supervise::run(service.clone(), first_job));
-    tokio::spawn(clerk::run(service.clone()));
+    tokio::spawn(lease_worker::run(service.clone()));
     let outcome = loop {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),

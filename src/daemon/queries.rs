@@ -7,10 +7,10 @@ use futures_util::FutureExt;
 use tokio::time::timeout;
 
 use super::limits::{Turn, refusal};
-use super::prompt::Prompt;
 use super::service::{ANSWER_TIMEOUT, Service};
 use super::snapshot::{PendingSnapshot, Snapshot};
 use super::view::View;
+use super::wakeup::Wakeup;
 use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, Waiter};
 use crate::model::{
@@ -53,9 +53,11 @@ impl Service {
 
     pub async fn plan(&self, viewer: &Viewer, request: Request) -> Result<Served<Plan>, Fault> {
         let is_large = request.document.as_ref().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES);
-        let give_way = || match is_large && *viewer != Viewer::Root && self.view.borrow().is_job_at_work() {
-            true => Err(refusal("a job is running and the document is large")),
-            false => Ok(()),
+        let give_way = || {
+            if is_large && *viewer != Viewer::Root && self.view.borrow().is_job_at_work() {
+                return Err(refusal("a job is running and the document is large"));
+            }
+            Ok(())
         };
         give_way()?;
         let reading = self.reading(viewer).await?;
@@ -209,7 +211,7 @@ impl Service {
             reading = engine.read();
             status = engine.status(&reading);
         }
-        self.desk.notice(&status);
+        self.lease_inbox.notice(&status);
         let status = Arc::new(status);
         let is_current = |view: &View| view.generation == before.0 && view.job.is_none() && status.job.is_none();
         let mut generation = before.0;
@@ -222,7 +224,7 @@ impl Service {
         if is_new {
             self.tell_supervisor(&reading, &status);
         } else if status.job.is_none() && was_busy != Some(busy_devices(&status)) {
-            self.prompt(Prompt::Publish(status.clone()));
+            self.wake(Wakeup::Publish(status.clone()));
         }
         let snapshot =
             Arc::new(Snapshot { reading, status, taken: Instant::now(), took, stamp: (generation, before.1) });
@@ -236,14 +238,14 @@ impl Service {
 
     fn tell_supervisor(&self, reading: &Reading, status: &Arc<Status>) {
         match reading {
-            Ok(observation) => self.prompt(Prompt::DriverSeen(Some(observation.driver_version.clone()))),
-            Err(fault) if fault.kind == FaultKind::NoDriver => self.prompt(Prompt::DriverSeen(None)),
+            Ok(observation) => self.wake(Wakeup::DriverSeen(Some(observation.driver_version.clone()))),
+            Err(fault) if fault.kind == FaultKind::NoDriver => self.wake(Wakeup::DriverSeen(None)),
             Err(_) => {}
         }
         if self.engine.has_interrupted_job() {
-            self.prompt(Prompt::Check);
+            self.wake(Wakeup::Check);
         }
-        self.prompt(Prompt::Publish(status.clone()));
+        self.wake(Wakeup::Publish(status.clone()));
     }
 
     async fn show_to(&self, viewer: &Viewer, status: Arc<Status>) -> Served<Status> {

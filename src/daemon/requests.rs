@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::prompt::Prompt;
 use super::service::{ANSWER_TIMEOUT, Service};
 use super::view::View;
+use super::wakeup::Wakeup;
 use crate::engine::{self, Engine};
 use crate::model::{Device, Fault, FaultKind, JobReport, JobResult, Progress, Remedy, Request, Requester, Viewer};
 
@@ -86,8 +86,8 @@ impl Service {
     /// Checks the files and wakes whatever depends on them. Every request reads them afresh anyway.
     pub async fn reload(&self) -> Result<(), Fault> {
         self.view.send_modify(|view| view.generation += 1);
-        self.prompt(Prompt::Check);
-        self.blocking(Engine::check_settings).await
+        self.wake(Wakeup::Check);
+        self.blocking(Engine::settings).await.map(drop)
     }
 
     /// Waits for the daemon's start. A call may be what started it, and must not be refused for that.

@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, RwLock, broadcast, mpsc, watch};
 
-use super::desk::Desk;
+use super::lease_inbox::LeaseInbox;
 use super::limits::Limits;
-use super::prompt::Prompt;
 use super::snapshot::Snapshots;
 use super::usage::LatestUsage;
 use super::view::View;
+use super::wakeup::Wakeup;
 use crate::engine::{Engine, Event, Parts};
 use crate::lease::Depth;
 use crate::model::JobResult;
 
 /// How long a call waits for the engine. It is under the 25 s after which most D-Bus clients give up.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// The sleep of a task with nothing due. A longer one could overflow a deadline.
+pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A handle on the engine and the daemon's shared state. Clones share both.
 #[derive(Clone)]
@@ -27,12 +29,12 @@ pub struct Inner {
     pub(super) engine: Engine,
     pub(super) view: watch::Sender<View>,
     pub(super) finished: broadcast::Sender<(u64, JobResult)>,
-    pub(super) prompted: Mutex<mpsc::Receiver<Prompt>>,
+    pub(super) woken: Mutex<mpsc::Receiver<Wakeup>>,
     pub(super) snapshots: Snapshots,
     pub(super) latest_usage: LatestUsage,
     pub(super) limits: Limits,
-    pub(super) desk: Desk,
-    prompts: mpsc::Sender<Prompt>,
+    pub(super) lease_inbox: LeaseInbox,
+    wakeups: mpsc::Sender<Wakeup>,
     /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
 }
@@ -49,9 +51,9 @@ impl Service {
     pub fn new(parts: Parts) -> Self {
         let view = watch::Sender::new(View::default());
         let finished = broadcast::Sender::new(64);
-        let (prompts, prompted) = mpsc::channel(16);
+        let (wakeups, woken) = mpsc::channel(16);
         let observer = {
-            let (view, finished, prompts) = (view.clone(), finished.clone(), prompts.clone());
+            let (view, finished, wakeups) = (view.clone(), finished.clone(), wakeups.clone());
             move |event: Event| {
                 let end = match &event {
                     Event::Finished(report, _) => Some((report.id, report.result)),
@@ -60,7 +62,7 @@ impl Service {
                 view.send_modify(|view| view.take(event));
                 if let Some(end) = end {
                     let _ = finished.send(end);
-                    let _ = prompts.try_send(Prompt::JobEnded);
+                    let _ = wakeups.try_send(Wakeup::JobEnded);
                 }
             }
         };
@@ -68,19 +70,19 @@ impl Service {
             engine: Engine::new(parts, Box::new(observer)),
             view,
             finished,
-            prompted: prompted.into(),
+            woken: woken.into(),
             snapshots: Snapshots::default(),
             latest_usage: LatestUsage::default(),
             limits: Limits::default(),
-            desk: Desk::default(),
-            prompts,
+            lease_inbox: LeaseInbox::default(),
+            wakeups,
             at_work: RwLock::default(),
         }))
     }
 
-    /// Wakes the supervisor. A full queue already holds prompts enough.
-    pub fn prompt(&self, prompt: Prompt) {
-        let _ = self.prompts.try_send(prompt);
+    /// Wakes the supervisor. A full queue already holds enough wakeups.
+    pub fn wake(&self, wakeup: Wakeup) {
+        let _ = self.wakeups.try_send(wakeup);
     }
 
     /// Runs engine code on a thread that may block. A panic ends the process, so that the restart recovers the job.
@@ -100,7 +102,7 @@ impl Service {
         let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();
         self.view.send_modify(|view| view.stopping = true);
-        self.desk.ring(Depth::Due);
+        self.lease_inbox.ask_for_turn(Depth::Due);
         drop(self.at_work.write().await);
         had_job
     }

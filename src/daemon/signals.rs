@@ -36,7 +36,7 @@ impl Shown {
 pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()> {
     let emitter = SignalEmitter::new(connection, OBJECT_PATH)?;
     let (mut view, mut finished) = (service.view.subscribe(), service.finished.subscribe());
-    let mut leases = service.desk.changes.subscribe();
+    let mut leases = service.lease_inbox.changes.subscribe();
     let mut shown = Shown::of(&view.borrow());
     loop {
         let end = tokio::select! {
@@ -55,7 +55,9 @@ pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()
         if !changes.is_empty() {
             properties_changed(connection, emitter.path(), BUS_NAME, changes, &[]).await?;
         }
-        if let Some(job) = now.job.clone().filter(|_| now.job != shown.job) {
+        if now.job != shown.job
+            && let Some(job) = now.job.clone()
+        {
             job_changed(connection, job.id, &JobView::Running(job)).await?;
         }
         if let Some((id, result)) = end {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::prompt::Prompt;
-use super::service::Service;
+use super::service::{FOR_EVER, Service};
+use super::wakeup::Wakeup;
 use crate::engine::Engine;
 use crate::lease::Depth;
 use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishSettings, Remedy};
@@ -14,7 +14,6 @@ use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishS
 /// end of another process's job, or room on a disk.
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(10);
-const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 /// A read this slow stretches the drift interval to `SLOW_READ_FACTOR` times its length.
 const SLOW_READ: Duration = Duration::from_secs(1);
 const SLOW_READ_FACTOR: u32 = 100;
@@ -48,7 +47,7 @@ struct Supervisor {
 }
 
 pub async fn run(service: Service, first_job: FirstJob) {
-    let mut prompts = service.prompted.lock().await;
+    let mut wakeups = service.woken.lock().await;
     let mut supervisor =
         Supervisor { service: service.clone(), first_job, driver: DriverState::Unread, poll: FIRST_POLL };
     supervisor.start().await;
@@ -57,15 +56,15 @@ pub async fn run(service: Service, first_job: FirstJob) {
         let check_at = last_check + supervisor.interval().await;
         let is_unsaved = service.blocking(Engine::has_unsaved_state).await;
         let wake_at = if is_unsaved { check_at.min(Instant::now() + LONGEST_POLL) } else { check_at };
-        match tokio::time::timeout_at(wake_at, prompts.recv()).await {
+        match tokio::time::timeout_at(wake_at, wakeups.recv()).await {
             Ok(None) => return,
-            Ok(Some(Prompt::DriverLoaded)) => supervisor.driver_loaded().await,
-            Ok(Some(Prompt::DriverSeen(version))) => supervisor.saw_driver(version).await,
-            Ok(Some(Prompt::Publish(status))) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
-            Ok(Some(Prompt::LeasesChanged)) => supervisor.publish().await,
-            Ok(Some(Prompt::JobEnded)) => service.desk.ring(Depth::Restore),
+            Ok(Some(Wakeup::DriverLoaded)) => supervisor.driver_loaded().await,
+            Ok(Some(Wakeup::DriverSeen(version))) => supervisor.saw_driver(version).await,
+            Ok(Some(Wakeup::Publish(status))) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
+            Ok(Some(Wakeup::LeasesChanged)) => supervisor.publish().await,
+            Ok(Some(Wakeup::JobEnded)) => service.lease_inbox.ask_for_turn(Depth::Restore),
             Err(_) if wake_at < check_at => supervisor.save_unsaved_state().await,
-            Ok(Some(Prompt::Check)) | Err(_) => {
+            Ok(Some(Wakeup::Check)) | Err(_) => {
                 supervisor.check().await;
                 last_check = Instant::now();
             }

@@ -38,7 +38,11 @@ impl View {
                 if self.job.as_ref().is_none_or(|job| job.id != progress.id) {
                     self.gpus_final = false;
                 }
-                self.generation += u64::from(self.state.replace(progress.host_state()) != self.state);
+                let state = Some(progress.host_state());
+                if self.state != state {
+                    self.state = state;
+                    self.generation += 1;
+                }
                 self.job = Some(progress);
             }
             Event::GpusFinal => self.gpus_final = true,

@@ -6,7 +6,7 @@ use crate::model::Status;
 
 /// A reason for the supervisor to act.
 #[derive(Debug)]
-pub enum Prompt {
+pub enum Wakeup {
     /// The kernel loaded the NVIDIA module.
     DriverLoaded,
     /// A read found this version, or no driver.

@@ -163,14 +163,14 @@ fn wait_idle(job: &mut Job<'_>, mut survey: Survey, targets: &Targets, request: 
     if survey.blockers.is_empty() {
         return Ok(survey);
     }
-    let patience = |job: &Job<'_>, survey: &Survey| {
-        request.wait_idle.or_else(|| slurm::patience(job, &survey.blockers)).ok_or_else(|| refusal(job, survey))
+    let wait_limit = |job: &Job<'_>, survey: &Survey| {
+        request.wait_idle.or_else(|| slurm::wait_limit(job, &survey.blockers)).ok_or_else(|| refusal(job, survey))
     };
-    let mut backoff = Backoff::new(patience(job, &survey)?);
+    let mut backoff = Backoff::new(wait_limit(job, &survey)?);
     job.while_waiting(|job| {
         while let Some(first) = job.report.blockers.first().cloned() {
             job.gpus.release();
-            patience(job, &survey)?;
+            wait_limit(job, &survey)?;
             job.enter(Phase::WaitIdle);
             job.announce(format!("waiting for {}", slurm::awaited(job).unwrap_or_else(|| first.to_string())));
             if !backoff.wait(&job.context.live) {

@@ -1,4 +1,4 @@
-//! A job's dealings with units: the `before` units, stopping the clients, and bringing them back.
+//! What a job does to units: the `before` units, stopping the clients, and bringing them back.
 
 use std::time::{Duration, Instant};
 

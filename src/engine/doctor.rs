@@ -2,7 +2,7 @@
 
 use super::context::Context;
 use super::health::{layout_findings, state_findings};
-use super::leases;
+use super::lease_findings::lease_findings;
 use super::live::Reading;
 use super::slurm;
 use super::status::status;
@@ -29,7 +29,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
             }
             findings.extend(reset_findings(context, observation, &settings));
             findings.extend(holder_findings(context, observation, &settings, viewer));
-            findings.extend(leases::findings(context, observation, &settings));
+            findings.extend(lease_findings(context, observation, &settings));
         }
         Err(fault) => findings.push(unreadable(fault)),
     }

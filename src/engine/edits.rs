@@ -85,7 +85,7 @@ fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[Device]) -> Result<(), 
     if leases::ledger(job.context).is_ok_and(|ledger| !ledger.leases.is_empty()) {
         job.gpus.observe().or_else(|fault| if fault.kind == FaultKind::NoDriver { Ok(()) } else { Err(fault) })?;
     }
-    let is_named = |gpu: &&Gpu| devices.is_empty() || devices.iter().any(|device| device.matches(gpu));
+    let is_named = |gpu: &&Gpu| Device::selects(devices, gpu);
     let named = job.observation().gpus.iter().filter(is_named).filter_map(|gpu| gpu.mig.as_ref());
     let blockers: Vec<Blocker> = named.flat_map(Mig::leases).map(Lease::blocker).collect();
     if blockers.is_empty() { Ok(()) } else { Err(in_use(job.host(), &blockers, "")) }
@@ -168,9 +168,7 @@ fn withdraw_parked(job: &mut Job<'_>) -> Result<(), Fault> {
 /// GPU is counted.
 fn identify(device: &Device, saved: &Choice, observation: &Observation) -> Result<Device, Fault> {
     let present = observation.gpus.iter().find(|gpu| device.matches(gpu)).map(|gpu| gpu.address);
-    let is_named = |index: u32, address| *device == Device::Index(index) || *device == Device::Address(address);
-    let lost =
-        || observation.lost.iter().find_map(|lost| lost.address.filter(|address| is_named(lost.index, *address)));
+    let lost = || observation.lost.iter().filter(|lost| device.matches_lost(lost)).find_map(|lost| lost.address);
     match present.or_else(lost) {
         Some(address) => Ok(Device::Address(address)),
         None if saved.knows(device) => Ok(device.clone()),

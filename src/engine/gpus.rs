@@ -76,11 +76,15 @@ impl<'e> Gpus<'e> {
             reading = self.read_all();
         }
         let mut reading: Reading = reading.map_err(Fault::from);
-        reading.iter_mut().for_each(|observation| complete(self.context, observation));
+        if let Ok(observation) = &mut reading {
+            complete(self.context, observation);
+        }
         self.context.live.shared().reading = Some(reading.clone());
         self.error = reading.as_ref().err().cloned();
         let mut now = reading?;
-        self.lease_lock.iter().for_each(|lock| leases::note_losses(self.context, lock, &now));
+        if let Some(lock) = &self.lease_lock {
+            leases::note_losses(self.context, lock, &now);
+        }
         now.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &self.allocated));
         if self.health == DriverHealth::Faltered && self.instances_vanished(&now) {
             self.health = DriverHealth::Reloaded;
@@ -165,7 +169,9 @@ impl<'e> Gpus<'e> {
 
     /// Lets leases in again once the modes are set.
     pub fn end_mode_changes(&mut self) {
-        self.lease_lock.take_if(|_| self.is_claim_stored);
+        if self.is_claim_stored {
+            self.lease_lock = None;
+        }
     }
 
     pub fn lock_out_leases(&mut self) {

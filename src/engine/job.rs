@@ -9,7 +9,7 @@ use super::events::{self, Event};
 use super::gpus::Gpus;
 use super::kind::{Rules, rules};
 use super::live::Activity;
-use super::slurm::Dealings;
+use super::slurm::SlurmState;
 use super::survey::Survey;
 use super::target::Targets;
 use super::users::for_report;
@@ -40,7 +40,7 @@ pub struct Job<'e> {
     pub planned_changes: usize,
     /// The progress figure of a job that has no such plan.
     pub fraction: Option<f64>,
-    pub slurm: Dealings,
+    pub slurm: SlurmState,
     began: Instant,
     phase: (Phase, Instant),
     /// When the changes that `timeouts.job` limits began.
@@ -83,7 +83,7 @@ impl<'e> Job<'e> {
             outage_began: None,
             planned_changes: 0,
             fraction: None,
-            slurm: Dealings::default(),
+            slurm: SlurmState::default(),
             began,
             phase: (Phase::Plan, began),
             changes_began: None,
@@ -200,7 +200,9 @@ impl<'e> Job<'e> {
     /// Counts changes that the driver has just made.
     pub fn note_changes(&mut self, count: u32) {
         self.report.driver_changes += count;
-        self.report.changed_usec = (count > 0).then(now_usec).or(self.report.changed_usec);
+        if count > 0 {
+            self.report.changed_usec = Some(now_usec());
+        }
     }
 
     /// Runs `wait` with no driver session, so that neither readers nor a reset have to wait for this job.

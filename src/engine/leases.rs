@@ -3,33 +3,21 @@
 //! A job holds the lease lock from its first read until it is stored, and again for a mode change that a second
 //! driver session would block. At other times leases go on beside it.
 
-use std::slice::from_ref;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::claim::{Holder, holder};
 use super::context::Context;
+use super::kind::rules;
 use super::live::{Activity, Backoff};
 use super::users::holders;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
-use crate::model::{
-    Fault, Finding, Gpu, JobKind, Lease, LeaseList, LeaseState, Observation, Remedy, SLURMD_UNIT, Settings, join,
-};
+use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Settings};
 use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
 
 /// How often at most a read is made again because a lease began and ended during it.
 const REREADS: usize = 2;
-/// The units that hand out every instance that they find.
-const SCHEDULERS: [&str; 7] = [
-    "kubelet.service",
-    "slurmd.service",
-    "k3s.service",
-    "k3s-agent.service",
-    "rke2-server.service",
-    "rke2-agent.service",
-    "snap.microk8s.daemon-kubelite.service",
-];
 
 pub fn ledger(context: &Context) -> Result<Ledger, StoreError> {
     context.store.ledger(|| context.host.boot_id().unwrap_or_default())
@@ -133,55 +121,8 @@ pub fn warnings(list: &LeaseList) -> Vec<String> {
     list.leases.iter().filter(|lease| lease.state == LeaseState::Missing).map(trouble).collect()
 }
 
-/// What `doctor` has to say of pools and leases. A host with neither has no finding.
-pub fn findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let leases = match list(context) {
-        Ok(list) => list.leases,
-        Err(error) => {
-            let Fault { message, details, .. } = error.into();
-            return vec![Finding::error("leases", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())];
-        }
-    };
-    for lease in &leases {
-        let release = format!("mend that, or run `migctl release {}`", lease.id);
-        findings.extend(match lease.state {
-            LeaseState::Missing => Some(Finding::error("leases", trouble(lease), release)),
-            LeaseState::Active if observation.gpus.iter().any(|gpu| lease::has_lost_instance(from_ref(lease), gpu)) => {
-                Some(Finding::error("leases", format!("{lease} has lost its instance"), Remedy::Reapply.to_string()))
-            }
-            LeaseState::Overdue | LeaseState::Releasing => {
-                Some(Finding::warning("leases", trouble(lease), "let that process end; migd tries again by itself"))
-            }
-            _ => None,
-        });
-    }
-    let saved = context.store.choice().unwrap_or_default().unwrap_or_default();
-    if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
-        return findings;
-    }
-    // The Slurm integration keeps pools from slurmd.
-    let is_told = |unit: &str| settings.slurm.enabled && unit == SLURMD_UNIT;
-    let names: Vec<String> = SCHEDULERS.into_iter().filter(|unit| !is_told(unit)).map(str::to_owned).collect();
-    let running = context.host.running(&names).unwrap_or_default().into_iter().map(|unit| unit.name);
-    let enabled = context.host.enabled_but_down(&names).unwrap_or_default();
-    let schedulers: Vec<String> = running.filter(|unit| names.contains(unit)).chain(enabled).collect();
-    if !schedulers.is_empty() {
-        let message =
-            format!("a pool lies beside {}, which would hand out leased instances too", join(schedulers, ", "));
-        findings.push(Finding::warning("pools", message, "disable that, or apply a layout without `on-demand`"));
-    }
-    let unable = (context.driver)(settings).can_give_device_nodes().err();
-    let exposure = unable.map(|error| format!("leased instances cannot be made private: {error}"));
-    let exposure = exposure.or_else(|| leases.iter().find_map(|it| Some(format!("{it}: {}", it.warnings.first()?))));
-    findings.push(match exposure {
-        Some(message) => Finding::warning("privacy", message, "mend that, or trust every user with every instance"),
-        None => Finding::ok("privacy", "each leased instance is private to its owner"),
-    });
-    findings
-}
-
-fn trouble(lease: &Lease) -> String {
+/// Why a lease is not active, in one line.
+pub fn trouble(lease: &Lease) -> String {
     format!("{lease} is {}: {}", lease.state, lease.problem.as_deref().unwrap_or("it comes back with its GPU's layout"))
 }
 
@@ -204,8 +145,10 @@ fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
 /// The GPUs of the stored jobs. A client that the running job starts may lease from them already.
 fn claimed(context: &Context) -> Claimed {
     let State { mut running, parked, .. } = context.store.load::<State>().value;
-    running.take_if(|_| matches!(holder(context), Holder::Job(Activity::StartingClients)));
-    if running.as_ref().is_some_and(|job| job.kind == JobKind::Boot) {
+    if running.is_some() && matches!(holder(context), Holder::Job(Activity::StartingClients)) {
+        running = None;
+    }
+    if running.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start) {
         return Claimed::All;
     }
     Claimed::These(

@@ -18,6 +18,7 @@ mod gpus;
 mod health;
 mod job;
 mod kind;
+mod lease_findings;
 mod leases;
 mod live;
 mod lookup;
@@ -224,10 +225,6 @@ impl Engine {
     /// The settings in force.
     pub fn settings(&self) -> Result<Settings, Fault> {
         self.0.sources.settings()
-    }
-
-    pub fn check_settings(&self) -> Result<(), Fault> {
-        self.0.sources.settings().map(drop)
     }
 
     /// The settings, or as much of them as is sound.

@@ -66,8 +66,10 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
     }
     let mut instances = mig.without_leases().placed();
     instances.retain_mut(|instance| {
-        let own = instance.compute.iter().position(|width| *width == device.slices);
-        let Some(own) = own.filter(|_| instance.start == at.placement.start) else { return true };
+        if instance.start != at.placement.start {
+            return true;
+        }
+        let Some(own) = instance.compute.iter().position(|width| *width == device.slices) else { return true };
         instance.compute.remove(own);
         !instance.compute.is_empty()
     });

@@ -13,8 +13,11 @@ use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
 pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     let mut job = Job::new(context, context.sources.settings()?, JobKind::Repair, OWN_NAME)?;
     job.guard().flush()?;
+    let Some(saved) = context.store.choice()? else { return Ok(None) };
     // A repair that failed leaves a failure, and so does not stop the clients again at every interval.
-    let (true, Some(saved)) = (job.claim.guard.state().is_clear(), context.store.choice()?) else { return Ok(None) };
+    if !job.claim.guard.state().is_clear() {
+        return Ok(None);
+    }
     job.gpus.observe()?;
     slurm::look(&mut job)?;
     let mut wants = saved.wants(job.observation());

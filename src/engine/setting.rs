@@ -4,7 +4,7 @@ use super::job::Job;
 use super::lookup::find_layout;
 use super::proposal::{self, Basis, configured};
 use super::users::in_use;
-use crate::model::{Device, Fault, FaultKind, Layout, LostGpu, Observation, Request};
+use crate::model::{Device, Fault, FaultKind, Layout, Observation, Request};
 use crate::store::{Choice, Configured};
 
 /// Makes the `layout` setting the job's target, if nothing is saved or it has changed since the save.
@@ -50,13 +50,7 @@ pub fn is_adopted(now: &Configured, saved: Option<&Choice>) -> bool {
 
 /// Takes the GPUs that are dead or absent out of a layout. An index beyond the host names no GPU, and stays.
 fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault> {
-    let lost = |device: &Device| {
-        let is_it = |lost: &&LostGpu| match device {
-            Device::Index(index) => lost.index == *index,
-            _ => lost.address.is_some_and(|address| *device == Device::Address(address)),
-        };
-        observation.lost.iter().find(is_it)
-    };
+    let lost = |device: &Device| observation.lost.iter().find(|lost| device.matches_lost(lost));
     let is_unreachable = |device: &mut Device| match device {
         Device::Index(_) => lost(device).is_some(),
         _ => !observation.gpus.iter().any(|gpu| device.matches(gpu)),

@@ -1,4 +1,4 @@
-//! A job's dealings with Slurm. Units of their own talk to the controller, because the daemon has no network.
+//! What a job asks of Slurm. Units of their own talk to the controller, because the daemon has no network.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -7,8 +7,8 @@ use super::context::Context;
 use super::job::Job;
 use crate::host::{UnitWait, Verb};
 use crate::model::{
-    Blocker, Fault, FaultKind, Finding, JobKind, Phase, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, Settings, SlurmAnswer,
-    SlurmQuestion, join,
+    Blocker, Fault, FaultKind, Finding, Phase, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, Settings, SlurmAnswer, SlurmQuestion,
+    join,
 };
 
 /// How long `plan` and `doctor` wait. Slurm's commands give up on a controller that refuses them in less.
@@ -18,9 +18,9 @@ const READ_TIMEOUT: Duration = Duration::from_secs(15);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// What a job has had to do with Slurm.
+/// What a job knows of Slurm, and has asked of it.
 #[derive(Default)]
-pub struct Dealings {
+pub struct SlurmState {
     answer: SlurmAnswer,
     /// When the job drained the node, and when it last asked.
     drained: Option<(Instant, Instant)>,
@@ -75,7 +75,7 @@ pub fn keep_drained(job: &mut Job<'_>) {
 }
 
 /// How long a request that names no time waits for these blockers: only Slurm's are waited for.
-pub fn patience(job: &Job<'_>, blockers: &[Blocker]) -> Option<Duration> {
+pub fn wait_limit(job: &Job<'_>, blockers: &[Blocker]) -> Option<Duration> {
     let SlurmAnswer { allocated, has_jobs, .. } = &job.slurm.answer;
     // A job that is ending has given up its devices, and may still have a process on them.
     let is_slurms = |Blocker { process, .. }: &Blocker| match &process.holder {
@@ -107,7 +107,7 @@ pub fn update(job: &mut Job<'_>) {
         return;
     }
     // No boot waits for the controller.
-    if job.report.kind != JobKind::Boot {
+    if !job.rules().is_fresh_start {
         job.enter(Phase::After);
         job.announce("updating the Slurm node".to_owned());
         let wait = UnitWait { timeout: job.settings.timeouts.unit, serial: false, cancel: None };

@@ -58,7 +58,10 @@ fn judge(
         return Ok(Outcome::Made);
     }
     let fault = gpu_fault(job.observation(), address, error.into());
-    let (true, Some(gpu)) = (is_in_use, now.or_else(|| job.observation().gpu(address).cloned())) else {
+    if !is_in_use {
+        return Err(fault);
+    }
+    let Some(gpu) = now.or_else(|| job.observation().gpu(address).cloned()) else {
         return Err(fault);
     };
     let mut in_the_way = holders(job.host(), &[&gpu]);

@@ -75,8 +75,11 @@ fn measure(context: &Context) -> Result<(Observation, Measured), Fault> {
         {
             return outcome;
         }
-        let is_announced = context.live.shared().progress.is_some() && is_job_at_work(context);
-        std::thread::sleep(backoff.next_pause().filter(|_| !is_announced).ok_or_else(busy)?);
+        let is_announced = context.live.shared().progress.is_some();
+        if is_announced && is_job_at_work(context) {
+            return Err(busy());
+        }
+        std::thread::sleep(backoff.next_pause().ok_or_else(busy)?);
     }
 }
 

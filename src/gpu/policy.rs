@@ -21,12 +21,12 @@ pub struct ComputeOffer {
 
 /// What a read shows of the offers. An instance of one slice cannot be split, so they would only add bulk.
 pub fn compute_profiles(parent: &ProfileName, offers: &[ComputeOffer]) -> Vec<ComputeProfile> {
-    offers.iter().filter(|_| parent.slices > 1).map(|offer| offer.profile.clone()).collect()
+    if parent.slices > 1 { offers.iter().map(|offer| offer.profile.clone()).collect() } else { Vec::new() }
 }
 
 /// What a read shows of a compute instance's place: nothing, unless the driver lists such places.
 pub fn compute_placement(profiles: &[ComputeProfile], placement: Option<Placement>) -> Option<Placement> {
-    placement.filter(|_| profiles.iter().any(|profile| !profile.placements.is_empty()))
+    if profiles.iter().any(|profile| !profile.placements.is_empty()) { placement } else { None }
 }
 
 /// Creates a compute instance of `slices` from the best profile that the driver accepts.

@@ -65,7 +65,10 @@ pub fn holders(root: &Path) -> Vec<Holder> {
             _ => None,
         });
         let is_ours = || process.pid == own || process.stat().is_ok_and(|stat| stat.ppid == own);
-        holders.extend(minors.filter(|_| !is_ours()).map(|minor| Holder { minor, pid }));
+        let found: Vec<Holder> = minors.map(|minor| Holder { minor, pid }).collect();
+        if !found.is_empty() && !is_ours() {
+            holders.extend(found);
+        }
     }
     holders.into_iter().collect()
 }

@@ -121,7 +121,10 @@ impl Status {
     /// The layout as a Kubernetes label value, and only while the GPUs have it: any other would mislead a scheduler.
     pub fn layout_label(&self) -> Option<String> {
         let intact = self.state != HostState::Drifted && self.gpus.iter().all(|gpu| gpu.differences.is_empty());
-        common(self.gpus.iter().filter_map(|gpu| gpu.layout.as_deref())).filter(|_| intact).map(label_value)
+        if !intact {
+            return None;
+        }
+        common(self.gpus.iter().filter_map(|gpu| gpu.layout.as_deref())).map(label_value)
     }
 }
 

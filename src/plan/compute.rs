@@ -99,7 +99,7 @@ fn choose(
 }
 
 /// Whether `widths` fit where each takes an aligned power of two, as NVIDIA's kernel module has it on Hopper and later.
-pub fn fits_aligned(profile: &ProfileName, widths: &[u32]) -> bool {
+fn fits_aligned(profile: &ProfileName, widths: &[u32]) -> bool {
     let places = |width: u32| {
         let size = width.next_power_of_two();
         let starts = (0..=profile.slices.saturating_sub(width)).step_by(size as usize);

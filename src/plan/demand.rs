@@ -33,7 +33,7 @@ impl<'a> Demand<'a> {
     }
 
     /// A lower bound on the GPU instances that hold these devices.
-    pub fn least_instances(&self) -> u64 {
+    fn least_instances(&self) -> u64 {
         let slices = self.shape.name.slices;
         let wide = widths(self.shape).into_iter().zip(self.devices).filter(|(width, _)| 2 * width > slices);
         slices_of(self.shape, &self.devices).div_ceil(slices.into()).max(wide.map(|(_, count)| u64::from(count)).sum())

@@ -10,11 +10,8 @@ use crate::model::{Counts, Fault, Gpu, Mig, PlacedInstance, Want};
 /// How a GPU differs from `want`, in words for operators, without the GPU's name. Empty exactly when the GPU matches.
 pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     let Some(mig) = &gpu.mig else {
-        return want
-            .enabled()
-            .then(|| "MIG should be on, but this GPU does not support it".into())
-            .into_iter()
-            .collect();
+        let unsupported = "MIG should be on, but this GPU does not support it";
+        return if want.enabled() { vec![unsupported.to_owned()] } else { Vec::new() };
     };
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
     if mig.enabled {

@@ -29,7 +29,9 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             slot.instance.start == start && slot.instance.profile == *profile && slot.is_leased == lease.is_some()
         };
         let slot = unbuilt.iter().position(is_it).map(|position| unbuilt.remove(position));
-        plan.blockers.extend(lease.filter(|_| slot.is_none()).map(Lease::blocker));
+        if slot.is_none() {
+            plan.blockers.extend(lease.map(Lease::blocker));
+        }
         let Resplit { surplus, missing, .. } =
             resplit_or_count(existing, slot.map_or(&[], |slot| &slot.instance.compute));
         for compute in &surplus {

@@ -134,7 +134,8 @@ impl GpuTest<'_, '_> {
                 return Ok(());
             }
         };
-        let rules = INSTANCE_RULES.iter().chain(MODE_RULES.iter().filter(|_| test_mode || !is_on));
+        let mode_rules: &[Rule] = if test_mode || !is_on { &MODE_RULES } else { &[] };
+        let rules = INSTANCE_RULES.iter().chain(mode_rules);
         let work: Vec<(&Rule, Vec<Case>)> = rules.map(|rule| (rule, (rule.cases)(&empty))).collect();
         self.share /= work.iter().map(|(_, cases)| cases.len()).sum::<usize>().max(1) as f64;
         for (rule, cases) in work {

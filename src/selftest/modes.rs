@@ -22,7 +22,10 @@ pub fn profiles(gpu: &Gpu) -> Vec<Case> {
         expect(is_old || !while_off.is_empty(), || {
             format!("driver {version} lists no profiles, so plans are provisional")
         })?;
-        let mut all = while_on.iter().chain(&while_off).filter(|_| !while_off.is_empty());
+        if while_off.is_empty() {
+            return Ok(());
+        }
+        let mut all = while_on.iter().chain(&while_off);
         let differing = all.find(|profile| !while_on.contains(profile) || !while_off.contains(profile));
         differing.map_or(Ok(()), |profile| expect(false, || format!("{} is not listed as with MIG on", profile.name)))
     })]

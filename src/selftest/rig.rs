@@ -85,7 +85,8 @@ impl<'a> Rig<'a> {
 
     /// Makes this the GPU under test.
     pub fn take(&mut self, address: PciAddress) {
-        (self.address, self.known) = (address, None);
+        self.address = address;
+        self.known = None;
     }
 
     pub fn announce(&mut self, activity: String, fraction: f64) {
@@ -119,7 +120,9 @@ impl<'a> Rig<'a> {
         let result = work(&mut *session, &mut self.timings);
         let is_over =
             |error: &DriverError| matches!(error.kind, DriverErrorKind::SessionLost | DriverErrorKind::GpuLost);
-        self.session = Some(session).filter(|_| !result.as_ref().is_err_and(is_over));
+        if !result.as_ref().is_err_and(is_over) {
+            self.session = Some(session);
+        }
         result
     }
 

@@ -64,7 +64,11 @@ impl History {
         self.jobs.push(report.clone().into());
         // The last self-test stays however old it is, for `migctl report`.
         let mut surplus = self.jobs.len().saturating_sub(KEPT_JOBS);
-        self.jobs.retain(|job| job.selftest.is_some() || surplus.checked_sub(1).map(|left| surplus = left).is_none());
+        self.jobs.retain(|job| {
+            let goes = surplus > 0 && job.selftest.is_none();
+            surplus -= usize::from(goes);
+            !goes
+        });
     }
 
     /// Notes that a job which waited for a reboot was withdrawn.

@@ -29,8 +29,10 @@ fn listing(dir: &Path) -> Vec<PathBuf> {
 pub fn links(root: &Path) -> Vec<Link> {
     let link = |dir: PathBuf| {
         let path = Path::new(UNITS).join(dir.file_name()?).join(UNIT);
-        let is_wish = dir.extension().is_some_and(|ending| ending == "wants" || ending == "requires");
-        Some(Link { target: fs::read_link(root.join(&path)).ok().filter(|_| is_wish)?, path })
+        if dir.extension().is_none_or(|ending| ending != "wants" && ending != "requires") {
+            return None;
+        }
+        Some(Link { target: fs::read_link(root.join(&path)).ok()?, path })
     };
     listing(&root.join(UNITS)).into_iter().filter_map(link).collect()
 }

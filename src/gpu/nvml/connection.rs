@@ -114,8 +114,8 @@ impl Connection {
 
     fn abandon(&mut self, error: io::Error, timeout: Duration) -> Silence {
         let timed_out = is_timeout(&error);
-        let patience = if timed_out { Duration::ZERO } else { KILL_GRACE };
-        match self.child.take().and_then(|child| child.finish(patience)) {
+        let grace = if timed_out { Duration::ZERO } else { KILL_GRACE };
+        match self.child.take().and_then(|child| child.finish(grace)) {
             _ if timed_out => Silence::Hung(timeout),
             Some(status) => Silence::Died(status),
             None => Silence::Garbled(error),

@@ -312,8 +312,10 @@ impl Sample<'_> {
         // The list of metrics grows with each header while the version stays, so there is room to spare behind it.
         let mut room: [sys::nvmlGpmMetricsGet_t; 4] = zeroed();
         let [query, ..] = &mut room;
-        (query.version, query.numMetrics) = (sys::NVML_GPM_METRICS_GET_VERSION, ids.len() as u32);
-        (query.sample1, query.sample2) = (earlier.1, self.1);
+        query.version = sys::NVML_GPM_METRICS_GET_VERSION;
+        query.numMetrics = ids.len() as u32;
+        query.sample1 = earlier.1;
+        query.sample2 = self.1;
         query.metrics.iter_mut().zip(ids).for_each(|(metric, id)| metric.metricId = id);
         call!(self.0, nvmlGpmMetricsGet(room.as_mut_ptr()))?;
         Ok(std::array::from_fn(|at| match room[0].metrics[at] {

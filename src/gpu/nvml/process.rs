@@ -40,9 +40,9 @@ impl Process {
         Ok(Self { child, ended })
     }
 
-    /// Waits for the child's exit status. Gives `None`, and kills the child, if it has not ended within `patience`.
-    pub fn finish(mut self, patience: Duration) -> Option<ExitStatus> {
-        if self.ends_within(patience) {
+    /// Waits for the child's exit status. Gives `None`, and kills the child, if it has not ended within `limit`.
+    pub fn finish(mut self, limit: Duration) -> Option<ExitStatus> {
+        if self.ends_within(limit) {
             return self.child.wait().ok();
         }
         let _ = self.child.kill();
@@ -54,7 +54,7 @@ impl Process {
         None
     }
 
-    fn ends_within(&self, patience: Duration) -> bool {
-        self.ended.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
+    fn ends_within(&self, limit: Duration) -> bool {
+        self.ended.recv_timeout(limit) != Err(RecvTimeoutError::Timeout)
     }
 }

@@ -35,7 +35,7 @@ impl DriverRoot {
     }
 
     pub fn nvidia_smi(&self) -> Result<PathBuf, DriverError> {
-        let path = std::env::var_os("PATH").filter(|_| self.is_host());
+        let path = if self.is_host() { std::env::var_os("PATH") } else { None };
         let mut on_path = path.iter().flat_map(std::env::split_paths).map(|folder| folder.join("nvidia-smi"));
         let on_path = on_path.find(|file| file.is_absolute() && file.is_file());
         let usual = || self.find(&["usr/bin", "usr/sbin", "bin", "sbin", "usr/local/bin"], "nvidia-smi");

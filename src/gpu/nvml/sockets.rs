@@ -14,11 +14,17 @@ const DAEMONS: [&str; 2] = ["nvidia-persistenced", "nvidia-fabricmanager"];
 
 /// Links each socket that the driver root has, unless a daemon outside it has put its own there.
 pub fn link(root: &DriverRoot) -> io::Result<()> {
-    for daemon in DAEMONS.iter().filter(|_| !root.is_host()) {
+    if root.is_host() {
+        return Ok(());
+    }
+    for daemon in DAEMONS {
         let folder = Path::new("/var/run").join(daemon);
         let link = folder.join("socket");
         let sockets = ["run", "var/run"].map(|run| root.0.join(run).join(daemon).join("socket"));
-        let Some(socket) = sockets.iter().find(|socket| socket.exists()).filter(|_| !link.exists()) else { continue };
+        let Some(socket) = sockets.iter().find(|socket| socket.exists()) else { continue };
+        if link.exists() {
+            continue;
+        }
         if link.is_symlink() {
             fs::remove_file(&link)?;
         }

@@ -31,13 +31,17 @@ pub fn add<'a>(proc: &Path, replace: bool, gpus: impl IntoIterator<Item = &'a mu
     })?;
     let add = |listed: &mut Vec<Process>, node: Option<String>| {
         let holding = users.iter().filter(|user| node.as_ref().is_some_and(|node| user.nodes.contains(node)));
-        let known = listed.iter().filter(|_| !replace).map(|process| process.pid);
+        if replace {
+            listed.clear();
+        }
+        let known = listed.iter().map(|process| process.pid);
         *listed =
             known.chain(holding.map(|user| user.pid)).collect::<BTreeSet<_>>().into_iter().map(Process::new).collect();
     };
     for gpu in gpus {
         let mig = gpu.mig.as_mut().filter(|mig| mig.enabled);
-        add(&mut gpu.users, gpu.minor.filter(|_| mig.is_none()).map(|minor| minor.to_string()));
+        let whole = if mig.is_none() { gpu.minor.map(|minor| minor.to_string()) } else { None };
+        add(&mut gpu.users, whole);
         for compute in mig.into_iter().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.compute) {
             // Without the driver's table of minors, the process may be on any instance of the GPU.
             let node = compute.cap_minor.map(|minor| format!("-caps/nvidia-cap{minor}"));

@@ -27,8 +27,8 @@ pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
 
 pub fn offers(machine: &Machine, profiles: Vec<machine::ComputeProfile>) -> Vec<ComputeOffer> {
     let offer = |machine::ComputeProfile { id, slices, max_instances, sms, placements }| {
-        let listed = Vec::into_iter(placements).filter(|_| machine.host.lists_compute_placements());
-        let placements = listed.map(placement).collect();
+        let listed: Vec<_> = if machine.host.lists_compute_placements() { placements } else { Vec::new() };
+        let placements = listed.into_iter().map(placement).collect();
         ComputeOffer { id, profile: ComputeProfile { index: id, slices, max_instances, sms, placements } }
     };
     profiles.into_iter().map(offer).collect()

@@ -117,17 +117,19 @@ impl Machine {
     /// Starts each GPU that nothing has kept initialised.
     fn open_session(&mut self, id: u64) {
         let mut cold = 0;
-        for gpu in self.gpus.iter_mut().filter(|_| self.sessions.is_empty()) {
-            if gpu.has(Quirk::ForgetsInstances) {
-                gpu.instances.clear();
-            }
-            if !gpu.persistence && self.users.iter().all(|user| user.slot != gpu.slot) {
-                cold += 1;
-                gpu.confidential = match gpu.confidential {
-                    Confidential::Off => Confidential::Off,
-                    Confidential::On => Confidential::Used,
-                    Confidential::Used | Confidential::Disabled => Confidential::Disabled,
-                };
+        if self.sessions.is_empty() {
+            for gpu in &mut self.gpus {
+                if gpu.has(Quirk::ForgetsInstances) {
+                    gpu.instances.clear();
+                }
+                if !gpu.persistence && self.users.iter().all(|user| user.slot != gpu.slot) {
+                    cold += 1;
+                    gpu.confidential = match gpu.confidential {
+                        Confidential::Off => Confidential::Off,
+                        Confidential::On => Confidential::Used,
+                        Confidential::Used | Confidential::Disabled => Confidential::Disabled,
+                    };
+                }
             }
         }
         self.sessions.push(id);

@@ -211,7 +211,9 @@ impl Gpu {
         if self.has(Quirk::RefusesLastPlacement) && offered.len() > 1 {
             offered.pop();
         }
-        if let Some(start) = start.filter(|_| !self.has(Quirk::IgnoresPlacement)) {
+        if let Some(start) = start
+            && !self.has(Quirk::IgnoresPlacement)
+        {
             offered.extend(self.has(Quirk::TakesAnyStart).then_some((start, profile.size)));
             offered.retain(|at| at.0 == start);
             offered.first().ok_or(code::INVALID_ARGUMENT)?;
@@ -219,8 +221,10 @@ impl Gpu {
         let is_free = |at: &(u32, u32)| {
             self.has(Quirk::AllowsOverlap) || self.instances.iter().all(|it| !overlap(*at, (it.start, it.size)))
         };
-        let free = offered.into_iter().find(is_free).filter(|_| self.has_resources(profile));
-        let (start, size) = free.ok_or(code::INSUFFICIENT_RESOURCES)?;
+        if !self.has_resources(profile) {
+            return Err(code::INSUFFICIENT_RESOURCES);
+        }
+        let (start, size) = offered.into_iter().find(is_free).ok_or(code::INSUFFICIENT_RESOURCES)?;
         let id = self.free_id(size).ok_or(code::INSUFFICIENT_RESOURCES)?;
         let instance =
             Instance { id, profile: profile.name.clone(), profile_id, start, size, compute: Vec::new(), salt: 0 };

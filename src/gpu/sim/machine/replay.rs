@@ -76,7 +76,8 @@ fn gpu(reported: &report::Gpu) -> Result<Gpu, String> {
     gpu.uuid = reported.uuid.as_ref().filter(is_uuid).unwrap_or(&gpu.uuid).clone();
     let Some(mig) = &reported.mig else { return Ok(gpu) };
 
-    (gpu.enabled, gpu.pending) = (mig.enabled, mig.pending);
+    gpu.enabled = mig.enabled;
+    gpu.pending = mig.pending;
     let table = match known.filter(|board| !board.profiles.is_empty()) {
         _ if !mig.profiles.is_empty() => mig.profiles.iter().map(profile).collect::<Result<_, _>>()?,
         Some(board) => board.profiles.clone(),
@@ -155,7 +156,10 @@ fn add_instance(gpu: &mut Gpu, reported: &report::Instance) -> Result<(), String
     let compute: Vec<Compute> = compute.collect();
     for Compute { profile_id: id, slices, sms, .. } in compute.iter().cloned() {
         match offered.iter_mut().find(|it| it.id == id) {
-            Some(known) => (known.slices, known.sms) = (slices, sms),
+            Some(known) => {
+                known.slices = slices;
+                known.sms = sms;
+            }
             None => offered.push(ComputeProfile { id, slices, max_instances: 1, sms, placements: Vec::new() }),
         }
     }

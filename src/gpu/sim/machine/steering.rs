@@ -33,7 +33,8 @@ impl Machine {
         for gpu in &mut self.gpus {
             gpu.wipe();
             if !gpu.is_ampere() {
-                (gpu.enabled, gpu.pending) = (false, false);
+                gpu.enabled = false;
+                gpu.pending = false;
             } else if gpu.passthrough.is_none_or(|passthrough| reboot && passthrough.reboot_helps) {
                 gpu.enabled = gpu.pending;
             }
@@ -80,7 +81,8 @@ impl Machine {
             return Err(format!("GPU {index} has no MIG"));
         }
         let gpu = &mut self.gpus[index];
-        (gpu.enabled, gpu.pending) = (enabled, enabled);
+        gpu.enabled = enabled;
+        gpu.pending = enabled;
         if !enabled {
             gpu.instances.clear();
             self.users.retain(|user| user.slot != gpu.slot || user.on.is_none());
