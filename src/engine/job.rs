@@ -9,7 +9,7 @@ use super::events::{self, Event};
 use super::gpus::Gpus;
 use super::kind::{Rules, rules};
 use super::live::Activity;
-use super::slurm::SlurmState;
+use super::slurm_state::SlurmState;
 use super::survey::Survey;
 use super::target::Targets;
 use super::users::for_report;

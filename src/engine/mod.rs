@@ -39,6 +39,7 @@ mod selftest;
 mod selftest_targets;
 mod setting;
 mod slurm;
+mod slurm_state;
 mod sources;
 mod status;
 mod step;

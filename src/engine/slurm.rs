@@ -13,20 +13,9 @@ use crate::model::{
 
 /// How long `plan` and `doctor` wait. Slurm's commands give up on a controller that refuses them in less.
 const READ_TIMEOUT: Duration = Duration::from_secs(15);
-/// The bounds on the pause before a waiting job asks Slurm again. The pause is a tenth of its wait so far, within these
-/// bounds.
+/// The bounds on the pause before a waiting job asks Slurm again, which is a tenth of its wait so far.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-
-/// What a job knows of Slurm, and has asked of it.
-#[derive(Default)]
-pub struct SlurmState {
-    answer: SlurmAnswer,
-    /// When the job drained the node, and when it last asked.
-    drained: Option<(Instant, Instant)>,
-    /// Slurm has refused the job, and so is not asked again at its end.
-    has_refused: bool,
-}
 
 /// How the node stands. It changes nothing.
 pub fn read(context: &Context) -> Result<SlurmAnswer, Fault> {

@@ -3,6 +3,7 @@
 mod address;
 mod caller;
 mod fault;
+mod finding;
 mod hardware;
 mod host_state;
 mod instances;
@@ -28,6 +29,7 @@ mod words;
 pub use address::*;
 pub use caller::*;
 pub use fault::*;
+pub use finding::*;
 pub use hardware::*;
 pub use host_state::*;
 pub use instances::*;

@@ -108,7 +108,8 @@ def test_a_report_has_the_journal_and_xid_lines_and_nothing_private(gpu_host):
     host = gpu_host("A30", layout=LAYOUT)
     name, uuid = host.out("uname -n"), host.machine()["gpus"][0]["uuid"]
     host.run(
-        f"cp /usr/bin/sleep /home/tester/secretjob && systemd-run -u tester-{name} simctl run 0 at=0 -- /home/tester/secretjob 1d"
+        "cp /usr/bin/sleep /home/tester/secretjob && "
+        f"systemd-run -u tester-{name} simctl run 0 at=0 -- /home/tester/secretjob 1d"
     )
     xid = "NVRM: Xid (PCI:0000:07:00): 31, pid=77, name=secretjob, Ch 00000008"
     host.run(["logger", "-t", "kernel", xid])

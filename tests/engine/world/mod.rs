@@ -14,7 +14,7 @@ pub use disk::{Loss, MemoryDisk};
 use driver::Traced;
 use host::FakeHost;
 pub use host::SLURMD;
-pub use leases::{account, bound, named, request, waiting};
+pub use leases::*;
 use migd::config::Document;
 use migd::engine::{Engine, Parts, Sources};
 use migd::gpu::sim::SimDriver;

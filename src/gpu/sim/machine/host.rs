@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::usage::Load;
+use super::load::Load;
 
 /// The behaviour that all GPUs of the machine share.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
