@@ -77,7 +77,7 @@ WantedBy=multi-user.target
 
 
 def on(kinds, always=()):
-    """Runs a test on each version for each kind of node, but unless MIGD_EVERY_CASE is set only on those in `always`."""
+    """Runs a test on the cases in `always`, and with MIGD_EVERY_CASE on each version for each kind of node."""
     cases = [f"{version}-{kind}" for version in SYSTEMS for kind in kinds]
     assert set(always) <= set(cases)
     marks = {case: [] if case in always else [pytest.mark.every_case] for case in cases}
@@ -114,9 +114,8 @@ class Cluster:
         host.write(REMOTE_CONF, settings)
         if kind == "dynamic":
             host.write(OPTIONS, f"SLURMD_OPTIONS=\"-Z --conf 'CPUs=1 Gres={exported['gres']} Feature=fast'\"\n")
-        host.run(
-            f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now address driver-proc munge {self.controller} slurmd"
-        )
+        units = f"address driver-proc munge {self.controller} slurmd"
+        host.run(f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now {units}")
         self.await_service()
         if integrated:
             host.run(f"cp {EXAMPLES}/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
@@ -129,7 +128,9 @@ class Cluster:
             return "".join(re.findall(rf"(?m)^ +{pattern}", text))
 
         counts = {name: int(count) for name, count in re.findall(r"gpu:\w*?_(\dg[^:]+):(\d+)", field("Gres=(.*)"))}
-        return set(field(r"State=(\S+)").split("+")) - {""}, field(r"Reason=(.*?)(?: \[\S+\])?$"), counts
+        flags = set(field(r"State=(\S+)").split("+")) - {""}
+        # 24.11 goes on showing a reason after a resume.
+        return flags, field(r"Reason=(.*?)(?: \[\S+\])?$") if flags & {"DRAIN", "DOWN"} else "", counts
 
     def in_service(self):
         flags = self.node()[0] - {"DYNAMIC_NORM", "COMPLETING", "PLANNED"}
