@@ -148,6 +148,12 @@ impl Choice {
         }
     }
 
+    /// The addresses that `release` has taken out of an entry for all GPUs.
+    pub(super) fn released(&self) -> impl Iterator<Item = PciAddress> {
+        let released = self.entries.iter().filter(|entry| entry.want.is_none());
+        released.flat_map(|entry| entry.selector.devices.iter().flatten()).filter_map(address_of)
+    }
+
     pub(super) fn manages_any(&self, observation: &Observation) -> bool {
         !self.wants(observation).is_empty() || !self.unreachable(observation).is_empty()
     }

@@ -1,5 +1,6 @@
 //! Reads the GPUs for anyone who is not a job, without getting in a job's way.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::claim::{Holder, holder};
@@ -59,10 +60,13 @@ pub fn complete(context: &Context, observation: &mut Observation) {
     let is_accounted_for = |address: PciAddress| {
         observation.gpu(address).is_some() || observation.lost.iter().any(|lost| lost.address == Some(address))
     };
-    let unseen: Vec<PciAddress> = saved.placements.into_keys().filter(|address| !is_accounted_for(*address)).collect();
+    let is_unseen = |address: &PciAddress| !is_accounted_for(*address);
+    let placed: BTreeSet<PciAddress> = saved.placements.keys().copied().filter(is_unseen).collect();
+    // A lost GPU that is forgotten has no placements left, and must not turn into an unknown one.
+    let with_released = placed.iter().copied().chain(saved.released().filter(is_unseen)).collect();
     let nameless: Vec<_> = observation.lost.iter_mut().filter(|lost| lost.address.is_none()).collect();
     // Both are in PCI order.
-    if nameless.len() == unseen.len() {
+    if let Some(unseen) = [placed, with_released].into_iter().find(|unseen| unseen.len() == nameless.len()) {
         nameless.into_iter().zip(unseen).for_each(|(lost, address)| lost.address = Some(address));
     }
 }
