@@ -4,6 +4,7 @@ use super::apply::{begin, check, give_up, prepare, refuse_to_stop_caller};
 use super::context::Context;
 use super::finish::{Ending, finish};
 use super::job::Job;
+use super::leases::end_what_is_over;
 use super::proposal;
 use super::resume::recover;
 use super::rollback::restore;
@@ -25,6 +26,7 @@ pub fn run(
 ) -> Result<JobReport, Fault> {
     let settings = context.sources.settings()?;
     recover(context)?;
+    end_what_is_over(context);
     let mut job = Job::new(context, settings, JobKind::SelfTest, &by.name)?;
     job.guard().flush()?;
     job.require_no_other()?;

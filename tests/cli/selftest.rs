@@ -96,3 +96,11 @@ fn a_gpu_that_cannot_be_restored_exits_6() {
     sim.ctl("fault create-ci fail times=forever");
     assert_eq!(sim.run(RUN).exits(6).json()["result"], "degraded");
 }
+
+#[test]
+fn a_lease_that_is_over_is_not_in_its_way() {
+    let host = Simulated::new("RTX-PRO-4500");
+    host.run("apply all-on-demand").exits(0);
+    host.run("run 1g -- true").exits(0);
+    host.run("selftest --gpu 0 --yes").exits(0);
+}
