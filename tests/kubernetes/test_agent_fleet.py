@@ -62,8 +62,9 @@ def most_at_once(machines):
 
 
 @pytest.mark.long
-def test_twenty_agents_keep_the_limit_and_halt_on_failures(plane, fleet):
-    machines = fleet(20, MIGD_MAX_CHANGING="3", MIGD_MAX_FAILURES="2", MIGD_RETRY_INTERVAL="500ms")
+@pytest.mark.parametrize("count", [8, pytest.param(20, marks=pytest.mark.every_case)])
+def test_many_agents_keep_the_limit_and_halt_on_failures(plane, fleet, count):
+    machines = fleet(count, MIGD_MAX_CHANGING="3", MIGD_MAX_FAILURES="2", MIGD_RETRY_INTERVAL="500ms")
     for machine in machines:
         machine.sim("delays create-gi=0.2")
     label_all(plane, "all-3g.40gb")
