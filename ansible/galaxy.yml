@@ -1,6 +1,6 @@
 namespace: migd
 name: mig
-version: 0.1.0
+version: 0.2.0
 readme: README.md
 authors:
   - The migd project

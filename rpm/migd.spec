@@ -11,7 +11,7 @@
 %global units /usr/lib/systemd/system
 
 Name: migd
-Version: 0.1.0
+Version: 0.2.0
 Release: 1
 Summary: Daemon that owns a host's NVIDIA MIG layout
 License: Apache-2.0
@@ -120,5 +120,8 @@ if [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
 /usr/share/migd-mig-parted
 
 %changelog
+* Tue Dec 29 2026 The migd project <migd@packages.invalid> - 0.2.0-1
+- Leases, small changes, top, the self-test and the Slurm integration.
+
 * Fri Dec 25 2026 The migd project <migd@packages.invalid> - 0.1.0-1
 - First release.

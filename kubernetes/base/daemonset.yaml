@@ -35,7 +35,7 @@ spec:
               - matchExpressions: [{key: nvidia.com/migd.state, operator: Exists}]
       containers:
         - name: agent
-          image: "migd:0.1.0"
+          image: "migd:0.2.0"
           command: [/usr/bin/mig-node-agent]
           env:
             - name: NODE_NAME

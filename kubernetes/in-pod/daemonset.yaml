@@ -40,7 +40,7 @@ spec:
         # A sidecar: it starts before the agent and stops after it.
         - name: migd
           restartPolicy: Always
-          image: "migd:0.1.0"
+          image: "migd:0.2.0"
           # Pods may start before this one at a boot, so the agent, which knows their devices, restores the layout.
           command: [/usr/bin/migd, --platform, container, --no-restore]
           env:
@@ -63,7 +63,7 @@ spec:
             - {name: run, mountPath: /run/migd}
       containers:
         - name: agent
-          image: "migd:0.1.0"
+          image: "migd:0.2.0"
           command: [/usr/bin/mig-node-agent]
           env:
             - name: NODE_NAME

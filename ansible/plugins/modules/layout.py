@@ -51,6 +51,7 @@ options:
         description: Make the room that the fixed instances leave a pool, from which users lease instances.
         type: bool
         aliases: [on-demand]
+        version_added: 0.2.0
   file:
     description: A layout file on the managed host, in which I(name) is looked up first.
     type: path
