@@ -125,7 +125,12 @@ impl Supervisor {
         if !self.service.blocking(Engine::has_nothing_to_watch).await {
             return self.service.read().await.status.state;
         }
-        let status = self.service.blocking(Engine::status_unread).await;
+        let unread = |engine: &Engine| {
+            let status = engine.status_unread();
+            engine.publish_if_idle(&status);
+            status
+        };
+        let status = self.service.blocking(unread).await;
         let state = status.state;
         self.service
             .view
