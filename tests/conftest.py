@@ -45,9 +45,10 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, tests that share a costly fixture go to one worker, and long ones start early."""
-    if not os.environ.get("MIGD_EVERY_CASE"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("every_case")])
-        items[:] = [item for item in items if not item.get_closest_marker("every_case")]
+    unwanted = {"every_case": not os.environ.get("MIGD_EVERY_CASE"), "slow": os.environ.get("MIGD_QUICK")}
+    left_out = [item for item in items if any(unwanted.get(marker.name) for marker in item.iter_markers())]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     items.sort(key=lambda item: not item.get_closest_marker("long"))
     if not config.pluginmanager.hasplugin("xdist"):
         return

@@ -4,6 +4,8 @@ import pytest
 
 from testhost import BIN, PROJECT, checked, eventually
 
+pytestmark = pytest.mark.slow
+
 PLAYBOOK = "migd.mig.rolling"
 SITE = {
     "migd_layout": "site",

@@ -43,6 +43,7 @@ def test_an_idle_daemon_uses_no_cpu_little_memory_and_no_gpu(gpu_host):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 def test_2000_jobs_leave_no_memory_or_descriptors_behind(hosts):
     host = hosts("H100-80GB")
     host.run("systemctl service-log-level migd warning")

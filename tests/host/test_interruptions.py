@@ -99,13 +99,14 @@ def at_every(host, interrupt, fault, first=1, also=()):
     return list(itertools.takewhile(bool, endings))
 
 
-@pytest.mark.parametrize("interrupt", [sigkill, power_cut])
+@pytest.mark.parametrize("interrupt", [sigkill, pytest.param(power_cut, marks=pytest.mark.slow)])
 def test_at_every_change_of_a_job(host, interrupt):
     assert interrupt_at(host, interrupt, hold="stop") == "old"
     assert at_every(host, interrupt, "change pause after=true") == ["old"] * CHANGES
     assert interrupt_at(host, interrupt, hold="start") == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [sigkill, power_cut])
 def test_at_every_read_of_a_job_and_as_it_lets_go_of_the_driver(host, interrupt):
     # The plan, the check after the clients stop and the readback, at the least.
@@ -113,6 +114,7 @@ def test_at_every_read_of_a_job_and_as_it_lets_go_of_the_driver(host, interrupt)
     assert interrupt_at(host, interrupt, faults=["shutdown pause"]) == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupt", [sigkill, power_cut])
 def test_at_every_change_of_a_rollback(host, interrupt):
     failure = [f"change fail nth={CHANGES}"]

@@ -33,7 +33,10 @@ def cut_power(site):
     site.host.boot()
 
 
-@pytest.mark.parametrize("mishap", [kill_daemon, kill_holder, reload_driver, cut_power])
+SLOW_MISHAPS = [pytest.param(mishap, marks=pytest.mark.slow) for mishap in (kill_holder, reload_driver, cut_power)]
+
+
+@pytest.mark.parametrize("mishap", [kill_daemon, *SLOW_MISHAPS])
 def test_at_every_driver_call_nothing_leaks_and_the_named_lease_stays(pool, mishap):
     site = pool("H100-80GB")
     host = site.host

@@ -22,6 +22,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use history::History;
 
 const HISTORIES: u64 = 10_000;
+/// How many of them run where `MIGD_QUICK` is set.
+const QUICK_HISTORIES: u64 = 2_500;
 const THREADS: u64 = 2;
 const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required, rebooting, killed, boot, repair, \
     withdrawn, forget, reset-failed, cancel, damaged file, full disk, lost card, removed card, moved card, \
@@ -45,7 +47,10 @@ fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<St
 
 #[test]
 fn ten_thousand_histories_keep_the_seven_promises() {
-    let share = |first| std::thread::spawn(move || run((first..HISTORIES).step_by(THREADS as usize)));
+    let is_quick = std::env::var_os("MIGD_QUICK").is_some_and(|value| !value.is_empty());
+    let histories = if is_quick { QUICK_HISTORIES } else { HISTORIES };
+    println!("{histories} histories");
+    let share = |first| std::thread::spawn(move || run((first..histories).step_by(THREADS as usize)));
     let threads: Vec<_> = (0..THREADS).map(share).collect();
     let (counts, broken): (Vec<_>, Vec<_>) = threads.into_iter().map(|thread| thread.join().unwrap()).unzip();
     assert!(broken.concat().is_empty(), "{}", broken.concat().join("\n\n"));

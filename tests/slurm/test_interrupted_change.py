@@ -78,6 +78,7 @@ def interrupt_at(node, step, how):
 
 
 @pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SOME_STEPS)
 @on(["local", "dynamic", "remote"], always=["22.05-dynamic", "24.11-local"])
 def test_no_interruption_leaves_the_node_in_service_with_wrong_gres(slurm, version, kind, how):
