@@ -11,12 +11,12 @@ from .systemd_host import SIMCTL, booted, inside
 
 SLOTS = 56
 AS_USER = "setpriv --reuid=tester --regid=tester --init-groups"
-# Prints the time, starts $1 commands at once, and holds their leases until each has printed its own start.
+# Prints the time, starts $1 commands at once under the other arguments, and holds them until each has printed its own start.
 START = """#!/bin/bash
 starts=$(mktemp -u) && mkfifo "$starts" && exec 3<>"$starts"
 echo "$EPOCHREALTIME"
 for ((n = 0; n < $1; n++)); do
-    migctl run 1g -- bash -c 'echo "$EPOCHREALTIME"; exec sleep infinity' >&3 &
+    "${@:2}" bash -c 'echo "$EPOCHREALTIME"; exec sleep infinity' >&3 &
 done
 head -n "$1" <&3
 kill $(jobs -p)
@@ -25,7 +25,7 @@ kill $(jobs -p)
 
 @dataclass(frozen=True)
 class Waits:
-    """In seconds."""
+    """In seconds. A lone command's is less the time that it takes to start without migctl."""
 
     driver_for_one: float
     alone: float
@@ -34,9 +34,9 @@ class Waits:
     all_at_once: float
 
 
-def last_start(commands: int, others: int) -> float:
+def last_start(commands: int, others: int, wrapper: str = "migctl run 1g --") -> float:
     """The time until the last of some commands has started. Their leases have ended when it returns."""
-    began, *starts = map(float, inside(f"{AS_USER} bash /opt/start {commands}").split())
+    began, *starts = map(float, inside(f"{AS_USER} bash /opt/start {commands} {wrapper}").split())
     deadline = time.monotonic() + DEADLINE_SECONDS
     while len(json.loads(inside("migctl leases --json"))["leases"]) > others:
         if time.monotonic() > deadline:
@@ -50,8 +50,9 @@ def waits(driver_root: Path, runs: int) -> Waits:
         inside(f"{SIMCTL} caps && migctl apply all-on-demand && {SIMCTL} delays baseline")
         delays = json.loads(inside(f"{SIMCTL} show"))["host"]["delays"]
         create = delays["create_gi"] + delays["create_ci"]
-        alone = statistics.median(last_start(1, 0) for _ in range(5 * runs))
+        own_start = statistics.median(last_start(1, 0, "") for _ in range(5 * runs))
+        alone = statistics.median(last_start(1, 0) for _ in range(5 * runs)) - own_start
         all_at_once = statistics.median(last_start(SLOTS, 0) for _ in range(runs))
         inside(f"for n in $(seq {SLOTS - 1}); do migctl acquire 1g --name n$n; done")
-        beside_others = statistics.median(last_start(1, SLOTS - 1) for _ in range(5 * runs))
+        beside_others = statistics.median(last_start(1, SLOTS - 1) for _ in range(5 * runs)) - own_start
         return Waits(delays["init"] + create, alone, beside_others, delays["init"] + SLOTS * create, all_at_once)

@@ -30,10 +30,12 @@ pub struct Turn<'t> {
 impl<'t> Turn<'t> {
     pub fn begin(site: &'t Site<'t>, lock: &'t LeaseLock<'t>) -> Result<Self, Fault> {
         let boot_id = site.host.boot_id()?;
-        site.store
-            .ledger_damage()
-            .inspect(|error| tracing::warn!("{error}; the instances of its leases are now drift"));
         let ledger = Ledger { boot_id: boot_id.clone(), ..site.store.ledger(|| boot_id)? };
+        if ledger.leases.iter().all(|lease| lease.stage == Stage::Absent)
+            && let Some(error) = site.store.ledger_damage()
+        {
+            tracing::warn!("{error}; the instances of its leases are now drift");
+        }
         let choice = site.store.choice().map(Option::unwrap_or_default).map_err(Fault::from);
         let (fresh, stored) = (BTreeSet::new(), ledger.clone());
         Ok(Self { site, ledger, choice, has_changed: false, fresh, has_read_all: false, lock, stored, session: None })
@@ -91,7 +93,9 @@ impl<'t> Turn<'t> {
     pub fn save(&mut self) -> Result<(), Fault> {
         if self.ledger != self.stored {
             self.lock.save(&self.ledger)?;
-            self.lock.save_lasting(&self.ledger).unwrap_or_else(|error| tracing::warn!("{error}"));
+            if self.ledger.lasting() != self.stored.lasting() {
+                self.lock.save_lasting(&self.ledger).unwrap_or_else(|error| tracing::warn!("{error}"));
+            }
             self.note_stored();
         }
         Ok(())

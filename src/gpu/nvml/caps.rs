@@ -1,7 +1,6 @@
 //! The `/dev/nvidia-caps` nodes, through which a container reaches its instance.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
@@ -17,7 +16,7 @@ use crate::model::{ComputeInstance, Gpu, GpuInstance, Observation};
 /// The driver's fixed table of minors, read when first needed.
 pub struct Minors {
     file: PathBuf,
-    table: OnceCell<HashMap<String, u32>>,
+    table: OnceCell<String>,
 }
 
 impl Minors {
@@ -27,13 +26,11 @@ impl Minors {
 
     /// The minor of an instance's node. `gpu` is the device minor, not the index.
     pub fn of(&self, gpu: u32, instance: u32, compute: Option<u32>) -> Option<u32> {
-        let table = self.table.get_or_init(|| {
-            let entry =
-                |line: &str| line.split_once(' ').and_then(|(path, n)| Some((path.to_owned(), n.parse().ok()?)));
-            fs::read_to_string(&self.file).unwrap_or_default().lines().filter_map(entry).collect()
-        });
+        // It has thousands of lines, and a lease waits for two of them, so it is searched and not parsed.
+        let table = self.table.get_or_init(|| format!("\n{}", fs::read_to_string(&self.file).unwrap_or_default()));
         let compute = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
-        table.get(&format!("gpu{gpu}/gi{instance}/{compute}access")).copied()
+        let (_, rest) = table.split_once(&format!("\ngpu{gpu}/gi{instance}/{compute}access "))?;
+        rest.lines().next()?.parse().ok()
     }
 }
 
