@@ -58,6 +58,6 @@ fn ten_thousand_histories_keep_the_seven_promises() {
     for ending in ENDINGS.split(", ") {
         let count: u32 = counts.iter().filter_map(|counts| counts.get(ending)).sum();
         println!("{ending}: {count}");
-        assert!(count > 10, "the histories hardly reach it");
+        assert!(u64::from(count) > histories / 1000, "the histories hardly reach it");
     }
 }
