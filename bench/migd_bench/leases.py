@@ -11,7 +11,7 @@ from .systemd_host import SIMCTL, booted, inside
 
 SLOTS = 56
 AS_USER = "setpriv --reuid=tester --regid=tester --init-groups"
-# Prints the time, starts $1 commands at once under the other arguments, and holds them until each has printed its own start.
+# Prints the time, starts $1 commands at once under the other arguments, and holds them until each has started.
 START = """#!/bin/bash
 starts=$(mktemp -u) && mkfifo "$starts" && exec 3<>"$starts"
 echo "$EPOCHREALTIME"
