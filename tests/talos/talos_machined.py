@@ -5,17 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import grpc
+from protobuf_fields import field
 
 REBOOT_MODES = {b"": "DEFAULT", b"\x08\x01": "POWERCYCLE", b"\x08\x02": "FORCE"}
-
-
-def field(number, payload):
-    """One length-delimited protobuf field, encoded here so as to share no code with the client."""
-    payload = payload.encode() if isinstance(payload, str) else payload
-    length, head = len(payload), bytes([number << 3 | 2])
-    while length > 127:
-        head, length = head + bytes([length & 127 | 128]), length >> 7
-    return head + bytes([length]) + payload
 
 
 @dataclass
