@@ -36,7 +36,18 @@ struct Notice {
 pub enum Holder {
     /// None does, and none can for as long as this lives. A user who may not take the lock cannot be sure.
     Nobody(Option<Lock>),
-    Job(Activity),
+    /// This process does. Until a job is announced, that may be only a check or a request to be refused.
+    Own(Activity),
+    Other(Activity),
+}
+
+impl Holder {
+    pub fn activity(&self) -> Option<Activity> {
+        match self {
+            Self::Nobody(_) => None,
+            Self::Own(activity) | Self::Other(activity) => Some(*activity),
+        }
+    }
 }
 
 impl<'e> Claim<'e> {
@@ -87,6 +98,7 @@ impl<'e> Turn<'e> {
             return Err(busy());
         }
         shared.activity = Some(Activity::Changing);
+        shared.turns += 1;
         live.cancel.store(false, Ordering::SeqCst);
         Ok(Self(context))
     }
@@ -105,15 +117,29 @@ impl Drop for Turn<'_> {
 }
 
 pub fn holder(context: &Context) -> Holder {
-    if let Some(activity) = context.live.shared().activity {
-        return Holder::Job(activity);
+    loop {
+        let (activity, turns) = {
+            let shared = context.live.shared();
+            (shared.activity, shared.turns)
+        };
+        if let Some(activity) = activity {
+            return Holder::Own(activity);
+        }
+        match holder_on_disk(context) {
+            // This process took the lock meanwhile, and may be the one that was seen.
+            Holder::Other(_) if context.live.shared().turns != turns => {}
+            holder => return holder,
+        }
     }
+}
+
+fn holder_on_disk(context: &Context) -> Holder {
     let notice = || serde_json::from_str::<Notice>(&context.store.activity()?).ok();
     match context.store.try_lock(LockKind::NoJob) {
         Ok(Some(lock)) => Holder::Nobody(Some(lock)),
-        Ok(None) => Holder::Job(notice().map_or(Activity::Changing, |notice| notice.activity)),
+        Ok(None) => Holder::Other(notice().map_or(Activity::Changing, |notice| notice.activity)),
         Err(_) => match notice().filter(|notice| is_alive(notice.pid)) {
-            Some(notice) => Holder::Job(notice.activity),
+            Some(notice) => Holder::Other(notice.activity),
             None => Holder::Nobody(None),
         },
     }

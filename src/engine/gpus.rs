@@ -79,7 +79,7 @@ impl<'e> Gpus<'e> {
         if let Ok(observation) = &mut reading {
             complete(self.context, observation);
         }
-        self.context.live.shared().reading = Some(reading.clone());
+        self.context.live.update(|shared| shared.reading = Some(reading.clone()));
         self.error = reading.as_ref().err().cloned();
         let mut now = reading?;
         if let Some(lock) = &self.lease_lock {

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::claim::{Holder, holder};
+use super::claim::holder;
 use super::context::Context;
 use super::kind::rules;
 use super::live::{Activity, Backoff};
@@ -145,7 +145,7 @@ fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
 /// The GPUs of the stored jobs. A client that the running job starts may lease from them already.
 fn claimed(context: &Context) -> Claimed {
     let State { mut running, parked, .. } = context.store.load::<State>().value;
-    if running.is_some() && matches!(holder(context), Holder::Job(Activity::StartingClients)) {
+    if running.is_some() && holder(context).activity() == Some(Activity::StartingClients) {
         running = None;
     }
     if running.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start) {

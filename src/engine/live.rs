@@ -42,6 +42,8 @@ pub struct Live {
 pub struct Shared {
     /// `Some` while this process holds the lock, or is about to.
     pub activity: Option<Activity>,
+    /// How often this process has asked for the lock.
+    pub turns: u64,
     /// `Some` once the job has been announced.
     pub progress: Option<Progress>,
     /// The job's latest read, which stands in for a second driver session.
@@ -57,6 +59,13 @@ pub struct Shared {
     /// When this process last read every GPU, in microseconds since the epoch.
     pub read_usec: Option<u64>,
     pub logged_state: Option<HostState>,
+}
+
+impl Shared {
+    /// Whether a holder that is no job yet has still to make its first read.
+    pub fn is_looking(&self) -> bool {
+        self.activity.is_some() && self.progress.is_none() && self.reading.is_none()
+    }
 }
 
 impl Live {

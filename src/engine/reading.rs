@@ -11,7 +11,7 @@ use super::users::{name_owners, name_users};
 use crate::model::{Observation, PciAddress};
 use crate::store::LockKind;
 
-/// How long a reader waits while another process's waiting job takes a look at the GPUs.
+/// How long a reader waits while a waiting job, or a holder of the lock that is no job, takes a look at the GPUs.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A fresh read, unless a job is at work: a second session would block an Ampere mode change. A job in this process
@@ -20,16 +20,17 @@ pub fn read(context: &Context) -> Reading {
     let mut backoff = Backoff::new(LOOK_TIMEOUT);
     loop {
         let own = {
-            let shared = context.live.shared();
+            let shared = context.live.wait_while(LOOK_TIMEOUT, |shared| shared.is_looking());
             shared.activity.map(|activity| (activity, shared.reading.clone().unwrap_or_else(|| Err(busy()))))
         };
         let fallback = match own {
             Some((Activity::Waiting, Ok(latest))) => Some(latest),
             Some((_, latest)) => return latest,
-            None if matches!(holder(context), Holder::Job(Activity::Changing | Activity::StoppingClients)) => {
-                return Err(busy());
-            }
-            None => None,
+            None => match holder(context) {
+                Holder::Other(Activity::Changing | Activity::StoppingClients) => return Err(busy()),
+                Holder::Own(_) => continue,
+                _ => None,
+            },
         };
         match (context.store.try_lock(LockKind::DriverShared), fallback) {
             (Ok(None), Some(latest)) => return Ok(latest),

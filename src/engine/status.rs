@@ -31,20 +31,20 @@ pub fn status(context: &Context, reading: &Reading) -> Status {
     if !matches!(holder, Holder::Nobody(Some(_))) {
         state.value.running.take_if(|job| job.state != JobState::Rebooting);
     }
-    let activity = if let Holder::Job(activity) = holder { Some(activity) } else { None };
+    let activity = holder.activity();
+    let is_elsewhere = matches!(holder, Holder::Other(_));
     drop(holder);
-    let (own_activity, job) = {
+    let job = {
         let shared = context.live.shared();
         if shared.activity == Some(Activity::StartingClients) {
             state.value.failure.clone_from(&shared.final_failure);
         }
-        (shared.activity, shared.progress.clone())
+        shared.progress.clone()
     };
     let mut status = Status { job, ..gather(context, reading, state) };
-    // A holder in this process that has not been announced may be only a check, or a request to be refused.
     let is_at_work = match &status.job {
         Some(job) => job.host_state() == HostState::Applying,
-        None => activity.is_some() && own_activity.is_none(),
+        None => is_elsewhere,
     };
     let is_busy = reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy);
     if is_busy || (is_at_work && activity != Some(Activity::StartingClients)) {
@@ -88,7 +88,7 @@ pub fn has_interrupted_job(context: &Context) -> bool {
 
 /// What the process `pid` is to the running job.
 pub fn waiter(context: &Context, pid: u32) -> Waiter {
-    let (Holder::Job(activity), Some(unit)) = (holder(context), context.host.describe(pid).unit) else {
+    let (Some(activity), Some(unit)) = (holder(context).activity(), context.host.describe(pid).unit) else {
         return Waiter::Bystander;
     };
     let clients = context.usable_settings().clients;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::claim::{Holder, holder};
+use super::claim::holder;
 use super::context::Context;
 use super::leases;
 use super::live::{Activity, Backoff, Reading, busy};
@@ -84,7 +84,7 @@ fn measure(context: &Context) -> Result<(Observation, Measured), Fault> {
 }
 
 fn is_job_at_work(context: &Context) -> bool {
-    matches!(holder(context), Holder::Job(activity) if activity != Activity::Waiting)
+    holder(context).activity().is_some_and(|activity| activity != Activity::Waiting)
 }
 
 /// Runs `work` with a flag that is set once a job begins. `None` if one did.

@@ -51,6 +51,19 @@ fn a_repair_passes_over_a_gpu_where_a_busy_instance_is_in_the_way() {
 }
 
 #[test]
+fn a_try_at_a_repair_that_makes_no_job_is_never_shown_as_applying() {
+    let world = World::with("H100", "7g");
+    squat(&world, 0);
+    let (outside, (sender, readers)) = (world.clone(), std::sync::mpsc::channel());
+    world.trace.before("open", 0, move || {
+        sender.send(std::thread::spawn(move || outside.state())).unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    });
+    assert_eq!(repair(&world), None);
+    assert_eq!(readers.recv().unwrap().join().unwrap(), HostState::Drifted);
+}
+
+#[test]
 fn a_partial_repair_neither_clears_failed_nor_releases_held_clients() {
     let world = World::with("2xH100", "7g");
     world.configure(|settings| settings.boot.on_failure = OnFailure::HoldClients);

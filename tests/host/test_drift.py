@@ -51,8 +51,7 @@ def test_repair_mends_around_a_busy_instance_and_waits_for_one_that_is_in_the_wa
     assert_clients_waited(host, began)
     with untouched(host):
         await_checks(host, 4)
-    # A status that meets the next try at a repair says `applying`.
-    eventually(lambda: status(host)["state"] == "drifted", "the host is still drifted")
+    assert {status(host)["state"] for _ in range(10)} == {"drifted"}
 
     host.run("systemctl stop stray.service")
     eventually(lambda: announced_state(host) == "ready", "the rest is repaired")
