@@ -116,11 +116,10 @@ impl Service {
         let began = Instant::now();
         let left = || limit.saturating_sub(began.elapsed());
         let mut view = self.view.subscribe();
-        let (was_idle, has_job) =
-            (view.borrow().is_layout_final() && view.borrow().job.is_none(), view.borrow().job.is_some());
+        let was_idle = view.borrow().is_layout_final() && view.borrow().job.is_none();
         let waiter = match pid {
-            Some(pid) if has_job => self.serve(viewer, move |engine| engine.waiter(pid)).await.answer,
-            _ => Waiter::Bystander,
+            Some(pid) => self.serve(viewer, move |engine| engine.waiter(pid)).await.answer,
+            None => Waiter::Bystander,
         };
         if waiter == Waiter::Awaited {
             let snapshot = self.reading(viewer).await;
@@ -133,18 +132,11 @@ impl Service {
             served.answer.state = HostState::Applying;
             return served;
         }
-        if waiter == Waiter::Bystander {
+        if waiter != Waiter::Client {
             let _ = timeout(CLIENTS_GRACE.min(left()), view.wait_for(|view| view.job.is_none())).await;
         }
-        // The gate runs at every boot, so it is nobody's question, and needs only the state.
-        let for_gate = move |engine: &Engine| {
-            (engine.has_nothing_to_watch() && pid.is_some_and(|pid| engine.is_gate(pid)))
-                .then(|| engine.status_unread())
-        };
-        if *viewer == Viewer::Root
-            && let Some(status) = self.blocking(for_gate).await
-        {
-            return self.show_to(viewer, status.into()).await;
+        if waiter == Waiter::Gate && self.blocking(Engine::has_nothing_to_watch).await {
+            return self.serve(viewer, Engine::status_unread).await;
         }
         // What was read meanwhile is as fresh as a new read, and a cold driver can take a minute to start.
         let latest = view.borrow().latest.clone();

@@ -52,7 +52,6 @@ mod users;
 
 use std::path::PathBuf;
 
-use crate::host::systemd::GATE_UNIT;
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
     Device, Fault, Finding, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
@@ -262,11 +261,6 @@ impl Engine {
     /// Whether a unit is starting, or is about to be started.
     pub fn is_coming_up(&self, unit: &str) -> bool {
         self.0.host.is_coming_up(unit)
-    }
-
-    /// Whether a process is the boot gate's.
-    pub fn is_gate(&self, pid: u32) -> bool {
-        self.0.host.describe(pid).unit.as_deref() == Some(GATE_UNIT)
     }
 
     /// The status of a host with nothing to watch, with no read of the GPUs.

@@ -6,6 +6,7 @@ use super::context::Context;
 use super::leases;
 use super::live::{Activity, Reading};
 use super::users::{redact, user_lists};
+use crate::host::systemd::GATE_UNIT;
 use crate::model::{
     Fault, FaultKind, HostState, JobReport, Observation, PublishSettings, Remedy, Status, Viewer, Want,
 };
@@ -17,6 +18,8 @@ use crate::store::{Choice, History, JobState, Loaded, Reboots, State, StoreError
 pub enum Waiter {
     /// The job does not wait for it.
     Bystander,
+    /// The boot gate: a bystander that runs at every boot, so that it is nobody's question and needs only the state.
+    Gate,
     /// It runs in a unit that the job starts, so it must have its answer as soon as the GPUs are final.
     Client,
     /// The job is waiting for its unit to finish or stop, so it must have its answer now.
@@ -88,9 +91,11 @@ pub fn has_interrupted_job(context: &Context) -> bool {
 
 /// What the process `pid` is to the running job.
 pub fn waiter(context: &Context, pid: u32) -> Waiter {
-    let (Some(activity), Some(unit)) = (holder(context).activity(), context.host.describe(pid).unit) else {
-        return Waiter::Bystander;
-    };
+    let Some(unit) = context.host.describe(pid).unit else { return Waiter::Bystander };
+    if unit == GATE_UNIT {
+        return Waiter::Gate;
+    }
+    let Some(activity) = holder(context).activity() else { return Waiter::Bystander };
     let clients = context.usable_settings().clients;
     let is_stopped = context.store.load::<State>().value.running.is_some_and(|job| job.stopped.contains(&unit));
     let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
