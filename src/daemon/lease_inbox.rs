@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use tokio::sync::{Notify, watch};
 
-use crate::lease::{self, Depth, Order, Receipt, Wanted};
+use crate::engine::Reading;
+use crate::lease::{Depth, Order, Receipt, Wanted};
 use crate::model::{Account, Fault, FaultKind, Remedy, Status};
 
 /// How long an order waits for a boot job, or for the lock. It is under the client's own limit.
@@ -48,12 +49,11 @@ impl LeaseInbox {
         self.arrival.notify_one();
     }
 
-    /// Takes a hint from a status: another process may have made a lease, or destroyed an instance.
-    pub fn notice(&self, status: &Status) {
-        let leases = &status.leases.leases;
-        if status.job.is_none() && status.gpus.iter().any(|each| lease::has_lost_instance(leases, &each.gpu)) {
+    /// Takes a hint from a read: another process may have made a lease, or destroyed an instance.
+    pub fn notice(&self, reading: &Reading, status: &Status) {
+        if status.job.is_none() && reading.as_ref().is_ok_and(|observation| !observation.lost_leases.is_empty()) {
             self.ask_for_turn(Depth::Verify);
-        } else if !leases.is_empty() {
+        } else if !status.leases.leases.is_empty() {
             self.ask_for_turn(Depth::Due);
         }
     }

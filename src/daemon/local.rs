@@ -181,7 +181,9 @@ impl Client for Local {
 
     async fn leases(&self) -> Result<LeaseList, Fault> {
         self.end_leases_that_are_over().await;
-        Ok(self.service.leases(&VIEWER).await?.answer)
+        let list = self.service.leases(&VIEWER).await?.answer;
+        // No daemon may be watching the instances, so only a read shows that one has gone.
+        Ok(if list.leases.is_empty() { list } else { self.status().await?.leases })
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {

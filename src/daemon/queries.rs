@@ -203,7 +203,7 @@ impl Service {
             reading = engine.read();
             status = engine.status(&reading);
         }
-        self.lease_inbox.notice(&status);
+        self.lease_inbox.notice(&reading, &status);
         let status = Arc::new(status);
         let is_current = |view: &View| view.generation == before.0 && view.job.is_none() && status.job.is_none();
         let mut generation = before.0;

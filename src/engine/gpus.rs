@@ -78,6 +78,8 @@ impl<'e> Gpus<'e> {
         let mut reading: Reading = reading.map_err(Fault::from);
         if let Ok(observation) = &mut reading {
             complete(self.context, observation);
+            // This read is shared for as long as the job runs, which brings those leases back.
+            observation.lost_leases.clear();
         }
         self.context.live.update(|shared| shared.reading = Some(reading.clone()));
         self.error = reading.as_ref().err().cloned();

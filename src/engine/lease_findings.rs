@@ -1,10 +1,7 @@
 //! The doctor's findings about pools and leases.
 
-use std::slice::from_ref;
-
 use super::context::Context;
-use super::leases::{list, trouble};
-use crate::lease;
+use super::leases::{list, show_losses, trouble};
 use crate::model::{Fault, Finding, LeaseState, Observation, Remedy, SLURMD_UNIT, Settings, join};
 
 /// The units that hand out every instance that they find.
@@ -22,19 +19,19 @@ const SCHEDULERS: [&str; 7] = [
 pub fn lease_findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     let leases = match list(context) {
-        Ok(list) => list.leases,
+        Ok(mut list) => {
+            show_losses(&mut list, observation);
+            list.leases
+        }
         Err(error) => {
             let Fault { message, details, .. } = error.into();
             return vec![Finding::error("leases", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())];
         }
     };
     for lease in &leases {
-        let release = format!("mend that, or run `migctl release {}`", lease.id);
+        let release = format!("mend that, or {}", Remedy::GiveUp { lease: lease.id });
         findings.extend(match lease.state {
             LeaseState::Missing => Some(Finding::error("leases", trouble(lease), release)),
-            LeaseState::Active if observation.gpus.iter().any(|gpu| lease::has_lost_instance(from_ref(lease), gpu)) => {
-                Some(Finding::error("leases", format!("{lease} has lost its instance"), Remedy::Reapply.to_string()))
-            }
             LeaseState::Overdue | LeaseState::Releasing => {
                 Some(Finding::warning("leases", trouble(lease), "let that process end; migd tries again by itself"))
             }

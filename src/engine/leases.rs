@@ -13,7 +13,7 @@ use super::live::{Activity, Backoff};
 use super::users::holders;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
-use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Settings};
+use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};
 use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
 
 /// How often at most a read is made again because a lease began and ended during it.
@@ -25,6 +25,15 @@ pub fn ledger(context: &Context) -> Result<Ledger, StoreError> {
 
 pub fn list(context: &Context) -> Result<LeaseList, StoreError> {
     Ok(lease::list(&ledger(context)?, &*context.host))
+}
+
+/// Shows the leases whose instances a read did not find as missing, before any turn has stored that.
+pub fn show_losses(list: &mut LeaseList, observation: &Observation) {
+    let is_lost = |lease: &&mut Lease| lease.state == LeaseState::Active && observation.lost_leases.contains(&lease.id);
+    for lease in list.leases.iter_mut().filter(is_lost) {
+        lease.state = LeaseState::Missing;
+        lease.problem = Some(format!("it has lost its instance; {}", Remedy::Reapply));
+    }
 }
 
 /// Takes one turn at the leases. `None` means that another has the lock, or is about to.
@@ -75,6 +84,7 @@ pub fn read_marked<E>(context: &Context, mut read: impl FnMut() -> Result<Observ
             for gpu in &mut observation.gpus {
                 [&before, &after].into_iter().for_each(|ledger| lease::mark(gpu, ledger));
             }
+            observation.lost_leases = lease::lost(&observation.gpus, &before, &after);
             return Ok(observation);
         }
         rereads += 1;

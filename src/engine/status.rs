@@ -119,7 +119,10 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
     // A client of the first release cannot read any other kind.
     let last_job = history.value.reports().rfind(|job| job.kind.is_layout_job());
     let state_fault = state.problem().cloned().or_else(|| still_full(context, &state.value, last_job.as_ref()?));
-    let leases = leases::list(context);
+    let mut leases = leases::list(context);
+    if let (Ok(list), Ok(observation)) = (&mut leases, reading) {
+        leases::show_losses(list, observation);
+    }
     let state_fault = state_fault.or(leases.as_ref().err().cloned());
     let mut status = assess(Evidence {
         reading,

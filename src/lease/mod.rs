@@ -26,7 +26,7 @@ pub use inventory::Inventory;
 pub use order::{Order, Receipt, Wanted};
 pub use site::{Claimed, Site};
 use turn::Turn;
-pub use view::{has_lost_instance, list, mark};
+pub use view::{list, lost, mark};
 
 /// How much a turn looks into, beyond what is due.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -66,11 +66,14 @@ pub fn instance_of<'g>(record: &LeaseRecord, gpu: &'g Gpu) -> Option<&'g GpuInst
     gpu.mig.as_ref()?.instances.iter().find(|instance| is_at_place(record, instance))
 }
 
-/// Whether a read shows that a lease which should be whole is not.
-pub fn has_lost_instance(leases: &[Lease], gpu: &Gpu) -> bool {
-    let whole = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| !instance.compute.is_empty());
-    let found: Vec<u64> = whole.filter_map(|instance| Some(instance.lease.as_ref()?.id)).collect();
-    leases.iter().any(|it| it.address == gpu.address && it.state == LeaseState::Active && !found.contains(&it.id))
+/// The leases that were whole both before and after a read, and are not whole in it.
+pub fn lost(gpus: &[Gpu], before: &Ledger, after: &Ledger) -> Vec<u64> {
+    let is_lost = |record: &&LeaseRecord| {
+        let gpu = gpus.iter().find(|gpu| gpu.address == record.terms.address);
+        gpu.is_some_and(|gpu| instance_of(record, gpu).is_none_or(|instance| instance.compute.is_empty()))
+    };
+    let made = after.leases.iter().filter(|record| record.stage == Stage::Made);
+    made.filter(is_lost).filter(|record| before.leases.contains(record)).map(|record| record.terms.id).collect()
 }
 
 fn is_at_place(record: &LeaseRecord, instance: &GpuInstance) -> bool {

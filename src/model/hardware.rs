@@ -19,6 +19,9 @@ pub struct Observation {
     pub gpus: Vec<Gpu>,
     /// GPUs that the driver counts but cannot read. They keep their index.
     pub lost: Vec<LostGpu>,
+    /// The leases that were active throughout the read, and whose instance it did not find.
+    #[serde(skip)]
+    pub lost_leases: Vec<u64>,
 }
 
 impl Observation {

@@ -161,7 +161,13 @@ impl Lease {
 
     /// The lease as what is in a change's way.
     pub fn blocker(&self) -> Blocker {
-        let process = Process { holder: Some(self.to_string()), lease: Some(self.id), ..Process::default() };
+        let process = match (self.state, &self.problem) {
+            // To release it once more would not help.
+            (LeaseState::Releasing, Some(problem)) => {
+                Process { holder: Some(format!("the released {self} ({problem})")), ..Process::default() }
+            }
+            _ => Process { holder: Some(self.to_string()), lease: Some(self.id), ..Process::default() },
+        };
         let instance = Some(format!("{} at {}", self.profile, self.start));
         Blocker { gpu: self.gpu, address: self.address, instance, process }
     }

@@ -4,8 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Device;
-use super::join;
+use super::{Device, ProfileName, join};
 
 /// What an operator should do next.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +43,19 @@ pub enum Remedy {
     Release {
         leases: Vec<u64>,
     },
+    /// Release a lease that has no instance.
+    GiveUp {
+        lease: u64,
+    },
+    /// Apply this layout to one GPU.
+    Apply {
+        layout: String,
+        gpu: u32,
+    },
+    /// Remove a GPU instance of this profile.
+    Remove {
+        profile: ProfileName,
+    },
     /// Have the node agent apply this layout, since it can pause the GPU Operator's pods.
     UseNodeAgent {
         layout: String,
@@ -57,6 +69,8 @@ pub enum Remedy {
     PlanAgain,
     ListJobs,
     ListGpus,
+    ListLeases,
+    ListProcesses,
     /// Tell the maintainers that the driver differs from what migd expects.
     SendReport,
     /// One that a later release added.
@@ -91,6 +105,9 @@ impl fmt::Display for Remedy {
                 let commands = join(leases.iter().map(|id| format!("`migctl release {id}`")), ", ");
                 write!(f, "let the leases end, or end them with {commands}")
             }
+            Self::GiveUp { lease } => write!(f, "run `migctl release {lease}`"),
+            Self::Apply { layout, gpu } => write!(f, "run `migctl apply {layout} --gpu {gpu}`"),
+            Self::Remove { profile } => write!(f, "run `migctl remove {profile}`"),
             Self::UseNodeAgent { layout } => {
                 // Users paste this, so only a name that is safe in a shell and valid as a label goes in.
                 let is_label = layout.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
@@ -108,6 +125,8 @@ impl fmt::Display for Remedy {
             Self::PlanAgain => f.write_str("look at `migctl plan` again"),
             Self::ListJobs => f.write_str("`migctl history` lists the last ones"),
             Self::ListGpus => f.write_str("`migctl status` lists the GPUs"),
+            Self::ListLeases => f.write_str("`migctl leases` lists the leases"),
+            Self::ListProcesses => f.write_str("`migctl status` names the processes"),
             Self::SendReport => {
                 f.write_str("run `migctl report -o migd-report.json`, and send that to migd's maintainers")
             }

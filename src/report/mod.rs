@@ -77,5 +77,5 @@ fn observation(status: &Status) -> Part<Observation> {
         return Err(format!("the driver has not been read: {}", causes.join("; ")));
     };
     let gpus = status.gpus.iter().map(|each| each.gpu.clone()).collect();
-    Ok(Observation { driver_version, gpus, lost: status.lost_gpus.clone() })
+    Ok(Observation { driver_version, gpus, lost: status.lost_gpus.clone(), lost_leases: Vec::new() })
 }

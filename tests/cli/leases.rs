@@ -129,6 +129,10 @@ fn damage_to_the_files_or_to_an_instance_is_mended_or_named() {
     sim.run("acquire 3g --name infer").exits(0);
     sim.ctl("destroy 0");
     sim.run("doctor").exits(1).prints("has lost its instance");
+    for command in ["status", "leases"] {
+        assert_eq!(sim.run(&format!("{command} --json")).json()["leases"][0]["state"], "missing");
+    }
+    assert!(sim.instances(0).is_empty());
     sim.run("reapply").exits(0);
     assert_eq!(sim.instances(0).len(), 1);
     std::fs::write(sim.root().join("run/migd/ledger.json"), "{").unwrap();

@@ -171,6 +171,9 @@ fn an_instance_that_the_driver_keeps_names_its_holder_and_is_retried_with_backof
     let lease = world.leases().remove(0);
     assert_eq!(lease.state, LeaseState::Releasing);
     assert_says(lease.problem.unwrap(), &["nv-hostengine"]);
+    let refusal = world.refusal(&migd::model::Request::new("7g"));
+    assert_eq!(refusal.details.remedy, Some(migd::model::Remedy::AwaitIdle));
+    assert_says(refusal, &["released lease 1", "nv-hostengine"]);
     let mut pause = world.turn().pause.unwrap().as_secs();
     for next in [2, 4, 8, 16, 32, 60, 60] {
         pause = world.pass(pause).pause.unwrap().as_secs();
