@@ -3,7 +3,7 @@
 use super::choice::Unreachable;
 use super::live::Reading;
 use super::target::{Target, label};
-use crate::model::{Device, Fault, Gpu, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status};
+use crate::model::{Device, Fault, Gpu, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status, join};
 use crate::plan;
 use crate::store::{Choice, JobState, State};
 
@@ -39,8 +39,6 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
     let healthy = if choice.is_some() { HostState::Ready } else { HostState::Unmanaged };
     let state = problems.first().map_or(healthy, |(state, _)| *state);
     let mut missing_gpus: Vec<Device> = unreachable.iter().filter_map(|gpu| gpu.device.clone()).collect();
-    let departed: Vec<Device> =
-        departed.into_iter().map(Device::Address).filter(|gpu| !missing_gpus.contains(gpu)).collect();
     let warnings = warnings(&evidence, saved, observation, &departed);
     missing_gpus.extend(departed);
     Status {
@@ -118,16 +116,20 @@ fn warnings(evidence: &Evidence<'_>, saved: &Choice, observation: &Observation, 
     if !needs_driver(evidence) {
         warnings.extend(evidence.reading.as_ref().err().map(Fault::to_string));
     }
-    if !departed.is_empty() {
-        let (gone, remedy) = (crate::model::join(departed, ", "), Remedy::Forget { gpus: departed.to_vec() });
-        warnings.push(format!("these GPUs had a saved layout and are gone: {gone}; if that is meant, {remedy}"));
-    }
+    warnings.extend(departure_warning(departed));
     for gpu in &observation.gpus {
         let renames = saved.decides(gpu).map(|(_, want)| Target::stored(want.clone()).renames(gpu)).unwrap_or_default();
         let new: Vec<String> = renames.warnings().filter(|warning| !warnings.contains(warning)).collect();
         warnings.extend(new);
     }
     warnings
+}
+
+/// The warning of GPUs that an entry for all had covered, and that are gone.
+pub fn departure_warning(departed: &[Device]) -> Option<String> {
+    let (gone, remedy) = (join(departed, ", "), Remedy::Forget { gpus: departed.to_vec() });
+    (!departed.is_empty())
+        .then(|| format!("these GPUs had a saved layout and are gone: {gone}; if that is meant, {remedy}"))
 }
 
 /// The next step of an unhealthy host. Each one mends its cause or shows the next, so following them ends in a

@@ -67,13 +67,17 @@ impl Choice {
     }
 
     /// The cards that were managed and have gone with none in their place. `all` asks for no particular card, so
-    /// only the saved placements show that there were more.
-    pub(super) fn departed(&self, observation: &Observation) -> Vec<PciAddress> {
+    /// only the saved placements show that there were more. A card that an entry names is `unreachable` instead.
+    pub(super) fn departed(&self, observation: &Observation) -> Vec<Device> {
         let gone = self.absent_addresses(observation);
         let is_new = |gpu: &&Gpu| !self.placements.contains_key(&gpu.address) && self.decides(gpu).is_some();
         let newcomers = observation.gpus.iter().filter(is_new).count();
         let nameless = observation.lost.iter().filter(|lost| lost.address.is_none()).count();
-        if gone.len() > newcomers + nameless { gone } else { Vec::new() }
+        if gone.len() <= newcomers + nameless {
+            return Vec::new();
+        }
+        let named: Vec<Device> = self.unreachable(observation).into_iter().filter_map(|gpu| gpu.device).collect();
+        gone.into_iter().map(Device::Address).filter(|gpu| !named.contains(gpu)).collect()
     }
 
     /// Whether the choice names this GPU, or has seen it.

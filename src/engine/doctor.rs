@@ -1,5 +1,6 @@
 //! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
 
+use super::assessment::departure_warning;
 use super::context::Context;
 use super::health::{layout_findings, state_findings};
 use super::lease_findings::lease_findings;
@@ -36,7 +37,13 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
     findings.extend(hook_findings(context, &settings));
     findings.extend(context.host.findings(&settings));
     findings.extend(slurm::findings(context, &settings));
-    [state_findings(&status, &findings), findings].concat()
+    // The finding of missing GPUs takes this warning's place.
+    let departure = reading
+        .as_ref()
+        .ok()
+        .and_then(|observation| departure_warning(&context.store.choice().ok()??.departed(observation)));
+    let told: Vec<&str> = findings.iter().map(|finding| finding.message.as_str()).chain(departure.as_deref()).collect();
+    [state_findings(&status, &told), findings].concat()
 }
 
 /// The `before` and `after` units that a job would skip, so that a node would change with no drain.
@@ -118,7 +125,7 @@ fn card_findings(context: &Context, observation: &Observation) -> Option<Finding
         observation.lost.iter().any(|lost| lost.address.map(Device::Address).as_ref() == Some(device))
     };
     let named = saved.unreachable(observation).into_iter().filter_map(|gpu| gpu.device);
-    let mut gpus: Vec<Device> = named.chain(saved.departed(observation).into_iter().map(Device::Address)).collect();
+    let mut gpus: Vec<Device> = named.chain(saved.departed(observation)).collect();
     gpus.retain(|device| !is_lost(device));
     gpus.sort();
     gpus.dedup();

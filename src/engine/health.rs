@@ -12,8 +12,8 @@ use crate::model::{
 use crate::store::Choice;
 
 /// The status's problems and warnings, less those that `told` already has.
-pub fn state_findings(status: &Status, told: &[Finding]) -> Vec<Finding> {
-    let is_new = |text: &&String| !told.iter().any(|finding| text.starts_with(&finding.message));
+pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
+    let is_new = |text: &&String| !told.contains(&text.as_str());
     let (state, remedy) = (status.state, status.remedy.as_ref().unwrap_or(&Remedy::Wait).to_string());
     let problems = join(status.problems.iter().filter(is_new).map(|problem| format!("\n{problem}")), "");
     let mut findings = vec![match state {
@@ -22,7 +22,7 @@ pub fn state_findings(status: &Status, told: &[Finding]) -> Vec<Finding> {
         _ => Finding::error("state", format!("the host is {state}{problems}"), remedy),
     }];
     let warnings = status.warnings.iter().filter(is_new);
-    findings.extend(warnings.map(|warning| Finding::warning("state", warning, "do that, and check `migctl status`")));
+    findings.extend(warnings.map(|warning| Finding::warning("state", warning, "do as it says")));
     findings
 }
 
@@ -72,7 +72,10 @@ fn unusable_parts(gpu: &Gpu, want: Option<&Want>, place: &str) -> Vec<Finding> {
     }
     let remedy = match want {
         Some(want) if !Target::stored(want.clone()).differences(gpu).is_empty() => Remedy::Reapply.to_string(),
-        _ => format!("give it a layout, as with `migctl apply all-balanced --gpu {}`, or all-disabled", gpu.index),
+        _ => {
+            let example = Remedy::Apply { layout: "all-balanced".to_owned(), gpu: gpu.index };
+            format!("give it a layout, or all-disabled; for example, {example}")
+        }
     };
     messages.into_iter().map(|message| Finding::warning("layout", message, &remedy)).collect()
 }

@@ -82,8 +82,8 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
             twins.filter_map(|twin| Some((twin.uuid.clone()?, "a device that stays".to_owned()))).collect();
     }
     if !proposal.spared.is_empty() && !device.users.is_empty() {
-        let message = format!("{name} is in use; let its processes end, which `migctl status` names");
-        return Err(Fault::new(FaultKind::InUse, message).on_gpu(gpu.address));
+        let fault = Fault::new(FaultKind::InUse, format!("{name} is in use; let its processes end"));
+        return Err(fault.advise(Remedy::ListProcesses).on_gpu(gpu.address));
     }
     Ok(proposal)
 }
@@ -196,12 +196,13 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fa
         message += &format!("\n  GPU {} {room}", gpu.index);
         let counts = one_more(mig, profile);
         if let Some(GpuInstance { profile: bare, .. }) = bare_instances(mig).next() {
-            message +=
-                &format!(", but first remove its {bare} that has no compute instance, with `migctl remove {bare}`");
+            let remedy = Remedy::Remove { profile: bare.clone() };
+            message += &format!(", but its {bare} has no compute instance; first {remedy}");
         } else if mig.leases().next().is_some() {
-            message += "; leases hold some of it, which `migctl leases` lists";
+            message += &format!("; some of it is leased, and {}", Remedy::ListLeases);
         } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
-            message += &format!("; `migctl apply {} --gpu {}` would move some to make room", spell(&counts), gpu.index);
+            let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
+            message += &format!("; to move some and make room, {remedy}");
         }
     }
     let has_room =

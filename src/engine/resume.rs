@@ -6,7 +6,7 @@ use super::clients::stop_before_units;
 use super::context::Context;
 use super::finish::{Ending, finish};
 use super::job::Job;
-use super::kind::{Interrupted, Strategy};
+use super::kind::{Interrupted, Strategy, rules};
 use super::reboot::is_going_down;
 use super::recovery::{Action, Observed, next_step};
 use super::rollback::unpark_unless_pending;
@@ -20,7 +20,7 @@ pub fn start(context: &Context) -> Result<Option<JobReport>, Fault> {
     context.store.sync_choice().unwrap_or_else(|error| tracing::warn!("{error}"));
     let recovered = recover(context)?;
     let has_booted =
-        context.store.is_marked(Marker::Booted) || recovered.as_ref().is_some_and(|job| job.kind == JobKind::Boot);
+        context.store.is_marked(Marker::Booted) || recovered.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start);
     if has_booted { Ok(recovered) } else { Ok(boot(context)?.or(recovered)) }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::turn::Turn;
 use super::{journal, view};
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::{Account, Fault, FaultKind, Gpu, GpuInstance, Lease, Step};
+use crate::model::{Account, Fault, FaultKind, Gpu, GpuInstance, Lease, Remedy, Step};
 use crate::store::{LeaseRecord, LeasedDevice, Stage};
 
 /// Ends each lease whose process has exited or whose time is up, and finishes the endings that were cut short.
@@ -29,10 +29,7 @@ pub fn end_what_is_over(turn: &mut Turn<'_>) {
 pub fn release(turn: &mut Turn<'_>, lease: &str, by: &Account, of_anyone: bool) -> Result<Lease, Fault> {
     let is_meant = |record: &&LeaseRecord| view::lease(record).is_called(lease);
     let record = turn.ledger.leases.iter().find(is_meant).cloned().ok_or_else(|| {
-        Fault::new(
-            FaultKind::NoLease,
-            format!("there is no lease {lease:?}; `migctl leases` lists their names and ids"),
-        )
+        Fault::new(FaultKind::NoLease, format!("there is no lease {lease:?}")).advise(Remedy::ListLeases)
     })?;
     let (id, shown) = (record.terms.id, view::lease(&record));
     if record.terms.uid != by.uid && !of_anyone {

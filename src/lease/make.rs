@@ -56,7 +56,7 @@ fn restore(turn: &mut Turn<'_>, record: LeaseRecord) {
     if let Some(obstacle) = obstacle {
         return turn.note_problem(
             id,
-            format!("it cannot come back, because {obstacle}, or `migctl release {id}`"),
+            format!("it cannot come back, because {obstacle}, or {}", Remedy::GiveUp { lease: id }),
             None,
         );
     }
