@@ -19,6 +19,8 @@ pub struct Evidence<'a> {
     pub clients_down: Vec<String>,
     pub settings_fault: Option<Fault>,
     pub has_layout_setting: bool,
+    /// Whether that setting names no layout that the GPUs can hold. Only known where a failure stands.
+    pub is_layout_setting_wrong: bool,
     pub last_job: Option<JobReport>,
     pub leases: LeaseList,
 }
@@ -167,6 +169,8 @@ fn remedy(evidence: &Evidence<'_>, saved: &Choice, gpus: &[GpuStatus], unreachab
         || (evidence.reading.is_ok() && failure.as_ref().is_some_and(|it| !it.units.is_empty()))
     {
         Remedy::Reapply
+    } else if evidence.is_layout_setting_wrong {
+        Remedy::MendLayoutSetting
     } else {
         Remedy::ResetFailed
     }

@@ -1,15 +1,10 @@
 //! The doctor's findings about the layout itself: how the host stands, and what the next boot would make of it.
 
 use super::context::Context;
-use super::lookup::find_layout;
-use super::proposal::{self, Basis, configured};
-use super::setting::is_adopted;
-use super::survey::Survey;
+use super::proposal::Basis;
+use super::setting::check_setting;
 use super::target::{Target, label};
-use crate::model::{
-    Device, Fault, Finding, Gpu, HostState, Observation, Remedy, Request, Settings, Status, Want, join,
-};
-use crate::store::Choice;
+use crate::model::{Device, Finding, Gpu, HostState, Observation, Remedy, Settings, Status, Want, join};
 
 /// The status's problems and warnings, less those that `told` already has.
 pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
@@ -36,9 +31,9 @@ pub fn layout_findings(context: &Context, observation: &Observation, settings: &
         findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
     }
     let basis = Basis { sources: &*context.sources, settings, saved: saved.as_ref(), observation };
-    findings.extend(check_setting(basis, saved.as_ref()).err().map(|fault| {
+    findings.extend(check_setting(basis).err().map(|fault| {
         let message = format!("the next boot would fail to apply the `layout` setting: {fault}");
-        Finding::error("layout", message, "correct that setting, or the layout that it names")
+        Finding::error("layout", message, Remedy::MendLayoutSetting.to_string())
     }));
     if findings.is_empty() {
         findings.push(Finding::ok("layout", "every GPU is usable, and can hold what is saved for it"));
@@ -78,12 +73,4 @@ fn unusable_parts(gpu: &Gpu, want: Option<&Want>, place: &str) -> Vec<Finding> {
         }
     };
     messages.into_iter().map(|message| Finding::warning("layout", message, &remedy)).collect()
-}
-
-/// Plans the `layout` setting, if the next boot is to apply it.
-fn check_setting(basis: Basis<'_>, saved: Option<&Choice>) -> Result<(), Fault> {
-    let Some(setting) = configured(basis).filter(|setting| !is_adopted(setting, saved)) else { return Ok(()) };
-    let layout = find_layout(basis.sources, &setting.name, None, basis.observation)?;
-    let proposal = proposal::for_layout(basis, layout, &Request::new(setting.name))?;
-    Survey::of_gpus(&proposal.targets, basis.observation).all_fit().map(drop)
 }

@@ -3,6 +3,7 @@
 use super::job::Job;
 use super::lookup::find_layout;
 use super::proposal::{self, Basis, configured};
+use super::survey::Survey;
 use super::users::in_use;
 use crate::model::{Device, Fault, FaultKind, Layout, Observation, Request};
 use crate::store::{Choice, Configured};
@@ -40,7 +41,7 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
 }
 
 /// Whether the saved choice was made with this value of the setting in force, so that a boot leaves it aside.
-pub fn is_adopted(now: &Configured, saved: Option<&Choice>) -> bool {
+fn is_adopted(now: &Configured, saved: Option<&Choice>) -> bool {
     saved.is_some_and(|saved| {
         let then = saved.configured.as_ref().filter(|then| then.name == now.name);
         // An edit of its definition counts only while it is still the layout in use.
@@ -65,4 +66,12 @@ fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault
         }
     };
     taken.map(fault).collect()
+}
+
+/// Plans the `layout` setting, if the next boot is to apply it.
+pub fn check_setting(basis: Basis<'_>) -> Result<(), Fault> {
+    let Some(setting) = configured(basis).filter(|setting| !is_adopted(setting, basis.saved)) else { return Ok(()) };
+    let layout = find_layout(basis.sources, &setting.name, None, basis.observation)?;
+    let proposal = proposal::for_layout(basis, layout, &Request::new(setting.name))?;
+    Survey::of_gpus(&proposal.targets, basis.observation).all_fit().map(drop)
 }

@@ -5,6 +5,8 @@ use super::claim::{Holder, holder};
 use super::context::Context;
 use super::leases;
 use super::live::{Activity, Reading};
+use super::proposal::Basis;
+use super::setting::check_setting;
 use super::users::{redact, user_lists};
 use crate::host::systemd::GATE_UNIT;
 use crate::model::{
@@ -124,7 +126,14 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
         leases::show_losses(list, observation);
     }
     let state_fault = state_fault.or(leases.as_ref().err().cloned());
+    let is_layout_setting_wrong = match (&state.value.failure, &settings, &choice, reading) {
+        (Some(_), Ok(settings), Ok(saved), Ok(observation)) if observation.lost.is_empty() => {
+            check_setting(Basis { sources: &*context.sources, settings, saved: saved.as_ref(), observation }).is_err()
+        }
+        _ => false,
+    };
     let mut status = assess(Evidence {
+        is_layout_setting_wrong,
         reading,
         choice: &choice,
         state_fault: state_fault.map(Fault::from),

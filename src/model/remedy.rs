@@ -32,6 +32,8 @@ pub enum Remedy {
         path: String,
     },
     MendSettings,
+    /// Make the `layout` setting name a layout that the GPUs can hold.
+    MendLayoutSetting,
     MendDriver,
     /// The library and the kernel module differ in version.
     ReloadDriver,
@@ -93,6 +95,7 @@ impl fmt::Display for Remedy {
             }
             Self::RemoveFolder { path } => write!(f, "run `rmdir {path}`, or move it away"),
             Self::MendSettings => f.write_str("correct the settings file, and check it with `migctl doctor`"),
+            Self::MendLayoutSetting => f.write_str("correct the `layout` setting, or the layout that it names"),
             Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
             Self::ReloadDriver => {
                 f.write_str("reload the NVIDIA kernel modules, or reboot, until `nvidia-smi -L` works")

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use migd::gpu::sim::machine::{Call, DriverState, Host, Machine, Trap};
-use migd::model::{HostState, JobResult, OnFailure, Request};
+use migd::model::{HostState, JobResult, OnFailure, Remedy, Request};
 
 use crate::world::*;
 
@@ -144,7 +144,10 @@ fn the_layout_setting_wins_only_when_nothing_is_saved_or_it_changed() {
     for mistake in ["no-such-layout", "all-4g.20gb"] {
         set(mistake);
         assert_eq!((after_boot(), world.state()), ("4g.40gb@0".into(), HostState::Failed));
+        assert_eq!(world.status().remedy, Some(Remedy::MendLayoutSetting));
     }
+    set("all-4g.40gb");
+    assert_eq!(world.status().remedy, Some(Remedy::ResetFailed));
 }
 
 #[test]
