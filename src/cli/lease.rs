@@ -71,7 +71,7 @@ pub struct AcquireArgs {
 
 impl InstanceArgs {
     fn request(self) -> LeaseRequest {
-        LeaseRequest { gpus: self.only.gpus, wait: self.wait.unwrap_or_default(), ..LeaseRequest::new(self.profile) }
+        LeaseRequest { gpus: self.only.gpus(), wait: self.wait.unwrap_or_default(), ..LeaseRequest::new(self.profile) }
     }
 }
 

@@ -77,7 +77,7 @@ pub async fn profiles(session: &Session<'_>, only: &[Device]) -> Result<Reply, F
         let causes: Vec<String> = status.problems.into_iter().chain(status.warnings).collect();
         return Err(Fault::new(FaultKind::NoDriver, format!("the driver cannot be read: {}", causes.join("\n"))));
     }
-    Device::require_all(only, status.gpus.iter().map(|each| &each.gpu), &[])?;
+    Device::require_readable(only, |device| status.has_read(device), &status.lost_gpus)?;
     let gpus = status.narrowed(only)?.gpus;
     let offers = gpus.iter().map(|GpuStatus { gpu, room, devices, .. }| {
         let profiles = gpu.mig.as_ref().map_or(&[][..], |mig| &mig.profiles);

@@ -8,15 +8,23 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 
 use crate::model::{Device, Fault, FaultKind, RebootPolicy, Request};
+use crate::terminal::gpu_list::GpuList;
 use crate::terminal::layout_file::LayoutFile;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 #[derive(Args)]
 pub struct GpuArgs {
-    /// Only these GPUs: indexes, PCI addresses or UUIDs, with commas between
+    /// Only these GPUs: indexes, ranges such as 0-3, PCI addresses or UUIDs, with commas between
     #[arg(long = "gpu", value_name = "GPUS", value_delimiter = ',')]
-    pub gpus: Vec<Device>,
+    gpus: Vec<GpuList>,
+}
+
+impl GpuArgs {
+    /// The named GPUs. It is empty for all of them.
+    pub fn gpus(&self) -> Vec<Device> {
+        GpuList::merge(&self.gpus)
+    }
 }
 
 #[derive(Args)]
@@ -97,7 +105,7 @@ impl LayoutArgs {
     pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
         file.and_then(|file| file.document.layout(name)).transpose()?;
         Ok(Request {
-            gpus: self.only.gpus.clone(),
+            gpus: self.only.gpus(),
             mode_only: self.mode_only,
             ..file.map_or_else(|| Request::new(name), |file| file.request(name))
         })

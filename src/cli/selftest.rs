@@ -5,7 +5,8 @@ use std::time::Duration;
 use clap::Args;
 
 use super::request::parse_duration;
-use crate::model::{Device, Fault, FaultKind, Remedy, Request, SelfTestOptions, join};
+use crate::model::{Fault, FaultKind, Remedy, Request, SelfTestOptions, join};
+use crate::terminal::gpu_list::GpuList;
 use crate::terminal::question::{confirm, is_attended};
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
@@ -18,9 +19,9 @@ Examples:
   migctl selftest --gpu 0,1 --mode --yes       Also turn MIG off and on
   migctl --simulate H100 selftest --gpu 0 -y   See a passing run")]
 pub struct SelfTestArgs {
-    /// The GPUs to test: indexes, PCI addresses or UUIDs, with commas between
+    /// The GPUs to test: indexes, ranges such as 0-3, PCI addresses or UUIDs, with commas between
     #[arg(long = "gpu", value_name = "GPUS", value_delimiter = ',', required = true)]
-    gpus: Vec<Device>,
+    gpus: Vec<GpuList>,
     /// Also test changes of the MIG mode on GPUs where MIG is on
     #[arg(long)]
     mode: bool,
@@ -33,8 +34,13 @@ pub struct SelfTestArgs {
 }
 
 pub async fn run(session: &Session<'_>, args: SelfTestArgs) -> Result<Reply, Fault> {
+    let gpus = GpuList::merge(&args.gpus);
+    if gpus.is_empty() {
+        let message = "a self-test destroys instances, so it wants its GPUs by name, as in --gpu 0-7";
+        return Err(Fault::new(FaultKind::InvalidArgs, message));
+    }
     let selftest = Some(SelfTestOptions { mode: args.mode });
-    let request = Request { gpus: args.gpus, wait_idle: args.wait_idle, selftest, ..Request::new("") };
+    let request = Request { gpus, wait_idle: args.wait_idle, selftest, ..Request::new("") };
     let client = session.client().await?;
     let plan = client.plan(&request).await?;
     // With --yes a busy GPU is the job's to refuse, so that the reply lists the blockers.

@@ -92,10 +92,10 @@ Examples:
 impl Command {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
         match self {
-            Self::Add { profile, only, job } => run(session, SmallChange::Add(profile), only.gpus, job).await,
-            Self::Remove { device, only, job } => run(session, SmallChange::Remove(device), only.gpus, job).await,
+            Self::Add { profile, only, job } => run(session, SmallChange::Add(profile), only.gpus(), job).await,
+            Self::Remove { device, only, job } => run(session, SmallChange::Remove(device), only.gpus(), job).await,
             Self::Undo { job } => run(session, SmallChange::Undo, Vec::new(), job).await,
-            Self::Reapply { only, job } => run(session, SmallChange::Reapply, only.gpus, job).await,
+            Self::Reapply { only, job } => run(session, SmallChange::Reapply, only.gpus(), job).await,
         }
     }
 }

@@ -40,7 +40,7 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
 
 pub async fn run(session: &Session<'_>, args: TopArgs) -> Result<Reply, Fault> {
     let client = session.client().await?;
-    let measure = async || client.usage().await?.narrowed(&args.only.gpus);
+    let measure = async || client.usage().await?.narrowed(&args.only.gpus());
     let mut began = Instant::now();
     let first = measure().await?;
     let is_dumb = std::env::var_os("TERM").is_none_or(|term| term == "dumb");

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 
 use clap::Args;
 
-use crate::model::{Device, Fault, FaultKind, Gpu, ProfileName, join};
+use crate::model::{Device, Fault, FaultKind, Gpu, LostGpu, ProfileName, join};
 use crate::publish::{UsableDevice, usable_devices};
+use crate::terminal::gpu_list::GpuList;
 
 #[derive(Args, Default)]
 pub struct DeviceFilter {
-    /// With -o env, only these GPUs: indexes, PCI addresses or UUIDs, with commas between
+    /// With -o env, only these GPUs: indexes, ranges such as 0-3, PCI addresses or UUIDs, with commas between
     #[arg(long = "gpu", value_name = "GPUS", value_delimiter = ',')]
-    gpus: Vec<Device>,
+    gpus: Vec<GpuList>,
     /// With -o env, only devices of these profiles: names or ids, with commas between
     #[arg(long = "profile", value_name = "PROFILES", value_delimiter = ',')]
     profiles: Vec<ProfileName>,
@@ -24,10 +25,11 @@ impl DeviceFilter {
 
     /// The devices that pass. A filter that leaves no device is an error, because a program with no
     /// `CUDA_VISIBLE_DEVICES` sees every GPU.
-    pub fn select<'a>(&self, gpus: &'a [Gpu]) -> Result<Vec<UsableDevice<'a>>, Fault> {
-        Device::require_all(&self.gpus, gpus, &[])?;
+    pub fn select<'a>(&self, gpus: &'a [Gpu], lost: &[LostGpu]) -> Result<Vec<UsableDevice<'a>>, Fault> {
+        let only = GpuList::merge(&self.gpus);
+        Device::require_readable(&only, |device| gpus.iter().any(|gpu| device.matches(gpu)), lost)?;
         let mut devices = usable_devices(gpus);
-        devices.retain(|device| Device::selects(&self.gpus, device.gpu));
+        devices.retain(|device| Device::selects(&only, device.gpu));
         let present: BTreeSet<ProfileName> = devices.iter().filter_map(UsableDevice::profile).collect();
         devices.retain(|device| self.profiles.is_empty() || self.profiles.iter().any(|name| is_of(device, name)));
         if self.is_empty() || !devices.is_empty() {

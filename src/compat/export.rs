@@ -61,7 +61,7 @@ pub async fn export(
         ExportFormat::Json => file(Format::Json),
         ExportFormat::Toml => file(Format::Toml),
         ExportFormat::Slurm => slurm(&snapshot),
-        ExportFormat::Env => cuda_variables(&filter.select(gpus)?),
+        ExportFormat::Env => cuda_variables(&filter.select(gpus, &snapshot.lost)?),
     };
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(&snapshot, format)))
 }

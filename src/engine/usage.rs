@@ -15,7 +15,8 @@ use super::status::status;
 use super::users::{name_owners, redact};
 use crate::gpu::{Measurements, SAMPLE_WINDOW};
 use crate::model::{
-    Fault, FaultKind, Figures, Gpu, GpuInstance, GpuNames, InstanceUsage, Observation, PciAddress, Usage, Viewer,
+    Fault, FaultKind, Figures, Gpu, GpuInstance, GpuStatus, InstanceUsage, MeasuredGpu, Observation, PciAddress, Usage,
+    Viewer,
 };
 use crate::store::LockKind;
 
@@ -47,14 +48,16 @@ pub fn usage(context: &Context) -> Result<Usage, Fault> {
     name_owners(&*context.host, &mut observation);
     warnings.extend(observation.lost.iter().map(ToString::to_string));
     let rows = |gpu: &Gpu| instances(gpu, gpus.get(&gpu.address).map_or(&[], Vec::as_slice));
-    let names = |gpu: &Gpu| GpuNames { index: gpu.index, address: gpu.address, uuid: gpu.uuid.clone() };
+    let names =
+        |GpuStatus { gpu, layout, .. }| MeasuredGpu { index: gpu.index, address: gpu.address, uuid: gpu.uuid, layout };
     Ok(Usage {
         state: status.state,
         layout: status.layout,
         job: status.job,
         read_usec: context.host.now_usec(),
         instances: observation.gpus.iter().flat_map(rows).collect(),
-        gpus: observation.gpus.iter().map(names).collect(),
+        gpus: status.gpus.into_iter().map(names).collect(),
+        lost_gpus: observation.lost,
         warnings,
     })
 }

@@ -1,6 +1,6 @@
 //! Whether a name or a filter means a given GPU.
 
-use super::{Device, Fault, FaultKind, Filter, Gpu, LostGpu, PciAddress};
+use super::{Device, Fault, FaultKind, Filter, Gpu, LostGpu, PciAddress, Remedy};
 
 impl Device {
     /// Whether this is a name of that GPU.
@@ -26,20 +26,15 @@ impl Device {
         only.is_empty() || only.iter().any(|device| device.matches(gpu))
     }
 
-    /// Refuses a `--gpu` list that names any other GPU than these.
-    pub fn require_all<'a>(
-        only: &[Self],
-        gpus: impl IntoIterator<Item = &'a Gpu> + Clone,
-        lost: &[LostGpu],
-    ) -> Result<(), Fault> {
-        let is_here = |device: &&Self| {
-            gpus.clone().into_iter().any(|gpu| device.matches(gpu)) || lost.iter().any(|gpu| device.matches_lost(gpu))
-        };
-        only.iter().find(|device| !is_here(device)).map_or(Ok(()), |absent| Err(absent.not_here()))
-    }
-
-    pub(super) fn not_here(&self) -> Fault {
-        Fault::new(FaultKind::InvalidArgs, format!("this host has no GPU {self}; `migctl status` lists those it has"))
+    /// Refuses a `--gpu` list that names a GPU for which `is_known` fails, and says if that one is lost.
+    pub fn require_readable(only: &[Self], is_known: impl Fn(&Self) -> bool, lost: &[LostGpu]) -> Result<(), Fault> {
+        let Some(device) = only.iter().find(|device| !is_known(device)) else { return Ok(()) };
+        Err(match lost.iter().find(|gpu| device.matches_lost(gpu)) {
+            Some(gpu) => Fault::new(FaultKind::InvalidArgs, gpu.to_string()),
+            None => {
+                Fault::new(FaultKind::InvalidArgs, format!("this host has no GPU {device}")).advise(Remedy::ListGpus)
+            }
+        })
     }
 }
 

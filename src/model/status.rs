@@ -66,13 +66,19 @@ impl Status {
         if only.is_empty() || self.driver_version.is_none() {
             return Ok(self);
         }
-        Device::require_all(only, self.gpus.iter().map(|each| &each.gpu), &self.lost_gpus)?;
+        let is_lost = |device: &Device| self.lost_gpus.iter().any(|lost| device.matches_lost(lost));
+        Device::require_readable(only, |device| self.has_read(device) || is_lost(device), &[])?;
         self.gpus.retain(|each| Device::selects(only, &each.gpu));
         self.lost_gpus.retain(|lost| only.iter().any(|device| device.matches_lost(lost)));
         let present = self.gpus.iter().map(|each| each.gpu.address);
         let shown: Vec<_> = present.chain(self.lost_gpus.iter().filter_map(|lost| lost.address)).collect();
         self.leases.leases.retain(|lease| shown.contains(&lease.address));
         Ok(self)
+    }
+
+    /// Whether this names one of `gpus`.
+    pub fn has_read(&self, device: &Device) -> bool {
+        self.gpus.iter().any(|each| device.matches(&each.gpu))
     }
 
     /// The observed MIG mode of the whole host: `enabled`, `disabled` or `mixed`.

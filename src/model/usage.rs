@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fault, HostState, Lease, PciAddress, Placement, Process, ProfileName, Progress};
+use super::{Device, Fault, HostState, Lease, LostGpu, PciAddress, Placement, Process, ProfileName, Progress};
 
 /// What the driver measures of a GPU instance, or of a GPU with MIG off. `None` is what it does not report.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -44,18 +44,22 @@ pub struct Usage {
     /// When it was taken, in microseconds since the Unix epoch.
     pub read_usec: u64,
     /// Every GPU that was read, whether or not it has an instance.
-    pub gpus: Vec<GpuNames>,
+    pub gpus: Vec<MeasuredGpu>,
+    #[serde(default)]
+    pub lost_gpus: Vec<LostGpu>,
     pub instances: Vec<InstanceUsage>,
     /// Why figures or GPUs are missing.
     pub warnings: Vec<String>,
 }
 
-/// The ways to name one GPU.
+/// A GPU that was read.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct GpuNames {
+pub struct MeasuredGpu {
     pub index: u32,
     pub address: PciAddress,
     pub uuid: String,
+    /// The saved layout that manages it.
+    pub layout: Option<String>,
 }
 
 impl Usage {
@@ -64,10 +68,8 @@ impl Usage {
         if only.is_empty() || self.gpus.is_empty() {
             return Ok(self);
         }
-        let names = |device: &Device, gpu: &GpuNames| device.is_one_of(gpu.index, gpu.address, &gpu.uuid);
-        if let Some(absent) = only.iter().find(|device| !self.gpus.iter().any(|gpu| names(device, gpu))) {
-            return Err(self.warnings.iter().fold(absent.not_here(), Fault::and));
-        }
+        let names = |device: &Device, gpu: &MeasuredGpu| device.is_one_of(gpu.index, gpu.address, &gpu.uuid);
+        Device::require_readable(only, |device| self.gpus.iter().any(|gpu| names(device, gpu)), &self.lost_gpus)?;
         self.gpus.retain(|gpu| only.iter().any(|device| names(device, gpu)));
         self.instances.retain(|instance| self.gpus.iter().any(|gpu| gpu.address == instance.address));
         Ok(self)

@@ -49,6 +49,9 @@ fn a_sample_that_fails_or_a_lost_gpu_costs_only_its_own_figures() {
     let rows: Vec<Value> = usage["instances"].as_array().unwrap().iter().map(figures).collect();
     assert_eq!(rows, [json!([0, null, null, null]), json!([0, 0.0, 0.0, 0.0])]);
     assert!(usage["warnings"][0].as_str().unwrap().contains("GPU 2"), "{usage}");
+    for command in ["top", "profiles", "export -o env"] {
+        sim.run(&format!("{command} --gpu 2")).exits(2).complains("cannot be read");
+    }
     sim.ctl("set driver=absent");
     sim.run("top").exits(7);
 }
@@ -76,4 +79,21 @@ fn a_lease_shows_with_its_instance_and_status_narrows_to_a_gpu() {
     assert_eq!((status["gpus"].as_array().unwrap().len(), &status["leases"]), (1, &json!([])));
     host.run("status --gpu 1").exits(0).prints("infer");
     host.run("status --gpu 2").exits(2).complains("no GPU 2");
+}
+
+#[test]
+fn gpus_are_taken_as_they_are_printed_and_each_has_its_own_layout() {
+    let host = Simulated::new("4xH100");
+    host.run("apply all-balanced --gpu all").exits(0);
+    host.run("apply 7g --gpu 1-2 --gpu 3").exits(0).prints("GPU 1-3");
+    for command in ["top", "status"] {
+        host.run(command).exits(0).prints("all-balanced on GPU 0\n").prints("7g on GPU 1-3\n");
+        host.run(&format!("{command} --gpu 0")).exits(0).prints("Layout    all-balanced\n");
+    }
+    assert_eq!(host.run("export -o env --gpu 1-3").exits(0).out.lines().count(), 3);
+    host.run("status --gpu 2-4").exits(2).complains("no GPU 4");
+    for range in ["3-1", "0-4000000000"] {
+        host.run(&format!("status --gpu {range}")).exits(2).complains("such as 0-3");
+    }
+    host.run("selftest --gpu all --yes").exits(2).complains("by name");
 }

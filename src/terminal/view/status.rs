@@ -58,15 +58,23 @@ fn choices(status: &Status) -> String {
     let none =
         if status.state == HostState::Degraded { "none known" } else { "none chosen; `migctl layouts` lists some" };
     let Some(last) = &status.layout else { return field("Layout", none) };
+    let with_mig = status.gpus.iter().filter(|each| each.gpu.mig.is_some());
+    layouts(with_mig.map(|each| (each.gpu.index, each.layout.as_deref())), last)
+}
+
+/// The layout of these GPUs, or a line for each where they have different ones. `last` is the one last saved.
+pub(super) fn layouts<'a>(gpus: impl Iterator<Item = (u32, Option<&'a str>)>, last: &str) -> String {
     let mut groups: Vec<(Option<&str>, Vec<u32>)> = Vec::new();
-    for each in status.gpus.iter().filter(|each| each.gpu.mig.is_some()) {
-        match groups.iter_mut().find(|(layout, _)| *layout == each.layout.as_deref()) {
-            Some((_, indexes)) => indexes.push(each.gpu.index),
-            None => groups.push((each.layout.as_deref(), vec![each.gpu.index])),
+    for (index, own) in gpus {
+        match groups.iter_mut().find(|(layout, _)| *layout == own) {
+            Some((_, indexes)) => indexes.push(index),
+            None => groups.push((own, vec![index])),
         }
     }
-    if let [] | [_] = groups[..] {
-        return field("Layout", &text::line(groups.first().and_then(|(layout, _)| *layout).unwrap_or(last)));
+    match groups[..] {
+        [] => return field("Layout", &text::line(last)),
+        [(Some(layout), _)] => return field("Layout", &text::line(layout)),
+        _ => {}
     }
     let labels = std::iter::once("Layout").chain(std::iter::repeat(""));
     let line = |((layout, indexes), label): (&(Option<&str>, Vec<u32>), &str)| {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::status::{slices, state};
+use super::status::{layouts, slices, state};
 use super::table::Table;
 use super::text::{self, field, join};
 use crate::model::{InstanceUsage, Lease, LeaseState, Process, Usage};
@@ -12,9 +12,11 @@ const UNKNOWN: &str = "?";
 const NONE: &str = "-";
 
 pub fn heading(usage: &Usage) -> String {
-    let layout = usage.layout.iter().map(|name| format!("layout {}", text::line(name)));
     let job = usage.job.iter().map(|job| format!("job {} in {}", job.id, job.phase));
-    let mut out = field("State", &join([state(usage.state)].into_iter().chain(layout).chain(job), ", "));
+    let mut out = field("State", &join([state(usage.state)].into_iter().chain(job), ", "));
+    if let Some(last) = &usage.layout {
+        out += &layouts(usage.gpus.iter().map(|gpu| (gpu.index, gpu.layout.as_deref())), last);
+    }
     out += &field("Read", &format!("{} UTC", text::time(usage.read_usec)));
     let indexes = usage.gpus.iter().map(|gpu| gpu.index);
     let empty: Vec<u32> = indexes.filter(|index| usage.instances.iter().all(|it| it.gpu != *index)).collect();
