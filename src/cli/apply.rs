@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use console::Term;
 
+use super::preview;
 use super::request::{ChangeArgs, LayoutArgs, parse_duration};
 use crate::api::Client;
 use crate::compat::Hooks;
@@ -29,6 +30,9 @@ pub struct ApplyArgs {
     layout: LayoutArgs,
     #[command(flatten)]
     change: ChangeArgs,
+    /// Show the plan, and change nothing, as `migctl plan` does
+    #[arg(short = 'n', long)]
+    dry_run: bool,
     /// Refuse unless the plan still has this digest, as `migctl plan` printed it
     #[arg(long, value_name = "DIGEST")]
     expect_plan: Option<String>,
@@ -44,6 +48,9 @@ pub struct ApplyArgs {
 pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
     let request = args.change.onto(args.layout.request()?);
     let request = Request { expect_plan: args.expect_plan, wait_idle: args.wait_idle, ..request };
+    if args.dry_run {
+        return preview::show(session, &request).await;
+    }
     let hooks =
         Hooks::load(args.hooks_file.as_deref(), &session.endpoint)?.for_apply(args.layout.file.as_deref(), &request);
     let client = session.client().await?;

@@ -42,7 +42,9 @@ fn write_page(command: &Command, dir: &Path) -> io::Result<()> {
             None => sections.control("SH", [line.trim_end_matches(':').to_uppercase().as_str()]).control("nf", []),
         };
     }
-    let page = Man::new(command.clone().after_help(None).after_long_help(None))
+    // The synopsis that the page would get by itself shows no option's value.
+    let usage = command.clone().render_usage().to_string().replace("Usage: ", "");
+    let page = Man::new(command.clone().override_usage(usage).after_help(None).after_long_help(None))
         .source(concat!("migd ", env!("CARGO_PKG_VERSION")));
     let mut file = fs::File::create(dir.join(page.get_filename()))?;
     page.render(&mut file)?;

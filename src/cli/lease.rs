@@ -45,6 +45,7 @@ Exit status:
   126  The command cannot be executed
   127  The command is not found
   Any other is the command's own.")]
+#[command(override_usage = "migctl run [OPTIONS] <PROFILE> -- <COMMAND>...")]
 pub struct RunArgs {
     #[command(flatten)]
     instance: InstanceArgs,

@@ -60,8 +60,12 @@ pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault>
     if args.all {
         return plan_all(session, &args).await;
     }
-    let request = args.change.onto(args.layout.request()?);
-    let plan = session.client().await?.plan(&request).await?;
+    show(session, &args.change.onto(args.layout.request()?)).await
+}
+
+/// The plan of one request.
+pub async fn show(session: &Session<'_>, request: &Request) -> Result<Reply, Fault> {
+    let plan = session.client().await?.plan(request).await?;
     Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings))
 }
 

@@ -5,12 +5,12 @@ use std::time::Duration;
 use clap::Args;
 
 use super::apply::run_job;
+use super::preview;
 use super::request::{ChangeArgs, GpuArgs, parse_duration};
 use crate::model::{Device, Fault, InstanceName, ProfileName, Request, SmallChange};
 use crate::terminal::job::{self, JobError};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
-use crate::terminal::view;
 
 /// The flags that all four take.
 #[derive(Args)]
@@ -103,10 +103,9 @@ impl Command {
 async fn run(session: &Session<'_>, change: SmallChange, gpus: Vec<Device>, args: JobArgs) -> Result<Reply, Fault> {
     let JobArgs { expect_plan, wait_idle, .. } = args;
     let request = args.change.onto(Request { gpus, expect_plan, wait_idle, ..Request::small(change) });
-    let client = session.client().await?;
     if args.dry_run {
-        let plan = client.plan(&request).await?;
-        return Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings));
+        return preview::show(session, &request).await;
     }
+    let client = session.client().await?;
     Ok(run_job(session, &*client, &request).await.map_or_else(JobError::reply, |report| job::reply(&report)))
 }

@@ -107,3 +107,10 @@ fn a_bare_gpu_instance_is_named_and_can_be_removed() {
     sim.run("add 1g").exits(0);
     assert_eq!(sim.instances(0).len(), 1);
 }
+
+#[test]
+fn apply_has_a_dry_run_like_the_small_changes() {
+    let host = Simulated::new("H100");
+    assert_eq!(host.run("apply 3g --dry-run").exits(0).out, host.run("plan 3g").exits(0).out);
+    assert_eq!(host.run("status --json").json()["state"], "unmanaged");
+}
