@@ -1,6 +1,7 @@
 //! Serves `api` from `engine`.
 
 mod access;
+mod guest;
 mod interface;
 mod job_interface;
 mod lease_calls;

@@ -14,6 +14,7 @@ use tokio::sync::Semaphore;
 use zbus::connection::Builder;
 
 use super::access::is_privileged;
+use super::guest::Guests;
 use super::interface::Manager;
 use super::job_interface::Jobs;
 use super::logging::LogControl;
@@ -57,9 +58,9 @@ pub async fn start(service: &Service, transport: Transport) -> Result<BoxFuture<
             })?;
             tokio::spawn(async move {
                 loop {
-                    match listener.accept().await {
-                        Ok((stream, _)) => drop(tokio::spawn(serve_peer(service.clone(), stream, is_privileged))),
-                        Err(error) => break format!("cannot accept on {}: {error}", path.display()),
+                    // The socket's mode is set a moment after it appears, so it is not relied on.
+                    if let Ok(stream) = accept(&listener, is_privileged).await.into_std() {
+                        tokio::spawn(serve_peer(service.clone(), Builder::unix_stream(stream)));
                     }
                 }
             })
@@ -77,19 +78,26 @@ async fn connect(service: &Service, builder: Builder<'_>) -> zbus::Result<zbus::
     tokio::time::timeout(ANSWER_TIMEOUT, builder.build()).await.map_err(silent)?
 }
 
-/// Serves the users whom dbus-daemon turns away. They have the rights and the limits that they would have on the bus.
+/// Serves the users whom dbus-daemon turns away. They have the rights that they would have on the bus.
 async fn serve_dynamic_users(service: Service, path: PathBuf) {
     let listener = match bind(&path, 0o666).await {
         Ok(listener) => listener,
         Err(error) => return tracing::warn!("cannot listen on {}: {error}; check its folder", path.display()),
     };
-    let places = Arc::new(Semaphore::new(MOST_DYNAMIC_PEERS));
+    let (places, mut guests) = (Arc::new(Semaphore::new(MOST_DYNAMIC_PEERS)), Guests::default());
     while let Ok(place) = places.clone().acquire_owned().await {
+        if let Some(guest) = guests.admit(accept(&listener, |uid| DYNAMIC_UIDS.contains(&uid)).await) {
+            tokio::spawn(serve_peer(service.clone(), Builder::socket(guest)).map(|_| drop(place)));
+        }
+    }
+}
+
+/// The next connection of a user whom `admits` accepts. Those of others are closed.
+async fn accept(listener: &UnixListener, admits: fn(u32) -> bool) -> UnixStream {
+    loop {
         match listener.accept().await {
-            Ok((stream, _)) => {
-                let peer = serve_peer(service.clone(), stream, |uid| DYNAMIC_UIDS.contains(&uid));
-                tokio::spawn(peer.map(|_| drop(place)));
-            }
+            Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| admits(peer.uid())) => return stream,
+            Ok(_) => {}
             // The daemon may be out of descriptors for a moment.
             Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
         }
@@ -107,11 +115,6 @@ async fn bind(path: &Path, mode: u32) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn serve_peer(service: Service, stream: UnixStream, admits: fn(u32) -> bool) -> zbus::Result<()> {
-    // The socket's mode is set a moment after it appears, so it is not relied on.
-    if !admits(stream.peer_cred()?.uid()) {
-        return Ok(());
-    }
-    let builder = Builder::unix_stream(stream.into_std()?).server(zbus::Guid::generate()).p2p();
-    signals::send(&service, &connect(&service, builder).await?).await
+async fn serve_peer(service: Service, builder: Builder<'_>) -> zbus::Result<()> {
+    signals::send(&service, &connect(&service, builder.server(zbus::Guid::generate()).p2p()).await?).await
 }
