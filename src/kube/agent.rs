@@ -73,7 +73,7 @@ pub struct Agent<'a> {
     /// The devices at the last read; `None` if the daemon could not read them.
     pub devices: Option<Devices>,
     /// On a host with a pool, what the last read showed apart from leases.
-    pub beside_leases: Option<String>,
+    pub digest_without_leases: Option<String>,
     pub attempts: Attempts,
     pub waits: Waits,
     /// The job that this process started and has not seen end.
@@ -99,7 +99,7 @@ impl<'a> Agent<'a> {
             monitor: Monitor::default(),
             observed: Observed::default(),
             devices: None,
-            beside_leases: None,
+            digest_without_leases: None,
             attempts: Attempts::default(),
             waits: Waits::default(),
             job: None,

@@ -46,7 +46,7 @@ impl Agent<'_> {
     /// Takes the next step towards a cordoned node on which no client of the GPUs runs.
     pub async fn pause_clients(
         &mut self,
-        request: &str,
+        files_digest: &str,
         after_job: Option<u64>,
         allocations: &Allocations,
         message: String,
@@ -65,20 +65,20 @@ impl Agent<'_> {
             return Ok(Some(self.fail(Reason::PodsDidNotStop, message, Cure::Time)));
         }
         self.waits.arrivals = None;
-        self.write_pause(request, after_job).await?;
+        self.write_pause(files_digest, after_job).await?;
         self.publish(&pausing).await?;
         Ok(self.await_clients().await?.map(|pods| {
             self.fail(Reason::PodsDidNotStop, format!("these pods did not stop within {waited}: {pods}"), Cure::Time)
         }))
     }
 
-    /// Pauses the clients' labels, and records that for the request with this digest.
-    pub async fn write_pause(&mut self, request: &str, after_job: Option<u64>) -> Result<(), Error> {
+    /// Pauses the clients' labels, and records the digest of what the change is made from. It is empty for a restart.
+    pub async fn write_pause(&mut self, files_digest: &str, after_job: Option<u64>) -> Result<(), Error> {
         let observed = &self.observed;
         let begin = |node: &Node, edit: &mut Edit| {
             observed.write(node, edit);
             edit.label(STATE_LABEL, node.request().map(|_| PENDING));
-            pause::begin(node, request, after_job, edit);
+            pause::begin(node, files_digest, after_job, edit);
         };
         self.api.node.edit(&begin).await
     }

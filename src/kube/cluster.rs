@@ -31,8 +31,10 @@ pub enum Error {
     Unauthorized,
     #[error("may not {action}: {cause}; compare the agent's permissions with kubernetes/base/rbac.yaml")]
     Forbidden { action: &'static str, cause: String },
-    #[error("cannot {action}: {cause}; check NODE_NAME")]
+    #[error("cannot {action}: {cause}; check NODE_NAME and MIGD_NAMESPACE")]
     NotFound { action: &'static str, cause: String },
+    #[error("may not {action}: {cause}; see the cluster's admission policies")]
+    Rejected { action: &'static str, cause: String },
     #[error("cannot {action}: {cause}")]
     Unavailable { action: &'static str, cause: String },
     #[error(
@@ -50,6 +52,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the same request will fail until a person acts.
+    pub fn needs_person(&self) -> bool {
+        matches!(self, Self::Forbidden { .. } | Self::Rejected { .. } | Self::NotFound { .. })
+    }
+
     fn new(action: &'static str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
             let cause = root_cause(error);
@@ -57,6 +64,7 @@ impl Error {
         };
         let cause = status.message.clone();
         match status.code {
+            400 | 422 => Self::Rejected { action, cause },
             401 => Self::Unauthorized,
             403 => Self::Forbidden { action, cause },
             404 => Self::NotFound { action, cause },

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use super::agent::Agent;
 use super::allocations::Allocations;
 use super::cluster::{Error, call};
-use super::devices::{beside_leases, devices_of};
+use super::devices::{devices_of, digest_without_leases};
 use super::node::{REQUEST_LABEL, STATE_LABEL};
 use super::observed::Observed;
 use super::older_daemon;
@@ -30,7 +30,7 @@ impl Agent<'_> {
         self.attempts.turn_to(target.as_ref().map_or("", |target| &target.files_digest));
         self.observed = status.as_ref().map(Observed::of).unwrap_or_default();
         self.devices = status.as_ref().ok().filter(|status| status.driver_version.is_some()).map(devices_of);
-        self.beside_leases = status.as_ref().ok().and_then(beside_leases);
+        self.digest_without_leases = status.as_ref().ok().and_then(digest_without_leases);
 
         if let Some(verdict) = self.under_way(status.as_ref().ok()).or(rival) {
             return Ok(Some(verdict));

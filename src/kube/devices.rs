@@ -76,7 +76,7 @@ pub fn devices_of(status: &Status) -> Devices {
 }
 
 /// A digest of a host with a pool that no lease's coming or going changes. `None` for a host without one.
-pub fn beside_leases(status: &Status) -> Option<String> {
+pub fn digest_without_leases(status: &Status) -> Option<String> {
     status.gpus.iter().any(|gpu| gpu.on_demand).then(|| {
         let mut devices = devices_of(status);
         devices.retain(|_, device| device.owner != Owner::Lease);

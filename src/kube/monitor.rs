@@ -60,7 +60,7 @@ impl Health {
             samples.iter().for_each(|(labels, value)| _ = writeln!(text, "migd_agent_{name}{labels} {value}"));
         };
         family("ready", "Whether the agent reaches the API server and migd.", &[("", self.readiness().is_ok().into())]);
-        let status = self.reason.map(|reason| format!("{{reason=\"{reason:?}\",state=\"{}\"}}", reason.state()));
+        let status = self.reason.map(|reason| format!("{{reason=\"{reason}\",state=\"{}\"}}", reason.state()));
         family("status_info", "The reason on the Node's condition.", status.as_deref().map(|it| (it, 1.0)).as_slice());
         family("paused", "Whether the agent has paused the GPU Operator's pods.", &[("", self.paused.into())]);
         family("cordoned", "Whether the agent keeps the node cordoned.", &[("", self.cordoned.into())]);

@@ -120,8 +120,8 @@ pub fn driver_upgrade(node: &Node) -> Option<String> {
     node.labels.iter().find(|(key, value)| shows_upgrade(key, value)).map(|(key, value)| format!("{key}={value}"))
 }
 
-/// Pauses the pods for `request`. Any value but `true` already keeps a pod away, and belongs to someone else.
-pub fn begin(node: &Node, request: &str, after_job: Option<u64>, edit: &mut Edit) {
+/// Pauses the pods for a change. Any value but `true` already keeps a pod away, and belongs to someone else.
+pub fn begin(node: &Node, files_digest: &str, after_job: Option<u64>, edit: &mut Edit) {
     let ours =
         |key: &&str| node.label(key).map_or(OPERATOR_LABELS.contains(key), |value| [RUNNING, PAUSED].contains(&value));
     let labels: BTreeSet<String> = all_labels().filter(ours).map(str::to_owned).collect();
@@ -129,7 +129,7 @@ pub fn begin(node: &Node, request: &str, after_job: Option<u64>, edit: &mut Edit
         edit.label(key, Some(PAUSED));
     }
     let until = SystemTime::now() + LONGEST_PAUSE;
-    Pause { version: FORMAT_VERSION, labels, request: request.to_owned(), until, after_job, rebooting: false }
+    Pause { version: FORMAT_VERSION, labels, request: files_digest.to_owned(), until, after_job, rebooting: false }
         .write(edit);
 }
 

@@ -110,7 +110,8 @@ impl Pod {
     }
 }
 
-/// Tells a pod's role. Any tenant can set a label, so each role also takes something that a tenant lacks.
+/// Tells a pod's role. Any tenant can set a label, so a role that makes the agent delete a pod or stand aside also
+/// takes something that a tenant lacks. A false `Client` gains nothing: the change waits for it to go, and then fails.
 fn role(object: &DynamicObject, options: &Options) -> Role {
     let (spec, labels) = (&object.data["spec"], object.labels());
     let containers = items(&spec["containers"]);

@@ -22,10 +22,10 @@ impl Agent<'_> {
     /// Publishes a verdict, and undoes what its reason does not keep. Sends nothing if the Node already says the same.
     pub async fn publish(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let reason = verdict.reason;
-        if reason.is_failed_change() {
-            self.api.rollout.report_failure().await?;
-        }
+        let reported = if reason.is_failed_change() { self.api.rollout.report_failure().await } else { Ok(()) };
+        // The pods come back even if that has failed. The slot is kept until it succeeds.
         self.write_node(reason).await?;
+        reported?;
         self.set_condition(verdict).await?;
         // The taint may be what keeps the plugin away. Until that has come, the node advertises no GPU.
         let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
@@ -86,10 +86,12 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// Deletes the pods in a role. A missing permission is reported, and never stops the change or the restore.
+    /// Deletes the pods in a role. A refusal is reported, and never stops the change or the restore. Nor does any
+    /// other error once the pause has run out.
     pub async fn delete_pods(&mut self, role: Role) -> Result<(), Error> {
+        let is_overdue = self.pause().is_some_and(|pause| pause.time_left().is_none());
         match self.api.pods.delete(role).await {
-            Err(error @ Error::Forbidden { .. }) => {
+            Err(error) if error.needs_person() || is_overdue => {
                 let is_plugin = role == Role::StandalonePlugin;
                 let reason = if is_plugin { Reason::PluginNotRestarted } else { Reason::ValidationSkipped };
                 self.event(reason, &error.to_string()).await;
@@ -102,7 +104,7 @@ impl Agent<'_> {
     /// Writes the condition and sends an Event, if they are news. The condition is also what keeps a restarted agent
     /// from repeating an Event.
     async fn set_condition(&mut self, verdict: &Verdict) -> Result<(), Error> {
-        let (status, reason) = (verdict.reason.condition_status(), verdict.reason.name());
+        let (status, reason) = (verdict.reason.condition_status(), verdict.reason.to_string());
         let message = shorten(&verdict.message);
         let old = &self.api.node.known().condition;
         if old["status"] == status && old["reason"] == reason && old["message"].as_str().unwrap_or("") == message {
@@ -144,9 +146,9 @@ impl Agent<'_> {
     /// Logs the message and sends it as an Event. A lost Event stops nothing.
     pub async fn event(&self, reason: Reason, message: &str) {
         if reason.is_warning() {
-            tracing::warn!("{reason:?}: {message}");
+            tracing::warn!("{reason}: {message}");
         } else {
-            tracing::info!("{reason:?}: {message}");
+            tracing::info!("{reason}: {message}");
         }
         let node = &self.options.node_name;
         let event = DynamicObject {
@@ -155,7 +157,7 @@ impl Agent<'_> {
             data: json!({
                 "involvedObject": { "apiVersion": "v1", "kind": "Node", "name": node, "uid": self.api.node.known().uid },
                 "type": if reason.is_warning() { "Warning" } else { "Normal" },
-                "reason": reason.name(), "message": shorten(message),
+                "reason": reason.to_string(), "message": shorten(message),
                 "source": { "component": COMPONENT, "host": node },
                 "firstTimestamp": now(), "lastTimestamp": now(), "count": 1,
             }),

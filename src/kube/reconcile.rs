@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::agent::{Agent, Session};
 use super::cluster::Error;
-use super::devices::beside_leases;
+use super::devices::digest_without_leases;
 use super::pod::Role;
 use super::retry::backoff;
 use super::verdict::{Reason, Verdict};
@@ -109,7 +109,7 @@ impl Agent<'_> {
     async fn must_report(&mut self, error: &Error) -> bool {
         match self.pause() {
             _ if matches!(error, Error::Superseded) => false,
-            None => matches!(error, Error::Forbidden { .. }) && !self.api.node.known().uid.is_empty(),
+            None => error.needs_person() && !self.api.node.known().uid.is_empty(),
             Some(pause) if pause.time_left().is_none() => true,
             Some(pause) => !pause.rebooting && !self.daemon.status().await.is_ok_and(|status| status.job.is_some()),
         }
@@ -123,7 +123,7 @@ impl Agent<'_> {
         if self.files.is_unsynced() { verdict.retry_in(UNSYNCED_INTERVAL) } else { verdict }
     }
 
-    /// Sleeps until the next pass is due. The timer alone causes no request to the API server.
+    /// Sleeps until the next pass is due. The timer alone does not make that pass read the Node again.
     async fn rest(&mut self, verdict: &Verdict) -> Result<Knowledge, Error> {
         let due = verdict.retry.map(|delay| Instant::now() + delay);
         let rival = match verdict.reason {
@@ -154,8 +154,12 @@ impl Agent<'_> {
 
     /// Whether the daemon's news calls for a new look at the cluster. Leases come and go too often for that.
     async fn after_host_news(&mut self) -> Knowledge {
-        let is_of_leases = self.beside_leases.is_some()
-            && self.daemon.status().await.is_ok_and(|status| beside_leases(&status) == self.beside_leases);
+        let is_of_leases = self.digest_without_leases.is_some()
+            && self
+                .daemon
+                .status()
+                .await
+                .is_ok_and(|status| digest_without_leases(&status) == self.digest_without_leases);
         if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
     }
 
@@ -170,7 +174,10 @@ impl Agent<'_> {
         if matches!(error, Error::Unauthorized) {
             // kubelet's certificate rotates on disk.
             match Session::open(self.options).await {
-                Ok(session) => self.api = session,
+                Ok(session) => {
+                    let old = std::mem::replace(&mut self.api, session);
+                    self.api.rollout.take_over(old.rollout);
+                }
                 Err(error) => tracing::warn!("{error}"),
             }
         }

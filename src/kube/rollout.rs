@@ -50,6 +50,11 @@ impl<'a> Rollout<'a> {
         Self { options, api, slot: None, is_resumed, may_have_failed: false, reported: None }
     }
 
+    /// Keeps what the Leases cannot tell, when the credentials are replaced.
+    pub fn take_over(&mut self, earlier: Self) {
+        self.reported = earlier.reported;
+    }
+
     pub fn holds_slot(&self) -> bool {
         self.slot.is_some()
     }
@@ -63,22 +68,22 @@ impl<'a> Rollout<'a> {
     }
 
     /// Takes a slot for a change to the layout with this digest, or confirms the one that is held.
-    pub async fn take_turn(&mut self, layout: &str) -> Result<Turn, Error> {
-        if self.options.max_changing == 0 || self.renew(Some(layout), self.options.slot_timeout).await? {
+    pub async fn take_turn(&mut self, layout_digest: &str) -> Result<Turn, Error> {
+        if self.options.max_changing == 0 || self.renew(Some(layout_digest), self.options.slot_timeout).await? {
             return Ok(Turn::Go);
         }
         let mut leases = self.list().await?;
-        if self.renew(Some(layout), self.options.slot_timeout).await? {
+        if self.renew(Some(layout_digest), self.options.slot_timeout).await? {
             return Ok(Turn::Go);
         }
         if let Some(expired) = leases.iter().find(|lease| is_a(lease, SLOT) && has_expired(lease)) {
             // A layout that takes nodes down must halt the rollout like any other failure.
-            self.record_failure(holder(expired), layout_of(expired)).await?;
+            self.record_failure(holder(expired), digest_of(expired)).await?;
             delete(&self.api, expired).await?;
             leases = self.list().await?;
         }
 
-        let failures = leases.iter().filter(|lease| is_a(lease, FAILURE) && layout_of(lease) == layout);
+        let failures = leases.iter().filter(|lease| is_a(lease, FAILURE) && digest_of(lease) == layout_digest);
         let failed: Vec<String> = failures.map(|lease| holder(lease).to_owned()).collect();
         // A node that has failed may try again, and lifts the halt if it succeeds.
         let halts = (1..=failed.len()).contains(&self.options.max_failures.into());
@@ -86,7 +91,7 @@ impl<'a> Rollout<'a> {
             return Ok(Turn::Halted(failed));
         }
         let taken: Vec<String> = leases.iter().filter(|lease| is_a(lease, SLOT)).map(ResourceExt::name_any).collect();
-        self.take_free_slot(&taken, layout).await
+        self.take_free_slot(&taken, layout_digest).await
     }
 
     /// Keeps the slot through a reboot, when nothing renews it.
@@ -97,17 +102,21 @@ impl<'a> Rollout<'a> {
     /// Records that the change under the slot has failed.
     pub async fn report_failure(&mut self) -> Result<(), Error> {
         let Some(slot) = &self.slot else { return Ok(()) };
-        let layout = layout_of(&*slot.lease.lock().await).to_owned();
-        if self.reported.as_ref() != Some(&layout) {
+        let layout_digest = digest_of(&*slot.lease.lock().await).to_owned();
+        if self.reported.as_ref() != Some(&layout_digest) {
             self.may_have_failed = true;
-            self.record_failure(&self.options.node_name, &layout).await?;
-            self.reported = Some(layout);
+            self.record_failure(&self.options.node_name, &layout_digest).await?;
+            self.reported = Some(layout_digest);
         }
         Ok(())
     }
 
     /// Withdraws this node's failure, if it has one.
     pub async fn report_success(&mut self) -> Result<(), Error> {
+        if let Some(slot) = &self.slot {
+            // Another node may have counted this one as dead.
+            self.may_have_failed |= has_expired(&*slot.lease.lock().await);
+        }
         if self.may_have_failed {
             let name = failure_name(&self.options.node_name);
             or_gone(call("withdraw a failure", self.api.delete(&name, &DeleteParams::default())).await)?;
@@ -129,7 +138,7 @@ impl<'a> Rollout<'a> {
         Ok(())
     }
 
-    async fn take_free_slot(&mut self, taken: &[String], layout: &str) -> Result<Turn, Error> {
+    async fn take_free_slot(&mut self, taken: &[String], layout_digest: &str) -> Result<Turn, Error> {
         let limit = usize::from(self.options.max_changing);
         let mut free: Vec<String> = (0..limit).map(|number| format!("{COMPONENT}-{SLOT}-{number}")).collect();
         free.retain(|name| !taken.contains(name));
@@ -138,7 +147,7 @@ impl<'a> Rollout<'a> {
         // Nodes that were labelled together would otherwise all race for each slot in turn.
         fastrand::shuffle(&mut free);
         for name in free.iter().take(3) {
-            let mut lease = new_lease(name, SLOT, &self.options.node_name, layout);
+            let mut lease = new_lease(name, SLOT, &self.options.node_name, layout_digest);
             lease.data["spec"]["leaseDurationSeconds"] = seconds(self.options.slot_timeout).into();
             // A reply may be lost, or cut short by a signal, after the Lease was made.
             self.is_resumed = false;
@@ -155,9 +164,9 @@ impl<'a> Rollout<'a> {
     }
 
     /// Renews the slot, and says whether one is held.
-    async fn renew(&mut self, layout: Option<&str>, duration: Duration) -> Result<bool, Error> {
+    async fn renew(&mut self, layout_digest: Option<&str>, duration: Duration) -> Result<bool, Error> {
         let Some(slot) = &self.slot else { return Ok(false) };
-        if !renew(&self.api, &slot.lease, layout, Some(duration)).await? {
+        if !renew(&self.api, &slot.lease, layout_digest, Some(duration)).await? {
             (self.slot, self.may_have_failed) = (None, true);
         }
         Ok(self.slot.is_some())
@@ -174,9 +183,9 @@ impl<'a> Rollout<'a> {
         Ok(leases)
     }
 
-    async fn record_failure(&self, node: &str, layout: &str) -> Result<(), Error> {
+    async fn record_failure(&self, node: &str, layout_digest: &str) -> Result<(), Error> {
         let name = failure_name(node);
-        let lease = Patch::Apply(new_lease(&name, FAILURE, node, layout));
+        let lease = Patch::Apply(new_lease(&name, FAILURE, node, layout_digest));
         call("record a failure", self.api.patch(&name, &as_agent().force(), &lease)).await.map(drop)
     }
 }
@@ -215,12 +224,13 @@ impl Drop for Slot {
 async fn renew(
     api: &Api<DynamicObject>,
     lease: &Mutex<DynamicObject>,
-    layout: Option<&str>,
+    layout_digest: Option<&str>,
     duration: Option<Duration>,
 ) -> Result<bool, Error> {
     let mut lease = lease.lock().await;
-    let (layout, duration) = (layout.unwrap_or(layout_of(&lease)), duration.unwrap_or(duration_of(&lease)));
-    let is_unchanged = layout == layout_of(&lease) && seconds(duration) == duration_of(&lease).as_secs();
+    let (layout_digest, duration) =
+        (layout_digest.unwrap_or(digest_of(&lease)), duration.unwrap_or(duration_of(&lease)));
+    let is_unchanged = layout_digest == digest_of(&lease) && seconds(duration) == duration_of(&lease).as_secs();
     if is_unchanged && age(&lease) < duration / 20 {
         return Ok(true);
     }
@@ -229,7 +239,7 @@ async fn renew(
         return Ok(false);
     };
     let patch = Patch::Merge(json!({
-        "metadata": { "resourceVersion": current.resource_version(), "labels": { DIGEST_LABEL: layout } },
+        "metadata": { "resourceVersion": current.resource_version(), "labels": { DIGEST_LABEL: layout_digest } },
         "spec": { "renewTime": now(), "leaseDurationSeconds": seconds(duration) },
     }));
     *lease = call(action, api.patch(&name, &as_agent(), &patch)).await?;
@@ -243,9 +253,11 @@ async fn delete(api: &Api<DynamicObject>, lease: &DynamicObject) -> Result<(), E
     or_gone(call("free a dead node's slot", api.delete(&lease.name_any(), &params)).await)
 }
 
-fn new_lease(name: &str, kind: &str, node: &str, layout: &str) -> DynamicObject {
+fn new_lease(name: &str, kind: &str, node: &str, layout_digest: &str) -> DynamicObject {
     let mut lease = DynamicObject::new(name, &kube::api::ApiResource::erase::<Lease>(&()));
-    lease.labels_mut().extend([(ROLLOUT_LABEL, kind), (DIGEST_LABEL, layout)].map(|(k, v)| (k.into(), v.into())));
+    lease
+        .labels_mut()
+        .extend([(ROLLOUT_LABEL, kind), (DIGEST_LABEL, layout_digest)].map(|(k, v)| (k.into(), v.into())));
     lease.data(json!({ "spec": { "holderIdentity": node, "acquireTime": now(), "renewTime": now() } }))
 }
 
@@ -262,7 +274,7 @@ fn holder(lease: &DynamicObject) -> &str {
     lease.data["spec"]["holderIdentity"].as_str().unwrap_or_default()
 }
 
-fn layout_of(lease: &DynamicObject) -> &str {
+fn digest_of(lease: &DynamicObject) -> &str {
     lease.labels().get(DIGEST_LABEL).map_or("", String::as_str)
 }
 

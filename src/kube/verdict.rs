@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// The reason on the Node's condition and on Events. Alerts match these names.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
 pub enum Reason {
     LayoutVerified,
     NoLayout,
@@ -35,7 +35,7 @@ pub enum Reason {
     OperatorDefault,
     ConflictingManager,
     ConflictingDraDriver,
-    /// Only on Events, like the rest.
+    // These appear only on Events.
     TaintRemoved,
     TaintForbidden,
     ValidationSkipped,
@@ -46,10 +46,6 @@ pub enum Reason {
 pub const PENDING: &str = "pending";
 
 impl Reason {
-    pub fn name(self) -> String {
-        format!("{self:?}")
-    }
-
     /// The value of `nvidia.com/mig.config.state`.
     pub fn state(self) -> &'static str {
         use Reason::*;
