@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::commands::{Variable, run};
 use super::devices::{Counts, gpu_counts, gres_entries};
-use super::syntax::expand;
+use super::syntax::contains;
 use crate::model::{Fault, join};
 
 /// Begins each drain reason that migd gives.
 const OWN_MARK: &str = "migd";
-/// Begins the reason that Slurm gives when a node registers other GPUs than it expects.
-const GRES_MARK: &str = "gres/gpu";
+/// How Slurm's own reasons begin when a node registers other GPUs than it expects.
+const GRES_MARKS: [&str; 3] = ["gres/gpu count ", "gres/gpu type ", "gres/gpu File "];
+/// More devices than a node has. A job's owner writes some of the text that lists them.
+const MOST_INDEXES: usize = 4096;
 /// Why Slurm itself sets a node down. `ReturnToService` may undo that at any registration.
 pub const SILENT: &str = "Not responding";
 /// How long a daemon that has been restarted gets to show up.
@@ -73,7 +75,7 @@ impl Node {
             // Slurm takes no drain from a person without a reason, and 22.05 drops that of a dynamic node's birth.
             "" if self.is_dynamic() && self.is_drained() => Drain::Migd,
             reason if reason.split(':').next() == Some(OWN_MARK) => Drain::Migd,
-            reason if reason.starts_with(GRES_MARK) => Drain::Gres,
+            reason if GRES_MARKS.iter().any(|mark| reason.starts_with(mark)) => Drain::Gres,
             _ => Drain::Other,
         };
         self.has_any(&["DRAIN", "DOWN", "FAIL"]).then_some(drain)
@@ -218,14 +220,18 @@ impl Controller<'_> {
 }
 
 fn gpu_indexes(list: &str) -> Vec<usize> {
-    gres_entries(list).filter(|entry| entry.is_gpu()).flat_map(|entry| entry.indexes().collect::<Vec<_>>()).collect()
+    let gpus: Vec<_> = gres_entries(list).filter(|entry| entry.is_gpu()).collect();
+    gpus.iter().flat_map(|entry| entry.indexes()).take(MOST_INDEXES).collect()
 }
 
 /// The devices that a job has on one node.
 fn indexes_on(details: &str, node: &str) -> Vec<usize> {
     let shares = details.lines().filter_map(|line| line.trim().strip_prefix("Nodes=")?.split_once(' '));
-    let own = shares.filter(|(nodes, _)| expand(nodes).iter().any(|name| name == node));
-    own.filter_map(|(_, rest)| rest.split_once(" GRES=")).flat_map(|(_, list)| gpu_indexes(list)).collect()
+    let own = shares.filter(|(nodes, _)| contains(nodes, node));
+    own.filter_map(|(_, rest)| rest.split_once(" GRES="))
+        .flat_map(|(_, list)| gpu_indexes(list))
+        .take(MOST_INDEXES)
+        .collect()
 }
 
 #[cfg(test)]
@@ -247,6 +253,8 @@ mod tests {
         assert_eq!(drain("IDLE+DRAIN", "migd: changing the MIG layout"), Some(Drain::Migd));
         assert_eq!(drain("IDLE+DRAIN", "migd is being upgraded"), Some(Drain::Other));
         assert_eq!(drain("DOWN+NOT_RESPONDING", "Not responding"), Some(Drain::Other));
+        assert_eq!(drain("IDLE+DRAIN", "gres/gpu 3 has ECC errors"), Some(Drain::Other));
+        assert_eq!(drain("IDLE+DRAIN", "gres/gpu count reported lower than configured (1 < 2)"), Some(Drain::Gres));
         assert_eq!(drain("IDLE", "migd: stale"), None);
         assert_eq!(drain("DOWN+NOT_RESPONDING", "migd: stale"), Some(Drain::Other));
     }

@@ -10,7 +10,7 @@ pub const CHANGING: &str = "the MIG layout is changing";
 
 /// Keeps the node out of service: as migd, or else under the reason that someone else gave.
 pub async fn keep(controller: &Controller<'_>, node: &Node, why: &str) -> Result<(), Fault> {
-    match other_reason(node)? {
+    match note_other_reason(node)? {
         Some(reason) => controller.drain_as(node, &reason).await,
         None => controller.drain(node, why).await,
     }
@@ -18,7 +18,7 @@ pub async fn keep(controller: &Controller<'_>, node: &Node, why: &str) -> Result
 
 /// Undoes `keep`. Returns the reason for which the node stays out of service, if it does.
 pub async fn lift(controller: &Controller<'_>, node: &Node) -> Result<Option<String>, Fault> {
-    let Some(reason) = other_reason(node)? else {
+    let Some(reason) = note_other_reason(node)? else {
         if node.drain().is_some() {
             controller.resume().await?;
             // It takes jobs only once slurmd has answered again.
@@ -38,8 +38,8 @@ pub async fn lift(controller: &Controller<'_>, node: &Node) -> Result<Option<Str
     Ok(stays_out.then_some(reason))
 }
 
-/// The reason of a drain that is not migd's to lift, even if it has been overwritten.
-pub fn other_reason(node: &Node) -> Result<Option<String>, Fault> {
+/// Stores and returns the reason of a drain that is not migd's to lift, so that it is known if Slurm overwrites it.
+pub fn note_other_reason(node: &Node) -> Result<Option<String>, Fault> {
     let reason = match node.drain() {
         None => None,
         Some(Drain::Other) => Some(node.reason.clone()),

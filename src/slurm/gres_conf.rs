@@ -1,18 +1,20 @@
 //! This node's GPU lines in `gres.conf`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::devices::Device;
 use super::files::TextFile;
-use super::syntax::{Line, expand, lines};
+use super::syntax::{Line, all_lines, contains, expand, lines};
 use crate::model::{Fault, FaultKind};
 
 /// What a GPU's line may say that also holds for its instances.
 const CARRIED_KEYS: [&str; 4] = ["Cores", "CPUs", "Flags", "AutoDetect"];
+/// Begins a comment that keeps those for a GPU that has no device at present.
+const UNUSED: &str = "#migd-unused ";
 
 /// Whether slurmd finds this node's GPUs through NVML.
 pub fn detects(files: &[TextFile], node: &str) -> Result<bool, Fault> {
-    let lines: Vec<Line<'_>> = files.iter().flat_map(|file| lines(&file.text)).collect();
+    let lines: Vec<Line<'_>> = all_lines(files).into_iter().map(|(_, line)| line).collect();
     let mut settings: Vec<&Line<'_>> = lines.iter().filter(|line| applies(line, node)).collect();
     // A line for the node beats the one for all.
     settings.sort_by_key(|line| line.pair("NodeName").is_some());
@@ -43,22 +45,24 @@ pub fn edits(files: &[TextFile], node: &str, devices: &[Device]) -> Result<Vec<T
     if let Some(names) = own.iter().filter_map(|line| line.value("NodeName")).find(|names| expand(names).len() > 1) {
         return Err(unusable(format!("gres.conf has one GPU line for all of {names}; give {node} lines of its own")));
     }
+    let unused = |file, line: &Line<'_>| commented_out(file, line).filter(|line| is_own(&line));
+    let kept: Vec<Line<'_>> = all_lines(files).iter().filter_map(|(file, line)| unused(*file, line)).collect();
+    let old: Vec<&Line<'_>> = own.into_iter().chain(&kept).collect();
     // Other nodes may read the same file, unless it has had GPU lines for whoever reads it.
-    let is_named = own.iter().all(|line| line.pair("NodeName").is_some());
-    let prefix = if is_named { format!("NodeName={node} ") } else { String::new() };
+    let is_named = old.iter().all(|line| line.pair("NodeName").is_some());
     let mut new_lines =
-        Some(devices.iter().map(|device| format!("{prefix}{}\n", line_for(device, &own))).collect::<String>());
+        Some(lines_for(devices, &old, &if is_named { format!("NodeName={node} ") } else { String::new() }));
 
     let mut edits = Vec::new();
     for (file, lines) in files.iter().zip(&parsed) {
         let mut text = String::new();
         for line in lines {
-            match is_own(&line) {
+            match is_own(&line) || unused(file, line).is_some() {
                 true => text.extend(new_lines.take()),
                 false => text.push_str(&file.text[line.at.clone()]),
             }
         }
-        if let Some(new_lines) = new_lines.take_if(|_| own.is_empty()) {
+        if let Some(new_lines) = new_lines.take_if(|_| old.is_empty()) {
             text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'));
             text.push_str(&new_lines);
         }
@@ -68,7 +72,7 @@ pub fn edits(files: &[TextFile], node: &str, devices: &[Device]) -> Result<Vec<T
 }
 
 fn applies(line: &Line<'_>, node: &str) -> bool {
-    line.value("NodeName").is_none_or(|names| expand(names).iter().any(|name| name == node))
+    line.value("NodeName").is_none_or(|names| contains(names, node))
 }
 
 /// The device nodes of each device on a line.
@@ -79,13 +83,29 @@ fn paths(line: &Line<'_>) -> Vec<String> {
     }
 }
 
-fn line_for(device: &Device, old: &[&Line<'_>]) -> String {
-    let key = if device.files.contains(',') { "MultipleFiles" } else { "File" };
-    let gpu = device.files.split(',').next();
-    let of_gpu = old.iter().find(|line| paths(line).iter().any(|files| files.split(',').next() == gpu));
-    let carried = CARRIED_KEYS.iter().filter_map(|key| of_gpu?.pair(key));
-    carried
-        .fold(format!("Name=gpu Type={} {key}={}", device.type_name, device.files), |line, pair| line + " " + pair.text)
+fn commented_out<'t>(file: &'t TextFile, line: &Line<'_>) -> Option<Line<'t>> {
+    lines(file.text[line.at.clone()].strip_prefix(UNUSED)?).pop()
+}
+
+/// A line for each device, with what the `old` ones say of its GPU, and a comment for a GPU that has none left.
+fn lines_for(devices: &[Device], old: &[&Line<'_>], prefix: &str) -> String {
+    let gpu_of = |files: &str| files.split(',').next().unwrap_or_default().to_owned();
+    let mut carried = BTreeMap::new();
+    for line in old {
+        let pairs: String = CARRIED_KEYS.iter().filter_map(|key| Some(format!(" {}", line.pair(key)?.text))).collect();
+        for files in paths(line) {
+            carried.entry(gpu_of(&files)).or_insert(pairs.clone());
+        }
+    }
+    let mut text = String::new();
+    for Device { type_name, files, .. } in devices {
+        let key = if files.contains(',') { "MultipleFiles" } else { "File" };
+        let pairs = carried.get(&gpu_of(files)).map_or("", String::as_str);
+        text += &format!("{prefix}Name=gpu Type={type_name} {key}={files}{pairs}\n");
+    }
+    carried.retain(|gpu, pairs| !pairs.is_empty() && devices.iter().all(|device| gpu_of(&device.files) != *gpu));
+    text.extend(carried.iter().map(|(gpu, pairs)| format!("{UNUSED}{prefix}Name=gpu File={gpu}{pairs}\n")));
+    text
 }
 
 fn unusable(message: String) -> Fault {
@@ -117,6 +137,16 @@ mod tests {
         assert_eq!(new, format!("{before}{own}{after}"));
         assert_eq!(edited(&new), Ok(None));
         assert!(edited("# none yet").unwrap().unwrap().starts_with("# none yet\nNodeName=n1 Name=gpu Type=small "));
+    }
+
+    #[test]
+    fn a_gpu_keeps_its_cores_through_a_layout_in_which_it_has_no_device() {
+        let first =
+            edited("Name=gpu File=/dev/nvidia0 Cores=0-3\nName=gpu File=/dev/nvidia1 Cores=4-7\n").unwrap().unwrap();
+        let pooled = edits(&file(&first), "n1", &[]).unwrap();
+        assert!(pooled[0].text.lines().all(|line| line.starts_with('#')), "{pooled:?}");
+        assert_eq!(edits(&pooled, "n1", &[]), Ok(Vec::new()));
+        assert_eq!(edited(&pooled[0].text), Ok(Some(first)));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::devices::{Device, count, gpu_counts, gres_value};
 use super::files::TextFile;
-use super::syntax::{Line, expand, lines};
+use super::syntax::{Line, all_lines, contains, expand, lines};
 
 /// Makes the controller create a dynamic node out of service. It stands in the options only until then.
 const BORN_DRAINED: &str = "State=DRAIN Reason=migd ";
@@ -13,28 +13,23 @@ const KEY: &str = "gres=";
 /// The file that holds the node's `Gres=`, as it would be for `devices`. `None` if the node has no line of its own.
 pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<TextFile> {
     let mut inherited = "";
-    for file in files {
-        for line in lines(&file.text) {
-            let Some(names) = line.pairs.first().filter(|pair| pair.key.eq_ignore_ascii_case("NodeName")) else {
-                continue;
-            };
-            if names.value.eq_ignore_ascii_case("DEFAULT") {
-                inherited = line.value("Gres").unwrap_or(inherited);
-            }
-            let names = expand(names.value);
-            if !names.iter().any(|name| name == node) {
-                continue;
-            }
-            let old = line.value("Gres").unwrap_or(inherited);
-            let mut text = file.text.clone();
-            match line.pair("Gres") {
-                _ if gpu_counts(old) == count(devices) => {}
-                _ if names.len() > 1 => return None,
-                Some(pair) => text.replace_range(pair.value_at.clone(), &gres_value(devices, old)),
-                None => text.insert_str(line.end_of_words, &format!(" Gres={}", gres_value(devices, old))),
-            }
-            return Some(file.with_text(text));
+    for (file, line) in all_lines(files) {
+        let Some(names) = line.pairs.first().filter(|pair| pair.key.eq_ignore_ascii_case("NodeName")) else { continue };
+        if names.value.eq_ignore_ascii_case("DEFAULT") {
+            inherited = line.value("Gres").unwrap_or(inherited);
         }
+        if !contains(names.value, node) {
+            continue;
+        }
+        let old = line.value("Gres").unwrap_or(inherited);
+        let mut text = file.text.clone();
+        match line.pair("Gres") {
+            _ if gpu_counts(old) == count(devices) => {}
+            _ if expand(names.value).len() > 1 => return None,
+            Some(pair) => text.replace_range(pair.value_at.clone(), &gres_value(devices, old)),
+            None => text.insert_str(line.end_of_words, &format!(" Gres={}", gres_value(devices, old))),
+        }
+        return Some(file.with_text(text));
     }
     None
 }
@@ -128,6 +123,13 @@ mod tests {
         }
         assert_eq!(edited("NodeName=n[1-4] Gres=gpu:7"), None);
         assert_eq!(edited("#NodeName=n1\nNodeName=n10"), None);
+    }
+
+    #[test]
+    fn an_included_line_has_the_default_that_stands_above_the_include() {
+        let main = file("NodeName=DEFAULT Gres=nic:1\nInclude gpu.conf\nNodeName=DEFAULT Gres=fpga:2\n");
+        let edited = in_config(&[main, file("NodeName=n1")], "n1", &[sample("a", "")]).unwrap();
+        assert_eq!(edited.text, "NodeName=n1 Gres=gpu:a:1,nic:1");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use super::controller::{Controller, Drain, Node};
 use super::devices::{Device, Naming, count, devices, look_alike};
+use super::files::TextFile;
 use super::memory::{Agreement, Numbering, Remembered, Start};
 use super::site::Site;
 use super::slurmd;
@@ -61,6 +62,18 @@ impl Scene {
         };
         self.site = Site::read(&self.settings)?;
         Ok(is_right)
+    }
+
+    /// How a slurmd would number the devices. The files are written for the question, and then put back: a slurmd
+    /// that has to start under the running jobs needs the old ones.
+    pub async fn next_numbering(&mut self) -> Result<Option<Vec<String>>, Fault> {
+        let old: Vec<TextFile> = self.site.files().cloned().collect();
+        self.write_files()?;
+        let numbering = slurmd::numbering(&self.site, &self.devices).await;
+        let is_rewritten = |file: &&TextFile| self.site.files().all(|now| now != *file);
+        old.iter().filter(is_rewritten).try_for_each(TextFile::save)?;
+        self.site = Site::read(&self.settings)?;
+        Ok(numbering)
     }
 
     pub fn controller(&self) -> Controller<'_> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::commands::Variable;
 use super::devices::Device;
 use super::files::{TextFile, bytes, failure, folder};
-use super::syntax::lines;
+use super::syntax::{all_lines, lines};
 use super::{gres_conf, node_line};
 use crate::model::{Fault, FaultKind, SlurmSettings};
 
@@ -98,8 +98,8 @@ impl Site {
 
     /// For how many seconds after its own start the controller overlooks that a batch job is missing from its node.
     pub fn batch_grace_seconds(&self) -> u64 {
-        let lines: Vec<_> = self.config.iter().flat_map(|file| lines(&file.text)).collect();
-        let seconds = |key| lines.iter().rev().find_map(|line| line.value(key)?.parse::<u16>().ok());
+        let lines = all_lines(&self.config);
+        let seconds = |key| lines.iter().rev().find_map(|(_, line)| line.value(key)?.parse::<u16>().ok());
         let [start, message] =
             ["BatchStartTimeout", "MessageTimeout"].map(|key| seconds(key).unwrap_or(TIMEOUT_SECONDS));
         u64::from(start) + u64::from(message.min(TIMEOUT_SECONDS)) + 1
@@ -113,6 +113,18 @@ impl Site {
         };
         let is_new = |file: &TextFile| !self.config.iter().chain(&self.options).any(|old| old == file);
         Ok(Edits { gres, needs_person: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
+    }
+
+    /// Every file that `edits` may change, as it is.
+    pub fn files(&self) -> impl Iterator<Item = &TextFile> {
+        self.gres.iter().chain(&self.config).chain(&self.options)
+    }
+
+    /// Refuses if a file that some layout would change cannot be written. A `slurm.conf` may be left to a person.
+    pub fn rehearse(&self) -> Result<(), Fault> {
+        let edits = self.edits(&[])?;
+        let first_lines = self.gres.first().filter(|_| !self.detects && edits.gres.is_empty());
+        edits.gres.iter().chain(first_lines).chain(&self.options).try_for_each(TextFile::rehearse)
     }
 
     /// The options with which a dynamic node registers out of service.
@@ -143,20 +155,22 @@ fn dynamic(options: &TextFile, devices: &[Device], born_drained: bool) -> Result
     })
 }
 
+/// A file and those that it includes, in the order of inclusion.
 fn with_includes(main: TextFile, cluster: &str) -> Result<Vec<TextFile>, Fault> {
     let base = folder(&main.path).to_owned();
     let path_of = |name: &str| base.join(OsString::from_vec(bytes(&name.replace("%c", cluster))));
+    let included = |file: &TextFile| -> Vec<PathBuf> {
+        lines(&file.text).iter().rev().filter_map(|line| line.include).map(path_of).collect()
+    };
+    let mut unread = included(&main);
     let mut files = vec![main];
-    let mut next = 0;
-    while let Some(file) = files.get(next) {
-        let included: Vec<PathBuf> = lines(&file.text).iter().filter_map(|line| line.include).map(path_of).collect();
-        for path in included {
-            if files.len() == MOST_FILES {
-                return Err(failure("include", &path, format_args!("that would make more than {MOST_FILES} files")));
-            }
-            files.push(TextFile::read(&path)?.ok_or_else(|| failure("include", &path, "there is no such file"))?);
+    while let Some(path) = unread.pop() {
+        if files.len() == MOST_FILES {
+            return Err(failure("include", &path, format_args!("that would make more than {MOST_FILES} files")));
         }
-        next += 1;
+        let file = TextFile::read(&path)?.ok_or_else(|| failure("include", &path, "there is no such file"))?;
+        unread.extend(included(&file));
+        files.push(file);
     }
     Ok(files)
 }

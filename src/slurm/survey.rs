@@ -6,7 +6,6 @@ use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons;
 use super::devices::gres_value;
 use super::drain::{self, CHANGING};
-use super::files::TextFile;
 use super::scene::Scene;
 use super::update::release_slurmd_for;
 use crate::model::{Fault, Finding, SlurmAnswer};
@@ -27,8 +26,7 @@ pub async fn read(scene: &Scene) -> Result<SlurmAnswer, Fault> {
 /// Drains the node, unless its files could not be rewritten afterwards.
 pub async fn drain(scene: &Scene) -> Result<SlurmAnswer, Fault> {
     let node = scene.node().await?;
-    let edits = scene.site.edits(&[])?;
-    edits.gres.iter().chain(edits.node.iter().filter(|_| scene.site.is_dynamic())).try_for_each(TextFile::rehearse)?;
+    scene.site.rehearse()?;
     let Some(mut node) = node else { return Ok(SlurmAnswer::default()) };
     scene.note_running_slurmd(&node).await?;
     let was_drained = node.is_drained();

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::files::TextFile;
+
 /// Far more names than a cluster has, and few enough to list at once.
 const MOST_NAMES: usize = 1 << 20;
 
@@ -58,6 +60,22 @@ pub fn lines(text: &str) -> Vec<Line<'_>> {
     lines
 }
 
+/// The lines of a file and of those that it includes, as Slurm reads them. `files` is in the order of inclusion.
+pub fn all_lines(files: &[TextFile]) -> Vec<(&TextFile, Line<'_>)> {
+    fn read<'t>(files: &mut std::slice::Iter<'t, TextFile>, found: &mut Vec<(&'t TextFile, Line<'t>)>) {
+        let Some(file) = files.next() else { return };
+        for line in lines(&file.text) {
+            match line.include {
+                Some(_) => read(files, found),
+                None => found.push((file, line)),
+            }
+        }
+    }
+    let mut found = Vec::new();
+    read(&mut files.iter(), &mut found);
+    found
+}
+
 fn before_comment(line: &str) -> &str {
     let comment = line.match_indices('#').map(|(at, _)| at).find(|at| !line[..*at].ends_with('\\'));
     &line[..comment.unwrap_or(line.len())]
@@ -108,13 +126,40 @@ pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
 
 /// The numbers of a list such as `0-2,05`, as they are written.
 pub fn numbers(ranges: &str) -> impl Iterator<Item = String> {
-    let bounds = ranges.split(',').filter_map(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some((first.parse::<u64>().ok()?, last.parse::<u64>().ok()?, first.len()))
-    });
-    bounds
+    bounds(ranges)
         .flat_map(|(first, last, width)| (first..=last).map(move |number| format!("{number:0width$}")))
         .take(MOST_NAMES)
+}
+
+/// The first and the last number of each range, and the width that they are padded to.
+fn bounds(ranges: &str) -> impl Iterator<Item = (u64, u64, usize)> {
+    ranges.split(',').filter_map(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((first.parse().ok()?, last.parse().ok()?, first.len()))
+    })
+}
+
+/// Whether a list has this name. It expands nothing, because a job's owner may have written the list.
+pub fn contains(list: &str, name: &str) -> bool {
+    split_list(list).any(|pattern| matches(pattern, name))
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((prefix, ranges, rest)) = first_bracket(pattern) else { return pattern == name };
+    let Some(name) = name.strip_prefix(prefix) else { return false };
+    (1..=name.bytes().take_while(u8::is_ascii_digit).count()).map(|at| name.split_at(at)).any(|(digits, tail)| {
+        let is_it = |number: u64, width: usize| digits.len() == width.max(number.to_string().len());
+        let has = |number| {
+            bounds(ranges).any(|(first, last, width)| (first..=last).contains(&number) && is_it(number, width))
+        };
+        digits.parse().is_ok_and(has) && matches(rest, tail)
+    })
+}
+
+/// What stands before the first brackets, in them, and after them.
+fn first_bracket(pattern: &str) -> Option<(&str, &str, &str)> {
+    let (prefix, rest) = pattern.split_once('[')?;
+    rest.split_once(']').map(|(ranges, rest)| (prefix, ranges, rest))
 }
 
 /// The names of a list such as `gpu[01-04],login`.
@@ -124,9 +169,7 @@ pub fn expand(list: &str) -> Vec<String> {
 
 fn expand_one(mut pattern: &str) -> Vec<String> {
     let mut names = vec![String::new()];
-    while let Some((prefix, (ranges, rest))) =
-        pattern.split_once('[').and_then(|(prefix, rest)| Some((prefix, rest.split_once(']')?)))
-    {
+    while let Some((prefix, ranges, rest)) = first_bracket(pattern) {
         let longer = names.iter().flat_map(|name| numbers(ranges).map(move |number| format!("{name}{prefix}{number}")));
         names = longer.take(MOST_NAMES).collect();
         pattern = rest;
@@ -160,6 +203,16 @@ mod tests {
             failure_persistence: None,
             ..Default::default()
         })]
+        #[test]
+        fn a_list_contains_just_the_names_that_it_expands_to(
+            list in "(n?(\\[0?[0-2](-1?[0-3])?(,[01])?\\]|1){0,2},?){1,2}",
+            name in "n?[0-2]{1,3}",
+        ) {
+            let names = expand(&list);
+            proptest::prop_assert_eq!(contains(&list, &name), names.contains(&name));
+            proptest::prop_assert!(names.iter().all(|name| contains(&list, name)));
+        }
+
         #[test]
         fn the_lines_cover_any_text(text in "[a=\" \\\\#\r\né]{0,40}") {
             let joined: String = lines(&text).into_iter().map(|line| &text[line.at]).collect();

@@ -24,12 +24,14 @@ pub enum Outcome {
     Waiting(String),
 }
 
-/// The restarts that have been made for a list of devices. One that did not help is not made again and again.
+/// What has been tried for a list of devices. A restart that did not help is not made again and again.
 #[derive(Default)]
 pub struct Attempts {
     devices: Vec<Device>,
     controller: bool,
     slurmd: bool,
+    /// How a new slurmd would number them, once that has been asked.
+    numbering: Option<Vec<String>>,
 }
 
 /// Makes one pass. Call it under the lock.
@@ -45,7 +47,7 @@ pub async fn update(scene: &mut Scene, attempts: &mut Attempts) -> Result<Outcom
             None => create(scene).await?,
         },
         Some(node) => {
-            drain::other_reason(&node)?;
+            drain::note_other_reason(&node)?;
             scene.note_running_slurmd(&node).await?;
             if is_out_of_date(scene, &node).await {
                 if node.drain() != Some(Drain::Migd) {
@@ -70,7 +72,7 @@ async fn mend(scene: &mut Scene, attempts: &mut Attempts) -> Result<Option<Strin
     let jobs = scene.controller().jobs(&node).await?;
     let obstacle = match scene.obstacle {
         Some(obstacle) => Some(obstacle.to_owned()),
-        None => jobs_in_the_way(scene, &node, &jobs).await?,
+        None => jobs_in_the_way(scene, &node, &jobs, attempts).await?,
     };
     if obstacle.is_some() {
         release_slurmd_for(scene, &jobs.ids).await?;
@@ -144,11 +146,16 @@ pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault
 ///
 /// It remembers a job's devices as positions in the node's list. A controller that starts with a list of another
 /// length kills each job that has one, and a dynamic node cannot be replaced under any job at all.
-async fn jobs_in_the_way(scene: &mut Scene, node: &Node, jobs: &Jobs) -> Result<Option<String>, Fault> {
+async fn jobs_in_the_way(
+    scene: &mut Scene,
+    node: &Node,
+    jobs: &Jobs,
+    attempts: &mut Attempts,
+) -> Result<Option<String>, Fault> {
     let is_replaced = scene.site.is_dynamic() && !scene.agrees(node);
     let ids = if is_replaced || node.shares_gpus() {
         jobs.ids.clone()
-    } else if jobs.holders.is_empty() || numbers_hold(scene, node, jobs).await? {
+    } else if jobs.holders.is_empty() || numbers_hold(scene, node, jobs, attempts).await? {
         return Ok(None);
     } else {
         jobs.with_devices()
@@ -158,13 +165,15 @@ async fn jobs_in_the_way(scene: &mut Scene, node: &Node, jobs: &Jobs) -> Result<
 }
 
 /// Whether a new slurmd would have as many devices as the old, and each job's under its old number.
-async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs) -> Result<bool, Fault> {
+async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs, attempts: &mut Attempts) -> Result<bool, Fault> {
     if node.gpus().values().sum::<usize>() != scene.devices.len() {
         return Ok(false);
     }
     let Some(old) = scene.numbering(node).await else { return Ok(false) };
-    scene.write_files()?;
-    let new = slurmd::numbering(&scene.site, &scene.devices).await.unwrap_or_default();
+    if attempts.numbering.is_none() {
+        attempts.numbering = Some(scene.next_numbering().await?.unwrap_or_default());
+    }
+    let new = attempts.numbering.as_deref().unwrap_or_default();
     Ok(jobs.holders.keys().all(|index| old.get(*index).is_some_and(|files| new.get(*index) == Some(files))))
 }
 
@@ -187,7 +196,7 @@ async fn conclude(scene: &Scene, mut why: Option<String>) -> Result<Outcome, Fau
         node = scene.node().await?.unwrap_or(node);
     }
     if why.is_none() {
-        let is_migds = drain::other_reason(&node)?.is_none() && node.drain().is_some();
+        let is_migds = drain::note_other_reason(&node)?.is_none() && node.drain().is_some();
         let is_true = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
         if !scene.agrees(&node) || (is_migds && !is_true().await) {
             why = Some(UNREGISTERED.to_owned());
