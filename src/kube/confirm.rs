@@ -47,8 +47,8 @@ impl Agent<'_> {
         // A device that fails later is the plugin's to report, and no reason to fail the layout.
         let verified = Verdict::verified(layout);
         let condition = &self.api.node.known().condition;
-        let is_settled = condition["reason"] == verified.reason.name() && !self.api.node.known().is_held();
-        let has_failed = condition["reason"] == Reason::DevicesNotAdvertised.name() && self.cordon().is_none();
+        let is_settled = condition["reason"] == verified.reason.to_string() && !self.api.node.known().is_held();
+        let has_failed = condition["reason"] == Reason::DevicesNotAdvertised.to_string() && self.cordon().is_none();
         let gap = if is_settled { None } else { self.gap(Expect::WholeLayout).await? };
         let Some(gap) = gap else { return Ok(Some(verified)) };
         if !has_failed && !self.plugin_is_late() {
