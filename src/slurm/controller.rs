@@ -11,7 +11,7 @@ use crate::model::{Fault, join};
 /// Begins each drain reason that migd gives.
 const OWN_MARK: &str = "migd";
 /// How Slurm's own reasons begin when a node registers other GPUs than it expects.
-const GRES_MARKS: [&str; 3] = ["gres/gpu count ", "gres/gpu type ", "gres/gpu File "];
+const GRES_MARKS: [&str; 3] = ["gres/gpu count ", "gres/gpu type ", "gres/gpu GRES "];
 /// More devices than a node has. A job's owner writes some of the text that lists them.
 const MOST_INDEXES: usize = 4096;
 /// Why Slurm itself sets a node down. `ReturnToService` may undo that at any registration.

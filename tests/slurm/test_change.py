@@ -60,6 +60,28 @@ def test_with_as_many_devices_as_before_the_node_returns_under_a_running_job(slu
     node.finish(job)
 
 
+@on(["local"], always=["22.05-local"])
+def test_the_files_stay_as_they_were_while_a_jobs_device_would_get_another_number(slurm, version, kind):
+    node = slurm(version, kind, LARGE)
+    host = node.host
+    host.migctl("apply 4g.40gb,2g.20gb --gpu 1")
+    job = node.submit("4g.40gb")
+    files = {path: host.read(path) for path in (GRES_CONF, SLURM_CONF)}
+    host.write(
+        "/etc/migd/layouts.d/shifted.yaml",
+        """mig-configs:
+  shifted:
+  - {devices: [0], mig-enabled: true, mig-devices: {7g.80gb: 1}}
+  - {devices: [1], mig-enabled: true, mig-devices: {4g.40gb: 1, 2g.20gb: 1, 1g.10gb: 1}}
+""",
+    )
+    assert f"waiting for Slurm job {job} to end" in host.migctl("apply shifted")["warnings"][0]
+    eventually(lambda: {path: host.read(path) for path in files} == files, "the old files are back")
+    node.finish(job)
+    node.await_true()
+    assert node.srun("7g.80gb")
+
+
 @on(["local", "dynamic"], always=["24.11-local"])
 def test_an_allocated_device_is_waited_for_though_no_process_is_on_it(slurm, version, kind):
     node = slurm(version, kind)
@@ -155,11 +177,11 @@ def test_an_administrators_drain_is_never_lifted(slurm, version, kind):
         node.resume()
         node.await_service()
 
-    node.drain("bad fan [rack 4]")
+    node.drain("gres/gpu has a bad fan [rack 4]")
     host.migctl(f"apply {LARGE}")
     if kind == "remote":
         node.set_remote_gres()
-    assert_left_drained("bad fan [rack 4]")
+    assert_left_drained("gres/gpu has a bad fan [rack 4]")
 
     job = node.submit("3g.40gb")
     apply = host.spawn(f"migctl apply {SMALL}")

@@ -104,6 +104,11 @@ def test_files_that_migd_cannot_make_true_refuse_the_change_or_say_what_to_set(s
     host.run("mount --bind -o ro /etc/slurm /etc/slurm")
     assert f"cannot write {GRES_CONF}" in refusal()
     host.run("umount /etc/slurm")
+    host.write(GRES_CONF, "# No GPU yet\n")
+    host.run(f"mount --bind -o ro {GRES_CONF} {GRES_CONF}")
+    assert f"cannot write {GRES_CONF}" in refusal()
+    host.run(f"umount {GRES_CONF}")
+    host.write(GRES_CONF, gres_conf)
 
     # The node's line stands in an included file, which an editor has saved with CRLF and a Latin-1 comment.
     def nodes(gres):
