@@ -1,10 +1,11 @@
 """Every way out of a change resumes what it paused."""
 
+import functools
 import signal
 
 import pytest
 
-from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, VALIDATOR
+from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, VALIDATOR, path_of
 from testhost import eventually
 
 
@@ -44,6 +45,29 @@ def test_a_crash_during_the_job_keeps_the_pause_until_it_ends(node, machine):
     assert node.pauses() == 1
     assert [job["result"] for job in machine.history() if job["kind"] == "apply"] == ["applied"]
     eventually(lambda: validator["metadata"]["uid"] not in str(node.pods(VALIDATOR)), "the validator is deleted")
+
+
+def test_a_policy_that_forbids_deleting_the_validator_does_not_keep_the_node_paused(node, machine, plane, request):
+    validator = node.await_pod(VALIDATOR)
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["DELETE"], "resources": ["pods"]}
+    check = {"expression": f"oldObject.metadata.uid != '{validator['metadata']['uid']}'", "message": "it stays"}
+    specs = {
+        "validatingadmissionpolicies": {"matchConstraints": {"resourceRules": [rule]}, "validations": [check]},
+        "validatingadmissionpolicybindings": {"policyName": "keep", "validationActions": ["Deny"]},
+    }
+    for kind, spec in specs.items():
+        path = f"/apis/admissionregistration.k8s.io/v1/{kind}"
+        plane.call("POST", path, {"metadata": {"name": "keep"}, "spec": spec})
+        request.addfinalizer(functools.partial(plane.call, "DELETE", f"{path}/keep"))
+
+    def deletion():
+        return plane.request("DELETE", f"{path_of(validator)}?dryRun=All").status_code
+
+    eventually(lambda: deletion() == 422, "the policy is in force")
+    machine.start()
+    node.ask("all-3g.40gb")
+    node.await_success("all-3g.40gb")
+    assert "it stays" in str(node.await_event("ValidationSkipped"))
 
 
 def test_an_api_error_during_the_job_does_not_resume_the_plugin(node, machine):

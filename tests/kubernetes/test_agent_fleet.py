@@ -138,6 +138,21 @@ def test_a_slot_lasts_while_its_node_lives_and_a_new_node_does_not_queue(plane, 
     eventually(lambda: leases(plane, "failure") == [], "the node withdraws its failure")
 
 
+def test_a_node_that_was_taken_for_dead_withdraws_the_failure_when_it_succeeds(plane, fleet):
+    first, second = fleet(2, MIGD_MAX_CHANGING="1", MIGD_SLOT_TIMEOUT="5s")
+    first.hold_next_change("all-3g.40gb")
+    first.agent.send_signal(signal.SIGSTOP)
+    try:
+        second.node.ask("all-3g.40gb")
+        second.node.await_success("all-3g.40gb")
+        assert leases(plane, "failure") == [first.node.name]
+        first.sim("release")
+    finally:
+        first.agent.send_signal(signal.SIGCONT)
+    first.node.await_success("all-3g.40gb")
+    eventually(lambda: leases(plane, "failure") == [], "the node withdraws its failure")
+
+
 def test_a_restarted_agent_frees_the_slot_that_it_held(plane, fleet):
     (machine,) = fleet(1, MIGD_MAX_CHANGING="1")
     machine.hold_next_change("all-3g.40gb")
