@@ -202,7 +202,7 @@ mod tests {
                 let _ = client.write_all(message.data()).await;
             }
         });
-        let mut reader = guest.unwrap().reader;
+        let Guest { mut reader, writer: _keeps_it_open } = guest.unwrap();
         for is_taken in [true, true, false] {
             assert_eq!(reader.receive_message(1, &mut Vec::new(), &mut Vec::new()).await.is_ok(), is_taken);
         }

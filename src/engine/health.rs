@@ -17,7 +17,7 @@ pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
         _ => Finding::error("state", format!("the host is {state}{problems}"), remedy),
     }];
     let warnings = status.warnings.iter().filter(is_new);
-    findings.extend(warnings.map(|warning| Finding::warning("state", warning, "do as it says")));
+    findings.extend(warnings.map(|warning| Finding::warning("state", warning, "do that, and check `migctl status`")));
     findings
 }
 

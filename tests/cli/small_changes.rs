@@ -65,7 +65,7 @@ fn pools_stay_and_leases_are_left_alone() {
 
     host.run("add 3g").exits(0).prints("3g.40gb and a pool");
     assert_pool(r#"{"3g.40gb":2}"#);
-    host.run("add 2g").exits(2).complains("leases hold some of it");
+    host.run("add 2g").exits(2).complains("some of it is leased");
     host.run(&format!("remove {}", held[0]["uuid"].as_str().unwrap())).exits(3).complains("migctl release");
     host.run("remove 3g").exits(0);
     assert_pool(r#"{"3g.40gb":1}"#);
