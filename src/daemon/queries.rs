@@ -160,18 +160,22 @@ impl Service {
 
     /// A snapshot for `viewer`: fresh for root, and recent for anyone else. The error is that the driver is too slow.
     async fn snapshot(&self, viewer: &Viewer, limit: Duration) -> Result<Arc<Snapshot>, Fault> {
-        let latest = self.snapshots.slots().latest.clone();
-        if let Some(latest) = latest
-            && *viewer != Viewer::Root
-            && latest.is_recent()
-            && !self.view.borrow().is_job_at_work()
+        if *viewer != Viewer::Root
+            && let Some(recent) = self.recent_snapshot(viewer).await
         {
-            let jobs = self.serve(viewer, Engine::job_stamp).await.answer;
-            if latest.stamp == (self.view.borrow().generation, jobs) {
-                return Ok(latest);
-            }
+            return Ok(recent);
         }
         timeout(limit, self.read()).await.map_err(|_| too_slow())
+    }
+
+    async fn recent_snapshot(&self, viewer: &Viewer) -> Option<Arc<Snapshot>> {
+        if self.view.borrow().is_job_at_work() {
+            let mid_job = self.snapshots.slots().mid_job.clone();
+            return mid_job.filter(|snapshot| snapshot.is_recent_in(&self.view.borrow()));
+        }
+        let latest = self.snapshots.slots().latest.clone().filter(|latest| latest.is_recent())?;
+        let jobs = self.serve(viewer, Engine::job_stamp).await.answer;
+        (latest.stamp == (self.view.borrow().generation, jobs)).then_some(latest)
     }
 
     /// A snapshot to plan from. A job that has yet to make its first read has none to share, so that is waited for.
@@ -222,8 +226,10 @@ impl Service {
             Arc::new(Snapshot { reading, status, taken: Instant::now(), took, stamp: (generation, before.1) });
         let mut slots = self.snapshots.slots();
         slots.pending = None;
-        if !was_at_work && !is_busy(&snapshot.reading) {
-            slots.latest = Some(snapshot.clone());
+        match (is_busy(&snapshot.reading), was_at_work) {
+            (true, _) => {}
+            (false, true) => slots.mid_job = Some(snapshot.clone()),
+            (false, false) => (slots.latest, slots.mid_job) = (Some(snapshot.clone()), None),
         }
         snapshot
     }

@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, Shared};
 
+use super::view::View;
 use crate::engine::Reading;
-use crate::model::Status;
+use crate::model::{Progress, Status};
 
 /// How long at least a read serves users other than root. An open session fails a reset or a mode change.
 const SHORTEST_REUSE: Duration = Duration::from_secs(5);
 /// A read also serves them for this many times as long as it took, so that they cannot keep a slow driver busy.
 const REUSE_FACTOR: u32 = 20;
+/// How long a job's read serves them. Working out a status for each would take the CPU from the job.
+const MID_JOB_REUSE: Duration = Duration::from_millis(500);
 
 /// One read, and the status that follows from it.
 pub struct Snapshot {
@@ -28,6 +31,14 @@ impl Snapshot {
     pub fn is_recent(&self) -> bool {
         self.taken.elapsed() < SHORTEST_REUSE.max(self.took * REUSE_FACTOR)
     }
+
+    /// Whether it is recent enough for them while a job is at work. A client that starts needs the final layout.
+    pub fn is_recent_in(&self, view: &View) -> bool {
+        let stage = |job: &Progress| (job.id, job.phase);
+        !view.gpus_final
+            && self.status.job.as_ref().map(stage) == view.job.as_ref().map(stage)
+            && self.taken.elapsed() < MID_JOB_REUSE
+    }
 }
 
 /// A read under way, which any number of callers can await.
@@ -43,6 +54,8 @@ pub struct Slots {
     pub pending: Option<PendingSnapshot>,
     /// The last one that went to the driver.
     pub latest: Option<Arc<Snapshot>>,
+    /// The last one that a job shared, until there is another kind.
+    pub mid_job: Option<Arc<Snapshot>>,
 }
 
 impl Snapshots {

@@ -10,7 +10,7 @@ use super::setting::check_setting;
 use super::users::{redact, user_lists};
 use crate::host::systemd::GATE_UNIT;
 use crate::model::{
-    Fault, FaultKind, HostState, JobReport, Observation, PublishSettings, Remedy, Status, Viewer, Want,
+    Fault, FaultKind, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status, Viewer, Want,
 };
 use crate::plan;
 use crate::store::{Choice, History, JobState, Loaded, Reboots, State, StoreError};
@@ -148,10 +148,11 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
     let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
     let lesser = [history_fault, context.store.load::<Reboots>().unreadable, context.store.ledger_damage()];
     status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
-    status.warnings.extend_from_slice(&context.sources.layouts().warnings);
+    let layouts = context.sources.layouts();
+    status.warnings.extend_from_slice(&layouts.warnings);
     // With a card gone or moved the indexes have shifted, and that is no edit.
     if let (Ok(Some(saved)), Ok(observation), []) = (&choice, reading, &status.missing_gpus[..]) {
-        status.warnings.extend(edits(context, saved, observation));
+        status.warnings.extend(edits(&layouts, saved, observation));
     }
     status
 }
@@ -167,10 +168,10 @@ fn still_full(context: &Context, state: &State, last_job: &JobReport) -> Option<
 }
 
 /// Warnings of saved layouts that have been edited since: an edit alone changes no GPU.
-fn edits(context: &Context, saved: &Choice, observation: &Observation) -> Vec<String> {
+fn edits(layouts: &LayoutList, saved: &Choice, observation: &Observation) -> Vec<String> {
     let decided: Vec<_> = observation.gpus.iter().filter_map(|gpu| Some((gpu, saved.decides(gpu)?))).collect();
     let mut warnings = Vec::new();
-    for layout in context.sources.layouts().layouts.iter().map(|known| &known.layout) {
+    for layout in layouts.layouts.iter().map(|known| &known.layout) {
         let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
         let edit = own.find_map(|(gpu, (_, want))| {
             let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
