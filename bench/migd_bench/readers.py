@@ -25,6 +25,9 @@ QUESTIONS = {
 }
 # A reader notes each exit code, and asks again a second later.
 READ = 'while :; do migctl "$@" >/dev/null 2>&1; echo $? >>/run/answers; sleep 1; done\n'
+SPARE_CPU = "-p CPUSchedulingPolicy=idle -p CPUWeight=1"
+# The kernel takes one such write every tenth of a second.
+LEAST_SHARE = "sleep 0.2; echo 19 >autogroup"
 BUSY = "3"
 WARM_UP_SECONDS = 5
 IDLE_SECONDS = 5
@@ -67,8 +70,10 @@ def start_readers() -> None:
     """They run only on spare CPU. A GPU host has cores for them, and their own cost is not what is measured."""
     inside("install -m666 /dev/null /run/answers")
     for user in USERS:
-        options = f"--unit=readers-{user} --uid={user} -p CPUSchedulingPolicy=idle"
-        inside(f"systemd-run -q {options} sh /opt/readers")
+        unit = f"readers-{user}"
+        inside(f"systemd-run -q --unit={unit} --uid={user} -p Type=exec {SPARE_CPU} sh /opt/readers")
+        # A policy counts only inside a group of the scheduler. Without a CPU cgroup, that is the session's autogroup.
+        inside(f"cd /proc/$(systemctl show --value -p MainPID {unit}) && if [ -e autogroup ]; then {LEAST_SHARE}; fi")
 
 
 def cost(driver_root: Path, runs: int) -> Cost:

@@ -75,7 +75,7 @@ async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault
     let list = if file.is_some() { LayoutList::default() } else { client.layouts().await? };
     let names: Vec<String> = match &file {
         Some(file) => file.document.names().into_iter().map(str::to_owned).collect(),
-        None => list.layouts.into_iter().map(|known| known.layout.name).collect(),
+        None => list.layouts.iter().map(|known| known.layout.name.clone()).collect(),
     };
     let mut warnings = list.warnings;
     if names.is_empty()

@@ -61,7 +61,7 @@ fn layouts_in(path: &Path) -> Result<LayoutList, Fault> {
     let mut list = LayoutList::default();
     for (name, layout) in document.layouts() {
         match layout {
-            Ok(layout) => list.layouts.push(KnownLayout { layout, file: Some(path.display().to_string()) }),
+            Ok(layout) => list.layouts.push(KnownLayout { layout, file: Some(path.display().to_string()) }.into()),
             Err(fault) => {
                 list.warnings.push(fault.message.clone());
                 list.broken.insert(name.to_owned(), fault);

@@ -97,7 +97,7 @@ pub async fn generate(session: &Session<'_>, format: Format, path: Option<&Path>
     let mut layouts: Vec<Layout> = known
         .into_iter()
         .filter(|known| known.file.is_none() || known.layout.name.starts_with("all-"))
-        .map(|known| known.layout)
+        .map(|known| known.layout.clone())
         // nvidia-mig-parted has no pools.
         .filter(|layout| !layout.entries.iter().any(|entry| entry.want.is_pool()))
         .collect();

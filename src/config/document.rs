@@ -10,6 +10,9 @@ use crate::model::{Entry, Fault, FaultKind, Layout, ProfileName};
 /// The longest layout name. Kubernetes allows no longer name anywhere.
 const MAX_NAME_BYTES: usize = 253;
 
+/// Tells from a layout's place in its file and from its name whether its entries are read.
+type Wanted<'a> = &'a dyn Fn(usize, &str) -> bool;
+
 /// A parsed layout file.
 #[derive(Debug, Clone)]
 pub struct Document {
@@ -23,19 +26,28 @@ struct Definition {
     name: String,
     at: Position,
     entries: Result<Vec<Entry>, Mistake>,
-    profiles: Vec<(ProfileName, Position)>,
+    profiles: Box<[(ProfileName, Position)]>,
 }
 
 impl Document {
     /// Reads YAML, JSON or TOML. `origin` names the text in messages.
     /// A mistake inside a layout is not an error until that layout is asked for.
     pub fn parse(origin: &str, text: &str) -> Result<Self, Fault> {
+        Self::parse_some(origin, text, &|_, _| true)
+    }
+
+    /// The same for a caller that will ask for one layout: that of this name, or with an empty name the only one.
+    /// The others keep just their names, because their entries take ten times the memory of their text.
+    pub fn parse_for(origin: &str, text: &str, name: &str) -> Result<Self, Fault> {
+        Self::parse_some(origin, text, &|index, found| found == name || index == 0)
+    }
+
+    fn parse_some(origin: &str, text: &str, is_wanted: Wanted<'_>) -> Result<Self, Fault> {
         files::check_size(origin, text.len(), FaultKind::InvalidLayout)?;
         let tidied = pasted::tidied(text);
         let explain = |mistake| foreign::recognise(&tidied).unwrap_or_else(|| pasted::blame(text, mistake));
-        let definitions =
-            definitions(&tidied).map_err(|mistake| explain(mistake).into_fault(FaultKind::InvalidLayout, origin))?;
-        Ok(Self { origin: origin.to_owned(), definitions })
+        let refuse = |mistake| explain(mistake).into_fault(FaultKind::InvalidLayout, origin);
+        Ok(Self { origin: origin.to_owned(), definitions: definitions(&tidied, is_wanted).map_err(refuse)? })
     }
 
     /// The layouts' names in file order, those of broken layouts included.
@@ -50,6 +62,13 @@ impl Document {
     /// Every layout with its name, in file order.
     pub fn layouts(&self) -> impl Iterator<Item = (&str, Result<Layout, Fault>)> {
         self.definitions.iter().map(|definition| (definition.name.as_str(), self.build(definition)))
+    }
+
+    /// The same without a copy of each.
+    pub fn into_layouts(self) -> impl Iterator<Item = (String, Result<Layout, Fault>)> {
+        self.definitions
+            .into_iter()
+            .map(move |definition| (definition.name.clone(), definition.into_layout(&self.origin)))
     }
 
     /// The layout of a file that holds just one.
@@ -78,29 +97,25 @@ impl Document {
     }
 
     fn build(&self, definition: &Definition) -> Result<Layout, Fault> {
-        let name = definition.name.clone();
-        match &definition.entries {
-            Ok(entries) => Ok(Layout { name, entries: entries.clone() }),
-            Err(Mistake { at, message }) => Err(at
-                .mistake(format!("layout {name:?}: {message}"))
-                .into_fault(FaultKind::InvalidLayout, &self.origin)),
-        }
+        definition.clone().into_layout(&self.origin)
     }
 }
 
-fn definitions(text: &str) -> Result<Vec<Definition>, Mistake> {
+fn definitions(text: &str, is_wanted: Wanted<'_>) -> Result<Vec<Definition>, Mistake> {
     let mut definitions: Vec<Definition> = Vec::new();
-    let mut index_of: HashMap<String, usize> = HashMap::new();
-    for file in &manifest::layout_files(text)? {
+    let mut index_of: HashMap<&str, usize> = HashMap::new();
+    let files = manifest::layout_files(text)?;
+    for file in &files {
         for field in layout_fields(file)? {
             let name = layout_name(field)?;
-            let entries = entry::entries(field);
-            match index_of.get(&name).and_then(|index| definitions.get_mut(*index)) {
+            let index = *index_of.entry(name).or_insert(definitions.len());
+            let (entries, profiles) = match is_wanted(index, name) {
+                true => (entry::entries(field), entry::profiles(field).into()),
+                false => (Ok(Vec::new()), Box::default()),
+            };
+            match definitions.get_mut(index) {
                 Some(first) => first.redefine(field.at, entries),
-                None => {
-                    index_of.insert(name.clone(), definitions.len());
-                    definitions.push(Definition { name, at: field.at, entries, profiles: entry::profiles(field) });
-                }
+                None => definitions.push(Definition { name: name.to_owned(), at: field.at, entries, profiles }),
             }
         }
     }
@@ -108,6 +123,16 @@ fn definitions(text: &str) -> Result<Vec<Definition>, Mistake> {
 }
 
 impl Definition {
+    fn into_layout(self, origin: &str) -> Result<Layout, Fault> {
+        let Self { name, entries, .. } = self;
+        match entries {
+            Ok(entries) => Ok(Layout { name, entries }),
+            Err(Mistake { at, message }) => {
+                Err(at.mistake(format!("layout {name:?}: {message}")).into_fault(FaultKind::InvalidLayout, origin))
+            }
+        }
+    }
+
     /// Takes in a second definition of this name. Files in the wild repeat a layout word for word, which harms nobody.
     /// Of two that differ, neither is safe.
     fn redefine(&mut self, at: Position, again: Result<Vec<Entry>, Mistake>) {
@@ -147,7 +172,7 @@ fn is_v1(version: &Node) -> bool {
     version.text().is_some_and(|text| ["v1", "V1", "1"].contains(&text.trim()))
 }
 
-fn layout_name(field: &Field) -> Result<String, Mistake> {
+fn layout_name(field: &Field) -> Result<&str, Mistake> {
     let name = field.key.trim();
     if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
         let name = suggest::quoted(name);
@@ -155,5 +180,5 @@ fn layout_name(field: &Field) -> Result<String, Mistake> {
             .at
             .mistake(format!("{name} cannot name a layout; use 1 to {MAX_NAME_BYTES} printable characters")));
     }
-    Ok(name.to_owned())
+    Ok(name)
 }

@@ -11,7 +11,10 @@ const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or ke
 
 pub fn entries(layout: &Field) -> Result<Vec<Entry>, Mistake> {
     match &layout.node.value {
-        Value::List(items) if !items.is_empty() => items.iter().map(entry).collect(),
+        // By way of a box, which has no room to spare: the daemon keeps every layout of `layouts.d`.
+        Value::List(items) if !items.is_empty() => {
+            items.iter().map(entry).collect::<Result<Box<_>, _>>().map(Vec::from)
+        }
         Value::List(_) | Value::Null => Err(layout.at.mistake("it has no entries; add one, such as `- devices: all`")),
         _ => Err(layout.node.expected("a list of entries (each starts with \"- \" in YAML, or has [[ ]] in TOML)")),
     }

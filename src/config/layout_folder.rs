@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::document::Document;
 use super::files::{files_in, read_file};
@@ -78,16 +79,16 @@ pub fn load_layouts_with(dir: &Path, empty_files: EmptyFiles) -> LayoutList {
                 continue;
             }
         };
-        for (name, layout) in document.layouts() {
-            if let Some(earlier) = defined_in.insert(name.to_owned(), file.clone()) {
+        for (name, layout) in document.into_layouts() {
+            if let Some(earlier) = defined_in.insert(name.clone(), file.clone()) {
                 warnings.push(format!("{file}: layout {name:?} replaces the one in {earlier}"));
-                broken.remove(name);
+                broken.remove(&name);
             }
             match layout {
-                Ok(layout) => layouts.push(KnownLayout { layout, file: Some(file.clone()) }),
+                Ok(layout) => layouts.push(Arc::new(KnownLayout { layout, file: Some(file.clone()) })),
                 Err(fault) => {
                     warnings.push(fault.message.clone());
-                    broken.insert(name.to_owned(), fault);
+                    broken.insert(name, fault);
                 }
             }
         }

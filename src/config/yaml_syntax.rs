@@ -49,12 +49,29 @@ struct Anchored {
     height: usize,
 }
 
+/// One copy of each of a file's first scalars. The keys and most values come again in every entry.
+#[derive(Default)]
+struct Texts(HashSet<Rc<str>>);
+
+impl Texts {
+    const MOST: usize = 256;
+
+    fn shared(&mut self, text: &str) -> Rc<str> {
+        self.0.get(text).cloned().unwrap_or_else(|| {
+            let text = Rc::<str>::from(text);
+            self.0.extend((self.0.len() < Self::MOST).then(|| text.clone()));
+            text
+        })
+    }
+}
+
 /// One node for each document. `place` turns a position in `text` into one in the user's file.
 pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
     let locate = |marker: &Marker| place(Position { line: marker.line(), column: marker.col() + 1 });
     let mut documents = Vec::new();
     let mut open: Vec<Open> = Vec::new();
     let mut anchors: HashMap<usize, Anchored> = HashMap::new();
+    let mut texts = Texts::default();
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| locate(error.marker()).mistake(explain(&error)))?;
         let at = locate(&span.start);
@@ -75,7 +92,7 @@ pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) 
             }
             Event::Scalar { value, style, anchor_id, .. } => {
                 size.grow(1, value.len(), at)?;
-                (Node::new(at, scalar(&value, style)), anchor_id, size_before, 0)
+                (Node::new(at, scalar(&value, style, &mut texts)), anchor_id, size_before, 0)
             }
             Event::Alias { anchor_id, .. } => {
                 let target = anchors.get(&anchor_id);
@@ -110,18 +127,18 @@ pub fn too_deep() -> String {
     format!("nested more than {MAX_DEPTH} levels deep; check the brackets and the indentation")
 }
 
-fn scalar(text: &str, style: ScalarStyle) -> Value {
+fn scalar(text: &str, style: ScalarStyle, texts: &mut Texts) -> Value {
     match style {
         ScalarStyle::Plain { .. } if ["", "~", "null", "Null", "NULL"].contains(&text) => Value::Null,
         ScalarStyle::Plain { .. } if text == "<<" => Value::Merge,
         ScalarStyle::Literal { .. } => Value::Block(text.into()),
-        _ => Value::Text(text.into()),
+        _ => Value::Text(texts.shared(text)),
     }
 }
 
 /// Pairs keys with values. Keys merged in with `<<` yield to the map's own, and to earlier merges.
 fn map(children: &[Node]) -> Result<Value, Mistake> {
-    let mut fields = Vec::new();
+    let mut fields = Vec::with_capacity(children.len() / 2);
     let mut merged = Vec::new();
     for [key, node] in children.as_chunks().0 {
         let name = match &key.value {
@@ -138,6 +155,9 @@ fn map(children: &[Node]) -> Result<Value, Mistake> {
             }
         };
         fields.push(Field { key: name, at: key.at, node: node.clone() });
+    }
+    if merged.is_empty() {
+        return Ok(Value::Map(fields.into()));
     }
     let mut taken: HashSet<Rc<str>> = fields.iter().map(|field| field.key.clone()).collect();
     for source in merged {

@@ -53,15 +53,17 @@ impl Service {
 
     pub async fn plan(&self, viewer: &Viewer, request: Request) -> Result<Served<Plan>, Fault> {
         let is_large = request.document.as_ref().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES);
-        let give_way = || {
-            if is_large && *viewer != Viewer::Root && self.view.borrow().is_job_at_work() {
-                return Err(refusal("a job is running and the document is large"));
-            }
-            Ok(())
+        let gives_way = is_large && *viewer != Viewer::Root;
+        let give_way = || match gives_way && self.view.borrow().is_job_at_work() {
+            true => Err(refusal("a job is running and the document is large")),
+            false => Ok(()),
         };
         give_way()?;
         let reading = self.reading(viewer).await?;
         let turn = self.limits.turn(viewer).await;
+        if gives_way {
+            self.blocking(Engine::await_announcement).await;
+        }
         give_way()?;
         let viewer = viewer.clone();
         let plan =

@@ -1,5 +1,6 @@
 //! Taking the lock, and learning what its holder does, in this process or another.
 
+use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::live::{Activity, Backoff, busy};
+use super::live::{Activity, Backoff, Live, Shared, busy};
 use crate::model::{Fault, FaultKind};
 use crate::store::{Lock, LockKind, StateGuard};
 
@@ -90,7 +91,7 @@ impl Drop for Claim<'_> {
 impl<'e> Turn<'e> {
     fn take(context: &'e Context) -> Result<Self, Fault> {
         let live = &context.live;
-        let mut shared = live.wait_while(BRIEF_HOLD, |shared| shared.activity.is_some() && shared.progress.is_none());
+        let mut shared = await_announcement(live);
         if shared.stopping {
             return Err(Fault::new(FaultKind::Busy, "migd is stopping; try again in a moment"));
         }
@@ -114,6 +115,11 @@ impl Drop for Turn<'_> {
             shared.cancelled_by = None;
         });
     }
+}
+
+/// What is shared, once this process's holder of the lock has become a job or has let go, or after [`BRIEF_HOLD`].
+pub fn await_announcement(live: &Live) -> MutexGuard<'_, Shared> {
+    live.wait_while(BRIEF_HOLD, |shared| shared.activity.is_some() && shared.progress.is_none())
 }
 
 pub fn holder(context: &Context) -> Holder {

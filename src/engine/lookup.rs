@@ -10,7 +10,7 @@ pub fn all_layouts(sources: &dyn Sources, observation: Option<&Observation>) -> 
     let mut list = LayoutList::clone(&sources.layouts());
     for layout in observation.map(plan::generated_layouts).unwrap_or_default() {
         if list.layouts.iter().all(|known| known.layout.name != layout.name) {
-            list.layouts.push(KnownLayout { layout, file: None });
+            list.layouts.push(KnownLayout { layout, file: None }.into());
         }
     }
     list
@@ -19,7 +19,7 @@ pub fn all_layouts(sources: &dyn Sources, observation: Option<&Observation>) -> 
 /// The request's own file, if it has one.
 pub fn parse_document(request: &Request) -> Result<Option<Document>, Fault> {
     let origin = request.document_name.as_deref().unwrap_or("document");
-    request.document.as_deref().map(|text| Document::parse(origin, text)).transpose()
+    request.document.as_deref().map(|text| Document::parse_for(origin, text, &request.layout)).transpose()
 }
 
 /// Looks in the request's document, then in `layouts.d`, then among the generated layouts.

@@ -242,6 +242,11 @@ impl Engine {
         boot::reboot_is_coming(&self.0)
     }
 
+    /// Waits, briefly, until a request that holds the lock has become a job or has been refused.
+    pub fn await_announcement(&self) {
+        drop(claim::await_announcement(&self.0.live));
+    }
+
     /// Whether a job waits for a reboot, or has just had it.
     pub fn has_parked_job(&self) -> bool {
         self.0.store.load::<State>().value.parked.is_some()

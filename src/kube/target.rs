@@ -43,5 +43,5 @@ fn without_reboot(name: &str) -> Request {
 /// Looks a layout up in the file's text. The daemon would find the same mistakes, but could not name the file.
 fn find(name: &str, file: Option<&Path>, text: Option<&str>) -> Result<Option<Layout>, Fault> {
     let Some((path, text)) = file.zip(text) else { return Ok(None) };
-    Document::parse(&path.display().to_string(), text)?.layout(name).transpose()
+    Document::parse_for(&path.display().to_string(), text, name)?.layout(name).transpose()
 }

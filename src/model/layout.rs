@@ -1,6 +1,7 @@
 //! What an operator asks for.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -140,8 +141,9 @@ pub struct KnownLayout {
 /// The layouts that have names, and those that could not be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayoutList {
+    /// Shared, because each answer is a list of its own, and there may be thousands.
     #[serde(deserialize_with = "known_items")]
-    pub layouts: Vec<KnownLayout>,
+    pub layouts: Vec<Arc<KnownLayout>>,
     /// Files that could not be read, and why.
     pub warnings: Vec<String>,
     /// The layouts that have a mistake, by name, and the files that do not parse, by path.

@@ -87,7 +87,9 @@ impl Adoption {
     fn carry_layouts(&mut self, root: &Path) {
         let name = &self.request.layout;
         let present = config::load_layouts(&root.join("etc/migd/layouts.d")).layouts;
-        if let Some(file) = present.into_iter().find(|known| known.layout.name == *name).and_then(|known| known.file) {
+        if let Some(file) =
+            present.iter().find(|known| known.layout.name == *name).and_then(|known| known.file.as_ref())
+        {
             self.warnings.push(format!("{file} also defines {name:?}; check with `migctl layouts` which one counts"));
         }
         if let Some(text) = self.request.document.clone() {

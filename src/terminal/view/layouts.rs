@@ -1,19 +1,21 @@
 //! The layouts that have names.
 
+use std::sync::Arc;
+
 use console::style;
 
 use super::table::Table;
 use super::text;
 use crate::model::{Counts, KnownLayout, Selector, Want};
 
-pub fn list(layouts: &[KnownLayout]) -> String {
+pub fn list(layouts: &[Arc<KnownLayout>]) -> String {
     if layouts.is_empty() {
         return "No layout is known. Put layout files in /etc/migd/layouts.d.".to_owned();
     }
     let sections = layouts.chunk_by(|a, b| a.file == b.file).map(|section| {
         let source = section.first().and_then(|known| known.file.as_deref());
         let mut table = Table::new(["LAYOUT", "GPUS", "ON EACH GPU"]);
-        for KnownLayout { layout, .. } in section {
+        for KnownLayout { layout, .. } in section.iter().map(Arc::as_ref) {
             let mut name = text::line(&layout.name);
             for entry in &layout.entries {
                 let mut selectors = selector(&entry.selector).into_iter();
