@@ -106,7 +106,11 @@ impl Agent<'_> {
                     self.event(Reason::PodEvicted, &format!("evicted pod {} for layout {}", pod.key(), target.name))
                         .await;
                 }
-                Err(Error::TooManyRequests { cause, .. } | Error::Unavailable { cause, .. }) => {
+                Err(
+                    Error::TooManyRequests { cause, .. }
+                    | Error::Unavailable { cause, .. }
+                    | Error::Rejected { cause, .. },
+                ) => {
                     refused.push(format!("pod {} is not evicted yet ({cause})", pod.key()));
                 }
                 Err(Error::Forbidden { cause, .. }) => {

@@ -23,9 +23,8 @@ impl Agent<'_> {
     pub async fn publish(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let reason = verdict.reason;
         let reported = if reason.is_failed_change() { self.api.rollout.report_failure().await } else { Ok(()) };
-        // The pods come back even if that has failed. The slot is kept until it succeeds.
+        // The pods come back and the verdict is told even if that has failed. The slot is kept until it succeeds.
         self.write_node(reason).await?;
-        reported?;
         self.set_condition(verdict).await?;
         // The taint may be what keeps the plugin away. Until that has come, the node advertises no GPU.
         let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
@@ -35,7 +34,7 @@ impl Agent<'_> {
         if reason == Reason::LayoutVerified {
             self.api.rollout.report_success().await?;
         }
-        if !self.api.node.known().is_held() {
+        if reported.is_ok() && !self.api.node.known().is_held() {
             self.api.rollout.release().await?;
         }
         self.monitor.update(|health| {
@@ -43,7 +42,7 @@ impl Agent<'_> {
             (health.paused, health.cordoned) = (self.pause().is_some(), self.cordon().is_some());
             health.holds_slot = self.api.rollout.holds_slot();
         });
-        Ok(())
+        reported
     }
 
     /// Writes the labels, the pause and the cordon in one patch.
