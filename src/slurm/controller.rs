@@ -10,8 +10,8 @@ use crate::model::{Fault, join};
 
 /// Begins each drain reason that migd gives.
 const OWN_MARK: &str = "migd";
-/// How Slurm's own reasons begin when a node registers other GPUs than it expects.
-const GRES_MARKS: [&str; 3] = ["gres/gpu count ", "gres/gpu type ", "gres/gpu GRES "];
+/// The word after `gres/gpu` or `gres/gpu:TYPE` in Slurm's own reasons, when a node registers other GPUs than expected.
+const GRES_MARKS: [&str; 3] = ["count", "type", "GRES"];
 /// More devices than a node has. A job's owner writes some of the text that lists them.
 const MOST_INDEXES: usize = 4096;
 /// Why Slurm itself sets a node down. `ReturnToService` may undo that at any registration.
@@ -75,7 +75,7 @@ impl Node {
             // Slurm takes no drain from a person without a reason, and 22.05 drops that of a dynamic node's birth.
             "" if self.is_dynamic() && self.is_drained() => Drain::Migd,
             reason if reason.split(':').next() == Some(OWN_MARK) => Drain::Migd,
-            reason if GRES_MARKS.iter().any(|mark| reason.starts_with(mark)) => Drain::Gres,
+            reason if is_about_gres(reason) => Drain::Gres,
             _ => Drain::Other,
         };
         self.has_any(&["DRAIN", "DOWN", "FAIL"]).then_some(drain)
@@ -234,6 +234,12 @@ fn indexes_on(details: &str, node: &str) -> Vec<usize> {
         .collect()
 }
 
+fn is_about_gres(reason: &str) -> bool {
+    let mut words = reason.split(' ');
+    words.next().and_then(|subject| subject.split(':').next()) == Some("gres/gpu")
+        && words.next().is_some_and(|word| GRES_MARKS.contains(&word))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -255,6 +261,7 @@ mod tests {
         assert_eq!(drain("DOWN+NOT_RESPONDING", "Not responding"), Some(Drain::Other));
         assert_eq!(drain("IDLE+DRAIN", "gres/gpu 3 has ECC errors"), Some(Drain::Other));
         assert_eq!(drain("IDLE+DRAIN", "gres/gpu count reported lower than configured (1 < 2)"), Some(Drain::Gres));
+        assert_eq!(drain("IDLE+DRAIN", "gres/gpu:3g.40gb count too low (0 < 2)"), Some(Drain::Gres));
         assert_eq!(drain("IDLE", "migd: stale"), None);
         assert_eq!(drain("DOWN+NOT_RESPONDING", "migd: stale"), Some(Drain::Other));
     }

@@ -5,6 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+
 use crate::model::{Fault, FaultKind};
 
 const LARGEST_FILE_BYTES: u64 = 16 << 20;
@@ -36,9 +39,13 @@ impl TextFile {
         replace(&self.path, &bytes(&self.text)).inspect(|()| tracing::info!("rewrote {}", self.path.display()))
     }
 
-    /// Does all that `save` does, short of the rename.
+    /// Does all that `save` does, short of the rename, which a file that is itself a read-only mount would refuse.
     pub fn rehearse(&self) -> Result<(), Fault> {
-        stage(&real_path(&self.path), &bytes(&self.text)).map(drop).map_err(|error| failure("write", &self.path, error))
+        let staged = match access(&self.path, Access::WRITE_OK) {
+            Err(Errno::ROFS) => Err(Errno::ROFS.into()),
+            _ => stage(&real_path(&self.path), &bytes(&self.text)),
+        };
+        staged.map(drop).map_err(|error| failure("write", &self.path, error))
     }
 }
 

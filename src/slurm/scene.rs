@@ -67,13 +67,23 @@ impl Scene {
     /// How a slurmd would number the devices. The files are written for the question, and then put back: a slurmd
     /// that has to start under the running jobs needs the old ones.
     pub async fn next_numbering(&mut self) -> Result<Option<Vec<String>>, Fault> {
-        let old: Vec<TextFile> = self.site.files().cloned().collect();
-        self.write_files()?;
-        let numbering = slurmd::numbering(&self.site, &self.devices).await;
-        let is_rewritten = |file: &&TextFile| self.site.files().all(|now| now != *file);
-        old.iter().filter(is_rewritten).try_for_each(TextFile::save)?;
         self.site = Site::read(&self.settings)?;
-        Ok(numbering)
+        let edits = self.site.edits(&self.devices)?;
+        let with_old =
+            |new: &TextFile| Some((self.site.files().find(|old| old.path == new.path)?.clone(), new.clone()));
+        let swaps: Vec<(TextFile, TextFile)> = edits.files().filter_map(with_old).collect();
+        let numbering = match self.write_files() {
+            Ok(_) => Ok(slurmd::numbering(&self.site, &self.devices).await),
+            Err(fault) => Err(fault),
+        };
+        for (old, new) in swaps {
+            // Or someone else's edit of a moment ago would be lost.
+            if TextFile::read(&old.path)? == Some(new) {
+                old.save()?;
+            }
+        }
+        self.site = Site::read(&self.settings)?;
+        numbering
     }
 
     pub fn controller(&self) -> Controller<'_> {

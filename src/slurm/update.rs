@@ -2,6 +2,8 @@
 //!
 //! Each pass starts from what it finds, so one that is killed anywhere is finished by the next.
 
+use std::time::{Duration, Instant};
+
 use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons::{self, SLURMCTLD};
 use super::devices::{Device, gres_value};
@@ -24,6 +26,9 @@ pub enum Outcome {
     Waiting(String),
 }
 
+/// The pause before a slurmd that gave no numbering is asked again. Each question rewrites the files twice.
+const NUMBERING_RETRY: Duration = Duration::from_secs(60);
+
 /// What has been tried for a list of devices. A restart that did not help is not made again and again.
 #[derive(Default)]
 pub struct Attempts {
@@ -32,6 +37,7 @@ pub struct Attempts {
     slurmd: bool,
     /// How a new slurmd would number them, once that has been asked.
     numbering: Option<Vec<String>>,
+    numbering_asked: Option<Instant>,
 }
 
 /// Makes one pass. Call it under the lock.
@@ -170,8 +176,9 @@ async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs, attempts: &mu
         return Ok(false);
     }
     let Some(old) = scene.numbering(node).await else { return Ok(false) };
-    if attempts.numbering.is_none() {
-        attempts.numbering = Some(scene.next_numbering().await?.unwrap_or_default());
+    if attempts.numbering.is_none() && attempts.numbering_asked.is_none_or(|asked| asked.elapsed() > NUMBERING_RETRY) {
+        attempts.numbering = scene.next_numbering().await?;
+        attempts.numbering_asked = Some(Instant::now());
     }
     let new = attempts.numbering.as_deref().unwrap_or_default();
     Ok(jobs.holders.keys().all(|index| old.get(*index).is_some_and(|files| new.get(*index) == Some(files))))
