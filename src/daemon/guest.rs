@@ -10,11 +10,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf, UCred};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use zbus::Message;
 use zbus::connection::socket::{ReadHalf, Socket, Split, WriteHalf};
 use zbus::fdo::ConnectionCredentials;
+
+use crate::host::accounts::groups_of;
 
 const CONNECTIONS_OF_A_USER: usize = 64;
 /// Counts both a request that has yet to arrive whole, and the answers that have yet to be read.
@@ -50,10 +52,10 @@ impl Guests {
         let (queue, queued) = mpsc::unbounded_channel();
         let bytes = allowance.0.clone();
         tokio::spawn(deliver(queued, outgoing, allowance));
-        let (uid, pid) = (peer.uid(), peer.pid().and_then(|pid| pid.try_into().ok()));
+        let peer = Peer::of(&peer);
         Some(Guest {
-            reader: Reader { metered: Metered { incoming, bytes: bytes.clone(), charged: None }, uid, pid },
-            writer: Writer { queue: Some(queue), bytes, uid, pid },
+            reader: Reader { metered: Metered { incoming, bytes: bytes.clone(), charged: None }, peer: peer.clone() },
+            writer: Writer { queue: Some(queue), bytes, peer },
         })
     }
 }
@@ -83,16 +85,32 @@ fn charge(allowance: &Arc<Semaphore>, bytes: usize) -> io::Result<OwnedSemaphore
     allowance.clone().try_acquire_many_owned(bytes).map_err(|_| io::ErrorKind::QuotaExceeded.into())
 }
 
-fn credentials(uid: u32, pid: Option<u32>) -> ConnectionCredentials {
-    pid.into_iter().fold(ConnectionCredentials::default().set_unix_user_id(uid), ConnectionCredentials::set_process_id)
+/// Who has connected.
+#[derive(Debug, Clone)]
+struct Peer {
+    uid: u32,
+    pid: Option<u32>,
+    groups: Vec<u32>,
+}
+
+impl Peer {
+    fn of(found: &UCred) -> Self {
+        let (uid, pid) = (found.uid(), found.pid().and_then(|pid| pid.try_into().ok()));
+        Self { uid, pid, groups: pid.into_iter().flat_map(|pid| groups_of(pid, uid)).chain([found.gid()]).collect() }
+    }
+
+    fn credentials(&self) -> ConnectionCredentials {
+        let user = ConnectionCredentials::default().set_unix_user_id(self.uid);
+        let process = self.pid.into_iter().fold(user, ConnectionCredentials::set_process_id);
+        self.groups.iter().copied().fold(process, ConnectionCredentials::add_unix_group_id)
+    }
 }
 
 /// The half that receives. A message is charged until it is whole, and then `Limits` takes over.
 #[derive(Debug)]
 pub struct Reader {
     metered: Metered,
-    uid: u32,
-    pid: Option<u32>,
+    peer: Peer,
 }
 
 #[derive(Debug)]
@@ -132,7 +150,7 @@ impl ReadHalf for Reader {
     }
 
     async fn peer_credentials(&mut self) -> io::Result<ConnectionCredentials> {
-        Ok(credentials(self.uid, self.pid))
+        Ok(self.peer.credentials())
     }
 }
 
@@ -141,8 +159,7 @@ impl ReadHalf for Reader {
 pub struct Writer {
     queue: Option<mpsc::UnboundedSender<Outgoing>>,
     bytes: Arc<Semaphore>,
-    uid: u32,
-    pid: Option<u32>,
+    peer: Peer,
 }
 
 #[async_trait]
@@ -159,7 +176,7 @@ impl WriteHalf for Writer {
     }
 
     async fn peer_credentials(&mut self) -> io::Result<ConnectionCredentials> {
-        Ok(credentials(self.uid, self.pid))
+        Ok(self.peer.credentials())
     }
 }
 
@@ -180,6 +197,14 @@ mod tests {
         let (mut client, _) = open.pop().unwrap();
         assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
         assert!(connect(&mut guests).1.is_some());
+    }
+
+    #[tokio::test]
+    async fn a_guest_has_the_groups_of_its_process() {
+        let (_client, guest) = connect(&mut Guests::default());
+        let credentials = guest.unwrap().reader.peer_credentials().await.unwrap();
+        let own = rustix::process::getgroups().unwrap().into_iter().chain([rustix::process::getegid()]);
+        assert!(own.map(|gid| gid.as_raw()).all(|gid| credentials.unix_group_ids().unwrap().contains(&gid)));
     }
 
     #[tokio::test]

@@ -36,6 +36,7 @@ impl Snapshot {
     pub fn is_recent_in(&self, view: &View) -> bool {
         let stage = |job: &Progress| (job.id, job.phase);
         !view.gpus_final
+            && self.stamp.0 == view.generation
             && self.status.job.as_ref().map(stage) == view.job.as_ref().map(stage)
             && self.taken.elapsed() < MID_JOB_REUSE
     }
