@@ -48,8 +48,13 @@ pub fn usage(context: &Context) -> Result<Usage, Fault> {
     name_owners(&*context.host, &mut observation);
     warnings.extend(observation.lost.iter().map(ToString::to_string));
     let rows = |gpu: &Gpu| instances(gpu, gpus.get(&gpu.address).map_or(&[], Vec::as_slice));
-    let names =
-        |GpuStatus { gpu, layout, .. }| MeasuredGpu { index: gpu.index, address: gpu.address, uuid: gpu.uuid, layout };
+    let names = |GpuStatus { gpu, layout, .. }| MeasuredGpu {
+        index: gpu.index,
+        address: gpu.address,
+        uuid: gpu.uuid,
+        supports_mig: gpu.mig.is_some(),
+        layout,
+    };
     Ok(Usage {
         state: status.state,
         layout: status.layout,

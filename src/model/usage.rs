@@ -58,6 +58,8 @@ pub struct MeasuredGpu {
     pub index: u32,
     pub address: PciAddress,
     pub uuid: String,
+    #[serde(default)]
+    pub supports_mig: bool,
     /// The saved layout that manages it.
     pub layout: Option<String>,
 }
