@@ -84,3 +84,19 @@ fn an_entry_lists_at_most_256_gpus() {
     assert_eq!(only(&file(256)).entries[0].selector.devices.as_ref().unwrap().len(), 256);
     assert!(mistake(&file(257)).contains("more than 256 GPUs"));
 }
+
+#[test]
+fn a_file_that_is_read_for_one_layout_gives_what_the_whole_file_gives() {
+    let entry = |count| format!("[{{devices: all, mig-enabled: true, mig-devices: {{1g: {count}}}}}]");
+    let layouts = [("a", "1"), ("b", "2"), ("bad", "x"), ("twice", "3"), ("twice", "4"), ("b", "2")];
+    for count in [1, layouts.len()] {
+        let lines: String = layouts[..count].iter().map(|(name, it)| format!("  {name}: {}\n", entry(it))).collect();
+        let text = format!("mig-configs:\n{lines}");
+        let whole = Document::parse("f", &text).unwrap();
+        for name in ["a", "b", "bad", "twice", "absent", ""] {
+            let part = Document::parse_for("f", &text, name).unwrap();
+            assert_eq!((part.layout(name), part.only()), (whole.layout(name), whole.only()), "{name}");
+            assert_eq!(part.names(), whole.names());
+        }
+    }
+}
