@@ -231,7 +231,7 @@ impl World {
     /// Puts the layout `site` into `layouts.d`.
     pub fn define(&self, entries: &str) {
         let layout = Document::parse("site.yaml", &document(entries)).unwrap().only().unwrap();
-        self.files.0.lock().unwrap().1.layouts = vec![KnownLayout { layout, file: Some("site.yaml".into()) }];
+        self.files.0.lock().unwrap().1.layouts = vec![KnownLayout { layout, file: Some("site.yaml".into()) }.into()];
     }
 
     pub fn install(&self, unit: &str, running: bool) {
