@@ -37,13 +37,14 @@ impl Catalogue {
 }
 
 /// The compute profiles that were read, by GPU instance profile id and start: which compute slices are fused off may
-/// differ along the GPU.
+/// differ along the GPU. An instance of one slice has none to lose, so those of a profile share one read.
 #[derive(Default)]
-pub struct ComputeOffers(HashMap<(u32, u32), Vec<ComputeOffer>>);
+pub struct ComputeOffers(HashMap<(u32, Option<u32>), Vec<ComputeOffer>>);
 
 impl ComputeOffers {
-    pub fn of(&mut self, profile_id: u32, instance: &Instance) -> Result<&[ComputeOffer], Code> {
-        Ok(match self.0.entry((profile_id, instance.placement.start)) {
+    pub fn of(&mut self, profile: &GpuProfile, instance: &Instance) -> Result<&[ComputeOffer], Code> {
+        let start = (profile.name.slices > 1).then_some(instance.placement.start);
+        Ok(match self.0.entry((profile.id, start)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let offers = (0..COMPUTE_PROFILE_INDEXES).map(|index| offered(instance.compute_offer(index)));

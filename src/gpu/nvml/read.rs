@@ -88,7 +88,7 @@ fn instances(
     for profile in &offers.profiles {
         for instance in device.instances(profile.id)? {
             let mut compute = Vec::new();
-            let offers = offers.compute.of(profile.id, &instance)?;
+            let offers = offers.compute.of(profile, &instance)?;
             let compute_profiles = policy::compute_profiles(&profile.name, offers);
             for offer in offers {
                 // A profile that is listed but cannot be created may not be searchable either.
