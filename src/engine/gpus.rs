@@ -120,9 +120,9 @@ impl<'e> Gpus<'e> {
         self.health == DriverHealth::Reloaded || self.error.is_some()
     }
 
-    pub fn change(&mut self, address: PciAddress, step: &Step) -> Result<(), DriverError> {
+    pub fn change(&mut self, address: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {
         self.touched.insert(address);
-        self.call(|session| session.change(address, step))
+        self.call(|session| session.change_while(address, step, meanwhile))
     }
 
     pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {

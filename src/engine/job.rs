@@ -191,8 +191,20 @@ impl<'e> Job<'e> {
         }
     }
 
-    pub fn change(&mut self, address: PciAddress, step: &Step) -> Result<(), DriverError> {
-        self.gpus.change(address, step)?;
+    /// Makes one change. It announces it and runs `meanwhile` once the driver is at work: both wake other processes,
+    /// which would take the CPU that the driver's child is about to need.
+    pub fn change(
+        &mut self,
+        address: PciAddress,
+        step: &Step,
+        activity: &str,
+        mut meanwhile: impl FnMut(),
+    ) -> Result<(), DriverError> {
+        let (context, progress) = (self.context, self.progress(activity.to_owned()));
+        self.gpus.change(address, step, &mut || {
+            meanwhile();
+            announce(context, progress.clone());
+        })?;
         self.note_changes(1);
         Ok(())
     }
@@ -223,7 +235,7 @@ impl<'e> Job<'e> {
     pub fn announce_start(&mut self, layout: &str) {
         self.rename(layout);
         events::log_start(&self.report);
-        self.publish_progress(String::new());
+        publish_progress(self.context, self.progress(String::new()));
     }
 
     /// Moves on to a phase, and books the time of the last.
@@ -238,9 +250,7 @@ impl<'e> Job<'e> {
 
     /// Tells followers what the job is doing, once it has been announced.
     pub fn announce(&self, activity: String) {
-        if self.context.live.shared().progress.is_some() {
-            self.publish_progress(activity);
-        }
+        announce(self.context, self.progress(activity));
     }
 
     pub fn check_cancel(&self) -> Result<(), Fault> {
@@ -267,18 +277,27 @@ impl<'e> Job<'e> {
         Err(Fault::new(FaultKind::TimedOut, message))
     }
 
-    fn publish_progress(&self, activity: String) {
+    fn progress(&self, activity: String) -> Progress {
         let share = f64::from(self.report.driver_changes) / (self.planned_changes + 1) as f64;
-        let progress = Progress {
+        Progress {
             id: self.report.id,
             layout: self.report.layout.clone(),
             phase: self.phase.0,
             fraction: self.fraction.unwrap_or(share).min(0.99),
             activity,
-        };
-        self.context.live.update(|shared| shared.progress = Some(progress.clone()));
-        (self.context.observer)(Event::Progress(progress));
+        }
     }
+}
+
+fn announce(context: &Context, progress: Progress) {
+    if context.live.shared().progress.is_some() {
+        publish_progress(context, progress);
+    }
+}
+
+fn publish_progress(context: &Context, progress: Progress) {
+    context.live.update(|shared| shared.progress = Some(progress.clone()));
+    (context.observer)(Event::Progress(progress));
 }
 
 fn now_usec() -> u64 {

@@ -17,20 +17,35 @@ pub enum Outcome {
     Held,
 }
 
+/// Makes the changes in order. Each is logged while the driver makes the next, because the clients are down meanwhile.
 pub fn execute(job: &mut Job<'_>, address: PciAddress, steps: &[Step], strategy: Strategy) -> Result<Outcome, Fault> {
     let place = label(job.observation(), address);
+    let mut unlogged = None;
     for (done, step) in steps.iter().enumerate() {
         job.check_deadline()?;
         if strategy == Strategy::AllOrNothing {
             job.check_cancel()?;
         }
-        job.announce(format!("{place}: {step}"));
-        if let Err(error) = job.change(address, step) {
+        let text = format!("{place}: {step}");
+        if let Err(error) = job.change(address, step, &text, || drop(unlogged.take())) {
             return judge(job, address, steps.get(..done).unwrap_or_default(), step, error);
         }
-        tracing::info!(message_id = id::GPU_CHANGED, migd_job = job.report.id, migd_gpu = %address, "{place}: {step}");
+        unlogged = Some(Unlogged { job: job.report.id, address, text });
     }
     Ok(Outcome::Made)
+}
+
+/// A change that has been made. It is logged when this is dropped, so that no way out of a job misses it.
+struct Unlogged {
+    job: u64,
+    address: PciAddress,
+    text: String,
+}
+
+impl Drop for Unlogged {
+    fn drop(&mut self) {
+        tracing::info!(message_id = id::GPU_CHANGED, migd_job = self.job, migd_gpu = %self.address, "{}", self.text);
+    }
 }
 
 /// Adds to the driver's bare "in use" the processes that are in the way.

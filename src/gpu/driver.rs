@@ -65,6 +65,12 @@ pub trait Session: Send {
 
     /// Makes one change. A mode that is left pending is a success, unless the GPU was in use.
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;
+
+    /// Makes one change, and runs `meanwhile` as the driver starts on it. That may not run if the driver is not asked.
+    fn change_while(&mut self, gpu: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {
+        meanwhile();
+        self.change(gpu, step)
+    }
 }
 
 /// Why a driver call failed.

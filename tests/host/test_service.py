@@ -58,6 +58,19 @@ def test_journal_entries_have_fields_and_stable_ids(gpu_host):
     eventually(lambda: host.show("migd.service", "StatusText") == 'ready: "7g.80gb"', "systemd shows the state")
 
 
+def test_the_journal_has_every_accepted_change_of_a_job_that_fails_midway(gpu_host):
+    host = gpu_host("H100-80GB", layout="all-enabled")
+    host.sim("fault change fail nth=3")
+    job = host.migctl("apply 3g.40gb:2", code=4)
+
+    entries = host.journal(f"MIGD_JOB={job['id']}", f"MESSAGE_ID={GPU_CHANGED}")
+    assert [entry["MESSAGE"] for entry in entries] == [
+        f"GPU 0 (0000:07:00.0): {change} instance 3g.40gb at 0"
+        for change in ("create GPU", "create compute", "destroy compute", "destroy GPU")
+    ]
+    assert job["driver_changes"] == 4
+
+
 def test_logcontrol_sets_the_level_for_root_alone(gpu_host):
     host = gpu_host()
     assert host.out("systemctl service-log-level migd; systemctl service-log-target migd") == "info\njournal"

@@ -84,11 +84,15 @@ impl Launcher {
 impl Connection {
     /// Sends a request, and waits for the first reply.
     pub fn ask(&mut self, request: &Request, timeout: Duration) -> Result<Reply, Silence> {
+        self.send(request, timeout)?;
+        self.receive(timeout)
+    }
+
+    pub fn send(&mut self, request: &Request, timeout: Duration) -> Result<(), Silence> {
         if self.child.is_none() {
             return Err(Silence::Ended);
         }
-        self.channel.send(request).map_err(|error| self.abandon(error, timeout))?;
-        self.receive(timeout)
+        self.channel.send(request).map_err(|error| self.abandon(error, timeout))
     }
 
     pub fn receive(&mut self, timeout: Duration) -> Result<Result<Answer, DriverError>, Silence> {

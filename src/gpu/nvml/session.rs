@@ -47,8 +47,20 @@ impl NvmlSession {
     }
 
     fn call(&mut self, request: &Request, what: &str) -> Result<Answer, DriverError> {
+        self.call_while(request, what, &mut || ())
+    }
+
+    fn call_while(
+        &mut self,
+        request: &Request,
+        what: &str,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<Answer, DriverError> {
         let timeout = self.launcher.timeout;
-        let reply = self.connection()?.ask(request, timeout).map_err(|silence| session_lost(what, silence))?;
+        let connection = self.connection()?;
+        let sent = connection.send(request, timeout);
+        meanwhile();
+        let reply = sent.and_then(|()| connection.receive(timeout)).map_err(|silence| session_lost(what, silence))?;
         reply.map_err(|cause| failed_to(what, cause))
     }
 
@@ -168,9 +180,13 @@ impl Session for NvmlSession {
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
+        self.change_while(gpu, step, &mut || ())
+    }
+
+    fn change_while(&mut self, gpu: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {
         match self.skipped(Which::Address(gpu)) {
             Some(unread) => Err(failed_to(step, unread.cause.clone())),
-            None => self.call(&Request::Change(gpu, step.clone()), &step.to_string()).map(drop),
+            None => self.call_while(&Request::Change(gpu, step.clone()), &step.to_string(), meanwhile).map(drop),
         }
     }
 }
