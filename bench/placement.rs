@@ -122,7 +122,12 @@ impl Board {
         let mut pools: Vec<Pool> = (0..GPUS).map(|_| Pool::new(&self.mig, Vec::new())).collect();
         for (request, (gpu, placement)) in held {
             let profile = self.profiles[request.profile].name.clone();
-            pools[*gpu].occupants.push(Occupant { profile, placement: *placement, tenure: Tenure::Passing });
+            pools[*gpu].occupants.push(Occupant {
+                profile,
+                placement: *placement,
+                tenure: Tenure::Passing,
+                since_usec: None,
+            });
         }
         let offers: Vec<Offer> = (0..GPUS).map(|gpu| (gpu, self.profiles[profile].name.clone())).collect();
         place_lease(&pools, &offers).map(|spot| (spot.pool, spot.placement))

@@ -41,15 +41,20 @@ impl<'a> Pools<'a> {
     }
 
     pub fn reservation(&self, spot: Spot) -> Option<Reservation> {
-        let occupant = Occupant { profile: spot.profile, placement: spot.placement, tenure: Tenure::Reserved };
+        let occupant =
+            Occupant { profile: spot.profile, placement: spot.placement, tenure: Tenure::Reserved, since_usec: None };
         Some((self.gpus.get(spot.pool)?.address, occupant))
     }
 }
 
 /// The instances that are no leases, and the places of the saved ones that have gone: a repair needs those.
 fn fixed(mig: &Mig, saved: &[PlacedInstance]) -> Vec<Occupant> {
-    let occupant =
-        |profile: &ProfileName, placement| Occupant { profile: profile.clone(), placement, tenure: Tenure::Fixed };
+    let occupant = |profile: &ProfileName, placement| Occupant {
+        profile: profile.clone(),
+        placement,
+        tenure: Tenure::Fixed,
+        since_usec: None,
+    };
     let present = mig.instances.iter().filter(|instance| instance.lease.is_none());
     let mut occupants: Vec<Occupant> = present.map(|it| occupant(&it.profile, it.placement)).collect();
     for instance in saved {
@@ -65,5 +70,10 @@ fn fixed(mig: &Mig, saved: &[PlacedInstance]) -> Vec<Occupant> {
 fn leased(lease: &LeaseRecord) -> Occupant {
     let has_end = lease.process.is_some() || lease.terms.expires_usec.is_some();
     let tenure = if has_end { Tenure::Passing } else { Tenure::OpenEnded };
-    Occupant { profile: lease.terms.profile.clone(), placement: lease.terms.placement, tenure }
+    Occupant {
+        profile: lease.terms.profile.clone(),
+        placement: lease.terms.placement,
+        tenure,
+        since_usec: Some(lease.terms.since_usec),
+    }
 }

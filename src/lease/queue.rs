@@ -206,7 +206,7 @@ impl Line {
             let mut offers = refusal::offers(&pools, &waiter).unwrap_or_default();
             *self.slices.entry(waiter.uid).or_default() += least_slices(&offers);
             offers.retain(|(at, _)| pools.gpus.get(*at).is_some_and(|gpu| !turn.site.claimed.contains(gpu.address)));
-            let places = plan::places_to_reserve(&pools.pools, &offers).into_iter();
+            let places = plan::places_to_reserve(&pools.pools, &offers, waiter.since_usec).into_iter();
             let kept = places.take((1 + waiter.overtaken / PASSES_PER_PLACE) as usize);
             self.reserved.extend(kept.filter_map(|spot| pools.reservation(spot)));
         }

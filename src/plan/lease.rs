@@ -27,6 +27,8 @@ pub struct Occupant {
     pub profile: ProfileName,
     pub placement: Placement,
     pub tenure: Tenure,
+    /// When it was granted, if it is a lease.
+    pub since_usec: Option<u64>,
 }
 
 /// One GPU's pool.
@@ -140,12 +142,16 @@ pub fn place_lease(pools: &[Pool], offers: &[Offer]) -> Option<Spot> {
 }
 
 /// The places that would serve a request once their leases have ended, the likeliest to fall free first.
-pub fn places_to_reserve(pools: &[Pool], offers: &[Offer]) -> Vec<Spot> {
+///
+/// Places with a lease granted after `asked_usec` come last. Otherwise the first place would move to one that newcomers
+/// have entered whenever that holds fewer leases, and the request would wait for them too.
+pub fn places_to_reserve(pools: &[Pool], offers: &[Offer], asked_usec: u64) -> Vec<Spot> {
     let lasts = |other: &Occupant| matches!(other.tenure, Tenure::Fixed | Tenure::Reserved);
     let mut found: Vec<_> = spots(pools, offers, |pool, shape, at| pool.fits_beside(shape, at, lasts)).collect();
     found.sort_by_cached_key(|(pool, spot)| {
         let in_the_way = || pool.occupants.iter().filter(|other| other.placement.overlaps(&spot.placement));
-        (in_the_way().any(|other| other.tenure == Tenure::OpenEnded), in_the_way().count())
+        let has_newcomer = in_the_way().any(|other| other.since_usec > Some(asked_usec));
+        (has_newcomer, in_the_way().any(|other| other.tenure == Tenure::OpenEnded), in_the_way().count())
     });
     found.into_iter().map(|(_, spot)| spot).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use migd::lease::Receipt;
-use migd::model::{FaultKind, LeaseRequest};
+use migd::model::{FaultKind, Lease, LeaseRequest};
 
 use super::pool;
 use crate::world::*;
@@ -68,6 +68,28 @@ fn newcomers_ahead_of_a_whole_gpu(staying: &[u32]) -> usize {
 fn a_whole_gpu_is_served_while_small_requests_keep_arriving() {
     for staying in 100..114 {
         assert!(newcomers_ahead_of_a_whole_gpu(&[staying]) <= 8, "with the lease of {staying} staying");
+    }
+}
+
+/// Each GPU in turn has the fewer leases as a newcomer asks, and no newcomer's lease ends.
+#[test]
+fn the_first_in_line_never_waits_for_a_newcomer() {
+    for bind in [true, false] {
+        let world = pool("2xH100");
+        let small = |uid| world.acquire(uid, LeaseRequest { bind, ..request("1g") }).unwrap();
+        let (mut on_0, mut on_1): (Vec<_>, Vec<_>) = (100..114).map(small).partition(|lease| lease.gpu == 0);
+        let end = |leases: &mut Vec<Lease>, count| {
+            leases.drain(..count).for_each(|lease| _ = world.release(0, lease.id).unwrap());
+            world.pass(1);
+        };
+        let mut whole = world.queue(7, waiting("7g"));
+        end(&mut on_0, 2);
+        end(&mut on_1, 1);
+        assert_eq!(small(200).gpu, 1);
+        end(&mut on_1, 3);
+        assert_eq!(small(201).gpu, 1, "with bind = {bind}");
+        end(&mut on_0, 5);
+        assert!(is_served(&mut whole), "with bind = {bind}");
     }
 }
 
