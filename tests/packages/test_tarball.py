@@ -18,10 +18,12 @@ def documented_commands(heading):
 def test_it_installs_quietly_and_gates_clients_at_the_next_boot(bare_host, heading):
     host = bare_host()
     host.configure('layout = "all-3g.40gb"')
+    # However slowly the daemon starts, the next command reaches it.
+    host.write("/etc/systemd/system/migd.service.d/slow.conf", "[Service]\nExecStartPre=sleep 2\n")
     host.run(f"set -e; cd /srv/packages\n{documented_commands(heading)}")
-    host.run("migctl wait", check=False)
-    assert host.active("migd")
+    assert host.migctl("wait", code=None)["state"] == "unmanaged"
     assert host.changes() == []
+    assert host.out("systemctl list-units --failed --plain --no-legend") == ""
 
     host.migctl("apply all-1g.10gb")
     host.sim("delays create-gi=0.03")
