@@ -156,7 +156,9 @@ def test_a_remote_controller_is_told_what_to_set_and_the_node_then_returns(slurm
         before = host.read(REMOTE_CONF)
         (warning,) = host.migctl(f"apply {layout}")["warnings"]
         wanted = f"set Gres=gpu:nvidia_a100_{new}:{node.existing()[new]} for {NODE} "
-        assert wanted in warning and wanted in node.reason() and not node.in_service()
+        assert wanted in warning and not node.in_service()
+        # Each refused registration replaces the reason with Slurm's own, until migd's next pass.
+        eventually(lambda wanted=wanted: wanted in node.reason(), "the drain reason says what to set")
         assert host.read(REMOTE_CONF) == before
         assert node.doctor()["severity"] == "error"
         node.do_as_told()
