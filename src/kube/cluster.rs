@@ -46,8 +46,8 @@ pub enum Error {
     TooManyRequests { action: &'static str, cause: String },
     #[error("cannot {action}, because it keeps changing under the agent's writes")]
     Conflict { action: &'static str },
-    /// The Node asks for another layout than the one that this pass is about.
-    #[error("the request changed")]
+    /// The Node has changed in what this pass rests on, such as the layout that it asks for.
+    #[error("the Node changed")]
     Superseded,
 }
 

@@ -97,6 +97,16 @@ impl OwnNode {
     /// Writes an edit if something differs, and only to the Node that `fill` saw. So a result can never land beside a
     /// newer request, nor a restore undo another program's label.
     pub async fn edit(&mut self, fill: &dyn Fn(&Node, &mut Edit)) -> Result<(), Error> {
+        self.edit_while(&|_| true, fill).await
+    }
+
+    /// Like `edit`, for an edit that rests on more than the request. It is given up on a newer Node of which `holds` is
+    /// false.
+    pub async fn edit_while(
+        &mut self,
+        holds: &dyn Fn(&Node) -> bool,
+        fill: &dyn Fn(&Node, &mut Edit),
+    ) -> Result<(), Error> {
         let action = "change the Node";
         let request = self.known.request().map(str::to_owned);
         for _ in 0..WRITE_ATTEMPTS {
@@ -112,7 +122,7 @@ impl OwnNode {
                 Err(Error::Conflict { .. }) => self.refresh().await?,
                 Err(error) => return Err(error),
             }
-            if self.known.request() != request.as_deref() {
+            if self.known.request() != request.as_deref() || !holds(&self.known) {
                 return Err(Error::Superseded);
             }
         }

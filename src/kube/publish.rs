@@ -74,7 +74,9 @@ impl Agent<'_> {
             }
             if uncordon { Cordon::lift(node, edit) } else { Cordon::keep(node, edit) }
         };
-        self.api.node.edit(&write).await?;
+        // Success rests on the allocatable that was read, and kubelet may have posted another since.
+        let checked = (reason == Reason::LayoutVerified).then(|| self.api.node.known().allocatable.clone());
+        self.api.node.edit_while(&|node| checked.as_ref().is_none_or(|it| *it == node.allocatable), &write).await?;
 
         if let Some(cordon) = lifted {
             self.monitor.update(|health| health.last_cordon = cordon.age());

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -77,6 +78,33 @@ def test_a_plugin_that_does_not_come_back_fails_the_request_until_it_does(node, 
     assert node.states() == ["pending", "failed"]
     new_devices = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": "4"}
     node.plane.call("PATCH", f"{node.path}/status", {"status": {"allocatable": new_devices}})
+    node.await_success("all-3g.40gb")
+
+
+def test_success_is_not_written_to_a_node_that_has_just_lost_its_devices(node, machine):
+    def advertise(count):
+        devices = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": count}
+        node.plane.call("PATCH", f"{node.path}/status", {"status": {"allocatable": devices}})
+
+    node.plane.call("PATCH", f"{node.path}/status", OLD_DEVICES)
+    settings = {"MIGD_CORDON_DELAY": "100ms", "MIGD_PLUGIN_SELECTOR": "none"}
+    machine.start(**settings)
+    node.ask("all-3g.40gb")
+    node.await_reason("WaitingForPlugin")
+    machine.stop_agent(signal.SIGKILL)
+    time.sleep(1)  # A pod's start is told in whole seconds, and this one must count as later than the change.
+    node.run_as_kubelet(node.await_pod(PLUGIN))
+    advertise("4")
+
+    # The agent reads the Node and then the GPUs. Meanwhile kubelet posts a status from while the plugin was away.
+    machine.sim("fault init pause")
+    machine.start_agent(**settings)
+    machine.sim("wait-paused 60")
+    advertise("0")
+    machine.sim("release")
+    machine.await_polls(2)
+    assert node.states() == ["pending"] and node.is_cordoned()
+    advertise("4")
     node.await_success("all-3g.40gb")
 
 
