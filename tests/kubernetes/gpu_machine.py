@@ -12,6 +12,8 @@ from control_plane import NAMESPACE, Relay
 from testhost import BIN, eventually
 
 RETRY_SECONDS = 0.3
+# The daemon sees every process here, also those of test hosts. Any with /dev/nvidiaN open would count as on its GPU N.
+FIRST_MINOR = 24
 
 
 def own_cgroups():
@@ -37,7 +39,7 @@ class Machine:
         (root / "etc/migd/layouts.d").mkdir(parents=True)
         self.configure(f'driver-root = "{self.driver_root}"')
         self.use_token(node.token())
-        self.sim("init 2xA100-80GB")
+        self.install_gpus("2xA100-80GB")
 
     def close(self):
         for process in reversed(self.processes):
@@ -96,6 +98,14 @@ class Machine:
 
     def sim(self, command):
         return subprocess.check_output([self.driver_root / "usr/bin/simctl", *command.split()], text=True)
+
+    def install_gpus(self, gpus):
+        self.sim(f"init {gpus}")
+        file = self.driver_root / "var/lib/nvml-sim/state.json"
+        state = json.loads(file.read_text())
+        for gpu in state["gpus"]:
+            gpu["minor"] += FIRST_MINOR
+        file.write_text(json.dumps(state))
 
     def show(self):
         return json.loads(self.sim("show"))

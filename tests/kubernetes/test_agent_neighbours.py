@@ -103,7 +103,7 @@ def test_the_agent_and_the_daemon_work_one_release_apart(node, machine, older):
 @pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
 def test_one_release_apart_all_disabled_succeeds_on_a_node_without_mig(node, machine, older):
     machine.programs[older] = RELEASED / older
-    machine.sim("init T4")
+    machine.install_gpus("T4")
     machine.start()
     node.ask("all-disabled")
     node.await_success("all-disabled")

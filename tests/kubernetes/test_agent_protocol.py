@@ -111,7 +111,7 @@ def test_an_edited_host_layout_is_applied(node, machine):
 
 
 def test_a_production_config_map_is_applied(node, machine):
-    machine.sim("init 8xA100-80GB")
+    machine.install_gpus("8xA100-80GB")
     node.ask("research")
     machine.start(CONFIG_FILE=str(PROJECT / "tests/fixtures/dgx-configmap.yaml"))
     node.await_success("research")

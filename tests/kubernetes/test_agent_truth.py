@@ -131,7 +131,7 @@ def test_a_pod_without_privilege_is_told_so(node, machine):
 
 
 def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine):
-    machine.sim("init 2xH100")
+    machine.install_gpus("2xH100")
     machine.start()
     node.ask("all-3g.40gb")
     node.await_success("all-3g.40gb")
@@ -152,7 +152,7 @@ def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine)
 
 
 def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(node, machine):
-    machine.sim("init 2xH100")
+    machine.install_gpus("2xH100")
     machine.start(MIGD_RESTORE="true")
     node.ask("all-3g.40gb")
     node.await_success("all-3g.40gb")
@@ -171,7 +171,7 @@ def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(
 
 @pytest.mark.node(taints=[TAINT])
 def test_all_disabled_is_verified_on_a_node_without_mig(node, machine):
-    machine.sim("init T4")
+    machine.install_gpus("T4")
     machine.start(WITH_REBOOT="")
     node.ask("all-disabled")
     node.await_success("all-disabled")
