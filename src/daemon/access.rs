@@ -11,12 +11,12 @@ use zbus::Connection;
 use zbus::fdo::{ConnectionCredentials, DBusProxy};
 use zbus::message::{Flags, Header};
 use zbus::proxy::CacheProperties;
-use zbus_polkit::policykit1::{AuthorityProxy, CheckAuthorizationFlags, Subject};
+use zbus_polkit::policykit1::{AuthorityProxy, AuthorizationResult, CheckAuthorizationFlags, Subject};
 
 use super::limits::Ticket;
 use super::service::{ANSWER_TIMEOUT, Service};
 use crate::api::BusError;
-use crate::host::accounts::{describe_user, user_name};
+use crate::host::accounts::{describe_user, start_time_of, user_name};
 use crate::model::{Account, Fault, FaultKind, Requester, Viewer};
 
 pub const APPLY: &str = "org.nvidia.mig1.apply";
@@ -122,25 +122,11 @@ impl<'a> Caller<'a> {
         if self.viewer() == Viewer::Root {
             return Ok(());
         }
-        let ask = async {
-            let (bus, subject) = match (self.connection.is_bus(), self.pid(), self.credentials.uid) {
-                (true, ..) => (self.connection, Subject::new_for_message_header(self.header)),
-                (false, Some(pid), Some(uid)) => (enquiries().await?, Subject::new_for_pid(pid, None, Some(uid))),
-                _ => return Err(zbus::Error::Failure("the caller's process is unknown".to_owned())),
-            };
-            let subject = subject.map_err(|error| zbus::Error::Failure(error.to_string()))?;
-            let authority = AuthorityProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
-            let flags = if interactive {
-                CheckAuthorizationFlags::ALLOW_USER_INTERACTION
-            } else {
-                CheckAuthorizationFlags::default()
-            };
-            authority.check_authorization(&subject, action, &HashMap::new(), flags, "").await
-        };
         let refusal = |cause: &str| {
             format!("{} is not authorized ({cause}); use sudo, or have a polkit rule allow {action}", self.bare_name())
         };
-        let cause = match timeout(if interactive { PROMPT_TIMEOUT } else { ANSWER_TIMEOUT }, ask).await {
+        let limit = if interactive { PROMPT_TIMEOUT } else { ANSWER_TIMEOUT };
+        let cause = match timeout(limit, self.ask_polkit(action, interactive)).await {
             Ok(Ok(answer)) if answer.is_authorized => return Ok(()),
             Ok(Ok(answer)) if answer.is_challenge => {
                 return Err(BusError::needs_prompt(refusal("it takes a password")));
@@ -151,6 +137,33 @@ impl<'a> Caller<'a> {
         };
         Err(Fault::new(FaultKind::AccessDenied, refusal(&cause)).into())
     }
+
+    async fn ask_polkit(&self, action: &str, interactive: bool) -> zbus::Result<AuthorizationResult> {
+        if self.connection.is_bus() {
+            return ask_about(self.connection, Subject::new_for_message_header(self.header), action, interactive).await;
+        }
+        // A connection can outlive its process, and polkit finds the login session by the PID. So that must be the
+        // caller's own both before and after polkit looks.
+        let ended = || zbus::Error::Failure("the process that connected has ended, so connect anew".to_owned());
+        let (pid, uid) = self.pid().zip(self.credentials.uid).ok_or_else(ended)?;
+        let started = start_time_of(pid, uid).ok_or_else(ended)?;
+        let subject = Subject::new_for_pid(pid, Some(started), Some(uid));
+        let answer = ask_about(enquiries().await?, subject, action, interactive).await?;
+        if start_time_of(pid, uid) == Some(started) { Ok(answer) } else { Err(ended()) }
+    }
+}
+
+async fn ask_about(
+    bus: &Connection,
+    subject: Result<Subject, zbus_polkit::Error>,
+    action: &str,
+    interactive: bool,
+) -> zbus::Result<AuthorizationResult> {
+    let subject = subject.map_err(|error| zbus::Error::Failure(error.to_string()))?;
+    let authority = AuthorityProxy::builder(bus).cache_properties(CacheProperties::No).build().await?;
+    let flags =
+        if interactive { CheckAuthorizationFlags::ALLOW_USER_INTERACTION } else { CheckAuthorizationFlags::default() };
+    authority.check_authorization(&subject, action, &HashMap::new(), flags, "").await
 }
 
 impl From<&ConnectionCredentials> for Credentials {

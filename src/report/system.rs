@@ -8,10 +8,11 @@ use std::time::Duration;
 use tokio::process::Command;
 
 use super::{Names, Part};
+use crate::host::accounts::FIRST_PERSON;
 
 const JOURNAL_DEADLINE: Duration = Duration::from_secs(30);
 /// The uids that distributions give to people. `nobody` is far above.
-const PEOPLE: std::ops::Range<u32> = 1000..65534;
+const PEOPLE: std::ops::Range<u32> = FIRST_PERSON..65534;
 
 pub fn versions() -> BTreeMap<&'static str, String> {
     let release = read("/etc/os-release");
