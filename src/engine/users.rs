@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::host::accounts::FIRST_PERSON;
 use crate::host::{Host, RunningUnit};
 use crate::model::{Blocker, Fault, FaultKind, Gpu, Observation, Process, Remedy, Viewer, join};
 
@@ -50,13 +51,21 @@ pub fn holders(host: &dyn Host, gpus: &[&Gpu]) -> Vec<Blocker> {
     for gpu in gpus {
         let processes = open.iter().filter(|open| Some(open.minor) == gpu.minor).map(|open| host.describe(open.pid));
         let blocker = |process| Blocker { gpu: gpu.index, address: gpu.address, instance: None, process };
-        found.extend(processes.filter(|process| !runs_one_of(process, &COOPERATIVE)).map(blocker));
+        found.extend(processes.filter(|process| !is_daemon(process, &COOPERATIVE)).map(blocker));
     }
     found
 }
 
 pub fn fabric_manager_runs(host: &dyn Host) -> bool {
-    host.holders().iter().any(|open| runs_one_of(&host.describe(open.pid), &[FABRIC_MANAGER]))
+    host.holders().iter().any(|open| is_daemon(&host.describe(open.pid), &[FABRIC_MANAGER]))
+}
+
+/// Whether a process is one of these daemons of NVIDIA's. Anyone can take their names, so it must also have a system
+/// account or run in a unit of NVIDIA's.
+fn is_daemon(process: &Process, commands: &[&str]) -> bool {
+    let has_system_account = process.uid.is_some_and(|uid| uid < FIRST_PERSON);
+    let has_nvidias_unit = process.unit.as_deref().is_some_and(|unit| unit.starts_with("nvidia-"));
+    runs_one_of(process, commands) && (has_system_account || has_nvidias_unit)
 }
 
 /// Whether stopping these units ends the process.

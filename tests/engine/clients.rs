@@ -92,6 +92,27 @@ fn a_monitor_blocks_a_mode_change_only_where_that_takes_a_reset() {
 }
 
 #[test]
+fn a_user_cannot_pass_for_a_daemon_of_nvidias_by_its_name() {
+    for command in ["nvidia-persiste", "nv-fabricmanage"] {
+        for (uid, unit, blocks) in [
+            (1000, "user@1000.service", true),
+            (1000, "slurmstepd.scope", true),
+            (0, "docker-driver.scope", false),
+            (110, "persistence.service", false),
+            (5000, "nvidia-persistenced.service", false),
+        ] {
+            let world = World::new("A100");
+            let pid = world.spawn(0, None, UserKind::Monitor, command, unit);
+            world.host.state().processes.get_mut(&pid).unwrap().uid = Some(uid);
+            let report = world.submit(&Request::new("7g")).unwrap();
+            let blockers: Vec<u32> = report.blockers.iter().map(|blocker| blocker.process.pid).collect();
+            assert_eq!(blockers, Vec::from_iter(blocks.then_some(pid)), "{command} as {uid} in {unit}");
+            assert_eq!(world.actions().is_empty(), blocks, "{command} as {uid} in {unit}");
+        }
+    }
+}
+
+#[test]
 fn some_units_stop_only_for_a_mode_change() {
     let world = World::with("A100", "7g");
     world.install("nvsm-core.service", true);
