@@ -260,6 +260,12 @@ class Host:
             for gpu in self.machine()["gpus"]
         ]
 
+    def set_polkit_rule(self, body):
+        """Makes this JavaScript, which sees `action` and `subject`, the host's one rule of its own."""
+        rule = f"polkit.addRule(function (action, subject) {{ {body} }});\n"
+        self.write("/etc/polkit-1/rules.d/50-test.rules", rule)
+        self.run("systemctl restart polkit.service")
+
     # Units
 
     def stand_in(self, name, *, command="sleep infinity", unit="", service="", start=True):

@@ -140,9 +140,7 @@ def gpu_user(host, unit, where, **options):
 
 def allow(host, *actions):
     ids = json.dumps([f"org.nvidia.mig1.{action}" for action in actions])
-    rule = f'if ({ids}.indexOf(action.id) >= 0 && subject.user == "tester") return polkit.Result.YES;'
-    host.write("/etc/polkit-1/rules.d/50-test.rules", f"polkit.addRule(function (action, subject) {{ {rule} }});\n")
-    host.run("systemctl restart polkit.service")
+    host.set_polkit_rule(f'if ({ids}.indexOf(action.id) >= 0 && subject.user == "tester") return polkit.Result.YES;')
 
 
 @contextmanager

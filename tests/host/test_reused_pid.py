@@ -3,7 +3,6 @@
 import pytest
 
 PID = 30000
-RULE = f"polkit.addRule(function (action, subject) {{ if (subject.pid == {PID}) return polkit.Result.YES; }});\n"
 # Process PID connects as `visitor` and stays, or hands its PID on to `tester`. migctl then calls over that connection.
 CALL = f"""
 import os, pathlib, select, signal, socket, subprocess, sys
@@ -49,8 +48,8 @@ sys.exit(migctl.returncode)
 @pytest.mark.parametrize(("pid", "code"), [("kept", 0), ("reused", 7)])
 def test_a_caller_does_not_get_the_rights_of_another_users_process_that_has_its_pid_now(gpu_host, pid, code):
     host = gpu_host()
-    host.write("/etc/polkit-1/rules.d/50-test.rules", RULE)
-    host.run("useradd --uid 61200 visitor && mount -t proc proc /mnt && systemctl restart polkit.service")
+    host.run("useradd --uid 61200 visitor && mount -t proc proc /mnt")
+    host.set_polkit_rule(f"if (subject.pid == {PID}) return polkit.Result.YES;")
     done = host.run(["python3", "-IS", "-c", CALL, pid], check=False)
     assert done.returncode == code, done.stderr
     assert ("the process that connected has ended" in done.stderr) == (pid == "reused")

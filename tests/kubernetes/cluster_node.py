@@ -194,6 +194,10 @@ class Node(NodeView):
         status = {"containerStatuses": [container | {"state": {"running": {"startedAt": now}}}]}
         self.plane.call("PATCH", path_of(pod) + "/status", {"status": status})
 
+    def advertise(self, devices):
+        """Reports these counts as allocatable, as kubelet does for a device plugin."""
+        self.plane.call("PATCH", f"{self.path}/status", {"status": {"allocatable": devices}})
+
     def make_stuck(self, app):
         pod = self.await_pod(app)
         self.kubelets.stuck.add(pod["metadata"]["uid"])

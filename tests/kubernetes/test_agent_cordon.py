@@ -9,7 +9,8 @@ import pytest
 from cluster_node import CORDON, DIGEST, PLUGIN, STATE, path_of
 from testhost import BIN, eventually
 
-OLD_DEVICES = {"status": {"allocatable": {"nvidia.com/gpu": "2"}}}
+OLD_DEVICES = {"nvidia.com/gpu": "2"}
+NEW_DEVICES = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": "4"}
 
 
 def gpu_pod(node, name):
@@ -68,7 +69,7 @@ def test_the_pause_waits_for_a_late_arrival_and_yields_to_it(node, machine):
 
 
 def test_a_plugin_that_does_not_come_back_fails_the_request_until_it_does(node, machine):
-    node.plane.call("PATCH", f"{node.path}/status", OLD_DEVICES)
+    node.advertise(OLD_DEVICES)
     machine.start(MIGD_PLUGIN_TIMEOUT="1s", MIGD_CORDON_DELAY="100ms", MIGD_PLUGIN_SELECTOR="none")
     node.ask("all-3g.40gb")
     node.await_reason("DevicesNotAdvertised")
@@ -76,17 +77,12 @@ def test_a_plugin_that_does_not_come_back_fails_the_request_until_it_does(node, 
     node.run_as_kubelet(node.await_pod(PLUGIN))
     machine.await_polls(2)
     assert node.states() == ["pending", "failed"]
-    new_devices = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": "4"}
-    node.plane.call("PATCH", f"{node.path}/status", {"status": {"allocatable": new_devices}})
+    node.advertise(NEW_DEVICES)
     node.await_success("all-3g.40gb")
 
 
 def test_success_is_not_written_to_a_node_that_has_just_lost_its_devices(node, machine):
-    def advertise(count):
-        devices = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": count}
-        node.plane.call("PATCH", f"{node.path}/status", {"status": {"allocatable": devices}})
-
-    node.plane.call("PATCH", f"{node.path}/status", OLD_DEVICES)
+    node.advertise(OLD_DEVICES)
     settings = {"MIGD_CORDON_DELAY": "100ms", "MIGD_PLUGIN_SELECTOR": "none"}
     machine.start(**settings)
     node.ask("all-3g.40gb")
@@ -94,17 +90,17 @@ def test_success_is_not_written_to_a_node_that_has_just_lost_its_devices(node, m
     machine.stop_agent(signal.SIGKILL)
     time.sleep(1)  # A pod's start is told in whole seconds, and this one must count as later than the change.
     node.run_as_kubelet(node.await_pod(PLUGIN))
-    advertise("4")
+    node.advertise(NEW_DEVICES)
 
     # The agent reads the Node and then the GPUs. Meanwhile kubelet posts a status from while the plugin was away.
     machine.sim("fault init pause")
     machine.start_agent(**settings)
     machine.sim("wait-paused 60")
-    advertise("0")
+    node.advertise(dict.fromkeys(NEW_DEVICES, "0"))
     machine.sim("release")
     machine.await_polls(2)
     assert node.states() == ["pending"] and node.is_cordoned()
-    advertise("4")
+    node.advertise(NEW_DEVICES)
     node.await_success("all-3g.40gb")
 
 

@@ -94,11 +94,7 @@ def test_the_bus_members_follow_polkit_and_announce_each_change(pool):
     host.migctl("acquire 1g --for 1s", user=other)
     eventually(lambda: host.instances() == [["1g.20gb"]], "the two short leases have ended")
 
-    rules = f"""polkit.addRule(function (action, subject) {{
-        if (subject.user == "{other}") return action.id == "org.nvidia.mig1.apply" ? "yes" : "no";
-    }});"""
-    host.write("/etc/polkit-1/rules.d/50-test.rules", rules)
-    host.run("systemctl restart polkit.service")
+    host.set_polkit_rule(f'if (subject.user == "{other}") return action.id == "org.nvidia.mig1.apply" ? "yes" : "no";')
     assert host.run("migctl run 1g -- true", user=other, check=False).returncode == 125
     host.run(f"busctl call {MANAGER} Release s infer", user=other)
     site.assert_empty()
