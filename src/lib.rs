@@ -7,7 +7,6 @@ mod api;
 #[doc(hidden)]
 pub mod app;
 mod cli;
-mod compat;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
@@ -21,6 +20,7 @@ pub mod host;
 mod kube;
 #[doc(hidden)]
 pub mod lease;
+mod mig_parted;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]

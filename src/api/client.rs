@@ -6,7 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::model::{
-    Device, Fault, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request, Settings,
+    Fault, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request, Settings,
     Status, Usage,
 };
 
@@ -46,7 +46,7 @@ pub trait Client: Send + Sync {
     async fn history(&self) -> Result<Vec<JobReport>, Fault>;
 
     /// Releases GPUs from the saved choice, or all of them if none is named. Changes no GPU.
-    async fn forget(&self, gpus: &[Device]) -> Result<(), Fault>;
+    async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault>;
 
     async fn reset_failed(&self) -> Result<(), Fault>;
 

@@ -7,7 +7,7 @@ use zbus::{OwnedVariant, Variant};
 
 use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
 use crate::model::{
-    Device, Fault, FaultKind, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request, SmallChange,
+    Fault, FaultKind, GpuRef, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request, SmallChange,
 };
 
 /// An `a{sv}` from the daemon, such as the properties of a job.
@@ -128,7 +128,7 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
 }
 
 /// The GPUs that a call names.
-pub fn decode_gpus(gpus: &[&str]) -> Result<Vec<Device>, Fault> {
+pub fn decode_gpus(gpus: &[&str]) -> Result<Vec<GpuRef>, Fault> {
     if gpus.len() > MAX_GPUS || !gpus.iter().all(|gpu| is_short(gpu)) {
         return Err(invalid(format!("name at most {MAX_GPUS} GPUs, each in at most {LONGEST_NAME} bytes")));
     }

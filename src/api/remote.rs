@@ -17,7 +17,7 @@ use super::{
     BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
 };
 use crate::model::{
-    Device, Fault, FaultKind, Finding, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request,
+    Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request,
     Settings, Status, Usage,
 };
 
@@ -228,7 +228,7 @@ impl Client for Remote {
         json(self.call("History", &()).await?)
     }
 
-    async fn forget(&self, gpus: &[Device]) -> Result<(), Fault> {
+    async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault> {
         let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
         self.call("Forget", &(gpus,)).await.map(drop)
     }

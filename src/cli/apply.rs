@@ -9,7 +9,7 @@ use console::Term;
 use super::preview;
 use super::request::{ChangeArgs, LayoutArgs, parse_duration};
 use crate::api::Client;
-use crate::compat::Hooks;
+use crate::mig_parted::Hooks;
 use crate::model::{Fault, JobReport, RebootPolicy, Request};
 use crate::terminal::job::{self, JobError};
 use crate::terminal::question::{confirm, is_attended};

@@ -15,7 +15,7 @@ use super::selftest::SelfTestArgs;
 use super::small_change;
 use super::top::TopArgs;
 use crate::api::Endpoint;
-use crate::compat;
+use crate::mig_parted;
 use crate::model::{Fault, FaultKind};
 
 const EXAMPLES: &str = "\
@@ -220,7 +220,7 @@ pub enum Command {
     /// name, user name or command line. `--simulate @FILE` replays the host in it.
     Report(ReportArgs),
     #[command(flatten)]
-    Compat(compat::Command),
+    Compat(mig_parted::Command),
     /// Write the man pages and shell completions
     #[command(hide = true)]
     GenerateDocs { dir: PathBuf },

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::model::{Device, Fault, JobResult, Remedy};
+use crate::model::{Fault, GpuRef, JobResult, Remedy};
 use crate::terminal::job::JobError;
 use crate::terminal::password::PasswordAgent;
 use crate::terminal::progress::Meter;
@@ -38,7 +38,7 @@ pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
     })
 }
 
-pub async fn forget(session: &Session<'_>, gpus: &[Device]) -> Result<Reply, Fault> {
+pub async fn forget(session: &Session<'_>, gpus: &[GpuRef]) -> Result<Reply, Fault> {
     let _agent = PasswordAgent::start(&session.endpoint).await;
     session.client().await?.forget(gpus).await?;
     let which = if gpus.is_empty() { "any GPU".to_owned() } else { format!("GPU {}", text::devices(gpus)) };

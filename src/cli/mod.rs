@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 
 use crate::api::Connector;
-use crate::compat;
+use crate::mig_parted;
 use crate::model::{Fault, FaultKind};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -26,8 +26,8 @@ use args::{Cli, Command};
 
 /// Runs the command that the process's arguments name.
 pub async fn run(connector: &dyn Connector) -> ExitCode {
-    if compat::is_called() {
-        return compat::run(connector).await;
+    if mig_parted::is_called() {
+        return mig_parted::run(connector).await;
     }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,

@@ -7,14 +7,14 @@ use serde_json::json;
 
 use crate::config;
 use crate::model::{
-    Device, Fault, FaultKind, Finding, GpuStatus, HostState, KnownLayout, LayoutList, Settings, Severity,
+    Fault, FaultKind, Finding, GpuRef, GpuStatus, HostState, KnownLayout, LayoutList, Settings, Severity,
 };
 use crate::terminal::layout_file::LayoutFile;
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
 use crate::terminal::view;
 
-pub async fn status(session: &Session<'_>, brief: bool, only: &[Device]) -> Reply {
+pub async fn status(session: &Session<'_>, brief: bool, only: &[GpuRef]) -> Reply {
     let status = match async { session.client().await?.status().await?.narrowed(only) }.await {
         Ok(status) => status,
         Err(fault) => return state_unknown(&fault),
@@ -71,13 +71,13 @@ fn layouts_in(path: &Path) -> Result<LayoutList, Fault> {
     Ok(list)
 }
 
-pub async fn profiles(session: &Session<'_>, only: &[Device]) -> Result<Reply, Fault> {
+pub async fn profiles(session: &Session<'_>, only: &[GpuRef]) -> Result<Reply, Fault> {
     let status = session.client().await?.status().await?;
     if status.driver_version.is_none() {
         let causes: Vec<String> = status.problems.into_iter().chain(status.warnings).collect();
         return Err(Fault::new(FaultKind::NoDriver, format!("the driver cannot be read: {}", causes.join("\n"))));
     }
-    Device::require_readable(only, |device| status.has_read(device), &status.lost_gpus)?;
+    GpuRef::require_readable(only, |device| status.has_read(device), &status.lost_gpus)?;
     let gpus = status.narrowed(only)?.gpus;
     let offers = gpus.iter().map(|GpuStatus { gpu, room, devices, .. }| {
         let profiles = gpu.mig.as_ref().map_or(&[][..], |mig| &mig.profiles);

@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 
-use crate::model::{Device, Fault, FaultKind, RebootPolicy, Request};
+use crate::model::{Fault, FaultKind, GpuRef, RebootPolicy, Request};
 use crate::terminal::gpu_list::GpuList;
 use crate::terminal::layout_file::LayoutFile;
 
@@ -22,7 +22,7 @@ pub struct GpuArgs {
 
 impl GpuArgs {
     /// The named GPUs. It is empty for all of them.
-    pub fn gpus(&self) -> Vec<Device> {
+    pub fn gpus(&self) -> Vec<GpuRef> {
         GpuList::merge(&self.gpus)
     }
 }

@@ -7,7 +7,7 @@ use clap::Args;
 use super::apply::run_job;
 use super::preview;
 use super::request::{ChangeArgs, GpuArgs, parse_duration};
-use crate::model::{Device, Fault, InstanceName, ProfileName, Request, SmallChange};
+use crate::model::{Fault, GpuRef, InstanceName, ProfileName, Request, SmallChange};
 use crate::terminal::job::{self, JobError};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -100,7 +100,7 @@ impl Command {
     }
 }
 
-async fn run(session: &Session<'_>, change: SmallChange, gpus: Vec<Device>, args: JobArgs) -> Result<Reply, Fault> {
+async fn run(session: &Session<'_>, change: SmallChange, gpus: Vec<GpuRef>, args: JobArgs) -> Result<Reply, Fault> {
     let JobArgs { expect_plan, wait_idle, .. } = args;
     let request = args.change.onto(Request { gpus, expect_plan, wait_idle, ..Request::small(change) });
     if args.dry_run {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::suggest;
 use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
-use crate::model::{Counts, Device, Entry, Filter, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
+use crate::model::{Counts, Entry, Filter, GpuRef, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
 
 const ENTRY_KEYS: [&str; 6] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand"];
 const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
@@ -40,7 +40,7 @@ fn required<'a>(map: &'a Node, key: &str, value: &str) -> Result<&'a Node, Mista
     map.get(key).ok_or_else(|| map.at.mistake(format!("{key:?} is missing; set it to {value}")))
 }
 
-fn devices(node: &Node) -> Result<Option<Vec<Device>>, Mistake> {
+fn devices(node: &Node) -> Result<Option<Vec<GpuRef>>, Mistake> {
     const WHAT: &str = "all, or a list of GPU indexes, PCI addresses or UUIDs";
     if node.is_null() {
         return Err(node.expected(WHAT));
@@ -59,7 +59,7 @@ fn devices(node: &Node) -> Result<Option<Vec<Device>>, Mistake> {
                 return Err(item.at.mistake(format!("more than {MAX_GPUS} GPUs are listed; use `devices: all`")));
             }
             let word = word.trim().trim_matches(['"', '\'']);
-            devices.push(small_number(word).map_or_else(|| parse_at(item.at, word), |index| Ok(Device::Index(index)))?);
+            devices.push(small_number(word).map_or_else(|| parse_at(item.at, word), |index| Ok(GpuRef::Index(index)))?);
         }
     }
     Ok(Some(devices))

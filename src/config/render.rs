@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Serialize, Serializer};
 use serde_saphyr::FlowSeq;
 
-use crate::model::{Device, Entry, Fault, FaultKind, Filter, Layout, PlacedInstance, ProfileName, Want};
+use crate::model::{Entry, Fault, FaultKind, Filter, GpuRef, Layout, PlacedInstance, ProfileName, Want};
 
 /// The syntax of a layout file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -101,9 +101,9 @@ fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>,
     Ok(WrittenEntry { device_filter, devices, mig_enabled, mig_devices, mig_instances, on_demand })
 }
 
-fn written_device(device: &Device) -> WordOr<u32> {
+fn written_device(device: &GpuRef) -> WordOr<u32> {
     match device {
-        Device::Index(index) => WordOr::Other(*index),
+        GpuRef::Index(index) => WordOr::Other(*index),
         named => WordOr::Word(named.to_string()),
     }
 }

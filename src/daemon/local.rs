@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::lease_inbox::{LOCK_POLL, TURN_TIMEOUT, no_turn};
-use super::service::Service;
 use crate::api::{Client, Remote};
-use crate::engine::{Engine, Parts, Waiter};
+use crate::daemon::service::handle::Service;
+use crate::daemon::service::lease_inbox::{LOCK_POLL, TURN_TIMEOUT, no_turn};
+use crate::engine::{Engine, Parts, WaitRole};
 use crate::host::accounts::{describe_user, user_name};
 use crate::lease::{Depth, Order, Wanted};
 use crate::model::{
-    Account, Device, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
+    Account, Fault, FaultKind, Finding, GpuRef, HostState, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
     Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
@@ -128,7 +128,7 @@ impl Client for Local {
             let status = self.status().await?;
             if status.state != HostState::Applying
                 || began.elapsed() >= timeout
-                || self.service.blocking(|engine| engine.waiter(std::process::id())).await == Waiter::Awaited
+                || self.service.blocking(|engine| engine.wait_role(std::process::id())).await == WaitRole::Awaited
             {
                 return Ok(status);
             }
@@ -152,7 +152,7 @@ impl Client for Local {
         Ok(self.service.history(&VIEWER).await?.answer)
     }
 
-    async fn forget(&self, gpus: &[Device]) -> Result<(), Fault> {
+    async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault> {
         self.service.forget(gpus.to_vec(), requester()).await
     }
 

@@ -1,26 +1,9 @@
 //! Serves `api` from `engine`.
 
-mod access;
-mod guest;
-mod interface;
-mod job_interface;
-mod lease_calls;
-mod lease_inbox;
-mod lease_worker;
-mod limits;
+mod bus;
 mod local;
-pub mod logging;
-mod notify;
-mod queries;
-mod requests;
-mod serve;
 mod service;
-mod signals;
-mod snapshot;
-mod supervise;
-mod usage;
-mod view;
-mod wakeup;
+mod tasks;
 
 use std::pin::pin;
 use std::time::Duration;
@@ -28,11 +11,12 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::model::{Fault, FaultKind};
+pub use bus::logging;
+pub use bus::serve::Transport;
 pub use local::Local;
-pub use serve::Transport;
-pub use service::Service;
-pub use supervise::FirstJob;
-pub use wakeup::Wakeup;
+pub use service::handle::Service;
+pub use service::wakeup::Wakeup;
+pub use tasks::supervise::FirstJob;
 
 /// How long the daemon stays after its last job: long enough for a follower to fetch the result of a job that the stop
 /// cancelled, or that caused it.
@@ -45,10 +29,10 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let mut hangup = listen(SignalKind::hangup())?;
 
-    let mut serving = pin!(serve::start(&service, transport).await?);
-    tokio::spawn(notify::run(service.clone()));
-    tokio::spawn(supervise::run(service.clone(), first_job));
-    tokio::spawn(lease_worker::run(service.clone()));
+    let mut serving = pin!(bus::serve::start(&service, transport).await?);
+    tokio::spawn(tasks::notify::run(service.clone()));
+    tokio::spawn(tasks::supervise::run(service.clone(), first_job));
+    tokio::spawn(tasks::lease_worker::run(service.clone()));
     let outcome = loop {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),

@@ -6,11 +6,11 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::claim::holder;
 use super::context::Context;
 use super::kind::rules;
 use super::live::{Activity, Backoff};
-use super::users::holders;
+use super::lock::lock_owner;
+use super::processes::holders;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
 use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};
@@ -155,7 +155,7 @@ fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
 /// The GPUs of the stored jobs. A client that the running job starts may lease from them already.
 fn claimed(context: &Context) -> Claimed {
     let State { mut running, parked, .. } = context.store.load::<State>().value;
-    if running.is_some() && holder(context).activity() == Some(Activity::StartingClients) {
+    if running.is_some() && lock_owner(context).activity() == Some(Activity::StartingClients) {
         running = None;
     }
     if running.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start) {

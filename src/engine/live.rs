@@ -43,7 +43,7 @@ pub struct Shared {
     /// `Some` while this process holds the lock, or is about to.
     pub activity: Option<Activity>,
     /// How often this process has asked for the lock.
-    pub turns: u64,
+    pub lock_attempts: u64,
     /// `Some` once the job has been announced.
     pub progress: Option<Progress>,
     /// The job's latest read, which stands in for a second driver session.

@@ -2,59 +2,25 @@
 //!
 //! docs/architecture.md follows one apply through these modules.
 
-mod apply;
-mod assessment;
-mod boot;
-mod choice;
-mod claim;
-mod clients;
 mod context;
-mod converge;
-mod doctor;
-mod edits;
 mod events;
-mod finish;
-mod gpus;
-mod health;
 mod job;
 mod kind;
-mod lease_findings;
 mod leases;
 mod live;
-mod lookup;
-mod miss;
-mod one_instance;
-mod preview;
-mod proposal;
-mod publisher;
+mod lock;
+mod ops;
+mod processes;
+mod query;
 mod reading;
-mod reboot;
-mod recovery;
-mod renamed;
-mod repair;
-mod resolve;
-mod resume;
-mod rollback;
-mod selftest;
-mod selftest_targets;
-mod setting;
-mod slurm;
-mod slurm_state;
+mod request;
 mod sources;
-mod status;
-mod step;
-mod survey;
-mod target;
-mod unattended;
-mod undo;
-mod usage;
-mod users;
 
 use std::path::PathBuf;
 
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
-    Device, Fault, Finding, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
+    Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
     Usage, Viewer,
 };
 use crate::store::{History, Marker, State};
@@ -62,8 +28,8 @@ use context::Context;
 pub use context::{DriverFactory, Observer, Parts};
 pub use events::Event;
 pub use live::{Reading, busy};
+pub use query::status::WaitRole;
 pub use sources::{ConfigFolder, Sources};
-pub use status::Waiter;
 
 /// The way in to the engine. It keeps nothing in memory that a restart would miss: the truth is the hardware and
 /// the store.
@@ -84,24 +50,24 @@ impl Engine {
         accepted: impl FnOnce(u64),
     ) -> Result<JobReport, Fault> {
         match request.selftest {
-            Some(options) => selftest::run(&self.0, request, options, &by.into(), accepted),
-            None => apply::apply(&self.0, request, &by.into(), accepted),
+            Some(options) => ops::selftest::run(&self.0, request, options, &by.into(), accepted),
+            None => ops::apply::apply(&self.0, request, &by.into(), accepted),
         }
     }
 
     /// Asks a job to roll back, or withdraws the parked one. With no id it takes whichever there is.
     pub fn cancel(&self, id: Option<u64>, by: impl Into<Requester>) -> Result<(), Fault> {
-        edits::cancel(&self.0, id, &by.into())
+        ops::edits::cancel(&self.0, id, &by.into())
     }
 
     /// Releases GPUs from the saved choice; all of them if none is named.
-    pub fn forget(&self, gpus: &[Device], by: impl Into<Requester>) -> Result<(), Fault> {
-        edits::forget(&self.0, gpus, &by.into())
+    pub fn forget(&self, gpus: &[GpuRef], by: impl Into<Requester>) -> Result<(), Fault> {
+        ops::edits::forget(&self.0, gpus, &by.into())
     }
 
     /// Clears the failure and the reboot guard, and discards damaged state files.
     pub fn reset_failed(&self, by: impl Into<Requester>) -> Result<(), Fault> {
-        edits::reset_failed(&self.0, &by.into())
+        ops::edits::reset_failed(&self.0, &by.into())
     }
 
     /// Takes one turn at the leases, in which it answers the orders that need not wait. `None` means that another
@@ -119,37 +85,37 @@ impl Engine {
 
     /// Ends an interrupted job, then runs the boot job unless this boot has had it.
     pub fn start(&self) -> Result<Option<JobReport>, Fault> {
-        resume::start(&self.0)
+        ops::recover::start(&self.0)
     }
 
     /// Ends an interrupted job, if there is one.
     pub fn recover(&self) -> Result<Option<JobReport>, Fault> {
-        resume::recover(&self.0)
+        ops::recover::recover(&self.0)
     }
 
     /// Reapplies the choice, after a boot or a driver reload. With nothing chosen there is no job.
     pub fn boot(&self) -> Result<Option<JobReport>, Fault> {
-        boot::boot(&self.0)
+        ops::boot::boot(&self.0)
     }
 
     /// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
     pub fn repair(&self) -> Result<Option<JobReport>, Fault> {
-        repair::repair(&self.0)
+        ops::repair::repair(&self.0)
     }
 
     /// Writes what a full or read-only disk has missed. It opens no session and touches no unit.
     pub fn save_unsaved_state(&self) -> Result<(), Fault> {
-        resume::save_unsaved_state(&self.0)
+        ops::recover::save_unsaved_state(&self.0)
     }
 
     /// Lets clients start under `hold-clients`, and starts those that were held.
     pub fn release_held_clients(&self) -> Vec<Fault> {
-        clients::release_held_clients(&self.0, &self.usable_settings())
+        job::clients::release_held_clients(&self.0, &self.usable_settings())
     }
 
     /// Writes the files of `[publish]`, unless a job has something newer to say.
     pub fn publish_if_idle(&self, status: &Status) {
-        publisher::publish_if_idle(&self.0, status);
+        query::publisher::publish_if_idle(&self.0, status);
     }
 
     /// Cancels the running job and refuses new ones.
@@ -165,41 +131,41 @@ impl Engine {
     }
 
     pub fn status(&self, reading: &Reading) -> Status {
-        status::status(&self.0, reading)
+        query::status::status(&self.0, reading)
     }
 
     /// The status as if no job ran.
     pub fn status_at_rest(&self, reading: &Reading) -> Status {
-        status::status_at_rest(&self.0, reading)
+        query::status::status_at_rest(&self.0, reading)
     }
 
     /// Takes out of a status what `/proc` would not show to `viewer`.
     pub fn redact(&self, status: &mut Status, viewer: &Viewer) {
-        status::redact_status(&self.0, status, viewer);
+        query::status::redact_status(&self.0, status, viewer);
     }
 
     /// Measures each instance's use. It gives way to a job at once.
     pub fn usage(&self) -> Result<Usage, Fault> {
-        usage::usage(&self.0)
+        query::usage::usage(&self.0)
     }
 
     /// Takes out of a measurement what `/proc` would not show to `viewer`.
     pub fn redact_usage(&self, usage: &mut Usage, viewer: &Viewer) {
-        usage::redact_usage(&self.0, usage, viewer);
+        query::usage::redact_usage(&self.0, usage, viewer);
     }
 
     /// What an apply would do.
     pub fn plan(&self, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
-        preview::plan(&self.0, request, observation, viewer)
+        query::preview::plan(&self.0, request, observation, viewer)
     }
 
     /// The layouts that have names. Without a read of the GPUs there are only the files.
     pub fn layouts(&self, observation: Option<&Observation>) -> LayoutList {
-        lookup::all_layouts(&*self.0.sources, observation)
+        request::lookup::all_layouts(&*self.0.sources, observation)
     }
 
     pub fn doctor(&self, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
-        doctor::doctor(&self.0, reading, viewer)
+        query::doctor::doctor(&self.0, reading, viewer)
     }
 
     /// Who holds what, and who waits. It opens no session.
@@ -233,18 +199,18 @@ impl Engine {
     }
 
     /// What the process `pid` is to the running job.
-    pub fn waiter(&self, pid: u32) -> Waiter {
-        status::waiter(&self.0, pid)
+    pub fn wait_role(&self, pid: u32) -> WaitRole {
+        query::status::wait_role(&self.0, pid)
     }
 
     /// Whether a reboot that migd asked for is still to be expected.
     pub fn reboot_is_coming(&self) -> bool {
-        boot::reboot_is_coming(&self.0)
+        ops::boot::reboot_is_coming(&self.0)
     }
 
     /// Waits, briefly, until a request that holds the lock has become a job or has been refused.
     pub fn await_announcement(&self) {
-        drop(claim::await_announcement(&self.0.live));
+        drop(lock::await_announcement(&self.0.live));
     }
 
     /// Whether a job waits for a reboot, or has just had it.
@@ -275,16 +241,16 @@ impl Engine {
 
     /// Whether a job is stored as running whose process is gone.
     pub fn has_interrupted_job(&self) -> bool {
-        status::has_interrupted_job(&self.0)
+        query::status::has_interrupted_job(&self.0)
     }
 
     /// Whether a full or read-only disk has missed a write.
     pub fn has_unsaved_state(&self) -> bool {
-        resume::has_unsaved_state(&self.0)
+        ops::recover::has_unsaved_state(&self.0)
     }
 
     /// Whether nothing is chosen, amiss or published, so that the daemon has no reason to read the GPUs.
     pub fn has_nothing_to_watch(&self) -> bool {
-        status::has_nothing_to_watch(&self.0)
+        query::status::has_nothing_to_watch(&self.0)
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::claim::{Holder, holder};
 use super::context::Context;
 use super::leases;
 use super::live::{Activity, Backoff, Reading, busy};
-use super::users::{name_owners, name_users};
+use super::lock::{LockOwner, lock_owner};
+use super::processes::{name_owners, name_users};
 use crate::model::{Observation, PciAddress};
 use crate::store::LockKind;
 
@@ -26,9 +26,9 @@ pub fn read(context: &Context) -> Reading {
         let fallback = match own {
             Some((Activity::Waiting, Ok(latest))) => Some(latest),
             Some((_, latest)) => return latest,
-            None => match holder(context) {
-                Holder::Other(Activity::Changing | Activity::StoppingClients) => return Err(busy()),
-                Holder::Own(_) => continue,
+            None => match lock_owner(context) {
+                LockOwner::Other(Activity::Changing | Activity::StoppingClients) => return Err(busy()),
+                LockOwner::Own(_) => continue,
                 _ => None,
             },
         };

@@ -16,7 +16,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, SlurmQuestion, Viewer};
-pub use processes::Holder;
+pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
 
 /// A unit that runs, and what a stop of it ends.
@@ -136,8 +136,8 @@ pub trait Host: Send + Sync {
     }
 
     /// The processes that have a GPU's node open, apart from this process and its children.
-    fn holders(&self) -> Vec<Holder> {
-        processes::holders(self.proc_root())
+    fn open_nodes(&self) -> Vec<OpenNode> {
+        processes::open_nodes(self.proc_root())
     }
 
     /// One running Slurm step or pod, if there is any.

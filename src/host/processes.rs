@@ -9,7 +9,7 @@ use crate::model::Process;
 
 /// A process with `/dev/nvidia<minor>` open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Holder {
+pub struct OpenNode {
     pub minor: u32,
     pub pid: u32,
 }
@@ -55,7 +55,7 @@ fn from_cgroup(path: &str) -> Process {
     }
 }
 
-pub fn holders(root: &Path) -> Vec<Holder> {
+pub fn open_nodes(root: &Path) -> Vec<OpenNode> {
     let own = procfs::process::Process::new_with_root(root.join("self")).map_or(-1, |own| own.pid);
     let mut holders = BTreeSet::new();
     for process in all_processes_with_root(root).into_iter().flatten().flatten() {
@@ -65,7 +65,7 @@ pub fn holders(root: &Path) -> Vec<Holder> {
             _ => None,
         });
         let is_ours = || process.pid == own || process.stat().is_ok_and(|stat| stat.ppid == own);
-        let found: Vec<Holder> = minors.map(|minor| Holder { minor, pid }).collect();
+        let found: Vec<OpenNode> = minors.map(|minor| OpenNode { minor, pid }).collect();
         if !found.is_empty() && !is_ours() {
             holders.extend(found);
         }

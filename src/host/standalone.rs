@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Holder, Host, RunningUnit, UnitWait, Verb};
+use super::{Host, OpenNode, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Process, Viewer};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
@@ -55,7 +55,7 @@ impl Host for Simulated {
         Process::new(pid)
     }
 
-    fn holders(&self) -> Vec<Holder> {
+    fn open_nodes(&self) -> Vec<OpenNode> {
         Vec::new()
     }
 

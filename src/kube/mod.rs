@@ -6,38 +6,12 @@
 //! A change takes a rollout slot, cordons the node, pauses the device plugin and runs the daemon's job. Whatever
 //! its result, the plugin is then resumed, the cordon lifted and the slot freed, in that order.
 
-mod advertised;
-mod agent;
-mod allocations;
-mod change;
-mod close;
 mod cluster;
-mod confirm;
-mod cordon;
-mod daemon;
-mod decide;
 mod devices;
-mod drain;
-mod files;
-mod kubelet;
-mod monitor;
-mod node;
-mod observed;
-mod older_daemon;
+mod host;
 mod options;
-mod own_node;
-mod pause;
-mod pod;
-mod pods;
-mod proposal;
-mod publish;
 mod reconcile;
-mod reopen;
-mod retry;
-mod rollout;
-mod target;
 mod uninstall;
-mod verdict;
 
 use std::process::ExitCode;
 
@@ -46,9 +20,9 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use self::agent::Agent;
-use self::cluster::Error;
+use self::cluster::client::Error;
 use self::options::{Command, Options};
+use self::reconcile::agent::Agent;
 use crate::api::Connector;
 
 /// Runs until SIGTERM or SIGINT. Exits 2 if it cannot start.

@@ -9,14 +9,14 @@ use kube::api::{DeleteParams, DynamicObject, ListParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
-use super::cluster::{COMPONENT, Cluster, Error, call, or_gone};
-use super::cordon::Cordon;
-use super::node::{CONDITION, Edit, Node, STATE_LABEL};
-use super::observed::{ALL_LABELS, HOST_STATE_LABEL};
 use super::options::UninstallOptions;
-use super::own_node::OwnNode;
-use super::pause::Pause;
-use super::rollout::ROLLOUT_LABEL;
+use crate::kube::cluster::client::{COMPONENT, Cluster, Error, call, or_gone};
+use crate::kube::cluster::cordon::Cordon;
+use crate::kube::cluster::node::{CONDITION, Edit, Node, STATE_LABEL};
+use crate::kube::cluster::observed::{ALL_LABELS, HOST_STATE_LABEL};
+use crate::kube::cluster::own_node::OwnNode;
+use crate::kube::cluster::pause::Pause;
+use crate::kube::cluster::rollout::ROLLOUT_LABEL;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const NODES_PER_PAGE: u32 = 100;

@@ -57,7 +57,7 @@ pub fn end(turn: &mut Turn<'_>, record: &LeaseRecord, why: &str) {
     destroy(turn, record.terms.id);
 }
 
-/// Destroys a lease's instance, and strikes the lease once a read shows that it is gone. Otherwise it is put off.
+/// Destroys a lease's instance, and removes the lease once a read shows that it is gone. Otherwise it is retried later.
 pub fn destroy(turn: &mut Turn<'_>, id: u64) {
     turn.edit(id, |lease| lease.stage = Stage::Destroying);
     let Some(record) = turn.record(id) else { return };
@@ -85,14 +85,14 @@ pub fn destroy(turn: &mut Turn<'_>, id: u64) {
         }
         Err(fault) => fault.message,
     };
-    // A read that does not find the instance has struck the lease.
-    turn.put_off(id, problem, &in_the_way);
+    // A read that does not find the instance has removed the lease.
+    turn.retry_later(id, problem, &in_the_way);
 }
 
 /// A lease with no instance has nothing to destroy, and whatever lies in its place is another's.
 fn begin_ending(turn: &mut Turn<'_>, record: &LeaseRecord) {
     if record.stage == Stage::Absent {
-        return turn.strike(record);
+        return turn.remove(record);
     }
     turn.edit(record.terms.id, |lease| {
         *lease = LeaseRecord { stage: Stage::Destroying, problem: None, retry: None, ..record.clone() };
@@ -104,7 +104,7 @@ fn end_if_idle(turn: &mut Turn<'_>, record: &LeaseRecord, why: &str) {
     match (users(turn, record), turn.record(id)) {
         (Ok(users), _) if !users.is_empty() => {
             let problem = format!("{why}, and it ends once {} has left it", turn.site.describe(&users));
-            turn.put_off(id, problem, &users);
+            turn.retry_later(id, problem, &users);
         }
         (_, Some(record)) if record.stage != Stage::Destroying => end(turn, &record, why),
         _ => destroy(turn, id),

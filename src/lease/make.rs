@@ -39,7 +39,7 @@ fn restore(turn: &mut Turn<'_>, record: LeaseRecord) {
     }
     let gpu = match turn.read(record.terms.address) {
         Ok(gpu) => gpu,
-        Err(error) => return turn.put_off(id, format!("it cannot come back: {error}"), &[]),
+        Err(error) => return turn.retry_later(id, format!("it cannot come back: {error}"), &[]),
     };
     let Some(mut record) = turn.record(id) else { return };
     if view::instance_of(&record, &gpu).is_none() {
@@ -64,7 +64,7 @@ fn restore(turn: &mut Turn<'_>, record: LeaseRecord) {
         Ok(lease) => journal::began(&lease, "restored"),
         Err(fault) => {
             turn.edit(id, |lease| lease.stage = Stage::Restoring);
-            turn.put_off(id, format!("it cannot come back: {fault}"), &[]);
+            turn.retry_later(id, format!("it cannot come back: {fault}"), &[]);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::pools::Pools;
 use super::site::Claimed;
-use crate::model::{Device, Fault, FaultKind, Gpu, ProfileName, Remedy, join};
+use crate::model::{Fault, FaultKind, Gpu, GpuRef, ProfileName, Remedy, join};
 use crate::plan::{Offer, Pool};
 use crate::store::Waiter;
 
@@ -93,7 +93,7 @@ pub fn over_quota(request: &Waiter, needed: u32, used: u32, limit: u32) -> Fault
     Fault::new(FaultKind::OverQuota, message)
 }
 
-fn is_named(gpus: &[Device], gpu: &Gpu) -> bool {
+fn is_named(gpus: &[GpuRef], gpu: &Gpu) -> bool {
     gpus.is_empty() || gpus.iter().any(|device| device.matches(gpu))
 }
 

@@ -58,13 +58,13 @@ impl<'t> Turn<'t> {
     }
 
     /// Takes a lease off the ledger, with its files and nodes.
-    pub fn strike(&mut self, record: &LeaseRecord) {
+    pub fn remove(&mut self, record: &LeaseRecord) {
         files::remove(self.site, record);
         self.ledger.leases.retain(|lease| lease.terms.id != record.terms.id);
     }
 
     /// Notes why a lease's step failed, and when to try again. `awaited` are the processes in its way.
-    pub fn put_off(&mut self, id: u64, problem: String, awaited: &[u32]) {
+    pub fn retry_later(&mut self, id: u64, problem: String, awaited: &[u32]) {
         let Some(record) = self.record(id) else { return };
         let tries = record.retry.as_ref().map_or(0, |retry| retry.tries);
         let pause = FIRST_RETRY.saturating_mul(2_u32.saturating_pow(tries)).min(LONGEST_RETRY);
@@ -173,7 +173,7 @@ impl<'t> Turn<'t> {
                 lease.terms.gpu = gpu.index;
             });
             if stage == Stage::Destroying && instance.is_none() {
-                self.strike(&record);
+                self.remove(&record);
             }
         }
     }

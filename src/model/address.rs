@@ -10,14 +10,14 @@ use super::{ParseError, PciAddress};
 
 /// One GPU, as a user names it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
-pub enum Device {
+pub enum GpuRef {
     /// The position among all GPUs of the host, in PCI order.
     Index(u32),
     Address(PciAddress),
     Uuid(String),
 }
 
-impl fmt::Display for Device {
+impl fmt::Display for GpuRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Index(index) => index.fmt(f),
@@ -27,7 +27,7 @@ impl fmt::Display for Device {
     }
 }
 
-impl FromStr for Device {
+impl FromStr for GpuRef {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {

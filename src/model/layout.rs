@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Device, Fault, Filter, Gpu, PlacedInstance, ProfileName, known_items};
+use super::{Counts, Fault, Filter, Gpu, GpuRef, PlacedInstance, ProfileName, known_items};
 
 /// A name, with what GPUs should hold.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,14 +56,14 @@ impl From<WireEntry> for Entry {
 pub struct Selector {
     /// `None` is `all`: every GPU that supports MIG.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub devices: Option<Vec<Device>>,
+    pub devices: Option<Vec<GpuRef>>,
     /// A GPU must match one of these, if there are any.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub filters: Vec<Filter>,
 }
 
 impl Selector {
-    pub fn of(devices: Vec<Device>) -> Self {
+    pub fn of(devices: Vec<GpuRef>) -> Self {
         Self { devices: Some(devices), filters: Vec::new() }
     }
 

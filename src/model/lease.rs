@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, IntoStaticStr};
 
-use super::{Blocker, Device, ParseError, PciAddress, Process, ProfileName};
+use super::{Blocker, GpuRef, ParseError, PciAddress, Process, ProfileName};
 
 const LONGEST_NAME: usize = 63;
 
@@ -88,7 +88,7 @@ pub struct LeaseRequest {
     pub profile: LeaseProfile,
     pub name: Option<LeaseName>,
     /// If not empty, only these GPUs will do.
-    pub gpus: Vec<Device>,
+    pub gpus: Vec<GpuRef>,
     /// How long the lease lasts. `None` follows `leases.max-time`.
     pub duration: Option<Duration>,
     /// How long to wait for room.

@@ -1,8 +1,8 @@
 //! Whether a name or a filter means a given GPU.
 
-use super::{Device, Fault, FaultKind, Filter, Gpu, LostGpu, PciAddress, Remedy};
+use super::{Fault, FaultKind, Filter, Gpu, GpuRef, LostGpu, PciAddress, Remedy};
 
-impl Device {
+impl GpuRef {
     /// Whether this is a name of that GPU.
     pub fn matches(&self, gpu: &Gpu) -> bool {
         self.is_one_of(gpu.index, gpu.address, &gpu.uuid)

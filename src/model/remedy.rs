@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, ProfileName, join};
+use super::{GpuRef, ProfileName, join};
 
 /// What an operator should do next.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub enum Remedy {
     Reapply,
     /// Release these GPUs from the saved choice, or all if none is named.
     Forget {
-        gpus: Vec<Device>,
+        gpus: Vec<GpuRef>,
     },
     ResetFailed,
     /// End the job that lost its process.

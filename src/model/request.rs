@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{Device, RebootPolicy, SelfTestOptions, SmallChange};
+use super::{GpuRef, RebootPolicy, SelfTestOptions, SmallChange};
 
 /// What to plan or apply, and how.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct Request {
     /// Tests `gpus` and puts them back as they were, in place of a named layout.
     pub selftest: Option<SelfTestOptions>,
     /// If not empty, only these GPUs are selected.
-    pub gpus: Vec<Device>,
+    pub gpus: Vec<GpuRef>,
     /// `None` follows the `reboot` setting.
     pub reboot: Option<RebootPolicy>,
     pub mode_only: bool,

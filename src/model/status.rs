@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Device, Fault, Gpu, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest};
+use super::{Counts, Fault, Gpu, GpuRef, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest};
 
 /// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub struct Status {
     pub lost_gpus: Vec<LostGpu>,
     /// The managed GPUs that are lost or gone.
     #[serde(default)]
-    pub missing_gpus: Vec<Device>,
+    pub missing_gpus: Vec<GpuRef>,
     /// Whether `gpus` shows the GPUs at rest. It does during a job that only waits, or whose GPUs are final.
     #[serde(default)]
     pub stable: bool,
@@ -62,13 +62,13 @@ impl GpuStatus {
 
 impl Status {
     /// The status with only these GPUs and their leases; with all if none is named. The state stays the whole host's.
-    pub fn narrowed(mut self, only: &[Device]) -> Result<Self, Fault> {
+    pub fn narrowed(mut self, only: &[GpuRef]) -> Result<Self, Fault> {
         if only.is_empty() || self.driver_version.is_none() {
             return Ok(self);
         }
-        let is_lost = |device: &Device| self.lost_gpus.iter().any(|lost| device.matches_lost(lost));
-        Device::require_readable(only, |device| self.has_read(device) || is_lost(device), &[])?;
-        self.gpus.retain(|each| Device::selects(only, &each.gpu));
+        let is_lost = |device: &GpuRef| self.lost_gpus.iter().any(|lost| device.matches_lost(lost));
+        GpuRef::require_readable(only, |device| self.has_read(device) || is_lost(device), &[])?;
+        self.gpus.retain(|each| GpuRef::selects(only, &each.gpu));
         self.lost_gpus.retain(|lost| only.iter().any(|device| device.matches_lost(lost)));
         let present = self.gpus.iter().map(|each| each.gpu.address);
         let shown: Vec<_> = present.chain(self.lost_gpus.iter().filter_map(|lost| lost.address)).collect();
@@ -77,7 +77,7 @@ impl Status {
     }
 
     /// Whether this names one of `gpus`.
-    pub fn has_read(&self, device: &Device) -> bool {
+    pub fn has_read(&self, device: &GpuRef) -> bool {
         self.gpus.iter().any(|each| device.matches(&each.gpu))
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fault, HostState, Lease, LostGpu, PciAddress, Placement, Process, ProfileName, Progress};
+use super::{Fault, GpuRef, HostState, Lease, LostGpu, PciAddress, Placement, Process, ProfileName, Progress};
 
 /// What the driver measures of a GPU instance, or of a GPU with MIG off. `None` is what it does not report.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -66,12 +66,12 @@ pub struct MeasuredGpu {
 
 impl Usage {
     /// The measurement with only these GPUs; with all if none is named.
-    pub fn narrowed(mut self, only: &[Device]) -> Result<Self, Fault> {
+    pub fn narrowed(mut self, only: &[GpuRef]) -> Result<Self, Fault> {
         if only.is_empty() || self.gpus.is_empty() {
             return Ok(self);
         }
-        let names = |device: &Device, gpu: &MeasuredGpu| device.is_one_of(gpu.index, gpu.address, &gpu.uuid);
-        Device::require_readable(only, |device| self.gpus.iter().any(|gpu| names(device, gpu)), &self.lost_gpus)?;
+        let names = |device: &GpuRef, gpu: &MeasuredGpu| device.is_one_of(gpu.index, gpu.address, &gpu.uuid);
+        GpuRef::require_readable(only, |device| self.gpus.iter().any(|gpu| names(device, gpu)), &self.lost_gpus)?;
         self.gpus.retain(|gpu| only.iter().any(|device| names(device, gpu)));
         self.instances.retain(|instance| self.gpus.iter().any(|gpu| gpu.address == instance.address));
         Ok(self)

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::model::{Device, Entry, Gpu, Layout};
+use crate::model::{Entry, Gpu, GpuRef, Layout};
 
 /// The entries that select one GPU.
 #[derive(Clone, Copy, Default)]
@@ -15,21 +15,21 @@ pub struct Match<'a> {
 /// A host's GPUs under each of their names.
 pub struct Directory<'a> {
     gpus: &'a [Gpu],
-    positions: HashMap<Device, usize>,
+    positions: HashMap<GpuRef, usize>,
 }
 
 impl<'a> Directory<'a> {
     pub fn new(gpus: &'a [Gpu]) -> Self {
         let names = |(position, gpu): (usize, &Gpu)| {
-            [Device::Index(gpu.index), Device::Address(gpu.address), Device::Uuid(gpu.uuid.to_ascii_lowercase())]
+            [GpuRef::Index(gpu.index), GpuRef::Address(gpu.address), GpuRef::Uuid(gpu.uuid.to_ascii_lowercase())]
                 .map(|name| (name, position))
         };
         Self { gpus, positions: gpus.iter().enumerate().rev().flat_map(names).collect() }
     }
 
-    pub fn position(&self, device: &Device) -> Option<usize> {
+    pub fn position(&self, device: &GpuRef) -> Option<usize> {
         match device {
-            Device::Uuid(uuid) => self.positions.get(&Device::Uuid(uuid.to_ascii_lowercase())).copied(),
+            GpuRef::Uuid(uuid) => self.positions.get(&GpuRef::Uuid(uuid.to_ascii_lowercase())).copied(),
             _ => self.positions.get(device).copied(),
         }
     }
@@ -58,7 +58,7 @@ impl<'a> Directory<'a> {
         matches
     }
 
-    fn positions(&self, devices: &[Device]) -> Vec<usize> {
+    fn positions(&self, devices: &[GpuRef]) -> Vec<usize> {
         let mut positions: Vec<usize> = devices.iter().filter_map(|device| self.position(device)).collect();
         positions.sort_unstable();
         positions.dedup();

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::matches::{Directory, Match};
 use super::names::describe;
-use crate::model::{Device, Fault, FaultKind, Gpu, Layout, LostGpu, Observation, PciAddress, Want, join};
+use crate::model::{Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Observation, PciAddress, Want, join};
 
 /// The want of each GPU that a layout selects.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct Selection {
 }
 
 /// Matches a layout's entries to the host. If `only` names any GPUs, the others are left out.
-pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Selection, Fault> {
+pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Selection, Fault> {
     let refuse = |message: String| Fault::new(FaultKind::InvalidLayout, format!("layout {:?} {message}", layout.name));
     let directory = Directory::new(&host.gpus);
     let host = &Matched { observation: host, matches: directory.matches(layout), directory };
@@ -33,7 +33,7 @@ pub fn select(layout: &Layout, only: &[Device], host: &Observation) -> Result<Se
     for device in layout.entries.iter().flat_map(|entry| entry.selector.devices.iter().flatten()) {
         match device {
             _ if host.directory.position(device).is_some() || host.lost(device).is_some() => {}
-            Device::Index(index) => drop(beyond.insert(*index)),
+            GpuRef::Index(index) => drop(beyond.insert(*index)),
             _ => return Err(refuse(format!("names {device}, which is not on this host. {}", inventory(host)))),
         }
     }
@@ -76,12 +76,12 @@ impl Matched<'_> {
     }
 
     /// The first lost GPU that `device` may name.
-    fn lost(&self, device: &Device) -> Option<&LostGpu> {
+    fn lost(&self, device: &GpuRef) -> Option<&LostGpu> {
         self.observation.lost.iter().find(|lost| could_be(device, lost, self))
     }
 }
 
-fn check_only(layout: &Layout, device: &Device, host: &Matched) -> Result<PciAddress, String> {
+fn check_only(layout: &Layout, device: &GpuRef, host: &Matched) -> Result<PciAddress, String> {
     let Some((gpu, matched)) = host.directory.position(device).and_then(|at| host.gpus().nth(at)) else {
         return Err(match host.lost(device) {
             Some(lost) if device.matches_lost(lost) => format!("it names {}", lost_advice(lost, host)),
@@ -100,14 +100,14 @@ fn check_only(layout: &Layout, device: &Device, host: &Matched) -> Result<PciAdd
 
 /// Whether a layout may select a lost GPU. Its model is unknown, so no filter rules it out.
 fn could_cover(layout: &Layout, lost: &LostGpu, host: &Matched) -> bool {
-    let named = |devices: &Vec<Device>| devices.iter().any(|device| could_be(device, lost, host));
+    let named = |devices: &Vec<GpuRef>| devices.iter().any(|device| could_be(device, lost, host));
     layout.entries.iter().any(|entry| entry.selector.devices.as_ref().is_none_or(named))
 }
 
-fn could_be(device: &Device, lost: &LostGpu, host: &Matched) -> bool {
+fn could_be(device: &GpuRef, lost: &LostGpu, host: &Matched) -> bool {
     match (device, lost.address) {
-        (Device::Index(index), _) => *index == lost.index,
-        (Device::Address(address), Some(known)) => *address == known,
+        (GpuRef::Index(index), _) => *index == lost.index,
+        (GpuRef::Address(address), Some(known)) => *address == known,
         _ => host.directory.position(device).is_none(),
     }
 }

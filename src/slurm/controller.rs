@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::commands::{Variable, run};
-use super::devices::{Counts, gpu_counts, gres_entries};
-use super::syntax::contains;
 use crate::model::{Fault, join};
+use crate::slurm::conf::devices::{Counts, gpu_counts, gres_entries};
+use crate::slurm::conf::syntax::contains;
 
 /// Begins each drain reason that migd gives.
 const OWN_MARK: &str = "migd";

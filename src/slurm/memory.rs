@@ -8,9 +8,9 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::devices::Device;
-use super::files::{failure, folder, replace};
 use crate::model::Fault;
+use crate::slurm::conf::devices::Device;
+use crate::slurm::conf::text_file::{failure, folder, replace};
 
 const VERSION: u32 = 1;
 const LOCK: &str = "/run/migd/slurm/lock";

@@ -2,21 +2,16 @@
 //!
 //! It runs in units of its own, because the daemon has no network and may not write Slurm's files.
 
+mod answers;
 mod commands;
+mod conf;
 mod controller;
 mod daemons;
-mod devices;
 mod drain;
-mod files;
-mod gres_conf;
 mod memory;
-mod node_line;
-mod scene;
-mod site;
 mod slurmd;
+mod snapshot;
 mod steps;
-mod survey;
-mod syntax;
 mod update;
 
 pub use steps::{admit, answer, follow};

@@ -5,27 +5,27 @@ use std::time::Duration;
 use super::commands::run;
 use super::controller::{Controller, Node};
 use super::daemons;
-use super::devices::Device;
 use super::memory::{Held, Permit, Remembered, Start, now};
-use super::site::Site;
 use crate::model::{Fault, SLURMD_UNIT};
+use crate::slurm::conf::devices::Device;
+use crate::slurm::conf::files::SlurmFiles;
 
 /// The first release whose `AutoDetect=nvml` takes a profile's name from the driver.
 const TRUE_NAMES_SINCE: [u32; 3] = [23, 2, 6];
 
 /// Whether slurmd works out a profile's name from its memory.
-pub async fn makes_up_names(site: &Site) -> Result<bool, Fault> {
-    let printed = run(site.variable(), "slurmd", &["-V"]).await.checked()?;
+pub async fn makes_up_names(conf: &SlurmFiles) -> Result<bool, Fault> {
+    let printed = run(conf.variable(), "slurmd", &["-V"]).await.checked()?;
     let version = printed.split_whitespace().last().unwrap_or_default().split(['.', '-']);
     Ok(version.map_while(|number| number.parse::<u32>().ok()).lt(TRUE_NAMES_SINCE))
 }
 
 /// The files of each device, in the order in which a slurmd that started now would number them. That order differs
 /// between releases and ways of detection, so slurmd is asked. `None` unless it finds just `devices`.
-pub async fn numbering(site: &Site, devices: &[Device]) -> Option<Vec<String>> {
-    let conf = format!("Gres={}", site.dynamic_gres().unwrap_or_default());
-    let dynamic: &[&str] = if site.is_dynamic() { &["-Z", "--conf", &conf] } else { &[] };
-    let printed = run(site.variable(), "slurmd", &[&["-G", "-N", &site.node], dynamic].concat()).await;
+pub async fn numbering(conf: &SlurmFiles, devices: &[Device]) -> Option<Vec<String>> {
+    let gres = format!("Gres={}", conf.dynamic_gres().unwrap_or_default());
+    let dynamic: &[&str] = if conf.is_dynamic() { &["-Z", "--conf", &gres] } else { &[] };
+    let printed = run(conf.variable(), "slurmd", &[&["-G", "-N", &conf.node], dynamic].concat()).await;
     let gpus = printed.stderr.lines().chain(printed.stdout.lines()).filter(|line| line.contains("Gres Name=gpu "));
     let files: Vec<String> = gpus
         .filter_map(|line| line.split(' ').find_map(|word| word.strip_prefix("File=")))

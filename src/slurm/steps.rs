@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use super::answers;
+use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, lock, write_json};
-use super::scene::Scene;
+use super::snapshot::NodeSnapshot;
 use super::update::{Attempts, Outcome, update};
-use super::{daemons, survey};
 use crate::engine::Engine;
 use crate::model::{Fault, HostState, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, SlurmAnswer, SlurmQuestion};
 
@@ -16,12 +17,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Fault> {
     let answer = async {
         let _lock = if question == SlurmQuestion::Read { None } else { Some(lock().await?) };
-        let mut scene = Scene::read(engine).await?;
+        let mut snapshot = NodeSnapshot::read(engine).await?;
         match question {
-            SlurmQuestion::Read => survey::read(&scene).await,
-            SlurmQuestion::Drain => survey::drain(&scene).await,
+            SlurmQuestion::Read => answers::read(&snapshot).await,
+            SlurmQuestion::Drain => answers::drain(&snapshot).await,
             SlurmQuestion::Update => {
-                let outcome = update(&mut scene, &mut Attempts::default()).await?;
+                let outcome = update(&mut snapshot, &mut Attempts::default()).await?;
                 if matches!(outcome, Outcome::Waiting(_)) {
                     daemons::start_follower().await?;
                 }
@@ -66,7 +67,7 @@ async fn follow_once(engine: &Engine, attempts: &mut Attempts) -> Result<Option<
     if status.state == HostState::Applying || engine.job_stamp() != (last_job, false) {
         return Ok(None);
     }
-    update(&mut Scene::of(engine.usable_settings().slurm, &status).await?, attempts).await.map(Some)
+    update(&mut NodeSnapshot::of(engine.usable_settings().slurm, &status).await?, attempts).await.map(Some)
 }
 
 /// Whether slurmd may start now. It does not ask the controller, so that no boot waits for one.
@@ -77,15 +78,15 @@ pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
     if Permit::forget() || !engine.usable_settings().slurm.enabled {
         return Ok(true);
     }
-    let agreed = Scene::read(engine).await.ok().filter(|scene| {
-        scene.obstacle.is_none()
-            && scene.was_agreed()
-            && scene.site.edits(&scene.devices).is_ok_and(|edits| edits.files().next().is_none())
+    let agreed = NodeSnapshot::read(engine).await.ok().filter(|snapshot| {
+        snapshot.obstacle.is_none()
+            && snapshot.was_agreed()
+            && snapshot.conf.edits(&snapshot.devices).is_ok_and(|edits| edits.files().next().is_none())
     });
     match &agreed {
-        Some(scene) => {
+        Some(snapshot) => {
             Held::forget();
-            Start::note(Some(&scene.devices))?;
+            Start::note(Some(&snapshot.devices))?;
         }
         None => {
             tracing::info!("{SLURM_FOLLOWER_UNIT} starts slurmd, once it has seen the node at the controller");

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons::{self, SLURMCTLD};
-use super::devices::{Device, gres_value};
 use super::drain::{self, CHANGING};
 use super::memory::{Agreement, Held, Permit, Remembered, Reminder, Start, now};
-use super::scene::Scene;
 use super::slurmd;
+use super::snapshot::NodeSnapshot;
 use crate::model::Fault;
+use crate::slurm::conf::devices::{Device, gres_value};
 
 const UNREGISTERED: &str = "slurmd has to register the new devices; see `systemctl status slurmd`";
 
@@ -41,80 +41,85 @@ pub struct Attempts {
 }
 
 /// Makes one pass. Call it under the lock.
-pub async fn update(scene: &mut Scene, attempts: &mut Attempts) -> Result<Outcome, Fault> {
-    if attempts.devices != scene.devices {
-        *attempts = Attempts { devices: scene.devices.clone(), ..Attempts::default() };
+pub async fn update(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Outcome, Fault> {
+    if attempts.devices != snapshot.devices {
+        *attempts = Attempts { devices: snapshot.devices.clone(), ..Attempts::default() };
     }
     Permit::forget();
     let mut why = None;
-    match scene.node().await? {
-        None => match scene.obstacle {
+    match snapshot.node().await? {
+        None => match snapshot.obstacle {
             Some(obstacle) => return Ok(Outcome::Waiting(obstacle.to_owned())),
-            None => create(scene).await?,
+            None => create(snapshot).await?,
         },
         Some(node) => {
             drain::note_other_reason(&node)?;
-            scene.note_running_slurmd(&node).await?;
-            if is_out_of_date(scene, &node).await {
+            snapshot.note_running_slurmd(&node).await?;
+            if is_out_of_date(snapshot, &node).await {
                 if node.drain() != Some(Drain::Migd) {
-                    drain::keep(&scene.controller(), &node, CHANGING).await?;
+                    drain::keep(&snapshot.controller(), &node, CHANGING).await?;
                 }
-                why = mend(scene, attempts).await.unwrap_or_else(|fault| Some(fault.message));
+                why = mend(snapshot, attempts).await.unwrap_or_else(|fault| Some(fault.message));
             }
         }
     }
-    conclude(scene, why).await
+    conclude(snapshot, why).await
 }
 
-async fn is_out_of_date(scene: &Scene, node: &Node) -> bool {
-    let files_are_right = scene.site.edits(&scene.devices).is_ok_and(|edits| edits.are_none());
-    scene.obstacle.is_some() || !scene.agrees(node) || !files_are_right || slurmd::is_stale(&scene.devices).await
+async fn is_out_of_date(snapshot: &NodeSnapshot, node: &Node) -> bool {
+    let files_are_right = snapshot.conf.edits(&snapshot.devices).is_ok_and(|edits| edits.are_none());
+    snapshot.obstacle.is_some()
+        || !snapshot.agrees(node)
+        || !files_are_right
+        || slurmd::is_stale(&snapshot.devices).await
 }
 
 /// Works on a node that is drained. Returns what it has to wait for, if anything.
-async fn mend(scene: &mut Scene, attempts: &mut Attempts) -> Result<Option<String>, Fault> {
+async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Option<String>, Fault> {
     // Read again, since a job may have started before the drain.
-    let Some(node) = scene.node().await? else { return Ok(Some(CHANGING.to_owned())) };
-    let jobs = scene.controller().jobs(&node).await?;
-    let obstacle = match scene.obstacle {
+    let Some(node) = snapshot.node().await? else { return Ok(Some(CHANGING.to_owned())) };
+    let jobs = snapshot.controller().jobs(&node).await?;
+    let obstacle = match snapshot.obstacle {
         Some(obstacle) => Some(obstacle.to_owned()),
-        None => jobs_in_the_way(scene, &node, &jobs, attempts).await?,
+        None => jobs_in_the_way(snapshot, &node, &jobs, attempts).await?,
     };
     if obstacle.is_some() {
-        release_slurmd_for(scene, &jobs.ids).await?;
+        release_slurmd_for(snapshot, &jobs.ids).await?;
         return Ok(obstacle);
     }
-    if scene.site.is_dynamic() && !scene.agrees(&node) {
+    if snapshot.conf.is_dynamic() && !snapshot.agrees(&node) {
         if attempts.controller {
             return Ok(Some("the node registers with other GRES than slurmd's options have".to_owned()));
         }
         slurmd::hold().await?;
-        scene.controller().delete().await?;
-        create(scene).await?;
+        snapshot.controller().delete().await?;
+        create(snapshot).await?;
         attempts.controller = true;
         return Ok(None);
     }
-    let is_rewritten = scene.site.edits(&scene.devices)?.files().next().is_some();
-    let set_gres = format!("set Gres={} for {} in slurm.conf", gres_value(&scene.devices, &node.gres), scene.site.node);
-    if !scene.write_files()? {
-        release_slurmd_for(scene, &jobs.ids).await?;
+    let is_rewritten = snapshot.conf.edits(&snapshot.devices)?.files().next().is_some();
+    let set_gres =
+        format!("set Gres={} for {} in slurm.conf", gres_value(&snapshot.devices, &node.gres), snapshot.conf.node);
+    if !snapshot.write_files()? {
+        release_slurmd_for(snapshot, &jobs.ids).await?;
         return Ok(Some(format!("{set_gres} on this node and on the controller, then restart slurmctld")));
     }
-    if !scene.agrees(&node) && !attempts.controller && scene.site.is_read_by_the_only_controller() {
-        attempts.controller = restart_controller(scene).await?;
+    if !snapshot.agrees(&node) && !attempts.controller && snapshot.conf.is_read_by_the_only_controller() {
+        attempts.controller = restart_controller(snapshot).await?;
     }
     // A controller that has been restarted may show the old devices until slurmd registers, and is slow to ask it to.
     let is_due = is_rewritten || !attempts.slurmd || node.slurmd_start.is_none() || Held::load().is_some();
-    if (is_due || slurmd::is_stale(&scene.devices).await) && slurmd::is_wanted().await {
-        slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
+    if (is_due || slurmd::is_stale(&snapshot.devices).await) && slurmd::is_wanted().await {
+        slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await?;
         attempts.slurmd = true;
     }
-    let is_refused = scene.node().await?.is_some_and(|node| slurmd::has_registered(&node) && !scene.agrees(&node));
+    let is_refused =
+        snapshot.node().await?.is_some_and(|node| slurmd::has_registered(&node) && !snapshot.agrees(&node));
     Ok(is_refused.then(|| format!("{set_gres} on the controller, then restart slurmctld")))
 }
 
 /// Restarts the controller, and says whether there is one on this host.
-async fn restart_controller(scene: &Scene) -> Result<bool, Fault> {
+async fn restart_controller(snapshot: &NodeSnapshot) -> Result<bool, Fault> {
     if !daemons::is_active(SLURMCTLD).await {
         return Ok(false);
     }
@@ -122,26 +127,26 @@ async fn restart_controller(scene: &Scene) -> Result<bool, Fault> {
     slurmd::hold().await?;
     tracing::info!("restarting {SLURMCTLD}");
     daemons::restart(SLURMCTLD).await?;
-    scene.controller().await_node(async |node| node.is_some()).await;
+    snapshot.controller().await_node(async |node| node.is_some()).await;
     Ok(true)
 }
 
 /// Starts a slurmd that is held, if there are jobs. None can end without it, and the controller would never hear of
 /// those that a reboot has ended.
-pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault> {
+pub async fn release_slurmd_for(snapshot: &NodeSnapshot, jobs: &[u64]) -> Result<(), Fault> {
     let is_due = Reminder::load().is_some_and(|reminder| reminder.due < now().as_secs()) && slurmd::runs().await;
     if jobs.is_empty() || !(is_due || Held::load().is_some()) {
         return Ok(());
     }
     // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
     if Start::load().is_none() {
-        if scene.obstacle.is_none() {
-            scene.site.edits(&scene.devices)?.gres.iter().try_for_each(|file| file.save())?;
+        if snapshot.obstacle.is_none() {
+            snapshot.conf.edits(&snapshot.devices)?.gres.iter().try_for_each(|file| file.save())?;
         }
         // A controller that has just booted too overlooks the first registration, and is slow to ask for another.
-        Reminder { due: now().as_secs() + scene.site.batch_grace_seconds() }.save()?;
+        Reminder { due: now().as_secs() + snapshot.conf.batch_grace_seconds() }.save()?;
     }
-    slurmd::restart(&scene.controller(), None).await?;
+    slurmd::restart(&snapshot.controller(), None).await?;
     if is_due {
         Reminder::forget();
     }
@@ -153,15 +158,15 @@ pub async fn release_slurmd_for(scene: &Scene, jobs: &[u64]) -> Result<(), Fault
 /// It remembers a job's devices as positions in the node's list. A controller that starts with a list of another
 /// length kills each job that has one, and a dynamic node cannot be replaced under any job at all.
 async fn jobs_in_the_way(
-    scene: &mut Scene,
+    snapshot: &mut NodeSnapshot,
     node: &Node,
     jobs: &Jobs,
     attempts: &mut Attempts,
 ) -> Result<Option<String>, Fault> {
-    let is_replaced = scene.site.is_dynamic() && !scene.agrees(node);
+    let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
     let ids = if is_replaced || node.shares_gpus() {
         jobs.ids.clone()
-    } else if jobs.holders.is_empty() || numbers_hold(scene, node, jobs, attempts).await? {
+    } else if jobs.holders.is_empty() || numbers_hold(snapshot, node, jobs, attempts).await? {
         return Ok(None);
     } else {
         jobs.with_devices()
@@ -171,13 +176,18 @@ async fn jobs_in_the_way(
 }
 
 /// Whether a new slurmd would have as many devices as the old, and each job's under its old number.
-async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs, attempts: &mut Attempts) -> Result<bool, Fault> {
-    if node.gpus().values().sum::<usize>() != scene.devices.len() {
+async fn numbers_hold(
+    snapshot: &mut NodeSnapshot,
+    node: &Node,
+    jobs: &Jobs,
+    attempts: &mut Attempts,
+) -> Result<bool, Fault> {
+    if node.gpus().values().sum::<usize>() != snapshot.devices.len() {
         return Ok(false);
     }
-    let Some(old) = scene.numbering(node).await else { return Ok(false) };
+    let Some(old) = snapshot.numbering(node).await else { return Ok(false) };
     if attempts.numbering.is_none() && attempts.numbering_asked.is_none_or(|asked| asked.elapsed() > NUMBERING_RETRY) {
-        attempts.numbering = scene.next_numbering().await?;
+        attempts.numbering = snapshot.next_numbering().await?;
         attempts.numbering_asked = Some(Instant::now());
     }
     let new = attempts.numbering.as_deref().unwrap_or_default();
@@ -185,39 +195,39 @@ async fn numbers_hold(scene: &mut Scene, node: &Node, jobs: &Jobs, attempts: &mu
 }
 
 /// Has a dynamic node that the controller lacks register, out of service.
-async fn create(scene: &mut Scene) -> Result<(), Fault> {
+async fn create(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
     if !slurmd::is_wanted().await {
         return Ok(());
     }
-    scene.write_files()?;
-    scene.site.options_for_creation(&scene.devices)?.iter().try_for_each(|options| options.save())?;
-    slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
-    scene.write_files().map(drop)
+    snapshot.write_files()?;
+    snapshot.conf.options_for_creation(&snapshot.devices)?.iter().try_for_each(|options| options.save())?;
+    slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await?;
+    snapshot.write_files().map(drop)
 }
 
 /// Resumes a node that is true, or else says in its drain reason what it waits for.
-async fn conclude(scene: &Scene, mut why: Option<String>) -> Result<Outcome, Fault> {
-    let Some(mut node) = scene.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
+async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Outcome, Fault> {
+    let Some(mut node) = snapshot.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
     if why.is_none() && Held::load().is_some() {
-        slurmd::restart(&scene.controller(), Some(&scene.devices)).await?;
-        node = scene.node().await?.unwrap_or(node);
+        slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await?;
+        node = snapshot.node().await?.unwrap_or(node);
     }
     if why.is_none() {
         let is_migds = drain::note_other_reason(&node)?.is_none() && node.drain().is_some();
         let is_true = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
-        if !scene.agrees(&node) || (is_migds && !is_true().await) {
+        if !snapshot.agrees(&node) || (is_migds && !is_true().await) {
             why = Some(UNREGISTERED.to_owned());
         }
     }
     if let Some(why) = why {
-        drain::keep(&scene.controller(), &node, &why).await?;
+        drain::keep(&snapshot.controller(), &node, &why).await?;
         return Ok(Outcome::Waiting(why));
     }
     Reminder::forget();
-    if !scene.was_agreed() {
-        Agreement { devices: scene.devices.clone(), ..Agreement::load().unwrap_or_default() }.save()?;
+    if !snapshot.was_agreed() {
+        Agreement { devices: snapshot.devices.clone(), ..Agreement::load().unwrap_or_default() }.save()?;
     }
     // Learnt now, because an instance that vanishes would make it too late.
-    scene.numbering(&node).await;
-    Ok(drain::lift(&scene.controller(), &node).await?.map_or(Outcome::Agreed, Outcome::LeftDrained))
+    snapshot.numbering(&node).await;
+    Ok(drain::lift(&snapshot.controller(), &node).await?.map_or(Outcome::Agreed, Outcome::LeftDrained))
 }

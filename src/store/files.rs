@@ -247,7 +247,7 @@ impl Store {
     }
 
     /// Writes a choice beside its file and removes it again, to find a full or read-only disk in time.
-    pub fn rehearse_choice(&self, choice: &Choice) -> Result<(), StoreError> {
+    pub fn check_choice_writable(&self, choice: &Choice) -> Result<(), StoreError> {
         let path = &self.paths.choice;
         choice_text(choice)
             .and_then(|text| stage(&*self.disk, path, &text))

@@ -11,7 +11,7 @@ use super::disk::Lock;
 use super::error::StoreError;
 use super::files::{LockKind, Store};
 use super::format::Format;
-use crate::model::{Device, Gpu, GpuInstance, LeaseName, LeaseProfile, PciAddress, Placement, ProcessId, ProfileName};
+use crate::model::{Gpu, GpuInstance, GpuRef, LeaseName, LeaseProfile, PciAddress, Placement, ProcessId, ProfileName};
 
 /// Who has which place, and for how long.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,7 +86,7 @@ pub struct Waiter {
     pub ticket: u64,
     pub profile: LeaseProfile,
     pub name: Option<LeaseName>,
-    pub gpus: Vec<Device>,
+    pub gpus: Vec<GpuRef>,
     pub uid: u32,
     pub user: String,
     pub pid: Option<u32>,

@@ -2,15 +2,15 @@
 
 use std::str::FromStr;
 
-use crate::model::{Device, MAX_GPUS, ParseError};
+use crate::model::{GpuRef, MAX_GPUS, ParseError};
 
 /// GPUs as a command line names them, in the forms that migctl prints. `all` is the empty list.
 #[derive(Debug, Clone)]
-pub struct GpuList(Vec<Device>);
+pub struct GpuList(Vec<GpuRef>);
 
 impl GpuList {
     /// The GPUs of a flag that may be given several times. It is empty for all of them.
-    pub fn merge(lists: &[Self]) -> Vec<Device> {
+    pub fn merge(lists: &[Self]) -> Vec<GpuRef> {
         if lists.iter().any(|list| list.0.is_empty()) {
             return Vec::new();
         }
@@ -28,7 +28,7 @@ impl FromStr for GpuList {
         match range(text.trim()) {
             None => Ok(Self(vec![text.parse()?])),
             Some((first, last)) if first <= last && (last as usize) < MAX_GPUS => {
-                Ok(Self((first..=last).map(Device::Index).collect()))
+                Ok(Self((first..=last).map(GpuRef::Index).collect()))
             }
             Some(_) => Err(ParseError::new(text, format!("a rising range of indexes below {MAX_GPUS}, such as 0-3"))),
         }

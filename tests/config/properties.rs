@@ -1,7 +1,7 @@
 //! What is written is read back the same, and no text makes a parser panic.
 
 use migd::config::{Document, Format, parse_inline, render};
-use migd::model::{Counts, Device, Entry, Filter, Layout, PciAddress, PlacedInstance, ProfileName, Selector, Want};
+use migd::model::{Counts, Entry, Filter, GpuRef, Layout, PciAddress, PlacedInstance, ProfileName, Selector, Want};
 use proptest::collection::{btree_map, vec};
 use proptest::option;
 use proptest::prelude::*;
@@ -26,9 +26,9 @@ fn address() -> impl Strategy<Value = PciAddress> {
     })
 }
 
-fn device() -> impl Strategy<Value = Device> {
-    let uuid = "GPU-[0-9a-f]{8}-[0-9a-f]{4}".prop_map(Device::Uuid);
-    prop_oneof![(0..256u32).prop_map(Device::Index), address().prop_map(Device::Address), uuid]
+fn device() -> impl Strategy<Value = GpuRef> {
+    let uuid = "GPU-[0-9a-f]{8}-[0-9a-f]{4}".prop_map(GpuRef::Uuid);
+    prop_oneof![(0..256u32).prop_map(GpuRef::Index), address().prop_map(GpuRef::Address), uuid]
 }
 
 fn filter() -> impl Strategy<Value = Filter> {
@@ -94,7 +94,7 @@ proptest! {
         if let Ok(profile) = text.parse::<ProfileName>() {
             prop_assert_eq!(profile.to_string().parse(), Ok(profile));
         }
-        if let Ok(device) = text.parse::<Device>() {
+        if let Ok(device) = text.parse::<GpuRef>() {
             prop_assert_eq!(device.to_string().parse(), Ok(device));
         }
         if let Ok(filter) = text.parse::<Filter>() {

@@ -1,7 +1,7 @@
 //! Files as people write them give the clean file's result.
 
 use migd::config::{Document, Format, parse_inline, render};
-use migd::model::{Device, Entry, Filter, Layout, PciAddress, PlacedInstance, Selector, Want};
+use migd::model::{Entry, Filter, GpuRef, Layout, PciAddress, PlacedInstance, Selector, Want};
 
 use crate::{DGX, counts, indented, only, with_entry};
 
@@ -30,7 +30,7 @@ mig-devices = { "1g.10gb" = 4, "3g.40gb" = 1 }
 
 fn clean() -> Layout {
     let filters = vec![Filter::PciId { device: 0x20B2_10DE, subsystem: None }];
-    let selector = Selector { devices: Some(vec![Device::Index(7)]), filters };
+    let selector = Selector { devices: Some(vec![GpuRef::Index(7)]), filters };
     let want = Want::Devices(counts(&[("1g.10gb", 4), ("3g.40gb", 1)]));
     Layout { name: "a".into(), entries: vec![Entry { selector, want }] }
 }
@@ -112,8 +112,8 @@ fn a_layout_repeated_word_for_word_counts_once() {
 fn gpus_by_address_uuid_and_product() {
     let devices = "[65:00.0, \"0000:65:00.0\", 00000000:65:00.0, gpu-AB-12, \"0,1\"]";
     let layout = only(&with_entry(&format!("devices: {devices}, device-filter: [H100, 6000], mig-enabled: no")));
-    let address = Device::Address(PciAddress { domain: 0, bus: 0x65, device: 0, function: 0 });
-    let others = [Device::Uuid("GPU-ab-12".into()), Device::Index(0), Device::Index(1)];
+    let address = GpuRef::Address(PciAddress { domain: 0, bus: 0x65, device: 0, function: 0 });
+    let others = [GpuRef::Uuid("GPU-ab-12".into()), GpuRef::Index(0), GpuRef::Index(1)];
     let selector = &layout.entries[0].selector;
     assert_eq!(selector.devices, Some([&vec![address; 3][..], &others].concat()));
     assert_eq!(selector.filters, [Filter::Product("H100".into()), Filter::Product("6000".into())]);

@@ -1,6 +1,6 @@
 //! What an apply saves, judged by what the next boot brings back.
 
-use migd::model::{Device, HostState, JobResult, Request};
+use migd::model::{GpuRef, HostState, JobResult, Request};
 
 use crate::world::*;
 
@@ -30,7 +30,7 @@ fn a_swapped_card_takes_its_slots_layout_and_stale_placements_are_ignored() {
 #[test]
 fn a_uuid_follows_its_card() {
     let world = World::new("2xH100");
-    let uuid = Device::Uuid(world.machine(|machine| machine.gpus[0].uuid.clone()));
+    let uuid = GpuRef::Uuid(world.machine(|machine| machine.gpus[0].uuid.clone()));
     let entry = format!("{{devices: [{uuid}], mig-enabled: true, mig-devices: {{7g: 1}}}}");
     world.expect(&from_file(&entry), JobResult::Applied);
     world.machine(|machine| {
@@ -74,7 +74,7 @@ fn without_persist_the_next_boot_brings_the_saved_layout() {
 #[test]
 fn forget_releases_gpus_and_changes_none() {
     let world = World::with("3xH100", "7g");
-    world.engine().forget(&[Device::Index(1)], "test").unwrap();
+    world.engine().forget(&[GpuRef::Index(1)], "test").unwrap();
     assert_eq!((world.actions(), after_boot(&world)), (vec![], vec![WHOLE.into(), "off".into(), WHOLE.into()]));
     world.expect(&on(&[1], "4g"), JobResult::Applied);
     assert_eq!(after_boot(&world), [WHOLE, "4g.40gb@0", WHOLE]);
@@ -98,7 +98,7 @@ fn the_file_does_not_grow_with_each_apply() {
     let round = || {
         world.expect(&on(&[0], "3g"), JobResult::Applied);
         world.expect(&from_file("{devices: all, device-filter: H100, mig-enabled: false}"), JobResult::Applied);
-        world.engine().forget(&[Device::Index(1)], "test").unwrap();
+        world.engine().forget(&[GpuRef::Index(1)], "test").unwrap();
         world.saved().unwrap()
     };
     assert_eq!(round(), round());

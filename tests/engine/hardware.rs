@@ -2,14 +2,14 @@
 
 use migd::gpu::sim::machine::{Call, DriverState, Machine, Passthrough, Trap};
 use migd::model::{
-    Device, FaultKind, HostState, JobResult, OnFailure, RebootPolicy, Remedy, Request, Severity, Viewer,
+    FaultKind, GpuRef, HostState, JobResult, OnFailure, RebootPolicy, Remedy, Request, Severity, Viewer,
 };
 
 use crate::world::*;
 
 const WHOLE: &str = "7g.80gb@0";
 
-fn second_card() -> Device {
+fn second_card() -> GpuRef {
     "0f:00.0".parse().unwrap()
 }
 
@@ -21,7 +21,7 @@ fn assert_ready_for_good(world: &World) {
 
 #[test]
 fn a_lost_card_is_released_by_its_index_or_as_the_status_says() {
-    for gpu in [Device::Index(1), second_card()] {
+    for gpu in [GpuRef::Index(1), second_card()] {
         let world = World::with("3xH100", "all-balanced");
         world.machine(|machine| machine.gpus[1].lost = true);
         world.reboot();
@@ -201,7 +201,7 @@ fn reapply_gives_each_gpu_its_own_choice_and_needs_one() {
     world.expect(&on(&[1], "3g"), JobResult::Applied);
     let before = (world.hardware(), world.saved());
     world.machine(Machine::reload_driver);
-    world.expect(&Request { gpus: vec![Device::Index(1)], ..reapply() }, JobResult::Applied);
+    world.expect(&Request { gpus: vec![GpuRef::Index(1)], ..reapply() }, JobResult::Applied);
     assert_eq!(world.hardware(), ["off", "3g.40gb@4"]);
     world.expect(&reapply(), JobResult::Applied);
     assert_eq!((world.hardware(), world.saved()), before);

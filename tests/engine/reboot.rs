@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use migd::gpu::sim::machine::{Call, DriverState, Effect, Machine, Passthrough, Reset, Trap, UserKind};
-use migd::model::{Device, HostState, JobResult, Process, RebootPolicy, Request};
+use migd::model::{GpuRef, HostState, JobResult, Process, RebootPolicy, Request};
 
 use crate::world::*;
 
@@ -207,7 +207,7 @@ fn cancel_or_another_apply_withdraws_a_parked_job_and_its_pending_mode() {
 fn a_refused_request_leaves_a_parked_job_alone() {
     let world = parked();
     world.refusal(&Request::new("1g:8"));
-    world.engine().forget(&[Device::Index(9)], "test").unwrap_err();
+    world.engine().forget(&[GpuRef::Index(9)], "test").unwrap_err();
     assert_eq!((world.hardware(), world.state()), (vec!["7g.80gb@0 (pending)".into()], HostState::RebootRequired));
 }
 

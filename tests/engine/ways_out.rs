@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use migd::gpu::sim::machine::{Call, Passthrough, Reset, Trap};
-use migd::model::{Device, FaultKind, HostState, JobKind, JobResult, RebootPolicy, Remedy, Request};
+use migd::model::{FaultKind, GpuRef, HostState, JobKind, JobResult, RebootPolicy, Remedy, Request};
 
 use crate::world::*;
 
@@ -147,7 +147,7 @@ fn every_change_of_the_stored_state_records_who_asked() {
     let parked = Request { reboot: Some(RebootPolicy::Never), ..Request::new("all-disabled") };
     assert!(world.expect(&parked, JobResult::RebootRequired).reboot_helps);
     world.engine().cancel(None, "second").unwrap();
-    world.engine().forget(&[Device::Index(1)], "third").unwrap();
+    world.engine().forget(&[GpuRef::Index(1)], "third").unwrap();
     world.engine().reset_failed("fourth").unwrap();
 
     world.restart();

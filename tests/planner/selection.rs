@@ -1,6 +1,6 @@
 //! Which GPUs a layout selects.
 
-use migd::model::{Device, Entry, Fault, FaultKind, Layout, LostGpu, Observation, Selector, Want};
+use migd::model::{Entry, Fault, FaultKind, GpuRef, Layout, LostGpu, Observation, Selector, Want};
 use migd::plan::select;
 
 use crate::support::Sim;
@@ -10,7 +10,7 @@ fn host() -> Observation {
     Sim::off("2xH100,T4,A30").observe()
 }
 
-fn list(devices: &str) -> Vec<Device> {
+fn list(devices: &str) -> Vec<GpuRef> {
     devices.split_whitespace().map(|device| device.parse().unwrap()).collect()
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use console::{Term, measure_text_width, style};
 
 pub(crate) use crate::model::join;
-use crate::model::{Counts, Device};
+use crate::model::{Counts, GpuRef};
 
 pub const COLUMNS: usize = 80;
 const LABEL_COLUMNS: usize = 10;
@@ -83,8 +83,8 @@ pub fn ranges(indexes: &[u32]) -> String {
     join(runs, ",")
 }
 
-pub fn devices(devices: &[Device]) -> String {
-    let index = |device: &Device| if let Device::Index(index) = device { Some(*index) } else { None };
+pub fn devices(devices: &[GpuRef]) -> String {
+    let index = |device: &GpuRef| if let GpuRef::Index(index) = device { Some(*index) } else { None };
     devices.iter().map(index).collect::<Option<Vec<u32>>>().map_or_else(|| join(devices, ", "), |all| ranges(&all))
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use migd::gpu::sim::machine::{Call, Effect, Gpu, Host, Passthrough, Reset, Trap, UserKind, code};
-use migd::model::{Device, JobReport, JobResult, RebootPolicy, Request};
+use migd::model::{GpuRef, JobReport, JobResult, RebootPolicy, Request};
 use migd::store::State;
 
 use super::goals::{GOALS, Goal};
@@ -121,7 +121,7 @@ impl History {
     fn saved_names(&self) -> Names {
         let entries = self.world.saved().unwrap_or_default().entries;
         let name = |gpu: &Gpu| {
-            let own = Device::Address(gpu.address.parse().unwrap());
+            let own = GpuRef::Address(gpu.address.parse().unwrap());
             let entry =
                 entries.iter().rfind(|it| it.selector.devices.as_ref().is_none_or(|named| named.contains(&own)));
             entry.map(|entry| entry.layout.clone())
@@ -169,7 +169,7 @@ impl History {
         let goal = self.rng.choice(GOALS).unwrap();
         let only = self.rng.bool().then(|| self.rng.usize(..self.names.len()));
         let order = Order { layout: goal.layout, gpus: only.map_or((0..self.names.len()).collect(), |gpu| vec![gpu]) };
-        let gpus = only.iter().map(|gpu| Device::Index(*gpu as u32)).collect();
+        let gpus = only.iter().map(|gpu| GpuRef::Index(*gpu as u32)).collect();
         let request = Request { gpus, ..Request::new(goal.layout) };
         self.story.push(format!("apply {} to {only:?}", goal.layout));
         let lies = self.rng.u8(..3) == 0 && self.plant_fault();

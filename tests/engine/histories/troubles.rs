@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 use fastrand::Rng;
 use migd::gpu::sim::machine::{DriverState, Gpu, Machine};
-use migd::model::{Device, Fault, FaultKind, JobResult, Remedy, Request};
+use migd::model::{Fault, FaultKind, GpuRef, JobResult, Remedy, Request};
 use migd::store::State;
 
 use super::goals::{GOALS, Goal};
@@ -182,7 +182,7 @@ impl Troubles<'_> {
     }
 
     fn forget(&mut self) -> &'static str {
-        let gpus = if self.rng.bool() { vec![Device::Index(self.any_gpu() as u32)] } else { Vec::new() };
+        let gpus = if self.rng.bool() { vec![GpuRef::Index(self.any_gpu() as u32)] } else { Vec::new() };
         let outcome = self.world.engine().forget(&gpus, "test");
         if outcome.is_ok() && gpus.is_empty() {
             self.world.reboot();
@@ -246,7 +246,7 @@ impl Troubles<'_> {
     fn assert_healthy_is_true(&self) {
         let entries = self.world.saved().unwrap_or_default().entries;
         let saved = |gpu: &Gpu| {
-            let own = Device::Address(gpu.address.parse().unwrap());
+            let own = GpuRef::Address(gpu.address.parse().unwrap());
             let entry =
                 entries.iter().rfind(|it| it.selector.devices.as_ref().is_none_or(|named| named.contains(&own)));
             entry.filter(|entry| entry.want.is_some()).map(|entry| Goal::named(&entry.layout))

@@ -3,13 +3,13 @@
 use std::sync::mpsc;
 
 use migd::gpu::sim::machine::Machine;
-use migd::model::{Device, DriftAction, FaultKind, HostState, JobResult, LeaseRequest, LeaseState, Request, Viewer};
+use migd::model::{DriftAction, FaultKind, GpuRef, HostState, JobResult, LeaseRequest, LeaseState, Request, Viewer};
 
 use super::pool;
 use crate::world::*;
 
 fn on_gpu(gpu: u32, request: LeaseRequest) -> LeaseRequest {
-    LeaseRequest { gpus: vec![Device::Index(gpu)], ..request }
+    LeaseRequest { gpus: vec![GpuRef::Index(gpu)], ..request }
 }
 
 fn pool_beside(devices: &str) -> Request {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use migd::gpu::sim::machine::UserKind;
-use migd::model::{Device, FaultKind, HostState, LeaseRequest, LeaseState};
+use migd::model::{FaultKind, GpuRef, HostState, LeaseRequest, LeaseState};
 
 use super::pool;
 use crate::world::*;
@@ -66,7 +66,7 @@ fn each_refusal_says_what_would_work() {
     refused(&world, request("5g"), FaultKind::DoesNotFit, &["5g", "A lease can be", "4g.40gb"]);
     refused(&world, request("100gb"), FaultKind::DoesNotFit, &["100gb", "its largest is 7g.80gb"]);
     refused(&world, request("7g"), FaultKind::DoesNotFit, &["not leased", "1g.10gb"]);
-    let second = LeaseRequest { gpus: vec![Device::Index(1)], ..request("1g") };
+    let second = LeaseRequest { gpus: vec![GpuRef::Index(1)], ..request("1g") };
     refused(&world, second, FaultKind::NoPool, &["--gpu 0"]);
     world.acquire(8, request("2g")).unwrap();
     refused(&world, request("4g"), FaultKind::NoRoom, &["--wait", "What fits now", "2g.20gb"]);

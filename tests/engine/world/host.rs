@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
-use migd::host::{Holder, Host, RunningUnit, UnitWait, Verb};
+use migd::host::{Host, OpenNode, RunningUnit, UnitWait, Verb};
 use migd::model::{Fault, FaultKind, Process, Viewer};
 
 use super::trace::Trace;
@@ -128,10 +128,10 @@ impl Host for FakeHost {
         self.state().processes.get(&pid).cloned().unwrap_or(Process::new(pid))
     }
 
-    fn holders(&self) -> Vec<Holder> {
+    fn open_nodes(&self) -> Vec<OpenNode> {
         let holders = self.sim.steer(|machine| {
             let holder = |user: &migd::gpu::sim::machine::User| {
-                Some(Holder { minor: machine.gpu(user.slot).ok()?.minor, pid: user.pid })
+                Some(OpenNode { minor: machine.gpu(user.slot).ok()?.minor, pid: user.pid })
             };
             machine.users.iter().filter_map(holder).collect()
         });

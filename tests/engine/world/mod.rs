@@ -64,7 +64,7 @@ pub struct World {
 
 /// A request for some GPUs only.
 pub fn on(gpus: &[u32], layout: &str) -> Request {
-    Request { gpus: gpus.iter().copied().map(migd::model::Device::Index).collect(), ..Request::new(layout) }
+    Request { gpus: gpus.iter().copied().map(migd::model::GpuRef::Index).collect(), ..Request::new(layout) }
 }
 
 pub fn reapply() -> Request {

@@ -1,0 +1,109 @@
+//! The blocking engine behind calls that never block. `queries` and `requests` add the calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, RwLock, broadcast, mpsc, watch};
+
+use super::lease_inbox::LeaseInbox;
+use super::limits::Limits;
+use super::snapshot::Snapshots;
+use super::usage::LatestUsage;
+use super::view::View;
+use super::wakeup::Wakeup;
+use crate::engine::{Engine, Event, Parts};
+use crate::lease::Depth;
+use crate::model::JobResult;
+
+/// How long a call waits for the engine. It is under the 25 s after which most D-Bus clients give up.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// The sleep of a task with nothing due. A longer one could overflow a deadline.
+pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// A handle on the engine and the daemon's shared state. Clones share both.
+#[derive(Clone)]
+pub struct Service(Arc<Inner>);
+
+/// What the clones of a [`Service`] share.
+pub struct Inner {
+    pub(crate) engine: Engine,
+    pub(crate) view: watch::Sender<View>,
+    pub(crate) finished: broadcast::Sender<(u64, JobResult)>,
+    pub(crate) woken: Mutex<mpsc::Receiver<Wakeup>>,
+    pub(crate) snapshots: Snapshots,
+    pub(crate) latest_usage: LatestUsage,
+    pub(crate) limits: Limits,
+    pub(crate) lease_inbox: LeaseInbox,
+    wakeups: mpsc::Sender<Wakeup>,
+    /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
+    at_work: RwLock<()>,
+}
+
+impl std::ops::Deref for Service {
+    type Target = Inner;
+
+    fn deref(&self) -> &Inner {
+        &self.0
+    }
+}
+
+impl Service {
+    pub fn new(parts: Parts) -> Self {
+        let view = watch::Sender::new(View::default());
+        let finished = broadcast::Sender::new(64);
+        let (wakeups, woken) = mpsc::channel(16);
+        let observer = {
+            let (view, finished, wakeups) = (view.clone(), finished.clone(), wakeups.clone());
+            move |event: Event| {
+                let end = match &event {
+                    Event::Finished(report, _) => Some((report.id, report.result)),
+                    _ => None,
+                };
+                view.send_modify(|view| view.take(event));
+                if let Some(end) = end {
+                    let _ = finished.send(end);
+                    let _ = wakeups.try_send(Wakeup::JobEnded);
+                }
+            }
+        };
+        Self(Arc::new(Inner {
+            engine: Engine::new(parts, Box::new(observer)),
+            view,
+            finished,
+            woken: woken.into(),
+            snapshots: Snapshots::default(),
+            latest_usage: LatestUsage::default(),
+            limits: Limits::default(),
+            lease_inbox: LeaseInbox::default(),
+            wakeups,
+            at_work: RwLock::default(),
+        }))
+    }
+
+    /// Wakes the supervisor. A full queue already holds enough wakeups.
+    pub fn wake(&self, wakeup: Wakeup) {
+        let _ = self.wakeups.try_send(wakeup);
+    }
+
+    /// Runs engine code on a thread that may block. A panic ends the process, so that the restart recovers the job.
+    pub(crate) async fn blocking<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        let service = self.clone();
+        tokio::task::spawn_blocking(move || work(&service.engine)).await.unwrap_or_else(|_| std::process::abort())
+    }
+
+    /// The same for code that may change something, which a stop of the daemon waits for.
+    pub(crate) async fn changing<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
+        let _at_work = self.at_work.try_read();
+        self.blocking(work).await
+    }
+
+    /// Cancels the running job and waits for it; each of its steps has a deadline. Says whether there was one.
+    pub(crate) async fn stop(&self) -> bool {
+        let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
+        self.engine.stop();
+        self.view.send_modify(|view| view.stopping = true);
+        self.lease_inbox.ask_for_turn(Depth::Due);
+        drop(self.at_work.write().await);
+        had_job
+    }
+}

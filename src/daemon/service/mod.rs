@@ -1,0 +1,11 @@
+//! Runs the blocking engine for async callers, and holds the state that they share.
+
+pub mod handle;
+pub mod lease_inbox;
+pub mod limits;
+pub mod queries;
+pub mod requests;
+pub mod snapshot;
+pub mod usage;
+pub mod view;
+pub mod wakeup;

@@ -1,0 +1,131 @@
+//! The daemon's one task for leases. It takes a turn for each order and whenever the last turn's outlook calls for
+//! one, and otherwise sleeps.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until};
+
+use crate::daemon::service::handle::{FOR_EVER, Service};
+use crate::daemon::service::lease_inbox::LOCK_POLL;
+use crate::daemon::service::wakeup::Wakeup;
+use crate::engine::Engine;
+use crate::host::watch::{FolderWatch, ProcessWatch};
+use crate::lease::{self, Depth, Order, Outlook};
+
+/// The pause between turns while an order waits. Nothing announces that another process has made room for a waiting
+/// order.
+const QUEUE_POLL: Duration = Duration::from_secs(1);
+/// The pause after a turn that could not read or write the ledger, or watch a process.
+const FAILURE_PAUSE: Duration = Duration::from_secs(10);
+/// How long after a change the files of `[publish]` are written. They take a read of every GPU, so a burst of leases
+/// shares one.
+const PUBLISH_DELAY: Duration = Duration::from_secs(1);
+
+struct LeaseWorker {
+    service: Service,
+    orders: Vec<Order>,
+    /// How far a turn that met the lock was to look.
+    postponed: Depth,
+    processes: ProcessWatch,
+    cdi_specs: Option<FolderWatch>,
+    next_turn: Instant,
+    publish_at: Option<Instant>,
+}
+
+/// Serves leases until the daemon stops. It starts once the boot job has made the pools. Orders wait until then.
+pub async fn run(service: Service) {
+    let _ = service.view.subscribe().wait_for(|view| view.booted).await;
+    let (orders, processes) = (Vec::new(), ProcessWatch::default());
+    let mut worker = LeaseWorker {
+        service,
+        orders,
+        postponed: Depth::Due,
+        processes,
+        cdi_specs: None,
+        next_turn: Instant::now(),
+        publish_at: None,
+    };
+    while !worker.service.view.borrow().stopping {
+        worker.take_turn().await;
+        worker.sleep().await;
+    }
+}
+
+impl LeaseWorker {
+    async fn take_turn(&mut self) {
+        let (new, depth) = self.service.lease_inbox.take();
+        let depth = depth.max(std::mem::replace(&mut self.postponed, Depth::Due));
+        self.orders.extend(new);
+        self.orders.retain(|order| !order.is_withdrawn());
+        let mut orders = std::mem::take(&mut self.orders);
+        let turn = move |engine: &Engine| (engine.serve_leases(&mut orders, depth), orders);
+        let (outcome, orders) = self.service.changing(turn).await;
+        self.orders = orders;
+        let pause = match outcome {
+            Ok(Some(outlook)) => self.follow(outlook),
+            Ok(None) => {
+                self.postponed = depth;
+                LOCK_POLL
+            }
+            Err(fault) => {
+                tracing::warn!("cannot attend to the leases: {fault}");
+                self.orders.drain(..).for_each(|order| _ = order.answer(Err(fault.clone())));
+                FAILURE_PAUSE
+            }
+        };
+        self.next_turn = Instant::now() + pause;
+    }
+
+    /// Sets up the watches that an outlook calls for, and returns the time until its next turn.
+    fn follow(&mut self, outlook: Outlook) -> Duration {
+        let service = &self.service;
+        if outlook.has_changed {
+            service.view.send_modify(|view| view.generation += 1);
+            service.lease_inbox.changes.send_replace(());
+            self.publish_at.get_or_insert(Instant::now() + PUBLISH_DELAY);
+        }
+        let mut pause = outlook.pause.unwrap_or(FOR_EVER).min(FOR_EVER);
+        if !self.orders.is_empty() {
+            pause = pause.min(QUEUE_POLL);
+        }
+        if self.processes.follow(&outlook.processes).is_err() {
+            pause = pause.min(FAILURE_PAUSE);
+        }
+        if !outlook.has_cdi_devices {
+            self.cdi_specs = None;
+        } else if self.cdi_specs.is_none() {
+            let watch = FolderWatch::new(&service.engine.cdi_folders());
+            self.cdi_specs = watch.inspect_err(|error| tracing::warn!("cannot follow NVIDIA's CDI spec: {error}")).ok();
+            // It may have been written just before the watch began.
+            if self.cdi_specs.is_some() {
+                service.lease_inbox.ask_for_turn(Depth::Restore);
+            }
+        }
+        pause
+    }
+
+    async fn sleep(&mut self) {
+        let inbox = &self.service.lease_inbox;
+        let mut spec_changed = pin!(async {
+            match &self.cdi_specs {
+                Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
+                None => std::future::pending().await,
+            }
+        });
+        loop {
+            tokio::select! {
+                () = inbox.arrived() => return,
+                () = sleep_until(self.next_turn) => return,
+                () = self.processes.ended() => return,
+                () = &mut spec_changed => inbox.ask_for_turn(Depth::Restore),
+                () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
+                    self.publish_at = None;
+                    self.service.wake(Wakeup::LeasesChanged);
+                    continue;
+                }
+            }
+            return;
+        }
+    }
+}

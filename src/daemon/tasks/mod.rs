@@ -1,0 +1,5 @@
+//! The tasks that run in the background for as long as the daemon does.
+
+pub mod lease_worker;
+pub mod notify;
+pub mod supervise;

@@ -1,0 +1,176 @@
+//! What a job does to units: the `before` units, stopping the clients, and bringing them back.
+
+use std::time::{Duration, Instant};
+
+use super::slurm;
+use super::state::Job;
+use crate::engine::context::Context;
+use crate::engine::kind::Strategy;
+use crate::engine::live::Activity;
+use crate::engine::request::host_plan::{HostPlan, running_clients};
+use crate::host::{RunningUnit, UnitWait, Verb};
+use crate::model::{Fault, FaultKind, OnFailure, Phase, Settings, join};
+use crate::store::{Marker, PendingUnits};
+
+/// Drains a Slurm node and runs the `before` units, and says whether there was either. A failure vetoes the job.
+pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
+    let has_drained = slurm::drain(job)?;
+    let units = job.host().present(&job.settings.clients.before)?;
+    if units.is_empty() {
+        return Ok(has_drained);
+    }
+    let veto = job.while_waiting(|job| {
+        job.enter(Phase::Before);
+        let wait =
+            UnitWait { cancel: Some(&job.context.live.cancel), ..wait_of(&job.settings, job.settings.timeouts.hook) };
+        let veto = Fault::combine(&change(job, Verb::RunHook, &units, &wait));
+        if veto.is_some() {
+            stop_before_units(job);
+        }
+        if job.check_cancel().is_err() {
+            job.host().clear_failed(&units);
+        }
+        veto
+    });
+    job.check_cancel()?;
+    match veto {
+        Some(fault) => Err(Fault::new(FaultKind::Vetoed, format!("a `before` unit vetoed the job: {fault}"))),
+        None => Ok(true),
+    }
+}
+
+/// Stops the `before` units. A drain that went on by itself would end after the resume.
+pub fn stop_before_units(job: &mut Job<'_>) -> Vec<String> {
+    let units = job.host().present(&job.settings.clients.before).unwrap_or_default();
+    let failures = change(job, Verb::Stop, &units, &wait_of(&job.settings, job.settings.timeouts.unit));
+    failures.into_iter().for_each(|fault| job.warn(fault));
+    units
+}
+
+/// Notes a plan's clients as the ones to start again. Store the job before they are stopped.
+pub fn note_clients(job: &mut Job<'_>, host_plan: &HostPlan) {
+    if !host_plan.client_patterns.is_empty() {
+        job.client_patterns.clone_from(&host_plan.client_patterns);
+    }
+    note_stopped(job, &host_plan.clients);
+}
+
+/// Stops clients. Only a job that can roll back lets a cancel cut that short.
+pub fn stop_clients(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy) -> Result<(), Fault> {
+    if units.is_empty() {
+        return Ok(());
+    }
+    job.lock.set_activity(Activity::StoppingClients);
+    job.enter(Phase::StopClients);
+    job.outage_began.get_or_insert_with(Instant::now);
+    let names: Vec<String> = units.iter().map(|unit| unit.name.clone()).collect();
+    let cancel = (strategy == Strategy::AllOrNothing).then_some(&job.context.live.cancel);
+    let failures =
+        change(job, Verb::Stop, &names, &UnitWait { cancel, ..wait_of(&job.settings, job.settings.timeouts.unit) });
+    job.lock.set_activity(Activity::Changing);
+    Fault::combine(&failures).map_or(Ok(()), |fault| {
+        // The wait does not know who cancelled it.
+        if fault.kind == FaultKind::Cancelled { job.check_cancel().and(Err(fault)) } else { Err(fault) }
+    })
+}
+
+/// Stops the clients that someone has started in mid-job. They have seen half a layout, and start again with the rest.
+pub fn stop_late_clients(job: &mut Job<'_>) {
+    if job.client_patterns.is_empty() || job.gpus.touched.is_empty() {
+        return;
+    }
+    let stopped = running_clients(job.host(), &job.client_patterns, &job.record.permissions).and_then(|late| {
+        if !late.is_empty() {
+            let names = join(late.iter().map(|unit| &unit.name), ", ");
+            job.warn(format!("{names} started in the middle of the job, and so is restarted"));
+            note_stopped(job, &late);
+            job.proceed(job.record.state);
+        }
+        stop_clients(job, &late, Strategy::EachGpu)
+    });
+    stopped.unwrap_or_else(|fault| job.warn(format!("a client may have seen only part of the layout: {fault}")));
+}
+
+/// Makes the device nodes and restarts the `refresh` units.
+pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
+    job.enter(Phase::StartClients);
+    let mut faults = Vec::from_iter(job.gpus.create_device_nodes().err().map(Fault::from));
+    if !job.record.permissions.manage_clients {
+        return faults;
+    }
+    let failures = match job.host().present(&job.settings.clients.refresh) {
+        Ok(units) => change(job, Verb::Restart, &units, &wait_of(&job.settings, job.settings.timeouts.unit)),
+        Err(fault) => vec![fault],
+    };
+    // nvidia-ctk fails on a GPU with MIG on and nothing in it.
+    let migs = || job.observation().gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
+    if migs().all(|mig| !mig.enabled) || migs().any(|mig| mig.enabled && mig.devices().is_empty()) {
+        failures.into_iter().for_each(|fault| job.warn(fault));
+    } else {
+        faults.extend(failures);
+    }
+    faults
+}
+
+/// Starts the clients of `due`, updates a Slurm node, then runs the `after` units. Returns those that failed, and why.
+pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Vec<Fault>) {
+    let mut failed = PendingUnits::default();
+    if !due.clients.is_empty() {
+        job.enter(Phase::StartClients);
+    }
+    let mut faults = change(job, Verb::Start, &due.clients, &wait_of(&job.settings, job.settings.timeouts.unit));
+    job.report.outage_seconds = job.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
+    if !faults.is_empty() {
+        let running = job.host().running(&due.clients).unwrap_or_default();
+        let is_down = |name: &&String| running.iter().all(|unit| unit.name != **name);
+        failed.clients = due.clients.iter().filter(is_down).cloned().collect();
+    }
+    slurm::update(job);
+    if !due.after.is_empty() {
+        job.enter(Phase::After);
+        let failures = change(job, Verb::Restart, &due.after, &wait_of(&job.settings, job.settings.timeouts.hook));
+        if !failures.is_empty() {
+            failed.after.clone_from(&due.after);
+        }
+        faults.extend(failures);
+    }
+    (failed, faults)
+}
+
+/// Lets clients start under `hold-clients`, and starts those that were held.
+pub fn release_held_clients(context: &Context, settings: &Settings) -> Vec<Fault> {
+    if context.store.is_marked(Marker::Released) {
+        return Vec::new();
+    }
+    if let Err(error) = context.store.mark(Marker::Released) {
+        return vec![error.into()];
+    }
+    if settings.boot.on_failure != OnFailure::HoldClients {
+        return Vec::new();
+    }
+    match context.host.held(&settings.clients.holdable()) {
+        Ok(held) if held.is_empty() => Vec::new(),
+        Ok(held) => context.host.change_units(Verb::Start, &held, &wait_of(settings, settings.timeouts.unit)),
+        Err(fault) => vec![fault],
+    }
+}
+
+fn note_stopped(job: &mut Job<'_>, units: &[RunningUnit]) {
+    for unit in units {
+        if !job.record.stopped.contains(&unit.name) {
+            job.record.stopped.push(unit.name.clone());
+        }
+    }
+}
+
+fn wait_of(settings: &Settings, timeout: Duration) -> UnitWait<'static> {
+    UnitWait { timeout, serial: settings.clients.serial, cancel: None }
+}
+
+fn change(job: &Job<'_>, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
+    if units.is_empty() {
+        return Vec::new();
+    }
+    job.announce(format!("waiting for {}", units.join(", ")));
+    job.host().change_units(verb, units, wait)
+}

@@ -1,0 +1,180 @@
+//! The end of every job, whatever its result: units come back, the failure is judged, and all is stored.
+
+use std::time::Instant;
+
+use super::clients::{refresh, release_held_clients, start_clients, stop_late_clients};
+use super::state::Job;
+use crate::engine::events::{self, Event};
+use crate::engine::leases;
+use crate::engine::live::Activity;
+use crate::engine::query::publisher::publish;
+use crate::engine::query::status::status_at_rest;
+use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
+use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits};
+
+/// What a job's end must allow for, beyond its result.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Plain,
+    /// GPUs may have changed before this process took over, or before the `refresh` units ran.
+    Inherited,
+    /// The same for a target that has had its reboot.
+    AfterReboot,
+    /// The daemon is stopping before the job could begin, and the next one is to run it.
+    Postponed,
+}
+
+/// Ends the job with its report's result.
+pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
+    let context = job.context;
+    // Clients open the GPUs as they start, and must not meet a handle of ours.
+    job.gpus.release();
+    let mut failure = job.lock.guard.state().failure.clone();
+    if job.report.result != JobResult::Rebooting {
+        stop_late_clients(&mut job);
+        if !job.gpus.lost_driver() && !job.observation().gpus.is_empty() {
+            leases::remember(context, job.observation());
+            leases::restore(context, &job.settings).into_iter().for_each(|warning| job.warn(warning));
+        }
+        failure = bring_back(&mut job, failure, ending);
+    }
+    if job.report.error.is_none() {
+        // Only now, so that the clients do not wait for one more synced write.
+        let remembered = job.lock.guard.remember_change(&job.record);
+        job.warn_unless(remembered);
+    }
+    complete_report(&mut job);
+    note_driver(&mut job);
+
+    let unfinished = match ending {
+        _ if job.report.result == JobResult::Rebooting => Some(job.record.clone()),
+        Ending::Postponed => {
+            let earlier = job.lock.guard.state().running.clone().unwrap_or_else(|| job.record.clone());
+            Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..earlier })
+        }
+        _ => None,
+    };
+    {
+        let mut shared = context.live.shared();
+        shared.reboot_asked = (job.report.result == JobResult::Rebooting).then(Instant::now);
+        if unfinished.is_none() {
+            shared.ended_job = shared.ended_job.max(job.report.id);
+        }
+    }
+    let unstored = job.lock.guard.end(&job.report, unfinished, failure);
+    unstored.into_iter().for_each(|error| job.warn(error));
+    events::log_end(&job.report);
+
+    let status = status_at_rest(context, &job.gpus.reading());
+    publish(context, &status);
+    let report = job.report.clone();
+    drop(job);
+    (context.observer)(Event::Finished(Box::new(report.clone()), Box::new(status)));
+    report
+}
+
+/// Marks a fault as one that no retry mends, where these GPUs cannot hold what is saved for them.
+pub fn blame_choice(job: &Job<'_>, fault: Fault, hopeless: impl IntoIterator<Item = PciAddress>) -> Fault {
+    let saved = job.context.store.choice().unwrap_or_default().unwrap_or_default().wants(job.observation());
+    let is_saved =
+        |address: &PciAddress| saved.get(address).is_some_and(|want| job.record.target.get(address) == Some(want));
+    let gpus: Vec<GpuRef> = hopeless.into_iter().filter(is_saved).map(GpuRef::Address).collect();
+    if gpus.is_empty() { fault } else { fault.with_remedy(Remedy::Forget { gpus }) }
+}
+
+/// Whether a fault says that a GPU cannot hold its target.
+pub fn is_misfit(fault: &Fault) -> bool {
+    matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit)
+}
+
+/// Makes the instances usable, in this order: device nodes, `refresh` units, held clients, stopped clients, `after`
+/// units. Returns the failure that stands afterwards.
+fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) -> Option<Failure> {
+    let is_ready = job.report.result.is_success() && (job.rules().is_fresh_start || layout_holds(job));
+    let may_be_stale = ending != Ending::Plain && !job.observation().gpus.is_empty();
+    let mut due = PendingUnits {
+        refresh: may_be_stale || !job.gpus.touched.is_empty(),
+        clients: job.record.stopped.clone(),
+        after: job.record.after.clone(),
+    };
+    if job.report.result.is_success() {
+        due.add(answer(job, &mut standing, is_ready));
+    }
+    job.context.live.shared().final_failure = failure(job, standing.clone(), PendingUnits::default(), ending);
+    job.lock.set_activity(Activity::StartingClients);
+    (job.context.observer)(Event::GpusFinal);
+
+    let mut faults = if due.refresh { refresh(job) } else { Vec::new() };
+    let refresh_failed = !faults.is_empty();
+    if is_ready {
+        faults.extend(release_held_clients(job.context, &job.settings));
+    }
+    let (failed, more) = start_clients(job, &due);
+    job.report.unit_errors = faults.iter().chain(&more).map(Fault::to_string).collect();
+    if !job.report.unit_errors.is_empty() && job.report.result != JobResult::Failed {
+        job.report.result = JobResult::Degraded;
+    }
+    failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending)
+}
+
+fn layout_holds(job: &Job<'_>) -> bool {
+    job.context.store.choice().is_ok_and(|saved| saved.unwrap_or_default().holds(job.observation()))
+}
+
+/// Takes out of an earlier failure what this job's success answers. Returns the units to try again.
+fn answer(job: &Job<'_>, earlier: &mut Option<Failure>, is_ready: bool) -> PendingUnits {
+    let Some(failure) = earlier else { return PendingUnits::default() };
+    if job.rules().is_fresh_start {
+        let units = std::mem::take(&mut failure.units);
+        earlier.take_if(|failure| failure.cause != FailureCause::AfterReboot);
+        // A boot starts the units by itself, and a driver reload does not.
+        return if job.context.store.is_marked(Marker::Booted) { units } else { PendingUnits::default() };
+    }
+    let may_start = job.record.permissions.manage_clients && (is_ready || failure.cause < FailureCause::Boot);
+    let retried = if may_start { std::mem::take(&mut failure.units) } else { PendingUnits::default() };
+    earlier.take_if(|failure| failure.units.is_empty() && (is_ready || failure.cause == FailureCause::Units));
+    retried
+}
+
+/// The failure that lasts, given the job's result and what still stands of an earlier one.
+fn failure(job: &Job<'_>, standing: Option<Failure>, units: PendingUnits, ending: Ending) -> Option<Failure> {
+    let cause = match job.report.result {
+        _ if ending == Ending::Postponed => return standing,
+        JobResult::Failed if ending == Ending::AfterReboot => FailureCause::AfterReboot,
+        JobResult::Failed => job.rules().failure,
+        JobResult::Degraded if job.report.rollback_error.is_some() => FailureCause::Gpus,
+        JobResult::Degraded => FailureCause::Units,
+        _ => return standing,
+    };
+    let Fault { message, details, .. } = job.report.fault()?;
+    let mut failure = Failure { cause, message, gpus: details.gpus, units };
+    if let Some(standing) = standing {
+        failure.units.add(standing.units);
+        if standing.cause > failure.cause {
+            failure.cause = standing.cause;
+            // The journal and the history have the lesser trouble, and the state has to say why it is what it is.
+            failure.message = standing.message;
+            failure.gpus = standing.gpus;
+        }
+    }
+    Some(failure)
+}
+
+fn complete_report(job: &mut Job<'_>) {
+    job.enter(Phase::Done);
+    job.report.stopped = job.record.stopped.clone();
+    job.report.cancelled_by = job.context.live.shared().cancelled_by.clone();
+    for mig in job.gpus.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref()) {
+        mig.devices().into_iter().for_each(|(name, count)| *job.report.devices.entry(name).or_default() += count);
+    }
+}
+
+/// A driver that went away in mid-job has lost the instances of every GPU, just as at a boot.
+fn note_driver(job: &mut Job<'_>) {
+    let store = &job.context.store;
+    if job.gpus.lost_driver() {
+        job.warn_unless(store.mark(Marker::DriverLost));
+    } else if job.rules().is_fresh_start {
+        job.warn_unless(store.unmark(Marker::DriverLost));
+    }
+}

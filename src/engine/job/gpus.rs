@@ -1,0 +1,236 @@
+//! A job's hold on the GPUs: its one driver session, its latest read, and what it has changed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::engine::context::Context;
+use crate::engine::leases;
+use crate::engine::live::{Backoff, Reading};
+use crate::engine::processes::{add_allocations, name_users};
+use crate::engine::reading::complete;
+use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
+use crate::model::{Fault, Gpu, Observation, PciAddress, Settings, Step};
+use crate::store::{LeaseLock, Lock, LockKind};
+
+/// What a job has seen of the driver as a whole.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum DriverHealth {
+    /// It has not answered yet.
+    Unread,
+    Answering,
+    /// A session ended by itself, which a hang, a crash and a reload all do.
+    Faltered,
+    /// It went away, or came back without its instances.
+    Reloaded,
+}
+
+/// The GPUs as one job has them: every driver call of the job goes through it.
+pub struct Gpus<'e> {
+    context: &'e Context,
+    driver: Arc<dyn Driver>,
+    session: Option<Box<dyn Session>>,
+    // After the session, so that it is closed before a reader may open one.
+    lock: Option<Lock>,
+    lease_lock: Option<LeaseLock<'e>>,
+    /// Whether the job is stored, so that leases know which GPUs to leave alone.
+    is_job_stored: bool,
+    /// How long a reader's session, or a turn at the leases, may last.
+    reader_timeout: Duration,
+    /// The latest read that succeeded.
+    pub observation: Observation,
+    /// Why the latest read failed, if it did.
+    error: Option<Fault>,
+    health: DriverHealth,
+    /// The GPUs on which a change was tried.
+    pub touched: BTreeSet<PciAddress>,
+    /// The devices that a scheduler has given away. Every read shows them as busy.
+    pub allocated: BTreeMap<String, String>,
+}
+
+impl<'e> Gpus<'e> {
+    pub fn new(context: &'e Context, settings: &Settings) -> Self {
+        Self {
+            context,
+            driver: (context.driver)(settings),
+            session: None,
+            lock: None,
+            lease_lock: None,
+            is_job_stored: false,
+            reader_timeout: settings.timeouts.driver_call,
+            observation: Observation::default(),
+            error: None,
+            health: DriverHealth::Unread,
+            touched: BTreeSet::new(),
+            allocated: BTreeMap::new(),
+        }
+    }
+
+    /// Reads every GPU, and shares the read with this process's readers.
+    pub fn observe(&mut self) -> Result<(), Fault> {
+        let mut reading = self.read_all();
+        let is_newly_lost = |now: &Observation| now.lost.len() > self.observation.lost.len();
+        if self.health != DriverHealth::Unread && reading.as_ref().is_ok_and(is_newly_lost) {
+            // A session keeps handles from its start, and a stale one makes a sound GPU look lost.
+            self.session = None;
+            reading = self.read_all();
+        }
+        let mut reading: Reading = reading.map_err(Fault::from);
+        if let Ok(observation) = &mut reading {
+            complete(self.context, observation);
+            // This read is shared for as long as the job runs, which brings those leases back.
+            observation.lost_leases.clear();
+        }
+        self.context.live.update(|shared| shared.reading = Some(reading.clone()));
+        self.error = reading.as_ref().err().cloned();
+        let mut now = reading?;
+        if let Some(lock) = &self.lease_lock {
+            leases::note_losses(self.context, lock, &now);
+        }
+        now.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &self.allocated));
+        if self.health == DriverHealth::Faltered && self.instances_vanished(&now) {
+            self.health = DriverHealth::Reloaded;
+        }
+        self.health = self.health.max(DriverHealth::Answering);
+        self.observation = now;
+        Ok(())
+    }
+
+    /// Reads every GPU, with a second try. Once GPUs have changed, one failed read is not enough to give up on their
+    /// state.
+    pub fn observe_again(&mut self) -> Result<(), Fault> {
+        self.observe().or_else(|_| self.observe())
+    }
+
+    /// Reads one GPU, and leaves the latest read of all as it is.
+    pub fn observe_one(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
+        let mut gpu = self.call(|session| session.observe_gpu(address))?;
+        name_users(&*self.context.host, &mut gpu);
+        Ok(gpu)
+    }
+
+    /// The latest read as a reader would have got it.
+    pub fn reading(&self) -> Reading {
+        let shared = self.context.live.shared().reading.clone();
+        shared.unwrap_or_else(|| Ok(self.observation.clone()))
+    }
+
+    /// Whether instances may be gone that no step destroyed, so that the boot job is due again.
+    pub fn lost_driver(&self) -> bool {
+        self.health == DriverHealth::Reloaded || self.error.is_some()
+    }
+
+    pub fn change(&mut self, address: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {
+        self.touched.insert(address);
+        self.call(|session| session.change_while(address, step, meanwhile))
+    }
+
+    pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {
+        self.session = None;
+        self.driver.reset(addresses)
+    }
+
+    /// Hands over the driver, for sessions of the caller's own in which these GPUs change. Readers stay locked out.
+    pub fn lend(&mut self, addresses: &[PciAddress]) -> Arc<dyn Driver> {
+        self.session = None;
+        self.lock_out_readers();
+        self.prepare_mode_changes(addresses);
+        self.touched.extend(addresses);
+        self.driver.clone()
+    }
+
+    pub fn create_device_nodes(&self) -> Result<(), DriverError> {
+        self.driver.create_device_nodes(&self.observation)
+    }
+
+    /// Takes more devices for busy, in the latest read and in all that follow.
+    pub fn allocate(&mut self, devices: BTreeMap<String, String>) {
+        self.observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &devices));
+        self.allocated.extend(devices);
+    }
+
+    /// Closes the session, and lets readers and leases in. The next call opens a new one.
+    pub fn release(&mut self) {
+        self.session = None;
+        self.lock = None;
+        self.lease_lock = None;
+    }
+
+    /// Lets leases go on beside the job, whose stored record now keeps them off its GPUs.
+    pub fn admit_leases(&mut self) {
+        self.is_job_stored = true;
+        self.lease_lock = None;
+    }
+
+    /// Holds leases off if a second session would block a change of these GPUs' modes.
+    pub fn prepare_mode_changes(&mut self, addresses: &[PciAddress]) {
+        if addresses.iter().any(|address| self.observation.gpu(*address).is_some_and(Gpu::mode_needs_reset)) {
+            self.lock_out_leases();
+        }
+    }
+
+    /// Lets leases in again once the modes are set.
+    pub fn end_mode_changes(&mut self) {
+        if self.is_job_stored {
+            self.lease_lock = None;
+        }
+    }
+
+    pub fn lock_out_leases(&mut self) {
+        if self.lease_lock.is_none() {
+            self.lease_lock = leases::lock(self.context, self.reader_timeout);
+        }
+    }
+
+    fn read_all(&mut self) -> Result<Observation, DriverError> {
+        if !self.is_job_stored {
+            self.lock_out_leases();
+        }
+        leases::read_marked(self.context, || self.call(|session| session.observe()))
+    }
+
+    fn call<T>(&mut self, call: impl FnOnce(&mut dyn Session) -> Result<T, DriverError>) -> Result<T, DriverError> {
+        self.lock_out_readers();
+        let answer = self.session.take().map_or_else(|| self.driver.open(), Ok).and_then(|mut session| {
+            let answer = call(session.as_mut());
+            if answer.as_ref().err().and_then(health_after).is_none() {
+                self.session = Some(session);
+            }
+            answer
+        });
+        if self.health != DriverHealth::Unread {
+            self.health = answer.as_ref().err().and_then(health_after).map_or(self.health, |now| now.max(self.health));
+        }
+        answer
+    }
+
+    /// Waits for the readers that are under way. One that outstays its deadline is no reason to give up.
+    fn lock_out_readers(&mut self) {
+        let mut backoff = Backoff::new(self.reader_timeout);
+        while self.lock.is_none() && self.session.is_none() {
+            let Ok(lock) = self.context.store.try_lock(LockKind::DriverAlone) else { return };
+            self.lock = lock;
+            match backoff.next_pause() {
+                Some(pause) if self.lock.is_none() => std::thread::sleep(pause),
+                _ => return,
+            }
+        }
+    }
+
+    fn instances_vanished(&self, now: &Observation) -> bool {
+        let has_instances = |gpu: &Gpu| gpu.mig.as_ref().is_some_and(|mig| !mig.instances.is_empty());
+        let untouched = self.observation.gpus.iter().filter(|gpu| !self.touched.contains(&gpu.address));
+        untouched
+            .filter(|gpu| has_instances(gpu))
+            .any(|gpu| now.gpu(gpu.address).is_some_and(|gpu| !has_instances(gpu)))
+    }
+}
+
+/// What an error that ends its session says of the driver. `None` for one that leaves the session usable.
+fn health_after(error: &DriverError) -> Option<DriverHealth> {
+    match error.kind {
+        DriverErrorKind::SessionLost => Some(DriverHealth::Faltered),
+        DriverErrorKind::NotLoaded | DriverErrorKind::VersionMismatch => Some(DriverHealth::Reloaded),
+        _ => None,
+    }
+}

@@ -1,0 +1,14 @@
+//! The steps that every job shares: stopping clients, changing GPUs, rolling back and finishing.
+
+pub mod clients;
+pub mod converge;
+pub mod finish;
+pub mod gpu_failures;
+pub mod gpus;
+pub mod reboot;
+pub mod rollback;
+pub mod slurm;
+pub mod slurm_state;
+pub mod state;
+pub mod step;
+pub mod unattended;

@@ -1,0 +1,53 @@
+//! Takes GPUs back to what they held before a job.
+
+use super::clients::stop_late_clients;
+use super::converge::converge;
+use super::state::Job;
+use crate::engine::kind::Strategy;
+use crate::engine::request::target::{stored_targets, withdrawal};
+use crate::model::{Fault, JobResult, Phase};
+use crate::store::{JobState, Wants};
+
+/// How often a rollback is tried. The fault that ended the job may outlast it by a call or two.
+const ATTEMPTS: usize = 2;
+
+/// Returns every GPU that the job selected to what it held, touched or not: a driver reload empties them all.
+/// `result` is how the job ends if that works.
+pub fn roll_back(job: &mut Job<'_>, cause: Fault, result: JobResult) {
+    job.report.error = Some(cause);
+    job.proceed(JobState::RollingBack);
+    let mut failure = restore(job, &job.record.old.clone()).err();
+    if result == JobResult::RebootRequired && failure.is_none() {
+        failure = job.lock.guard.park(&mut job.record).err().map(Fault::from);
+    }
+    job.report.rollback_error = Fault::combine(job.report.rollback_error.iter().chain(&failure));
+    job.report.changed = job.report.rollback_error.is_some();
+    job.report.result = if job.report.changed { JobResult::Degraded } else { result };
+    if result != JobResult::RebootRequired {
+        unpark_unless_pending(job);
+    }
+}
+
+/// Brings GPUs to `wants`, whatever a cancel says, and verifies them.
+pub fn restore(job: &mut Job<'_>, wants: &Wants) -> Result<(), Fault> {
+    stop_late_clients(job);
+    job.enter(Phase::RollBack);
+    job.start_clock();
+    let mut failure = None;
+    for _ in 0..ATTEMPTS {
+        job.gpus.observe_again()?;
+        failure = converge(job, &stored_targets(wants), Strategy::RollBack).fault();
+        if failure.is_none() {
+            break;
+        }
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+/// Drops an earlier parked job if this one, though it failed, got as far as cancelling its pending modes.
+pub fn unpark_unless_pending(job: &mut Job<'_>) {
+    if withdrawal(job.lock.guard.state().parked.as_ref(), job.observation()).is_empty() {
+        let dropped = job.guard().unpark();
+        job.warn_unless(dropped);
+    }
+}

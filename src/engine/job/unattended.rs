@@ -1,0 +1,81 @@
+//! What the jobs that migd starts itself have in common: nobody is there to refuse, so they work GPU by GPU.
+
+use super::clients::{note_clients, stop_clients};
+use super::converge::converge;
+use super::gpu_failures::{GpuFailureKind, GpuFailures};
+use super::state::Job;
+use crate::engine::kind::Strategy;
+use crate::engine::live::Backoff;
+use crate::engine::processes::in_use;
+use crate::engine::request::target::Targets;
+use crate::model::{Fault, FaultKind, Phase, Remedy};
+use crate::store::JobState;
+
+/// Reads the GPUs, and waits up to `boot.driver-timeout` for a driver that is late.
+pub fn wait_for_driver(job: &mut Job<'_>) -> Result<(), Fault> {
+    let Err(mut fault) = job.gpus.observe() else { return Ok(()) };
+    let mut backoff = Backoff::new(job.settings.boot.driver_timeout);
+    job.while_waiting(|job| {
+        loop {
+            job.gpus.release();
+            job.enter(Phase::WaitDriver);
+            // Waiting mends neither, and each try at a mismatched driver fills the kernel log.
+            let is_hopeless =
+                fault.kind == FaultKind::NoPermission || fault.details.remedy == Some(Remedy::ReloadDriver);
+            if is_hopeless || !backoff.wait(&job.context.live) {
+                return Err(fault);
+            }
+            job.check_cancel()?;
+            match job.gpus.observe() {
+                Ok(()) => return Ok(()),
+                Err(next) => fault = next,
+            }
+        }
+    })?;
+    job.enter(Phase::Plan);
+    Ok(())
+}
+
+/// Whether the daemon's own stop is what ended a job that had yet to reach the driver.
+pub fn is_postponed(job: &Job<'_>, fault: &Fault) -> bool {
+    fault.kind == FaultKind::Cancelled && job.context.live.shared().stopping
+}
+
+/// Stops whichever clients are running, and takes each GPU as far as it will go.
+pub fn reach_each(job: &mut Job<'_>, targets: &Targets, strategy: Strategy) -> GpuFailures {
+    let mut open = targets.clone();
+    let mut failed = GpuFailures::default();
+    match prepare(job, &mut open, &mut failed) {
+        Ok(()) => {
+            job.start_clock();
+            failed.extend(converge(job, &open, strategy));
+        }
+        Err(fault) => open.into_keys().for_each(|address| failed.add(address, GpuFailureKind::Error, fault.clone())),
+    }
+    failed
+}
+
+/// Moves the GPUs that cannot be worked on from `open` to `failed`, so that no client stops in vain.
+fn prepare(job: &mut Job<'_>, open: &mut Targets, failed: &mut GpuFailures) -> Result<(), Fault> {
+    let host_plan = job.plan(open)?;
+    for (address, fault) in &host_plan.misfits {
+        failed.add(*address, GpuFailureKind::Error, fault.clone());
+    }
+    for plan in host_plan.plans.iter().filter(|plan| !plan.blockers.is_empty()) {
+        failed.add(plan.address, GpuFailureKind::Error, in_use(job.host(), &plan.blockers, &job.report.layout));
+    }
+    open.retain(|address, _| !failed.contains(address));
+    let workable = host_plan.plans.iter().filter(|plan| open.contains_key(&plan.address));
+    let changes: usize = workable.map(|plan| plan.steps.len()).sum();
+    job.planned_changes += changes;
+    job.report_plans(&host_plan);
+    if changes == 0 {
+        return Ok(());
+    }
+    note_clients(job, &host_plan);
+    // A full disk must not cost the layout.
+    job.proceed(if job.record.state == JobState::Preparing { JobState::Changing } else { job.record.state });
+    job.gpus.admit_leases();
+    stop_clients(job, &host_plan.clients, Strategy::EachGpu)?;
+    if host_plan.clients.is_empty() { Ok(()) } else { job.gpus.observe_again() }
+}

@@ -1,0 +1,284 @@
+//! The boot job: a job that waited for this boot, the `layout` setting, or else the saved choice.
+
+use super::boot_setting::adopt_setting;
+use super::recovery_table::{Action, Observed, next_step};
+use crate::engine::context::Context;
+use crate::engine::job::clients::release_held_clients;
+use crate::engine::job::finish::{Ending, blame_choice, finish, is_misfit};
+use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures};
+use crate::engine::job::reboot::{Escalation, escalate, is_going_down};
+use crate::engine::job::rollback::restore;
+use crate::engine::job::state::{Job, OWN_NAME};
+use crate::engine::job::unattended::{is_postponed, reach_each, wait_for_driver};
+use crate::engine::kind::{Interrupted, rules};
+use crate::engine::request::target::{Names, label, withdrawal};
+use crate::model::{Fault, Gpu, JobKind, JobReport, JobResult, PciAddress, Want};
+use crate::store::{Choice, FailureCause, JobRecord, JobState, Marker, State, Wants};
+
+/// The job's name where there is only an interrupted job to undo.
+const UNNAMED: &str = "(as before)";
+
+/// Where a boot job's target comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    /// The saved choice.
+    Saved,
+    /// The `layout` setting, which is saved once it verifies.
+    Setting,
+    /// A job that waited for this boot, and has now had its reboot.
+    Resumed,
+}
+
+/// Reapplies the choice, after a boot or a driver reload. With nothing chosen there is no job.
+pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
+    if reboot_is_coming(context) {
+        return Ok(None);
+    }
+    let mut job = Job::new(context, context.usable_settings(), JobKind::Boot, OWN_NAME)?;
+    let saved = context.store.choice().map_err(Fault::from);
+    let state = job.lock.guard.state();
+    if saved == Ok(None) && job.settings.layout.is_none() && state.running.is_none() && state.parked.is_none() {
+        release_held_clients(context, &job.settings).iter().for_each(|fault| tracing::warn!("{fault}"));
+        context.store.unmark(Marker::DriverLost).and_then(|()| context.store.mark(Marker::Booted))?;
+        return Ok(None);
+    }
+    let name = saved.iter().flatten().map(|saved| &saved.layout).chain(&job.settings.layout).next().cloned();
+    job.lock.guard.reserve_id(job.report.id);
+    job.announce_start(name.as_deref().unwrap_or(UNNAMED));
+    let ending = run(&mut job, saved);
+    let report = finish(job, ending);
+    if ending != Ending::Postponed && report.result != JobResult::Rebooting {
+        context.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+    Ok(Some(report))
+}
+
+/// Whether a reboot that migd asked for is still to be expected.
+pub fn reboot_is_coming(context: &Context) -> bool {
+    let running = context.store.load::<State>().value.running;
+    running
+        .is_some_and(|job| is_going_down(context, &job) && context.host.boot_id().is_ok_and(|now| now == job.boot_id))
+}
+
+/// Does the boot job's work. No ending is plain: whatever writes the CDI files may have run before the instances
+/// existed.
+fn run(job: &mut Job<'_>, saved: Result<Option<Choice>, Fault>) -> Ending {
+    let mut faults = Vec::from_iter(saved.as_ref().err().cloned());
+    let saved = saved.unwrap_or_default();
+    let to_undo = take_over(job, saved.as_ref());
+    if let Err(fault) = wait_for_driver(job) {
+        let ending = if is_postponed(job, &fault) { Ending::Postponed } else { Ending::Inherited };
+        fail(job, &[fault]);
+        return ending;
+    }
+    // A power cut brings a pending mode about, and a passed-through GPU would need another reboot to go back.
+    if let Some(interrupted) = to_undo.filter(|interrupted| !stranded(job, &interrupted.old).is_empty()) {
+        set_parked(job, Some(interrupted));
+    }
+    let goal = choose_goal(job, saved.as_ref(), &mut faults);
+    let saved = saved.unwrap_or_default();
+    let fallback = fallback(job, goal, &saved);
+    let failed = reach(job, &saved, &fallback);
+    job.report.changed = !job.gpus.touched.is_empty();
+    if let Err(fault) = conclude(job, goal, &failed, &fallback, &mut faults) {
+        faults.push(fault);
+    }
+    if !matches!(job.report.result, JobResult::Rebooting | JobResult::RebootRequired) || !faults.is_empty() {
+        let choice = job.record.choice.as_ref().unwrap_or(&saved);
+        let told: Vec<PciAddress> = faults.iter().flat_map(|fault| fault.details.gpus.clone()).collect();
+        let unreachable = choice.unreachable(job.observation()).into_iter().map(|gpu| gpu.fault);
+        faults.extend(unreachable.filter(|fault| !fault.details.gpus.iter().any(|gpu| told.contains(gpu))));
+        fail(job, &faults);
+    }
+    if goal == Goal::Resumed { Ending::AfterReboot } else { Ending::Inherited }
+}
+
+fn fail(job: &mut Job<'_>, faults: &[Fault]) {
+    if let Some(fault) = Fault::combine(faults) {
+        job.report.result = JobResult::Failed;
+        job.report.error = Some(fault);
+    }
+}
+
+/// Inherits the duties of a job that the boot interrupted. Returns it if it was requested and is to be undone.
+fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
+    let interrupted = job.lock.guard.state().running.clone()?;
+    job.record.stopped.clone_from(&interrupted.stopped);
+    job.record.after.clone_from(&interrupted.after);
+    let was_requested = rules(interrupted.kind).interrupted == Interrupted::RollBack;
+    match next_step(&interrupted, Observed { boot_id: &job.record.boot_id, saved, is_going_down: false }).action {
+        // Parked, it outlives a driver that is too late for this job.
+        Action::ResumeAfterReboot => set_parked(job, Some(interrupted)),
+        Action::RollForward if was_requested => {
+            let remembered = job.guard().remember_change(&interrupted);
+            job.warn_unless(remembered);
+            set_parked(job, None);
+        }
+        Action::StayParked | Action::AwaitReboot => {}
+        Action::Abandon | Action::RollBack | Action::RollForward => {
+            job.warn(format!("job {}, {:?}, was interrupted", interrupted.id, interrupted.layout));
+            job.record.old.clone_from(&interrupted.old);
+            return was_requested.then_some(interrupted);
+        }
+    }
+    None
+}
+
+fn set_parked(job: &mut Job<'_>, parked: Option<JobRecord>) {
+    let parked = parked.map(|parked| JobRecord { state: JobState::Parked, ..parked });
+    let stored = job.lock.guard.take_over(&job.record, parked);
+    job.warn_unless(stored);
+}
+
+/// The GPUs whose mode differs from `wants`, and which would take a reboot to change it.
+fn stranded<'j>(job: &'j Job<'_>, wants: &Wants) -> Vec<&'j Gpu> {
+    let is_stranded = |gpu: &&Gpu| {
+        let modes = gpu.mig.as_ref().zip(wants.get(&gpu.address));
+        gpu.virtualized && gpu.mode_needs_reset() && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled())
+    };
+    job.observation().gpus.iter().filter(is_stranded).collect()
+}
+
+/// Gives the job a new target, if there is one.
+fn choose_goal(job: &mut Job<'_>, saved: Option<&Choice>, faults: &mut Vec<Fault>) -> Goal {
+    // A driver reload can bring a pending mode about just as a reboot does.
+    let is_due = |parked: &JobRecord| {
+        parked.boot_id != job.record.boot_id || withdrawal(Some(parked), job.observation()).is_empty()
+    };
+    if let Some(due) = job.lock.guard.state().parked.clone().filter(is_due) {
+        job.rename(&due.layout);
+        let spent = job.guard().spend_reboot(&due);
+        job.warn_unless(spent);
+        job.record.old.extend(due.old);
+        job.record.target = due.target;
+        job.record.choice = due.choice;
+        job.record.replaces = due.replaces;
+        job.proceed(JobState::Changing);
+        return Goal::Resumed;
+    }
+    if faults.is_empty() {
+        faults.extend(adopt_setting(job, saved).err());
+    }
+    if job.record.target.is_empty() { Goal::Saved } else { Goal::Setting }
+}
+
+/// What the GPUs should hold if there is no new target, or it cannot be reached. It becomes the target of `Goal::Saved`.
+fn fallback(job: &mut Job<'_>, goal: Goal, saved: &Choice) -> Wants {
+    let mut fallback = job.record.old.clone();
+    fallback.retain(|address, _| job.observation().gpu(*address).is_some());
+    fallback.extend(saved.wants(job.observation()));
+    let pending = withdrawal(job.lock.guard.state().parked.as_ref(), job.observation());
+    match goal {
+        Goal::Saved => {
+            job.left_pending = pending.into_keys().collect();
+            job.record.target = fallback.clone();
+        }
+        // A new layout withdraws a job that still waits for its reboot.
+        Goal::Setting => pending.into_iter().for_each(|(address, want)| _ = fallback.entry(address).or_insert(want)),
+        Goal::Resumed => {}
+    }
+    fallback
+}
+
+fn reach(job: &mut Job<'_>, saved: &Choice, fallback: &Wants) -> GpuFailures {
+    let (observation, target) = (job.observation(), &job.record.target);
+    let mut wants: Wants = fallback.clone().into_iter().chain(target.clone()).collect();
+    // A job that set only the mode may save instances too.
+    let chosen = job.record.choice.iter().flat_map(|choice| choice.wants(observation));
+    wants.extend(chosen.filter(|(address, _)| target.get(address) == Some(&Want::Keep)));
+    // A card that died in the reboot is reported apart. The others may have no way back, so they get the layout.
+    if target.keys().any(|address| observation.gpu(*address).is_some()) {
+        wants.retain(|address, _| observation.gpu(*address).is_some());
+    }
+    let targets = saved.targets(&wants, Names::Stored, observation);
+    reach_each(job, &targets, job.rules().strategy)
+}
+
+/// Saves a target that verified, and answers one that did not with a reboot or the fallback. Sets the job's result,
+/// short of `failed`.
+fn conclude(
+    job: &mut Job<'_>,
+    goal: Goal,
+    failed: &GpuFailures,
+    fallback: &Wants,
+    faults: &mut Vec<Fault>,
+) -> Result<(), Fault> {
+    let (reboot, miss) = consider_reboot(job, goal, failed);
+    if !job.record.target.keys().any(|address| failed.contains(address)) {
+        job.report.changed |= job.save_choice()?;
+        job.lock.guard.refund_reboot(&job.record.target);
+    } else if goal != Goal::Saved && reboot != Some(JobResult::Rebooting) {
+        if reboot.is_some() {
+            job.left_pending.extend(failed.wrong_modes());
+        }
+        job.report.rollback_error = fall_back(job, failed, fallback).err();
+    }
+    if let Some(result) = reboot {
+        if result == JobResult::RebootRequired {
+            job.lock.guard.park(&mut job.record)?;
+        }
+        job.report.result = result;
+        job.report.error = miss;
+        faults.clear();
+        return Ok(());
+    }
+    if goal != Goal::Saved {
+        let dropped = job.guard().unpark();
+        job.warn_unless(dropped);
+    }
+    job.report.result = if job.gpus.touched.is_empty() { JobResult::Unchanged } else { JobResult::Applied };
+    faults.splice(..0, miss);
+    Ok(())
+}
+
+/// Returns the result if the job ends with a reboot, made or asked for, and what went wrong.
+fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Option<JobResult>, Option<Fault>) {
+    let Some(miss) = failed.fault() else { return (None, None) };
+    let mut hopeless: Vec<PciAddress> =
+        failed.iter().filter(|(.., fault)| is_misfit(fault)).map(|(gpu, ..)| gpu).collect();
+    let stuck: Vec<PciAddress> =
+        failed.iter().filter(|(_, kind, _)| *kind != GpuFailureKind::Error).map(|(gpu, ..)| gpu).collect();
+    if stuck.is_empty() {
+        return (None, Some(blame_choice(job, miss, hopeless)));
+    }
+    let failure = job.lock.guard.state().failure.as_ref();
+    let failed_after_reboot = failure.is_some_and(|failure| failure.cause == FailureCause::AfterReboot);
+    // The boot after a reboot never reboots, whoever asked for that one.
+    let escalation = if goal == Goal::Resumed || (goal == Goal::Saved && failed_after_reboot) {
+        Escalation::Spent
+    } else if !job.record.old.is_empty() {
+        Escalation::Declined("it is undoing an interrupted job".to_owned())
+    } else {
+        escalate(job, job.settings.reboot, failed)
+    };
+    if matches!(escalation, Escalation::Spent) {
+        hopeless.extend(stuck);
+    }
+    match escalation.verdict(miss, failed) {
+        (None, fault) => (None, Some(blame_choice(job, fault, hopeless))),
+        (result, fault) => (result, Some(fault)),
+    }
+}
+
+/// Takes the GPUs to `fallback` after a miss. The new layout is not saved, so the GPUs have to agree with the old one.
+/// A GPU that has reached the new one and cannot go back without another reboot keeps it, and has it saved.
+fn fall_back(job: &mut Job<'_>, failed: &GpuFailures, fallback: &Wants) -> Result<(), Fault> {
+    let mut fallback = fallback.clone();
+    let mut choice = job.context.store.choice()?.unwrap_or_default();
+    let mut warnings = Vec::new();
+    for gpu in stranded(job, &fallback) {
+        if let Some((layout, want)) = job.record.choice.as_ref().and_then(|new| new.decides(gpu))
+            && job.record.target.contains_key(&gpu.address)
+            && !failed.contains(&gpu.address)
+        {
+            fallback.remove(&gpu.address);
+            choice = choice.with_gpu(gpu, layout, want);
+            choice.pin_placements(&[(gpu.address, want.clone())].into(), job.observation());
+            let place = label(job.observation(), gpu.address);
+            warnings.push(format!("{place} keeps {layout:?}, because going back would take another reboot"));
+        }
+    }
+    let saved = if warnings.is_empty() { Ok(()) } else { job.guard().save_choice(Some(&choice)) };
+    job.report.warnings.extend(warnings);
+    restore(job, &fallback).and(saved.map_err(Fault::from))
+}

@@ -1,0 +1,60 @@
+//! Makes the `layout` setting the target of a boot job.
+
+use crate::engine::job::state::Job;
+use crate::engine::processes::in_use;
+use crate::engine::request::layout_setting::is_adopted;
+use crate::engine::request::lookup::find_layout;
+use crate::engine::request::proposal::{self, Basis, configured};
+use crate::model::{Fault, FaultKind, GpuRef, Layout, Observation, Request};
+use crate::store::Choice;
+
+/// Makes the `layout` setting the job's target, if nothing is saved or it has changed since the save.
+/// After an error there is still a target if the error is only about GPUs that cannot be reached.
+pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fault> {
+    // A dead GPU is reported apart, and must not keep the layout from the others.
+    let healthy = Observation { lost: Vec::new(), ..job.observation().clone() };
+    let settings = job.settings.clone();
+    let basis = Basis { sources: &*job.context.sources, settings: &settings, saved, observation: &healthy };
+    let Some(now) = configured(basis) else { return Ok(()) };
+    if is_adopted(&now, saved) {
+        return Ok(());
+    }
+    job.rename(&now.name);
+    let mut layout = find_layout(basis.sources, &now.name, None, &healthy)?;
+    let unreachable = take_unreachable(&mut layout, job.observation());
+    let proposal = proposal::for_layout(basis, layout, &Request::new(now.name));
+    let mut proposal = proposal.map_err(|fault| Fault::combine(unreachable.iter().chain([&fault])).unwrap_or(fault))?;
+    if let Some(choice) = &mut proposal.choice
+        && !unreachable.is_empty()
+    {
+        // The setting has yet to be applied in full, so the next boot tries it again.
+        choice.configured = saved.and_then(|saved| saved.configured.clone());
+    }
+    let host_plan = job.plan(&proposal.targets)?.all_fit()?;
+    if host_plan.plans.iter().any(|plan| !plan.blockers.is_empty()) {
+        return Err(in_use(job.host(), &host_plan.blockers, &job.report.layout));
+    }
+    job.report.warnings.extend(proposal.warnings);
+    job.record.target = proposal.wants;
+    job.record.choice = proposal.choice;
+    Fault::combine(&unreachable).map_or(Ok(()), Err)
+}
+
+/// Takes the GPUs that are dead or absent out of a layout. An index beyond the host names no GPU, and stays.
+fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault> {
+    let lost = |device: &GpuRef| observation.lost.iter().find(|lost| device.matches_lost(lost));
+    let is_unreachable = |device: &mut GpuRef| match device {
+        GpuRef::Index(_) => lost(device).is_some(),
+        _ => !observation.gpus.iter().any(|gpu| device.matches(gpu)),
+    };
+    let named = layout.entries.iter_mut().filter_map(|entry| entry.selector.devices.as_mut());
+    let taken = named.flat_map(|devices| devices.extract_if(.., is_unreachable).collect::<Vec<_>>());
+    let fault = |device: GpuRef| match lost(&device) {
+        Some(lost) => lost.address.into_iter().fold(Fault::new(FaultKind::Driver, lost.to_string()), Fault::on_gpu),
+        None => {
+            let message = format!("GPU {device} is missing or cannot be read; mend it, or take it out of the layout");
+            Fault::new(FaultKind::Driver, message)
+        }
+    };
+    taken.map(fault).collect()
+}

@@ -1,0 +1,56 @@
+//! `drift.action = "repair"`.
+
+use crate::engine::context::Context;
+use crate::engine::job::clients::run_before_units;
+use crate::engine::job::finish::{Ending, finish};
+use crate::engine::job::slurm;
+use crate::engine::job::state::{Job, OWN_NAME};
+use crate::engine::job::unattended::reach_each;
+use crate::engine::request::target::{Names, Targets};
+use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
+
+/// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
+pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
+    let mut job = Job::new(context, context.sources.settings()?, JobKind::Repair, OWN_NAME)?;
+    job.guard().flush()?;
+    let Some(saved) = context.store.choice()? else { return Ok(None) };
+    // A repair that failed leaves a failure, and so does not stop the clients again at every interval.
+    if !job.lock.guard.state().is_clear() {
+        return Ok(None);
+    }
+    job.gpus.observe()?;
+    slurm::look(&mut job)?;
+    let mut wants = saved.wants(job.observation());
+    let host_plan = job.plan(&saved.targets(&wants, Names::Stored, job.observation()))?;
+    wants.retain(|address, _| {
+        host_plan.plans.iter().any(|plan| plan.address == *address && !plan.steps.is_empty())
+            && host_plan.blockers.iter().all(|blocker| blocker.address != *address)
+    });
+    if wants.is_empty() {
+        return Ok(None);
+    }
+    let targets = saved.targets(&wants, Names::Stored, job.observation());
+    job.record.target = wants;
+    job.record.after = job.host().present(&job.settings.clients.after)?;
+    job.rename(&saved.layout);
+    job.begin()?;
+    job.announce_start(&saved.layout);
+    let (result, error) = mend(&mut job, &targets);
+    job.report.result = result;
+    job.report.error = error;
+    job.report.changed = !job.gpus.touched.is_empty();
+    Ok(Some(finish(job, Ending::Plain)))
+}
+
+fn mend(job: &mut Job<'_>, targets: &Targets) -> (JobResult, Option<Fault>) {
+    if let Err(fault) = run_before_units(job).and_then(|_| job.gpus.observe()) {
+        return (JobResult::Refused, Some(fault));
+    }
+    match reach_each(job, targets, job.rules().strategy).fault() {
+        None => (JobResult::Applied, None),
+        Some(fault) if job.gpus.touched.is_empty() && fault.kind == FaultKind::InUse => {
+            (JobResult::Refused, Some(fault))
+        }
+        failure => (JobResult::Failed, failure),
+    }
+}

@@ -1,0 +1,120 @@
+//! The processes on the GPUs: who they are, which are in the way, and who may be told.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::host::accounts::FIRST_PERSON;
+use crate::host::{Host, RunningUnit};
+use crate::model::{Blocker, Fault, FaultKind, Gpu, Observation, Process, Remedy, Viewer, join};
+
+/// The commands that keep a GPU open but let go by themselves. The kernel cuts a command to 15 bytes.
+const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
+const FABRIC_MANAGER: &str = "nv-fabricmanage";
+const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
+
+/// The lists of users of a GPU and of each of its MIG devices, with that device's UUID.
+pub fn user_lists(gpu: &mut Gpu) -> impl Iterator<Item = (Option<&str>, &mut Vec<Process>)> {
+    let computes = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.compute);
+    std::iter::once((Some(gpu.uuid.as_str()), &mut gpu.users))
+        .chain(computes.map(|compute| (compute.uuid.as_deref(), &mut compute.users)))
+}
+
+pub fn all_users(observation: &mut Observation) -> impl Iterator<Item = &mut Process> {
+    observation.gpus.iter_mut().flat_map(user_lists).flat_map(|(_, users)| users)
+}
+
+/// Fills in what the host knows of each PID.
+pub fn name_users(host: &dyn Host, gpu: &mut Gpu) {
+    user_lists(gpu).flat_map(|(_, users)| users).for_each(|user| *user = host.describe(user.pid));
+}
+
+/// Fills in the name of each process's account. It may block on the network, so hold no lock meanwhile.
+pub fn name_owners(host: &dyn Host, observation: &mut Observation) {
+    let mut names = BTreeMap::new();
+    for process in all_users(observation) {
+        process.user = process.uid.and_then(|uid| names.entry(uid).or_insert_with(|| host.user_name(uid)).clone());
+    }
+}
+
+/// Adds a user to each device that a scheduler has given away.
+pub fn add_allocations(gpu: &mut Gpu, allocated: &BTreeMap<String, String>) {
+    for (uuid, users) in user_lists(gpu) {
+        let holder = uuid.and_then(|uuid| allocated.get(uuid));
+        users.extend(holder.map(|holder| Process { holder: Some(holder.clone()), ..Process::default() }));
+    }
+}
+
+/// The processes that have these GPUs open and will not let go by themselves. Monitors have no compute context, so
+/// the driver's lists leave them out.
+pub fn holders(host: &dyn Host, gpus: &[&Gpu]) -> Vec<Blocker> {
+    let open = if gpus.is_empty() { Vec::new() } else { host.open_nodes() };
+    let mut found = Vec::new();
+    for gpu in gpus {
+        let processes = open.iter().filter(|open| Some(open.minor) == gpu.minor).map(|open| host.describe(open.pid));
+        let blocker = |process| Blocker { gpu: gpu.index, address: gpu.address, instance: None, process };
+        found.extend(processes.filter(|process| !is_daemon(process, &COOPERATIVE)).map(blocker));
+    }
+    found
+}
+
+pub fn fabric_manager_runs(host: &dyn Host) -> bool {
+    host.open_nodes().iter().any(|open| is_daemon(&host.describe(open.pid), &[FABRIC_MANAGER]))
+}
+
+/// Whether a process is one of these daemons of NVIDIA's. Anyone can take their names, so it must also have a system
+/// account or run in a unit of NVIDIA's.
+fn is_daemon(process: &Process, commands: &[&str]) -> bool {
+    let has_system_account = process.uid.is_some_and(|uid| uid < FIRST_PERSON);
+    let has_nvidias_unit = process.unit.as_deref().is_some_and(|unit| unit.starts_with("nvidia-"));
+    runs_one_of(process, commands) && (has_system_account || has_nvidias_unit)
+}
+
+/// Whether stopping these units ends the process.
+pub fn ends_with(units: &[RunningUnit], process: &Process) -> bool {
+    units.iter().any(|unit| unit.stop_ends(process))
+}
+
+pub fn runs_one_of(process: &Process, commands: &[&str]) -> bool {
+    process.command.as_deref().is_some_and(|command| commands.iter().any(|name| command.starts_with(name)))
+}
+
+/// Leaves only the PID of each process that `/proc` would hide from `viewer`. Says whether there was any.
+pub fn redact<'a>(host: &dyn Host, viewer: &Viewer, processes: impl IntoIterator<Item = &'a mut Process>) -> bool {
+    let processes: Vec<&mut Process> = processes.into_iter().filter(|process| process.holder.is_none()).collect();
+    if *viewer == Viewer::Root || processes.is_empty() {
+        return false;
+    }
+    let hidden: BTreeSet<u32> = host.hidden_from(viewer, processes.iter().map(|process| process.pid).collect());
+    for process in processes.into_iter().filter(|process| hidden.contains(&process.pid)) {
+        *process = Process::new(process.pid);
+    }
+    !hidden.is_empty()
+}
+
+/// Blockers as a job's report may hold them. Every user can read that, so under `hidepid` only the journal names them.
+pub fn for_report(host: &dyn Host, blockers: &[Blocker]) -> Vec<Blocker> {
+    let mut shown = blockers.to_vec();
+    redact(host, &Viewer::Anyone, shown.iter_mut().map(|blocker| &mut blocker.process));
+    shown
+}
+
+/// The fault of a job that these processes are in the way of.
+pub fn in_use(host: &dyn Host, blockers: &[Blocker], layout: &str) -> Fault {
+    let shown = for_report(host, blockers);
+    let fault = Fault::new(FaultKind::InUse, format!("in use by:\n  {}", join(&shown, "\n  ")));
+    let mut fault = blockers.iter().fold(fault, |fault, blocker| fault.on_gpu(blocker.address));
+    if shown != blockers {
+        tracing::info!("in use by {}", join(blockers, "; "));
+        fault = fault.and("/proc hides other users' processes here, so only migd's journal names them");
+    }
+    let leases: Vec<u64> = blockers.iter().filter_map(|blocker| blocker.process.lease).collect();
+    if !leases.is_empty() {
+        return fault.and(Remedy::Release { leases: leases.clone() }).with_remedy(Remedy::Release { leases });
+    }
+    fault = fault.and(Remedy::AwaitIdle).with_remedy(Remedy::AwaitIdle);
+    if shown.iter().any(|Blocker { process, .. }| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS)) {
+        return fault
+            .and("the GPU Operator's pods hold the GPU")
+            .advise(Remedy::UseNodeAgent { layout: layout.to_owned() });
+    }
+    fault
+}

@@ -1,0 +1,194 @@
+//! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
+
+use super::layout::{layout_findings, state_findings};
+use super::leases::lease_findings;
+use crate::engine::context::Context;
+use crate::engine::live::Reading;
+use crate::engine::processes::{ends_with, holders, redact, runs_one_of};
+use crate::engine::query::health::departure_warning;
+use crate::engine::query::slurm;
+use crate::engine::query::status::status;
+use crate::model::{
+    Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, Remedy, Settings, Viewer, join,
+};
+use crate::store::{History, LastChange, LockKind, Reboots, State};
+
+/// The commands of other programs that change instances. The kernel cuts a command to 15 bytes.
+const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-plu"];
+
+/// Every finding, the good ones too.
+pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
+    let settings = context.usable_settings();
+    let status = status(context, reading);
+    let mut findings = file_findings(context);
+    match reading {
+        Ok(observation) => {
+            findings.extend(driver_findings(observation));
+            findings.extend(card_findings(context, observation));
+            if status.state != HostState::Applying {
+                findings.extend(layout_findings(context, observation, &settings));
+            }
+            findings.extend(reset_findings(context, observation, &settings));
+            findings.extend(holder_findings(context, observation, &settings, viewer));
+            findings.extend(lease_findings(context, observation, &settings));
+        }
+        Err(fault) => findings.push(unreadable(fault)),
+    }
+    findings.extend(hook_findings(context, &settings));
+    findings.extend(context.host.findings(&settings));
+    findings.extend(slurm::findings(context, &settings));
+    // The finding of missing GPUs takes this warning's place.
+    let departure = reading
+        .as_ref()
+        .ok()
+        .and_then(|observation| departure_warning(&context.store.choice().ok()??.departed(observation)));
+    let told: Vec<&str> = findings.iter().map(|finding| finding.message.as_str()).chain(departure.as_deref()).collect();
+    [state_findings(&status, &told), findings].concat()
+}
+
+/// The `before` and `after` units that a job would skip, so that a node would change with no drain.
+fn hook_findings(context: &Context, settings: &Settings) -> Vec<Finding> {
+    let hooks = settings.clients.before.iter().chain(&settings.clients.after);
+    let is_absent = |unit: &&String| context.host.present(std::slice::from_ref(unit)).is_ok_and(|it| it.is_empty());
+    let finding = |unit: &String| {
+        let message = format!("{unit} is to run around each job, but it is absent or masked, and so is skipped");
+        Finding::warning("hooks", message, "install or unmask it, or take it out of [clients]")
+    };
+    hooks.filter(is_absent).map(finding).collect()
+}
+
+fn unreadable(fault: &Fault) -> Finding {
+    match fault.kind {
+        FaultKind::NoPermission => Finding::error("permissions", &fault.message, "run as root, or in a privileged pod"),
+        FaultKind::Busy => Finding::warning("driver", "a job is using the driver", Remedy::Wait.to_string()),
+        _ => {
+            let remedy = fault.details.remedy.as_ref().unwrap_or(&Remedy::MendDriver);
+            Finding::error("driver", &fault.message, remedy.to_string())
+        }
+    }
+}
+
+fn file_findings(context: &Context) -> Vec<Finding> {
+    let Context { sources, store, .. } = context;
+    let mut findings = Vec::new();
+    findings.extend(sources.settings().err().map(|fault| Finding::error("files", fault.message, "correct that file")));
+    let broken = |warning: &String| Finding::warning("files", warning, "correct or remove that file");
+    findings.extend(sources.layouts().warnings.iter().map(broken));
+    let stored = [
+        store.choice().err(),
+        store.load::<State>().problem().cloned(),
+        store.load::<Reboots>().unreadable,
+        store.load::<History>().unreadable,
+        store.load::<LastChange>().unreadable,
+    ];
+    findings.extend(stored.into_iter().flatten().map(Fault::from).map(|Fault { message, details, .. }| {
+        Finding::error("files", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())
+    }));
+    if findings.is_empty() {
+        findings.push(Finding::ok("files", "the settings, layouts and saved state are readable"));
+    }
+    findings.push(match store.try_lock(LockKind::NoJob) {
+        Ok(_) => Finding::ok("permissions", "migd may take its lock"),
+        Err(error) => Finding::warning("permissions", format!("this user can only read: {error}"), "use sudo to apply"),
+    });
+    findings
+}
+
+fn driver_findings(observation: &Observation) -> Vec<Finding> {
+    let capable: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).collect();
+    let (version, all) = (&observation.driver_version, observation.gpus.len());
+    let summary = format!("driver {version}; {} of {all} GPUs support MIG", capable.len());
+    let mut findings = vec![if capable.is_empty() {
+        Finding::warning("driver", summary, "use migd on a host with A30, A100, Hopper or Blackwell GPUs")
+    } else {
+        Finding::ok("driver", summary)
+    }];
+    let lost = observation.lost.iter();
+    findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
+    let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();
+    findings.push(if cold.is_empty() {
+        Finding::ok("persistence", "no GPU has persistence off")
+    } else {
+        let message =
+            format!("persistence is off on GPU {}, so each use of the driver starts slowly", join(cold, ", "));
+        let remedy = "systemctl enable --now nvidia-persistenced; if it runs, take --no-persistence-mode out of its \
+                      unit, where Ubuntu puts it";
+        Finding::warning("persistence", message, remedy)
+    });
+    findings
+}
+
+/// The managed cards that the driver no longer counts. Those that it counts and cannot read are its own finding.
+fn card_findings(context: &Context, observation: &Observation) -> Option<Finding> {
+    let saved = context.store.choice().ok()??;
+    let is_lost = |device: &GpuRef| {
+        observation.lost.iter().any(|lost| lost.address.map(GpuRef::Address).as_ref() == Some(device))
+    };
+    let named = saved.unreachable(observation).into_iter().filter_map(|gpu| gpu.device);
+    let mut gpus: Vec<GpuRef> = named.chain(saved.departed(observation)).collect();
+    gpus.retain(|device| !is_lost(device));
+    gpus.sort();
+    gpus.dedup();
+    if gpus.is_empty() {
+        return None;
+    }
+    let message = format!("these GPUs had a saved layout and are gone: {}", join(&gpus, ", "));
+    let remedy = format!("look for them with `lspci`; if they are gone for good, {}", Remedy::Forget { gpus });
+    Some(Finding::error("missing-gpus", message, remedy))
+}
+
+fn reset_findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
+    let gpus: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mode_needs_reset()).collect();
+    if gpus.is_empty() {
+        return vec![Finding::ok("reset", "no GPU needs a reset to change its mode")];
+    }
+    let reset = match (context.driver)(settings).can_reset() {
+        Err(error) => {
+            Finding::warning("reset", error.message, "install nvidia-smi, or expect a reboot for a mode change")
+        }
+        Ok(()) if gpus.iter().any(|gpu| gpu.virtualized) => Finding::warning(
+            "reset",
+            "the GPUs are passed through to this machine, which often rules out a reset",
+            format!("expect a reboot for a mode change; `reboot` is \"{}\"", settings.reboot),
+        ),
+        Ok(()) => Finding::ok("reset", "nvidia-smi is there to reset a GPU"),
+    };
+    let module = match context.host.holding_module() {
+        Some(module) => Finding::warning(
+            "nvidia-drm",
+            format!("the {module} module holds the GPUs, so a mode change takes a reboot"),
+            format!("modprobe -r {module}, or load it with modeset=0"),
+        ),
+        None => Finding::ok("nvidia-drm", "the nvidia_drm module is not seen to hold a GPU"),
+    };
+    vec![reset, module]
+}
+
+fn holder_findings(context: &Context, observation: &Observation, settings: &Settings, viewer: &Viewer) -> Vec<Finding> {
+    let host = &*context.host;
+    let clients = match host.running(&settings.clients.stoppable()) {
+        Ok(clients) => clients,
+        Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
+    };
+    let holders = holders(host, &observation.gpus.iter().collect::<Vec<_>>()).into_iter();
+    let mut others: Vec<Process> = holders.map(|holder| holder.process).filter(|it| !ends_with(&clients, it)).collect();
+    others.sort_by_key(|process| process.pid);
+    others.dedup_by_key(|process| process.pid);
+    redact(host, viewer, &mut others);
+    if others.is_empty() {
+        return vec![Finding::ok("holders", "only configured clients hold a GPU")];
+    }
+    others.iter().map(holder_finding).collect()
+}
+
+fn holder_finding(process: &Process) -> Finding {
+    if runs_one_of(process, &RIVALS) {
+        let remedy = "let one program own the layout: stop it, or use `mig-devices: keep`";
+        return Finding::warning("rival-managers", format!("{process} can change MIG instances too"), remedy);
+    }
+    let remedy = match process.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
+        Some(unit) => format!("add {unit} to clients.stop, or let it end before an apply"),
+        None => "let it end before an apply".to_owned(),
+    };
+    Finding::warning("holders", format!("{process} holds a GPU and is not a configured client"), remedy)
+}

@@ -1,0 +1,7 @@
+//! `migctl doctor`: what would go wrong at the next apply or boot, and how to prevent it.
+
+mod host;
+mod layout;
+mod leases;
+
+pub use host::doctor;

@@ -1,0 +1,9 @@
+//! What can be read without the job lock: the status, usage figures, plans and `doctor`.
+
+pub mod doctor;
+pub mod health;
+pub mod preview;
+pub mod publisher;
+pub mod slurm;
+pub mod status;
+pub mod usage;

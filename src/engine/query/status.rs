@@ -1,0 +1,187 @@
+//! Gathers what the host's status rests on, and lays the running job over it.
+
+use super::health::{Evidence, assess};
+use crate::engine::context::Context;
+use crate::engine::leases;
+use crate::engine::live::{Activity, Reading};
+use crate::engine::lock::{LockOwner, lock_owner};
+use crate::engine::processes::{redact, user_lists};
+use crate::engine::request::layout_setting::check_setting;
+use crate::engine::request::proposal::Basis;
+use crate::host::systemd::GATE_UNIT;
+use crate::model::{
+    Fault, FaultKind, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status, Viewer, Want,
+};
+use crate::plan;
+use crate::store::{Choice, History, JobState, Loaded, Reboots, State, StoreError};
+
+/// How a job affects someone who waits for the layout.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WaitRole {
+    /// The job does not wait for it.
+    Bystander,
+    /// The boot gate: a bystander that runs at every boot, so that it is nobody's question and needs only the state.
+    Gate,
+    /// It runs in a unit that the job starts, so it must have its answer as soon as the GPUs are final.
+    Client,
+    /// The job is waiting for its unit to finish or stop, so it must have its answer now.
+    Awaited,
+}
+
+/// The status, with the running job. Once that job's GPUs are final, the state is the one that it will leave.
+pub fn status(context: &Context, reading: &Reading) -> Status {
+    let owner = lock_owner(context);
+    let mut state = context.store.load::<State>();
+    // Only with the lock in hand is a stored job known to have lost its process.
+    if !matches!(owner, LockOwner::Nobody(Some(_))) {
+        state.value.running.take_if(|job| job.state != JobState::Rebooting);
+    }
+    let activity = owner.activity();
+    let is_elsewhere = matches!(owner, LockOwner::Other(_));
+    drop(owner);
+    let job = {
+        let shared = context.live.shared();
+        if shared.activity == Some(Activity::StartingClients) {
+            state.value.failure.clone_from(&shared.final_failure);
+        }
+        shared.progress.clone()
+    };
+    let mut status = Status { job, ..gather(context, reading, state) };
+    let is_at_work = match &status.job {
+        Some(job) => job.host_state() == HostState::Applying,
+        None => is_elsewhere,
+    };
+    let is_busy = reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy);
+    if is_busy || (is_at_work && activity != Some(Activity::StartingClients)) {
+        status.state = HostState::Applying;
+        status.problems.clear();
+        status.remedy = Some(Remedy::Wait);
+        status.stable &= matches!(activity, Some(Activity::Waiting | Activity::StoppingClients));
+    }
+    status
+}
+
+/// The status as if no job ran.
+pub fn status_at_rest(context: &Context, reading: &Reading) -> Status {
+    let mut state = context.store.load::<State>();
+    state.value.running.take_if(|job| job.state != JobState::Rebooting);
+    gather(context, reading, state)
+}
+
+/// Takes out of a status what `/proc` would not show to `viewer`.
+pub fn redact_status(context: &Context, status: &mut Status, viewer: &Viewer) {
+    let users = status.gpus.iter_mut().flat_map(|status| user_lists(&mut status.gpu)).flat_map(|(_, users)| users);
+    redact(&*context.host, viewer, users);
+}
+
+/// Whether nothing is chosen, amiss or published, so that nobody would learn anything from a read of the GPUs.
+pub fn has_nothing_to_watch(context: &Context) -> bool {
+    let state = context.store.load::<State>();
+    let is_idle =
+        |settings: crate::model::Settings| settings.layout.is_none() && settings.publish == PublishSettings::default();
+    context.store.choice() == Ok(None)
+        && state.value.is_clear()
+        && state.problem().is_none()
+        && context.sources.settings().is_ok_and(is_idle)
+}
+
+/// Whether a job is stored as running whose process is gone. Its clients may be down.
+pub fn has_interrupted_job(context: &Context) -> bool {
+    let LockOwner::Nobody(Some(_no_job)) = lock_owner(context) else { return false };
+    context.store.load::<State>().value.running.is_some_and(|job| job.state != JobState::Rebooting)
+}
+
+/// What the process `pid` is to the running job.
+pub fn wait_role(context: &Context, pid: u32) -> WaitRole {
+    let Some(unit) = context.host.describe(pid).unit else { return WaitRole::Bystander };
+    if unit == GATE_UNIT {
+        return WaitRole::Gate;
+    }
+    let Some(activity) = lock_owner(context).activity() else { return WaitRole::Bystander };
+    let clients = context.usable_settings().clients;
+    let is_stopped = context.store.load::<State>().value.running.is_some_and(|job| job.stopped.contains(&unit));
+    let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
+    if clients.before.contains(&unit) || (is_stopped && activity == Activity::StoppingClients) {
+        WaitRole::Awaited
+    } else if is_stopped || [clients.holdable(), clients.refresh, clients.after].concat().iter().any(matches) {
+        WaitRole::Client
+    } else {
+        WaitRole::Bystander
+    }
+}
+
+fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status {
+    let settings = context.sources.settings();
+    let choice = context.store.choice().map_err(Fault::from);
+    let history = context.store.load::<History>();
+    let clients_down = match state.unreadable {
+        Some(_) => context.host.enabled_but_down(&context.usable_settings().clients.stoppable()).unwrap_or_default(),
+        None => Vec::new(),
+    };
+    // A client of the first release cannot read any other kind.
+    let last_job = history.value.reports().rfind(|job| job.kind.is_layout_job());
+    let state_fault = state.problem().cloned().or_else(|| still_full(context, &state.value, last_job.as_ref()?));
+    let mut leases = leases::list(context);
+    if let (Ok(list), Ok(observation)) = (&mut leases, reading) {
+        leases::show_losses(list, observation);
+    }
+    let state_fault = state_fault.or(leases.as_ref().err().cloned());
+    let is_layout_setting_wrong = match (&state.value.failure, &settings, &choice, reading) {
+        (Some(_), Ok(settings), Ok(saved), Ok(observation)) if observation.lost.is_empty() => {
+            check_setting(Basis { sources: &*context.sources, settings, saved: saved.as_ref(), observation }).is_err()
+        }
+        _ => false,
+    };
+    let mut status = assess(Evidence {
+        is_layout_setting_wrong,
+        reading,
+        choice: &choice,
+        state_fault: state_fault.map(Fault::from),
+        state: state.value,
+        clients_down,
+        has_layout_setting: settings.as_ref().is_ok_and(|settings| settings.layout.is_some()),
+        settings_fault: settings.err(),
+        last_job,
+        leases: leases.unwrap_or_default(),
+    });
+    status.warnings.extend(leases::warnings(&status.leases));
+    let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
+    let lesser = [history_fault, context.store.load::<Reboots>().unreadable, context.store.ledger_damage()];
+    status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
+    let layouts = context.sources.layouts();
+    status.warnings.extend_from_slice(&layouts.warnings);
+    // With a card gone or moved the indexes have shifted, and that is no edit.
+    if let (Ok(Some(saved)), Ok(observation), []) = (&choice, reading, &status.missing_gpus[..]) {
+        status.warnings.extend(edits(&layouts, saved, observation));
+    }
+    status
+}
+
+/// Whether the disk that failed the last job is still full. Until it has room, any other remedy fails too.
+fn still_full(context: &Context, state: &State, last_job: &JobReport) -> Option<StoreError> {
+    let remedy = last_job.error.as_ref()?.details.remedy.as_ref()?;
+    if state.failure.is_none() || !matches!(remedy, Remedy::MendDisk { .. }) {
+        return None;
+    }
+    let LockOwner::Nobody(Some(_no_job)) = lock_owner(context) else { return None };
+    context.store.check_choice_writable(&Choice::default()).err().filter(StoreError::is_full_disk)
+}
+
+/// Warnings of saved layouts that have been edited since: an edit alone changes no GPU.
+fn edits(layouts: &LayoutList, saved: &Choice, observation: &Observation) -> Vec<String> {
+    let decided: Vec<_> = observation.gpus.iter().filter_map(|gpu| Some((gpu, saved.decides(gpu)?))).collect();
+    let mut warnings = Vec::new();
+    for layout in layouts.layouts.iter().map(|known| &known.layout) {
+        let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
+        let edit = own.find_map(|(gpu, (_, want))| {
+            let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
+            let mut differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
+            differences.extend((now.is_pool() != want.is_pool()).then(|| "`on-demand` has changed".to_owned()));
+            (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))
+        });
+        warnings.extend(
+            edit.map(|edit| format!("{:?} has been edited since it was applied ({edit}); apply it again", layout.name)),
+        );
+    }
+    warnings
+}

@@ -1,0 +1,221 @@
+//! `add` and `remove`: one MIG device more or fewer, with every other left where it is.
+
+use super::proposal::{Basis, Proposal, configured};
+use super::target::{Names, Target, label};
+use crate::model::{
+    ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, Mig, PlacedInstance,
+    ProfileName, Remedy, Request, Step, Want, join,
+};
+use crate::plan;
+use crate::store::Choice;
+
+/// The proposal that adds a device to the first of the request's GPUs that has room. One with MIG off comes last.
+pub fn for_add(basis: Basis<'_>, request: &Request, profile: &ProfileName) -> Result<Proposal, Fault> {
+    let mut gpus = candidates(basis, &request.gpus)?;
+    gpus.sort_by_key(|(_, mig)| !mig.enabled);
+    let mut unknown = Vec::new();
+    for (gpu, mig) in &gpus {
+        let want = Want::Devices(one_more(mig, profile));
+        let destroys = |step: &Step| matches!(step, Step::DestroyInstance { .. } | Step::DestroyCompute { .. });
+        let news = format!("{profile} added");
+        match plan::plan_gpu(gpu, &with_pool(basis, gpu, want.clone()), &[]) {
+            Ok(plan) if plan.provisional => return Ok(propose(basis, request, gpu, want, &news)),
+            Ok(plan) if plan.steps.iter().any(destroys) => {}
+            Ok(mut plan) => {
+                plan.instances.retain(|instance| instance.lease.is_none());
+                return Ok(propose(basis, request, gpu, Want::Placed(plan.outcome()), &news));
+            }
+            Err(fault) if fault.kind == FaultKind::DoesNotFit => {}
+            Err(fault) => unknown.push(fault),
+        }
+    }
+    Err(if unknown.len() == gpus.len() { unknown.swap_remove(0) } else { no_room(basis, &gpus, profile) })
+}
+
+/// The proposal that removes a device, and its GPU instance with it unless that holds others. Of several that
+/// match, it takes an idle one if there is any: on the first GPU, at the last place.
+pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> Result<Proposal, Fault> {
+    let mut named = request.gpus.clone();
+    if let (InstanceName::Uuid(_), []) = (name, &named[..]) {
+        let holds = |gpu: &&Gpu| gpu.mig.iter().flat_map(devices).any(|(at, device)| matches(name, at, device));
+        named.extend(basis.observation.gpus.iter().filter(holds).map(|gpu| GpuRef::Address(gpu.address)));
+    }
+    let gpus = candidates(basis, &named)?;
+    let all = gpus.iter().flat_map(|(gpu, mig)| devices(mig).rev().map(move |(at, device)| (*gpu, *mig, at, device)));
+    let found = all
+        .filter(|(.., at, device)| matches(name, at, device))
+        .min_by_key(|(.., at, device)| (at.lease.is_some(), at.profile.memory_gb, !device.users.is_empty()));
+    let bare = gpus.iter().find_map(|(gpu, mig)| {
+        let is_meant =
+            |at: &&GpuInstance| matches!(name, InstanceName::Profile(it) if it.may_mean(&at.profile, at.profile_id));
+        Some((*gpu, *mig, bare_instances(mig).find(is_meant)?))
+    });
+    if let Some((gpu, mig, at)) = bare.filter(|_| found.is_none()) {
+        let mut instances = mig.without_leases().placed();
+        instances.retain(|instance| instance.start != at.placement.start);
+        return Ok(propose(basis, request, gpu, Want::Placed(instances), &format!("{} removed", at.profile)));
+    }
+    let Some((gpu, mig, at, device)) = found else {
+        let holds = gpus.iter().map(|(gpu, mig)| format!("GPU {} has {}", gpu.index, spell(&mig.devices())));
+        let message = format!("there is no {name} to remove: {}", join(holds, "; "));
+        return Err(Fault::new(FaultKind::InvalidArgs, message).advise(Remedy::ListGpus));
+    };
+    if let Some(lease) = &at.lease {
+        let fault = Fault::new(FaultKind::InUse, format!("{name} belongs to {lease}")).on_gpu(gpu.address);
+        return Err(fault.advise(Remedy::Release { leases: vec![lease.id] }));
+    }
+    let mut instances = mig.without_leases().placed();
+    instances.retain_mut(|instance| {
+        if instance.start != at.placement.start {
+            return true;
+        }
+        let Some(own) = instance.compute.iter().position(|width| *width == device.slices) else { return true };
+        instance.compute.remove(own);
+        !instance.compute.is_empty()
+    });
+    let profile = at.profile.with_compute(device.slices);
+    let mut proposal = propose(basis, request, gpu, Want::Placed(instances), &format!("{profile} removed"));
+    // A layout cannot tell equal devices of one GPU instance apart, and the planner keeps the busy ones.
+    let twins = at.compute.iter().filter(|other| other.slices == device.slices && other.id != device.id);
+    if matches!(name, InstanceName::Uuid(_)) {
+        proposal.spared =
+            twins.filter_map(|twin| Some((twin.uuid.clone()?, "a device that stays".to_owned()))).collect();
+    }
+    if !proposal.spared.is_empty() && !device.users.is_empty() {
+        let fault = Fault::new(FaultKind::InUse, format!("{name} is in use; let its processes end"));
+        return Err(fault.advise(Remedy::ListProcesses).on_gpu(gpu.address));
+    }
+    Ok(proposal)
+}
+
+/// The named GPUs. With none named, those that have MIG on and are migd's to change. There is at least one.
+fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'a Mig)>, Fault> {
+    let Basis { saved, observation, .. } = basis;
+    let want = |gpu: &Gpu| saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
+    let refuse = |message: String| Fault::new(FaultKind::InvalidArgs, message).advise(Remedy::ListGpus);
+    let find = |device: &GpuRef| {
+        let gpu = observation.gpus.iter().find(|gpu| device.matches(gpu));
+        let gpu = gpu.ok_or_else(|| refuse(format!("there is no GPU {device} that can be read")))?;
+        let place = label(observation, gpu.address);
+        if want(gpu) == Some(&Want::Keep) {
+            return Err(refuse(format!("{place} is saved with `keep`, so its instances are another tool's")));
+        }
+        Ok((gpu, gpu.mig.as_ref().ok_or_else(|| refuse(format!("{place} does not support MIG")))?))
+    };
+    if !named.is_empty() {
+        return named.iter().map(find).collect();
+    }
+    let is_own = |gpu: &Gpu| want(gpu).map_or(saved.is_none(), |want| *want != Want::Keep);
+    let with_mig = observation.gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?)));
+    let gpus: Vec<_> = with_mig.filter(|(gpu, mig)| mig.enabled && is_own(gpu)).collect();
+    if gpus.is_empty() {
+        return Err(refuse("no GPU that migd manages has MIG on; name one with --gpu".to_owned()));
+    }
+    Ok(gpus)
+}
+
+fn devices(mig: &Mig) -> impl DoubleEndedIterator<Item = (&GpuInstance, &ComputeInstance)> {
+    mig.instances.iter().flat_map(|instance| instance.compute.iter().map(move |device| (instance, device)))
+}
+
+/// The GPU instances that hold no device, and are no lease's.
+fn bare_instances(mig: &Mig) -> impl Iterator<Item = &GpuInstance> {
+    mig.instances.iter().filter(|instance| instance.compute.is_empty() && instance.lease.is_none())
+}
+
+fn matches(name: &InstanceName, at: &GpuInstance, device: &ComputeInstance) -> bool {
+    match name {
+        InstanceName::Uuid(uuid) => device.uuid.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(uuid)),
+        InstanceName::Profile(profile) => {
+            profile.may_mean(&at.profile, at.profile_id)
+                && profile.inside(&at.profile) == at.profile.with_compute(device.slices)
+        }
+    }
+}
+
+/// The fixed devices of a GPU, with one more of a profile.
+fn one_more(mig: &Mig, profile: &ProfileName) -> Counts {
+    let mut counts = mig.without_leases().devices();
+    *counts.entry(profile.clone()).or_default() += 1;
+    counts
+}
+
+fn has_pool(basis: Basis<'_>, gpu: &Gpu) -> bool {
+    basis.saved.is_some_and(|saved| saved.has_pool(gpu))
+}
+
+/// `fixed`, with a pool beside it if the GPU has one now.
+fn with_pool(basis: Basis<'_>, gpu: &Gpu, fixed: Want) -> Want {
+    if has_pool(basis, gpu) { fixed.pooled() } else { fixed }
+}
+
+/// Takes `gpu` to `target`, and saves what it then holds, under the name of that inline layout.
+fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, target: Want, news: &str) -> Proposal {
+    let instances: &[PlacedInstance] = if let Want::Placed(instances) = &target { instances } else { &[] };
+    let mut counts = if let Want::Devices(counts) = &target { counts.clone() } else { Counts::new() };
+    for instance in instances {
+        instance
+            .compute
+            .iter()
+            .for_each(|width| *counts.entry(instance.profile.with_compute(*width)).or_default() += 1);
+    }
+    let mut layout = spell(&counts);
+    // Counts outlive a swap of the card, but cannot say that a GPU instance is bare.
+    let has_bare = instances.iter().any(|instance| instance.compute.is_empty());
+    let want = with_pool(basis, gpu, if has_bare { target.clone() } else { Want::Devices(counts) });
+    if want.is_pool() {
+        layout += " and a pool";
+    }
+    let saved = basis.saved.cloned().unwrap_or_default();
+    let drift = saved.decides(gpu).map(|(_, want)| Target::stored(want.clone()).differences(gpu)).unwrap_or_default();
+    let mut warnings = Vec::new();
+    if request.persist && !drift.is_empty() {
+        let place = label(basis.observation, gpu.address);
+        warnings.push(format!("{place} differed from its saved layout ({}); it is saved as it is", drift.join("; ")));
+    }
+    let mut choice = Choice { configured: configured(basis), ..saved.with_gpu(gpu, &layout, &want) };
+    choice.placements.insert(gpu.address, instances.to_vec());
+    let target = with_pool(basis, gpu, target);
+    Proposal {
+        name: format!("{layout} ({news})"),
+        wants: [(gpu.address, target.clone())].into(),
+        targets: [(gpu.address, Target { want: target, hints: Vec::new(), names: Names::Exact })].into(),
+        choice: request.persist.then_some(choice),
+        warnings,
+        ..Proposal::default()
+    }
+}
+
+/// Says what would fit on these GPUs, and where else the device would.
+fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fault {
+    let mut message = format!("there is no room for {profile} beside the instances that exist");
+    for (gpu, mig) in gpus {
+        let room = plan::room(mig);
+        let fitting = join(room.iter().map(|(profile, count)| format!("{count} x {profile}")), ", or ");
+        let room = if room.is_empty() { "is full".to_owned() } else { format!("has room for {fitting}") };
+        message += &format!("\n  GPU {} {room}", gpu.index);
+        let counts = one_more(mig, profile);
+        if let Some(GpuInstance { profile: bare, .. }) = bare_instances(mig).next() {
+            let remedy = Remedy::Remove { profile: bare.clone() };
+            message += &format!(", but its {bare} has no compute instance; first {remedy}");
+        } else if mig.leases().next().is_some() {
+            message += &format!("; some of it is leased, and {}", Remedy::ListLeases);
+        } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
+            let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
+            message += &format!("; to move some and make room, {remedy}");
+        }
+    }
+    let has_room =
+        |mig: &Mig| mig.resolve(profile).is_some_and(|own| plan::room(mig).contains_key(&own.gpu_instance()));
+    let others = candidates(basis, &[]).unwrap_or_default().into_iter().filter(|other| !gpus.contains(other));
+    let roomy: Vec<u32> = others.filter(|(_, mig)| has_room(mig)).map(|(gpu, _)| gpu.index).collect();
+    if !roomy.is_empty() {
+        message += &format!("\n  It would fit with `--gpu {}`", join(roomy, ","));
+    }
+    Fault::new(FaultKind::DoesNotFit, message)
+}
+
+/// Devices as an inline layout, the largest first.
+fn spell(devices: &Counts) -> String {
+    if devices.is_empty() { "no instances".to_owned() } else { plan::spell(devices) }
+}

@@ -1,0 +1,55 @@
+//! Finds the layout that a request names.
+
+use crate::config::{self, Document};
+use crate::engine::sources::Sources;
+use crate::model::{Fault, FaultKind, KnownLayout, Layout, LayoutList, Observation, Remedy, Request};
+use crate::plan;
+
+/// The layouts of `layouts.d`, then the generated ones. Without a driver there are only the files.
+pub fn all_layouts(sources: &dyn Sources, observation: Option<&Observation>) -> LayoutList {
+    let mut list = LayoutList::clone(&sources.layouts());
+    for layout in observation.map(plan::generated_layouts).unwrap_or_default() {
+        if list.layouts.iter().all(|known| known.layout.name != layout.name) {
+            list.layouts.push(KnownLayout { layout, file: None }.into());
+        }
+    }
+    list
+}
+
+/// The request's own file, if it has one.
+pub fn parse_document(request: &Request) -> Result<Option<Document>, Fault> {
+    let origin = request.document_name.as_deref().unwrap_or("document");
+    request.document.as_deref().map(|text| Document::parse_for(origin, text, &request.layout)).transpose()
+}
+
+/// Looks in the request's document, then in `layouts.d`, then among the generated layouts.
+pub fn find_layout(
+    sources: &dyn Sources,
+    name: &str,
+    document: Option<&Document>,
+    observation: &Observation,
+) -> Result<Layout, Fault> {
+    if name.is_empty() {
+        let unnamed = || Fault::new(FaultKind::InvalidArgs, "no layout is named").advise(Remedy::ListLayouts);
+        return document.ok_or_else(unnamed)?.only();
+    }
+    if let Some(layout) = document.and_then(|document| document.layout(name)) {
+        return layout;
+    }
+    let files = sources.layouts();
+    if let Some(known) = files.layouts.iter().find(|known| known.layout.name == name) {
+        return Ok(known.layout.clone());
+    }
+    // A generated layout of the same name is not what that file's author meant.
+    if let Some(mistake) = files.broken.get(name) {
+        return Err(mistake.clone());
+    }
+    if let Some(layout) = config::parse_inline(name).or_else(|| plan::generated_layout(name, observation).map(Ok)) {
+        return layout;
+    }
+    let list = all_layouts(sources, Some(observation));
+    let mut known = document.map(Document::names).unwrap_or_default();
+    known.extend(list.layouts.iter().map(|known| known.layout.name.as_str()));
+    // The name may well be in the file that is broken.
+    Err(files.warnings.iter().fold(config::unknown_layout(name, &known), Fault::and))
+}

@@ -1,0 +1,151 @@
+//! The agent's own Node on the API server: reading it, watching it, and writing to it without a race.
+
+use futures_util::StreamExt;
+use kube::api::{DynamicObject, Patch};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use super::client::{Cluster, Error, as_agent, call, items};
+use super::node::{Edit, Node};
+
+const WRITE_ATTEMPTS: usize = 8;
+
+/// The one watch that an idle agent holds.
+pub struct NodeWatch {
+    /// `None` if the Node is gone, or the watch has failed.
+    latest: watch::Receiver<Option<Node>>,
+    task: JoinHandle<()>,
+}
+
+impl NodeWatch {
+    pub fn start(cluster: &Cluster, name: &str, startup_taint: &str) -> Self {
+        let (sender, latest) = watch::channel(None);
+        let events = watcher::watch_object(cluster.nodes(), name).default_backoff();
+        let startup_taint = startup_taint.to_owned();
+        let task = tokio::spawn(async move {
+            let mut events = std::pin::pin!(events);
+            while let Some(event) = events.next().await {
+                match event.map_err(|error| Error::of_watch("watch the Node", &error)) {
+                    Ok(object) => {
+                        let node = object.map(|object| Node::new(&object, &startup_taint));
+                        sender.send_if_modified(|old| std::mem::replace(old, node.clone()) != node);
+                    }
+                    Err(Error::Unauthorized) => return,
+                    // The agent then reads the Node, and so learns whether it can still work.
+                    Err(error) => {
+                        tracing::warn!("{error}");
+                        sender.send_replace(None);
+                    }
+                }
+            }
+        });
+        Self { latest, task }
+    }
+
+    /// Waits for news of a Node unlike `known`. The news may be older than `known`, so read the Node before acting.
+    pub async fn differs_from(&mut self, known: &Node) -> Result<(), Error> {
+        loop {
+            self.latest.changed().await.map_err(|_| Error::Unauthorized)?;
+            if self.latest.borrow_and_update().as_ref() != Some(known) {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Drop for NodeWatch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+/// The Node as last read or written.
+pub struct OwnNode {
+    api: Api<DynamicObject>,
+    name: String,
+    startup_taint: String,
+    version: Option<String>,
+    other_taints: Vec<Value>,
+    known: Node,
+}
+
+impl OwnNode {
+    pub fn new(cluster: &Cluster, name: &str, startup_taint: &str) -> Self {
+        Self {
+            api: cluster.nodes(),
+            name: name.to_owned(),
+            startup_taint: startup_taint.to_owned(),
+            version: None,
+            other_taints: Vec::new(),
+            known: Node::default(),
+        }
+    }
+
+    pub fn known(&self) -> &Node {
+        &self.known
+    }
+
+    pub async fn refresh(&mut self) -> Result<(), Error> {
+        let object = call("read the Node", self.api.get(&self.name)).await?;
+        self.keep(&object);
+        Ok(())
+    }
+
+    /// Writes an edit if something differs, and only to the Node that `fill` saw. So a result can never land beside a
+    /// newer request, nor a restore undo another program's label.
+    pub async fn edit(&mut self, fill: &dyn Fn(&Node, &mut Edit)) -> Result<(), Error> {
+        self.edit_while(&|_| true, fill).await
+    }
+
+    /// Like `edit`, for an edit that rests on more than the request. It is given up on a newer Node of which `holds` is
+    /// false.
+    pub async fn edit_while(
+        &mut self,
+        holds: &dyn Fn(&Node) -> bool,
+        fill: &dyn Fn(&Node, &mut Edit),
+    ) -> Result<(), Error> {
+        let action = "change the Node";
+        let request = self.known.request().map(str::to_owned);
+        for _ in 0..WRITE_ATTEMPTS {
+            let mut edit = Edit::default();
+            fill(&self.known, &mut edit);
+            let Some(mut patch) = edit.patch(&self.known, &self.other_taints) else { return Ok(()) };
+            patch["metadata"]["resourceVersion"] = self.version.clone().into();
+            match call(action, self.api.patch(&self.name, &as_agent(), &Patch::Merge(patch))).await {
+                Ok(object) => {
+                    self.keep(&object);
+                    return Ok(());
+                }
+                Err(Error::Conflict { .. }) => self.refresh().await?,
+                Err(error) => return Err(error),
+            }
+            if self.known.request() != request.as_deref() || !holds(&self.known) {
+                return Err(Error::Superseded);
+            }
+        }
+        Err(Error::Conflict { action })
+    }
+
+    /// Writes the condition. Any other news in the reply is not kept, so that it still looks like news to the watch.
+    pub async fn set_condition(&mut self, condition: Value) -> Result<(), Error> {
+        let patch = Patch::Strategic(json!({ "status": { "conditions": [condition] } }));
+        let object = call("set the Node's condition", self.api.patch_status(&self.name, &as_agent(), &patch)).await?;
+        let written = Node::new(&object, &self.startup_taint);
+        self.known.condition = written.condition.clone();
+        if written == self.known {
+            self.keep(&object);
+        }
+        Ok(())
+    }
+
+    /// Takes an object as the Node's current state.
+    pub fn keep(&mut self, object: &DynamicObject) {
+        self.version = object.resource_version();
+        self.other_taints = items(&object.data["spec"]["taints"]).to_vec();
+        self.other_taints.retain(|taint| taint["key"] != *self.startup_taint);
+        self.known = Node::new(object, &self.startup_taint);
+    }
+}

@@ -1,0 +1,301 @@
+//! The limit on how many nodes change at once, and the halt after failures. Leases hold both; there is no controller.
+//!
+//! A slot is a Lease with a number below the limit, so the API server's unique names enforce that limit. A failure is
+//! a Lease too. It is written before its slot is freed, so whoever lists a free slot also lists the failure.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PostParams, Preconditions};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
+
+use super::client::{COMPONENT, Cluster, Error, as_agent, call, or_gone};
+use super::observed::DIGEST_LABEL;
+use crate::kube::options::Options;
+use crate::model::digest;
+
+/// The label of every Lease of a rollout. Its value is `slot` or `failure`.
+pub const ROLLOUT_LABEL: &str = "nvidia.com/migd.rollout";
+pub const FAILURE: &str = "failure";
+const SLOT: &str = "slot";
+
+/// The answer to a request for a slot.
+pub enum Admission {
+    Taken,
+    Wait,
+    /// These nodes have failed at the same layout.
+    Halted(Vec<String>),
+}
+
+/// This node's part in the rollout. With no limit it sends no request, and every turn is `Go`.
+pub struct Rollout<'a> {
+    options: &'a Options,
+    api: Api<DynamicObject>,
+    slot: Option<Slot>,
+    /// The Leases have been searched for what an earlier process left.
+    is_resumed: bool,
+    /// A failure of this node may be on record.
+    may_have_failed: bool,
+    /// The layout whose failure this process has recorded. It does so once, so that a person can overrule it.
+    reported: Option<String>,
+}
+
+impl<'a> Rollout<'a> {
+    pub fn new(cluster: &Cluster, options: &'a Options) -> Self {
+        let (api, is_resumed) = (cluster.within::<Lease>(options.namespace()), options.max_changing == 0);
+        Self { options, api, slot: None, is_resumed, may_have_failed: false, reported: None }
+    }
+
+    /// Keeps what the Leases cannot tell, when the credentials are replaced.
+    pub fn take_over(&mut self, earlier: Self) {
+        self.reported = earlier.reported;
+    }
+
+    pub fn holds_slot(&self) -> bool {
+        self.slot.is_some()
+    }
+
+    /// Takes over the slot and the failure that an earlier agent of this node left.
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        if !self.is_resumed {
+            self.list().await?;
+        }
+        Ok(())
+    }
+
+    /// Takes a slot for a change to the layout with this digest, or confirms the one that is held.
+    pub async fn take_slot(&mut self, layout_digest: &str) -> Result<Admission, Error> {
+        if self.options.max_changing == 0 || self.renew(Some(layout_digest), self.options.slot_timeout).await? {
+            return Ok(Admission::Taken);
+        }
+        let mut leases = self.list().await?;
+        if self.renew(Some(layout_digest), self.options.slot_timeout).await? {
+            return Ok(Admission::Taken);
+        }
+        if let Some(expired) = leases.iter().find(|lease| is_a(lease, SLOT) && has_expired(lease)) {
+            // A layout that takes nodes down must halt the rollout like any other failure.
+            self.record_failure(holder(expired), digest_of(expired)).await?;
+            delete(&self.api, expired).await?;
+            leases = self.list().await?;
+        }
+
+        let failures = leases.iter().filter(|lease| is_a(lease, FAILURE) && digest_of(lease) == layout_digest);
+        let failed: Vec<String> = failures.map(|lease| holder(lease).to_owned()).collect();
+        // A node that has failed may try again, and lifts the halt if it succeeds.
+        let halts = (1..=failed.len()).contains(&self.options.max_failures.into());
+        if halts && !failed.contains(&self.options.node_name) {
+            return Ok(Admission::Halted(failed));
+        }
+        let taken: Vec<String> = leases.iter().filter(|lease| is_a(lease, SLOT)).map(ResourceExt::name_any).collect();
+        self.take_free_slot(&taken, layout_digest).await
+    }
+
+    /// Keeps the slot through a reboot, when nothing renews it.
+    pub async fn extend_for_reboot(&mut self) -> Result<(), Error> {
+        self.renew(None, self.options.slot_timeout + self.options.reboot_timeout).await.map(drop)
+    }
+
+    /// Records that the change under the slot has failed.
+    pub async fn report_failure(&mut self) -> Result<(), Error> {
+        let Some(slot) = &self.slot else { return Ok(()) };
+        let layout_digest = digest_of(&*slot.lease.lock().await).to_owned();
+        if self.reported.as_ref() != Some(&layout_digest) {
+            self.may_have_failed = true;
+            self.record_failure(&self.options.node_name, &layout_digest).await?;
+            self.reported = Some(layout_digest);
+        }
+        Ok(())
+    }
+
+    /// Withdraws this node's failure, if it has one.
+    pub async fn report_success(&mut self) -> Result<(), Error> {
+        if let Some(slot) = &self.slot {
+            // Another node may have counted this one as dead.
+            self.may_have_failed |= has_expired(&*slot.lease.lock().await);
+        }
+        if self.may_have_failed {
+            let name = failure_name(&self.options.node_name);
+            or_gone(call("withdraw a failure", self.api.delete(&name, &DeleteParams::default())).await)?;
+        }
+        (self.may_have_failed, self.reported) = (false, None);
+        Ok(())
+    }
+
+    pub async fn release(&mut self) -> Result<(), Error> {
+        if let Some(slot) = &self.slot {
+            let lease = slot.lease.lock().await;
+            self.may_have_failed |= has_expired(&lease);
+            // Whoever takes a slot creates it anew, so the UID is still this one only if the slot is still ours.
+            let ours =
+                DeleteParams::default().preconditions(Preconditions { uid: lease.uid(), resource_version: None });
+            or_gone(call("free a slot", self.api.delete(&lease.name_any(), &ours)).await)?;
+        }
+        self.slot = None;
+        Ok(())
+    }
+
+    async fn take_free_slot(&mut self, taken: &[String], layout_digest: &str) -> Result<Admission, Error> {
+        let limit = usize::from(self.options.max_changing);
+        let mut free: Vec<String> = (0..limit).map(|number| format!("{COMPONENT}-{SLOT}-{number}")).collect();
+        free.retain(|name| !taken.contains(name));
+        // Slots above a lowered limit count too.
+        free.truncate(limit.saturating_sub(taken.len()));
+        // Nodes that were labelled together would otherwise all race for each slot in turn.
+        fastrand::shuffle(&mut free);
+        for name in free.iter().take(3) {
+            let mut lease = new_lease(name, SLOT, &self.options.node_name, layout_digest);
+            lease.data["spec"]["leaseDurationSeconds"] = seconds(self.options.slot_timeout).into();
+            // A reply may be lost, or cut short by a signal, after the Lease was made.
+            self.is_resumed = false;
+            let created = call("take a slot", self.api.create(&PostParams::default(), &lease)).await;
+            self.is_resumed = matches!(created, Ok(_) | Err(Error::Conflict { .. }));
+            match created {
+                Ok(lease) => self.slot = Some(Slot::new(&self.api, lease, self.options.slot_timeout)),
+                Err(Error::Conflict { .. }) => continue,
+                Err(error) => return Err(error),
+            }
+            return Ok(Admission::Taken);
+        }
+        Ok(Admission::Wait)
+    }
+
+    /// Renews the slot, and says whether one is held.
+    async fn renew(&mut self, layout_digest: Option<&str>, duration: Duration) -> Result<bool, Error> {
+        let Some(slot) = &self.slot else { return Ok(false) };
+        if !renew(&self.api, &slot.lease, layout_digest, Some(duration)).await? {
+            (self.slot, self.may_have_failed) = (None, true);
+        }
+        Ok(self.slot.is_some())
+    }
+
+    /// Lists the rollout's Leases, and notes those of this node.
+    async fn list(&mut self) -> Result<Vec<DynamicObject>, Error> {
+        let all = ListParams::default().labels(ROLLOUT_LABEL);
+        let leases = call("list the rollout's Leases", self.api.list(&all)).await?.items;
+        let own = |kind| leases.iter().find(|lease| is_a(lease, kind) && holder(lease) == self.options.node_name);
+        self.may_have_failed = own(FAILURE).is_some() || own(SLOT).is_some_and(has_expired);
+        self.slot = own(SLOT).map(|lease| Slot::new(&self.api, lease.clone(), self.options.slot_timeout));
+        self.is_resumed = true;
+        Ok(leases)
+    }
+
+    async fn record_failure(&self, node: &str, layout_digest: &str) -> Result<(), Error> {
+        let name = failure_name(node);
+        let lease = Patch::Apply(new_lease(&name, FAILURE, node, layout_digest));
+        call("record a failure", self.api.patch(&name, &as_agent().force(), &lease)).await.map(drop)
+    }
+}
+
+/// A slot that this node holds, and the task that renews it while a pass waits for a job.
+struct Slot {
+    lease: Arc<Mutex<DynamicObject>>,
+    renewer: JoinHandle<()>,
+}
+
+impl Slot {
+    fn new(api: &Api<DynamicObject>, lease: DynamicObject, timeout: Duration) -> Self {
+        let (api, lease) = (api.clone(), Arc::new(Mutex::new(lease)));
+        let shared = lease.clone();
+        let renewer = tokio::spawn(async move {
+            loop {
+                match renew(&api, &shared, None, None).await {
+                    Ok(true) => {}
+                    Ok(false) => return tracing::warn!("the node has lost its slot in the rollout"),
+                    Err(error) => tracing::warn!("{error}"),
+                }
+                tokio::time::sleep(timeout / 5).await;
+            }
+        });
+        Self { lease, renewer }
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.renewer.abort();
+    }
+}
+
+/// Renews a slot, with a new layout and duration where given, and says whether it is still ours.
+async fn renew(
+    api: &Api<DynamicObject>,
+    lease: &Mutex<DynamicObject>,
+    layout_digest: Option<&str>,
+    duration: Option<Duration>,
+) -> Result<bool, Error> {
+    let mut lease = lease.lock().await;
+    let (layout_digest, duration) =
+        (layout_digest.unwrap_or(digest_of(&lease)), duration.unwrap_or(duration_of(&lease)));
+    let is_unchanged = layout_digest == digest_of(&lease) && seconds(duration) == duration_of(&lease).as_secs();
+    if is_unchanged && age(&lease) < duration / 20 {
+        return Ok(true);
+    }
+    let (name, action) = (lease.name_any(), "renew a slot");
+    let Some(current) = call(action, api.get_opt(&name)).await?.filter(|it| it.uid() == lease.uid()) else {
+        return Ok(false);
+    };
+    let patch = Patch::Merge(json!({
+        "metadata": { "resourceVersion": current.resource_version(), "labels": { DIGEST_LABEL: layout_digest } },
+        "spec": { "renewTime": now(), "leaseDurationSeconds": seconds(duration) },
+    }));
+    *lease = call(action, api.patch(&name, &as_agent(), &patch)).await?;
+    Ok(true)
+}
+
+/// Deletes a Lease, unless it has been renewed since it was read.
+async fn delete(api: &Api<DynamicObject>, lease: &DynamicObject) -> Result<(), Error> {
+    let unchanged = Preconditions { uid: lease.uid(), resource_version: lease.resource_version() };
+    let params = DeleteParams::default().preconditions(unchanged);
+    or_gone(call("free a dead node's slot", api.delete(&lease.name_any(), &params)).await)
+}
+
+fn new_lease(name: &str, kind: &str, node: &str, layout_digest: &str) -> DynamicObject {
+    let mut lease = DynamicObject::new(name, &kube::api::ApiResource::erase::<Lease>(&()));
+    lease
+        .labels_mut()
+        .extend([(ROLLOUT_LABEL, kind), (DIGEST_LABEL, layout_digest)].map(|(k, v)| (k.into(), v.into())));
+    lease.data(json!({ "spec": { "holderIdentity": node, "acquireTime": now(), "renewTime": now() } }))
+}
+
+/// The name of a node's failure. A Node's own name may be too long to be part of another.
+fn failure_name(node: &str) -> String {
+    format!("{COMPONENT}-{FAILURE}-{}", digest(&node))
+}
+
+fn is_a(lease: &DynamicObject, kind: &str) -> bool {
+    lease.labels().get(ROLLOUT_LABEL).is_some_and(|value| value == kind)
+}
+
+fn holder(lease: &DynamicObject) -> &str {
+    lease.data["spec"]["holderIdentity"].as_str().unwrap_or_default()
+}
+
+fn digest_of(lease: &DynamicObject) -> &str {
+    lease.labels().get(DIGEST_LABEL).map_or("", String::as_str)
+}
+
+fn duration_of(lease: &DynamicObject) -> Duration {
+    Duration::from_secs(lease.data["spec"]["leaseDurationSeconds"].as_u64().unwrap_or_default())
+}
+
+/// The time since the last renewal. It compares two nodes' clocks.
+fn age(lease: &DynamicObject) -> Duration {
+    let renewed = lease.data["spec"]["renewTime"].as_str().and_then(|time| humantime::parse_rfc3339(time).ok());
+    renewed.map_or(Duration::MAX, |time| time.elapsed().unwrap_or_default())
+}
+
+fn has_expired(lease: &DynamicObject) -> bool {
+    age(lease) > duration_of(lease)
+}
+
+fn seconds(duration: Duration) -> u64 {
+    duration.as_secs().max(1)
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_micros(SystemTime::now()).to_string()
+}

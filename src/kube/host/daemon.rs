@@ -1,0 +1,84 @@
+//! The connection to migd, made again whenever it breaks.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::api::{Client, Connector};
+use crate::kube::cluster::pause::LONGEST_PAUSE;
+use crate::kube::options::Options;
+use crate::model::{Fault, FaultKind, JobReport, Plan, Request, Status};
+
+/// The deadline of a call. It is above the daemon's own for a driver call.
+const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+const FIRST_RECONNECT_DELAY: Duration = Duration::from_millis(50);
+
+/// A client of the daemon whose every call has a deadline.
+pub struct Daemon<'a> {
+    options: &'a Options,
+    connector: &'a dyn Connector,
+    client: Option<Box<dyn Client>>,
+    /// The last plan showed it to be of release 0.1.0.
+    pub is_older: bool,
+}
+
+impl<'a> Daemon<'a> {
+    pub fn new(options: &'a Options, connector: &'a dyn Connector) -> Self {
+        Self { options, connector, client: None, is_older: false }
+    }
+
+    /// Reads the status. Waits out a restart of the daemon, so that an upgrade does not show on the Node.
+    pub async fn status(&mut self) -> Result<Status, Fault> {
+        let give_up = Instant::now() + self.options.retry_interval;
+        let mut delay = FIRST_RECONNECT_DELAY;
+        loop {
+            match self.call(CALL_TIMEOUT, async |client| client.status().await).await {
+                Err(fault) if fault.kind == FaultKind::NoDaemon && Instant::now() + delay < give_up => {
+                    sleep(delay).await;
+                    delay *= 2;
+                }
+                reply => return reply,
+            }
+        }
+    }
+
+    pub async fn plan(&mut self, request: &Request) -> Result<Plan, Fault> {
+        self.call(CALL_TIMEOUT, async |client| client.plan(request).await).await
+    }
+
+    pub async fn apply(&mut self, request: &Request) -> Result<u64, Fault> {
+        self.call(CALL_TIMEOUT, async |client| client.apply(request).await).await
+    }
+
+    pub async fn follow(&mut self, job: u64) -> Result<JobReport, Fault> {
+        self.call(LONGEST_PAUSE, async |client| client.follow(job, &|_| {}).await).await
+    }
+
+    /// Returns when the daemon has news or goes away. Without a connection, it is the caller's timer that acts.
+    pub async fn changed(&mut self) {
+        let Some(client) = &self.client else { return std::future::pending().await };
+        if client.changed().await.is_err() {
+            self.client = None;
+        }
+    }
+
+    async fn call<T>(
+        &mut self,
+        deadline: Duration,
+        ask: impl AsyncFnOnce(&dyn Client) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let connect_and_ask = async {
+            let client = match &mut self.client {
+                Some(client) => client,
+                none => none.insert(self.connector.connect(&self.options.endpoint()).await?),
+            };
+            ask(client.as_ref()).await
+        };
+        let silent = |_| Err(Fault::new(FaultKind::NoDaemon, "migd did not answer in time; see its log"));
+        let reply = timeout(deadline, connect_and_ask).await.unwrap_or_else(silent);
+        if reply.as_ref().is_err_and(|fault| fault.kind == FaultKind::NoDaemon) {
+            self.client = None;
+        }
+        reply
+    }
+}

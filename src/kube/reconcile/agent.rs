@@ -1,0 +1,139 @@
+//! The agent's connections, and what it remembers from pass to pass.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::monitor::Monitor;
+use super::retry::{Attempts, Cure};
+use super::verdict::{Reason, Verdict};
+use crate::api::Connector;
+use crate::kube::cluster::client::{Cluster, Error};
+use crate::kube::cluster::cordon::Cordon;
+use crate::kube::cluster::observed::Observed;
+use crate::kube::cluster::own_node::{NodeWatch, OwnNode};
+use crate::kube::cluster::pause::Pause;
+use crate::kube::cluster::pods::Pods;
+use crate::kube::cluster::rollout::Rollout;
+use crate::kube::devices::Devices;
+use crate::kube::host::daemon::Daemon;
+use crate::kube::host::files::Files;
+use crate::kube::host::kubelet::Kubelet;
+use crate::kube::options::Options;
+
+/// Everything that holds the credentials, and is replaced when they are.
+pub struct Session<'a> {
+    pub cluster: Cluster,
+    pub node: OwnNode,
+    pub watch: NodeWatch,
+    pub pods: Pods<'a>,
+    pub rollout: Rollout<'a>,
+}
+
+impl<'a> Session<'a> {
+    pub async fn open(options: &'a Options) -> Result<Self, Error> {
+        let cluster = Cluster::connect().await?;
+        Ok(Self {
+            node: OwnNode::new(&cluster, &options.node_name, &options.startup_taint),
+            watch: NodeWatch::start(&cluster, &options.node_name, &options.startup_taint),
+            pods: Pods::new(&cluster, options),
+            rollout: Rollout::new(&cluster, options),
+            cluster,
+        })
+    }
+
+    pub async fn refresh(&mut self) -> Result<(), Error> {
+        self.node.refresh().await?;
+        self.pods.refresh().await
+    }
+}
+
+/// The waits of one change. A new process starts them again.
+#[derive(Debug, Default)]
+pub struct Waits {
+    /// The cordon delay has passed, and the pods have been listed since.
+    pub cordon_settled: bool,
+    /// When the agent began to wait for kubelet to admit late arrivals.
+    pub arrivals: Option<Instant>,
+    /// When it began to wait for the node to advertise its devices.
+    pub plugin: Option<Instant>,
+    /// When it resumed the paused pods.
+    pub resumed: Option<Instant>,
+}
+
+/// The state that every step of a pass works on.
+pub struct Agent<'a> {
+    pub options: &'a Options,
+    pub api: Session<'a>,
+    pub daemon: Daemon<'a>,
+    pub kubelet: Kubelet,
+    pub files: Files<'a>,
+    pub monitor: Monitor,
+    pub observed: Observed,
+    /// The devices at the last read; `None` if the daemon could not read them.
+    pub devices: Option<Devices>,
+    /// On a host with a pool, what the last read showed apart from leases.
+    pub digest_without_leases: Option<String>,
+    pub attempts: Attempts,
+    pub waits: Waits,
+    /// The job that this process started and has not seen end.
+    pub job: Option<u64>,
+    /// A digest of the devices and the job for which the GPUs' clients were last restarted.
+    pub restarted_for: Option<String>,
+    /// The request of the pass before; `None` before the first.
+    pub last_request: Option<Option<String>>,
+    /// The refusal to remove the taint has been reported.
+    pub taint_forbidden: bool,
+    /// A signal has come, so no new change may start.
+    pub stopping: bool,
+}
+
+impl<'a> Agent<'a> {
+    pub async fn new(options: &'a Options, connector: &'a dyn Connector) -> Result<Self, Error> {
+        Ok(Self {
+            options,
+            api: Session::open(options).await?,
+            daemon: Daemon::new(options, connector),
+            kubelet: Kubelet::new(&options.pod_resources_dir),
+            files: Files::new(options).map_err(Error::Inotify)?,
+            monitor: Monitor::default(),
+            observed: Observed::default(),
+            devices: None,
+            digest_without_leases: None,
+            attempts: Attempts::default(),
+            waits: Waits::default(),
+            job: None,
+            restarted_for: None,
+            last_request: None,
+            taint_forbidden: false,
+            stopping: false,
+        })
+    }
+
+    pub fn pause(&self) -> Option<Pause> {
+        Pause::of(self.api.node.known())
+    }
+
+    pub fn cordon(&self) -> Option<Cordon> {
+        Cordon::of(self.api.node.known())
+    }
+
+    /// How often kubelet is asked while the node is cordoned for its sake.
+    pub fn poll_interval(&self) -> Duration {
+        self.options.retry_interval.min(Duration::from_secs(2))
+    }
+
+    /// A verdict that is looked at again after the retry interval.
+    pub fn waiting(&self, reason: Reason, message: impl Into<String>) -> Verdict {
+        Verdict::new(reason, message).retry_in(self.options.retry_interval)
+    }
+
+    pub fn rebooting(&self) -> Verdict {
+        self.waiting(Reason::Rebooting, "the layout needs a reboot, and migd is allowed one")
+    }
+
+    /// Notes a failed attempt.
+    pub fn fail(&mut self, reason: Reason, message: impl Into<String>, cure: Cure) -> Verdict {
+        self.attempts.fail(Verdict::new(reason, message), cure, self.options.retry_interval)
+    }
+}

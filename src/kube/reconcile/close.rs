@@ -1,0 +1,106 @@
+//! The start of a change: the node is cordoned, and then the clients of its GPUs are paused.
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::agent::{Agent, Waits};
+use super::retry::Cure;
+use super::verdict::{PENDING, Reason, Verdict};
+use crate::kube::cluster::client::Error;
+use crate::kube::cluster::cordon::Cordon;
+use crate::kube::cluster::node::{Edit, Node, STATE_LABEL};
+use crate::kube::cluster::pause;
+use crate::kube::cluster::pod::Role;
+use crate::kube::cluster::pods::summary;
+use crate::kube::host::allocations::Allocations;
+
+impl Agent<'_> {
+    /// Whether the node is cordoned, and every pod that was on its way has been listed.
+    pub fn is_closed(&self) -> bool {
+        self.waits.cordon_settled && Cordon::is_in_force(self.api.node.known())
+    }
+
+    /// Cordons the node under a verdict, and lists the late arrivals. Says whether there was anything to do.
+    pub async fn close_node(&mut self, verdict: &Verdict) -> Result<bool, Error> {
+        if self.is_closed() {
+            return Ok(false);
+        }
+        self.waits = Waits::default();
+        let (has_plugin, observed) = (self.api.pods.has_plugin(), &self.observed);
+        let cordon = |node: &Node, edit: &mut Edit| {
+            observed.write(node, edit);
+            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
+            Cordon::set(node, has_plugin || !node.allocatable.is_empty(), edit);
+        };
+        self.api.node.edit(&cordon).await?;
+        self.publish(verdict).await?;
+        // The scheduler sees the cordon a little later, and binds a pod some time after it has chosen the node.
+        if self.cordon().is_some_and(|cordon| cordon.plugin) {
+            sleep(self.options.cordon_delay).await;
+            self.api.node.refresh().await?;
+            self.api.pods.refresh().await?;
+        }
+        self.waits.cordon_settled = true;
+        Ok(true)
+    }
+
+    /// Takes the next step towards a cordoned node on which no client of the GPUs runs.
+    pub async fn pause_clients(
+        &mut self,
+        files_digest: &str,
+        after_job: Option<u64>,
+        allocations: &Allocations,
+        message: String,
+    ) -> Result<Option<Verdict>, Error> {
+        let pausing = Verdict::new(Reason::PausingClients, message);
+        if self.close_node(&pausing).await? {
+            return Ok(None);
+        }
+        let waited = humantime::format_duration(self.options.pod_timeout);
+        // kubelet rejects a pod for good if the plugin is away at its admission.
+        if let Some(pods) = summary(allocations.arriving.iter().cloned()) {
+            if self.waits.arrivals.get_or_insert_with(Instant::now).elapsed() < self.options.pod_timeout {
+                return Ok(Some(pausing.retry_in(self.poll_interval())));
+            }
+            let message = format!("kubelet neither admitted nor rejected these pods within {waited}: {pods}");
+            return Ok(Some(self.fail(Reason::PodsDidNotStop, message, Cure::Time)));
+        }
+        self.waits.arrivals = None;
+        self.write_pause(files_digest, after_job).await?;
+        self.publish(&pausing).await?;
+        Ok(self.await_clients().await?.map(|pods| {
+            self.fail(Reason::PodsDidNotStop, format!("these pods did not stop within {waited}: {pods}"), Cure::Time)
+        }))
+    }
+
+    /// Pauses the clients' labels, and records the digest of what the change is made from. It is empty for a restart.
+    pub async fn write_pause(&mut self, files_digest: &str, after_job: Option<u64>) -> Result<(), Error> {
+        let observed = &self.observed;
+        let begin = |node: &Node, edit: &mut Edit| {
+            observed.write(node, edit);
+            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
+            pause::begin(node, files_digest, after_job, edit);
+        };
+        self.api.node.edit(&begin).await
+    }
+
+    /// Waits for the paused pods, and returns those that outstayed the timeout. A new request ends the wait early.
+    async fn await_clients(&mut self) -> Result<Option<String>, Error> {
+        let deadline = Instant::now() + self.options.pod_timeout;
+        let (node, watch) = (&mut self.api.node, &mut self.api.watch);
+        let request = node.known().request().map(str::to_owned);
+        let superseded = async {
+            while node.known().request() == request.as_deref() {
+                watch.differs_from(node.known()).await?;
+                node.refresh().await?;
+                node.edit(&Cordon::keep).await?;
+            }
+            Err(Error::Superseded)
+        };
+        tokio::select! {
+            gone = self.api.pods.gone(Role::Client) => gone?,
+            error = superseded => return error,
+            () = sleep_until(deadline) => {}
+        }
+        Ok(self.api.pods.running(Role::Client))
+    }
+}

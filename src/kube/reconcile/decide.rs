@@ -1,0 +1,286 @@
+//! One pass: compares the request with the host, and picks the next step.
+
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use super::agent::Agent;
+use super::retry::Cure;
+use super::verdict::{PENDING, Reason, Verdict};
+use crate::kube::cluster::client::{Error, call};
+use crate::kube::cluster::node::{REQUEST_LABEL, STATE_LABEL};
+use crate::kube::cluster::observed::Observed;
+use crate::kube::cluster::pause;
+use crate::kube::cluster::pod::Role;
+use crate::kube::devices::{devices_of, digest_without_leases};
+use crate::kube::host::allocations::Allocations;
+use crate::kube::host::older_daemon;
+use crate::kube::host::proposal::Proposal;
+use crate::kube::host::target::Target;
+use crate::model::{Fault, FaultKind, HostState, JobResult, Status, join};
+
+impl Agent<'_> {
+    /// Takes one step. `None` means that another pass is due at once.
+    pub async fn decide(&mut self) -> Result<Option<Verdict>, Error> {
+        let rival = self.rival();
+        if rival.is_none() {
+            self.acknowledge().await?;
+        }
+        let requested = self.requested().await?;
+        let status = self.daemon.status().await;
+        let target = requested.or_else(|| self.to_restore(status.as_ref().ok()?));
+        self.attempts.turn_to(target.as_ref().map_or("", |target| &target.files_digest));
+        self.observed = status.as_ref().map(Observed::of).unwrap_or_default();
+        self.devices = status.as_ref().ok().filter(|status| status.driver_version.is_some()).map(devices_of);
+        self.digest_without_leases = status.as_ref().ok().and_then(digest_without_leases);
+
+        if let Some(verdict) = self.under_way(status.as_ref().ok()).or(rival) {
+            return Ok(Some(verdict));
+        }
+        Ok(Some(match (status, target) {
+            (Err(fault), _) => self.waiting(Reason::DaemonUnreachable, fault.message),
+            (Ok(status), target) if status.driver_version.is_none() => {
+                // With nothing chosen yet, the daemon only warns of it.
+                let verdict =
+                    self.waiting(Reason::WaitingForDriver, [status.problems, status.warnings].concat().join("; "));
+                let awaited = target.is_some() || self.options.restore || self.api.node.known().has_startup_taint;
+                Verdict { retry: verdict.retry.filter(|_| awaited), ..verdict }
+            }
+            (Ok(status), Some(target)) => return self.pursue_or_restore(&target, &status).await,
+            // With no request, the host's own choice counts.
+            (Ok(status), None) if status.state == HostState::Ready => {
+                return self.confirm(status.layout.as_deref().unwrap_or_default(), &status).await;
+            }
+            (Ok(status), None) => without_layout(&status),
+        }))
+    }
+
+    /// The verdict on another program that manages MIG on this node.
+    fn rival(&self) -> Option<Verdict> {
+        if let Some(pod) = self.api.pods.running(Role::Manager) {
+            let message = format!(
+                "the GPU Operator's MIG manager runs on this node (pod {pod}), so this agent changes nothing; set the \
+                 operator's migManager.enabled=false, or label the node nvidia.com/gpu.deploy.mig-manager=false"
+            );
+            return Some(Verdict::new(Reason::ConflictingManager, message));
+        }
+        let message = format!(
+            "NVIDIA's DRA driver runs on this node with DynamicMIG (pod {}) and destroys the instances that it did not \
+             make, so this agent changes nothing; turn that feature gate off, or take migd off the node",
+            self.api.pods.running(Role::DynamicDra)?
+        );
+        Some(Verdict::new(Reason::ConflictingDraDriver, message))
+    }
+
+    /// Takes the last request's result off a relabelled Node before the slower driver is asked anything.
+    async fn acknowledge(&mut self) -> Result<(), Error> {
+        let request = self.api.node.known().request().map(str::to_owned);
+        let relabelled = self.last_request.replace(request.clone()).is_some_and(|last| last != request);
+        if relabelled && request.is_some() && self.pause().is_none() {
+            self.api.node.edit(&|_, edit| edit.label(STATE_LABEL, Some(PENDING))).await?;
+        }
+        Ok(())
+    }
+
+    /// The layout that the Node's label asks for.
+    async fn requested(&mut self) -> Result<Option<Target>, Error> {
+        let Some(name) = self.api.node.known().request().map(str::to_owned) else {
+            self.files.compare("", None);
+            return Ok(None);
+        };
+        if self.files.may_be_unsynced(&name) {
+            let text = self.read_config_map().await?;
+            self.files.compare(&name, text);
+        }
+        Ok(Some(self.files.target(&name)))
+    }
+
+    /// The layout file's text in the ConfigMap that it is mounted from, if the agent may read that.
+    async fn read_config_map(&self) -> Result<Option<String>, Error> {
+        let source = || {
+            let pod =
+                self.api.pods.by_key(&format!("{}/{}", self.options.namespace(), self.options.pod_name.as_ref()?))?;
+            let file = self.options.config_file.as_ref()?;
+            Some((pod.config_maps.get(file.parent()?)?, file.file_name()?.to_str()?))
+        };
+        let Some((name, key)) = source() else { return Ok(None) };
+        let api = self.api.cluster.within::<ConfigMap>(self.options.namespace());
+        match call("read the layouts", api.get(name)).await {
+            Ok(map) => Ok(map.data["data"][key].as_str().map(str::to_owned)),
+            Err(Error::Forbidden { .. } | Error::NotFound { .. }) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The saved layout, where a boot has wiped it and the daemon leaves it to the agent to bring it back.
+    fn to_restore(&self, status: &Status) -> Option<Target> {
+        let mut drifted = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty()).peekable();
+        let has_drifted = status.state == HostState::Drifted && drifted.peek().is_some();
+        let is_wiped =
+            has_drifted && drifted.flat_map(|gpu| &gpu.gpu.mig).all(|mig| mig.without_leases().devices().is_empty());
+        status.layout.as_deref().filter(|_| self.options.restore && is_wiped).map(Target::saved)
+    }
+
+    /// A job or a reboot that has to end before anything else is decided.
+    fn under_way(&mut self, status: Option<&Status>) -> Option<Verdict> {
+        let pause = self.pause();
+        let rebooting = pause.as_ref().is_some_and(|pause| pause.rebooting);
+        if status.is_some_and(|status| status.job.is_some() || status.state == HostState::Applying) {
+            return Some(if rebooting { self.rebooting() } else { self.waiting(Reason::Applying, "migd runs a job") });
+        }
+        let pause = pause?;
+        let in_time = !rebooting || pause.time_left().is_some();
+        let Some(status) = status.filter(|status| status.driver_version.is_some()) else {
+            return (rebooting && in_time).then(|| self.rebooting());
+        };
+        pause.job(status).filter(|job| job.result == JobResult::Rebooting)?;
+        if in_time {
+            return Some(self.rebooting());
+        }
+        let waited = humantime::format_duration(self.options.reboot_timeout);
+        let message = format!("the node did not reboot within {waited}; reboot it to finish the change");
+        Some(self.fail(Reason::RebootTimedOut, message, Cure::Reboot))
+    }
+
+    /// Pursues the target. While that has to wait, GPUs that a boot has wiped get their saved layout back.
+    async fn pursue_or_restore(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
+        use Reason::*;
+        if std::mem::take(&mut self.attempts.restoring) {
+            (self.attempts.succeeded, self.attempts.just_succeeded) = (false, false);
+        }
+        let verdict = self.pursue(target, status).await?;
+        let must_wait =
+            |it: &Verdict| matches!(it.reason, InvalidLayout | OperatorDefault | WaitingForSlot | RolloutHalted);
+        let Some(saved) = self.to_restore(status).filter(|_| verdict.as_ref().is_some_and(must_wait)) else {
+            return Ok(verdict);
+        };
+        self.attempts.restoring = true;
+        self.pursue(&saved, status).await
+    }
+
+    async fn pursue(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
+        let request = match &target.request {
+            Ok(request) => request.clone(),
+            Err(fault) => return Ok(Some(Verdict::new(Reason::InvalidLayout, &fault.message))),
+        };
+        let (devices, kubelet_unit) = (devices_of(status), &self.options.kubelet_unit);
+        let mut allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
+        if !allocations.is_certain() {
+            self.api.pods.ensure_fresh().await?;
+            allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
+        }
+        let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations, status).await {
+            Ok(proposal) => proposal,
+            Err(fault) if self.daemon.is_older && older_daemon::needs_nothing(&fault, &target.name, status) => {
+                return Ok(Some(Verdict::verified(&target.name)));
+            }
+            Err(fault) => return Ok(Some(self.unplannable(fault, status))),
+        };
+
+        // Only an apply clears these states, or withdraws another layout that waits for a reboot.
+        let stuck = matches!(status.state, HostState::RebootRequired | HostState::Failed | HostState::Degraded);
+        let just_succeeded = std::mem::take(&mut self.attempts.just_succeeded);
+        if !proposal.plan.changes && !proposal.plan.saves && (!stuck || self.attempts.succeeded) {
+            self.attempts.forget_failures();
+            self.observed.digest = target.layout_digest.clone();
+            return self.confirm(&target.name, status).await;
+        }
+        if just_succeeded {
+            let message = "the layout was applied and is already gone; stop whatever else manages MIG on this node";
+            return Ok(Some(self.fail(Reason::ApplyFailed, message, Cure::Time)));
+        }
+        self.attempt(target, status, &proposal).await
+    }
+
+    /// Takes the next step towards a layout that the GPUs lack, if nothing forbids it.
+    async fn attempt(
+        &mut self,
+        target: &Target,
+        status: &Status,
+        proposal: &Proposal,
+    ) -> Result<Option<Verdict>, Error> {
+        if proposal.plan.changes
+            && let Some(verdict) = self.objection(target, proposal).await?
+        {
+            return Ok(Some(verdict));
+        }
+        let standing = self.attempts.standing_failure(status.state == HostState::RebootRequired);
+        if standing.is_some() && !self.attempts.awaits_free_gpu() {
+            return Ok(standing);
+        }
+        if let Some(blocked) = self.blocked(proposal).await? {
+            if self.attempts.awaits_free_gpu() {
+                self.attempts.forget_failures();
+            }
+            return self.drain(target, proposal, &blocked).await;
+        }
+        if standing.is_some() {
+            return Ok(standing);
+        }
+
+        // A job that ended while no agent watched, as across a reboot, counts as an attempt too.
+        let pause = self.pause().filter(|pause| pause.request == target.files_digest);
+        let ended = pause.and_then(|pause| pause.job(status)).and_then(|job| Some((job, job.fault()?)));
+        match ended.filter(|(_, fault)| ![FaultKind::NoDriver, FaultKind::PlanChanged].contains(&fault.kind)) {
+            Some((job, fault)) if !self.may_reboot_after(job) => Ok(Some(self.failed_job(fault))),
+            _ if self.stopping => Ok(Some(Verdict::stopped())),
+            Some(_) => self.change_with_reboot(proposal).await,
+            None => self.change(target, status, proposal).await,
+        }
+    }
+
+    /// Why no GPU may be changed now, whatever runs on it.
+    async fn objection(&mut self, target: &Target, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
+        if self.api.node.known().operator_asked && !self.attempts.restoring {
+            let message = format!(
+                "the GPU Operator set {REQUEST_LABEL}={} as its default, which would wipe this node's layout; set the \
+                 operator's migManager.enabled=false, then remove or change the label",
+                target.name
+            );
+            return Ok(Some(Verdict::new(Reason::OperatorDefault, message)));
+        }
+        if let Some(label) = pause::driver_upgrade(self.api.node.known()) {
+            let message = format!("layout {} will be applied after the driver's upgrade ({label})", target.name);
+            return Ok(Some(Verdict::new(Reason::DriverUpgrade, message)));
+        }
+        if let Some(pods) = proposal.harmed_by_kubelet_stop() {
+            let message = format!(
+                "this migd would stop kubelet, which may end these pods: {pods}; upgrade migd, or move {} from \
+                 clients.stop to clients.gate-only",
+                self.options.kubelet_unit
+            );
+            return Ok(Some(self.waiting(Reason::DaemonOutdated, message)));
+        }
+        if self.has_unknown_plugin().await? {
+            let message = "the node advertises GPUs through a device plugin that the agent cannot find, and would go \
+                           on advertising the old ones; set MIGD_PLUGIN_SELECTOR to its pod's labels, or to none";
+            return Ok(Some(self.waiting(Reason::UnknownPlugin, message)));
+        }
+        Ok(None)
+    }
+
+    fn unplannable(&self, fault: Fault, status: &Status) -> Verdict {
+        use FaultKind::*;
+        match fault.kind {
+            InvalidLayout if !status.lost_gpus.is_empty() => {
+                self.waiting(Reason::GpuLost, join(&status.lost_gpus, "; "))
+            }
+            InvalidArgs | InvalidLayout | UnknownLayout | DoesNotFit => {
+                Verdict::new(Reason::InvalidLayout, fault.message)
+            }
+            Busy => self.waiting(Reason::Applying, fault.message),
+            NoDriver => self.waiting(Reason::WaitingForDriver, fault.message),
+            NoDaemon => self.waiting(Reason::DaemonUnreachable, fault.message),
+            _ => self.waiting(Reason::ApplyFailed, fault.message),
+        }
+    }
+}
+
+/// The verdict on a Node with no request, whose host holds no layout of its own either.
+fn without_layout(status: &Status) -> Verdict {
+    match status.state {
+        HostState::Unmanaged => Verdict::new(
+            Reason::NoLayout,
+            format!("no layout is chosen; label the node {REQUEST_LABEL}=<layout>, or all-disabled for no MIG"),
+        ),
+        state => Verdict::new(Reason::HostNotReady, format!("migd reports {state}: {}", status.problems.join("; "))),
+    }
+}

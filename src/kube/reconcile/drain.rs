@@ -1,0 +1,124 @@
+//! What is in the way of a change, and waiting for it or evicting it.
+
+use std::collections::BTreeMap;
+
+use super::agent::Agent;
+use super::retry::Cure;
+use super::verdict::{Reason, Verdict};
+use crate::kube::cluster::client::Error;
+use crate::kube::cluster::pod::{Pod, Role};
+use crate::kube::cluster::pods::summary;
+use crate::kube::host::proposal::Proposal;
+use crate::kube::host::target::Target;
+use crate::kube::options::Drain;
+
+/// The pods and processes that a pause would not remove.
+pub struct Blocked {
+    /// Their names. A pod stands for all its processes, so that their coming and going does not rewrite the Node.
+    names: String,
+    /// The pods among them that are known to block, and may be evicted, by UID.
+    evictable: BTreeMap<String, Pod>,
+    /// Something blocks that no eviction removes.
+    has_others: bool,
+}
+
+impl Agent<'_> {
+    /// What blocks the plan, if anything does.
+    pub async fn blocked(&mut self, proposal: &Proposal) -> Result<Option<Blocked>, Error> {
+        let (blockers, allocations) = (&proposal.plan.blockers, &proposal.allocations);
+        self.api.pods.look_up(blockers.iter().filter_map(|blocker| blocker.process.pod.clone()).collect()).await?;
+        if self.options.drain == Drain::Evict && !blockers.is_empty() && self.cordon().is_some() {
+            self.api.pods.ensure_fresh().await?;
+        }
+
+        let pods = &self.api.pods;
+        // Each has the pod to evict, if there is one.
+        let mut found: Vec<(String, Option<&Pod>)> = Vec::new();
+        for blocker in blockers {
+            let (gpu, before) = (blocker.gpu, found.len());
+            for key in blocker.process.holder.iter().flat_map(|holder| allocations.pods_of(holder)) {
+                found.push(match allocations.unidentified.get(key) {
+                    Some(cause) => (format!("pod {key}, whose devices are not known because {cause}"), None),
+                    None => (format!("pod {key} on GPU {gpu}"), pods.by_key(key)),
+                });
+            }
+            match blocker.process.pod.as_ref().and_then(|uid| pods.by_uid(uid)) {
+                Some(pod) if pod.makes_way() => {}
+                Some(pod) if pod.role == Role::StandalonePlugin => {
+                    let next =
+                        "give it the node selector nvidia.com/gpu.deploy.device-plugin=true, and the node that label";
+                    found.push((format!("the device plugin {}, which cannot be paused: {next}", pod.key()), None));
+                }
+                Some(pod) => found.push((format!("pod {} on GPU {gpu}", pod.key()), Some(pod))),
+                None if found.len() == before => found.push((blocker.to_string(), None)),
+                None => {}
+            }
+        }
+        let evictable = found.iter().map(|(_, pod)| pod.filter(|pod| !pod.pinned));
+        Ok(summary(found.iter().map(|(name, _)| name.clone())).map(|names| Blocked {
+            names,
+            has_others: evictable.clone().any(|pod| pod.is_none()),
+            evictable: evictable.flatten().map(|pod| (pod.uid.clone(), pod.clone())).collect(),
+        }))
+    }
+
+    /// Waits for what blocks, as `MIGD_DRAIN` says.
+    pub async fn drain(
+        &mut self,
+        target: &Target,
+        proposal: &Proposal,
+        blocked: &Blocked,
+    ) -> Result<Option<Verdict>, Error> {
+        let message = format!("layout {} will be applied once these are gone: {}", target.name, blocked.names);
+        if self.options.drain == Drain::None || self.stopping {
+            return Ok(Some(self.waiting(Reason::GpuBusy, message)));
+        }
+        if let Some(verdict) = self.await_slot(target, proposal).await? {
+            return Ok(Some(verdict));
+        }
+        let mut verdict = self.waiting(Reason::Draining, message);
+        if self.close_node(&verdict).await? {
+            return Ok(None);
+        }
+        if self.cordon().is_some_and(|cordon| cordon.age() > self.options.drain_timeout) {
+            let waited = humantime::format_duration(self.options.drain_timeout);
+            let message = format!("these did not go within MIGD_DRAIN_TIMEOUT, {waited}: {}", blocked.names);
+            return Ok(Some(self.fail(Reason::DrainTimedOut, message, Cure::Time)));
+        }
+        if self.options.drain == Drain::Evict {
+            // An eviction that cannot clear the way would end a pod for nothing.
+            let held_back = match blocked.has_others {
+                true => Some("nothing is evicted while something blocks that cannot be".to_owned()),
+                false => self.evict(target, blocked).await?,
+            };
+            verdict.message.extend(held_back.map(|why| format!("; {why}")));
+        }
+        Ok(Some(verdict))
+    }
+
+    /// Evicts the blocking pods, and says which ones the API server holds back.
+    async fn evict(&mut self, target: &Target, blocked: &Blocked) -> Result<Option<String>, Error> {
+        let mut refused = Vec::new();
+        for pod in blocked.evictable.values().filter(|pod| !pod.leaving) {
+            match self.api.pods.evict(pod).await {
+                Ok(()) => {
+                    self.monitor.update(|health| health.evictions = health.evictions.saturating_add(1));
+                    self.event(Reason::PodEvicted, &format!("evicted pod {} for layout {}", pod.key(), target.name))
+                        .await;
+                }
+                Err(
+                    Error::TooManyRequests { cause, .. }
+                    | Error::Unavailable { cause, .. }
+                    | Error::Rejected { cause, .. },
+                ) => {
+                    refused.push(format!("pod {} is not evicted yet ({cause})", pod.key()));
+                }
+                Err(Error::Forbidden { cause, .. }) => {
+                    refused.push(format!("the agent may not evict ({cause}); install it with kubernetes/evict"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(summary(refused))
+    }
+}

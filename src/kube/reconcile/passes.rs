@@ -1,0 +1,185 @@
+//! The loop: a pass, then sleep until something that matters has changed.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::agent::{Agent, Session};
+use super::retry::backoff;
+use super::verdict::{Reason, Verdict};
+use crate::kube::cluster::client::Error;
+use crate::kube::cluster::pod::Role;
+use crate::kube::devices::digest_without_leases;
+
+/// How long a stopping agent stays for a change: the daemon's default deadline for a job.
+const WIND_DOWN_TIMEOUT: Duration = Duration::from_mins(15);
+/// How many errors of the API server in a row make a stopping agent give up.
+const WIND_DOWN_ERRORS: u32 = 4;
+/// How often a layout file that lags behind its ConfigMap is compared with it again.
+const UNSYNCED_INTERVAL: Duration = Duration::from_mins(1);
+
+/// Whether a pass may trust what it knows of the cluster.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Knowledge {
+    Stale,
+    Current,
+}
+
+impl Agent<'_> {
+    /// Runs passes. It returns only to a stopping agent, once nothing is left to undo or the API server is gone.
+    pub async fn reconcile(&mut self) {
+        let mut knowledge = Knowledge::Stale;
+        let mut errors = 0;
+        loop {
+            self.monitor.update(|health| health.busy_since = Some(Instant::now()));
+            let settled = self.settle(knowledge).await;
+            self.monitor.update(|health| health.busy_since = None);
+            let woken = match settled {
+                Ok(_) if self.stopping && !self.must_undo() => return,
+                Ok(verdict) => self.rest(&verdict).await,
+                Err(error) => Err(error),
+            };
+            (knowledge, errors) = match woken {
+                Ok(knowledge) => (knowledge, 0),
+                Err(_) if self.stopping && errors >= WIND_DOWN_ERRORS => return,
+                Err(error) => {
+                    self.recover(&error, errors).await;
+                    (Knowledge::Stale, errors.saturating_add(1))
+                }
+            };
+        }
+    }
+
+    /// Lets a running job end, and then undoes the pause and the cordon. A plugin must never see half a layout.
+    pub async fn wind_down(&mut self) {
+        self.stopping = true;
+        // A write that the signal cut short may have landed all the same.
+        if let Err(error) = self.api.node.refresh().await {
+            tracing::warn!("{error}");
+        }
+        if self.must_undo() {
+            tracing::info!("stopping once the change has ended");
+            let _ = timeout(WIND_DOWN_TIMEOUT, self.reconcile()).await;
+        }
+        if self.must_undo() {
+            tracing::warn!("the node stays paused or cordoned until an agent runs again");
+        }
+    }
+
+    /// Whether the agent holds something that must not outlast it. Only a reboot may.
+    fn must_undo(&self) -> bool {
+        let holds = self.api.node.known().is_held() || self.api.rollout.holds_slot();
+        holds && !self.pause().is_some_and(|pause| pause.rebooting)
+    }
+
+    /// Takes steps until there is a verdict, and publishes it.
+    async fn settle(&mut self, mut knowledge: Knowledge) -> Result<Verdict, Error> {
+        loop {
+            let published = match self.pass(knowledge).await {
+                Ok(Some(verdict)) => self.publish(&verdict).await.map(|()| Some(verdict)),
+                Err(error) if self.must_report(&error).await => {
+                    self.publish(&Verdict::new(Reason::ApiError, error.to_string())).await?;
+                    Err(error)
+                }
+                other => other,
+            };
+            knowledge = match published {
+                Ok(Some(verdict)) => return Ok(self.with_next_pass(verdict)),
+                Ok(None) => Knowledge::Current,
+                Err(Error::Superseded) => Knowledge::Stale,
+                Err(error) => return Err(error),
+            };
+        }
+    }
+
+    async fn pass(&mut self, knowledge: Knowledge) -> Result<Option<Verdict>, Error> {
+        if let Some(job) = self.job {
+            self.conclude(job).await;
+            self.api.refresh().await?;
+        } else if knowledge == Knowledge::Stale {
+            self.api.refresh().await?;
+        }
+        self.api.rollout.resume().await?;
+        self.files.reload();
+        self.decide().await
+    }
+
+    /// Whether an error goes on the Node, which also ends a pause. A passing one leaves a settled Node as it is; one
+    /// that needs a person, or would prolong a pause after its job, does not.
+    async fn must_report(&mut self, error: &Error) -> bool {
+        match self.pause() {
+            _ if matches!(error, Error::Superseded) => false,
+            None => error.needs_person() && !self.api.node.known().uid.is_empty(),
+            Some(pause) if pause.time_left().is_none() => true,
+            Some(pause) => !pause.rebooting && !self.daemon.status().await.is_ok_and(|status| status.job.is_some()),
+        }
+    }
+
+    /// Adds the timers for what no watch reports.
+    fn with_next_pass(&self, mut verdict: Verdict) -> Verdict {
+        if self.cordon().is_some() && !verdict.reason.keeps_cordon() {
+            verdict = verdict.retry_in(self.poll_interval());
+        }
+        if self.files.is_unsynced() { verdict.retry_in(UNSYNCED_INTERVAL) } else { verdict }
+    }
+
+    /// Sleeps until the next pass is due. The timer alone does not make that pass read the Node again.
+    async fn rest(&mut self, verdict: &Verdict) -> Result<Knowledge, Error> {
+        let due = verdict.retry.map(|delay| Instant::now() + delay);
+        let rival = match verdict.reason {
+            Reason::ConflictingManager => Some(Role::Manager),
+            Reason::ConflictingDraDriver => Some(Role::DynamicDra),
+            _ => None,
+        };
+        self.api.pods.expire();
+        loop {
+            tokio::select! {
+                news = self.api.watch.differs_from(self.api.node.known()) => news?,
+                edit = self.files.edited() => return edit.map(|()| Knowledge::Stale).map_err(Error::Inotify),
+                () = self.daemon.changed() => return Ok(self.after_host_news().await),
+                gone = self.api.pods.gone(rival.unwrap_or(Role::Manager)), if rival.is_some() => {
+                    return gone.map(|()| Knowledge::Stale);
+                }
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return Ok(Knowledge::Current),
+            }
+            // The news may be only the echo of our own writes.
+            let before = self.api.node.known().clone();
+            self.api.node.refresh().await?;
+            if *self.api.node.known() != before {
+                self.api.pods.refresh().await?;
+                return Ok(Knowledge::Current);
+            }
+        }
+    }
+
+    /// Whether the daemon's news calls for a new look at the cluster. Leases come and go too often for that.
+    async fn after_host_news(&mut self) -> Knowledge {
+        let is_of_leases = self.digest_without_leases.is_some()
+            && self
+                .daemon
+                .status()
+                .await
+                .is_ok_and(|status| digest_without_leases(&status) == self.digest_without_leases);
+        if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
+    }
+
+    /// Waits after an error of the API server: a tenth of the retry interval at first, and at most about three.
+    async fn recover(&mut self, error: &Error, earlier_errors: u32) {
+        tracing::warn!("{error}");
+        self.monitor.update(|health| {
+            health.problem = Some(error.to_string());
+            health.api_errors = health.api_errors.saturating_add(1);
+        });
+        sleep(backoff(self.options.retry_interval / 10, earlier_errors.min(5))).await;
+        if matches!(error, Error::Unauthorized) {
+            // kubelet's certificate rotates on disk.
+            match Session::open(self.options).await {
+                Ok(session) => {
+                    let old = std::mem::replace(&mut self.api, session);
+                    self.api.rollout.take_over(old.rollout);
+                }
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+    }
+}

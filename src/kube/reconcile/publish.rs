@@ -1,0 +1,180 @@
+//! Tells the cluster a verdict: labels and the cordon, the condition, an Event, the taint, and last the rollout.
+
+use std::time::SystemTime;
+
+use k8s_openapi::api::core::v1::Event;
+use kube::api::{DynamicObject, ObjectMeta, PostParams, TypeMeta};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::agent::{Agent, Waits};
+use super::verdict::{Reason, Verdict};
+use crate::kube::cluster::client::{COMPONENT, Error, call};
+use crate::kube::cluster::cordon::Cordon;
+use crate::kube::cluster::node::{CONDITION, Edit, Node, STATE_LABEL};
+use crate::kube::cluster::pause::{self, Pause};
+use crate::kube::cluster::pod::Role;
+
+/// The API server's limit for an Event's note.
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+impl Agent<'_> {
+    /// Publishes a verdict, and undoes what its reason does not keep. Sends nothing if the Node already says the same.
+    pub async fn publish(&mut self, verdict: &Verdict) -> Result<(), Error> {
+        let reason = verdict.reason;
+        let reported = if reason.is_failed_change() { self.api.rollout.report_failure().await } else { Ok(()) };
+        // The pods come back and the verdict is told even if that has failed. The slot is kept until it succeeds.
+        self.write_node(reason).await?;
+        self.set_condition(verdict).await?;
+        // The taint may be what keeps the plugin away. Until that has come, the node advertises no GPU.
+        let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
+        if holds_layout && self.api.node.known().has_startup_taint {
+            self.remove_taint().await?;
+        }
+        if reason == Reason::LayoutVerified {
+            self.api.rollout.report_success().await?;
+        }
+        if reported.is_ok() && !self.api.node.known().is_held() {
+            self.api.rollout.release().await?;
+        }
+        self.monitor.update(|health| {
+            (health.reason, health.problem) = (Some(reason), reason.is_blind().then(|| verdict.message.clone()));
+            (health.paused, health.cordoned) = (self.pause().is_some(), self.cordon().is_some());
+            health.holds_slot = self.api.rollout.holds_slot();
+        });
+        reported
+    }
+
+    /// Writes the labels, the pause and the cordon in one patch.
+    async fn write_node(&mut self, reason: Reason) -> Result<(), Error> {
+        let ended = self.pause().filter(|pause| !reason.keeps_pause() || pause.time_left().is_none());
+        if ended.as_ref().is_some_and(|pause| pause.after_job.is_some()) {
+            self.delete_pods(Role::Validator).await?;
+            self.delete_pods(Role::StandalonePlugin).await?;
+        }
+        if ended.is_some() {
+            (self.waits.resumed, self.waits.plugin) = (Some(Instant::now()), None);
+        }
+        let uncordon = self.may_uncordon(reason).await?;
+        let lifted = self.cordon().filter(|_| uncordon);
+
+        let (observed, reboot_timeout) = (&self.observed, self.options.reboot_timeout);
+        let write = |node: &Node, edit: &mut Edit| {
+            observed.write(node, edit);
+            if reason != Reason::ConflictingManager {
+                edit.label(STATE_LABEL, node.request().map(|_| reason.state()));
+            }
+            if let Some(pause) = &ended {
+                pause.end(node, edit);
+            } else if let Some(pause) = Pause::of(node).filter(|_| reason == Reason::Rebooting) {
+                pause.for_reboot(reboot_timeout).write(edit);
+            }
+            if matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin) && node.request().is_some() {
+                pause::resume_all(node, edit);
+            }
+            if uncordon { Cordon::lift(node, edit) } else { Cordon::keep(node, edit) }
+        };
+        // Success rests on the allocatable that was read, and kubelet may have posted another since.
+        let checked = (reason == Reason::LayoutVerified).then(|| self.api.node.known().allocatable.clone());
+        self.api.node.edit_while(&|node| checked.as_ref().is_none_or(|it| *it == node.allocatable), &write).await?;
+
+        if let Some(cordon) = lifted {
+            self.monitor.update(|health| health.last_cordon = cordon.age());
+        }
+        if !self.api.node.known().is_held() && reason != Reason::WaitingForPlugin {
+            self.waits = Waits::default();
+        }
+        Ok(())
+    }
+
+    /// Deletes the pods in a role. A refusal is reported, and never stops the change or the restore. Nor does any
+    /// other error once the pause has run out.
+    pub async fn delete_pods(&mut self, role: Role) -> Result<(), Error> {
+        let is_overdue = self.pause().is_some_and(|pause| pause.time_left().is_none());
+        match self.api.pods.delete(role).await {
+            Err(error) if error.needs_person() || is_overdue => {
+                let is_plugin = role == Role::StandalonePlugin;
+                let reason = if is_plugin { Reason::PluginNotRestarted } else { Reason::ValidationSkipped };
+                self.event(reason, &error.to_string()).await;
+                Ok(())
+            }
+            deleted => deleted,
+        }
+    }
+
+    /// Writes the condition and sends an Event, if they are news. The condition is also what keeps a restarted agent
+    /// from repeating an Event.
+    async fn set_condition(&mut self, verdict: &Verdict) -> Result<(), Error> {
+        let (status, reason) = (verdict.reason.condition_status(), verdict.reason.to_string());
+        let message = shorten(&verdict.message);
+        let old = &self.api.node.known().condition;
+        if old["status"] == status && old["reason"] == reason && old["message"].as_str().unwrap_or("") == message {
+            return Ok(());
+        }
+        let since = if old["status"] == status { old["lastTransitionTime"].clone() } else { now().into() };
+        let condition = json!({
+            "type": CONDITION, "status": status, "reason": reason, "message": message,
+            "lastTransitionTime": since, "lastHeartbeatTime": now(),
+        });
+        self.api.node.set_condition(condition).await?;
+        self.event(verdict.reason, &verdict.message).await;
+        Ok(())
+    }
+
+    async fn remove_taint(&mut self) -> Result<(), Error> {
+        let key = &self.options.startup_taint;
+        match self.api.node.edit(&|_, edit| edit.remove_startup_taint = true).await {
+            Ok(()) => self.event(Reason::TaintRemoved, &format!("removed the taint {key}")).await,
+            Err(Error::Forbidden { cause, .. }) if !self.taint_forbidden => {
+                self.taint_forbidden = true;
+                let why = if cause.contains("not allowed to modify taints") {
+                    "the agent uses kubelet's credentials, which cannot change taints"
+                } else {
+                    "the agent may not remove it"
+                };
+                let message = format!(
+                    "the taint {key} stays because {why} ({cause}); give the agent its own service account, or let \
+                     the Node Readiness Controller act on the condition {CONDITION}"
+                );
+                self.event(Reason::TaintForbidden, &message).await;
+            }
+            Err(Error::Forbidden { .. }) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Logs the message and sends it as an Event. A lost Event stops nothing.
+    pub async fn event(&self, reason: Reason, message: &str) {
+        if reason.is_warning() {
+            tracing::warn!("{reason}: {message}");
+        } else {
+            tracing::info!("{reason}: {message}");
+        }
+        let node = &self.options.node_name;
+        let event = DynamicObject {
+            types: Some(TypeMeta { api_version: "v1".to_owned(), kind: "Event".to_owned() }),
+            metadata: ObjectMeta { generate_name: Some(format!("{COMPONENT}-")), ..ObjectMeta::default() },
+            data: json!({
+                "involvedObject": { "apiVersion": "v1", "kind": "Node", "name": node, "uid": self.api.node.known().uid },
+                "type": if reason.is_warning() { "Warning" } else { "Normal" },
+                "reason": reason.to_string(), "message": shorten(message),
+                "source": { "component": COMPONENT, "host": node },
+                "firstTimestamp": now(), "lastTimestamp": now(), "count": 1,
+            }),
+        };
+        // Events about a Node, which has no namespace, belong in `default`.
+        let events = self.api.cluster.within::<Event>("default");
+        if let Err(error) = call("send an Event", events.create(&PostParams::default(), &event)).await {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+fn shorten(message: &str) -> &str {
+    message.get(..message.floor_char_boundary(MAX_MESSAGE_BYTES)).unwrap_or(message)
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
+}

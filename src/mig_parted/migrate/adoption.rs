@@ -1,0 +1,177 @@
+//! Works out migd's files from the old service's. It only reads.
+
+use std::path::{Path, PathBuf};
+
+use glob::Pattern;
+
+use super::old_service::{self, DROP_INS, UNIT};
+use super::record::{Record, WrittenFile};
+use crate::config;
+use crate::mig_parted::{flags, hook_file, packaged};
+use crate::model::{Fault, FaultKind, Request, Settings};
+use crate::terminal::layout_file::LayoutFile;
+
+pub const SAVED_CHOICE: &str = "etc/migd/selected.toml";
+const SETTINGS: &str = "etc/migd/config.d/50-nvidia-mig-manager.toml";
+const LAYOUTS: &str = "etc/migd/layouts.d/50-nvidia-mig-manager.yaml";
+const HEADER: &str = "# Written by `migctl migrate`, and removed by `migctl migrate --undo`.\n";
+
+/// The start of a layout file that the old service rewrites at every boot.
+const GENERATED_MARK: &str = "# DO NOT EDIT: Auto-generated";
+
+/// The drop-in that makes the old unit do nothing. Disabling is not enough: other units pull the old one in, and its
+/// package enables it again on an upgrade.
+const STAND_DOWN: &str = "[Unit]\nAfter=mig-ready.service\n\n[Service]\nExecStart=\nExecStart=/bin/true\n";
+
+/// A migration that has been worked out and not yet made.
+pub struct Adoption {
+    pub record: Record,
+    /// Plans the old selection.
+    pub request: Request,
+    pub warnings: Vec<String>,
+}
+
+impl Adoption {
+    pub fn prepare(root: &Path) -> Result<Self, Fault> {
+        let variables = old_service::environment(root)?;
+        let variable = |flag: flags::Flag| variables.get(flag.variable).filter(|value| !value.is_empty());
+        let path = |flag, default| {
+            variable(flag).map_or_else(|| root.join(packaged::DIR).join(default), |path| old_service::under(root, path))
+        };
+        let name = variable(flags::SELECTED).ok_or_else(|| {
+            let dir = root.join(DROP_INS);
+            let message =
+                format!("{} selects no layout, so there is nothing to migrate; use `migctl apply`", dir.display());
+            Fault::new(FaultKind::InvalidArgs, message)
+        })?;
+        let document = old_layouts(&path(flags::CONFIG_FILE, packaged::CONFIG), root, name)?;
+        let request = Request { document, persist: false, manage_clients: false, ..Request::new(name) };
+        let mut adoption = Self { record: Record::new(), request, warnings: Vec::new() };
+
+        let settings = config::load_settings(&root.join("etc/migd"), Settings::default())?;
+        adoption.choose_layout(root, &settings);
+        adoption.carry_layouts(root);
+        adoption.carry_settings(root, &settings)?;
+        adoption.list_custom_hooks(&path(flags::HOOKS_FILE, packaged::HOOKS));
+        if old_service::is_installed(root) {
+            adoption.write(Path::new(DROP_INS).join("zz-migd.conf"), format!("{HEADER}{STAND_DOWN}"));
+            adoption.record.links = old_service::links(root);
+        }
+        if let Some(file) = adoption.record.files.iter().find(|file| root.join(&file.path).exists()) {
+            let message = format!("{} already exists; move it away first", root.join(&file.path).display());
+            return Err(Fault::new(FaultKind::Storage, message));
+        }
+        Ok(adoption)
+    }
+
+    fn write(&mut self, path: impl Into<PathBuf>, content: String) {
+        self.record.files.push(WrittenFile { path: path.into(), content });
+    }
+
+    /// Carries the old selection over, where that is safe. The next boot must not start applying a selection that the
+    /// last one did not.
+    fn choose_layout(&mut self, root: &Path, settings: &Settings) {
+        let name = &self.request.layout;
+        let reason = if settings.layout.is_some() || root.join(SAVED_CHOICE).exists() {
+            "migd already has a layout of its own".to_owned()
+        } else if old_service::is_installed(root) && old_service::links(root).is_empty() {
+            format!("{UNIT} is not enabled")
+        } else {
+            self.record.layout = Some(name.clone());
+            return;
+        };
+        self.warnings
+            .push(format!("the old selection {name:?} is not carried over, as {reason}; `migctl apply` takes it"));
+    }
+
+    fn carry_layouts(&mut self, root: &Path) {
+        let name = &self.request.layout;
+        let present = config::load_layouts(&root.join("etc/migd/layouts.d")).layouts;
+        if let Some(file) =
+            present.iter().find(|known| known.layout.name == *name).and_then(|known| known.file.as_ref())
+        {
+            self.warnings.push(format!("{file} also defines {name:?}; check with `migctl layouts` which one counts"));
+        }
+        if let Some(text) = self.request.document.clone() {
+            self.write(LAYOUTS, text);
+        }
+    }
+
+    fn carry_settings(&mut self, root: &Path, settings: &Settings) -> Result<(), Fault> {
+        let mut table = toml::Table::new();
+        table.extend(self.record.layout.clone().map(|name| ("layout".to_owned(), name.into())));
+        let path = root.join(packaged::DIR).join("hooks.sh");
+        if path.exists() {
+            let script = config::read_document(&path)?;
+            let clients = &settings.clients;
+            let stop = self.with_units(&clients.stop, &[], old_service::array(&script, "k8s_services"));
+            let for_mode =
+                self.with_units(&clients.stop_for_mode, &stop, old_service::array(&script, "driver_services"));
+            let lists = [("stop", stop, &clients.stop), ("stop-for-mode", for_mode, &clients.stop_for_mode)];
+            let longer = lists.into_iter().filter(|(_, list, before)| list != *before);
+            let longer: toml::Table = longer.map(|(key, list, _)| (key.to_owned(), list.into())).collect();
+            if !longer.is_empty() {
+                table.insert("clients".to_owned(), longer.into());
+            }
+            self.warnings.push(format!(
+                "only the two lists of units in {} are carried over; migd kills no container, and runs none of its code",
+                path.display()
+            ));
+        } else {
+            self.warnings.push(format!(
+                "{} is gone, as it is once the old package has been removed; if you had added units to it, or hooks \
+                 beside it, name them under [clients] yourself",
+                path.display()
+            ));
+        }
+        self.write(SETTINGS, format!("{HEADER}{table}"));
+        Ok(())
+    }
+
+    /// `list` and those of the old units that neither list covers yet.
+    fn with_units(&mut self, list: &[String], other: &[String], old: Vec<String>) -> Vec<String> {
+        let mut list = list.to_vec();
+        for word in old {
+            let covers = |unit: &str, known: &String| Pattern::new(known).is_ok_and(|pattern| pattern.matches(unit));
+            match config::client_unit(&word) {
+                Ok(unit) if list.iter().chain(other).any(|known| covers(&unit, known)) => {}
+                Ok(unit) => list.push(unit),
+                Err(cause) => self.warnings.push(format!("a client in hooks.sh is not carried over: {cause}")),
+            }
+        }
+        list
+    }
+
+    fn list_custom_hooks(&mut self, path: &Path) {
+        if !path.exists() {
+            return;
+        }
+        let stages = match hook_file::read(path) {
+            Ok(stages) => stages,
+            Err(fault) => return self.warnings.push(format!("no hook is carried over: {fault}")),
+        };
+        for (stage, hooks) in stages {
+            let list = if stage == hook_file::EXIT { "after" } else { "before" };
+            self.warnings.extend(hooks.iter().filter(|hook| !hook.is_stock()).map(|hook| {
+                format!(
+                    "the {stage} hook `{hook}` is not carried over; make it a unit, and name that in clients.{list}"
+                )
+            }));
+        }
+    }
+}
+
+/// The text of the old layout file, or `None` where the old service generated it from the hardware.
+fn old_layouts(path: &Path, root: &Path, name: &str) -> Result<Option<String>, Fault> {
+    let stands_for_generated = packaged::is_config(path, root) && name.starts_with("all-");
+    if stands_for_generated && !path.exists() {
+        return Ok(None);
+    }
+    let LayoutFile { text, document, .. } = LayoutFile::read(path)?;
+    match document.layout(name).transpose()? {
+        Some(_) if stands_for_generated && text.starts_with(GENERATED_MARK) => Ok(None),
+        Some(_) => Ok(Some(text)),
+        None if stands_for_generated => Ok(None),
+        None => Err(config::unknown_layout(name, &document.names()).within(path.display())),
+    }
+}

@@ -1,0 +1,98 @@
+//! The steps before a change: what Slurm has given away, and the drain.
+
+use std::collections::BTreeMap;
+
+use super::controller::{Drain, Jobs, Node, name_jobs};
+use super::daemons;
+use super::drain::{self, CHANGING};
+use super::snapshot::NodeSnapshot;
+use super::update::release_slurmd_for;
+use crate::model::{Fault, Finding, SlurmAnswer};
+use crate::slurm::conf::devices::gres_value;
+
+const CHECK: &str = "slurm";
+
+/// Changes nothing in Slurm.
+pub async fn read(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
+    let Some(node) = snapshot.node().await? else {
+        let finding =
+            Finding::warning(CHECK, "this dynamic node has not registered with Slurm", "systemctl start slurmd");
+        return Ok(SlurmAnswer { findings: vec![finding], ..SlurmAnswer::default() });
+    };
+    let jobs = snapshot.controller().jobs(&node).await?;
+    Ok(SlurmAnswer { findings: vec![finding(snapshot, &node)?], ..allocations(snapshot, &node, &jobs).await })
+}
+
+/// Drains the node, unless its files could not be rewritten afterwards.
+pub async fn drain(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
+    let node = snapshot.node().await?;
+    snapshot.conf.check_writable()?;
+    let Some(mut node) = node else { return Ok(SlurmAnswer::default()) };
+    snapshot.note_running_slurmd(&node).await?;
+    let was_drained = node.is_drained();
+    if !was_drained {
+        // First, so that the node comes back whatever becomes of the job.
+        daemons::start_follower().await?;
+    }
+    drain::keep(&snapshot.controller(), &node, CHANGING).await?;
+    if !was_drained {
+        node = snapshot.node().await?.unwrap_or(node);
+    }
+    let jobs = snapshot.controller().jobs(&node).await?;
+    release_slurmd_for(snapshot, &jobs.ids).await?;
+    Ok(allocations(snapshot, &node, &jobs).await)
+}
+
+async fn allocations(snapshot: &NodeSnapshot, node: &Node, jobs: &Jobs) -> SlurmAnswer {
+    let mut answer = SlurmAnswer { has_jobs: !jobs.ids.is_empty(), ..SlurmAnswer::default() };
+    if jobs.holders.is_empty() && !node.shares_gpus() {
+        return answer;
+    }
+    let numbering = snapshot
+        .numbering(node)
+        .await
+        .filter(|files| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len()));
+    let existing = || snapshot.devices.iter().chain(&snapshot.beside_pools);
+    answer.allocated = match numbering {
+        Some(files) => {
+            let held = jobs.holders.iter().filter_map(|(index, job)| {
+                let device = existing().find(|device| Some(&device.files) == files.get(*index))?;
+                Some((device.uuid.clone(), name_jobs(job.as_slice())))
+            });
+            held.collect()
+        }
+        None => {
+            answer
+                .warnings
+                .push("Slurm does not tell which devices its jobs have here, so all count as busy".to_owned());
+            existing().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect::<BTreeMap<_, _>>()
+        }
+    };
+    answer
+}
+
+fn finding(snapshot: &NodeSnapshot, node: &Node) -> Result<Finding, Fault> {
+    let name = &snapshot.conf.node;
+    let is_migds = node.drain() == Some(Drain::Migd);
+    let remedy = match is_migds {
+        true => format!("see the drain reason, {:?}, and `journalctl -u migd-slurm`", node.reason),
+        false => "`migctl reapply` mends the GPUs, and `systemctl start migd-slurm` tells Slurm of them".to_owned(),
+    };
+    if let Some(obstacle) = snapshot.obstacle {
+        let message = format!("Slurm cannot be told of the GPUs of {name}");
+        return Ok(Finding::error(CHECK, message, obstacle));
+    }
+    if !snapshot.agrees(node) {
+        let true_gres = gres_value(&snapshot.devices, &node.gres);
+        let message = match node.is_invalid() {
+            true => format!("Slurm has refused the registration of {name}, whose GPUs are Gres={true_gres}"),
+            false => format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres),
+        };
+        return Ok(Finding::error(CHECK, message, remedy));
+    }
+    Ok(match snapshot.conf.edits(&snapshot.devices)?.files().next() {
+        Some(file) => Finding::error(CHECK, format!("{} does not describe the GPUs", file.path.display()), remedy),
+        None if is_migds => Finding::warning(CHECK, format!("migd keeps {name} drained"), remedy),
+        None => Finding::ok(CHECK, format!("Slurm's GRES for {name} are its GPUs")),
+    })
+}

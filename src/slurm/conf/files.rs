@@ -1,0 +1,177 @@
+//! How Slurm is set up on this host, and which of its files have to change for a list of devices.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use super::devices::Device;
+use super::gres_conf;
+use super::node_line;
+use super::syntax::{all_lines, lines};
+use super::text_file::{TextFile, bytes, failure, folder};
+use crate::model::{Fault, FaultKind, SlurmSettings};
+use crate::slurm::commands::Variable;
+
+/// Where the units of Debian and of SchedMD take slurmd's options from.
+const OPTION_FILES: [&str; 2] = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"];
+/// Where the slurmd of a configless node keeps what the controller has sent it.
+const CACHED_GRES: &str = "/run/slurm/conf/gres.conf";
+/// Slurm's default for `BatchStartTimeout` and for `MessageTimeout`.
+const TIMEOUT_SECONDS: u16 = 10;
+/// Ends a file that includes itself.
+const MOST_FILES: usize = 256;
+
+/// Slurm's files as they were last read.
+pub struct SlurmFiles {
+    pub node: String,
+    /// `slurm.conf` and what it includes. Empty on a configless node, as `gres` is.
+    config: Vec<TextFile>,
+    gres: Vec<TextFile>,
+    /// slurmd's options, on a dynamic node.
+    options: Option<TextFile>,
+    /// The value of slurmd's `--conf-server`.
+    server: Option<String>,
+    /// `AutoDetect=nvml` holds for this node.
+    pub detects: bool,
+}
+
+/// What has to be written.
+pub struct Edits {
+    pub gres: Vec<TextFile>,
+    /// The file with the node's `Gres=`.
+    pub node: Option<TextFile>,
+    /// The node's `Gres=` is wrong, and is not migd's to change: other nodes share its line, or there is none.
+    pub needs_person: bool,
+}
+
+impl Edits {
+    pub fn are_none(&self) -> bool {
+        !self.needs_person && self.files().next().is_none()
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &TextFile> {
+        self.gres.iter().chain(&self.node)
+    }
+}
+
+impl SlurmFiles {
+    pub fn read(settings: &SlurmSettings) -> Result<Self, Fault> {
+        let host_name = || rustix::system::uname().nodename().to_string_lossy().split('.').take(1).collect();
+        let node = settings.node.clone().unwrap_or_else(host_name);
+        let (mut options, mut server) = (None, None);
+        for path in OPTION_FILES {
+            let file = TextFile::read(Path::new(path))?;
+            server = file.as_ref().and_then(node_line::conf_server).or(server);
+            options = file.filter(node_line::is_dynamic).or(options);
+        }
+        let Some(main) = TextFile::read(&settings.config)? else {
+            require_configless(settings, &node, server.is_some())?;
+            return Ok(Self { node, config: Vec::new(), gres: Vec::new(), options, server, detects: true });
+        };
+        let cluster =
+            lines(&main.text).iter().find_map(|line| line.value("ClusterName")).unwrap_or_default().to_lowercase();
+        let path = folder(&settings.config).join("gres.conf");
+        let gres = with_includes(TextFile::read(&path)?.unwrap_or(TextFile { path, text: String::new() }), &cluster)?;
+        let detects = gres_conf::detects(&gres, &node)?;
+        Ok(Self { node, config: with_includes(main, &cluster)?, gres, options, server, detects })
+    }
+
+    pub fn variable(&self) -> Variable<'_> {
+        let file = self.config.first().map(|file| ("SLURM_CONF", file.path.as_os_str()));
+        file.or_else(|| Some(("SLURM_CONF_SERVER", OsStr::new(self.server.as_ref()?))))
+    }
+
+    pub fn is_dynamic(&self) -> bool {
+        self.options.is_some()
+    }
+
+    /// The value of `Gres=` in a dynamic node's options.
+    pub fn dynamic_gres(&self) -> Option<&str> {
+        self.options.as_ref().and_then(node_line::gres_in_options)
+    }
+
+    /// Whether a controller on this host would read these files, with no other standing by that has its own.
+    pub fn is_read_by_the_only_controller(&self) -> bool {
+        let lines: Vec<_> = self.config.iter().flat_map(|file| lines(&file.text)).collect();
+        let with = |key| lines.iter().filter(|line| line.pair(key).is_some()).count();
+        !self.config.is_empty() && with("SlurmctldHost") <= 1 && with("BackupController") == 0
+    }
+
+    /// For how many seconds after its own start the controller overlooks that a batch job is missing from its node.
+    pub fn batch_grace_seconds(&self) -> u64 {
+        let lines = all_lines(&self.config);
+        let seconds = |key| lines.iter().rev().find_map(|(_, line)| line.value(key)?.parse::<u16>().ok());
+        let [start, message] =
+            ["BatchStartTimeout", "MessageTimeout"].map(|key| seconds(key).unwrap_or(TIMEOUT_SECONDS));
+        u64::from(start) + u64::from(message.min(TIMEOUT_SECONDS)) + 1
+    }
+
+    pub fn edits(&self, devices: &[Device]) -> Result<Edits, Fault> {
+        let gres = gres_conf::edits(&self.gres, &self.node, if self.detects { &[] } else { devices })?;
+        let node = match &self.options {
+            Some(options) => Some(dynamic(options, devices, false)?),
+            None => node_line::in_config(&self.config, &self.node, devices),
+        };
+        let is_new = |file: &TextFile| !self.config.iter().chain(&self.options).any(|old| old == file);
+        Ok(Edits { gres, needs_person: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
+    }
+
+    /// Every file that `edits` may change, as it is.
+    pub fn files(&self) -> impl Iterator<Item = &TextFile> {
+        self.gres.iter().chain(&self.config).chain(&self.options)
+    }
+
+    /// Refuses if a file that some layout would change cannot be written. A `slurm.conf` may be left to a person.
+    pub fn check_writable(&self) -> Result<(), Fault> {
+        let edits = self.edits(&[])?;
+        let first_lines = self.gres.first().filter(|_| !self.detects && edits.gres.is_empty());
+        edits.gres.iter().chain(first_lines).chain(&self.options).try_for_each(TextFile::check_writable)
+    }
+
+    /// The options with which a dynamic node registers out of service.
+    pub fn options_for_creation(&self, devices: &[Device]) -> Result<Option<TextFile>, Fault> {
+        self.options.as_ref().map(|options| dynamic(options, devices, true)).transpose()
+    }
+}
+
+/// A node with no `slurm.conf` gets its files from the controller, so only detection can keep it true.
+fn require_configless(settings: &SlurmSettings, node: &str, has_server: bool) -> Result<(), Fault> {
+    let message = match TextFile::read(Path::new(CACHED_GRES))? {
+        Some(cached) if !gres_conf::detects(std::slice::from_ref(&cached), node)? => {
+            "migd cannot change the gres.conf of a configless node; write AutoDetect=nvml in the controller's"
+                .to_owned()
+        }
+        None if !has_server && settings.config != SlurmSettings::default().config => {
+            format!("there is no {}; name this node's slurm.conf in slurm.config", settings.config.display())
+        }
+        _ => return Ok(()),
+    };
+    Err(Fault::new(FaultKind::InvalidSettings, message))
+}
+
+fn dynamic(options: &TextFile, devices: &[Device], born_drained: bool) -> Result<TextFile, Fault> {
+    node_line::in_options(options, devices, born_drained).ok_or_else(|| {
+        let message = format!("SLURMD_OPTIONS in {} has no Gres=; add --conf 'Gres=gpu:0'", options.path.display());
+        Fault::new(FaultKind::InvalidSettings, message)
+    })
+}
+
+/// A file and those that it includes, in the order of inclusion.
+fn with_includes(main: TextFile, cluster: &str) -> Result<Vec<TextFile>, Fault> {
+    let base = folder(&main.path).to_owned();
+    let path_of = |name: &str| base.join(OsString::from_vec(bytes(&name.replace("%c", cluster))));
+    let included = |file: &TextFile| -> Vec<PathBuf> {
+        lines(&file.text).iter().rev().filter_map(|line| line.include).map(path_of).collect()
+    };
+    let mut unread = included(&main);
+    let mut files = vec![main];
+    while let Some(path) = unread.pop() {
+        if files.len() == MOST_FILES {
+            return Err(failure("include", &path, format_args!("that would make more than {MOST_FILES} files")));
+        }
+        let file = TextFile::read(&path)?.ok_or_else(|| failure("include", &path, "there is no such file"))?;
+        unread.extend(included(&file));
+        files.push(file);
+    }
+    Ok(files)
+}

@@ -1,0 +1,84 @@
+//! Reads and replaces files that are not migd's own.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
+
+use crate::model::{Fault, FaultKind};
+
+const LARGEST_FILE_BYTES: u64 = 16 << 20;
+
+/// A file's content, with one character for each byte, so that a comment in any encoding survives an edit.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TextFile {
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl TextFile {
+    /// `None` if there is no such file.
+    pub fn read(path: &Path) -> Result<Option<Self>, Fault> {
+        let mut bytes = Vec::new();
+        match File::open(path).and_then(|file| file.take(LARGEST_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+            Ok(size) if size as u64 > LARGEST_FILE_BYTES => Err(failure("read", path, "it is larger than 16 MiB")),
+            Ok(_) => Ok(Some(Self { path: path.to_owned(), text: bytes.into_iter().map(char::from).collect() })),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failure("read", path, error)),
+        }
+    }
+
+    pub fn with_text(&self, text: String) -> Self {
+        Self { path: self.path.clone(), text }
+    }
+
+    pub fn save(&self) -> Result<(), Fault> {
+        replace(&self.path, &bytes(&self.text)).inspect(|()| tracing::info!("rewrote {}", self.path.display()))
+    }
+
+    /// Does all that `save` does, short of the rename, which a file that is itself a read-only mount would refuse.
+    pub fn check_writable(&self) -> Result<(), Fault> {
+        let staged = match access(&self.path, Access::WRITE_OK) {
+            Err(Errno::ROFS) => Err(Errno::ROFS.into()),
+            _ => stage(&real_path(&self.path), &bytes(&self.text)),
+        };
+        staged.map(drop).map_err(|error| failure("write", &self.path, error))
+    }
+}
+
+/// The bytes that a part of a [`TextFile`] stands for.
+pub fn bytes(text: &str) -> Vec<u8> {
+    text.chars().map(|letter| u8::try_from(letter).unwrap_or(b'?')).collect()
+}
+
+/// Replaces a file at once and durably. It keeps its owner and its mode, and a link to it stays a link.
+pub fn replace(path: &Path, content: &[u8]) -> Result<(), Fault> {
+    let real = real_path(path);
+    let replaced = stage(&real, content).and_then(|staged| Ok(staged.persist(&real)?));
+    replaced.and_then(|_| File::open(folder(&real))?.sync_all()).map_err(|error| failure("write", path, error))
+}
+
+fn stage(path: &Path, content: &[u8]) -> io::Result<tempfile::NamedTempFile> {
+    let mut staged = tempfile::Builder::new().prefix(".migd").tempfile_in(folder(path))?;
+    let old = fs::metadata(path).ok();
+    fchown(&staged, old.as_ref().map(MetadataExt::uid), old.as_ref().map(MetadataExt::gid))?;
+    staged.as_file().set_permissions(old.map_or(Permissions::from_mode(0o644), |old| old.permissions()))?;
+    staged.write_all(content)?;
+    staged.as_file().sync_all()?;
+    Ok(staged)
+}
+
+fn real_path(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+pub fn folder(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+pub fn failure(verb: &str, path: &Path, cause: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::Storage, format!("cannot {verb} {}: {cause}; check that file and its folder", path.display()))
+}

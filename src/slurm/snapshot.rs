@@ -1,0 +1,138 @@
+//! What every step starts from: Slurm's files and the GPUs, freshly read.
+
+use super::controller::{Controller, Drain, Node};
+use super::memory::{Agreement, Numbering, Remembered, Start};
+use super::slurmd;
+use crate::engine::{Engine, busy};
+use crate::model::{Fault, FaultKind, GpuStatus, HostState, SlurmSettings, Status};
+use crate::slurm::conf::devices::{Device, Naming, count, devices, look_alike};
+use crate::slurm::conf::files::SlurmFiles;
+use crate::slurm::conf::text_file::TextFile;
+
+const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
+const DETECTS_LEASES: &str =
+    "AutoDetect=nvml would offer leased instances; take it out of gres.conf, or apply a layout without `on-demand`";
+
+/// Slurm's files and the GPUs at one moment.
+pub struct NodeSnapshot {
+    settings: SlurmSettings,
+    pub conf: SlurmFiles,
+    /// What Slurm should offer: nothing of a GPU that has a pool.
+    pub devices: Vec<Device>,
+    /// The fixed instances of those GPUs. A job from before the pool may still have one.
+    pub beside_pools: Vec<Device>,
+    /// Why Slurm cannot be told of `devices`, if it cannot. The node then stays drained.
+    pub obstacle: Option<&'static str>,
+}
+
+impl NodeSnapshot {
+    pub async fn read(engine: &Engine) -> Result<Self, Fault> {
+        Self::of(engine.usable_settings().slurm, &engine.status(&engine.read())).await
+    }
+
+    pub async fn of(settings: SlurmSettings, status: &Status) -> Result<Self, Fault> {
+        if status.state == HostState::Applying && !status.stable {
+            return Err(busy());
+        }
+        let conf = SlurmFiles::read(&settings)?;
+        let from_memory = conf.detects && slurmd::makes_up_names(&conf).await?;
+        let naming = Naming { own_types: &settings.types, from_memory };
+        let (pools, others): (Vec<_>, Vec<_>) = status.gpus.iter().partition(|gpu| gpu.has_pool());
+        let of = |gpus: &[&GpuStatus]| devices(&Vec::from_iter(gpus.iter().map(|it| it.gpu.without_leases())), naming);
+        let obstacle = if !status.stable || !status.lost_gpus.is_empty() || !status.missing_gpus.is_empty() {
+            Some(UNREADABLE)
+        } else {
+            (conf.detects && !pools.is_empty()).then_some(DETECTS_LEASES)
+        };
+        Ok(Self { devices: of(&others)?, beside_pools: of(&pools)?, obstacle, settings, conf })
+    }
+
+    /// Writes the files as they should be for the devices. Says whether the node's `Gres=` is right in them now.
+    pub fn write_files(&mut self) -> Result<bool, Fault> {
+        self.conf = SlurmFiles::read(&self.settings)?;
+        let edits = self.conf.edits(&self.devices)?;
+        edits.gres.iter().try_for_each(|file| file.save())?;
+        let is_right = match edits.node.as_ref().map(|file| file.save()) {
+            // A slurm.conf that is mounted read-only is changed at its source.
+            Some(Err(fault)) if !self.conf.is_dynamic() => {
+                tracing::debug!("{fault}");
+                false
+            }
+            saved => saved.transpose().map(|_| !edits.needs_person)?,
+        };
+        self.conf = SlurmFiles::read(&self.settings)?;
+        Ok(is_right)
+    }
+
+    /// How a slurmd would number the devices. The files are written for the question, and then put back: a slurmd
+    /// that has to start under the running jobs needs the old ones.
+    pub async fn next_numbering(&mut self) -> Result<Option<Vec<String>>, Fault> {
+        self.conf = SlurmFiles::read(&self.settings)?;
+        let edits = self.conf.edits(&self.devices)?;
+        let with_old =
+            |new: &TextFile| Some((self.conf.files().find(|old| old.path == new.path)?.clone(), new.clone()));
+        let swaps: Vec<(TextFile, TextFile)> = edits.files().filter_map(with_old).collect();
+        let numbering = match self.write_files() {
+            Ok(_) => Ok(slurmd::numbering(&self.conf, &self.devices).await),
+            Err(fault) => Err(fault),
+        };
+        for (old, new) in swaps {
+            // Or someone else's edit of a moment ago would be lost.
+            if TextFile::read(&old.path)? == Some(new) {
+                old.save()?;
+            }
+        }
+        self.conf = SlurmFiles::read(&self.settings)?;
+        numbering
+    }
+
+    pub fn controller(&self) -> Controller<'_> {
+        Controller { variable: self.conf.variable(), node: &self.conf.node }
+    }
+
+    /// The node as the controller has it. Only a dynamic one may be missing there.
+    pub async fn node(&self) -> Result<Option<Node>, Fault> {
+        let (node, name) = (self.controller().node().await?, &self.conf.node);
+        let message = match (&node, self.conf.is_dynamic()) {
+            (None, false) => format!("Slurm has no node {name:?}; give this one's name in slurm.node"),
+            (Some(node), false) if node.is_dynamic() => {
+                format!("{name} is a dynamic node; move its -Z and --conf to SLURMD_OPTIONS in /etc/default/slurmd")
+            }
+            _ => return Ok(node),
+        };
+        Err(Fault::new(FaultKind::InvalidSettings, message))
+    }
+
+    /// Whether the controller has the types and counts of the devices. It also shows those of a registration that it
+    /// has refused, and the reason tells why only if nobody has replaced it.
+    pub fn agrees(&self, node: &Node) -> bool {
+        let has_other_cause = || node.drain() == Some(Drain::Other) && self.was_agreed();
+        node.gpus() == count(&self.devices) && (!node.is_invalid() || has_other_cause())
+    }
+
+    /// Whether these are the devices to which the controller last agreed.
+    pub fn was_agreed(&self) -> bool {
+        Agreement::load().is_some_and(|agreed| look_alike(&agreed.devices, &self.devices))
+    }
+
+    /// The files of the running slurmd's devices, by their numbers. It can be learnt only while all is in agreement.
+    pub async fn numbering(&self, node: &Node) -> Option<Vec<String>> {
+        let known = Numbering::load().filter(|known| node.slurmd_start.is_none_or(|start| start == known.slurmd_start));
+        let had_others = Start::load().is_some_and(|start| start.devices.as_ref() != Some(&self.devices));
+        if known.is_some() || had_others || !self.agrees(node) {
+            return known.map(|known| known.files);
+        }
+        let files = slurmd::numbering(&self.conf, &self.devices).await?;
+        let learnt = Numbering { slurmd_start: node.slurmd_start?, files };
+        learnt.save().unwrap_or_else(|fault| tracing::warn!("{fault}"));
+        Some(learnt.files)
+    }
+
+    /// Takes a slurmd that started before the integration was on to have today's devices, if the controller has.
+    pub async fn note_running_slurmd(&self, node: &Node) -> Result<(), Fault> {
+        if Start::load().is_none() && slurmd::runs().await {
+            Start { devices: self.agrees(node).then(|| self.devices.clone()), time: 0 }.save()?;
+        }
+        Ok(())
+    }
+}
