@@ -7,7 +7,8 @@ use zbus::{OwnedVariant, Variant};
 
 use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
 use crate::model::{
-    Fault, FaultKind, GpuRef, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request, SmallChange,
+    Change, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request,
+    SmallChange,
 };
 
 /// An `a{sv}` from the daemon, such as the properties of a job.
@@ -22,17 +23,13 @@ const LONGEST_NAME: usize = 1024;
 const LONGEST_PATH: usize = 4096;
 const LIST_LIMIT: &str = "it takes at most 2048 strings of at most 1024 bytes each";
 
-/// A request's options. Only what differs from the default is sent, so that an older daemon serves whatever it can.
-pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
+/// The arguments of `Apply` and `Plan`. Only the options that differ from their defaults are sent.
+pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant<'_>>) {
     let gpus: Vec<String> = request.gpus.iter().map(ToString::to_string).collect();
     let allocated: HashMap<String, String> = request.allocated.clone().into_iter().collect();
     let options = [
-        ("document", request.document.as_deref().map(Variant::from)),
-        ("document-name", request.document_name.as_deref().map(Variant::from)),
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
         ("reboot", request.reboot.map(|policy| policy.into_str().into())),
-        ("mode-only", request.mode_only.then(|| true.into())),
-        ("defer-instances", request.defer_instances.then(|| true.into())),
         ("skip-reset", request.skip_reset.then(|| true.into())),
         ("persist", (!request.persist).then(|| false.into())),
         ("manage-clients", (!request.manage_clients).then(|| false.into())),
@@ -41,13 +38,21 @@ pub fn encode_options(request: &Request) -> HashMap<&'static str, Variant<'_>> {
         ("keep-running", (!request.keep_running.is_empty()).then(|| request.keep_running.clone().into())),
         ("allocated", (!allocated.is_empty()).then(|| allocated.into())),
     ];
-    let small_change = request.small_change.iter().map(|change| match change {
-        SmallChange::Reapply => ("reapply", true.into()),
-        SmallChange::Undo => ("undo", true.into()),
-        SmallChange::Add(profile) => ("add", profile.to_string().into()),
-        SmallChange::Remove(device) => ("remove", device.to_string().into()),
-    });
-    options.into_iter().filter_map(|(key, value)| Some((key, value?))).chain(small_change).collect()
+    let change = match &request.change {
+        Change::Layout(layout) => vec![
+            ("document", layout.document.as_deref().map(Variant::from)),
+            ("document-name", layout.document_name.as_deref().map(Variant::from)),
+            ("mode-only", layout.mode_only.then(|| true.into())),
+            ("defer-instances", layout.defer_instances.then(|| true.into())),
+        ],
+        Change::Small(SmallChange::Reapply) => vec![("reapply", Some(true.into()))],
+        Change::Small(SmallChange::Undo) => vec![("undo", Some(true.into()))],
+        Change::Small(SmallChange::Add(profile)) => vec![("add", Some(profile.to_string().into()))],
+        Change::Small(SmallChange::Remove(device)) => vec![("remove", Some(device.to_string().into()))],
+        Change::SelfTest(test) => vec![("mode", Some(test.mode.into()))],
+    };
+    let options = options.into_iter().chain(change).filter_map(|(key, value)| Some((key, value?))).collect();
+    (request.layout().map_or("", |layout| &layout.name), options)
 }
 
 pub fn microseconds(duration: Duration) -> u64 {
@@ -63,7 +68,7 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
         let message = format!("a layout name has at most {LONGEST_NAME} bytes; pass a file's text as `document`");
         return Err(invalid(message));
     }
-    let mut request = Request::new(layout);
+    let (mut request, mut layout) = (Request::new(""), LayoutRequest::new(layout));
     let (mut wait, mut small_changes) = (false, Vec::new());
     for (key, value) in entries(options)? {
         let bad = |cause: &dyn std::fmt::Display| invalid(format!("option \"{}\": {cause}", shown(key)));
@@ -73,11 +78,11 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
                     format!("document is larger than the limit of {} MiB; split it", MAX_DOCUMENT_BYTES >> 20);
                 return Err(Fault::new(FaultKind::InvalidLayout, message));
             }
-            ("document", Text(text)) => request.document = Some(text.to_owned()),
+            ("document", Text(text)) => layout.document = Some(text.to_owned()),
             (_, Text(text)) if text.len() > LONGEST_PATH => {
                 return Err(bad(&format!("it has at most {LONGEST_PATH} bytes")));
             }
-            ("document-name", Text(name)) => request.document_name = Some(name.to_owned()),
+            ("document-name", Text(name)) => layout.document_name = Some(name.to_owned()),
             ("reapply", Flag(on)) => small_changes.extend(on.then_some(SmallChange::Reapply)),
             ("undo", Flag(on)) => small_changes.extend(on.then_some(SmallChange::Undo)),
             ("add", Text(name)) => small_changes.push(SmallChange::Add(name.parse().map_err(|error| bad(&error))?)),
@@ -86,8 +91,8 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             }
             ("expect-plan", Text(digest)) => request.expect_plan = Some(digest.to_owned()),
             ("wait", Flag(on)) => wait = on,
-            ("mode-only", Flag(on)) => request.mode_only = on,
-            ("defer-instances", Flag(on)) => request.defer_instances = on,
+            ("mode-only", Flag(on)) => layout.mode_only = on,
+            ("defer-instances", Flag(on)) => layout.defer_instances = on,
             ("skip-reset", Flag(on)) => request.skip_reset = on,
             ("persist", Flag(on)) => request.persist = on,
             ("manage-clients", Flag(on)) => request.manage_clients = on,
@@ -114,17 +119,17 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         }
     }
-    request.small_change = small_changes.pop();
-    let names_layout = !layout.is_empty() || request.document.is_some() || request.mode_only;
-    if request.small_change.is_some() && (names_layout || !small_changes.is_empty()) {
+    let is_layout = small_changes.is_empty() || layout != LayoutRequest::default();
+    let mut changes = small_changes.into_iter().map(Change::Small).chain(is_layout.then_some(Change::Layout(layout)));
+    let (Some(change), None) = (changes.next(), changes.next()) else {
         return Err(invalid(
             "give only one of `reapply`, `undo`, `add` and `remove`, and no name, `document` or `mode-only` with it",
         ));
-    }
-    if request.small_change == Some(SmallChange::Undo) && !request.gpus.is_empty() {
+    };
+    if change == Change::Small(SmallChange::Undo) && !request.gpus.is_empty() {
         return Err(invalid("`undo` reverses the last change whole; leave out `gpus`"));
     }
-    Ok((request, wait))
+    Ok((Request { change, ..request }, wait))
 }
 
 /// The GPUs that a call names.

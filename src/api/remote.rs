@@ -11,14 +11,14 @@ use zbus::message::Message;
 use super::error::{no_daemon, to_fault};
 use super::lease::encode_lease;
 use super::link::{self, Call, HostNews, JobNews, Link};
-use super::options::{encode_options, microseconds};
+use super::options::{encode_request, microseconds};
 use super::selftest::encode_selftest;
 use super::{
     BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
 };
 use crate::model::{
-    Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request,
-    Settings, Status, Usage,
+    Change, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress,
+    Request, Settings, Status, Usage,
 };
 
 /// The deadline of a call, with room for a password prompt and for a driver that starts slowly.
@@ -82,17 +82,17 @@ impl Remote {
     }
 
     async fn call_with_request(&self, member: &str, request: &Request) -> Result<Message, Fault> {
-        if request.document.iter().chain([&request.layout]).any(|text| text.contains('\0')) {
+        if request.layout().iter().flat_map(|it| it.document.iter().chain([&it.name])).any(|text| text.contains('\0')) {
             return Err(Fault::new(
                 FaultKind::InvalidLayout,
                 "the layout holds a NUL byte; save the file as UTF-8 text",
             ));
         }
-        if request.document.as_ref().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES) {
+        if request.document().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES) {
             // From any call the daemon learns that a connection is root's, whose large requests it never refuses.
             self.call_at(OBJECT_PATH, PROPERTIES_INTERFACE, "Get", &(BUS_NAME, "Version")).await?;
         }
-        self.call(member, &(&request.layout, encode_options(request))).await
+        self.call(member, &encode_request(request)).await
     }
 
     async fn acquire_once(&self, request: &LeaseRequest, mut on_queued: impl FnMut(u32)) -> Result<Message, Fault> {
@@ -135,16 +135,16 @@ impl Client for Remote {
     }
 
     async fn plan(&self, request: &Request) -> Result<Plan, Fault> {
-        json(match request.selftest {
-            Some(options) => self.call("PlanSelfTest", &encode_selftest(request, options)).await?,
-            None => self.call_with_request("Plan", request).await?,
+        json(match request.change {
+            Change::SelfTest(_) => self.call("PlanSelfTest", &encode_selftest(request)).await?,
+            _ => self.call_with_request("Plan", request).await?,
         })
     }
 
     async fn apply(&self, request: &Request) -> Result<u64, Fault> {
-        let reply = match request.selftest {
-            Some(options) => self.call("SelfTest", &encode_selftest(request, options)).await?,
-            None => self.call_with_request("Apply", request).await?,
+        let reply = match request.change {
+            Change::SelfTest(_) => self.call("SelfTest", &encode_selftest(request)).await?,
+            _ => self.call_with_request("Apply", request).await?,
         };
         let path: zbus::OwnedObjectPath = reply.body().deserialize().map_err(to_fault)?;
         job_id(&path).ok_or_else(|| no_daemon(&format_args!("{path} is not a job")))

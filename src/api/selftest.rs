@@ -5,15 +5,13 @@ use std::collections::HashMap;
 use zbus::Variant;
 
 use super::arguments::{CallOptions, OptionValue, Pairs};
-use super::options::{decode_gpus, decode_options, entries, invalid, microseconds, shown};
-use crate::model::{Fault, Request, SelfTestOptions};
+use super::options::{decode_gpus, decode_options, encode_request, entries, invalid, shown};
+use crate::model::{Change, Fault, Request, SelfTestOptions};
 
-pub fn encode_selftest(
-    request: &Request,
-    options: SelfTestOptions,
-) -> (Vec<String>, HashMap<&'static str, Variant<'static>>) {
-    let wait_idle = request.wait_idle.map(|limit| ("wait-idle", microseconds(limit).into()));
-    let options = wait_idle.into_iter().chain([("mode", options.mode.into())]).collect();
+/// The arguments of `SelfTest` and `PlanSelfTest`.
+pub fn encode_selftest(request: &Request) -> (Vec<String>, HashMap<&'static str, Variant<'_>>) {
+    let (_, mut options) = encode_request(request);
+    options.remove("gpus");
     (request.gpus.iter().map(ToString::to_string).collect(), options)
 }
 
@@ -33,5 +31,5 @@ pub fn decode_selftest(gpus: &[&str], options: CallOptions<'_>) -> Result<(Reque
         }
     }
     let (request, wait) = decode_options("", Pairs(common))?;
-    Ok((Request { gpus: decode_gpus(gpus)?, selftest: Some(SelfTestOptions { mode }), ..request }, wait))
+    Ok((Request { gpus: decode_gpus(gpus)?, change: Change::SelfTest(SelfTestOptions { mode }), ..request }, wait))
 }

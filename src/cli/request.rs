@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use strum::VariantNames;
 
-use crate::model::{Fault, FaultKind, GpuRef, RebootPolicy, Request};
+use crate::model::{Fault, FaultKind, GpuRef, LayoutRequest, RebootPolicy, Request};
 use crate::terminal::gpu_list::GpuList;
 use crate::terminal::layout_file::LayoutFile;
 
@@ -104,11 +104,8 @@ impl LayoutArgs {
     /// generated layouts.
     pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
         file.and_then(|file| file.document.layout(name)).transpose()?;
-        Ok(Request {
-            gpus: self.only.gpus(),
-            mode_only: self.mode_only,
-            ..file.map_or_else(|| Request::new(name), |file| file.request(name))
-        })
+        let layout = file.map_or_else(|| LayoutRequest::new(name), |file| file.request(name));
+        Ok(Request { gpus: self.only.gpus(), ..LayoutRequest { mode_only: self.mode_only, ..layout }.into() })
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::request::parse_duration;
-use crate::model::{Fault, FaultKind, Remedy, Request, SelfTestOptions, join};
+use crate::model::{Change, Fault, FaultKind, Remedy, Request, SelfTestOptions, join};
 use crate::terminal::gpu_list::GpuList;
 use crate::terminal::question::{confirm, is_attended};
 use crate::terminal::reply::{Reply, tell};
@@ -39,8 +39,8 @@ pub async fn run(session: &Session<'_>, args: SelfTestArgs) -> Result<Reply, Fau
         let message = "a self-test destroys instances, so it wants its GPUs by name, as in --gpu 0-7";
         return Err(Fault::new(FaultKind::InvalidArgs, message));
     }
-    let selftest = Some(SelfTestOptions { mode: args.mode });
-    let request = Request { gpus, wait_idle: args.wait_idle, selftest, ..Request::new("") };
+    let change = Change::SelfTest(SelfTestOptions { mode: args.mode });
+    let request = Request { gpus, wait_idle: args.wait_idle, ..change.into() };
     let client = session.client().await?;
     let plan = client.plan(&request).await?;
     // With --yes a busy GPU is the job's to refuse, so that the reply lists the blockers.

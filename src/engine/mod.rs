@@ -20,8 +20,8 @@ use std::path::PathBuf;
 
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
-    Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings, Status,
-    Usage, Viewer,
+    Change, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings,
+    Status, Usage, Viewer,
 };
 use crate::store::{History, Marker, State};
 use context::Context;
@@ -49,9 +49,9 @@ impl Engine {
         by: impl Into<Requester>,
         accepted: impl FnOnce(u64),
     ) -> Result<JobReport, Fault> {
-        match request.selftest {
-            Some(options) => ops::selftest::run(&self.0, request, options, &by.into(), accepted),
-            None => ops::apply::apply(&self.0, request, &by.into(), accepted),
+        match request.change {
+            Change::SelfTest(options) => ops::selftest::run(&self.0, request, options, &by.into(), accepted),
+            Change::Layout(_) | Change::Small(_) => ops::apply::apply(&self.0, request, &by.into(), accepted),
         }
     }
 

@@ -8,8 +8,8 @@ use super::snapshot::{Snapshot, write_output};
 use crate::api::Client;
 use crate::config::{self, Format};
 use crate::model::{
-    Entry, Fault, FaultKind, Gpu, GpuInstance, GpuRef, Layout, Mig, PlacedInstance, ProfileName, Request, Selector,
-    Want,
+    Entry, Fault, FaultKind, Gpu, GpuInstance, GpuRef, Layout, LayoutRequest, Mig, PlacedInstance, ProfileName,
+    Request, Selector, Want,
 };
 use crate::terminal::session::Session;
 
@@ -131,7 +131,8 @@ impl Checkpoint {
         let gpus = Snapshot::take(client).await?.gpus;
         let entries = self.mig_state.devices.iter().flatten().map(|saved| saved.entry(&gpus, mode_only));
         let layout = Layout { name: LAYOUT_NAME.to_owned(), entries: entries.collect::<Result<_, _>>()? };
-        Ok(Request { document: Some(config::render(&[layout], Format::Json)?), mode_only, ..Request::new(LAYOUT_NAME) })
+        let document = Some(config::render(&[layout], Format::Json)?);
+        Ok(LayoutRequest { document, mode_only, ..LayoutRequest::new(LAYOUT_NAME) }.into())
     }
 }
 

@@ -13,7 +13,7 @@ use super::hooks::Hooks;
 use super::packaged;
 use crate::api::{Client, Connector, Endpoint};
 use crate::config;
-use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Request};
+use crate::model::{Change, Fault, FaultKind, JobResult, LayoutRequest, RebootPolicy, Request};
 use crate::terminal::job;
 use crate::terminal::layout_file::LayoutFile;
 use crate::terminal::reply::Reply;
@@ -99,21 +99,23 @@ impl Choice {
         Ok(Self { path, file, name, is_in_file })
     }
 
-    fn request(&self, matches: &ArgMatches) -> Request {
+    fn request(&self, matches: &ArgMatches) -> LayoutRequest {
         let request = match &self.file {
             Some(file) if self.is_in_file => file.request(&self.name),
-            _ => Request::new(&self.name),
+            _ => LayoutRequest::new(&self.name),
         };
-        Request { mode_only: flags::MODE_ONLY.is_on(matches), ..request }
+        LayoutRequest { mode_only: flags::MODE_ONLY.is_on(matches), ..request }
     }
 }
 
 async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
-    let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..choice.request(matches) };
+    let layout = choice.request(matches);
+    let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..layout.clone().into() };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
     // The packaged hooks save the whole selection even with -m, and scripts count on the next boot for the instances.
-    let request = Request { defer_instances: request.mode_only && hooks.is_packaged(), ..request };
+    let layout = LayoutRequest { defer_instances: layout.mode_only && hooks.is_packaged(), ..layout };
+    let request = Request { change: Change::Layout(layout), ..request };
     let client = session.client().await?;
     change(session, &*client, request, &hooks, "MIG configuration applied successfully").await
 }
@@ -150,7 +152,8 @@ async fn change(
         Err(error) if ending.exit_hook.is_ok() => return Err(error.into()),
         Err(error) => faults.push(Fault::from(error)),
         Ok(report) => {
-            let left_pending = report.result == JobResult::RebootRequired && request.skip_reset && request.mode_only;
+            let left_pending =
+                report.result == JobResult::RebootRequired && request.skip_reset && request.is_mode_only();
             match report.fault() {
                 Some(fault) if left_pending => warnings.push(fault.message),
                 Some(fault) => faults.push(fault),
@@ -167,8 +170,8 @@ async fn change(
 
 async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
-    let request = Request { persist: false, manage_clients: false, ..choice.request(matches) };
-    let success = match request.mode_only {
+    let request = Request { persist: false, manage_clients: false, ..choice.request(matches).into() };
+    let success = match request.is_mode_only() {
         true => "Selected MIG mode settings from configuration currently applied",
         false => "Selected MIG configuration currently applied",
     };

@@ -82,9 +82,9 @@ impl Hooks {
     pub fn for_apply(mut self, config_file: Option<&Path>, request: &Request) -> Self {
         self.variables.extend([
             (flags::CONFIG_FILE.variable, config_file.map(OsString::from).unwrap_or_default()),
-            (flags::SELECTED.variable, request.layout.clone().into()),
+            (flags::SELECTED.variable, request.layout().map_or("", |layout| &layout.name).into()),
             (flags::SKIP_RESET.variable, request.skip_reset.to_string().into()),
-            (flags::MODE_ONLY.variable, request.mode_only.to_string().into()),
+            (flags::MODE_ONLY.variable, request.is_mode_only().to_string().into()),
         ]);
         self
     }
@@ -135,7 +135,7 @@ impl Hooks {
         if plan.gpus.iter().any(|gpu| gpu.steps.iter().any(is_mode)) {
             self.run_stage(PRE_MODE).await?;
         }
-        if !request.mode_only && plan.gpus.iter().any(changes_instances) {
+        if !request.is_mode_only() && plan.gpus.iter().any(changes_instances) {
             self.run_stage(PRE_CONFIG).await?;
         }
         Ok(())

@@ -1,30 +1,47 @@
-//! A request to plan or apply.
+//! A request to plan or run a job.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{GpuRef, RebootPolicy, SelfTestOptions, SmallChange};
 
-/// What to plan or apply, and how.
+/// What a request asks for.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Request {
-    /// A name or an inline layout. May be empty if `document` holds one layout.
-    pub layout: String,
+pub enum Change {
+    Layout(LayoutRequest),
+    Small(SmallChange),
+    /// Tests the GPUs, and puts them back as they were.
+    SelfTest(SelfTestOptions),
+}
+
+/// A layout to apply, and where to find it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct LayoutRequest {
+    /// A name or an inline layout. It may be empty if `document` holds one layout.
+    pub name: String,
     /// The text of a layout file.
     pub document: Option<String>,
     /// That file's name, so that a refusal can say where in it the mistake is.
     pub document_name: Option<String>,
-    /// A change to what the host has, in place of a named layout.
-    pub small_change: Option<SmallChange>,
-    /// Tests `gpus` and puts them back as they were, in place of a named layout.
-    pub selftest: Option<SelfTestOptions>,
+    pub mode_only: bool,
+    /// With `mode_only`: the whole layout is saved, so the next boot makes its instances.
+    pub defer_instances: bool,
+}
+
+impl LayoutRequest {
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+}
+
+/// A change, with the options that every kind of job takes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Request {
+    pub change: Change,
     /// If not empty, only these GPUs are selected.
     pub gpus: Vec<GpuRef>,
     /// `None` follows the `reboot` setting.
     pub reboot: Option<RebootPolicy>,
-    pub mode_only: bool,
-    /// With `mode_only`: the whole layout is saved, so the next boot makes its instances.
-    pub defer_instances: bool,
     pub skip_reset: bool,
     pub persist: bool,
     pub manage_clients: bool,
@@ -32,22 +49,41 @@ pub struct Request {
     pub wait_idle: Option<Duration>,
     /// Units that this job leaves running, although they are clients.
     pub keep_running: Vec<String>,
-    /// From the UUID of a MIG device or a GPU to whom a scheduler has given it. It is busy even with no process on it.
+    /// From the UUID of a MIG device or a GPU to whoever holds it, even with no process on it.
     pub allocated: BTreeMap<String, String>,
 }
 
 impl Request {
+    /// A request for a named or inline layout, with the default options.
     pub fn new(layout: impl Into<String>) -> Self {
+        LayoutRequest::new(layout).into()
+    }
+
+    pub fn small(change: SmallChange) -> Self {
+        Change::Small(change).into()
+    }
+
+    /// The layout that it asks for, unless it is a small change or a self-test.
+    pub fn layout(&self) -> Option<&LayoutRequest> {
+        if let Change::Layout(layout) = &self.change { Some(layout) } else { None }
+    }
+
+    /// The text of its layout file, if it has one.
+    pub fn document(&self) -> Option<&str> {
+        self.layout()?.document.as_deref()
+    }
+
+    pub fn is_mode_only(&self) -> bool {
+        self.layout().is_some_and(|layout| layout.mode_only)
+    }
+}
+
+impl From<Change> for Request {
+    fn from(change: Change) -> Self {
         Self {
-            layout: layout.into(),
-            document: None,
-            document_name: None,
-            small_change: None,
-            selftest: None,
+            change,
             gpus: Vec::new(),
             reboot: None,
-            mode_only: false,
-            defer_instances: false,
             skip_reset: false,
             persist: true,
             manage_clients: true,
@@ -57,9 +93,10 @@ impl Request {
             allocated: BTreeMap::new(),
         }
     }
+}
 
-    /// A request that names no layout.
-    pub fn small(change: SmallChange) -> Self {
-        Self { small_change: Some(change), ..Self::new("") }
+impl From<LayoutRequest> for Request {
+    fn from(layout: LayoutRequest) -> Self {
+        Change::Layout(layout).into()
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::config::{self, Document};
-use crate::model::{Fault, Request};
+use crate::model::{Fault, LayoutRequest};
 
 /// A layout file, parsed here so that a mistake in it needs no daemon to be found.
 pub struct LayoutFile {
@@ -21,7 +21,11 @@ impl LayoutFile {
     }
 
     /// A request for the layout `name`, which is looked for in this file first.
-    pub fn request(&self, name: &str) -> Request {
-        Request { document: Some(self.text.clone()), document_name: Some(self.name.clone()), ..Request::new(name) }
+    pub fn request(&self, name: &str) -> LayoutRequest {
+        LayoutRequest {
+            document: Some(self.text.clone()),
+            document_name: Some(self.name.clone()),
+            ..LayoutRequest::new(name)
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What an apply saves, judged by what the next boot brings back.
 
-use migd::model::{GpuRef, HostState, JobResult, Request};
+use migd::model::{GpuRef, HostState, JobResult, LayoutRequest, Request};
 
 use crate::world::*;
 
@@ -42,7 +42,7 @@ fn a_uuid_follows_its_card() {
 
 #[test]
 fn mode_only_replaces_only_the_mode() {
-    let mode_only = |layout| Request { mode_only: true, ..Request::new(layout) };
+    let mode_only = |layout| Request::from(LayoutRequest { mode_only: true, ..LayoutRequest::new(layout) });
     let world = World::new("2xH100");
     world.expect(&on(&[0], "7g"), JobResult::Applied);
     world.expect(&mode_only("3g"), JobResult::Applied);

@@ -2,7 +2,7 @@
 
 use migd::config::{Document, read_document};
 use migd::gpu::sim::machine::{BOARDS, Board};
-use migd::model::{Counts, Entry, FaultKind, Filter, JobResult, Layout, Request, Want};
+use migd::model::{Counts, Entry, FaultKind, Filter, JobResult, Layout, LayoutRequest, Request, Want};
 
 use crate::world::*;
 
@@ -51,7 +51,7 @@ fn every_layout_applies_on_each_board_that_it_was_written_for_and_else_is_refuse
         let document = Document::parse(&file, &text).unwrap();
         let mut on_boards = 0;
         for name in document.names() {
-            let request = Request { document: Some(text.clone()), ..Request::new(name) };
+            let request = Request::from(LayoutRequest { document: Some(text.clone()), ..LayoutRequest::new(name) });
             let layout = document.layout(name).unwrap().unwrap();
             let hosts = hosts_for(&layout);
             hosts.iter().for_each(|host| assert_applies(&request, &layout, &World::new(host)));

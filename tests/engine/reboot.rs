@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use migd::gpu::sim::machine::{Call, DriverState, Effect, Machine, Passthrough, Reset, Trap, UserKind};
-use migd::model::{GpuRef, HostState, JobResult, Process, RebootPolicy, Request};
+use migd::model::{GpuRef, HostState, JobResult, LayoutRequest, Process, RebootPolicy, Request};
 
 use crate::world::*;
 
@@ -251,7 +251,10 @@ fn a_pending_mode_that_cannot_be_cancelled_gets_no_reset_and_no_reboot() {
 fn deferred_instances_are_made_by_the_boot_that_brings_the_mode() {
     let world = World::new("A100");
     world.pass_through(Passthrough::default());
-    let request = |layout| Request { mode_only: true, defer_instances: true, skip_reset: true, ..Request::new(layout) };
+    let request = |layout| {
+        let layout = LayoutRequest { mode_only: true, defer_instances: true, ..LayoutRequest::new(layout) };
+        Request { skip_reset: true, ..layout.into() }
+    };
     assert_says(world.refusal(&request("7g:2")), &["does not fit"]);
     world.expect(&request("7g"), JobResult::RebootRequired);
     world.reboot();

@@ -1,7 +1,7 @@
 //! `add`, `remove` and `undo`.
 
 use migd::gpu::sim::machine::{Call, Passthrough, Reset, Trap};
-use migd::model::{FaultKind, HostState, JobResult, RebootPolicy, Request, SmallChange, Viewer};
+use migd::model::{Change, FaultKind, HostState, JobResult, RebootPolicy, Request, SmallChange, Viewer};
 
 use crate::world::*;
 
@@ -187,7 +187,7 @@ fn wherever_a_change_is_killed_undo_reverses_the_last_one_that_stands() {
             let world = World::with("A30", "4g");
             let first = (world.hardware(), world.saved());
             // The change before this one is to or from a host with nothing saved, which has no file to commit with.
-            let first = if change.small_change == Some(SmallChange::Undo) {
+            let first = if change.change == Change::Small(SmallChange::Undo) {
                 (vec!["off".to_owned()], None)
             } else {
                 world.apply("2g");

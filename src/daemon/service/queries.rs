@@ -52,7 +52,7 @@ impl Service {
     }
 
     pub async fn plan(&self, viewer: &Viewer, request: Request) -> Result<Served<Plan>, Fault> {
-        let is_large = request.document.as_ref().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES);
+        let is_large = request.document().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES);
         let gives_way = is_large && *viewer != Viewer::Root;
         let give_way = || match gives_way && self.view.borrow().is_job_at_work() {
             true => Err(refusal("a job is running and the document is large")),

@@ -2,7 +2,7 @@
 
 use crate::config::{self, Document};
 use crate::engine::sources::Sources;
-use crate::model::{Fault, FaultKind, KnownLayout, Layout, LayoutList, Observation, Remedy, Request};
+use crate::model::{Fault, FaultKind, KnownLayout, Layout, LayoutList, LayoutRequest, Observation, Remedy};
 use crate::plan;
 
 /// The layouts of `layouts.d`, then the generated ones. Without a driver there are only the files.
@@ -17,9 +17,9 @@ pub fn all_layouts(sources: &dyn Sources, observation: Option<&Observation>) -> 
 }
 
 /// The request's own file, if it has one.
-pub fn parse_document(request: &Request) -> Result<Option<Document>, Fault> {
+pub fn parse_document(request: &LayoutRequest) -> Result<Option<Document>, Fault> {
     let origin = request.document_name.as_deref().unwrap_or("document");
-    request.document.as_deref().map(|text| Document::parse_for(origin, text, &request.layout)).transpose()
+    request.document.as_deref().map(|text| Document::parse_for(origin, text, &request.name)).transpose()
 }
 
 /// Looks in the request's document, then in `layouts.d`, then among the generated layouts.

@@ -7,7 +7,8 @@ use super::lookup::{find_layout, parse_document};
 use super::target::{Names, Target, Targets, label};
 use crate::engine::sources::Sources;
 use crate::model::{
-    Fault, FaultKind, Gpu, GpuRef, Layout, Observation, Remedy, Request, Settings, Want, digest, join, lack_mig,
+    Fault, FaultKind, Gpu, GpuRef, Layout, LayoutRequest, Observation, Remedy, Request, Settings, Want, digest, join,
+    lack_mig,
 };
 use crate::plan;
 use crate::store::{Choice, Configured, Permissions, State, Wants};
@@ -45,12 +46,12 @@ pub fn permissions(request: &Request) -> Permissions {
 }
 
 /// The proposal of a named layout. A refusal that took the hardware to find is given its place in the request's file.
-pub fn for_name(basis: Basis<'_>, request: &Request) -> Result<Proposal, Fault> {
-    let document = parse_document(request)?;
-    let layout = find_layout(basis.sources, &request.layout, document.as_ref(), basis.observation)?;
+pub fn for_name(basis: Basis<'_>, request: &Request, named: &LayoutRequest) -> Result<Proposal, Fault> {
+    let document = parse_document(named)?;
+    let layout = find_layout(basis.sources, &named.name, document.as_ref(), basis.observation)?;
     let name = layout.name.clone();
     let proposal = for_layout(basis, layout, request);
-    let (Some(document), Some(_)) = (document, &request.document_name) else { return proposal };
+    let (Some(document), Some(_)) = (document, &named.document_name) else { return proposal };
     let fitting =
         |proposal: Proposal| HostPlan::of_gpus(&proposal.targets, basis.observation).all_fit().map(|_| proposal);
     proposal.and_then(fitting).map_err(|fault| document.locate(&name, fault))
@@ -94,14 +95,14 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
     if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && lack_mig(&observation.gpus) {
         return Ok(Proposal { name, ..Proposal::default() });
     }
-    let saves_mode_only = request.mode_only && !request.defer_instances;
-    let is_cut = saves_mode_only && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
+
+    let is_cut = saves_mode_only(request) && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
     if is_cut {
         layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
     }
     let plan::Selection { mut wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
     // A file that cannot be read at all may hold another definition of this name.
-    if request.document.is_none() {
+    if request.document().is_none() {
         warnings.extend_from_slice(&sources.layouts().warnings);
     }
     let saved = saved.cloned().unwrap_or_default();
@@ -113,7 +114,7 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
     if request.persist {
         choice = Some(next_choice(basis, &saved, &layout, &wants, request, &mut warnings));
     }
-    if request.mode_only && request.defer_instances {
+    if request.is_mode_only() && !saves_mode_only(request) {
         HostPlan::of_gpus(&saved.targets(&wants, Names::Exact, observation), observation).all_fit()?;
         wants.values_mut().for_each(|want| *want = want.mode_only());
     }
@@ -130,6 +131,11 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         None => {}
     }
     Ok(Proposal { name, targets, wants, choice, warnings, ..Proposal::default() })
+}
+
+/// Whether only the MIG mode is to be saved, and not the instances.
+fn saves_mode_only(request: &Request) -> bool {
+    request.layout().is_some_and(|layout| layout.mode_only && !layout.defer_instances)
 }
 
 /// Puts the leases of a GPU in the way where its instances are left alone but its pool is to go.
@@ -154,7 +160,7 @@ fn next_choice(
 ) -> Choice {
     let observation = basis.observation;
     let mut replaced = wants.clone();
-    if request.mode_only && !request.defer_instances {
+    if saves_mode_only(request) {
         // Asking for the mode that is already saved must not drop the saved instances.
         let before = saved.wants(observation);
         replaced.retain(|address, want| before.get(address).is_none_or(|old| old.enabled() != want.enabled()));

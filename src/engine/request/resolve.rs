@@ -5,22 +5,22 @@ use super::proposal::{Basis, Proposal, for_name, for_saved};
 use super::selftest_targets;
 use super::target::{stored_targets, withdrawal};
 use super::undo::for_undo;
-use crate::model::{Fault, Request, SmallChange};
+use crate::model::{Change, Fault, Request, SmallChange};
 use crate::store::{State, Store};
 
 /// The proposal of an operator's request, which also withdraws a parked job: the next reboot would bring its pending
 /// modes about unasked.
 pub fn resolve(basis: Basis<'_>, request: &Request, store: &Store, state: &State) -> Result<Proposal, Fault> {
-    if let Some(options) = request.selftest {
-        let targets = selftest_targets::stand_ins(basis.observation, &request.gpus, options)?;
-        return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, ..Proposal::default() });
-    }
-    let mut proposal = match &request.small_change {
-        None => for_name(basis, request),
-        Some(SmallChange::Reapply) => for_saved(basis, request, state),
-        Some(SmallChange::Undo) => for_undo(basis, request, store, state),
-        Some(SmallChange::Add(profile)) => for_add(basis, request, profile),
-        Some(SmallChange::Remove(device)) => for_remove(basis, request, device),
+    let mut proposal = match &request.change {
+        Change::SelfTest(options) => {
+            let targets = selftest_targets::stand_ins(basis.observation, &request.gpus, *options)?;
+            return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, ..Proposal::default() });
+        }
+        Change::Layout(layout) => for_name(basis, request, layout),
+        Change::Small(SmallChange::Reapply) => for_saved(basis, request, state),
+        Change::Small(SmallChange::Undo) => for_undo(basis, request, store, state),
+        Change::Small(SmallChange::Add(profile)) => for_add(basis, request, profile),
+        Change::Small(SmallChange::Remove(device)) => for_remove(basis, request, device),
     }?;
     for (address, target) in stored_targets(&withdrawal(state.parked.as_ref(), basis.observation)) {
         proposal.targets.entry(address).or_insert(target);

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::config::Document;
-use crate::model::{Fault, Layout, LayoutList, RebootPolicy, Request, SmallChange, digest};
+use crate::model::{Change, Fault, Layout, LayoutList, LayoutRequest, RebootPolicy, Request, SmallChange, digest};
 
 /// The layout that the node should have.
 pub struct Target {
@@ -24,20 +24,22 @@ impl Target {
         let on_host = host.layouts.iter().map(|known| &known.layout).find(|layout| layout.name == name);
         let entries = in_file.as_ref().ok().and_then(Option::as_ref).or(on_host).map(|layout| &layout.entries);
         let layout_digest = Some(digest(&(name, entries)));
-        let request = in_file.and(text).map(|document| Request { document, ..without_reboot(name) });
+        let request = in_file
+            .and(text)
+            .map(|document| without_reboot(Change::Layout(LayoutRequest { document, ..LayoutRequest::new(name) })));
         Self { name: name.to_owned(), request, files_digest, layout_digest }
     }
 
     /// The daemon's saved choice, which it calls `name`.
     pub fn saved(name: &str) -> Self {
-        let request = Ok(Request { small_change: Some(SmallChange::Reapply), ..without_reboot("") });
+        let request = Ok(without_reboot(Change::Small(SmallChange::Reapply)));
         Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: None }
     }
 }
 
 /// A first job's request. A reboot is allowed only by a second job, once the Node says so.
-fn without_reboot(name: &str) -> Request {
-    Request { reboot: Some(RebootPolicy::Never), ..Request::new(name) }
+fn without_reboot(change: Change) -> Request {
+    Request { reboot: Some(RebootPolicy::Never), ..change.into() }
 }
 
 /// Looks a layout up in the file's text. The daemon would find the same mistakes, but could not name the file.

@@ -8,7 +8,7 @@ use super::old_service::{self, DROP_INS, UNIT};
 use super::record::{Record, WrittenFile};
 use crate::config;
 use crate::mig_parted::{flags, hook_file, packaged};
-use crate::model::{Fault, FaultKind, Request, Settings};
+use crate::model::{Fault, FaultKind, LayoutRequest, Settings};
 use crate::terminal::layout_file::LayoutFile;
 
 pub const SAVED_CHOICE: &str = "etc/migd/selected.toml";
@@ -27,7 +27,7 @@ const STAND_DOWN: &str = "[Unit]\nAfter=mig-ready.service\n\n[Service]\nExecStar
 pub struct Adoption {
     pub record: Record,
     /// Plans the old selection.
-    pub request: Request,
+    pub request: LayoutRequest,
     pub warnings: Vec<String>,
 }
 
@@ -45,7 +45,7 @@ impl Adoption {
             Fault::new(FaultKind::InvalidArgs, message)
         })?;
         let document = old_layouts(&path(flags::CONFIG_FILE, packaged::CONFIG), root, name)?;
-        let request = Request { document, persist: false, manage_clients: false, ..Request::new(name) };
+        let request = LayoutRequest { document, ..LayoutRequest::new(name) };
         let mut adoption = Self { record: Record::new(), request, warnings: Vec::new() };
 
         let settings = config::load_settings(&root.join("etc/migd"), Settings::default())?;
@@ -71,7 +71,7 @@ impl Adoption {
     /// Carries the old selection over, where that is safe. The next boot must not start applying a selection that the
     /// last one did not.
     fn choose_layout(&mut self, root: &Path, settings: &Settings) {
-        let name = &self.request.layout;
+        let name = &self.request.name;
         let reason = if settings.layout.is_some() || root.join(SAVED_CHOICE).exists() {
             "migd already has a layout of its own".to_owned()
         } else if old_service::is_installed(root) && old_service::links(root).is_empty() {
@@ -85,7 +85,7 @@ impl Adoption {
     }
 
     fn carry_layouts(&mut self, root: &Path) {
-        let name = &self.request.layout;
+        let name = &self.request.name;
         let present = config::load_layouts(&root.join("etc/migd/layouts.d")).layouts;
         if let Some(file) =
             present.iter().find(|known| known.layout.name == *name).and_then(|known| known.file.as_ref())

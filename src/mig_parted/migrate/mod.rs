@@ -12,7 +12,7 @@ use zbus_systemd::systemd1::ManagerProxy;
 
 use super::packaged;
 use crate::api::Endpoint;
-use crate::model::{Fault, FaultKind, Request};
+use crate::model::{Fault, FaultKind, LayoutRequest, Request};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view::text;
@@ -81,8 +81,9 @@ fn root(endpoint: &Endpoint) -> Result<PathBuf, Fault> {
     Ok(packaged::root(endpoint))
 }
 
-async fn compare_with_gpus(session: &Session<'_>, request: &Request, is_adopted: bool) -> Option<String> {
-    let layout = &request.layout;
+async fn compare_with_gpus(session: &Session<'_>, request: &LayoutRequest, is_adopted: bool) -> Option<String> {
+    let layout = &request.name;
+    let request = &Request { persist: false, manage_clients: false, ..request.clone().into() };
     let plan = async { session.client().await?.plan(request).await };
     match plan.await {
         Err(fault) => Some(format!("the old selection {layout:?} could not be compared with the GPUs: {fault}")),

@@ -20,8 +20,8 @@ use migd::engine::{Engine, Parts, Sources};
 use migd::gpu::sim::SimDriver;
 use migd::gpu::sim::machine::{Call, Effect, Gpu, Machine, Passthrough, Trap, UserKind, code};
 use migd::model::{
-    Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, OnFailure, Process, Request, Settings,
-    SmallChange, Status,
+    Change, Fault, HostState, JobReport, JobResult, KnownLayout, LayoutList, LayoutRequest, OnFailure, Process,
+    Request, Settings, SmallChange, Status,
 };
 use migd::store::{Choice, Marker, Paths, StateGuard, Store};
 pub use trace::Trace;
@@ -76,11 +76,11 @@ pub fn undo() -> Request {
 }
 
 pub fn add(gpus: &[u32], profile: &str) -> Request {
-    Request { small_change: Some(SmallChange::Add(profile.parse().unwrap())), ..on(gpus, "") }
+    Request { change: Change::Small(SmallChange::Add(profile.parse().unwrap())), ..on(gpus, "") }
 }
 
 pub fn remove(gpus: &[u32], device: &str) -> Request {
-    Request { small_change: Some(SmallChange::Remove(device.parse().unwrap())), ..on(gpus, "") }
+    Request { change: Change::Small(SmallChange::Remove(device.parse().unwrap())), ..on(gpus, "") }
 }
 
 /// A layout file whose one layout is `site`.
@@ -89,7 +89,7 @@ pub fn document(entries: &str) -> String {
 }
 
 pub fn from_file(entries: &str) -> Request {
-    Request { document: Some(document(entries)), ..Request::new("site") }
+    LayoutRequest { document: Some(document(entries)), ..LayoutRequest::new("site") }.into()
 }
 
 /// `off`, `on`, or the instances as `3g.40gb@4`, with `=21` for 2c + 1c and `=` for a bare one.
