@@ -89,6 +89,12 @@
     <method name="Forget">
       <arg name="gpus" type="as" direction="in"/>
     </method>
+    <!-- For the node agent: says that the caller keeps the GPUs at "layout", the value of this Node's label. That holds
+         until the caller's connection ends, or an empty layout withdraws it. Needs org.nvidia.mig1.apply. -->
+    <method name="FollowLabel">
+      <arg name="node" type="s" direction="in"/>
+      <arg name="layout" type="s" direction="in"/>
+    </method>
     <!-- Clears "failed", "degraded" and the reboot guard. Needs org.nvidia.mig1.reset-failed. -->
     <method name="ResetFailed"/>
     <!-- Checks the settings, and looks for drift now. Needs org.nvidia.mig1.reload. -->

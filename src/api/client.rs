@@ -48,6 +48,11 @@ pub trait Client: Send + Sync {
     /// Releases GPUs from the saved choice, or all of them if none is named. Changes no GPU.
     async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault>;
 
+    /// Says that this client keeps the GPUs at `layout`, the value of a label on `node`, for as long as it stays
+    /// connected. An empty `layout` withdraws that.
+    #[cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
+    async fn follow_label(&self, node: &str, layout: &str) -> Result<(), Fault>;
+
     async fn reset_failed(&self) -> Result<(), Fault>;
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault>;

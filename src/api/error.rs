@@ -7,6 +7,8 @@ use crate::model::{Fault, FaultKind};
 
 const OWN: &str = "org.nvidia.Mig1.Error.";
 const STANDARD: &str = "org.freedesktop.DBus.Error.";
+const OLDER_DAEMON: &str =
+    "the migd daemon is older than this program; upgrade the daemon first, and restart it if it is already upgraded";
 
 /// A fault as a D-Bus error.
 #[derive(Debug)]
@@ -64,6 +66,7 @@ pub fn to_fault(error: zbus::Error) -> Fault {
         Some("InvalidArgs") => Some(FaultKind::InvalidArgs),
         Some("AccessDenied" | "InteractiveAuthorizationRequired") => Some(FaultKind::AccessDenied),
         Some("UnknownObject") => Some(FaultKind::NoJob),
+        Some("UnknownMethod") => return Fault::new(FaultKind::NoDaemon, OLDER_DAEMON),
         Some(_) => None,
         // A newer daemon may know more kinds than this client.
         None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::Unknown)),
@@ -74,4 +77,15 @@ pub fn to_fault(error: zbus::Error) -> Fault {
 pub fn no_daemon(cause: &dyn std::fmt::Display) -> Fault {
     let next = "start it with `systemctl start migd`, or do without it: `sudo migctl --direct`, or `migctl --simulate 8xA100-80GB`";
     Fault::new(FaultKind::NoDaemon, format!("cannot reach the migd daemon ({cause}); {next}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_daemon_that_lacks_a_method_is_to_be_upgraded_first() {
+        let fault = to_fault(zbus::fdo::Error::UnknownMethod("Unknown method 'FollowLabel'".to_owned()).into());
+        assert!(fault.kind == FaultKind::NoDaemon && fault.message.contains("upgrade the daemon first"), "{fault}");
+    }
 }

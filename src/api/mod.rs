@@ -3,6 +3,7 @@
 mod arguments;
 mod client;
 mod error;
+mod label;
 mod lease;
 mod link;
 mod names;
@@ -13,6 +14,7 @@ mod selftest;
 pub use arguments::{CallOptions, Strings};
 pub use client::*;
 pub use error::BusError;
+pub use label::check_label;
 pub use lease::{check_lease_word, decode_lease};
 pub use names::*;
 pub use options::{Options, decode_gpus, decode_options};

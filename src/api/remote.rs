@@ -61,7 +61,10 @@ impl Remote {
     async fn link(&self) -> Result<Arc<Link>, Fault> {
         let mut link = self.link.lock().await;
         if link.connection.is_closed() {
-            *link = Arc::new(Link::open(self.address.as_deref()).await?);
+            let mut reopened = Link::open(self.address.as_deref()).await?;
+            // Signals may have been missed, and the daemon may be a new one, so `changed` has to return.
+            reopened.host.get_mut().mark_changed();
+            *link = Arc::new(reopened);
         }
         Ok(link.clone())
     }
@@ -231,6 +234,10 @@ impl Client for Remote {
     async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault> {
         let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
         self.call("Forget", &(gpus,)).await.map(drop)
+    }
+
+    async fn follow_label(&self, node: &str, layout: &str) -> Result<(), Fault> {
+        self.call("FollowLabel", &(node, layout)).await.map(drop)
     }
 
     async fn reset_failed(&self) -> Result<(), Fault> {

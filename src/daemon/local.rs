@@ -156,6 +156,10 @@ impl Client for Local {
         self.service.forget(gpus.to_vec(), requester()).await
     }
 
+    async fn follow_label(&self, _node: &str, _layout: &str) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::NoDaemon, "only the daemon can be told of a Node's label; start migd"))
+    }
+
     async fn reset_failed(&self) -> Result<(), Fault> {
         self.service.reset_failed(requester()).await
     }

@@ -102,16 +102,17 @@ struct Unsaved {
 }
 
 /// migd's files on one disk.
+#[derive(Clone)]
 pub struct Store {
     disk: Arc<dyn Disk>,
     paths: Paths,
     /// The choice with the text that it was last read from. A large one is slow to parse, and is asked for often.
-    parsed_choice: Mutex<Option<(String, Choice)>>,
+    parsed_choice: Arc<Mutex<Option<(String, Choice)>>>,
 }
 
 impl Store {
     pub fn new(disk: Arc<dyn Disk>, paths: Paths) -> Self {
-        Self { disk, paths, parsed_choice: Mutex::default() }
+        Self { disk, paths, parsed_choice: Arc::default() }
     }
 
     pub fn load<T: Format>(&self) -> Loaded<T> {

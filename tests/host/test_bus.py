@@ -160,6 +160,21 @@ def test_an_ordinary_user_reads_but_changes_nothing_until_polkit_allows_it(gpu_h
     host.migctl("apply all-3g.40gb")
 
 
+def test_following_a_label_takes_the_right_to_apply_and_ends_with_the_connection(gpu_host):
+    host = gpu_host()
+    follow = f"{NAME}.FollowLabel string:gpu-7"
+    standard = "org.freedesktop.DBus.Error."
+    assert error_name(host, f"{follow} string:halves", user="tester") == standard + "InteractiveAuthorizationRequired"
+    assert error_name(host, f"{follow} 'string:two words'") == standard + "InvalidArgs"
+
+    folder_time = "stat -c %y /run/migd"
+    at_rest(host)
+    before = host.out(folder_time)
+    host.run(f"busctl call {MANAGER} FollowLabel ss gpu-7 halves")
+    assert host.out(folder_time) != before
+    eventually(lambda: "followed-label.json" not in host.out("ls /run/migd"), "the record goes with busctl")
+
+
 def test_rebooting_takes_a_polkit_action_of_its_own(gpu_host):
     host = gpu_host("A100-80GB")
     host.sim("passthrough all")

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
-from control_plane import MANIFESTS, NAMESPACE, RELEASED, needs_release
+from control_plane import MANIFESTS, NAMESPACE
 from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, WHOLE, allocatable, container, layout_file, resources_of
-from testhost import BIN, eventually
+from testhost import eventually
 
 
 def write_site(plane, name, *, components=(), layouts=LAYOUTS):
@@ -264,30 +264,6 @@ def test_kubelet_keeps_its_boot_gate_when_no_client_is_stopped(node):
     after = node.host.show("kubelet.service", "After").split()
     node.host.configure("")
     assert "mig-ready.service" in after
-
-
-@needs_release
-def test_the_agent_is_safe_with_the_released_daemon(node):
-    def run_daemon(folder):
-        node.host.run("systemctl stop migd && rm /usr/bin/migd")
-        node.host.copy_in(folder / "migd", "/usr/bin/migd")
-        node.host.run("rm -rf /var/lib/migd/* /etc/migd/selected.toml && systemctl start migd")
-
-    node.start_from("halves")
-    run_daemon(RELEASED)
-    add_bystanders(node)
-    node.run("holder", HALF)
-    kubelet = kubelet_run(node)
-    node.host.stand_in("dcgm.service")
-    node.ask("thirds")
-    node.await_reason("DaemonOutdated", "default/in-init")
-    node.host.run("systemctl disable --now dcgm.service")
-    node.await_reason("GpuBusy", "pod default/holder on GPU 1")
-    node.remove("holder")
-    node.await_success("thirds")
-    assert kubelet_run(node) == kubelet
-    assert_bystanders_run(node)
-    run_daemon(BIN)
 
 
 def test_seeded_changes_harm_no_pod_while_pods_arrive_and_the_agent_is_killed(node):

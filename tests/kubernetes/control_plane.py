@@ -9,7 +9,6 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import pytest
 import requests
 
 from testhost import PROJECT, eventually
@@ -18,9 +17,6 @@ MANIFESTS = PROJECT / "kubernetes"
 CACHE = Path(os.environ.get("MIGD_TOOLS") or Path.home() / ".cache/migd-tools")
 TOOLS = CACHE / "kubernetes/bin"
 CHART = MANIFESTS / "chart"
-# The folder of the last release's binaries, for the tests of version skew.
-RELEASED = os.environ.get("MIGD_RELEASED") and Path(os.environ["MIGD_RELEASED"])
-needs_release = pytest.mark.skipif(not RELEASED, reason="MIGD_RELEASED does not name the last release's binaries")
 NAMESPACE = "gpu-operator"
 AGENT_USER = f"system:serviceaccount:{NAMESPACE}:mig-node-agent"
 # The Node that has kubelet's credentials. The API server finds a real kubelet under this name.

@@ -32,7 +32,6 @@ class Machine:
         self.driver_root = root / "driver"
         self.socket = root / "run/migd/migd.sock"
         self.agent = self.daemon = None
-        self.programs = {name: BIN / name for name in ("migd", "mig-node-agent")}
         self.processes, self.cgroups = [], []
         self.relay = Relay(node.plane.port, socket.create_server(("127.0.0.1", 0)))
         shutil.copytree(driver, self.driver_root)
@@ -60,8 +59,8 @@ class Machine:
         self.processes.append(subprocess.Popen(command, **options))
         return self.processes[-1]
 
-    def start_daemon(self, *flags):
-        self.daemon = self.spawn([self.programs["migd"], "--platform", "container", "--root", self.root, *flags])
+    def start_daemon(self, *flags, wrapper=()):
+        self.daemon = self.spawn([*wrapper, BIN / "migd", "--platform", "container", "--root", self.root, *flags])
 
     def agent_environment(self):
         return {
@@ -76,7 +75,7 @@ class Machine:
         }
 
     def start_agent(self, wrapper=(), **environment):
-        self.agent = self.spawn([*wrapper, self.programs["mig-node-agent"]], env=self.agent_environment() | environment)
+        self.agent = self.spawn([*wrapper, BIN / "mig-node-agent"], env=self.agent_environment() | environment)
 
     def start(self, **environment):
         """Starts both programs, and waits for the agent's first word."""

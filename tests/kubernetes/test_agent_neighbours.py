@@ -1,9 +1,9 @@
-"""Living beside a driver upgrade, the rest of the GPU Operator's pods, DRA, tenants and the last release."""
+"""Living beside a driver upgrade, the rest of the GPU Operator's pods, DRA, tenants and leases."""
 
 import pytest
 
 from cluster_node import CONTAINERS, DEPLOY, PAUSED, create_daemon_set
-from control_plane import NAMESPACE, RELEASED, needs_release
+from control_plane import NAMESPACE
 from testhost import eventually
 
 FOR_DRIVER = "paused-for-driver-upgrade"
@@ -80,45 +80,6 @@ def test_a_tenants_labels_neither_halt_the_agent_nor_get_its_pod_deleted(node, m
     node.await_success("all-3g.40gb")
     left = [pod["metadata"] for pod in node.all_pods()]
     assert all(pod["metadata"] in left for pod in pods)
-
-
-@needs_release
-@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
-def test_the_agent_and_the_daemon_work_one_release_apart(node, machine, older):
-    machine.programs[older] = RELEASED / older
-    machine.sim("busy 0 pid=4000123")
-    machine.sim("fault create-gi fail")
-    machine.start()
-    node.ask("all-3g.40gb")
-    node.await_reason("GpuBusy", "PID 4000123")
-    machine.sim("idle 0")
-    node.await_event("ApplyFailed")
-    node.await_success("all-3g.40gb")
-    assert node.observed() == ("ready", "enabled", "all-3g.40gb")
-    node.ask("absent")
-    node.await_reason("InvalidLayout", "absent")
-
-
-@needs_release
-@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
-def test_one_release_apart_all_disabled_succeeds_on_a_node_without_mig(node, machine, older):
-    machine.programs[older] = RELEASED / older
-    machine.install_gpus("T4")
-    machine.start()
-    node.ask("all-disabled")
-    node.await_success("all-disabled")
-
-
-@needs_release
-@pytest.mark.parametrize("older", ["mig-node-agent", "migd"])
-@pytest.mark.parametrize("trouble", ["passthrough all", "fault create-gi ignore times=forever"])
-def test_one_release_apart_a_reboot_is_offered_where_it_may_help(node, machine, older, trouble):
-    machine.programs[older] = RELEASED / older
-    machine.sim(trouble)
-    machine.start(WITH_REBOOT="true", MIGD_RETRY_INTERVAL="1m")
-    node.ask("all-3g.40gb")
-    eventually(lambda: node.state() == "failed", "the container turns out to be unable to reboot")
-    assert node.states() == ["pending", "rebooting", "failed"]
 
 
 def test_leases_are_no_drift_cost_no_request_and_block_a_change_that_ends_their_pool(node, machine):

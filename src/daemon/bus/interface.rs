@@ -7,8 +7,10 @@ use zbus::object_server::SignalEmitter;
 use zbus::{Connection, ObjectPath, OwnedObjectPath};
 
 use super::access::{self, Caller};
+use super::departure::{connection_name, departure};
 use super::lease_calls;
 use crate::api::{self, BusError, CallOptions, Strings};
+use crate::daemon::service::followed_label::Follower;
 use crate::daemon::service::handle::Service;
 use crate::daemon::service::limits::Permit;
 use crate::daemon::service::queries::Served;
@@ -250,6 +252,24 @@ impl Manager {
         let caller = Caller::admit(&self.0, connection, &header).await?;
         caller.require(access::APPLY).await?;
         Ok(self.0.forget(api::decode_gpus(&gpus.0)?, caller.requester().await).await?)
+    }
+
+    async fn follow_label(
+        &self,
+        node: &str,
+        layout: &str,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        api::check_label(node, layout)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        caller.require(access::APPLY).await?;
+        let follower = Follower {
+            connection: connection_name(connection, &header),
+            pid: caller.pid(),
+            departure: departure(connection, &header),
+        };
+        Ok(self.0.follow_label(node, layout, follower).await?)
     }
 
     async fn reset_failed(

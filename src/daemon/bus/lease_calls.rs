@@ -1,10 +1,10 @@
 //! `Acquire` and `Release`, from the caller's rights to the lease worker's answer.
 
-use futures_util::StreamExt;
-use zbus::message::{Header, Type};
-use zbus::{Connection, MatchRule, MessageStream};
+use zbus::Connection;
+use zbus::message::Header;
 
 use super::access::{self, Caller};
+use super::departure::departure;
 use crate::api::{BUS_NAME, BusError, OBJECT_PATH};
 use crate::daemon::service::handle::Service;
 use crate::daemon::service::lease_inbox::{TURN_TIMEOUT, no_turn};
@@ -71,28 +71,5 @@ async fn follow(mut receipt: Receipt, connection: &Connection, header: &Header<'
                 let _ = connection.emit_signal(caller, OBJECT_PATH, BUS_NAME, "Queued", &position).await;
             }
         }
-    }
-}
-
-/// Returns once the caller has left the bus, or has closed its socket.
-async fn departure(connection: &Connection, header: &Header<'_>) {
-    let caller = match header.sender() {
-        Some(caller) if connection.is_bus() => caller,
-        _ => return connection.closed().await,
-    };
-    let watch = async {
-        let bus = access::enquiries().await?;
-        let rule =
-            MatchRule::builder().msg_type(Type::Signal).sender("org.freedesktop.DBus").member("NameOwnerChanged");
-        let mut changes = MessageStream::for_match_rule(rule.arg(0, caller.as_str()).build()?, bus, None).await?;
-        // It may have left before the match was added.
-        if zbus::fdo::DBusProxy::new(bus).await?.name_has_owner(caller.clone().into()).await? {
-            changes.next().await;
-        }
-        zbus::Result::Ok(())
-    };
-    if watch.await.is_err() {
-        // The request's own deadline remains.
-        std::future::pending::<()>().await;
     }
 }

@@ -1,6 +1,7 @@
 //! The D-Bus objects, and the checks of who may call them.
 
 pub mod access;
+pub mod departure;
 pub mod interface;
 pub mod job_interface;
 pub mod lease_calls;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Mutex, RwLock, broadcast, mpsc, watch};
 
+use super::followed_label::LabelRecord;
 use super::lease_inbox::LeaseInbox;
 use super::limits::Limits;
 use super::snapshot::Snapshots;
@@ -34,6 +35,7 @@ pub struct Inner {
     pub(crate) latest_usage: LatestUsage,
     pub(crate) limits: Limits,
     pub(crate) lease_inbox: LeaseInbox,
+    pub(crate) label_record: LabelRecord,
     wakeups: mpsc::Sender<Wakeup>,
     /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
@@ -67,6 +69,7 @@ impl Service {
             }
         };
         Self(Arc::new(Inner {
+            label_record: LabelRecord::new(parts.store.clone(), parts.host.clone()),
             engine: Engine::new(parts, Box::new(observer)),
             view,
             finished,

@@ -1,5 +1,6 @@
 //! Runs the blocking engine for async callers, and holds the state that they share.
 
+pub mod followed_label;
 pub mod handle;
 pub mod lease_inbox;
 pub mod limits;

@@ -90,11 +90,6 @@ impl Allocations {
         self.holders.iter().map(|(uuid, pods)| (uuid.clone(), holder(pods))).collect()
     }
 
-    /// Every pod that holds a device.
-    pub fn pods(&self) -> impl Iterator<Item = &String> {
-        self.holders.values().flatten()
-    }
-
     /// The pods behind a holder of `for_request`.
     pub fn pods_of(&self, name: &str) -> impl Iterator<Item = &String> {
         self.holders.values().find(|pods| holder(pods) == name).into_iter().flatten()

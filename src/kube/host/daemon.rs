@@ -18,21 +18,27 @@ pub struct Daemon<'a> {
     options: &'a Options,
     connector: &'a dyn Connector,
     client: Option<Box<dyn Client>>,
-    /// The last plan showed it to be of release 0.1.0.
-    pub is_older: bool,
+    /// The value of the label that the agent follows, or empty if it follows none. `None` until the Node is read.
+    label: Option<String>,
 }
 
 impl<'a> Daemon<'a> {
     pub fn new(options: &'a Options, connector: &'a dyn Connector) -> Self {
-        Self { options, connector, client: None, is_older: false }
+        Self { options, connector, client: None, label: None }
     }
 
-    /// Reads the status. Waits out a restart of the daemon, so that an upgrade does not show on the Node.
+    /// Sets the label's value that the next `status` tells the daemon of. `None` means that the agent follows none.
+    pub fn set_label(&mut self, layout: Option<&str>) {
+        self.label = Some(layout.unwrap_or_default().to_owned());
+    }
+
+    /// Tells the daemon of the label, and reads the status. The label is sent each time, because the daemon may have
+    /// restarted since. A restart is waited out, so that an upgrade does not show on the Node.
     pub async fn status(&mut self) -> Result<Status, Fault> {
         let give_up = Instant::now() + self.options.retry_interval;
         let mut delay = FIRST_RECONNECT_DELAY;
         loop {
-            match self.call(CALL_TIMEOUT, async |client| client.status().await).await {
+            match self.send_label_and_read_status().await {
                 Err(fault) if fault.kind == FaultKind::NoDaemon && Instant::now() + delay < give_up => {
                     sleep(delay).await;
                     delay *= 2;
@@ -40,6 +46,18 @@ impl<'a> Daemon<'a> {
                 reply => return reply,
             }
         }
+    }
+
+    async fn send_label_and_read_status(&mut self) -> Result<Status, Fault> {
+        if let Some(layout) = self.label.clone() {
+            let node = &self.options.node_name;
+            match self.call(CALL_TIMEOUT, async |client| client.follow_label(node, &layout).await).await {
+                Err(fault) if fault.kind == FaultKind::NoDaemon => return Err(fault),
+                Err(fault) => tracing::warn!("cannot tell migd of the Node's label: {fault}"),
+                Ok(()) => {}
+            }
+        }
+        self.call(CALL_TIMEOUT, async |client| client.status().await).await
     }
 
     pub async fn plan(&mut self, request: &Request) -> Result<Plan, Fault> {

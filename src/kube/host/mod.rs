@@ -5,6 +5,5 @@ pub mod allocations;
 pub mod daemon;
 pub mod files;
 pub mod kubelet;
-pub mod older_daemon;
 pub mod proposal;
 pub mod target;

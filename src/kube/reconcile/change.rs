@@ -10,7 +10,6 @@ use crate::kube::cluster::pause;
 use crate::kube::cluster::pod::Role;
 use crate::kube::cluster::pods::summary;
 use crate::kube::cluster::rollout::{Admission, FAILURE, ROLLOUT_LABEL};
-use crate::kube::host::older_daemon;
 use crate::kube::host::proposal::Proposal;
 use crate::kube::host::target::Target;
 use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request, Status};
@@ -93,9 +92,8 @@ impl Agent<'_> {
 
     /// Whether a job that was not allowed to reboot should be followed by one that is.
     pub fn may_reboot_after(&self, job: &JobReport) -> bool {
-        let helps = if self.daemon.is_older { older_daemon::reboot_helps(job) } else { job.reboot_helps };
         let is_first_job = self.pause().is_some_and(|pause| !pause.rebooting && pause.time_left().is_some());
-        self.options.with_reboot && helps && is_first_job
+        self.options.with_reboot && job.reboot_helps && is_first_job
     }
 
     async fn start_job(&mut self, request: &Request) -> Option<Verdict> {

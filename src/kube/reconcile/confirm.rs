@@ -80,7 +80,7 @@ impl Agent<'_> {
     /// Whether a client has read the GPUs before they last changed, as after a boot with no gate or an apply on the
     /// host. It would go on advertising what it found then.
     async fn has_stale_clients(&self, status: &Status) -> bool {
-        // A job of release 0.1.0 does not say when, so its end stands in.
+        // A job that release 0.1.0 stored in the history has no time of change, so the job's end is used.
         let changed = status.last_job.as_ref().filter(|job| job.driver_changes > 0).map(|job| {
             let end =
                 Duration::from_micros(job.started_usec) + Duration::try_from_secs_f64(job.seconds).unwrap_or_default();

@@ -12,7 +12,6 @@ use crate::kube::cluster::pause;
 use crate::kube::cluster::pod::Role;
 use crate::kube::devices::{devices_of, digest_without_leases};
 use crate::kube::host::allocations::Allocations;
-use crate::kube::host::older_daemon;
 use crate::kube::host::proposal::Proposal;
 use crate::kube::host::target::Target;
 use crate::model::{Fault, FaultKind, HostState, JobResult, Status, join};
@@ -25,6 +24,9 @@ impl Agent<'_> {
             self.acknowledge().await?;
         }
         let requested = self.requested().await?;
+        // Beside a rival, or under the operator's default label, the agent changes nothing and so undoes nothing.
+        let node = self.api.node.known();
+        self.daemon.set_label(node.request().filter(|_| rival.is_none() && !node.operator_asked));
         let status = self.daemon.status().await;
         let target = requested.or_else(|| self.to_restore(status.as_ref().ok()?));
         self.attempts.turn_to(target.as_ref().map_or("", |target| &target.files_digest));
@@ -167,11 +169,8 @@ impl Agent<'_> {
             self.api.pods.ensure_fresh().await?;
             allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
         }
-        let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations, status).await {
+        let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations).await {
             Ok(proposal) => proposal,
-            Err(fault) if self.daemon.is_older && older_daemon::needs_nothing(&fault, &target.name, status) => {
-                return Ok(Some(Verdict::verified(&target.name)));
-            }
             Err(fault) => return Ok(Some(self.unplannable(fault, status))),
         };
 
@@ -198,7 +197,7 @@ impl Agent<'_> {
         proposal: &Proposal,
     ) -> Result<Option<Verdict>, Error> {
         if proposal.plan.changes
-            && let Some(verdict) = self.objection(target, proposal).await?
+            && let Some(verdict) = self.objection(target).await?
         {
             return Ok(Some(verdict));
         }
@@ -228,7 +227,7 @@ impl Agent<'_> {
     }
 
     /// Why no GPU may be changed now, whatever runs on it.
-    async fn objection(&mut self, target: &Target, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
+    async fn objection(&mut self, target: &Target) -> Result<Option<Verdict>, Error> {
         if self.api.node.known().operator_asked && !self.attempts.restoring {
             let message = format!(
                 "the GPU Operator set {REQUEST_LABEL}={} as its default, which would wipe this node's layout; set the \
@@ -240,14 +239,6 @@ impl Agent<'_> {
         if let Some(label) = pause::driver_upgrade(self.api.node.known()) {
             let message = format!("layout {} will be applied after the driver's upgrade ({label})", target.name);
             return Ok(Some(Verdict::new(Reason::DriverUpgrade, message)));
-        }
-        if let Some(pods) = proposal.harmed_by_kubelet_stop() {
-            let message = format!(
-                "this migd would stop kubelet, which may end these pods: {pods}; upgrade migd, or move {} from \
-                 clients.stop to clients.gate-only",
-                self.options.kubelet_unit
-            );
-            return Ok(Some(self.waiting(Reason::DaemonOutdated, message)));
         }
         if self.has_unknown_plugin().await? {
             let message = "the node advertises GPUs through a device plugin that the agent cannot find, and would go \

@@ -19,7 +19,6 @@ pub enum Reason {
     WaitingForDriver,
     DriverUpgrade,
     DaemonUnreachable,
-    DaemonOutdated,
     AgentStopped,
     InvalidLayout,
     GpuLost,
@@ -54,7 +53,7 @@ impl Reason {
             Rebooting => "rebooting",
             WaitingForSlot | RolloutHalted | Draining | PausingClients | Applying | WaitingForPlugin => PENDING,
             GpuBusy | WaitingForDriver | DriverUpgrade => PENDING,
-            DaemonUnreachable | DaemonOutdated | ApiError | AgentStopped => PENDING,
+            DaemonUnreachable | ApiError | AgentStopped => PENDING,
             _ => "failed",
         }
     }
