@@ -14,7 +14,7 @@ use super::processes::holders;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
 use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};
-use crate::store::{LeaseLock, Ledger, Stage, State, StoreError};
+use crate::store::{Choice, LeaseLock, Ledger, Stage, State, StoreError};
 
 /// How often at most a read is made again because a lease began and ended during it.
 const REREADS: usize = 2;
@@ -92,9 +92,8 @@ pub fn read_marked<E>(context: &Context, mut read: impl FnMut() -> Result<Observ
 }
 
 /// Keeps a read for placing leases, if the host has a pool.
-pub fn remember(context: &Context, observation: &Observation) {
-    let has_pool = context.store.choice().is_ok_and(|saved| saved.is_some_and(|saved| saved.has_any_pool()));
-    context.inventory.replace(if has_pool { &observation.gpus } else { &[] });
+pub fn remember(context: &Context, observation: &Observation, saved: &Choice) {
+    context.inventory.replace(if saved.has_any_pool() { &observation.gpus } else { &[] });
 }
 
 /// Tells the ledger of the instances that a job's read shows to be gone.

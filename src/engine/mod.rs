@@ -14,6 +14,7 @@ mod processes;
 mod query;
 mod reading;
 mod request;
+mod saved;
 mod sources;
 
 use std::path::PathBuf;

@@ -8,8 +8,9 @@ use super::leases;
 use super::live::{Activity, Backoff, Reading, busy};
 use super::lock::{LockOwner, lock_owner};
 use super::processes::{name_owners, name_users};
+use super::saved::SavedChoice;
 use crate::model::{Observation, PciAddress};
-use crate::store::LockKind;
+use crate::store::{Choice, LockKind};
 
 /// How long a reader waits while a waiting job, or a holder of the lock that is no job, takes a look at the GPUs.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(15);
@@ -40,8 +41,9 @@ pub fn read(context: &Context) -> Reading {
                 let mut session = (context.driver)(&context.usable_settings()).open()?;
                 let mut observation = leases::read_marked(context, || session.observe())?;
                 drop(session);
-                leases::remember(context, &observation);
-                complete(context, &mut observation);
+                let saved = SavedChoice::load(&context.store);
+                leases::remember(context, &observation, saved.or_empty());
+                complete(context, &mut observation, saved.or_empty());
                 drop(lock);
                 name_owners(&*context.host, &mut observation);
                 return Ok(observation);
@@ -51,13 +53,13 @@ pub fn read(context: &Context) -> Reading {
 }
 
 /// Adds what the driver cannot tell: who the processes are, and where a lost GPU sat.
-pub fn complete(context: &Context, observation: &mut Observation) {
+pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice) {
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
     if observation.lost.iter().all(|lost| lost.address.is_some()) {
         return;
     }
-    let saved = context.store.choice().unwrap_or_default().unwrap_or_default();
+
     let is_accounted_for = |address: PciAddress| {
         observation.gpu(address).is_some() || observation.lost.iter().any(|lost| lost.address == Some(address))
     };

@@ -32,7 +32,7 @@ impl<'t> Turn<'t> {
         let boot_id = site.host.boot_id()?;
         let ledger = Ledger { boot_id: boot_id.clone(), ..site.store.ledger(|| boot_id)? };
         if ledger.leases.iter().all(|lease| lease.stage == Stage::Absent)
-            && let Some(error) = site.store.ledger_damage()
+            && let Some(error) = site.store.ledger_with_damage(String::new).1
         {
             tracing::warn!("{error}; the instances of its leases are now drift");
         }

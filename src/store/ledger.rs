@@ -154,10 +154,21 @@ impl Ledger {
 impl Store {
     /// The ledger of the boot that `boot_id` gives. Where there is none, it starts from the lasting leases.
     pub fn ledger(&self, boot_id: impl FnOnce() -> String) -> Result<Ledger, StoreError> {
-        let found = match self.read_file::<Ledger>(&self.ledger_path()) {
-            Err(error) if error.is_damage() => None,
-            found => found?,
-        };
+        self.ledger_with_damage(boot_id).0
+    }
+
+    /// The same, with the damage for which this boot's file was passed over, if there is any.
+    pub fn ledger_with_damage(
+        &self,
+        boot_id: impl FnOnce() -> String,
+    ) -> (Result<Ledger, StoreError>, Option<StoreError>) {
+        match self.read_file::<Ledger>(&self.ledger_path()) {
+            Err(error) if error.is_damage() => (self.ledger_from(None, boot_id), Some(error)),
+            found => (found.and_then(|found| self.ledger_from(found, boot_id)), None),
+        }
+    }
+
+    fn ledger_from(&self, found: Option<Ledger>, boot_id: impl FnOnce() -> String) -> Result<Ledger, StoreError> {
         let lasting = || self.read_file::<Lasting>(&self.lasting_path());
         if found.is_none() && lasting()?.is_none() {
             return Ok(Ledger::default());
@@ -169,11 +180,6 @@ impl Store {
         let Lasting { last_id, leases } = lasting()?.unwrap_or_default();
         let leases = leases.into_iter().map(|terms| LeaseRecord::new(terms, None, Stage::Absent)).collect();
         Ok(Ledger { boot_id, last_id, leases, waiting: Vec::new() })
-    }
-
-    /// The damage, if any, for which [`Self::ledger`] passes over this boot's file.
-    pub fn ledger_damage(&self) -> Option<StoreError> {
-        self.read_file::<Ledger>(&self.ledger_path()).err().filter(StoreError::is_damage)
     }
 
     fn ledger_path(&self) -> PathBuf {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::gpu_failures::{GpuFailureKind, GpuFailures};
 use super::state::Job;
-use super::step::{Outcome, execute, name_holders};
+use super::step::{StepsMade, execute, name_holders};
 use crate::engine::kind::Strategy;
 use crate::engine::processes::{fabric_manager_runs, holders, in_use};
 use crate::engine::request::target::{Target, Targets, gpu_fault, present};
@@ -97,8 +97,8 @@ impl Pass<'_, '_> {
         for (address, steps) in work {
             if self.open.contains_key(&address) {
                 match execute(self.job, address, &steps, self.strategy) {
-                    Ok(Outcome::Made) => _ = self.held.remove(&address),
-                    Ok(Outcome::Held) => _ = self.held.insert(address),
+                    Ok(StepsMade::All) => _ = self.held.remove(&address),
+                    Ok(StepsMade::UntilHeld) => _ = self.held.insert(address),
                     Err(fault) => self.fail(address, fault),
                 }
             }
@@ -220,7 +220,7 @@ impl Pass<'_, '_> {
     }
 
     fn observe(&mut self) {
-        if let Err(fault) = self.job.gpus.observe_again() {
+        if let Err(fault) = self.job.observe_again() {
             self.open.clone().into_keys().for_each(|address| self.fail(address, fault.clone()));
         }
     }

@@ -1,8 +1,9 @@
-//! The end of every job, whatever its result: units come back, the failure is judged, and all is stored.
+//! The end of every job, whatever its outcome: starts the stopped units, and stores the report and any failure.
 
 use std::time::Instant;
 
 use super::clients::{refresh, release_held_clients, start_clients, stop_late_clients};
+use super::outcome::{Ending, Outcome};
 use super::state::Job;
 use crate::engine::events::{self, Event};
 use crate::engine::leases;
@@ -12,20 +13,10 @@ use crate::engine::query::status::status_at_rest;
 use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
 use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits};
 
-/// What a job's end must allow for, beyond its result.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ending {
-    Plain,
-    /// GPUs may have changed before this process took over, or before the `refresh` units ran.
-    Inherited,
-    /// The same for a target that has had its reboot.
-    AfterReboot,
-    /// The daemon is stopping before the job could begin, and the next one is to run it.
-    Postponed,
-}
-
-/// Ends the job with its report's result.
-pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
+/// Ends the job: starts its units again, stores its report, and announces it.
+pub fn finish(mut job: Job<'_>, outcome: Outcome) -> JobReport {
+    let ending = outcome.ending;
+    outcome.write_to(&mut job.report);
     let context = job.context;
     // Clients open the GPUs as they start, and must not meet a handle of ours.
     job.gpus.release();
@@ -33,7 +24,7 @@ pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
     if job.report.result != JobResult::Rebooting {
         stop_late_clients(&mut job);
         if !job.gpus.lost_driver() && !job.observation().gpus.is_empty() {
-            leases::remember(context, job.observation());
+            leases::remember(context, job.observation(), job.saved());
             leases::restore(context, &job.settings).into_iter().for_each(|warning| job.warn(warning));
         }
         failure = bring_back(&mut job, failure, ending);
@@ -75,7 +66,7 @@ pub fn finish(mut job: Job<'_>, ending: Ending) -> JobReport {
 
 /// Marks a fault as one that no retry mends, where these GPUs cannot hold what is saved for them.
 pub fn blame_choice(job: &Job<'_>, fault: Fault, hopeless: impl IntoIterator<Item = PciAddress>) -> Fault {
-    let saved = job.context.store.choice().unwrap_or_default().unwrap_or_default().wants(job.observation());
+    let saved = job.saved().wants(job.observation());
     let is_saved =
         |address: &PciAddress| saved.get(address).is_some_and(|want| job.record.target.get(address) == Some(want));
     let gpus: Vec<GpuRef> = hopeless.into_iter().filter(is_saved).map(GpuRef::Address).collect();
@@ -90,7 +81,7 @@ pub fn is_misfit(fault: &Fault) -> bool {
 /// Makes the instances usable, in this order: device nodes, `refresh` units, held clients, stopped clients, `after`
 /// units. Returns the failure that stands afterwards.
 fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) -> Option<Failure> {
-    let is_ready = job.report.result.is_success() && (job.rules().is_fresh_start || layout_holds(job));
+    let is_ready = job.report.result.is_success() && (job.rules().is_fresh_start || job.holds_saved_choice());
     let may_be_stale = ending != Ending::Plain && !job.observation().gpus.is_empty();
     let mut due = PendingUnits {
         refresh: may_be_stale || !job.gpus.touched.is_empty(),
@@ -115,10 +106,6 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         job.report.result = JobResult::Degraded;
     }
     failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending)
-}
-
-fn layout_holds(job: &Job<'_>) -> bool {
-    job.context.store.choice().is_ok_and(|saved| saved.unwrap_or_default().holds(job.observation()))
 }
 
 /// Takes out of an earlier failure what this job's success answers. Returns the units to try again.

@@ -11,7 +11,7 @@ use crate::engine::processes::{add_allocations, name_users};
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
 use crate::model::{Fault, Gpu, Observation, PciAddress, Settings, Step};
-use crate::store::{LeaseLock, Lock, LockKind};
+use crate::store::{Choice, LeaseLock, Lock, LockKind};
 
 /// What a job has seen of the driver as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,7 +67,7 @@ impl<'e> Gpus<'e> {
     }
 
     /// Reads every GPU, and shares the read with this process's readers.
-    pub fn observe(&mut self) -> Result<(), Fault> {
+    pub fn observe(&mut self, saved: &Choice) -> Result<(), Fault> {
         let mut reading = self.read_all();
         let is_newly_lost = |now: &Observation| now.lost.len() > self.observation.lost.len();
         if self.health != DriverHealth::Unread && reading.as_ref().is_ok_and(is_newly_lost) {
@@ -77,7 +77,7 @@ impl<'e> Gpus<'e> {
         }
         let mut reading: Reading = reading.map_err(Fault::from);
         if let Ok(observation) = &mut reading {
-            complete(self.context, observation);
+            complete(self.context, observation, saved);
             // This read is shared for as long as the job runs, which brings those leases back.
             observation.lost_leases.clear();
         }
@@ -94,12 +94,6 @@ impl<'e> Gpus<'e> {
         self.health = self.health.max(DriverHealth::Answering);
         self.observation = now;
         Ok(())
-    }
-
-    /// Reads every GPU, with a second try. Once GPUs have changed, one failed read is not enough to give up on their
-    /// state.
-    pub fn observe_again(&mut self) -> Result<(), Fault> {
-        self.observe().or_else(|_| self.observe())
     }
 
     /// Reads one GPU, and leaves the latest read of all as it is.

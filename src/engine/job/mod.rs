@@ -5,6 +5,8 @@ pub mod converge;
 pub mod finish;
 pub mod gpu_failures;
 pub mod gpus;
+pub mod outcome;
+pub mod prepare;
 pub mod reboot;
 pub mod rollback;
 pub mod slurm;

@@ -2,6 +2,7 @@
 
 use super::clients::stop_late_clients;
 use super::converge::converge;
+use super::outcome::Outcome;
 use super::state::Job;
 use crate::engine::kind::Strategy;
 use crate::engine::request::target::{stored_targets, withdrawal};
@@ -12,20 +13,16 @@ use crate::store::{JobState, Wants};
 const ATTEMPTS: usize = 2;
 
 /// Returns every GPU that the job selected to what it held, touched or not: a driver reload empties them all.
-/// `result` is how the job ends if that works.
-pub fn roll_back(job: &mut Job<'_>, cause: Fault, result: JobResult) {
-    job.report.error = Some(cause);
+/// `intended` is how the job ends if that works.
+pub fn roll_back(job: &mut Job<'_>, intended: Outcome) -> Outcome {
     job.proceed(JobState::RollingBack);
     let mut failure = restore(job, &job.record.old.clone()).err();
-    if result == JobResult::RebootRequired && failure.is_none() {
+    if intended.result != JobResult::RebootRequired {
+        unpark_unless_pending(job);
+    } else if failure.is_none() {
         failure = job.lock.guard.park(&mut job.record).err().map(Fault::from);
     }
-    job.report.rollback_error = Fault::combine(job.report.rollback_error.iter().chain(&failure));
-    job.report.changed = job.report.rollback_error.is_some();
-    job.report.result = if job.report.changed { JobResult::Degraded } else { result };
-    if result != JobResult::RebootRequired {
-        unpark_unless_pending(job);
-    }
+    intended.unless_rollback_failed(failure)
 }
 
 /// Brings GPUs to `wants`, whatever a cancel says, and verifies them.
@@ -35,7 +32,7 @@ pub fn restore(job: &mut Job<'_>, wants: &Wants) -> Result<(), Fault> {
     job.start_clock();
     let mut failure = None;
     for _ in 0..ATTEMPTS {
-        job.gpus.observe_again()?;
+        job.observe_again()?;
         failure = converge(job, &stored_targets(wants), Strategy::RollBack).fault();
         if failure.is_none() {
             break;

@@ -21,7 +21,7 @@ pub fn look(job: &mut Job<'_>) -> Result<(), Fault> {
     }
     let answer = job.while_waiting(|job| read(job.context))?;
     take_answer(job, answer);
-    job.gpus.observe()
+    job.observe()
 }
 
 /// Drains the node, and says whether there is one. From then on each read shows what Slurm has given away as busy.

@@ -13,12 +13,13 @@ use crate::engine::lock::JobLock;
 use crate::engine::processes::for_report;
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::target::Targets;
+use crate::engine::saved::SavedChoice;
 use crate::gpu::DriverError;
 use crate::host::Host;
 use crate::model::{
     Fault, FaultKind, Gpu, JobKind, JobReport, Observation, PciAddress, Phase, Progress, Remedy, Settings, Step,
 };
-use crate::store::{JobRecord, JobState, Permissions, StateGuard, StoreError};
+use crate::store::{Choice, JobRecord, JobState, Permissions, StateGuard, StoreError};
 
 /// Who asked for a job that migd began by itself.
 pub const OWN_NAME: &str = "migd";
@@ -27,6 +28,8 @@ pub const OWN_NAME: &str = "migd";
 pub struct Job<'e> {
     pub context: &'e Context,
     pub settings: Settings,
+    /// The saved choice. Only the holder of the lock changes the file, so this stays true.
+    pub choice: SavedChoice,
     pub record: JobRecord,
     pub report: JobReport,
     pub gpus: Gpus<'e>,
@@ -76,6 +79,7 @@ impl<'e> Job<'e> {
             context,
             gpus: Gpus::new(context, &settings),
             settings,
+            choice: SavedChoice::load(&context.store),
             record,
             report,
             left_pending: BTreeSet::new(),
@@ -105,6 +109,37 @@ impl<'e> Job<'e> {
 
     pub fn observation(&self) -> &Observation {
         &self.gpus.observation
+    }
+
+    /// Reads every GPU.
+    pub fn observe(&mut self) -> Result<(), Fault> {
+        self.gpus.observe(self.choice.or_empty())
+    }
+
+    /// Reads every GPU, with a second try. Once GPUs have changed, one failed read is no reason to give up.
+    pub fn observe_again(&mut self) -> Result<(), Fault> {
+        self.observe().or_else(|_| self.observe())
+    }
+
+    /// The saved choice, or an empty one if there is none or it cannot be read.
+    pub fn saved(&self) -> &Choice {
+        self.choice.or_empty()
+    }
+
+    /// Whether the latest read shows the saved choice on every managed GPU.
+    pub fn holds_saved_choice(&self) -> bool {
+        self.choice.get().is_ok() && self.saved().holds(self.observation())
+    }
+
+    /// Replaces the saved choice. `None` removes it.
+    pub fn replace_choice(&mut self, choice: Option<Choice>) -> Result<(), Fault> {
+        let written = self.lock.guard.save_choice(choice.as_ref());
+        self.choice = match written {
+            Ok(()) => SavedChoice::of(choice.filter(|choice| !choice.entries.is_empty())),
+            // The rename may have gone through although its sync did not.
+            Err(_) => SavedChoice::load(&self.context.store),
+        };
+        Ok(written?)
     }
 
     /// Refuses if an earlier job is still stored as running.
@@ -151,13 +186,13 @@ impl<'e> Job<'e> {
     pub fn save_choice(&mut self) -> Result<bool, Fault> {
         let Some(mut choice) = self.record.choice.clone() else { return Ok(false) };
         choice.pin_placements(&self.record.target, self.observation());
-        let saved = self.context.store.choice().unwrap_or_default().unwrap_or_default();
-        if saved == choice {
+        let is_new = !self.saved().is_same(&choice);
+        if *self.saved() == choice {
             self.warn_unless(self.context.store.sync_choice());
         } else {
-            self.guard().save_choice(Some(&choice))?;
+            self.replace_choice(Some(choice))?;
         }
-        Ok(!saved.is_same(&choice))
+        Ok(is_new)
     }
 
     /// Notes that the target has verified: it may have a reboot again, and no earlier job waits for one.

@@ -10,15 +10,15 @@ use crate::model::{Blocker, Fault, Gpu, Mig, PciAddress, Step};
 
 /// How one GPU's steps went, short of an error.
 #[derive(PartialEq, Eq)]
-pub enum Outcome {
-    /// The readback will tell.
-    Made,
+pub enum StepsMade {
+    /// The driver accepted them, and the readback will show whether they took effect.
+    All,
     /// The driver says that something holds the GPU, and no process can be seen to.
-    Held,
+    UntilHeld,
 }
 
 /// Makes the changes in order. Each is logged while the driver makes the next, because the clients are down meanwhile.
-pub fn execute(job: &mut Job<'_>, address: PciAddress, steps: &[Step], strategy: Strategy) -> Result<Outcome, Fault> {
+pub fn execute(job: &mut Job<'_>, address: PciAddress, steps: &[Step], strategy: Strategy) -> Result<StepsMade, Fault> {
     let place = label(job.observation(), address);
     let mut unlogged = None;
     for (done, step) in steps.iter().enumerate() {
@@ -32,7 +32,7 @@ pub fn execute(job: &mut Job<'_>, address: PciAddress, steps: &[Step], strategy:
         }
         unlogged = Some(Unlogged { job: job.report.id, address, text });
     }
-    Ok(Outcome::Made)
+    Ok(StepsMade::All)
 }
 
 /// A change that has been made. It is logged when this is dropped, so that no way out of a job misses it.
@@ -64,13 +64,13 @@ fn judge(
     earlier: &[Step],
     step: &Step,
     error: DriverError,
-) -> Result<Outcome, Fault> {
+) -> Result<StepsMade, Fault> {
     let is_in_use = error.kind == DriverErrorKind::InUse;
     let is_worth_a_look = is_in_use || (error.kind != DriverErrorKind::SessionLost && !earlier.is_empty());
     let now = if is_worth_a_look { job.gpus.observe_one(address).ok() } else { None };
     // A step can fail because an earlier one only claimed to work. That is a readback to retry.
     if now.as_ref().and_then(|gpu| gpu.mig.as_ref()).is_some_and(|mig| had_no_effect(earlier, mig)) {
-        return Ok(Outcome::Made);
+        return Ok(StepsMade::All);
     }
     let fault = gpu_fault(job.observation(), address, error.into());
     if !is_in_use {
@@ -83,9 +83,9 @@ fn judge(
     match step {
         // Nothing says what the driver answers when a pending mode is cancelled on a held GPU.
         Step::SetMode { enabled } if gpu.mig.as_ref().is_some_and(|mig| mig.enabled == *enabled) => {
-            return Ok(Outcome::Made);
+            return Ok(StepsMade::All);
         }
-        Step::SetMode { .. } if gpu.mode_needs_reset() && in_the_way.is_empty() => return Ok(Outcome::Held),
+        Step::SetMode { .. } if gpu.mode_needs_reset() && in_the_way.is_empty() => return Ok(StepsMade::UntilHeld),
         Step::DestroyCompute { start, .. } | Step::DestroyInstance { start, .. } => {
             in_the_way.retain(|holder| !works_elsewhere(&gpu, *start, holder.process.pid));
         }

@@ -13,7 +13,7 @@ use crate::store::JobState;
 
 /// Reads the GPUs, and waits up to `boot.driver-timeout` for a driver that is late.
 pub fn wait_for_driver(job: &mut Job<'_>) -> Result<(), Fault> {
-    let Err(mut fault) = job.gpus.observe() else { return Ok(()) };
+    let Err(mut fault) = job.observe() else { return Ok(()) };
     let mut backoff = Backoff::new(job.settings.boot.driver_timeout);
     job.while_waiting(|job| {
         loop {
@@ -26,7 +26,7 @@ pub fn wait_for_driver(job: &mut Job<'_>) -> Result<(), Fault> {
                 return Err(fault);
             }
             job.check_cancel()?;
-            match job.gpus.observe() {
+            match job.observe() {
                 Ok(()) => return Ok(()),
                 Err(next) => fault = next,
             }
@@ -77,5 +77,5 @@ fn prepare(job: &mut Job<'_>, open: &mut Targets, failed: &mut GpuFailures) -> R
     job.proceed(if job.record.state == JobState::Preparing { JobState::Changing } else { job.record.state });
     job.gpus.admit_leases();
     stop_clients(job, &host_plan.clients, Strategy::EachGpu)?;
-    if host_plan.clients.is_empty() { Ok(()) } else { job.gpus.observe_again() }
+    if host_plan.clients.is_empty() { Ok(()) } else { job.observe_again() }
 }

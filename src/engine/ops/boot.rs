@@ -4,8 +4,9 @@ use super::boot_setting::adopt_setting;
 use super::recovery_table::{Action, Observed, next_step};
 use crate::engine::context::Context;
 use crate::engine::job::clients::release_held_clients;
-use crate::engine::job::finish::{Ending, blame_choice, finish, is_misfit};
+use crate::engine::job::finish::{blame_choice, finish, is_misfit};
 use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures};
+use crate::engine::job::outcome::{Ending, Outcome};
 use crate::engine::job::reboot::{Escalation, escalate, is_going_down};
 use crate::engine::job::rollback::restore;
 use crate::engine::job::state::{Job, OWN_NAME};
@@ -35,7 +36,7 @@ pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
         return Ok(None);
     }
     let mut job = Job::new(context, context.usable_settings(), JobKind::Boot, OWN_NAME)?;
-    let saved = context.store.choice().map_err(Fault::from);
+    let saved = job.choice.get();
     let state = job.lock.guard.state();
     if saved == Ok(None) && job.settings.layout.is_none() && state.running.is_none() && state.parked.is_none() {
         release_held_clients(context, &job.settings).iter().for_each(|fault| tracing::warn!("{fault}"));
@@ -45,8 +46,9 @@ pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
     let name = saved.iter().flatten().map(|saved| &saved.layout).chain(&job.settings.layout).next().cloned();
     job.lock.guard.reserve_id(job.report.id);
     job.announce_start(name.as_deref().unwrap_or(UNNAMED));
-    let ending = run(&mut job, saved);
-    let report = finish(job, ending);
+    let outcome = run(&mut job);
+    let ending = outcome.ending;
+    let report = finish(job, outcome);
     if ending != Ending::Postponed && report.result != JobResult::Rebooting {
         context.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
@@ -62,14 +64,13 @@ pub fn reboot_is_coming(context: &Context) -> bool {
 
 /// Does the boot job's work. No ending is plain: whatever writes the CDI files may have run before the instances
 /// existed.
-fn run(job: &mut Job<'_>, saved: Result<Option<Choice>, Fault>) -> Ending {
-    let mut faults = Vec::from_iter(saved.as_ref().err().cloned());
-    let saved = saved.unwrap_or_default();
+fn run(job: &mut Job<'_>) -> Outcome {
+    let mut faults = Vec::from_iter(job.choice.get().err());
+    let saved = job.choice.get().ok().flatten().cloned();
     let to_undo = take_over(job, saved.as_ref());
     if let Err(fault) = wait_for_driver(job) {
         let ending = if is_postponed(job, &fault) { Ending::Postponed } else { Ending::Inherited };
-        fail(job, &[fault]);
-        return ending;
+        return Outcome { ending, ..Outcome::missed(JobResult::Failed, fault) };
     }
     // A power cut brings a pending mode about, and a passed-through GPU would need another reboot to go back.
     if let Some(interrupted) = to_undo.filter(|interrupted| !stranded(job, &interrupted.old).is_empty()) {
@@ -79,24 +80,18 @@ fn run(job: &mut Job<'_>, saved: Result<Option<Choice>, Fault>) -> Ending {
     let saved = saved.unwrap_or_default();
     let fallback = fallback(job, goal, &saved);
     let failed = reach(job, &saved, &fallback);
-    job.report.changed = !job.gpus.touched.is_empty();
-    if let Err(fault) = conclude(job, goal, &failed, &fallback, &mut faults) {
-        faults.push(fault);
+    let mut outcome = conclude(job, goal, &failed, &fallback, &mut faults);
+    outcome.ending = if goal == Goal::Resumed { Ending::AfterReboot } else { Ending::Inherited };
+    if matches!(outcome.result, JobResult::Rebooting | JobResult::RebootRequired) {
+        return outcome;
     }
-    if !matches!(job.report.result, JobResult::Rebooting | JobResult::RebootRequired) || !faults.is_empty() {
-        let choice = job.record.choice.as_ref().unwrap_or(&saved);
-        let told: Vec<PciAddress> = faults.iter().flat_map(|fault| fault.details.gpus.clone()).collect();
-        let unreachable = choice.unreachable(job.observation()).into_iter().map(|gpu| gpu.fault);
-        faults.extend(unreachable.filter(|fault| !fault.details.gpus.iter().any(|gpu| told.contains(gpu))));
-        fail(job, &faults);
-    }
-    if goal == Goal::Resumed { Ending::AfterReboot } else { Ending::Inherited }
-}
-
-fn fail(job: &mut Job<'_>, faults: &[Fault]) {
-    if let Some(fault) = Fault::combine(faults) {
-        job.report.result = JobResult::Failed;
-        job.report.error = Some(fault);
+    let choice = job.record.choice.as_ref().unwrap_or(&saved);
+    let told: Vec<PciAddress> = faults.iter().flat_map(|fault| fault.details.gpus.clone()).collect();
+    let unreachable = choice.unreachable(job.observation()).into_iter().map(|gpu| gpu.fault);
+    faults.extend(unreachable.filter(|fault| !fault.details.gpus.iter().any(|gpu| told.contains(gpu))));
+    match Fault::combine(&faults) {
+        None => outcome,
+        error => Outcome { result: JobResult::Failed, error, ..outcome },
     }
 }
 
@@ -194,52 +189,52 @@ fn reach(job: &mut Job<'_>, saved: &Choice, fallback: &Wants) -> GpuFailures {
     reach_each(job, &targets, job.rules().strategy)
 }
 
-/// Saves a target that verified, and answers one that did not with a reboot or the fallback. Sets the job's result,
-/// short of `failed`.
-fn conclude(
-    job: &mut Job<'_>,
-    goal: Goal,
-    failed: &GpuFailures,
-    fallback: &Wants,
-    faults: &mut Vec<Fault>,
-) -> Result<(), Fault> {
-    let (reboot, miss) = consider_reboot(job, goal, failed);
+/// Saves a target that verified, and answers one that did not with a reboot or the fallback. Whatever makes the job
+/// fail is added to `faults`.
+fn conclude(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures, fallback: &Wants, faults: &mut Vec<Fault>) -> Outcome {
+    let mut outcome = if job.gpus.touched.is_empty() { Outcome::unchanged(false) } else { Outcome::applied() };
+    let (reboot, error) = consider_reboot(job, goal, failed);
     if !job.record.target.keys().any(|address| failed.contains(address)) {
-        job.report.changed |= job.save_choice()?;
+        match job.save_choice() {
+            Ok(is_new) => outcome.changed |= is_new,
+            Err(fault) => {
+                faults.push(fault);
+                return outcome;
+            }
+        }
         job.lock.guard.refund_reboot(&job.record.target);
     } else if goal != Goal::Saved && reboot != Some(JobResult::Rebooting) {
         if reboot.is_some() {
             job.left_pending.extend(failed.wrong_modes());
         }
-        job.report.rollback_error = fall_back(job, failed, fallback).err();
+        outcome.rollback_error = fall_back(job, failed, fallback).err();
     }
     if let Some(result) = reboot {
-        if result == JobResult::RebootRequired {
-            job.lock.guard.park(&mut job.record)?;
+        if result == JobResult::RebootRequired
+            && let Err(unstored) = job.lock.guard.park(&mut job.record)
+        {
+            faults.push(unstored.into());
+            return outcome;
         }
-        job.report.result = result;
-        job.report.error = miss;
-        faults.clear();
-        return Ok(());
+        return Outcome { result, error, ..outcome };
     }
     if goal != Goal::Saved {
         let dropped = job.guard().unpark();
         job.warn_unless(dropped);
     }
-    job.report.result = if job.gpus.touched.is_empty() { JobResult::Unchanged } else { JobResult::Applied };
-    faults.splice(..0, miss);
-    Ok(())
+    faults.splice(..0, error);
+    outcome
 }
 
 /// Returns the result if the job ends with a reboot, made or asked for, and what went wrong.
 fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Option<JobResult>, Option<Fault>) {
-    let Some(miss) = failed.fault() else { return (None, None) };
+    let Some(fault) = failed.fault() else { return (None, None) };
     let mut hopeless: Vec<PciAddress> =
         failed.iter().filter(|(.., fault)| is_misfit(fault)).map(|(gpu, ..)| gpu).collect();
     let stuck: Vec<PciAddress> =
         failed.iter().filter(|(_, kind, _)| *kind != GpuFailureKind::Error).map(|(gpu, ..)| gpu).collect();
     if stuck.is_empty() {
-        return (None, Some(blame_choice(job, miss, hopeless)));
+        return (None, Some(blame_choice(job, fault, hopeless)));
     }
     let failure = job.lock.guard.state().failure.as_ref();
     let failed_after_reboot = failure.is_some_and(|failure| failure.cause == FailureCause::AfterReboot);
@@ -254,7 +249,7 @@ fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Opti
     if matches!(escalation, Escalation::Spent) {
         hopeless.extend(stuck);
     }
-    match escalation.verdict(miss, failed) {
+    match escalation.verdict(fault, failed) {
         (None, fault) => (None, Some(blame_choice(job, fault, hopeless))),
         (result, fault) => (result, Some(fault)),
     }
@@ -264,7 +259,7 @@ fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Opti
 /// A GPU that has reached the new one and cannot go back without another reboot keeps it, and has it saved.
 fn fall_back(job: &mut Job<'_>, failed: &GpuFailures, fallback: &Wants) -> Result<(), Fault> {
     let mut fallback = fallback.clone();
-    let mut choice = job.context.store.choice()?.unwrap_or_default();
+    let mut choice = job.choice.get()?.cloned().unwrap_or_default();
     let mut warnings = Vec::new();
     for gpu in stranded(job, &fallback) {
         if let Some((layout, want)) = job.record.choice.as_ref().and_then(|new| new.decides(gpu))
@@ -278,7 +273,7 @@ fn fall_back(job: &mut Job<'_>, failed: &GpuFailures, fallback: &Wants) -> Resul
             warnings.push(format!("{place} keeps {layout:?}, because going back would take another reboot"));
         }
     }
-    let saved = if warnings.is_empty() { Ok(()) } else { job.guard().save_choice(Some(&choice)) };
+    let saved = if warnings.is_empty() { Ok(()) } else { job.replace_choice(Some(choice)) };
     job.report.warnings.extend(warnings);
-    restore(job, &fallback).and(saved.map_err(Fault::from))
+    restore(job, &fallback).and(saved)
 }

@@ -6,13 +6,14 @@ use crate::engine::context::Context;
 use crate::engine::events;
 use crate::engine::job::clients::{release_held_clients, start_clients};
 use crate::engine::job::converge::converge;
+use crate::engine::job::outcome::Outcome;
 use crate::engine::job::state::Job;
 use crate::engine::kind::Strategy;
 use crate::engine::leases;
 use crate::engine::processes::in_use;
 use crate::engine::request::target::{stored_targets, withdrawal};
 use crate::model::{
-    Blocker, Fault, FaultKind, Gpu, GpuRef, JobKind, JobResult, Lease, Mig, Observation, Phase, Remedy, Requester, join,
+    Blocker, Fault, FaultKind, Gpu, GpuRef, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
 };
 use crate::store::{Choice, Failure, FailureCause, Marker, PendingUnits, State};
 
@@ -54,8 +55,8 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
     job.rename("all GPUs");
     let mut left = None;
     if !devices.is_empty() {
-        job.gpus.observe()?;
-        let mut choice = context.store.choice()?.unwrap_or_default();
+        job.observe()?;
+        let mut choice = job.choice.get()?.cloned().unwrap_or_default();
         let devices = devices.iter().map(|device| identify(device, &choice, job.observation()));
         let devices: Vec<GpuRef> = devices.collect::<Result<_, _>>()?;
         job.rename(&format!("GPU {}", join(&devices, ", ")));
@@ -64,8 +65,8 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
     }
     // A parked job would save its choice again at the next boot.
     withdraw_parked(&mut job)?;
-    job.record.replaces = context.store.choice().unwrap_or_default().filter(|saved| Some(saved) != left.as_ref());
-    job.guard().save_choice(left.as_ref())?;
+    job.record.replaces = job.choice.get().ok().flatten().cloned().filter(|saved| Some(saved) != left.as_ref());
+    job.replace_choice(left.clone())?;
     let remembered = job.lock.guard.remember_change(&job.record);
     job.warn_unless(remembered);
     let is_ready = left.as_ref().is_none_or(|left| left.holds(job.observation()));
@@ -83,7 +84,7 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
 fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[GpuRef]) -> Result<(), Fault> {
     job.gpus.lock_out_leases();
     if leases::ledger(job.context).is_ok_and(|ledger| !ledger.leases.is_empty()) {
-        job.gpus.observe().or_else(|fault| if fault.kind == FaultKind::NoDriver { Ok(()) } else { Err(fault) })?;
+        job.observe().or_else(|fault| if fault.kind == FaultKind::NoDriver { Ok(()) } else { Err(fault) })?;
     }
     let is_named = |gpu: &&Gpu| GpuRef::selects(devices, gpu);
     let named = job.observation().gpus.iter().filter(is_named).filter_map(|gpu| gpu.mig.as_ref());
@@ -102,9 +103,7 @@ pub fn reset_failed(context: &Context, by: &Requester) -> Result<(), Fault> {
         down.clients = job.host().enabled_but_down(&job.settings.clients.stoppable())?;
     }
     let is_held = !context.store.is_marked(Marker::Released);
-    let is_ready = (is_held || !down.is_empty())
-        && job.gpus.observe().is_ok()
-        && context.store.choice().is_ok_and(|saved| saved.unwrap_or_default().holds(job.observation()));
+    let is_ready = (is_held || !down.is_empty()) && job.observe().is_ok() && job.holds_saved_choice();
     job.gpus.release();
     let mut faults = Vec::new();
     if is_ready {
@@ -129,8 +128,7 @@ fn begin<'e>(context: &'e Context, kind: JobKind, by: &Requester) -> Result<Job<
 fn end(job: &mut Job<'_>, failure: Option<Failure>) -> Result<(), Fault> {
     job.gpus.release();
     job.enter(Phase::Done);
-    job.report.result = JobResult::Applied;
-    job.report.changed = true;
+    Outcome::applied().write_to(&mut job.report);
     let unstored = job.lock.guard.end(&job.report, None, failure);
     unstored.into_iter().for_each(|error| job.warn(error));
     events::log_edit(&job.report);
@@ -152,7 +150,7 @@ fn release_held(job: &Job<'_>) -> Result<(), Fault> {
 /// Drops the parked job and cancels its pending modes, which the next reboot would bring about.
 fn withdraw_parked(job: &mut Job<'_>) -> Result<(), Fault> {
     let Some(parked) = job.lock.guard.state().parked.clone() else { return Ok(()) };
-    match job.gpus.observe() {
+    match job.observe() {
         Ok(()) => {
             let targets = stored_targets(&withdrawal(Some(&parked), job.observation()));
             converge(job, &targets, Strategy::RollBack).fault().map_or(Ok(()), Err)?;

@@ -4,6 +4,7 @@ pub mod apply;
 pub mod boot;
 mod boot_setting;
 pub mod edits;
+mod open;
 pub mod recover;
 pub mod recovery_table;
 pub mod repair;

@@ -1,10 +1,11 @@
-//! Takes up what an earlier process left: carries out the step that `recovery` chooses for an interrupted job.
+//! Ends a job that an earlier process left unfinished, by the step that `recovery_table` chooses.
 
 use super::boot::boot;
 use super::recovery_table::{Action, Observed, next_step};
 use crate::engine::context::Context;
 use crate::engine::job::clients::stop_before_units;
-use crate::engine::job::finish::{Ending, finish};
+use crate::engine::job::finish::finish;
+use crate::engine::job::outcome::{Ending, Outcome};
 use crate::engine::job::reboot::is_going_down;
 use crate::engine::job::rollback::unpark_unless_pending;
 use crate::engine::job::state::Job;
@@ -13,7 +14,7 @@ use crate::engine::kind::{Interrupted, Strategy, rules};
 use crate::engine::lock::JobLock;
 use crate::engine::request::target::Names;
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, Phase, Remedy};
-use crate::store::{Choice, History, JobState, Marker, State, Wants};
+use crate::store::{History, JobState, Marker, State, Wants};
 
 /// What a starting daemon does: end an interrupted job, then run the boot job unless this boot has had it.
 pub fn start(context: &Context) -> Result<Option<JobReport>, Fault> {
@@ -50,8 +51,8 @@ pub fn recover(context: &Context) -> Result<Option<JobReport>, Fault> {
     job.report.started_usec = record.started_usec;
     job.announce_start(&record.layout);
     job.record = record;
-    let ending = carry_out(&mut job, step.action, &saved.unwrap_or_default());
-    Ok(Some(finish(job, ending)))
+    let outcome = carry_out(&mut job, step.action);
+    Ok(Some(finish(job, outcome)))
 }
 
 /// Whether a full or read-only disk has missed a write.
@@ -65,29 +66,29 @@ pub fn save_unsaved_state(context: &Context) -> Result<(), Fault> {
     Ok(JobLock::take(context)?.guard.flush()?)
 }
 
-fn carry_out(job: &mut Job<'_>, action: Action, saved: &Choice) -> Ending {
+fn carry_out(job: &mut Job<'_>, action: Action) -> Outcome {
     let interrupted = Fault::new(FaultKind::Cancelled, "migd was interrupted in the middle of the job; apply again");
-    let (wants, result, error) = match action {
-        Action::RollForward => (job.record.target.clone(), JobResult::Applied, None),
+    let (wants, outcome) = match action {
+        Action::RollForward => (job.record.target.clone(), Outcome::applied()),
         Action::StayParked => {
             job.report.reboot_helps = job.record.permissions.reset;
             let fault = Fault::new(FaultKind::RebootRequired, "a mode is pending").advise(Remedy::Reboot);
-            (Wants::new(), JobResult::RebootRequired, Some(fault))
+            (Wants::new(), Outcome::missed(JobResult::RebootRequired, fault))
         }
         Action::Abandon => {
             let units = stop_before_units(job);
             job.host().clear_failed(&units);
-            (Wants::new(), JobResult::RolledBack, Some(interrupted))
+            (Wants::new(), Outcome::missed(JobResult::RolledBack, interrupted))
         }
         Action::RollBack | Action::AwaitReboot | Action::ResumeAfterReboot => {
             if job.record.state == JobState::Rebooting {
                 job.lock.guard.refund_reboot(&job.record.target);
             }
             job.proceed(JobState::RollingBack);
-            (job.record.old.clone(), JobResult::RolledBack, Some(interrupted))
+            (job.record.old.clone(), Outcome::missed(JobResult::RolledBack, interrupted))
         }
     };
-    // A repair of the first release did not record when it was past its `before` units.
+    // In version 1 of `intent.json`, a repair stayed `preparing` while it changed GPUs.
     let is_untouched = action == Action::Abandon && job.rules().interrupted != Interrupted::Finish;
     let mut ending = if is_untouched { Ending::Plain } else { Ending::Inherited };
     let failure = match wait_for_driver(job) {
@@ -100,7 +101,8 @@ fn carry_out(job: &mut Job<'_>, action: Action, saved: &Choice) -> Ending {
             if action == Action::RollBack {
                 job.enter(Phase::RollBack);
             }
-            reach_each(job, &saved.targets(&wants, Names::Stored, job.observation()), Strategy::RollBack).fault()
+            let targets = job.saved().targets(&wants, Names::Stored, job.observation());
+            reach_each(job, &targets, Strategy::RollBack).fault()
         }
     };
     match action {
@@ -111,9 +113,5 @@ fn carry_out(job: &mut Job<'_>, action: Action, saved: &Choice) -> Ending {
         Action::RollBack => unpark_unless_pending(job),
         _ => {}
     }
-    job.report.changed = failure.is_some() || result == JobResult::Applied;
-    job.report.result = if failure.is_some() { JobResult::Degraded } else { result };
-    job.report.error = error;
-    job.report.rollback_error = failure;
-    ending
+    Outcome { ending, ..outcome.unless_rollback_failed(failure) }
 }

@@ -1,8 +1,9 @@
-//! `drift.action = "repair"`.
+//! The job that brings drifted GPUs back to the saved choice, with `drift.action = "repair"`.
 
 use crate::engine::context::Context;
 use crate::engine::job::clients::run_before_units;
-use crate::engine::job::finish::{Ending, finish};
+use crate::engine::job::finish::finish;
+use crate::engine::job::outcome::Outcome;
 use crate::engine::job::slurm;
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::reach_each;
@@ -13,12 +14,12 @@ use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
 pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     let mut job = Job::new(context, context.sources.settings()?, JobKind::Repair, OWN_NAME)?;
     job.guard().flush()?;
-    let Some(saved) = context.store.choice()? else { return Ok(None) };
+    let Some(saved) = job.choice.get()?.cloned() else { return Ok(None) };
     // A repair that failed leaves a failure, and so does not stop the clients again at every interval.
     if !job.lock.guard.state().is_clear() {
         return Ok(None);
     }
-    job.gpus.observe()?;
+    job.observe()?;
     slurm::look(&mut job)?;
     let mut wants = saved.wants(job.observation());
     let host_plan = job.plan(&saved.targets(&wants, Names::Stored, job.observation()))?;
@@ -35,22 +36,20 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     job.rename(&saved.layout);
     job.begin()?;
     job.announce_start(&saved.layout);
-    let (result, error) = mend(&mut job, &targets);
-    job.report.result = result;
-    job.report.error = error;
-    job.report.changed = !job.gpus.touched.is_empty();
-    Ok(Some(finish(job, Ending::Plain)))
+    let outcome = mend(&mut job, &targets);
+    let changed = !job.gpus.touched.is_empty();
+    Ok(Some(finish(job, Outcome { changed, ..outcome })))
 }
 
-fn mend(job: &mut Job<'_>, targets: &Targets) -> (JobResult, Option<Fault>) {
-    if let Err(fault) = run_before_units(job).and_then(|_| job.gpus.observe()) {
-        return (JobResult::Refused, Some(fault));
+fn mend(job: &mut Job<'_>, targets: &Targets) -> Outcome {
+    if let Err(fault) = run_before_units(job).and_then(|_| job.observe()) {
+        return Outcome::missed(JobResult::Refused, fault);
     }
     match reach_each(job, targets, job.rules().strategy).fault() {
-        None => (JobResult::Applied, None),
+        None => Outcome::applied(),
         Some(fault) if job.gpus.touched.is_empty() && fault.kind == FaultKind::InUse => {
-            (JobResult::Refused, Some(fault))
+            Outcome::missed(JobResult::Refused, fault)
         }
-        failure => (JobResult::Failed, failure),
+        Some(fault) => Outcome::missed(JobResult::Failed, fault),
     }
 }

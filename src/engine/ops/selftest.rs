@@ -1,13 +1,13 @@
 //! The self-test as a job. It never commits, so its end, a cancel and a crash all roll back to what the GPUs held.
 
-use super::apply::{begin, check, give_up, prepare, refuse_to_stop_caller};
-use super::recover::recover;
+use super::open::open;
 use crate::engine::context::Context;
-use crate::engine::job::finish::{Ending, finish};
+use crate::engine::job::finish::finish;
+use crate::engine::job::outcome::Outcome;
+use crate::engine::job::prepare::{begin, check, give_up, prepare};
 use crate::engine::job::rollback::restore;
 use crate::engine::job::state::Job;
-use crate::engine::leases::end_what_is_over;
-use crate::engine::request::proposal;
+
 use crate::engine::request::selftest_targets::{NAME, stand_ins};
 use crate::engine::request::target::snapshot;
 use crate::model::{
@@ -24,34 +24,25 @@ pub fn run(
     by: &Requester,
     accepted: impl FnOnce(u64),
 ) -> Result<JobReport, Fault> {
-    let settings = context.sources.settings()?;
-    recover(context)?;
-    end_what_is_over(context);
-    let mut job = Job::new(context, settings, JobKind::SelfTest, &by.name)?;
-    job.guard().flush()?;
-    job.require_no_other()?;
-    job.gpus.observe()?;
+    let mut job = open(context, JobKind::SelfTest, request, by)?;
     let targets = stand_ins(job.observation(), &request.gpus, options)?;
     job.rename(NAME);
-    job.record.permissions = proposal::permissions(request);
+
     job.record.target = snapshot(job.observation(), &targets);
     let host_plan = job.plan(&targets)?;
     let host_plan = check(&mut job, host_plan, request)?;
-    refuse_to_stop_caller(&job, &host_plan, by)?;
-    begin(&mut job, &host_plan)?;
-    job.announce_start(NAME);
+    begin(&mut job, &host_plan, by)?;
     accepted(job.report.id);
 
-    match prepare(&mut job, host_plan, &targets, request) {
-        Ok(()) => test(&mut job, &targets.into_keys().collect::<Vec<_>>(), options),
-        Err(fault) => give_up(&mut job, fault),
-    }
+    let gpus: Vec<PciAddress> = targets.keys().copied().collect();
+    let outcome =
+        prepare(&mut job, host_plan, &targets, request).map_or_else(give_up, |()| test(&mut job, &gpus, options));
     // The plans only stood for the test.
     job.report.gpus.clear();
-    Ok(finish(job, Ending::Plain))
+    Ok(finish(job, outcome))
 }
 
-fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) {
+fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) -> Outcome {
     job.enter(Phase::SetInstances);
     let driver = job.gpus.lend(gpus);
     let (mut shown, mut position) = (String::new(), None);
@@ -72,14 +63,14 @@ fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) {
     job.note_changes(found.changes());
 
     job.proceed(JobState::RollingBack);
-    job.report.rollback_error = restore(job, &job.record.old.clone()).err();
-    job.report.changed = job.report.rollback_error.is_some();
-    job.report.error = halt.or_else(|| found.fault());
-    job.report.result = match &job.report.error {
-        _ if job.report.changed => JobResult::Degraded,
-        Some(fault) if fault.kind == FaultKind::NoPermission && job.report.driver_changes == 0 => JobResult::Refused,
-        Some(_) => JobResult::RolledBack,
-        None => JobResult::Unchanged,
+    let rollback_error = restore(job, &job.record.old.clone()).err();
+    let outcome = match halt.or_else(|| found.fault()) {
+        Some(fault) if fault.kind == FaultKind::NoPermission && job.report.driver_changes == 0 => {
+            Outcome::missed(JobResult::Refused, fault)
+        }
+        Some(fault) => Outcome::missed(JobResult::RolledBack, fault),
+        None => Outcome::unchanged(false),
     };
     job.report.selftest = Some(found);
+    outcome.unless_rollback_failed(rollback_error)
 }

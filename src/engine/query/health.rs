@@ -10,9 +10,9 @@ use crate::store::{Choice, JobState, State};
 /// All that the judgement rests on.
 pub struct Evidence<'a> {
     pub reading: &'a Reading,
-    pub choice: &'a Result<Option<Choice>, Fault>,
+    pub choice: &'a Result<Option<&'a Choice>, Fault>,
     /// The stored state. It has a running job only if that is rebooting the host, or its process is gone.
-    pub state: State,
+    pub state: &'a State,
     /// Why `intent.json` is unreadable or out of date, or the choice cannot be saved.
     pub state_fault: Option<Fault>,
     /// Enabled clients that are down, where a damaged `intent.json` may have been all that knew of them.
@@ -28,7 +28,7 @@ pub struct Evidence<'a> {
 /// The status as if no job ran.
 pub fn assess(evidence: Evidence<'_>) -> Status {
     let (nothing_saved, nothing_read) = (Choice::default(), Observation::default());
-    let choice = evidence.choice.as_ref().ok().and_then(Option::as_ref);
+    let choice = evidence.choice.as_ref().ok().copied().flatten();
     let saved = choice.unwrap_or(&nothing_saved);
     let observation = evidence.reading.as_ref().unwrap_or(&nothing_read);
     let gpus: Vec<GpuStatus> = observation.gpus.iter().map(|gpu| gpu_status(gpu, saved)).collect();
@@ -72,7 +72,7 @@ fn problems(
     gpus: &[GpuStatus],
     unreachable: &[Unreachable],
 ) -> Vec<(HostState, String)> {
-    let State { running, parked, failure, .. } = &evidence.state;
+    let State { running, parked, failure, .. } = evidence.state;
     let mut problems: Vec<(HostState, String)> = Vec::new();
     let mut add = |state: HostState, message: String| {
         if problems.iter().all(|(_, told)| *told != message) {
@@ -137,7 +137,7 @@ pub fn departure_warning(departed: &[GpuRef]) -> Option<String> {
 /// The next step of an unhealthy host. Each one mends its cause or shows the next, so following them ends in a
 /// healthy state.
 fn remedy(evidence: &Evidence<'_>, saved: &Choice, gpus: &[GpuStatus], unreachable: &[Unreachable]) -> Remedy {
-    let State { running, parked, failure, .. } = &evidence.state;
+    let State { running, parked, failure, .. } = evidence.state;
     let own = |fault: &Fault| fault.details.remedy.clone();
     if let Some(remedy) = evidence.state_fault.as_ref().or(evidence.choice.as_ref().err()).and_then(own) {
         return remedy;

@@ -1,6 +1,7 @@
 //! What can be read without the job lock: the status, usage figures, plans and `doctor`.
 
 pub mod doctor;
+mod files;
 pub mod health;
 pub mod preview;
 pub mod publisher;

@@ -1,5 +1,6 @@
 //! Gathers what the host's status rests on, and lays the running job over it.
 
+use super::files::Files;
 use super::health::{Evidence, assess};
 use crate::engine::context::Context;
 use crate::engine::leases;
@@ -13,7 +14,7 @@ use crate::model::{
     Fault, FaultKind, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status, Viewer, Want,
 };
 use crate::plan;
-use crate::store::{Choice, History, JobState, Loaded, Reboots, State, StoreError};
+use crate::store::{Choice, JobState, State, StoreError};
 
 /// How a job affects someone who waits for the layout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,6 +31,11 @@ pub enum WaitRole {
 
 /// The status, with the running job. Once that job's GPUs are final, the state is the one that it will leave.
 pub fn status(context: &Context, reading: &Reading) -> Status {
+    status_and_files(context, reading).0
+}
+
+/// The status, with the files that it was made from.
+pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status, Files) {
     let owner = lock_owner(context);
     let mut state = context.store.load::<State>();
     // Only with the lock in hand is a stored job known to have lost its process.
@@ -46,7 +52,8 @@ pub fn status(context: &Context, reading: &Reading) -> Status {
         }
         shared.progress.clone()
     };
-    let mut status = Status { job, ..gather(context, reading, state) };
+    let files = Files::load(context, state);
+    let mut status = Status { job, ..gather(context, reading, &files) };
     let is_at_work = match &status.job {
         Some(job) => job.host_state() == HostState::Applying,
         None => is_elsewhere,
@@ -58,14 +65,14 @@ pub fn status(context: &Context, reading: &Reading) -> Status {
         status.remedy = Some(Remedy::Wait);
         status.stable &= matches!(activity, Some(Activity::Waiting | Activity::StoppingClients));
     }
-    status
+    (status, files)
 }
 
 /// The status as if no job ran.
 pub fn status_at_rest(context: &Context, reading: &Reading) -> Status {
     let mut state = context.store.load::<State>();
     state.value.running.take_if(|job| job.state != JobState::Rebooting);
-    gather(context, reading, state)
+    gather(context, reading, &Files::load(context, state))
 }
 
 /// Takes out of a status what `/proc` would not show to `viewer`.
@@ -110,25 +117,24 @@ pub fn wait_role(context: &Context, pid: u32) -> WaitRole {
     }
 }
 
-fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status {
-    let settings = context.sources.settings();
-    let choice = context.store.choice().map_err(Fault::from);
-    let history = context.store.load::<History>();
+fn gather(context: &Context, reading: &Reading, files: &Files) -> Status {
+    let Files { settings, state, history, .. } = files;
+    let choice = files.choice.get();
     let clients_down = match state.unreadable {
         Some(_) => context.host.enabled_but_down(&context.usable_settings().clients.stoppable()).unwrap_or_default(),
         None => Vec::new(),
     };
-    // A client of the first release cannot read any other kind.
+
     let last_job = history.value.reports().rfind(|job| job.kind.is_layout_job());
     let state_fault = state.problem().cloned().or_else(|| still_full(context, &state.value, last_job.as_ref()?));
-    let mut leases = leases::list(context);
+    let mut leases = files.leases.clone();
     if let (Ok(list), Ok(observation)) = (&mut leases, reading) {
         leases::show_losses(list, observation);
     }
     let state_fault = state_fault.or(leases.as_ref().err().cloned());
-    let is_layout_setting_wrong = match (&state.value.failure, &settings, &choice, reading) {
+    let is_layout_setting_wrong = match (&state.value.failure, settings, &choice, reading) {
         (Some(_), Ok(settings), Ok(saved), Ok(observation)) if observation.lost.is_empty() => {
-            check_setting(Basis { sources: &*context.sources, settings, saved: saved.as_ref(), observation }).is_err()
+            check_setting(Basis { sources: &*context.sources, settings, saved: *saved, observation }).is_err()
         }
         _ => false,
     };
@@ -137,16 +143,16 @@ fn gather(context: &Context, reading: &Reading, state: Loaded<State>) -> Status 
         reading,
         choice: &choice,
         state_fault: state_fault.map(Fault::from),
-        state: state.value,
+        state: &state.value,
         clients_down,
         has_layout_setting: settings.as_ref().is_ok_and(|settings| settings.layout.is_some()),
-        settings_fault: settings.err(),
+        settings_fault: settings.as_ref().err().cloned(),
         last_job,
         leases: leases.unwrap_or_default(),
     });
     status.warnings.extend(leases::warnings(&status.leases));
-    let history_fault = history.unreadable.or(history.stale.map(|(_, why)| why));
-    let lesser = [history_fault, context.store.load::<Reboots>().unreadable, context.store.ledger_damage()];
+    let history_fault = history.unreadable.as_ref().or(history.stale.as_ref().map(|(_, why)| why));
+    let lesser = [history_fault, files.reboots_error.as_ref(), files.ledger_damage.as_ref()];
     status.warnings.extend(lesser.into_iter().flatten().map(|error| error.to_string()));
     let layouts = context.sources.layouts();
     status.warnings.extend_from_slice(&layouts.warnings);

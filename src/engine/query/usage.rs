@@ -13,6 +13,7 @@ use crate::engine::live::{Activity, Backoff, Reading, busy};
 use crate::engine::lock::lock_owner;
 use crate::engine::processes::{name_owners, redact};
 use crate::engine::reading::complete;
+use crate::engine::saved::SavedChoice;
 use crate::gpu::{Measurements, SAMPLE_WINDOW};
 use crate::model::{
     Fault, FaultKind, Figures, Gpu, GpuInstance, GpuStatus, InstanceUsage, MeasuredGpu, Observation, PciAddress, Usage,
@@ -131,7 +132,7 @@ fn read(context: &Context, stop: &Arc<AtomicBool>) -> Result<(Observation, Measu
         }
     }
     drop(session);
-    complete(context, &mut observation);
+    complete(context, &mut observation, SavedChoice::load(&context.store).or_empty());
     Ok((observation, measured))
 }
 

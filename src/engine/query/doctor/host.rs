@@ -5,13 +5,14 @@ use super::leases::lease_findings;
 use crate::engine::context::Context;
 use crate::engine::live::Reading;
 use crate::engine::processes::{ends_with, holders, redact, runs_one_of};
+use crate::engine::query::files::Files;
 use crate::engine::query::health::departure_warning;
 use crate::engine::query::slurm;
-use crate::engine::query::status::status;
+use crate::engine::query::status::status_and_files;
 use crate::model::{
     Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, Remedy, Settings, Viewer, join,
 };
-use crate::store::{History, LastChange, LockKind, Reboots, State};
+use crate::store::{Choice, LastChange, LockKind};
 
 /// The commands of other programs that change instances. The kernel cuts a command to 15 bytes.
 const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-plu"];
@@ -19,18 +20,24 @@ const RIVALS: [&str; 3] = ["nvidia-mig-mana", "nvidia-mig-part", "gpu-kubelet-pl
 /// Every finding, the good ones too.
 pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
     let settings = context.usable_settings();
-    let status = status(context, reading);
-    let mut findings = file_findings(context);
+    let (status, files) = status_and_files(context, reading);
+    let saved = files.choice.or_empty();
+    let mut findings = file_findings(context, &files);
     match reading {
         Ok(observation) => {
             findings.extend(driver_findings(observation));
-            findings.extend(card_findings(context, observation));
+            findings.extend(card_findings(saved, observation));
             if status.state != HostState::Applying {
-                findings.extend(layout_findings(context, observation, &settings));
+                findings.extend(layout_findings(
+                    context,
+                    observation,
+                    &settings,
+                    files.choice.get().unwrap_or_default(),
+                ));
             }
             findings.extend(reset_findings(context, observation, &settings));
             findings.extend(holder_findings(context, observation, &settings, viewer));
-            findings.extend(lease_findings(context, observation, &settings));
+            findings.extend(lease_findings(context, observation, &settings, &files));
         }
         Err(fault) => findings.push(unreadable(fault)),
     }
@@ -38,10 +45,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
     findings.extend(context.host.findings(&settings));
     findings.extend(slurm::findings(context, &settings));
     // The finding of missing GPUs takes this warning's place.
-    let departure = reading
-        .as_ref()
-        .ok()
-        .and_then(|observation| departure_warning(&context.store.choice().ok()??.departed(observation)));
+    let departure = reading.as_ref().ok().and_then(|observation| departure_warning(&saved.departed(observation)));
     let told: Vec<&str> = findings.iter().map(|finding| finding.message.as_str()).chain(departure.as_deref()).collect();
     [state_findings(&status, &told), findings].concat()
 }
@@ -68,20 +72,21 @@ fn unreadable(fault: &Fault) -> Finding {
     }
 }
 
-fn file_findings(context: &Context) -> Vec<Finding> {
+fn file_findings(context: &Context, files: &Files) -> Vec<Finding> {
     let Context { sources, store, .. } = context;
     let mut findings = Vec::new();
-    findings.extend(sources.settings().err().map(|fault| Finding::error("files", fault.message, "correct that file")));
+    findings
+        .extend(files.settings.clone().err().map(|fault| Finding::error("files", fault.message, "correct that file")));
     let broken = |warning: &String| Finding::warning("files", warning, "correct or remove that file");
     findings.extend(sources.layouts().warnings.iter().map(broken));
     let stored = [
-        store.choice().err(),
-        store.load::<State>().problem().cloned(),
-        store.load::<Reboots>().unreadable,
-        store.load::<History>().unreadable,
+        files.state.problem().cloned(),
+        files.reboots_error.clone(),
+        files.history.unreadable.clone(),
         store.load::<LastChange>().unreadable,
     ];
-    findings.extend(stored.into_iter().flatten().map(Fault::from).map(|Fault { message, details, .. }| {
+    let faults = files.choice.get().err().into_iter().chain(stored.into_iter().flatten().map(Fault::from));
+    findings.extend(faults.map(|Fault { message, details, .. }| {
         Finding::error("files", message, details.remedy.unwrap_or(Remedy::ResetFailed).to_string())
     }));
     if findings.is_empty() {
@@ -119,8 +124,7 @@ fn driver_findings(observation: &Observation) -> Vec<Finding> {
 }
 
 /// The managed cards that the driver no longer counts. Those that it counts and cannot read are its own finding.
-fn card_findings(context: &Context, observation: &Observation) -> Option<Finding> {
-    let saved = context.store.choice().ok()??;
+fn card_findings(saved: &Choice, observation: &Observation) -> Option<Finding> {
     let is_lost = |device: &GpuRef| {
         observation.lost.iter().any(|lost| lost.address.map(GpuRef::Address).as_ref() == Some(device))
     };

@@ -5,6 +5,7 @@ use crate::engine::request::layout_setting::check_setting;
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::target::{Target, label};
 use crate::model::{Finding, Gpu, GpuRef, HostState, Observation, Remedy, Settings, Status, Want, join};
+use crate::store::Choice;
 
 /// The status's problems and warnings, less those that `told` already has.
 pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
@@ -22,15 +23,19 @@ pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
 }
 
 /// What is wrong with the GPUs' contents, the saved choice and the `layout` setting.
-pub fn layout_findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
-    let saved = context.store.choice().unwrap_or_default();
+pub fn layout_findings(
+    context: &Context,
+    observation: &Observation,
+    settings: &Settings,
+    saved: Option<&Choice>,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     for gpu in &observation.gpus {
-        let want = saved.as_ref().and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
+        let want = saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
         findings.extend(want.and_then(|want| misfit(gpu, want)));
         findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
     }
-    let basis = Basis { sources: &*context.sources, settings, saved: saved.as_ref(), observation };
+    let basis = Basis { sources: &*context.sources, settings, saved, observation };
     findings.extend(check_setting(basis).err().map(|fault| {
         let message = format!("the next boot would fail to apply the `layout` setting: {fault}");
         Finding::error("layout", message, Remedy::MendLayoutSetting.to_string())

@@ -1,7 +1,8 @@
 //! The doctor's findings about pools and leases.
 
 use crate::engine::context::Context;
-use crate::engine::leases::{list, show_losses, trouble};
+use crate::engine::leases::{show_losses, trouble};
+use crate::engine::query::files::Files;
 use crate::model::{Fault, Finding, LeaseState, Observation, Remedy, SLURMD_UNIT, Settings, join};
 
 /// The units that hand out every instance that they find.
@@ -16,9 +17,14 @@ const SCHEDULERS: [&str; 7] = [
 ];
 
 /// What `doctor` has to say of pools and leases. A host with neither has no finding.
-pub fn lease_findings(context: &Context, observation: &Observation, settings: &Settings) -> Vec<Finding> {
+pub fn lease_findings(
+    context: &Context,
+    observation: &Observation,
+    settings: &Settings,
+    files: &Files,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
-    let leases = match list(context) {
+    let leases = match files.leases.clone() {
         Ok(mut list) => {
             show_losses(&mut list, observation);
             list.leases
@@ -38,7 +44,7 @@ pub fn lease_findings(context: &Context, observation: &Observation, settings: &S
             _ => None,
         });
     }
-    let saved = context.store.choice().unwrap_or_default().unwrap_or_default();
+    let saved = files.choice.or_empty();
     if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
         return findings;
     }

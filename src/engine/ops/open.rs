@@ -1,0 +1,25 @@
+//! What every requested job does first.
+
+use super::recover::recover;
+use crate::engine::context::Context;
+use crate::engine::job::state::Job;
+use crate::engine::leases;
+use crate::engine::request::proposal;
+use crate::model::{Fault, JobKind, Request, Requester};
+
+/// Ends any interrupted job, takes the lock for a new one, and reads the GPUs.
+pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Requester) -> Result<Job<'e>, Fault> {
+    let settings = context.sources.settings()?;
+    recover(context)?;
+    leases::end_what_is_over(context);
+    let mut job = Job::new(context, settings, kind, &by.name)?;
+    job.guard().flush()?;
+    job.require_no_other()?;
+    if kind.is_layout_job() {
+        job.choice.get()?;
+    }
+    job.record.permissions = proposal::permissions(request);
+    job.gpus.allocated.clone_from(&request.allocated);
+    job.observe()?;
+    Ok(job)
+}
