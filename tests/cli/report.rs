@@ -91,3 +91,18 @@ fn a_report_that_has_changed_replays_as_a_new_host() {
         replay.run("apply all-balanced").exits(0);
     }
 }
+
+#[test]
+fn a_junk_report_of_the_largest_size_is_refused_within_a_memory_limit() {
+    let host = Simulated::new("A30");
+    let file = host.home.path().join("junk.json");
+    let junk = |mib: usize| format!("[{}0]", "[0],".repeat(mib << 18));
+    let report = |driver: &str| format!(r#"{{"format": "migd-report", "version": 1, "driver": {driver}}}"#);
+    for (text, cause) in [(junk(63), "not a report"), (report(&junk(17)), "larger than"), (report(&junk(1)), "damaged")]
+    {
+        fs::write(&file, text).unwrap();
+        let mut limited = plain("prlimit");
+        limited.args([&format!("--data={}", 256 << 20), MIGCTL, "status", &format!("--simulate=@{}", file.display())]);
+        Ran::from(limited.env("XDG_STATE_HOME", host.home.path()).output().unwrap()).exits(2).complains(cause);
+    }
+}

@@ -13,7 +13,10 @@ const MAX_LISTED: usize = 64;
 
 impl Machine {
     pub(super) fn replay(&mut self, path: &Path) -> Result<(), String> {
-        let read = report::read(path).and_then(|(driver, text)| self.build(&driver).map(|()| text));
+        let read = report::read(path).and_then(|driver| {
+            self.build(&driver)?;
+            serde_json::to_string(&driver).map_err(damaged)
+        });
         let text = read.map_err(|cause| format!("cannot replay {}: {cause}", path.display()))?;
         // FNV-1a. A stored machine is kept for as long as the report describes the same host.
         let hash = text
