@@ -97,3 +97,13 @@ fn gpus_are_taken_as_they_are_printed_and_each_has_its_own_layout() {
     }
     host.run("selftest --gpu all --yes").exits(2).complains("by name");
 }
+
+#[test]
+fn memory_that_the_driver_reserves_is_not_in_use_on_any_driver() {
+    for version in ["580.105.08", "470.256.02"] {
+        let sim = Sim::new(&format!("2xA100 version={version}"));
+        sim.ctl("busy 1 memory-mib=2048");
+        let rows = sim.run("top --json").exits(0).json()["instances"].clone();
+        assert_eq!((&rows[0]["memory_used_mib"], &rows[1]["memory_used_mib"]), (&json!(0), &json!(2048)), "{version}");
+    }
+}

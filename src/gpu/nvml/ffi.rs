@@ -166,8 +166,18 @@ impl<'a> Device<'a> {
     }
 
     /// The memory in use. Of a MIG device, it is that of its whole GPU instance.
+    ///
+    /// The first version of the call counts what the driver reserves as used, so it serves only drivers before R510.
     pub fn used_memory_mib(self) -> Result<u64, Code> {
-        get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.used >> 20)
+        let mut v2: sys::nvmlMemory_v2_t = zeroed();
+        v2.version = 2 << 24 | size_of_val(&v2) as u32;
+        let used = match call!(self.0, nvmlDeviceGetMemoryInfo_v2(self.1, &raw mut v2)) {
+            Err(code) if code.is_unoffered() => {
+                get!(self.0, nvmlDeviceGetMemoryInfo(self.1)).map(|memory: sys::nvmlMemory_t| memory.used)
+            }
+            answer => answer.map(|()| v2.used),
+        };
+        Ok(used? >> 20)
     }
 
     /// Whether it has GPM, the performance counters that came with Hopper.

@@ -124,6 +124,19 @@ pub struct PciInfo {
     pub bus_id: [u8; 32],
 }
 
+/// In bytes.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemoryV2 {
+    pub version: u32,
+    pub total: u64,
+    pub reserved: u64,
+    pub free: u64,
+    pub used: u64,
+}
+
+pub const MEMORY_V2: u32 = 0x0200_0028;
+
 #[repr(C)]
 pub struct ProcessInfo {
     pub pid: u32,

@@ -1,11 +1,31 @@
 //! Calls on a GPU or a MIG device.
 
-use crate::abi::{Handle, Kind, PciInfo, Pointer, field};
+use crate::abi::{Handle, Kind, MEMORY_V2, MemoryV2, PciInfo, Pointer, field};
 use crate::machine::{Call, Change, Failure, code};
 use crate::mig_device::{self, read_device};
 use crate::session::{client, read_gpu};
 
 const BRAND_NVIDIA: u32 = 14;
+/// What the driver keeps of a whole GPU's memory from R510 on, as on an idle A100.
+const RESERVED_MIB: u64 = 870;
+
+fn memory(device: Handle) -> Result<MemoryV2, Failure> {
+    let total = match device.slot() {
+        Ok(slot) => read_gpu(slot, |gpu| gpu.memory_mib)?,
+        Err(_) => read_device(device, |_, profile, _| profile.memory_mib)?,
+    };
+    if total == 0 {
+        return Err(code::NOT_SUPPORTED.into());
+    }
+    let instance = device.open(Kind::MigDevice).ok().map(|(_, gi, _)| gi);
+    let (used, branch) = client()?.read(|machine| {
+        Ok((machine.load(machine.gpu(device.parent_slot()?)?, instance).memory_mib, machine.host.branch()))
+    })?;
+    let reserved = if instance.is_none() && branch >= 510 { RESERVED_MIB } else { 0 };
+    let [total, reserved, free, used] =
+        [total, reserved, total.saturating_sub(reserved + used), used].map(|mib| mib << 20);
+    Ok(MemoryV2 { version: MEMORY_V2, total, reserved, free, used })
+}
 
 fn attach(slot: u32, handle: &Pointer<Handle>) -> Result<(), Failure> {
     client()?.pass(Call::GetHandle, Some(slot))?;
@@ -67,16 +87,18 @@ export! {
     }
 
     fn nvmlDeviceGetMemoryInfo(device: Handle, total_free_used: Pointer<[u64; 3]>) {
-        let mib = match device.slot() {
-            Ok(slot) => read_gpu(slot, |gpu| gpu.memory_mib)?,
-            Err(_) => read_device(device, |_, profile, _| profile.memory_mib)?,
-        };
-        if mib == 0 {
-            return Err(code::NOT_SUPPORTED.into());
+        let MemoryV2 { total, reserved, free, used, .. } = memory(device)?;
+        total_free_used.put([total, free, reserved + used])
+    }
+
+    fn nvmlDeviceGetMemoryInfo_v2(device: Handle, info: Pointer<MemoryV2>) {
+        if client()?.read(|machine| Ok(machine.host.branch()))? < 510 {
+            return Err(code::FUNCTION_NOT_FOUND.into());
         }
-        let instance = device.open(Kind::MigDevice).ok().map(|(_, gi, _)| gi);
-        let used = client()?.read(|machine| Ok(machine.load(machine.gpu(device.parent_slot()?)?, instance).memory_mib))?;
-        total_free_used.put([mib << 20, mib.saturating_sub(used) << 20, used << 20])
+        if info.get()?.version != MEMORY_V2 {
+            return Err(code::INVALID_ARGUMENT.into());
+        }
+        info.put(memory(device)?)
     }
 
     fn nvmlDeviceGetCudaComputeCapability(device: Handle, major: Pointer<u32>, minor: Pointer<u32>) {
