@@ -31,7 +31,8 @@ pub trait Driver: Send + Sync {
     /// Whether a reset can be tried at all. Touches no GPU.
     fn can_reset(&self) -> Result<(), DriverError>;
 
-    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances that are not leased. Opens no session.
+    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances that are not leased, and removes those of
+    /// instances that are gone. Opens no session.
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError>;
 
     /// Makes an instance's nodes one user's alone. After an error, others may be able to open them.

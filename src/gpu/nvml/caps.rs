@@ -27,10 +27,21 @@ impl Minors {
     /// The minor of an instance's node. `gpu` is the device minor, not the index.
     pub fn of(&self, gpu: u32, instance: u32, compute: Option<u32>) -> Option<u32> {
         // It has thousands of lines, and a lease waits for two of them, so it is searched and not parsed.
-        let table = self.table.get_or_init(|| format!("\n{}", fs::read_to_string(&self.file).unwrap_or_default()));
+        let table = self.table();
         let compute = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
         let (_, rest) = table.split_once(&format!("\ngpu{gpu}/gi{instance}/{compute}access "))?;
         rest.lines().next()?.parse().ok()
+    }
+
+    /// Each instance that one GPU can have, as its folder under `mig/`, with its minor.
+    pub fn all_of(&self, gpu: u32) -> Vec<(&str, u32)> {
+        let prefix = format!("gpu{gpu}/");
+        let rows = self.table().lines().filter_map(|line| line.strip_prefix(&prefix)?.split_once("/access "));
+        rows.filter_map(|(folder, minor)| Some((folder, minor.parse().ok()?))).collect()
+    }
+
+    fn table(&self) -> &str {
+        self.table.get_or_init(|| format!("\n{}", fs::read_to_string(&self.file).unwrap_or_default()))
     }
 }
 

@@ -15,6 +15,7 @@ mod reset;
 mod root;
 mod session;
 mod sockets;
+mod stale_nodes;
 mod usage;
 mod users;
 mod wire;
@@ -87,6 +88,8 @@ impl Driver for NvmlDriver {
     }
 
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
+        // A node that stays keeps no client from its instance, so it fails no job.
+        stale_nodes::remove(&self.launcher.root, observation).unwrap_or_else(|error| tracing::warn!("{error}"));
         caps::create_nodes(&self.launcher.root, observation)
     }
 
