@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use glob::Pattern;
 use serde_json::Value;
 
 /// The keys that describe a process.
@@ -15,6 +16,11 @@ const PLAIN_KEYS: [&str; 9] =
 const UUID_GROUPS: [usize; 5] = [8, 4, 4, 4, 12];
 /// The length of the shortest id. A run of this many hexadecimal digits is a boot id, a machine id or a container id.
 const ID_DIGITS: usize = 32;
+
+/// The kinds of unit that people and programs name after their work.
+const UNIT_ENDINGS: [&str; 5] = [".service", ".scope", ".socket", ".timer", ".path"];
+/// How the units of migd, NVIDIA and the bus begin. Advice names them, and they say nothing of a site.
+const PUBLIC_UNITS: [&str; 7] = ["migd.", "migd-", "mig-ready.", "mig-node-agent.", "nvidia-", "dbus.", "dbus-"];
 
 /// The names that a report must not hold.
 #[derive(Debug, Default)]
@@ -31,7 +37,10 @@ pub fn redact(report: &mut Value, names: &Names) {
     // Longest first, so that a host's short name does not split its full one.
     words.sort_by(|a, b| (b.0.len(), &b.0).cmp(&(a.0.len(), &a.0)));
     words.dedup();
-    Redactor { words, uuids: BTreeMap::new() }.visit(report, false);
+    let lists = report["settings"]["clients"].as_object().into_iter().flat_map(|lists| lists.values());
+    let listed = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);
+    let clients = listed.map(str::to_owned).collect();
+    Redactor { words, clients, units: BTreeMap::new(), uuids: BTreeMap::new() }.visit(report, false);
 }
 
 /// Leaves only each process's PID. A scheduler's name for a user also stands alone in messages, so it joins `words`.
@@ -58,6 +67,10 @@ fn take_processes(value: &mut Value, words: &mut Vec<(String, &str)>) {
 struct Redactor {
     /// Each with what stands in its place.
     words: Vec<(String, &'static str)>,
+    /// The units and patterns in the settings, which stay.
+    clients: Vec<String>,
+    /// The number of each other unit.
+    units: BTreeMap<String, usize>,
     /// The number of each UUID, so that a reader can still tell which two are the same.
     uuids: BTreeMap<String, usize>,
 }
@@ -65,7 +78,7 @@ struct Redactor {
 impl Redactor {
     fn visit(&mut self, value: &mut Value, is_plain: bool) {
         match value {
-            Value::String(text) if is_plain => *text = self.without_ids(text),
+            Value::String(text) if is_plain => *text = self.without_units_and_ids(text),
             Value::String(text) => *text = text.split_inclusive('\n').map(|line| self.line(line)).collect(),
             Value::Array(items) => items.iter_mut().for_each(|item| self.visit(item, false)),
             Value::Object(fields) => {
@@ -76,7 +89,9 @@ impl Redactor {
     }
 
     fn line(&mut self, line: &str) -> String {
-        let mut line = self.without_ids(line);
+        let mut line = self.without_units_and_ids(line);
+        line = replace(&line, lease_name, |_| "<lease>".to_owned());
+        line = replace(&line, lease_user, |_| "<user>".to_owned());
         line = replace(&line, account, |_| "<user>".to_owned());
         line = replace(&line, process_details, |_| "<process>".to_owned());
         line = replace(&line, |text, at| value_after(text, at, "name=", &[',', '\n']), |_| "<process>".to_owned());
@@ -94,8 +109,16 @@ impl Redactor {
         line
     }
 
-    fn without_ids(&mut self, text: &str) -> String {
-        replace(text, id, |found| {
+    fn without_units_and_ids(&mut self, text: &str) -> String {
+        let text = replace(text, unit, |name| {
+            let is_listed = |it: &String| it == name || Pattern::new(it).is_ok_and(|pattern| pattern.matches(name));
+            if PUBLIC_UNITS.iter().any(|start| name.starts_with(start)) || self.clients.iter().any(is_listed) {
+                return name.to_owned();
+            }
+            let next = self.units.len() + 1;
+            format!("<unit-{}>", self.units.entry(name.to_owned()).or_insert(next))
+        });
+        replace(&text, id, |found| {
             let next = self.uuids.len() + 1;
             format!("<uuid-{}>", self.uuids.entry(found.to_ascii_lowercase().replace(['-', '_'], "")).or_insert(next))
         })
@@ -131,6 +154,40 @@ fn id(text: &str, at: usize) -> Option<Range<usize>> {
         (digits(from) >= *length).then_some(from + length)
     });
     Some(at..end?)
+}
+
+/// A unit's name. A pattern such as `nvsm*.service` leaves no name before the ending, and so is none.
+fn unit(text: &str, at: usize) -> Option<Range<usize>> {
+    let is_part = |c: char| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c);
+    if text[..at].ends_with(is_part) {
+        return None;
+    }
+    let word = text[at..].split(|c| !is_part(c)).next()?;
+    let end = UNIT_ENDINGS.iter().filter_map(|ending| {
+        let end = word.rfind(ending).filter(|stem| *stem > 0)? + ending.len();
+        (!word[end..].starts_with(char::is_alphanumeric)).then_some(end)
+    });
+    Some(at..at + end.max()?)
+}
+
+/// What follows `lease 12`. The journal and the history speak of leases that have ended, which no other part lists.
+fn after_lease(text: &str, at: usize) -> Option<&str> {
+    let number = text[at..].strip_prefix("lease ").filter(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))?;
+    Some(number.trim_start_matches(|c: char| c.is_ascii_digit()))
+}
+
+/// The name in `lease 12 (name) of user`.
+fn lease_name(text: &str, at: usize) -> Option<Range<usize>> {
+    value_after(text, text.len() - after_lease(text, at)?.len(), " (", &[')', '\n'])
+}
+
+/// The user in `lease 12 (<lease>) of user`, or in `released by user`.
+fn lease_user(text: &str, at: usize) -> Option<Range<usize>> {
+    const ENDS: [char; 6] = [' ', ',', ';', ':', ')', '\n'];
+    match after_lease(text, at) {
+        Some(rest) => value_after(text, text.len() - rest.trim_start_matches(" (<lease>)").len(), " of ", &ENDS),
+        None => value_after(text, at, "released by ", &ENDS),
+    }
 }
 
 /// What stands in brackets after `PID 12`. A process chooses its own name, so only the line's last bracket closes them.
@@ -187,6 +244,14 @@ mod tests {
                 "Xid (PCI:0000:07:00): 31, pid=9, name=train.py, Ch 08".into(),
                 "Xid (PCI:0000:07:00): 31, pid=9, name=<process>, Ch 08",
             ),
+            (
+                "add acme@7.service to clients.stop; acme@7.service, run-x.scope and migd.service.".into(),
+                "add <unit-1> to clients.stop; <unit-1>, <unit-2> and migd.service.",
+            ),
+            (
+                "lease 3 (merger) of cy, 1g.10gb at 0: released by di; lease 4 of cy".into(),
+                "lease 3 (<lease>) of <user>, 1g.10gb at 0: released by <user>; lease 4 of <user>",
+            ),
             ("GPU Board Serial Number: 1652922012345".into(), "GPU Board Serial Number: <serial>"),
             ("H100.lab.example, h100 and h1000".into(), "<host>, <host> and h1000"),
             ("by uid 0 (root, logged in as cy), PID 5".into(), "by uid 0 (<user>), PID 5"),
@@ -197,6 +262,15 @@ mod tests {
         ] {
             assert_eq!(redacted(json!([text])), json!([expected]));
         }
+    }
+
+    #[test]
+    fn only_the_units_that_the_settings_list_keep_their_names() {
+        let report = |other: &str| {
+            let stopped = ["kubelet.service", "nvsm-core.service", other];
+            json!({"settings": {"clients": {"stop": ["kubelet.service", "nvsm*.service"]}}, "stopped": stopped})
+        };
+        assert_eq!(redacted(report("merger.timer")), report("<unit-1>"));
     }
 
     #[test]

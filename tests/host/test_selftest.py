@@ -109,7 +109,8 @@ def test_a_report_has_the_journal_and_xid_lines_and_nothing_private(gpu_host):
     name, uuid = host.out("uname -n"), host.machine()["gpus"][0]["uuid"]
     host.run(
         "cp /usr/bin/sleep /home/tester/secretjob && "
-        f"systemd-run -u tester-{name} simctl run 0 at=0 -- /home/tester/secretjob 1d"
+        "touch /dev/nvidia1 && systemd-run -p StandardOutput=file:/dev/nvidia1 "
+        f"-u tester-{name}-merger simctl run 0 at=0 -- /home/tester/secretjob 1d"
     )
     xid = "NVRM: Xid (PCI:0000:07:00): 31, pid=77, name=secretjob, Ch 00000008"
     host.run(["logger", "-t", "kernel", xid])
@@ -120,9 +121,10 @@ def test_a_report_has_the_journal_and_xid_lines_and_nothing_private(gpu_host):
 
     with untouched(host):
         full, text = host.out("migctl report --full"), host.out("migctl report -o /tmp/r.json >&2 && cat /tmp/r.json")
-    for secret in (name, uuid, "tester", "secretjob"):
+    for secret in (name, uuid, "tester", "secretjob", "merger"):
         assert secret in full and secret not in text
     report = json.loads(text)
+    assert any("<unit-1>" in (finding["remedy"] or "") for finding in report["findings"])
     assert not UUID.search(text) and list(report["missing"]) == ["selftest"]
     assert report["versions"]["migd"] == report["versions"]["migctl"]
     assert [line.split("kernel")[1].split(": ", 1)[1] for line in report["xid"]] == [
