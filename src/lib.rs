@@ -20,6 +20,7 @@ pub mod host;
 mod kube;
 #[doc(hidden)]
 pub mod lease;
+mod log_escaping;
 mod mig_parted;
 #[doc(hidden)]
 pub mod model;

@@ -7,7 +7,7 @@ use zbus::Variant;
 
 use super::arguments::{CallOptions, OptionValue};
 use super::options::{decode_gpus, entries, invalid, microseconds, shown};
-use crate::model::{Fault, LeaseRequest, ParseError};
+use crate::model::{Fault, LeaseRequest, ParseError, parse_duration};
 
 const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b)";
 /// The most bytes in one argument, which is far above any profile, lease name, GPU or duration.
@@ -62,9 +62,7 @@ fn parse<T: std::str::FromStr<Err = ParseError>>(text: &str) -> Result<T, Fault>
 fn duration(value: &OptionValue<'_>) -> Result<Duration, Fault> {
     match value {
         OptionValue::Number(usec) => Ok(Duration::from_micros(*usec)),
-        OptionValue::Text(text) => {
-            humantime::parse_duration(check_lease_word(text)?).map_err(|error| invalid(error.to_string()))
-        }
+        OptionValue::Text(text) => parse_duration(check_lease_word(text)?).map_err(|error| invalid(error.to_string())),
         _ => Err(invalid("give a time such as \"2h\" (s), or microseconds (t)")),
     }
 }

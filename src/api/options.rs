@@ -8,7 +8,7 @@ use zbus::{OwnedVariant, Variant};
 use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
 use crate::model::{
     Change, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request,
-    SmallChange,
+    SmallChange, parse_duration,
 };
 
 /// An `a{sv}` from the daemon, such as the properties of a job.
@@ -100,9 +100,7 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             ("reboot", Flag(true)) => request.reboot = Some(RebootPolicy::IfIdle),
             ("reboot", Flag(false)) => request.reboot = Some(RebootPolicy::Never),
             ("wait-idle", Number(usec)) => request.wait_idle = Some(Duration::from_micros(usec)),
-            ("wait-idle", Text(text)) => {
-                request.wait_idle = Some(humantime::parse_duration(text).map_err(|error| bad(&error))?);
-            }
+            ("wait-idle", Text(text)) => request.wait_idle = Some(parse_duration(text).map_err(|error| bad(&error))?),
             ("gpus", List(gpus)) => request.gpus = decode_gpus(&gpus).map_err(|fault| bad(&fault))?,
             ("keep-running", List(units)) => {
                 if units.len() > MOST_ITEMS || !units.iter().all(|unit| is_short(unit)) {

@@ -25,7 +25,7 @@ const EXIT_NOT_FOUND: u8 = 127;
 
 #[derive(Args)]
 struct InstanceArgs {
-    /// A profile such as 1g.10gb or 3g, or the least memory, such as 20gb
+    /// A profile such as 1g.10gb or 3g, or a size: 20gb as in profile names, or 20GiB of real memory
     profile: LeaseProfile,
     #[command(flatten)]
     only: GpuArgs,

@@ -5,6 +5,7 @@ mod args;
 mod docs;
 mod lease;
 mod manage;
+mod plan_all;
 mod preview;
 mod query;
 mod report;
@@ -15,12 +16,12 @@ mod top;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 
 use crate::api::Connector;
 use crate::mig_parted;
-use crate::model::{Fault, FaultKind};
-use crate::terminal::reply::Reply;
+use crate::model::{Fault, FaultKind, is_unprintable};
+use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
 use args::{Cli, Command};
 
@@ -29,12 +30,13 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
     if mig_parted::is_called() {
         return mig_parted::run(connector).await;
     }
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let parsed = Cli::command().try_get_matches().and_then(|it| Ok((Cli::from_arg_matches(&it)?, it)));
+    let (cli, matches) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => return usage(&error),
     };
     let json = cli.global.json;
-    let reply = match cli.global.endpoint() {
+    let reply = match request::refuse_spaced_gpus(&matches).and_then(|()| cli.global.endpoint()) {
         Ok(endpoint) => dispatch(cli.command, &Session::new(connector, endpoint, json)).await,
         Err(fault) => Ok(refusal(&fault)),
     };
@@ -76,8 +78,13 @@ fn usage(error: &clap::Error) -> ExitCode {
         let message = text.trim_start_matches("error: ").trim_end();
         return refusal(&Fault::new(FaultKind::InvalidArgs, message)).send(true);
     }
-    // Nobody is left to tell if the pipe is closed.
-    let _ = error.print();
+    if error.use_stderr() && std::env::args_os().any(|arg| arg.to_string_lossy().contains(is_unprintable)) {
+        // clap quotes an argument as it is, and a shell pattern can make one of any file's name.
+        tell(error.to_string().trim_end());
+    } else {
+        // Nobody is left to tell if the pipe is closed.
+        let _ = error.print();
+    }
     ExitCode::from(if error.use_stderr() { usage_code() } else { 0 })
 }
 

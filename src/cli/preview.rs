@@ -4,9 +4,10 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use super::plan_all;
 use super::request::{ChangeArgs, LayoutArgs};
 use crate::config;
-use crate::model::{Fault, FaultKind, LayoutList, Plan, Request};
+use crate::model::{Fault, Plan, Request};
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
 use crate::terminal::view::{self, text};
@@ -41,14 +42,6 @@ pub struct AssertArgs {
     valid_config: bool,
 }
 
-/// One layout of `plan --all`.
-#[derive(Serialize)]
-struct Checked<'a> {
-    layout: &'a str,
-    plan: Option<&'a Plan>,
-    error: Option<&'a Fault>,
-}
-
 #[derive(Serialize)]
 struct Assertion<'a> {
     matches: bool,
@@ -58,7 +51,7 @@ struct Assertion<'a> {
 
 pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault> {
     if args.all {
-        return plan_all(session, &args).await;
+        return plan_all::run(session, &args.layout, &args.change).await;
     }
     show(session, &args.change.onto(args.layout.request()?)).await
 }
@@ -67,51 +60,6 @@ pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault>
 pub async fn show(session: &Session<'_>, request: &Request) -> Result<Reply, Fault> {
     let plan = session.client().await?.plan(request).await?;
     Ok(Reply::new(&plan, view::plan::plan(&plan)).warnings(&plan.warnings))
-}
-
-async fn plan_all(session: &Session<'_>, args: &PlanArgs) -> Result<Reply, Fault> {
-    let file = args.layout.read_file()?;
-    let client = session.client().await?;
-    let list = if file.is_some() { LayoutList::default() } else { client.layouts().await? };
-    let names: Vec<String> = match &file {
-        Some(file) => file.document.names().into_iter().map(str::to_owned).collect(),
-        None => list.layouts.iter().map(|known| known.layout.name.clone()).collect(),
-    };
-    let mut warnings = list.warnings;
-    if names.is_empty()
-        && let Some(file) = &file
-    {
-        file.document.only()?;
-    }
-    let mut results = Vec::new();
-    for name in names {
-        let result = match args.layout.request_for(&name, file.as_ref()) {
-            Ok(request) => client.plan(&args.change.onto(request)).await,
-            Err(fault) => Err(fault),
-        };
-        match &result {
-            Ok(plan) => {
-                let own: Vec<&String> = plan.warnings.iter().filter(|warning| !warnings.contains(*warning)).collect();
-                warnings.extend(own.into_iter().map(|warning| format!("{name}: {warning}")));
-            }
-            Err(fault) if is_about_layout(fault) => {}
-            Err(fault) => return Err(fault.clone()),
-        }
-        results.push((name, result));
-    }
-    results.extend(list.broken.into_iter().map(|(name, fault)| (name, Err(fault))));
-    let checked: Vec<Checked> = (results.iter())
-        .map(|(layout, result)| Checked { layout, plan: result.as_ref().ok(), error: result.as_ref().err() })
-        .collect();
-    let valid = results.iter().all(|(_, result)| result.is_ok());
-    let object = json!({ "valid": valid, "layouts": checked, "warnings": warnings });
-    let code = if valid { 0 } else { FaultKind::InvalidLayout.exit_code() };
-    Ok(Reply::new(&object, view::plan::checks(&results)).warnings(&warnings).code(code))
-}
-
-fn is_about_layout(fault: &Fault) -> bool {
-    use FaultKind::{DoesNotFit, InvalidArgs, InvalidLayout, UnknownLayout};
-    matches!(fault.kind, InvalidArgs | InvalidLayout | UnknownLayout | DoesNotFit)
 }
 
 pub async fn assert(session: &Session<'_>, args: AssertArgs) -> Result<Reply, Fault> {

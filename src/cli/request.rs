@@ -3,15 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{ArgMatches, Args};
 use strum::VariantNames;
 
-use crate::model::{Fault, FaultKind, GpuRef, LayoutRequest, RebootPolicy, Request};
+use crate::model::{self, Fault, FaultKind, GpuRef, LayoutRequest, RebootPolicy, Request, join};
 use crate::terminal::gpu_list::GpuList;
 use crate::terminal::layout_file::LayoutFile;
-
-const LONGEST_WAIT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 #[derive(Args)]
 pub struct GpuArgs {
@@ -102,10 +100,15 @@ impl LayoutArgs {
 
     /// The request for one layout. A name that the file lacks is left to the engine, which knows `layouts.d` and the
     /// generated layouts.
-    pub fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
+    fn request_for(&self, name: &str, file: Option<&LayoutFile>) -> Result<Request, Fault> {
         file.and_then(|file| file.document.layout(name)).transpose()?;
         let layout = file.map_or_else(|| LayoutRequest::new(name), |file| file.request(name));
-        Ok(Request { gpus: self.only.gpus(), ..LayoutRequest { mode_only: self.mode_only, ..layout }.into() })
+        Ok(self.narrow(layout))
+    }
+
+    /// The request for a layout, on the GPUs that the flags name.
+    pub fn narrow(&self, layout: LayoutRequest) -> Request {
+        Request { gpus: self.only.gpus(), ..LayoutRequest { mode_only: self.mode_only, ..layout }.into() }
     }
 }
 
@@ -114,11 +117,31 @@ fn is_layout_file(path: &Path) -> bool {
         && path.is_file()
 }
 
-/// Reads a flag's duration. A bare number is seconds, as in systemd.
+/// Reads a flag's duration. The error leaves out the text, which clap quotes itself.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let duration = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    duration
-        .ok()
-        .filter(|duration| *duration <= LONGEST_WAIT)
-        .ok_or_else(|| "expected a duration of at most a year, such as 90s, 10m or 1h30m".to_owned())
+    model::parse_duration(text).map_err(|error| format!("expected {}", error.expected))
+}
+
+/// Refuses `--gpu 4 5`, where the 5 is either a second GPU or the command's next argument.
+pub fn refuse_spaced_gpus(matches: &ArgMatches) -> Result<(), Fault> {
+    let Some((_, arguments)) = matches.subcommand() else { return Ok(()) };
+    let values = |id: &str| {
+        let raw = arguments.try_get_raw(id).ok().flatten().into_iter().flatten();
+        raw.enumerate().filter_map(|(nth, it)| Some((arguments.indices_of(id)?.nth(nth)?, it.to_str()?))).collect()
+    };
+    let gpus: Vec<(usize, &str)> = values("gpus");
+    // Of `run`'s command, only the first word can follow a flag.
+    let positional = ["layout", "profile", "device", "command"].map(|id| values(id).into_iter().next());
+    for (index, word) in positional.into_iter().flatten() {
+        let follows_gpu = gpus.iter().any(|(at, _)| at + 1 == index);
+        if follows_gpu && word.split(',').all(|part| part.parse::<GpuList>().is_ok()) {
+            let named = join(gpus.iter().map(|(_, gpu)| gpu), ",");
+            let message = format!(
+                "{word} after `--gpu {named}` could be another GPU, or an argument of its own; write \
+                 `--gpu {named},{word}` for the first, or put {word} before --gpu for the second"
+            );
+            return Err(Fault::new(FaultKind::InvalidArgs, message));
+        }
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use clap::Args;
 use super::apply::run_job;
 use super::preview;
 use super::request::{ChangeArgs, GpuArgs, parse_duration};
-use crate::model::{Fault, GpuRef, InstanceName, ProfileName, Request, SmallChange};
+use crate::model::{Fault, GpuRef, InstanceName, NewDevice, Request, SmallChange};
 use crate::terminal::job::{self, JobError};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -39,8 +39,8 @@ Examples:
   migctl add 1g --gpu 1                 One more 1g on GPU 1
   migctl add 3g.40gb --dry-run          See where it would go")]
     Add {
-        /// The device's profile, such as 1g, 3g.40gb or 1c.3g.40gb
-        profile: ProfileName,
+        /// The device's profile, such as 1g, 3g.40gb or 1c.3g.40gb, or its least memory, such as 20gb
+        profile: NewDevice,
         #[command(flatten)]
         only: GpuArgs,
         #[command(flatten)]

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use console::Term;
+use console::{Term, colors_enabled};
 
 use super::request::{GpuArgs, parse_duration};
 use crate::model::{Fault, FaultKind};
@@ -52,11 +52,12 @@ pub async fn run(session: &Session<'_>, args: TopArgs) -> Result<Reply, Fault> {
     let mut screen = Screen::open().map_err(unusable)?;
     let mut latest = Ok(first);
     loop {
-        match &latest {
-            Ok(it) => screen.set(&(usage::heading(it) + &usage::warnings(it)), &usage::table(it)),
+        let (heading, table) = match &latest {
+            Ok(it) => (usage::heading(it) + &usage::warnings(it), usage::table(it)),
             // A daemon that restarts, or a driver that is reloaded, will be back.
-            Err(Fault { message, .. }) => screen.set(&text::message_field("Problem", message), ""),
-        }
+            Err(Fault { message, .. }) => (text::message_field("Problem", message), String::new()),
+        };
+        screen.set(&text::for_terminal(&heading, colors_enabled()), &text::for_terminal(&table, colors_enabled()));
         let took = began.elapsed();
         let next = async {
             tokio::time::sleep(args.interval.saturating_sub(took).max(took * REST_FACTOR)).await;

@@ -23,29 +23,46 @@ fn is_inline(text: &str) -> bool {
 }
 
 fn layout(text: &str) -> Result<Layout, String> {
+    if text.split(',').all(|item| item.trim().is_empty()) {
+        return Err("it names no profile; write it as 3g.40gb,1g.10gb:4".to_owned());
+    }
     let mut counts = Counts::new();
     let mut words = Vec::new();
-    for item in text.split(',').map(str::trim).filter(|item| !item.is_empty()) {
-        let (profile, count) = item.split_once(':').unwrap_or((item, "1"));
-        let profile: ProfileName =
-            profile.parse().map_err(|error: ParseError| format!("{} is not {}", quoted(profile), error.expected))?;
-        if profile.id.is_some() && item.contains(':') {
-            return Err(format!(
-                "to nvidia-smi {} is a place, and to migd a count; repeat the id for a count, as in {profile},{profile}, \
-                 or give places under `mig-instances` in a file",
-                quoted(item)
-            ));
-        }
-        let count =
-            small_number(count).ok_or_else(|| format!("{} is not a count; write it as {profile}:2", quoted(count)))?;
+    for item in text.split(',').map(str::trim) {
+        let (profile, count) = parse_item(item)?;
         words.push(if count == 1 { profile.to_string() } else { format!("{profile}:{count}") });
         let total = counts.entry(profile).or_default();
         *total = total.saturating_add(count);
     }
-    if words.is_empty() {
-        return Err("it names no profile; write it as 3g.40gb,1g.10gb:4".to_owned());
-    }
-    counts.retain(|_, count| *count > 0);
     let entry = Entry { selector: Selector::default(), want: Want::Devices(counts) };
     Ok(Layout { name: words.join(","), entries: vec![entry] })
+}
+
+/// A profile and its count. A layout destroys what it leaves out, so an item that asks for nothing is refused.
+fn parse_item(item: &str) -> Result<(ProfileName, u32), String> {
+    if item.is_empty() {
+        return Err(
+            "a comma has no profile beside it, as when a variable is empty; add the profile, or remove the comma"
+                .to_owned(),
+        );
+    }
+    let (profile, count) = item.split_once(':').unwrap_or((item, "1"));
+    let profile: ProfileName =
+        profile.parse().map_err(|error: ParseError| format!("{} is not {}", quoted(profile), error.expected))?;
+    if profile.id.is_some() && item.contains(':') {
+        return Err(format!(
+            "to nvidia-smi {} is a place, and to migd a count; repeat the id for a count, as in {profile},{profile}, \
+             or give places under `mig-instances` in a file",
+            quoted(item)
+        ));
+    }
+    match small_number(count) {
+        None => Err(format!("{} is not a count; write it as {profile}:2", quoted(count))),
+        Some(0) => Err(format!(
+            "to nvidia-smi {} is one instance at place 0, and to migd a count of none; write {profile} for one, or \
+             leave it out for none (all-enabled has no instances). Places go under `mig-instances` in a file",
+            quoted(item)
+        )),
+        Some(count) => Ok((profile, count)),
+    }
 }

@@ -24,6 +24,7 @@ use self::cluster::client::Error;
 use self::options::{Command, Options};
 use self::reconcile::agent::Agent;
 use crate::api::Connector;
+use crate::log_escaping::Escaping;
 
 /// Runs until SIGTERM or SIGINT. Exits 2 if it cannot start.
 pub async fn run(connector: &dyn Connector) -> ExitCode {
@@ -31,7 +32,7 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
     // The libraries would log each failed request again, without its context.
     let own = Targets::new().with_target(module_path!(), Level::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    tracing_subscriber::registry().with(lines).with(own).init();
+    tracing_subscriber::registry().with(Escaping(lines)).with(own).init();
 
     let outcome = match command {
         Command::Serve(options) => serve(&options, connector).await,

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::pools::Pools;
 use super::site::Claimed;
-use crate::model::{Fault, FaultKind, Gpu, GpuRef, ProfileName, Remedy, join};
-use crate::plan::{Offer, Pool};
+use crate::model::{Fault, FaultKind, Gpu, GpuRef, LeaseProfile, ProfileName, Remedy, join};
+use crate::plan::{DeviceUse, Offer, Pool, refuse_bare_number};
 use crate::store::Waiter;
 
 pub fn no_pool() -> Fault {
@@ -18,6 +18,9 @@ pub fn offers(pools: &Pools<'_>, request: &Waiter) -> Result<Vec<Offer>, Fault> 
     let Waiter { profile: wanted, gpus, .. } = request;
     if pools.gpus.is_empty() {
         return Err(no_pool());
+    }
+    if let LeaseProfile::Named(profile) = wanted {
+        refuse_bare_number(profile, &pools.gpus, DeviceUse::Create)?;
     }
     if let Some(device) = gpus.iter().find(|device| !pools.gpus.iter().any(|gpu| device.matches(gpu))) {
         let pooled = join(pools.gpus.iter().map(|gpu| gpu.index), ",");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, IntoStaticStr};
 
-use super::{Blocker, GpuRef, ParseError, PciAddress, Process, ProfileName};
+use super::{Blocker, GpuRef, MemorySize, ParseError, PciAddress, Process, ProfileName};
 
 const LONGEST_NAME: usize = 63;
 
@@ -16,15 +16,14 @@ const LONGEST_NAME: usize = 63;
 #[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
 pub enum LeaseProfile {
     Named(ProfileName),
-    /// The smallest plain profile with at least this many GB in its name.
-    Memory(u32),
+    Memory(MemorySize),
 }
 
 impl fmt::Display for LeaseProfile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Named(profile) => profile.fmt(f),
-            Self::Memory(size) => write!(f, "{size}gb"),
+            Self::Memory(size) => size.fmt(f),
         }
     }
 }
@@ -33,18 +32,12 @@ impl FromStr for LeaseProfile {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        let lower = text.trim().to_ascii_lowercase();
-        let size = ["gb", "gib"].iter().find_map(|unit| lower.strip_suffix(unit)?.trim_end().parse().ok());
-        if let Some(size) = size.filter(|size| *size > 0) {
-            return Ok(Self::Memory(size));
+        if let Some(size) = MemorySize::parse(text) {
+            return size.map(Self::Memory);
         }
         let expected = "a profile such as 1g.10gb or 3g, or a size such as 20gb; `migctl profiles` lists the profiles";
         let profile: ProfileName = text.parse().map_err(|_| ParseError::new(text, expected))?;
         match profile.compute_slices {
-            // No GPU has more than eight slices.
-            None if profile.slices > 8 => {
-                Err(ParseError::new(text, format!("a profile; did you mean {}gb?", profile.slices)))
-            }
             None => Ok(Self::Named(profile)),
             Some(_) => Err(ParseError::new(text, format!("a whole instance; ask for {}", profile.gpu_instance()))),
         }

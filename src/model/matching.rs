@@ -1,4 +1,4 @@
-//! Whether a name or a filter means a given GPU.
+//! Whether a name, a filter or a kind of card means a given GPU.
 
 use super::{Fault, FaultKind, Filter, Gpu, GpuRef, LostGpu, PciAddress, Remedy};
 
@@ -50,7 +50,30 @@ impl Filter {
     }
 }
 
+impl Gpu {
+    /// What would give this GPU MIG, if it is a workstation card whose firmware rules that out.
+    pub fn mig_prerequisite(&self) -> Option<&'static str> {
+        let is_workstation_card = has_words(&self.name.to_lowercase(), "rtx pro 6000 blackwell workstation");
+        (is_workstation_card && self.mig.is_none()).then_some(
+            "update the workstation card's vBIOS, and set its display mode to compute with NVIDIA's Display Mode Selector, \
+             which turns its display outputs off",
+        )
+    }
+}
+
 /// Whether a name has these words in order, with anything between them: `A100-80GB` is in `NVIDIA A100-SXM4-80GB`.
 fn has_words(name: &str, words: &str) -> bool {
-    words.split([' ', '-', '_']).try_fold(name, |rest, word| Some(rest.split_once(word)?.1)).is_some()
+    let mut words = words.split([' ', '-', '_']).filter(|word| !word.is_empty());
+    words.try_fold(0, |from, word| end_of_word(name, from, word)).is_some()
+}
+
+/// Where a word next ends in a name. It may not begin or end inside a run of letters or a number, because `H20`, `H200`
+/// and `GH200` are three different GPUs.
+fn end_of_word(name: &str, from: usize, word: &str) -> Option<usize> {
+    let is_edge = |at: usize| match (name[..at].chars().next_back(), name[at..].chars().next()) {
+        (Some(a), Some(b)) => !(a.is_alphabetic() && b.is_alphabetic() || a.is_numeric() && b.is_numeric()),
+        _ => true,
+    };
+    let mut spans = name[from..].match_indices(word).map(|(at, _)| (from + at, from + at + word.len()));
+    spans.find(|(start, end)| is_edge(*start) && is_edge(*end)).map(|(_, end)| end)
 }

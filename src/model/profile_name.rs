@@ -71,20 +71,24 @@ impl fmt::Display for ProfileName {
 impl FromStr for ProfileName {
     type Err = ParseError;
 
-    /// Takes any case, and nvidia-smi's `MIG ` prefix.
+    /// Takes any case, nvidia-smi's `MIG ` prefix, and the name of a Kubernetes resource.
     fn from_str(text: &str) -> Result<Self, ParseError> {
         let lower = text.trim().to_ascii_lowercase();
         let name = lower.strip_prefix("mig ").unwrap_or(&lower).trim_start();
-        parse(name).ok_or_else(|| {
-            // Layout names and Kubernetes resources write the suffix with a dot, and people drop the last b.
-            let dotted = name.replacen(".me", "+me", 1).replacen(".gfx", "+gfx", 1);
-            let resource = dotted.trim_start_matches("nvidia.com/").trim_start_matches("mig-");
-            let meant = parse(resource).or_else(|| parse(&format!("{resource}b"))).filter(|it| it.id.is_none());
+        // Layout names and Kubernetes resources write the suffix with a dot.
+        let dotted = name.replacen("gb.me", "gb+me", 1).replacen("gb.gfx", "gb+gfx", 1);
+        let resource = dotted.strip_prefix("nvidia.com/").unwrap_or(&dotted).strip_prefix("mig-");
+        // A resource always has its memory in its name, and a layout may well be called `mig-3g` or `mig-2`.
+        let of_resource = || parse(resource?).filter(|profile| profile.memory_gb.is_some());
+        parse(name).or_else(of_resource).ok_or_else(|| {
+            // People drop the last b.
+            let stem = resource.unwrap_or(&dotted).replacen(".me", "+me", 1).replacen(".gfx", "+gfx", 1);
+            let meant = parse(&stem).or_else(|| parse(&format!("{stem}b"))).filter(|it| it.id.is_none());
             ParseError::new(
                 text,
                 match meant {
                     Some(meant) => format!("a MIG profile; did you mean {meant}?"),
-                    None => "a MIG profile such as 3g.40gb, 1g.10gb+me, 1c.3g.40gb, 3g or the id 9".to_owned(),
+                    None => "a MIG profile such as 3g.40gb, 1g.10gb+me, 1c.3g.40gb or 3g".to_owned(),
                 },
             )
         })

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{ParseError, ProfileName};
+use super::{MemorySize, ParseError, ProfileName};
 
 /// What a request asks for in place of a layout.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -13,9 +13,33 @@ pub enum SmallChange {
     /// Returns to the instances and the saved choice from before the last change.
     Undo,
     /// Adds one MIG device.
-    Add(ProfileName),
+    Add(NewDevice),
     /// Removes one.
     Remove(InstanceName),
+}
+
+/// The kind of MIG device to add.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum NewDevice {
+    Profile(ProfileName),
+    Memory(MemorySize),
+}
+
+impl FromStr for NewDevice {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Self, ParseError> {
+        MemorySize::parse(text).map_or_else(|| text.parse().map(Self::Profile), |size| size.map(Self::Memory))
+    }
+}
+
+impl fmt::Display for NewDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Profile(profile) => profile.fmt(f),
+            Self::Memory(size) => size.fmt(f),
+        }
+    }
 }
 
 /// A MIG device as a user names it: that very one, or any of a profile.

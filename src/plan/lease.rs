@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::board::{Board, Load, Shape};
 use super::names;
-use crate::model::{Fault, FaultKind, LeaseProfile, Mig, Placement, ProfileName};
+use crate::model::{Fault, LeaseProfile, Mig, Placement, ProfileName};
 
 /// How likely a lease is taken to have ended by the time that its place is needed. Results hardly depend on it.
 const ENDS_IN_TIME: f64 = 0.3;
@@ -58,16 +58,11 @@ impl<'a> Pool<'a> {
 
     /// This GPU's own name for what a request asks for.
     pub fn profile(&self, wanted: &LeaseProfile) -> Result<ProfileName, Fault> {
-        let size = match wanted {
-            LeaseProfile::Named(name) => return Ok(names::shape(&self.board, name)?.name.clone()),
-            LeaseProfile::Memory(size) => *size,
+        let shape = match wanted {
+            LeaseProfile::Named(name) => names::shape(&self.board, name),
+            LeaseProfile::Memory(size) => names::shape_of_size(&self.board, *size),
         };
-        let plain = || self.plain_shapes().map(|shape| shape.name);
-        let smallest = plain().filter(|name| name.memory_gb >= Some(size)).min_by_key(|it| (it.memory_gb, it.slices));
-        smallest.cloned().ok_or_else(|| {
-            let largest = plain().max_by_key(|name| name.memory_gb).map(|name| format!("; its largest is {name}"));
-            Fault::new(FaultKind::DoesNotFit, format!("it has no profile of {size}gb{}", largest.unwrap_or_default()))
-        })
+        Ok(shape?.name.clone())
     }
 
     /// The profiles of which one more fits now.

@@ -1,5 +1,6 @@
 //! From what is observed and what is wanted to steps. Pure: no I/O.
 
+mod bare_number;
 mod board;
 mod compute;
 mod demand;
@@ -14,12 +15,14 @@ mod search;
 mod select;
 mod steps;
 
+pub use bare_number::{DeviceUse, refuse_bare_number};
 pub use board::room;
 pub use compute::warnings;
 pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
 pub use lease::{Occupant, Offer, Pool, Spot, Tenure, place_lease, places_to_reserve};
 pub use misfit::spell;
+pub use names::profile_to_add;
 pub use select::{Selection, select};
 
 use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};
@@ -36,7 +39,10 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
     let Some(mig) = &gpu.mig else {
         return match want {
             Want::Disabled => Ok(steps::towards(gpu, &Mig::default(), false, &[])),
-            _ => Err(Fault::new(FaultKind::InvalidLayout, "it does not support MIG; leave it out of the layout")),
+            _ => {
+                let remedy = gpu.mig_prerequisite().unwrap_or("leave it out of the layout");
+                Err(Fault::new(FaultKind::InvalidLayout, format!("it does not support MIG; {remedy}")))
+            }
         };
     };
     let on_demand = want.is_pool();

@@ -1,12 +1,38 @@
 //! From the names in a layout to one GPU's own profiles and counts.
 
 use super::board::{Board, Load, Shape};
-use crate::model::{Counts, Fault, FaultKind, Gpu, PlacedInstance, ProfileName, join};
+use crate::model::{Counts, Fault, FaultKind, Gpu, MemorySize, Mig, NewDevice, PlacedInstance, ProfileName, join};
 
 /// The GPU instance profile that holds a device. A name without memory takes the one with the least.
 pub fn shape<'b, 'a>(board: &'b Board<'a>, device: &ProfileName) -> Result<&'b Shape<'a>, Fault> {
     let matching = board.shapes.iter().filter(|shape| device.may_mean(shape.name, shape.id));
     matching.min_by_key(|shape| (shape.name.memory_gb, shape.memory_mib)).ok_or_else(|| unknown(board, device))
+}
+
+/// The smallest plain profile with that much memory.
+pub fn shape_of_size<'b, 'a>(board: &'b Board<'a>, size: MemorySize) -> Result<&'b Shape<'a>, Fault> {
+    let plain = || board.shapes.iter().filter(|shape| shape.name.suffix.is_empty());
+    let rank = |shape: &&Shape| (shape.name.memory_gb, shape.name.slices);
+    plain().filter(|shape| size.fits_in(shape.name, shape.memory_mib)).min_by_key(rank).ok_or_else(|| {
+        let message = match plain().max_by_key(rank) {
+            Some(Shape { name, memory_mib, .. }) => {
+                format!("it has no profile of {size}; its largest is {name}, with {memory_mib} MiB")
+            }
+            None => format!("its driver lists no profiles while MIG is off; name a profile in place of {size}"),
+        };
+        Fault::new(FaultKind::DoesNotFit, message)
+    })
+}
+
+/// The profile that a device to be added has on one GPU.
+pub fn profile_to_add(gpu: &Gpu, mig: &Mig, device: &NewDevice) -> Result<ProfileName, Fault> {
+    match device {
+        NewDevice::Profile(profile) => Ok(profile.clone()),
+        NewDevice::Memory(size) => match shape_of_size(&Board::new(mig), *size) {
+            Ok(shape) => Ok(shape.name.clone()),
+            Err(fault) => Err(fault.within(describe(gpu))),
+        },
+    }
 }
 
 fn unknown(board: &Board, device: &ProfileName) -> Fault {

@@ -46,12 +46,13 @@ pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Se
             selection.wants.insert(gpu.address, last.want.clone());
             overlapping.extend(matched.overlaps.then_some(gpu.index));
         } else if last.want.enabled() {
-            let gpu = describe(gpu);
-            return Err(refuse(format!("turns MIG on for {gpu}, which does not support it; take it out of `devices`")));
+            let (gpu, advice) = (describe(gpu), gpu.mig_prerequisite().unwrap_or("take it out of `devices`"));
+            return Err(refuse(format!("turns MIG on for {gpu}, which does not support it; {advice}")));
         }
     }
     if selection.wants.is_empty() {
-        let advice = "check its `devices` and `device-filter`";
+        let prerequisite = host.observation.gpus.iter().find_map(Gpu::mig_prerequisite);
+        let advice = prerequisite.unwrap_or("check its `devices` and `device-filter`");
         return Err(refuse(format!("selects no GPU that supports MIG; {advice}. {}", inventory(host))));
     }
     if !beyond.is_empty() {
@@ -90,7 +91,11 @@ fn check_only(layout: &Layout, device: &GpuRef, host: &Matched) -> Result<PciAdd
         });
     };
     if gpu.mig.is_none() {
-        Err(format!("{} does not support MIG; leave it out of --gpu", describe(gpu)))
+        Err(format!(
+            "{} does not support MIG; {}",
+            describe(gpu),
+            gpu.mig_prerequisite().unwrap_or("leave it out of --gpu")
+        ))
     } else if matched.last.is_none() {
         Err(format!("layout {:?} has no entry for {}; leave it out of --gpu", layout.name, describe(gpu)))
     } else {

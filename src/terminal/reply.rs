@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use console::{Term, style};
+use console::{Term, colors_enabled, colors_enabled_stderr, style};
 use serde::Serialize;
 use serde_json::json;
 
@@ -55,7 +55,7 @@ impl Reply {
         let output = if json { self.json.map_err(io::Error::from) } else { Ok(self.text) };
         let written = output.and_then(|output| match output.trim_end_matches('\n') {
             "" => Ok(()),
-            output => io::stdout().write_all(format!("{output}\n").as_bytes()),
+            output => io::stdout().write_all((text::for_terminal(output, colors_enabled()) + "\n").as_bytes()),
         });
         if !json {
             self.messages.iter().for_each(|message| tell(message));
@@ -73,7 +73,7 @@ impl Reply {
 
 /// Writes a line to standard error at once. A job must go on even if nobody reads it.
 pub fn tell(line: &str) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(io::stderr(), "{}", text::for_terminal(line, colors_enabled_stderr()));
 }
 
 fn error_line(text: &str) -> String {

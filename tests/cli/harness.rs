@@ -130,7 +130,11 @@ impl Daemon {
     }
 
     pub fn on(sim: Sim) -> Self {
-        let daemon = Self { process: serve(sim.root()), sim };
+        Self::logging_to(sim, Stdio::null())
+    }
+
+    pub fn logging_to(sim: Sim, log: Stdio) -> Self {
+        let daemon = Self { process: serve(sim.root(), log), sim };
         daemon.run("wait --timeout 30");
         daemon
     }
@@ -141,7 +145,7 @@ impl Daemon {
     }
 
     pub fn start(&mut self) {
-        self.process = serve(self.sim.root());
+        self.process = serve(self.sim.root(), Stdio::null());
     }
 }
 
@@ -163,9 +167,9 @@ fn socket(root: &Path) -> PathBuf {
     root.join("run/migd/migd.sock")
 }
 
-fn serve(root: &Path) -> Child {
+fn serve(root: &Path, log: Stdio) -> Child {
     let mut command = plain(env!("CARGO_BIN_EXE_migd"));
-    command.args(["--platform", "container", "--root"]).arg(root).stdout(Stdio::null()).stderr(Stdio::null());
+    command.args(["--platform", "container", "--root"]).arg(root).stdout(Stdio::null()).stderr(log);
     let child = command.spawn().unwrap();
     until("migd listens", || UnixStream::connect(socket(root)).is_ok());
     child

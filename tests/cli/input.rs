@@ -5,17 +5,17 @@ use serde_json::json;
 use crate::harness::{Simulated, Target};
 
 #[test]
-fn a_profile_id_works_wherever_a_name_does_and_each_gpu_reads_it_its_own_way() {
+fn a_profile_id_works_in_a_layout_and_each_gpu_reads_it_its_own_way() {
     let host = Simulated::new("A100-40GB,H100-80GB");
     let devices = |gpu: usize| host.run("status --json").exits(0).json()["gpus"][gpu]["devices"].clone();
     host.run("apply 9,14,19").exits(0);
     assert_eq!(devices(0), json!({"1g.5gb": 1, "2g.10gb": 1, "3g.20gb": 1}));
     assert_eq!(devices(1), json!({"1g.10gb": 1, "2g.20gb": 1, "3g.40gb": 1}));
     host.run("assert 3g,2g,1g").exits(0);
-    host.run("add 19 --gpu 1").exits(0);
-    host.run("remove 14 --gpu 1").exits(0);
+    host.run("add 1g --gpu 1").exits(0);
+    host.run("remove 2g --gpu 1").exits(0);
     assert_eq!(devices(1), json!({"1g.10gb": 2, "3g.40gb": 1}));
-    host.run("add 5 --gpu 1").exits(2).complains("no room");
+    host.run("add 4g --gpu 1").exits(2).complains("no room");
     assert_eq!(host.run("export -o env --profile 19").exits(0).out.lines().count(), 3);
     host.run("plan 19:0,14:2").exits(2).complains("is a place");
     host.run("plan 77").exits(2).complains("no profile with the id 77").complains("9 (3g.20gb)");
@@ -26,7 +26,7 @@ fn a_profile_id_works_wherever_a_name_does_and_each_gpu_reads_it_its_own_way() {
     host.feed("apply -f -", &entry("mig-instances: [{profile: 9, start: 4}], on-demand: true")).exits(0);
     assert_eq!(devices(0), json!({"3g.20gb": 1}));
     assert_eq!(host.run("reapply --json").exits(0).json()["result"], "unchanged");
-    assert_eq!(host.run("acquire 14 --gpu 1 --json").exits(0).json()["profile"], "2g.20gb");
+    assert_eq!(host.run("acquire 2g --gpu 1 --json").exits(0).json()["profile"], "2g.20gb");
 }
 
 #[test]

@@ -146,7 +146,7 @@ fn other_commands_speak_truly_of_pools_and_keep_lease_names_out_of_reports() {
     let host = pool("2xH100");
     host.run("acquire 3g --name secret-project --gpu 0").exits(0);
     host.run("acquire 7g --gpu 0").exits(3).complains("It would fit with `--gpu 1`");
-    host.run("acquire 20G").exits(2).complains("did you mean 20gb?");
+    host.run("acquire 20G").exits(2).complains("write 20gb");
     host.run("add 1g --gpu 1").exits(0);
     host.run("export -o slurm").exits(0).complains("GPU 0 has a pool").complains("GPU 1 has a pool");
     host.run("apply all-7g").exits(3);

@@ -5,11 +5,14 @@ mod input;
 mod jobs;
 mod leases;
 mod output;
+mod plan_all;
 mod refusals;
 mod report;
 mod selftest;
 mod simulated;
+mod slips;
 mod small_changes;
+mod spellings;
 #[path = "../support/mod.rs"]
 mod support;
 mod top;

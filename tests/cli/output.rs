@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Stdio;
 
-use crate::harness::{MIGCTL, Ran, Simulated, Target, plain};
+use crate::harness::{Daemon, MIGCTL, Ran, Simulated, Target, plain};
 use crate::support::Sim;
 
 const READERS: [&str; 8] =
@@ -114,6 +114,31 @@ fn foreign_text_cannot_steer_the_terminal() {
         assert!(!ran.out.contains('\x1b') && !ran.err.contains('\x1b'), "{line}");
     }
     assert!(!sim.run("apply -f a\x1b[2J.yaml").exits(2).err.contains('\x1b'));
+}
+
+#[test]
+fn a_name_cannot_steer_the_terminal_or_the_log_and_json_keeps_its_value() {
+    const NAME: &str = "a\u{202e}b";
+    let is_inert = |text: &str| !text.contains(['\x1b', '\u{202e}']);
+    let sim = Sim::new("H100");
+    let folder = sim.root().join("etc/migd/layouts.d");
+    fs::create_dir(&folder).unwrap();
+    let layout = format!("mig-configs: {{{NAME}: [{{devices: all, mig-enabled: true, mig-devices: {{7g: 1}}}}]}}");
+    fs::write(folder.join("site.yaml"), layout).unwrap();
+    fs::write(folder.join("odd\x1b[2J.yaml"), "mig-configs: [").unwrap();
+    let log = sim.root().join("log");
+    let host = Daemon::logging_to(sim, File::create(&log).unwrap().into());
+
+    for line in ["layouts", &format!("apply {NAME}"), "status", "history", "plan --all", "doctor", "top", "report"] {
+        for flag in ["", "--json"] {
+            let ran = host.run(&format!("{line} {flag}"));
+            assert!(!ran.out.is_empty() && is_inert(&ran.out) && is_inert(&ran.err), "{line} {flag}: {ran:?}");
+        }
+    }
+    assert_eq!(host.run("status --json").json()["layout"], NAME);
+    assert!(is_inert(&host.run(&format!("status {NAME}\x1b[2J")).exits(2).err));
+    let log = fs::read_to_string(log).unwrap();
+    assert!(is_inert(&log) && log.contains(r"a\u{202e}b") && log.contains(r"odd\u{1b}[2J"), "{log}");
 }
 
 #[test]

@@ -108,3 +108,15 @@ fn missing_driver_permission_is_named_with_the_fix() {
     assert!(refusal["error"]["message"].as_str().unwrap().contains("root"), "{refusal}");
     assert_eq!((&refusal["driver_changes"], sim.instances(0).len()), (&0.into(), 0));
 }
+
+#[test]
+fn a_workstation_card_without_mig_is_told_of_its_display_mode_and_vbios() {
+    let sim = Sim::new("T4");
+    sim.run("doctor").prints("Blackwell GPUs");
+    let name = "name=NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition";
+    assert!(sim.simctl("gpu 0").arg(name).status().unwrap().success());
+    assert!(!sim.run("doctor").prints("display mode").prints("vBIOS").out.contains("Blackwell GPUs"));
+    for command in ["apply all-1g", "apply 1g --gpu 0", "add 1g --gpu 0"] {
+        sim.run(command).exits(2).complains("display mode");
+    }
+}

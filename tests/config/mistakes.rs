@@ -40,7 +40,7 @@ fn in_a_plain_file_and_at_the_outer_position_inside_a_config_map() {
         (": 7", ": -1", 7, 18, "expected how many 1g.10gb to make"),
         (": 7", ": 1.5", 7, 18, r#"found "1.5""#),
         ("1g.10gb", "1g.10gb.me", 7, 9, "did you mean 1g.10gb+me?"),
-        ("1g.10gb", "nvidia.com/mig-1g.10gb", 7, 9, "did you mean 1g.10gb?"),
+        ("1g.10gb", "nvidia.com/mig-1g.10g", 7, 9, "did you mean 1g.10gb?"),
         ("1g.10gb", "- 1g.10gb", 7, 9, "found a list; remove the \"-\""),
         ("        1g.10gb: 7\n", "", 4, 7, "{} for no instances, or keep"),
         ("- devices", "  devices", 4, 7, "expected a list of entries"),

@@ -106,10 +106,10 @@ proptest! {
     }
 
     #[test]
-    fn inline_counts_add_up(items in vec((profile(), 0..8u32), 1..6)) {
+    fn inline_counts_add_up(items in vec((profile(), 1..8u32), 1..6)) {
         let text: Vec<String> = items.iter().map(|(profile, count)| format!("{profile}:{count}")).collect();
         let mut expected = Counts::new();
-        for (profile, count) in items.into_iter().filter(|(_, count)| *count > 0) {
+        for (profile, count) in items {
             *expected.entry(profile).or_default() += count;
         }
         let layout = parse_inline(&text.join(",")).unwrap().unwrap();

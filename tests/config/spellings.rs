@@ -147,8 +147,8 @@ fn rendering_gives_the_clean_file() {
 
 #[test]
 fn inline_layouts_and_names_are_told_apart() {
-    let layout = parse_inline("MIG 3G.40gb, 1g.10gb:3,1g.10gb,2g:0,").unwrap().unwrap();
-    assert_eq!(layout.name, "3g.40gb,1g.10gb:3,1g.10gb,2g:0");
+    let layout = parse_inline("MIG 3G.40gb, 1g.10gb:3,1g.10gb").unwrap().unwrap();
+    assert_eq!(layout.name, "3g.40gb,1g.10gb:3,1g.10gb");
     assert_eq!(layout.entries, [Entry { selector: Selector::default(), want: clean().entries[0].want.clone() }]);
     for inline in ["3g", "1g.24gb-me", "1g.24gb+me.all", "1c.3g.40gb:6"] {
         assert_eq!(parse_inline(inline).unwrap().unwrap().name, inline);

@@ -48,6 +48,13 @@ def test_calls_past_the_limits_are_refused_and_root_is_served(gpu_host):
     assert answers[True] >= 200, answers
 
 
+def test_a_user_checks_more_layouts_than_a_burst_of_calls_holds(gpu_host):
+    host = gpu_host("H100-80GB")
+    host.write("/opt/many.yaml", "mig-configs:\n" + "".join(f" site-{n}:\n{ENTRY}" for n in range(400)))
+    answer = host.migctl("plan --all -f /opt/many.yaml", user="tester")
+    assert answer["valid"] and len(answer["layouts"]) == 400
+
+
 def test_arguments_are_refused_before_they_take_many_times_their_size(gpu_host):
     host = gpu_host("H100-80GB")
     pid = daemon_pid(host)

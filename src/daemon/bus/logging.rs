@@ -11,6 +11,7 @@ use zbus::message::Header;
 use zbus::{Connection, fdo};
 
 use super::access::{self, Caller};
+use crate::log_escaping::Escaping;
 
 const IDENTIFIER: &str = "migd";
 const LEVELS: [(&str, Level); 8] = [
@@ -47,7 +48,8 @@ pub fn init() {
     let journal = journal.map(|layer| {
         let priorities =
             PriorityMappings { info: Priority::Informational, debug: Priority::Debug, ..PriorityMappings::new() };
-        (layer.with_field_prefix(None).with_syslog_identifier(IDENTIFIER.to_owned()).with_priority_mappings(priorities))
+        let layer = layer.with_field_prefix(None).with_syslog_identifier(IDENTIFIER.to_owned());
+        Escaping(layer.with_priority_mappings(priorities))
             .with_filter(dynamic_filter_fn(|event, _| passes("journal", event)))
     });
     // The message says all that the fields do.
@@ -55,8 +57,8 @@ pub fn init() {
         "message" => write!(line, "{value:?}"),
         _ => Ok(()),
     });
-    let console = (tracing_subscriber::fmt::layer().with_target(false).fmt_fields(message_only.delimited("")))
-        .with_writer(std::io::stderr)
+    let lines = tracing_subscriber::fmt::layer().with_target(false).fmt_fields(message_only.delimited(""));
+    let console = Escaping(lines.with_writer(std::io::stderr))
         .with_filter(dynamic_filter_fn(|event, _| passes("console", event)));
     let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(journal).with(console));
 }

@@ -3,19 +3,29 @@
 use super::proposal::{Basis, Proposal, configured};
 use super::target::{Names, Target, label};
 use crate::model::{
-    ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, Mig, PlacedInstance,
+    ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, Mig, NewDevice, PlacedInstance,
     ProfileName, Remedy, Request, Step, Want, join,
 };
-use crate::plan;
+use crate::plan::{self, DeviceUse};
 use crate::store::Choice;
 
 /// The proposal that adds a device to the first of the request's GPUs that has room. One with MIG off comes last.
-pub fn for_add(basis: Basis<'_>, request: &Request, profile: &ProfileName) -> Result<Proposal, Fault> {
+pub fn for_add(basis: Basis<'_>, request: &Request, device: &NewDevice) -> Result<Proposal, Fault> {
+    if let NewDevice::Profile(profile) = device {
+        plan::refuse_bare_number(profile, &selected(basis, request), DeviceUse::Create)?;
+    }
     let mut gpus = candidates(basis, &request.gpus)?;
     gpus.sort_by_key(|(_, mig)| !mig.enabled);
     let mut unknown = Vec::new();
     for (gpu, mig) in &gpus {
-        let want = Want::Devices(one_more(mig, profile));
+        let profile = match plan::profile_to_add(gpu, mig, device) {
+            Ok(profile) => profile,
+            Err(fault) => {
+                unknown.push(fault);
+                continue;
+            }
+        };
+        let want = Want::Devices(one_more(mig, &profile));
         let destroys = |step: &Step| matches!(step, Step::DestroyInstance { .. } | Step::DestroyCompute { .. });
         let news = format!("{profile} added");
         match plan::plan_gpu(gpu, &with_pool(basis, gpu, want.clone()), &[]) {
@@ -29,12 +39,15 @@ pub fn for_add(basis: Basis<'_>, request: &Request, profile: &ProfileName) -> Re
             Err(fault) => unknown.push(fault),
         }
     }
-    Err(if unknown.len() == gpus.len() { unknown.swap_remove(0) } else { no_room(basis, &gpus, profile) })
+    Err(if unknown.len() == gpus.len() { unknown.swap_remove(0) } else { no_room(basis, &gpus, device) })
 }
 
 /// The proposal that removes a device, and its GPU instance with it unless that holds others. Of several that
 /// match, it takes an idle one if there is any: on the first GPU, at the last place.
 pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> Result<Proposal, Fault> {
+    if let InstanceName::Profile(profile) = name {
+        plan::refuse_bare_number(profile, &selected(basis, request), DeviceUse::Remove)?;
+    }
     let mut named = request.gpus.clone();
     if let (InstanceName::Uuid(_), []) = (name, &named[..]) {
         let holds = |gpu: &&Gpu| gpu.mig.iter().flat_map(devices).any(|(at, device)| matches(name, at, device));
@@ -88,6 +101,11 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
     Ok(proposal)
 }
 
+/// The request's GPUs, whether or not they are migd's to change.
+fn selected<'a>(basis: Basis<'a>, request: &Request) -> Vec<&'a Gpu> {
+    basis.observation.gpus.iter().filter(|gpu| GpuRef::selects(&request.gpus, gpu)).collect()
+}
+
 /// The named GPUs. With none named, those that have MIG on and are migd's to change. There is at least one.
 fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'a Mig)>, Fault> {
     let Basis { saved, observation, .. } = basis;
@@ -100,7 +118,11 @@ fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'
         if want(gpu) == Some(&Want::Keep) {
             return Err(refuse(format!("{place} is saved with `keep`, so its instances are another tool's")));
         }
-        Ok((gpu, gpu.mig.as_ref().ok_or_else(|| refuse(format!("{place} does not support MIG")))?))
+        let lacks_mig = || match gpu.mig_prerequisite() {
+            Some(advice) => Fault::new(FaultKind::InvalidArgs, format!("{place} does not support MIG; {advice}")),
+            None => refuse(format!("{place} does not support MIG")),
+        };
+        Ok((gpu, gpu.mig.as_ref().ok_or_else(lacks_mig)?))
     };
     if !named.is_empty() {
         return named.iter().map(find).collect();
@@ -187,14 +209,15 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, target: Want, news: &
 }
 
 /// Says what would fit on these GPUs, and where else the device would.
-fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fault {
-    let mut message = format!("there is no room for {profile} beside the instances that exist");
+fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault {
+    let mut message = format!("there is no room for {device} beside the instances that exist");
     for (gpu, mig) in gpus {
         let room = plan::room(mig);
         let fitting = join(room.iter().map(|(profile, count)| format!("{count} x {profile}")), ", or ");
         let room = if room.is_empty() { "is full".to_owned() } else { format!("has room for {fitting}") };
         message += &format!("\n  GPU {} {room}", gpu.index);
-        let counts = one_more(mig, profile);
+        let Ok(profile) = plan::profile_to_add(gpu, mig, device) else { continue };
+        let counts = one_more(mig, &profile);
         if let Some(GpuInstance { profile: bare, .. }) = bare_instances(mig).next() {
             let remedy = Remedy::Remove { profile: bare.clone() };
             message += &format!(", but its {bare} has no compute instance; first {remedy}");
@@ -205,10 +228,12 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], profile: &ProfileName) -> Fa
             message += &format!("; to move some and make room, {remedy}");
         }
     }
-    let has_room =
-        |mig: &Mig| mig.resolve(profile).is_some_and(|own| plan::room(mig).contains_key(&own.gpu_instance()));
+    let has_room = |gpu: &Gpu, mig: &Mig| {
+        let own = plan::profile_to_add(gpu, mig, device).ok().and_then(|profile| mig.resolve(&profile));
+        own.is_some_and(|own| plan::room(mig).contains_key(&own.gpu_instance()))
+    };
     let others = candidates(basis, &[]).unwrap_or_default().into_iter().filter(|other| !gpus.contains(other));
-    let roomy: Vec<u32> = others.filter(|(_, mig)| has_room(mig)).map(|(gpu, _)| gpu.index).collect();
+    let roomy: Vec<u32> = others.filter(|(gpu, mig)| has_room(gpu, mig)).map(|(gpu, _)| gpu.index).collect();
     if !roomy.is_empty() {
         message += &format!("\n  It would fit with `--gpu {}`", join(roomy, ","));
     }

@@ -22,7 +22,7 @@ pub fn parse_document(request: &LayoutRequest) -> Result<Option<Document>, Fault
     request.document.as_deref().map(|text| Document::parse_for(origin, text, &request.name)).transpose()
 }
 
-/// Looks in the request's document, then in `layouts.d`, then among the generated layouts.
+/// Looks in the request's document, then in `layouts.d`, then among the inline and the generated layouts.
 pub fn find_layout(
     sources: &dyn Sources,
     name: &str,
@@ -44,8 +44,20 @@ pub fn find_layout(
     if let Some(mistake) = files.broken.get(name) {
         return Err(mistake.clone());
     }
-    if let Some(layout) = config::parse_inline(name).or_else(|| plan::generated_layout(name, observation).map(Ok)) {
-        return layout;
+    match (config::parse_inline(name), document) {
+        (Some(Ok(inline)), Some(_)) => {
+            let message = format!(
+                "the file has no layout named {name:?}, and as an inline layout that would ignore the file; name one of \
+                 the file's layouts, or leave the file out to apply {}",
+                inline.name
+            );
+            return Err(Fault::new(FaultKind::UnknownLayout, message));
+        }
+        (Some(layout), _) => return layout,
+        (None, _) => {}
+    }
+    if let Some(layout) = plan::generated_layout(name, observation) {
+        return Ok(layout);
     }
     let list = all_layouts(sources, Some(observation));
     let mut known = document.map(Document::names).unwrap_or_default();

@@ -4,8 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use console::{Term, measure_text_width, style};
 
-pub(crate) use crate::model::join;
-use crate::model::{Counts, GpuRef};
+use crate::model::{Counts, GpuRef, is_unprintable};
+pub(crate) use crate::model::{join, printable as line, printable_lines as lines};
 
 pub const COLUMNS: usize = 80;
 const LABEL_COLUMNS: usize = 10;
@@ -18,14 +18,23 @@ pub fn time(usec: u64) -> String {
     humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', "")
 }
 
-/// Foreign text on one line, with nothing in it that a terminal would obey.
-pub fn line(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.to_string() }).collect()
+/// Finished output, with nothing left in it that a terminal would obey but line breaks, tabs and, if it `is_styled`,
+/// migctl's own styles. The output may be JSON, so a character is spelt as JSON spells it, which keeps its value.
+pub fn for_terminal(output: &str, is_styled: bool) -> String {
+    let mut shown = String::with_capacity(output.len());
+    for (at, c) in output.char_indices() {
+        if !is_unprintable(c) || matches!(c, '\n' | '\t') || (is_styled && starts_with_style(&output[at..])) {
+            shown.push(c);
+        } else {
+            shown += &format!("\\u{:04x}", u32::from(c));
+        }
+    }
+    shown
 }
 
-/// Like [`line`], but keeps line breaks.
-pub fn lines(text: &str) -> String {
-    text.lines().map(line).collect::<Vec<_>>().join("\n")
+/// Whether text starts with the code for plain, bold, dim or a basic colour.
+fn starts_with_style(text: &str) -> bool {
+    matches!(text.as_bytes(), [0x1b, b'[', b'0'..=b'2', b'm', ..] | [0x1b, b'[', b'3', b'1'..=b'7', b'm', ..])
 }
 
 /// Text that starts at column `indent` and stays to the right of it. Only a terminal has it wrapped, so that
@@ -133,7 +142,16 @@ mod tests {
     #[test]
     fn control_characters_are_spelt_out() {
         assert_eq!(line("a\x1b[2J\n\u{9b}é"), r"a\u{1b}[2J\n\u{9b}é");
+        assert_eq!(line("a\u{202e}b\u{2066}\u{200f} עברית"), r"a\u{202e}b\u{2066}\u{200f} עברית");
         assert_eq!(lines("a\x07\nb"), "a\\u{7}\nb");
+    }
+
+    #[test]
+    fn only_migctls_own_styles_reach_a_terminal() {
+        let styled = format!("{}\n", style("ok").force_styling(true).green().bold());
+        assert_eq!(for_terminal(&styled, true), styled);
+        assert!(!for_terminal(&styled, false).contains('\x1b'));
+        assert_eq!(for_terminal("\x1b[8m\x1b[2J\r\u{202e}", true), r"\u001b[8m\u001b[2J\u000d\u202e");
     }
 
     #[test]

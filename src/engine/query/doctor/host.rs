@@ -2,6 +2,7 @@
 
 use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
+use super::mig_support::support_findings;
 use crate::engine::context::Context;
 use crate::engine::live::Reading;
 use crate::engine::processes::{ends_with, holders, redact, runs_one_of};
@@ -101,13 +102,7 @@ fn file_findings(context: &Context, files: &Files) -> Vec<Finding> {
 
 fn driver_findings(observation: &Observation) -> Vec<Finding> {
     let capable: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).collect();
-    let (version, all) = (&observation.driver_version, observation.gpus.len());
-    let summary = format!("driver {version}; {} of {all} GPUs support MIG", capable.len());
-    let mut findings = vec![if capable.is_empty() {
-        Finding::warning("driver", summary, "use migd on a host with A30, A100, Hopper or Blackwell GPUs")
-    } else {
-        Finding::ok("driver", summary)
-    }];
+    let mut findings = support_findings(observation);
     let lost = observation.lost.iter();
     findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();

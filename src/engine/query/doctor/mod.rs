@@ -3,5 +3,6 @@
 mod host;
 mod layout;
 mod leases;
+mod mig_support;
 
 pub use host::doctor;
