@@ -166,7 +166,10 @@ fn instances(node: &Node) -> Result<Vec<PlacedInstance>, Mistake> {
 }
 
 fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
-    node.check_keys("an instance such as {profile: 3g.40gb, start: 4}", &["profile", "start", "compute"])?;
+    node.check_keys(
+        "an instance such as {profile: 3g.40gb, start: 4}",
+        &["profile", "start", "compute", "compute-profile"],
+    )?;
     let named = required(node, "profile", "a profile such as 3g.40gb")?;
     let profile: ProfileName = named.parse("a profile such as 3g.40gb")?;
     if let Some(width) = profile.compute_slices {
@@ -179,7 +182,13 @@ fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
         Some(widths) => compute_widths(widths, &profile)?,
         None => vec![profile.slices],
     };
-    Ok(PlacedInstance { profile, start, compute })
+    let compute_profile = match node.get("compute-profile").filter(|id| !id.is_null()) {
+        Some(id) if compute.len() != 1 => {
+            return Err(id.at.mistake("compute-profile is for a GPU instance with one compute instance; remove it"));
+        }
+        id => id.map(|id| number(id, "a compute profile's id, such as 8")).transpose()?,
+    };
+    Ok(PlacedInstance { profile, start, compute, compute_profile })
 }
 
 fn compute_widths(node: &Node, profile: &ProfileName) -> Result<Vec<u32>, Mistake> {

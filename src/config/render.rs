@@ -65,11 +65,14 @@ enum WordOr<T> {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
 struct WrittenInstance<'a> {
     profile: &'a ProfileName,
     start: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     compute: Option<FlowSeq<&'a [u32]>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compute_profile: Option<u32>,
 }
 
 fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>, Fault> {
@@ -109,6 +112,7 @@ fn written_device(device: &GpuRef) -> WordOr<u32> {
 }
 
 fn written_instance(instance: &PlacedInstance) -> WrittenInstance<'_> {
-    let PlacedInstance { profile, start, compute } = instance;
-    WrittenInstance { profile, start: *start, compute: (*compute != [profile.slices]).then_some(FlowSeq(compute)) }
+    let PlacedInstance { profile, start, compute, compute_profile } = instance;
+    let compute = (*compute != [profile.slices]).then_some(FlowSeq(&compute[..]));
+    WrittenInstance { profile, start: *start, compute, compute_profile: *compute_profile }
 }

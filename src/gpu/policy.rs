@@ -1,6 +1,5 @@
 //! Choices that both drivers make alike.
 
-use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::answer::Code;
@@ -29,17 +28,16 @@ pub fn compute_placement(profiles: &[ComputeProfile], placement: Option<Placemen
     if profiles.iter().any(|profile| !profile.placements.is_empty()) { placement } else { None }
 }
 
-/// Creates a compute instance of `slices` from the best profile that the driver accepts.
-///
-/// Of two profiles with one name, the one with more SMs is the better, unless fewer of it fit: a 26-SM `1c` in a
-/// 32-SM `2g` would leave no room for the second `1c`.
+/// Creates a compute instance of `slices` from the profile with that `index`, or else the best that the driver accepts.
 pub fn create_compute(
     offers: &[ComputeOffer],
     slices: u32,
+    index: Option<u32>,
     mut create: impl FnMut(u32) -> Result<(), Code>,
 ) -> Result<(), Code> {
     let mut offers: Vec<&ComputeOffer> = offers.iter().filter(|offer| offer.profile.slices == slices).collect();
-    offers.sort_by_key(|ComputeOffer { profile, .. }| (Reverse((profile.max_instances, profile.sms)), profile.index));
+    offers.retain(|offer| index.is_none_or(|index| offer.profile.index == index));
+    offers.sort_by_key(|offer| offer.profile.rank());
     let mut result = Err(Code::NOT_SUPPORTED);
     for offer in offers {
         result = create(offer.id);

@@ -112,7 +112,7 @@ fn complete(turn: &mut Turn<'_>, record: &LeaseRecord, gpu: &Gpu) -> Result<Leas
 
 fn missing_steps(record: &LeaseRecord, gpu: &Gpu) -> Vec<Step> {
     let (profile, placement) = (&record.terms.profile, record.terms.placement);
-    let compute = Step::CreateCompute { profile: profile.clone(), start: placement.start };
+    let compute = Step::CreateCompute { profile: profile.clone(), start: placement.start, compute_profile: None };
     match view::instance_of(record, gpu) {
         Some(instance) if instance.compute.is_empty() => vec![compute],
         Some(_) => Vec::new(),

@@ -18,6 +18,8 @@ const LAYOUT_NAME: &str = "checkpoint";
 
 /// The slices of each `NVML_COMPUTE_INSTANCE_PROFILE_*`.
 const COMPUTE_SLICES: [u32; 9] = [1, 2, 3, 4, 7, 8, 6, 1, 7];
+/// From this index on, each has the width of an earlier one.
+const FIRST_VARIANT: u32 = 7;
 
 /// Each `NVML_GPU_INSTANCE_PROFILE_*` without its memory, for drivers that list no profiles while MIG is off.
 /// Index 9 is the 1g with double memory, which only a board can name.
@@ -168,7 +170,13 @@ impl SavedInstance {
             COMPUTE_SLICES.get(index as usize).copied().ok_or_else(unknown)
         };
         let compute = self.compute_instances.iter().flatten().map(width).collect::<Result<_, _>>()?;
-        Ok(PlacedInstance { profile: self.profile(mig)?, start: self.placement.start, compute })
+        let profile = self.profile(mig)?;
+        // An instance of one slice always gets the compute profile with all of its SMs.
+        let compute_profile = match self.compute_instances.as_deref() {
+            Some([only]) if profile.slices > 1 => Some(only.profile_index).filter(|index| *index >= FIRST_VARIANT),
+            _ => None,
+        };
+        Ok(PlacedInstance { profile, start: self.placement.start, compute, compute_profile })
     }
 
     fn profile(&self, mig: &Mig) -> Result<ProfileName, Fault> {

@@ -216,6 +216,14 @@ pub struct ComputeProfile {
     pub placements: Vec<Placement>,
 }
 
+impl ComputeProfile {
+    /// Orders the profiles of one width, the best first. That with more SMs is the better, unless fewer of it fit: a
+    /// 26-SM `1c` in a 32-SM `2g` would leave no room for the second `1c`.
+    pub fn rank(&self) -> impl Ord + use<> {
+        (std::cmp::Reverse((self.max_instances, self.sms)), self.index)
+    }
+}
+
 impl GpuInstance {
     pub fn users(&self) -> impl Iterator<Item = &Process> {
         self.compute.iter().flat_map(|compute| &compute.users)
@@ -224,7 +232,24 @@ impl GpuInstance {
     pub fn placed(&self) -> PlacedInstance {
         let mut compute: Vec<u32> = self.compute.iter().map(|compute| compute.slices).collect();
         compute.sort_unstable_by(|a, b| b.cmp(a));
-        PlacedInstance { profile: self.profile.clone(), start: self.placement.start, compute }
+        let compute_profile = self.unusual_compute_profile();
+        PlacedInstance { profile: self.profile.clone(), start: self.placement.start, compute, compute_profile }
+    }
+
+    /// Whether its compute instances have the profile that a [`PlacedInstance`] asks for.
+    pub fn has_compute_profile(&self, wanted: Option<u32>) -> bool {
+        match wanted {
+            Some(index) => self.compute.iter().all(|compute| compute.profile_index == index),
+            None => self.unusual_compute_profile().is_none(),
+        }
+    }
+
+    /// The profile of its only compute instance, if migd would have chosen an older one of that width.
+    fn unusual_compute_profile(&self) -> Option<u32> {
+        let [only] = &self.compute[..] else { return None };
+        let alike = self.compute_profiles.iter().filter(|profile| profile.slices == only.slices);
+        let usual = alike.min_by_key(|profile| profile.rank())?;
+        (usual.index < only.profile_index).then_some(only.profile_index)
     }
 }
 

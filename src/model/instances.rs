@@ -16,4 +16,15 @@ pub struct PlacedInstance {
     pub start: u32,
     /// The slices of each compute instance, widest first.
     pub compute: Vec<u32>,
+    /// The `NVML_COMPUTE_INSTANCE_PROFILE_*` constant of its only compute instance, where that is not the usual one of
+    /// its width. There are two of 7 slices, of which one is tuned for NVLink, and two of 1 slice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute_profile: Option<u32>,
+}
+
+impl PlacedInstance {
+    /// An instance whose compute instances have the usual profiles.
+    pub fn new(profile: ProfileName, start: u32, compute: Vec<u32>) -> Self {
+        Self { profile, start, compute, compute_profile: None }
+    }
 }

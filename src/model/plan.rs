@@ -32,6 +32,9 @@ pub enum Step {
     CreateCompute {
         profile: ProfileName,
         start: u32,
+        /// As in [`PlacedInstance`].
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        compute_profile: Option<u32>,
     },
 }
 
@@ -45,7 +48,10 @@ impl fmt::Display for Step {
             Self::CreateInstance { profile, placement, .. } => {
                 write!(f, "create GPU instance {profile} at {}", placement.start)
             }
-            Self::CreateCompute { profile, start } => write!(f, "create compute instance {profile} at {start}"),
+            Self::CreateCompute { profile, start, compute_profile } => {
+                write!(f, "create compute instance {profile} at {start}")?;
+                compute_profile.map_or(Ok(()), |index| write!(f, " with compute profile {index}"))
+            }
         }
     }
 }

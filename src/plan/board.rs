@@ -55,7 +55,7 @@ impl<'a> Shape<'a> {
 
     pub fn slot(&self, placement: Placement, mut compute: Vec<u32>) -> Slot {
         compute.sort_unstable_by(|a, b| b.cmp(a));
-        let instance = PlacedInstance { profile: self.name.clone(), start: placement.start, compute };
+        let instance = PlacedInstance::new(self.name.clone(), placement.start, compute);
         Slot { instance, size: placement.size, profile_id: self.id, is_leased: false }
     }
 }

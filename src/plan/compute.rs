@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::model::{ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, Placement, ProfileName, join};
+use crate::model::{ComputeInstance, Fate, Gpu, GpuInstance, GpuPlan, PlacedInstance, Placement, ProfileName, join};
 
 /// The most compute instances that are placed one by one, which is beyond any real GPU instance's. With more, slices
 /// are only counted.
@@ -34,9 +34,12 @@ pub fn resplit<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> Option<Resplit<
     subsets.filter(fits).min_by_key(|it| Reverse((busy(it), it.kept.len())))
 }
 
-/// The same where the driver is to decide what does not fit.
-pub fn resplit_or_count<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> Resplit<'a> {
-    resplit(existing, wanted).unwrap_or_else(|| keeping(&existing.compute.iter().collect::<Vec<_>>(), wanted, |_| true))
+/// The same where the driver is to decide what does not fit. With no `target`, every compute instance goes.
+pub fn resplit_towards<'a>(existing: &'a GpuInstance, target: Option<&PlacedInstance>) -> Resplit<'a> {
+    let wanted = target.map_or(&[][..], |target| &target.compute);
+    let may_stay = target.is_some_and(|target| existing.has_compute_profile(target.compute_profile));
+    let placed = may_stay.then(|| resplit(existing, wanted)).flatten();
+    placed.unwrap_or_else(|| keeping(&existing.compute.iter().collect::<Vec<_>>(), wanted, |_| may_stay))
 }
 
 /// Keeps each of `ranked` that is allowed to stay and is of a width that is still wanted.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::board::Board;
 use super::compute::spell;
 use super::names;
-use crate::model::{Counts, Fault, Gpu, Mig, PlacedInstance, Want};
+use crate::model::{Counts, Fault, Gpu, GpuInstance, Mig, PlacedInstance, Want, join};
 
 /// How a GPU differs from `want`, in words for operators, without the GPU's name. Empty exactly when the GPU matches.
 pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
@@ -56,21 +56,26 @@ fn devices(mig: &Mig, wanted: &Counts) -> Vec<String> {
 }
 
 fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String> {
-    let mut unwanted = mig.placed();
+    let mut unwanted: Vec<&GpuInstance> = mig.instances.iter().collect();
     let mut found = Vec::new();
     for instance in wanted {
-        let PlacedInstance { profile, start, mut compute } = names::resolve_placed(board, instance);
+        let PlacedInstance { profile, start, mut compute, compute_profile } = names::resolve_placed(board, instance);
         compute.sort_unstable_by(|a, b| b.cmp(a));
-        let position = unwanted.iter().position(|it| it.start == start && it.profile == profile);
-        match position.map(|position| unwanted.remove(position).compute) {
+        let position = unwanted.iter().position(|it| it.placement.start == start && it.profile == profile);
+        match position.map(|position| unwanted.remove(position)) {
             None => found.push(format!("{profile} at {start} is missing")),
-            Some(present) if present == compute => {}
-            Some(present) => {
-                let (present, compute) = (spell(&present), spell(&compute));
+            Some(present) if present.placed().compute != compute => {
+                let (present, compute) = (spell(&present.placed().compute), spell(&compute));
                 found.push(format!("{profile} at {start} holds {present} and should hold {compute}"));
             }
+            Some(present) if !present.has_compute_profile(compute_profile) => {
+                let present = join(present.compute.iter().map(|compute| compute.profile_index), ", ");
+                let wanted = compute_profile.map_or("the usual one".to_owned(), |index| index.to_string());
+                found.push(format!("{profile} at {start} has compute profile {present} and should have {wanted}"));
+            }
+            Some(_) => {}
         }
     }
-    found.extend(unwanted.iter().map(|it| format!("{} at {} should not exist", it.profile, it.start)));
+    found.extend(unwanted.iter().map(|it| format!("{} at {} should not exist", it.profile, it.placement.start)));
     found
 }

@@ -85,10 +85,19 @@ fn arrange(board: &Board, mig: &Mig, devices: &Counts, hints: &[PlacedInstance])
         return Ok(Slot::existing(mig));
     }
     names::check_widths(devices)?;
-    search::best(board, devices, &mig.instances, hints).ok_or_else(|| match search::fits(board, devices) {
-        true => misfit::explain_compute(devices, &mig.instances),
-        false => misfit::explain(board, devices),
-    })
+    let mut slots =
+        search::best(board, devices, &mig.instances, hints).ok_or_else(|| match search::fits(board, devices) {
+            true => misfit::explain_compute(devices, &mig.instances),
+            false => misfit::explain(board, devices),
+        })?;
+    // Counts say nothing of compute profiles, so an instance that stays keeps its own.
+    for existing in mig.placed().into_iter().filter(|existing| existing.compute_profile.is_some()) {
+        let usual = PlacedInstance { compute_profile: None, ..existing.clone() };
+        if let Some(slot) = slots.iter_mut().find(|slot| slot.instance == usual) {
+            slot.instance = existing;
+        }
+    }
+    Ok(slots)
 }
 
 fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {
@@ -117,7 +126,9 @@ fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec
             return Err(refuse(format!("exceeds that profile's limit of {}", shape.limit)));
         }
         load = board.add(load, shape, placement).ok_or_else(|| refuse("does not fit beside the others".into()))?;
-        Ok(shape.slot(placement, instance.compute.clone()))
+        let mut slot = shape.slot(placement, instance.compute.clone());
+        slot.instance.compute_profile = instance.compute_profile;
+        Ok(slot)
     };
     instances.iter().map(place).collect()
 }

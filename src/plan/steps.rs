@@ -1,7 +1,7 @@
 //! From a chosen arrangement to driver steps, and to the processes in their way.
 
 use super::board::Slot;
-use super::compute::{Resplit, resplit_or_count};
+use super::compute::{Resplit, resplit_towards};
 use crate::model::{Blocker, Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Process, Step};
 
 /// The plan that ends with MIG `enabled` and exactly the `target` instances.
@@ -32,8 +32,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         if slot.is_none() {
             plan.blockers.extend(lease.map(Lease::blocker));
         }
-        let Resplit { surplus, missing, .. } =
-            resplit_or_count(existing, slot.map_or(&[], |slot| &slot.instance.compute));
+        let Resplit { surplus, missing, .. } = resplit_towards(existing, slot.map(|slot| &slot.instance));
         for compute in &surplus {
             let device = profile.with_compute(compute.slices);
             block(&mut plan, &compute.users, Some(format!("{device} at {start}")));
@@ -74,8 +73,10 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
                 lease: None,
             });
         }
-        plan.steps
-            .extend(widths.iter().map(|width| Step::CreateCompute { profile: profile.with_compute(*width), start }));
+        let compute_profile = instance.compute_profile;
+        let create =
+            |width: &u32| Step::CreateCompute { profile: profile.with_compute(*width), start, compute_profile };
+        plan.steps.extend(widths.iter().map(create));
     }
     plan.instances.sort_by_key(|planned| planned.instance.start);
     plan

@@ -8,7 +8,7 @@ use crate::model::{Counts, Gpu, Mig, PlacedInstance, Step, Want};
 use crate::plan::{plan_gpu, warnings};
 
 fn create(instance: &PlacedInstance, width: u32) -> Step {
-    Step::CreateCompute { profile: instance.profile.with_compute(width), start: instance.start }
+    Step::CreateCompute { profile: instance.profile.with_compute(width), start: instance.start, compute_profile: None }
 }
 
 fn bare(instance: &PlacedInstance) -> PlacedInstance {

@@ -12,7 +12,7 @@ pub struct Slot<'a> {
 
 impl Slot<'_> {
     pub fn split(self, compute: &[u32]) -> PlacedInstance {
-        PlacedInstance { profile: self.profile.name.clone(), start: self.placement.start, compute: compute.to_vec() }
+        PlacedInstance::new(self.profile.name.clone(), self.placement.start, compute.to_vec())
     }
 
     /// With one compute instance that fills it.

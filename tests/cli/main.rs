@@ -1,5 +1,6 @@
 //! The shipped `migctl`, on `--simulate` and through a real `migd` on the simulated library.
 
+mod compute_profiles;
 mod harness;
 mod input;
 mod jobs;

@@ -44,7 +44,7 @@ fn counts() -> impl Strategy<Value = Counts> {
 fn entry() -> impl Strategy<Value = Entry> {
     let placed = (profile(), 0..8u32, 0..3usize).prop_map(|(device, start, split)| {
         let compute = [vec![], vec![device.width()], vec![1; device.slices as usize]][split].clone();
-        PlacedInstance { profile: device.gpu_instance(), start, compute }
+        PlacedInstance::new(device.gpu_instance(), start, compute)
     });
     let want = prop_oneof![
         Just(Want::Disabled),

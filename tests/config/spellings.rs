@@ -121,9 +121,8 @@ fn gpus_by_address_uuid_and_product() {
 
 #[test]
 fn each_kind_of_want() {
-    let placed = |compute: &[u32]| {
-        Want::Placed(vec![PlacedInstance { profile: "3g.40gb".parse().unwrap(), start: 4, compute: compute.into() }])
-    };
+    let placed =
+        |compute: &[u32]| Want::Placed(vec![PlacedInstance::new("3g.40gb".parse().unwrap(), 4, compute.into())]);
     for (text, want) in [
         ("false", Want::Disabled),
         ("false, mig-devices: null", Want::Disabled),

@@ -11,7 +11,7 @@ fn random_step(random: &mut fastrand::Rng, mig: &Mig) -> Step {
         _ if !mig.enabled => ON,
         (1..=3, _, Some(it)) => {
             let profile = it.profile.with_compute(random.u32(1..=it.profile.slices));
-            Step::CreateCompute { profile, start: it.placement.start }
+            Step::CreateCompute { profile, start: it.placement.start, compute_profile: None }
         }
         (4..=7, _, Some(it)) => match random.choice(&it.compute) {
             Some(ci) => Step::DestroyCompute { profile: it.profile.clone(), start: it.placement.start, id: ci.id },

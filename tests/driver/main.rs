@@ -71,7 +71,7 @@ fn create(session: &mut dyn Session, name: &str, start: u32) -> Result<(), Drive
 }
 
 fn create_compute(name: &str, start: u32) -> Step {
-    Step::CreateCompute { profile: name.parse().unwrap(), start }
+    Step::CreateCompute { profile: name.parse().unwrap(), start, compute_profile: None }
 }
 
 fn destroy_compute(name: &str, start: u32) -> Step {

@@ -78,7 +78,7 @@ impl BruteForce {
 
 fn with(arrangement: &Arrangement, profile: &GpuProfile, start: u32) -> Arrangement {
     let mut grown = arrangement.clone();
-    grown.push(PlacedInstance { profile: profile.name.clone(), start, compute: vec![profile.name.slices] });
+    grown.push(PlacedInstance::new(profile.name.clone(), start, vec![profile.name.slices]));
     grown.sort_by_key(|instance| instance.start);
     grown
 }

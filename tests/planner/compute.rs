@@ -39,8 +39,11 @@ fn every_resplit_works_and_blocks_on_a_job_only_if_the_simulator_has_no_room_bes
             other.steer(|machine| machine.gpus[0].instances[0].compute.retain(|it| it.id as usize == busy));
             let mut rest = to.clone();
             let stays = rest.iter().position(|width| *width == from[busy]).map(|at| rest.remove(at)).is_some();
-            let create =
-                |width| Step::CreateCompute { profile: format!("{width}c.7g.80gb").parse().unwrap(), start: 0 };
+            let create = |width| Step::CreateCompute {
+                profile: format!("{width}c.7g.80gb").parse().unwrap(),
+                start: 0,
+                compute_profile: None,
+            };
             let has_room = stays && rest.into_iter().all(|width| other.accepts(&create(width)));
             assert_eq!(blocked, !has_room, "{board}: {from:?} with {busy} busy, to {to:?}");
             cases += 1;

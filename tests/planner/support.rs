@@ -29,7 +29,7 @@ pub fn placed(text: &str) -> Vec<PlacedInstance> {
         let (name, rest) = word.split_once('@').unwrap();
         let (start, widths) = rest.split_once('=').unwrap_or((rest, &name[..1]));
         let compute = widths.chars().map(|width| width.to_digit(10).unwrap()).collect();
-        PlacedInstance { profile: name.parse().unwrap(), start: start.parse().unwrap(), compute }
+        PlacedInstance::new(name.parse().unwrap(), start.parse().unwrap(), compute)
     };
     text.split_whitespace().map(parse).collect()
 }

@@ -108,7 +108,7 @@ fn had_no_effect(done: &[Step], mig: &Mig) -> bool {
         Step::DestroyInstance { profile, start } => at(*start).is_some_and(|instance| instance.profile == *profile),
         // Ids are reused, so one that has been moved within its GPU instance looks like one that stayed.
         Step::DestroyCompute { profile, start, .. }
-            if done.contains(&Step::CreateCompute { profile: profile.clone(), start: *start }) =>
+            if done.iter().any(|it| matches!(it, Step::CreateCompute { profile: made, start: at, .. } if (made, at) == (profile, start))) =>
         {
             false
         }

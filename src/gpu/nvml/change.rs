@@ -17,11 +17,11 @@ pub fn make(library: &Library, catalogue: &mut Catalogue, gpu: PciAddress, step:
             let (_, instance) = find(device, &offers(catalogue, gpu, device)?.profiles, profile, *start)?;
             policy::destroy_instance(|| instance.destroy(), std::thread::sleep)
         }
-        Step::CreateCompute { profile, start } => {
+        Step::CreateCompute { profile, start, compute_profile } => {
             let offers = offers(catalogue, gpu, device)?;
             let (parent, instance) = find(device, &offers.profiles, profile, *start)?;
             let offers = offers.compute.of(parent, &instance)?;
-            policy::create_compute(offers, profile.width(), |id| instance.create_compute(id))
+            policy::create_compute(offers, profile.width(), *compute_profile, |id| instance.create_compute(id))
         }
         Step::DestroyCompute { profile, start, id } => {
             find(device, &offers(catalogue, gpu, device)?.profiles, profile, *start)?.1.destroy_compute(*id)

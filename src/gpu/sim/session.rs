@@ -131,11 +131,11 @@ fn change(client: &Client, address: PciAddress, step: &Step) -> Result<(), Failu
             })?;
             attempt(Change::DestroyCi { gi, ci: *id }).map(drop)
         }
-        Step::CreateCompute { profile, start } => {
+        Step::CreateCompute { profile, start, compute_profile } => {
             let gi = instance_at(profile, *start)?;
             let offers: Vec<ComputeOffer> =
                 client.list(slot, |machine, gpu| Ok(view::offers(machine, gpu.compute_profiles(gi)?)))?;
-            policy::create_compute(&offers, profile.width(), |profile_id| {
+            policy::create_compute(&offers, profile.width(), *compute_profile, |profile_id| {
                 attempt(Change::CreateCi { gi, profile_id }).map(drop)
             })
         }

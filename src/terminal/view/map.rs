@@ -117,7 +117,7 @@ mod tests {
 
     fn draw(slices: u32, blocks: &[(&str, u32, u32, &[u32])]) -> String {
         let blocks = blocks.iter().map(|&(name, start, size, compute)| Block {
-            instance: PlacedInstance { profile: name.parse().unwrap(), start, compute: compute.to_vec() },
+            instance: PlacedInstance::new(name.parse().unwrap(), start, compute.to_vec()),
             size,
             mark: Mark::New,
         });
