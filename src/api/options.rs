@@ -17,7 +17,7 @@ pub type Options = HashMap<String, OwnedVariant>;
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
                      manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
                      keep-running (as), allocated (a{ss}), document-name (s), reapply (b), undo (b), \
-                     add (s), remove (s)";
+                     add (s), remove (s), working-pods (as)";
 /// The most bytes in a name. An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
 const LONGEST_PATH: usize = 4096;
@@ -36,6 +36,7 @@ pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant
         ("expect-plan", request.expect_plan.as_deref().map(Variant::from)),
         ("wait-idle", request.wait_idle.map(|limit| microseconds(limit).into())),
         ("keep-running", (!request.keep_running.is_empty()).then(|| request.keep_running.clone().into())),
+        ("working-pods", request.working_pods.clone().map(Variant::from)),
         ("allocated", (!allocated.is_empty()).then(|| allocated.into())),
     ];
     let change = match &request.change {
@@ -102,12 +103,11 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             ("wait-idle", Number(usec)) => request.wait_idle = Some(Duration::from_micros(usec)),
             ("wait-idle", Text(text)) => request.wait_idle = Some(parse_duration(text).map_err(|error| bad(&error))?),
             ("gpus", List(gpus)) => request.gpus = decode_gpus(&gpus).map_err(|fault| bad(&fault))?,
-            ("keep-running", List(units)) => {
-                if units.len() > MOST_ITEMS || !units.iter().all(|unit| is_short(unit)) {
-                    return Err(bad(&LIST_LIMIT));
-                }
-                request.keep_running = units.into_iter().map(str::to_owned).collect();
+            (_, List(items)) if items.len() > MOST_ITEMS || !items.iter().all(|item| is_short(item)) => {
+                return Err(bad(&LIST_LIMIT));
             }
+            ("keep-running", List(units)) => request.keep_running = units.into_iter().map(str::to_owned).collect(),
+            ("working-pods", List(pods)) => request.working_pods = Some(pods.into_iter().map(str::to_owned).collect()),
             ("allocated", Map(pairs)) => {
                 if pairs.len() > MOST_ITEMS || !pairs.iter().all(|(uuid, holder)| is_short(uuid) && is_short(holder)) {
                     return Err(bad(&LIST_LIMIT));

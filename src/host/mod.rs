@@ -9,6 +9,7 @@ pub mod talos;
 pub mod uevents;
 mod visibility;
 pub mod watch;
+mod work;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -18,6 +19,7 @@ use std::time::{Duration, SystemTime};
 use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, SlurmQuestion, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
+pub use work::{Work, WorkKind};
 
 /// A unit that runs, and what a stop of it ends.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -140,14 +142,19 @@ pub trait Host: Send + Sync {
         processes::open_nodes(self.proc_root())
     }
 
-    /// One running Slurm step or pod, if there is any.
-    fn workload(&self) -> Option<Process> {
-        processes::workload(self.proc_root())
+    /// The processes that a reboot would end for good: Slurm steps, pods, containers, and those of logins.
+    fn work(&self) -> Vec<Work> {
+        work::all(self.proc_root())
+    }
+
+    /// The uid of the user from whose login a process comes, if it comes from one.
+    fn login_of(&self, pid: u32) -> Option<u32> {
+        work::login_of(self.proc_root(), pid)
     }
 
     /// Whether any pod runs.
     fn runs_pods(&self) -> bool {
-        self.workload().is_some_and(|work| work.pod.is_some())
+        self.work().iter().any(|work| work.kind == WorkKind::Pod)
     }
 
     /// Those of `pids` that `/proc` would hide from `viewer`.

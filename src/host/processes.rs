@@ -25,20 +25,25 @@ pub fn start_time(pid: u32) -> Option<u64> {
     (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat.starttime)
 }
 
-fn read(process: &procfs::process::Process) -> Process {
-    let cgroups = process.cgroups().map(|cgroups| cgroups.0).unwrap_or_default();
-    // systemd keeps units in the unified hierarchy, or in its named one on cgroup v1.
-    let named = cgroups.iter().find(|cgroup| cgroup.controllers == ["name=systemd"] && cgroup.pathname != "/");
-    let cgroup = named.or_else(|| cgroups.iter().find(|cgroup| cgroup.hierarchy == 0));
+pub(super) fn read(process: &procfs::process::Process) -> Process {
     Process {
         pid: process.pid.unsigned_abs(),
         command: process.stat().ok().map(|stat| stat.comm),
         uid: process.uid().ok(),
-        ..from_cgroup(cgroup.map_or("", |cgroup| &cgroup.pathname))
+        ..from_cgroup(&cgroup_of(process))
     }
 }
 
-fn from_cgroup(path: &str) -> Process {
+/// The path of a process's cgroup, or an empty one if it cannot be read.
+pub(super) fn cgroup_of(process: &procfs::process::Process) -> String {
+    let cgroups = process.cgroups().map(|cgroups| cgroups.0).unwrap_or_default();
+    // systemd keeps units in the unified hierarchy, or in its named one on cgroup v1.
+    let named = cgroups.iter().find(|cgroup| cgroup.controllers == ["name=systemd"] && cgroup.pathname != "/");
+    let cgroup = named.or_else(|| cgroups.iter().find(|cgroup| cgroup.hierarchy == 0));
+    cgroup.map(|cgroup| cgroup.pathname.clone()).unwrap_or_default()
+}
+
+pub(super) fn from_cgroup(path: &str) -> Process {
     let words = || path.split(['/', '-', '.', ':']);
     let container = words().rfind(|word| word.len() == 64 && word.bytes().all(|byte| byte.is_ascii_hexdigit()));
     // The systemd cgroup driver writes the UID with underscores; static pods have a bare hash.
@@ -76,16 +81,6 @@ pub fn open_nodes(root: &Path) -> Vec<OpenNode> {
 /// The N of `/dev/nvidiaN`. A driver container has its own `dev` folder, so only the end of the path counts.
 fn gpu_minor(path: &Path) -> Option<u32> {
     path.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok()
-}
-
-pub fn workload(root: &Path) -> Option<Process> {
-    all_processes_with_root(root).ok()?.flatten().find_map(|found| {
-        let process = read(&found);
-        // `slurmstepd infinity` only keeps its scope alive, and is there with no job at all.
-        let is_step = process.command.as_deref() == Some("slurmstepd")
-            && !found.cmdline().is_ok_and(|words| words.last().is_some_and(|last| last == "infinity"));
-        (is_step || process.pod.is_some()).then_some(process)
-    })
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Host, OpenNode, RunningUnit, UnitWait, Verb};
+use super::{Host, OpenNode, RunningUnit, UnitWait, Verb, Work};
 use crate::model::{Fault, FaultKind, Process, Viewer};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
@@ -59,8 +59,8 @@ impl Host for Simulated {
         Vec::new()
     }
 
-    fn workload(&self) -> Option<Process> {
-        None
+    fn work(&self) -> Vec<Work> {
+        Vec::new()
     }
 
     fn hidden_from(&self, _viewer: &Viewer, _pids: BTreeSet<u32>) -> BTreeSet<u32> {

@@ -77,6 +77,11 @@ impl Gpu {
     pub fn mode_needs_reset(&self) -> bool {
         self.mig.as_ref().is_some_and(|mig| mig.mode_needs_reset)
     }
+
+    /// Whether a change of its mode may take a reboot: it needs a reset, which a virtual machine is often denied.
+    pub fn mode_may_need_reboot(&self) -> bool {
+        self.virtualized && self.mode_needs_reset()
+    }
 }
 
 /// Whether there are GPUs, and none can have MIG.

@@ -51,6 +51,8 @@ pub struct Request {
     pub keep_running: Vec<String>,
     /// From the UUID of a MIG device or a GPU to whoever holds it, even with no process on it.
     pub allocated: BTreeMap<String, String>,
+    /// The pods that `if-idle` takes for work, where the caller can tell them from the node's own. `None` means all.
+    pub working_pods: Option<Vec<String>>,
 }
 
 impl Request {
@@ -91,6 +93,7 @@ impl From<Change> for Request {
             wait_idle: None,
             keep_running: Vec::new(),
             allocated: BTreeMap::new(),
+            working_pods: None,
         }
     }
 }

@@ -85,7 +85,13 @@ const MODE_RULES: [Rule; 4] = [
     },
 ];
 
-/// Tests each GPU in turn. With `test_mode`, or where MIG is off, that includes changes of the mode.
+/// Whether a test that is asked to turn MIG off and on does so on this GPU. On a passed-through Ampere GPU it does not,
+/// because a mode that has once been pending there can leave the GPU unusable until a reboot.
+pub fn tests_mode(gpu: &Gpu, is_asked: bool) -> bool {
+    is_asked && !gpu.mode_may_need_reboot()
+}
+
+/// Tests each GPU in turn. Where [`tests_mode`] says so, or MIG is off, that includes changes of the mode.
 ///
 /// The fault says why the test was cut short: the watcher ended it, a process came, or the driver went.
 pub fn run(
@@ -134,7 +140,7 @@ impl GpuTest<'_, '_> {
                 return Ok(());
             }
         };
-        let mode_rules: &[Rule] = if test_mode || !is_on { &MODE_RULES } else { &[] };
+        let mode_rules: &[Rule] = if tests_mode(gpu, test_mode) || !is_on { &MODE_RULES } else { &[] };
         let rules = INSTANCE_RULES.iter().chain(mode_rules);
         let work: Vec<(&Rule, Vec<Case>)> = rules.map(|rule| (rule, (rule.cases)(&empty))).collect();
         self.share /= work.iter().map(|(_, cases)| cases.len()).sum::<usize>().max(1) as f64;

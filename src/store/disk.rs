@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags, openat, renameat, unlinkat};
 
 use super::resolve::{self, Missing};
+use super::volatile;
 
 /// The largest file that is read. It is far above any file that migd writes, so that a damaged one cannot fill the
 /// memory.
@@ -26,6 +27,8 @@ pub trait Disk: Send + Sync {
     fn sync(&self, path: &Path) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
+    /// Whether a reboot empties this folder, however often its files are synced.
+    fn is_in_memory(&self, folder: &Path) -> io::Result<bool>;
     /// Takes a lock until the value is dropped or the process dies. `None` means that another holds it.
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>>;
 }
@@ -83,6 +86,10 @@ impl Disk for RealDisk {
     fn remove(&self, path: &Path) -> io::Result<()> {
         let (folder, name) = resolve::parent(path)?;
         Ok(unlinkat(folder, name, AtFlags::empty())?)
+    }
+
+    fn is_in_memory(&self, folder: &Path) -> io::Result<bool> {
+        volatile::is_in_memory(folder)
     }
 
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {

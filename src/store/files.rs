@@ -174,6 +174,11 @@ impl Store {
         &self.paths
     }
 
+    /// Whether a reboot loses the state files, and the reboot guard with them.
+    pub fn is_state_in_memory(&self) -> Result<bool, StoreError> {
+        self.disk.is_in_memory(&self.paths.state).map_err(StoreError::writing(&self.paths.state))
+    }
+
     pub fn is_marked(&self, marker: Marker) -> bool {
         self.disk.read(&self.marker_path(marker)).is_ok()
     }

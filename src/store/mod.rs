@@ -20,6 +20,7 @@ mod resolve;
 mod selftest;
 mod state;
 mod state_format;
+mod volatile;
 
 pub use atomic::replace_file;
 pub use choice::{Choice, Configured, SavedEntry, Wants};

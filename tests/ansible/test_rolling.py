@@ -75,6 +75,17 @@ def test_the_run_stops_at_the_first_failure(ansible, fleet):
         fleet["b"].migctl("cancel", code=None)
 
 
+def test_another_users_login_holds_the_reboot(ansible, fleet):
+    host = fleet["b"]
+    host.run("systemd-run -p Type=exec -p PAMName=login --uid=tester sleep infinity")
+    variables = SITE | {"migd_layout": "all-disabled", "migd_install": False, "migd_reboot": "if-idle"}
+    try:
+        play = ansible.play(PLAYBOOK, {"b": host}, code=2, **variables)
+        assert "from a login of uid 1000" in play.output and host.reboots() == 1
+    finally:
+        host.run("loginctl terminate-user tester; migctl cancel", check=False)
+
+
 def test_a_shutdown_inhibitor_holds_the_reboot(ansible, fleet):
     host = fleet["b"]
     host.run("systemd-run --unit=backup systemd-inhibit --what=shutdown sleep infinity")

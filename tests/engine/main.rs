@@ -18,6 +18,7 @@ mod leases;
 mod public_layouts;
 mod readers;
 mod reboot;
+mod reboot_rule;
 mod released;
 mod small_changes;
 mod storage;

@@ -9,6 +9,7 @@ from host_checks import (
     HALVES,
     HOLD_CLIENTS,
     KUBELET,
+    allow,
     apply_with_reboot,
     assert_clients_waited,
     assert_no_reboot,
@@ -24,7 +25,7 @@ from host_checks import (
     status,
     steps,
 )
-from testhost import eventually
+from testhost import Host, eventually
 
 GUARD = "/var/lib/migd/reboot-guard.json"
 REBOOTING = "MESSAGE_ID=8f3c5a0e6d1b4f27a9c4e2b7d0a61c05"
@@ -158,6 +159,38 @@ def test_running_work_holds_the_reboot_unless_it_is_always(vm):
 
     apply_with_reboot(vm, "all-disabled --reboot=always")
     assert (vm.placements()[0], state(vm)) == (None, "ready")
+
+
+def test_a_container_or_another_users_login_holds_the_reboot_and_the_callers_login_does_not(vm: Host) -> None:
+    scope = f"docker-{'ab' * 32}"
+    vm.run(f"systemd-run -u {scope} -p Type=exec sleep 1d")
+    assert_parked(vm, "container abababababab")
+    vm.run(f"systemctl stop {scope}.service")
+
+    login = "systemd-run --quiet -p Type=exec -p PAMName=login"
+    vm.run(f"{login} --uid=tester sleep 1d")
+    assert_parked(vm, "from a login of uid 1000")
+
+    allow(vm, "apply", "reboot")
+    old = vm.boot_id()
+    vm.run(f"{login} --uid=tester migctl apply all-disabled", check=False)
+    vm.wait_boot(old)
+    assert (vm.placements()[0], state(vm)) == (None, "ready")
+
+
+def test_a_guard_that_is_in_memory_forbids_the_reboot(vm: Host) -> None:
+    # As after an initramfs, the folder that holds the overlay's changes is no longer mounted.
+    overlay = (
+        "mount -t tmpfs none /mnt && mkdir /mnt/lower /mnt/upper /mnt/work"
+        " && mount -t overlay -o lowerdir=/mnt/lower,upperdir=/mnt/upper,workdir=/mnt/work none /var/lib/migd"
+        " && umount -l /mnt"
+    )
+    assert "reboot" not in [finding["check"] for finding in vm.migctl("doctor", code=None)["findings"]]
+    for mount in "mount -t tmpfs none /var/lib/migd", "mount -t ramfs none /var/lib/migd", overlay:
+        vm.run(f"{mount} && systemctl restart migd.service")
+        assert_parked(vm, "/var/lib/migd is in memory", "all-disabled --reboot=always")
+        assert "reboot" in [finding["check"] for finding in vm.migctl("doctor", code=None)["findings"]]
+        vm.run("migctl cancel && umount /var/lib/migd")
 
 
 def test_an_inhibitor_holds_the_reboot_even_if_it_is_roots(vm):

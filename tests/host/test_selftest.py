@@ -71,11 +71,11 @@ def test_the_gpus_are_back_after_an_interruption(gpu_host, how, fault):
     assert host.active(KUBELET) and [gpu["pending"] for gpu in host.machine()["gpus"]] == [True, True]
 
 
-def test_a_mode_that_needs_a_reboot_fails_the_test_and_reboots_nothing(gpu_host):
+def test_a_mode_that_may_need_a_reboot_is_not_tested(gpu_host):
     host = gpu_host("A30", settings='reboot = "always"')
     host.sim("passthrough 0")
-    (failed,) = [check for check in host.migctl(RUN, code=1)["checks"] if not check["passed"]]
-    assert failed["check"] == "mode" and not host.machine()["gpus"][0]["pending"]
+    assert "migctl apply all-enabled --gpu 0" in host.migctl(RUN, code=2)["error"]["message"]
+    assert host.changes() == []
     assert state(host) == "unmanaged" and host.active(KUBELET)
     assert_no_reboot(host)
 

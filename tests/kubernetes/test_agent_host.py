@@ -54,6 +54,18 @@ def test_a_silent_reset_gives_one_reboot_and_success(node, host):
     eventually(lambda: host.active("kubelet.service"), "kubelet runs")
 
 
+def test_a_pod_that_a_drain_would_remove_holds_the_reboot(node, host):
+    host.sim("passthrough all reset=ignored")
+    start_agent(node, host)
+    pod = node.add_pod("etl")
+    node.ask("all-3g.40gb")
+    node.await_reason("RebootRequired", saying=f"pod default/{pod['metadata']['name']}")
+    assert host.reboots() == 0
+    node.kubelets.end(pod)
+    node.await_success("all-3g.40gb")
+    assert host.reboots() == 1
+
+
 def test_a_reboot_that_does_not_help_fails_and_is_not_repeated(node, host):
     host.sim("passthrough all reset=ignored reboot-helps=false")
     start_agent(node, host)

@@ -94,8 +94,9 @@ EXAMPLES = r"""
     wait_idle: 2h
   register: mig
 
-- name: Reboot if the MIG mode needs it
-  ansible.builtin.reboot:
+- name: Say that the MIG mode waits for a reboot, which the role migd.mig.host would have migd make
+  ansible.builtin.debug:
+    msg: Reboot to finish the layout.
   when: mig.reboot_required
 """
 

@@ -8,6 +8,7 @@ pub mod gpus;
 pub mod outcome;
 pub mod prepare;
 pub mod reboot;
+pub mod reboot_terms;
 pub mod rollback;
 pub mod slurm;
 pub mod slurm_state;

@@ -1,4 +1,6 @@
-//! The last resort: at most one reboot for a target, and never because a process uses a GPU.
+//! Decides whether migd may reboot, and asks for the reboot. The node agent and the Ansible role get theirs here too.
+//!
+//! A target gets at most one reboot, never under somebody's work, and never because a process uses a GPU.
 
 use std::time::Duration;
 
@@ -7,7 +9,8 @@ use super::state::Job;
 use crate::engine::context::Context;
 use crate::engine::events::id;
 use crate::engine::processes::{all_users, redact};
-use crate::model::{Fault, FaultKind, JobResult, Mig, RebootPolicy, Remedy, Viewer, join};
+use crate::host::{Work, WorkKind};
+use crate::model::{Fault, FaultKind, JobResult, Mig, Process, RebootPolicy, Remedy, Viewer, join};
 use crate::store::{JobRecord, JobState};
 
 /// After this long, a reboot that logind accepted is taken not to be coming.
@@ -46,13 +49,13 @@ impl Escalation {
 }
 
 /// Reboots the host for the job's target, if that has had no reboot and nothing speaks against one.
-pub fn escalate(job: &mut Job<'_>, policy: RebootPolicy, failed: &GpuFailures) -> Escalation {
+pub fn escalate(job: &mut Job<'_>, failed: &GpuFailures) -> Escalation {
     match job.lock.guard.has_had_reboot(&job.record.target, &job.record.boot_id) {
         Ok(false) => {}
         Ok(true) => return Escalation::Spent,
         Err(error) => return Escalation::Declined(error.to_string()),
     }
-    if let Some(objection) = objection(job, policy, failed) {
+    if let Some(objection) = objection(job, failed) {
         job.report.reboot_helps = true;
         return Escalation::Declined(objection);
     }
@@ -81,32 +84,66 @@ fn reboot(job: &mut Job<'_>) -> Result<(), Fault> {
     job.host().reboot()
 }
 
-fn objection(job: &mut Job<'_>, policy: RebootPolicy, failed: &GpuFailures) -> Option<String> {
+/// Why migd may not reboot now, if there is a reason.
+fn objection(job: &mut Job<'_>, failed: &GpuFailures) -> Option<String> {
     if let Err(cancelled) = job.check_cancel() {
         return Some(cancelled.message);
     }
-    let host = job.host();
-    match policy {
-        RebootPolicy::Never => return Some("`reboot` is \"never\"".to_owned()),
+    match job.reboot_terms.policy {
+        RebootPolicy::Never if job.settings.reboot == RebootPolicy::Never => {
+            return Some("`reboot` is \"never\"".to_owned());
+        }
+        RebootPolicy::Never => return Some("this request does not allow it".to_owned()),
         RebootPolicy::IfIdle if failed.any(GpuFailureKind::HeldUnseen) => {
             return Some("it cannot see what holds the GPU, and `reboot` is not \"always\"".to_owned());
         }
         RebootPolicy::IfIdle => {
-            let migs = job.observation().gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
-            if let Some(lease) = migs.flat_map(Mig::leases).find(|lease| lease.pid.is_some()) {
-                return Some(format!("work is running: {lease}"));
-            }
-            let gpu_work = all_users(&mut job.gpus.observation).next().cloned();
-            if let Some(mut work) = gpu_work.or_else(|| host.workload()) {
-                redact(host, &Viewer::Anyone, [&mut work]);
+            if let Some(work) = running_work(job) {
                 return Some(format!("work is running: {work}"));
             }
         }
         RebootPolicy::Always => {}
     }
-    match host.inhibitors() {
+    if let Some(reason) = guard_would_be_lost(job.context) {
+        return Some(reason);
+    }
+    match job.host().inhibitors() {
         Ok(inhibitors) if inhibitors.is_empty() => None,
         Ok(inhibitors) => Some(format!("shutdown is inhibited by {}", join(inhibitors, ", "))),
         Err(fault) => Some(fault.message),
     }
+}
+
+/// Why the reboot guard may not outlast a reboot. Without it, a layout that fails would reboot the host at every boot.
+pub fn guard_would_be_lost(context: &Context) -> Option<String> {
+    let folder = context.store.paths().state.display();
+    match context.store.is_state_in_memory() {
+        Ok(false) => None,
+        Ok(true) => Some(format!("{folder} is in memory, so the next boot would not know that it has had its reboot")),
+        Err(error) => Some(error.to_string()),
+    }
+}
+
+/// Names one piece of work that a reboot would end, if there is any.
+fn running_work(job: &mut Job<'_>) -> Option<String> {
+    let host = job.host();
+    let name = |mut process: Process| {
+        redact(host, &Viewer::Anyone, [&mut process]);
+        process.to_string()
+    };
+    let migs = job.observation().gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
+    if let Some(lease) = migs.flat_map(Mig::leases).find(|lease| lease.pid.is_some()) {
+        return Some(lease.to_string());
+    }
+    if let Some(process) = all_users(&mut job.gpus.observation).next() {
+        return Some(name(process.clone()));
+    }
+    if let Some(pod) = job.reboot_terms.working_pods.iter().flatten().next() {
+        return Some(format!("pod {}; drain the node", pod.escape_debug()));
+    }
+    let Work { process, kind } = host.work().into_iter().find(|work| !job.reboot_terms.overlooks(work))?;
+    Some(match kind {
+        WorkKind::Login(uid) => format!("{}, from a login of uid {uid}", name(process)),
+        _ => name(process),
+    })
 }

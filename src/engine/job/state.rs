@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
 
 use super::gpus::Gpus;
+use super::reboot_terms::RebootTerms;
 use super::slurm_state::SlurmState;
 use crate::engine::context::Context;
 use crate::engine::events::{self, Event};
@@ -44,6 +45,7 @@ pub struct Job<'e> {
     /// The progress figure of a job that has no such plan.
     pub fraction: Option<f64>,
     pub slurm: SlurmState,
+    pub reboot_terms: RebootTerms,
     began: Instant,
     phase: (Phase, Instant),
     /// When the changes that `timeouts.job` limits began.
@@ -78,6 +80,7 @@ impl<'e> Job<'e> {
         Ok(Self {
             context,
             gpus: Gpus::new(context, &settings),
+            reboot_terms: RebootTerms::of_settings(&settings),
             settings,
             choice: SavedChoice::load(&context.store),
             record,

@@ -109,7 +109,7 @@ fn handle_failed_gpus(job: &mut Job<'_>, fault: Fault, failed: &GpuFailures, req
     let escalation = match job.check_cancel() {
         Err(cancelled) => return roll_back(job, Outcome::missed(JobResult::RolledBack, cancelled)),
         Ok(()) if request.skip_reset => Escalation::Declined("`skip-reset` is set".to_owned()),
-        Ok(()) => escalate(job, request.reboot.unwrap_or(job.settings.reboot), failed),
+        Ok(()) => escalate(job, failed),
     };
     let hopeless = if matches!(escalation, Escalation::Spent) { fault.details.gpus.clone() } else { Vec::new() };
     match escalation.verdict(fault, failed) {

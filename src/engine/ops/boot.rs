@@ -129,7 +129,7 @@ fn set_parked(job: &mut Job<'_>, parked: Option<JobRecord>) {
 fn stranded<'j>(job: &'j Job<'_>, wants: &Wants) -> Vec<&'j Gpu> {
     let is_stranded = |gpu: &&Gpu| {
         let modes = gpu.mig.as_ref().zip(wants.get(&gpu.address));
-        gpu.virtualized && gpu.mode_needs_reset() && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled())
+        gpu.mode_may_need_reboot() && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled())
     };
     job.observation().gpus.iter().filter(is_stranded).collect()
 }
@@ -244,7 +244,7 @@ fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Opti
     } else if !job.record.old.is_empty() {
         Escalation::Declined("it is undoing an interrupted job".to_owned())
     } else {
-        escalate(job, job.settings.reboot, failed)
+        escalate(job, failed)
     };
     if matches!(escalation, Escalation::Spent) {
         hopeless.extend(stuck);

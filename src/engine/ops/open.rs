@@ -2,6 +2,7 @@
 
 use super::recover::recover;
 use crate::engine::context::Context;
+use crate::engine::job::reboot_terms::RebootTerms;
 use crate::engine::job::state::Job;
 use crate::engine::leases;
 use crate::engine::request::proposal;
@@ -10,6 +11,7 @@ use crate::model::{Fault, JobKind, Request, Requester};
 /// Ends any interrupted job, takes the lock for a new one, and reads the GPUs.
 pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Requester) -> Result<Job<'e>, Fault> {
     let settings = context.sources.settings()?;
+    let reboot_terms = RebootTerms::of_request(&*context.host, &settings, request, by);
     recover(context)?;
     leases::end_what_is_over(context);
     let mut job = Job::new(context, settings, kind, &by.name)?;
@@ -19,6 +21,7 @@ pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Req
         job.choice.get()?;
     }
     job.record.permissions = proposal::permissions(request);
+    job.reboot_terms = reboot_terms;
     job.gpus.allocated.clone_from(&request.allocated);
     job.observe()?;
     Ok(job)

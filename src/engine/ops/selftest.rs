@@ -8,7 +8,7 @@ use crate::engine::job::prepare::{begin, check, give_up, prepare};
 use crate::engine::job::rollback::restore;
 use crate::engine::job::state::Job;
 
-use crate::engine::request::selftest_targets::{NAME, stand_ins};
+use crate::engine::request::selftest_targets::{NAME, left_out, stand_ins};
 use crate::engine::request::target::snapshot;
 use crate::model::{
     Fault, FaultKind, JobKind, JobReport, JobResult, PciAddress, Phase, Request, Requester, SelfTestOptions,
@@ -27,6 +27,7 @@ pub fn run(
     let mut job = open(context, JobKind::SelfTest, request, by)?;
     let targets = stand_ins(job.observation(), &request.gpus, options)?;
     job.rename(NAME);
+    job.report.warnings.extend(left_out(job.observation(), &targets, options));
 
     job.record.target = snapshot(job.observation(), &targets);
     let host_plan = job.plan(&targets)?;

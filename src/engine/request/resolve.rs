@@ -14,7 +14,8 @@ pub fn resolve(basis: Basis<'_>, request: &Request, store: &Store, state: &State
     let mut proposal = match &request.change {
         Change::SelfTest(options) => {
             let targets = selftest_targets::stand_ins(basis.observation, &request.gpus, *options)?;
-            return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, ..Proposal::default() });
+            let warnings = selftest_targets::left_out(basis.observation, &targets, *options);
+            return Ok(Proposal { name: selftest_targets::NAME.to_owned(), targets, warnings, ..Proposal::default() });
         }
         Change::Layout(layout) => for_name(basis, request, layout),
         Change::Small(SmallChange::Reapply) => for_saved(basis, request, state),

@@ -7,7 +7,7 @@ use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::observed::Observed;
 use crate::kube::cluster::pause;
-use crate::kube::cluster::pod::Role;
+use crate::kube::cluster::pod::{Pod, Role};
 use crate::kube::cluster::pods::summary;
 use crate::kube::cluster::rollout::{Admission, FAILURE, ROLLOUT_LABEL};
 use crate::kube::host::proposal::Proposal;
@@ -84,10 +84,16 @@ impl Agent<'_> {
     /// Starts a job that may reboot. The Node is told first: once the host is going down, the bus or the network
     /// may be gone before any reply.
     pub async fn change_with_reboot(&mut self, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
+        self.api.pods.ensure_fresh().await?;
+        // These are the pods that `kubectl drain` would remove. The others belong to the node, and never leave it.
+        let working = self.api.pods.live().filter(|pod| !pod.pinned && pod.role == Role::Workload);
+        let working_pods = Some(working.map(Pod::key).collect());
+        let setting = self.daemon.plan(&Request { reboot: None, ..proposal.request.clone() }).await;
+        let is_always = setting.is_ok_and(|plan| plan.reboot == RebootPolicy::Always);
+        let reboot = Some(if is_always { RebootPolicy::Always } else { RebootPolicy::IfIdle });
         self.api.rollout.extend_for_reboot().await?;
         self.publish(&self.rebooting()).await?;
-        // A node always runs pods, so `if-idle` would mean never.
-        Ok(self.start_job(&Request { reboot: Some(RebootPolicy::Always), ..proposal.request.clone() }).await)
+        Ok(self.start_job(&Request { reboot, working_pods, ..proposal.request.clone() }).await)
     }
 
     /// Whether a job that was not allowed to reboot should be followed by one that is.

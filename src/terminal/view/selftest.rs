@@ -22,9 +22,10 @@ pub fn intention(plan: &Plan) -> String {
     }
     out += &text::field(
         "MIG mode",
-        &gpus(|gpu| gpu.changes_mode()).map_or("stays on; --mode tests it too".to_owned(), |gpus| {
-            format!("turn it on and off on {gpus}, with a reset if that is needed; never reboot")
-        }),
+        &gpus(|gpu| gpu.changes_mode())
+            .map_or("stays on; --mode tests it too, where that cannot cost a reboot".to_owned(), |gpus| {
+                format!("turn it on and off on {gpus}, with a reset if that is needed; never reboot")
+            }),
     );
     for (label, units) in [("Before", &plan.units.before), ("Stop", &plan.units.stop), ("After", &plan.units.after)] {
         if !units.is_empty() {

@@ -35,6 +35,8 @@ struct State {
     /// Writes fail in these folders.
     broken: Vec<(String, ErrorKind)>,
     fail_next: bool,
+    /// Every folder is in memory, so a reboot empties it.
+    is_diskless: bool,
     /// For each lock file, the number of readers, or -1 for a job.
     locks: BTreeMap<String, Arc<Mutex<i32>>>,
 }
@@ -66,7 +68,8 @@ impl MemoryDisk {
         let mut state = self.state();
         let names = if matches!(loss, Loss::Everything) { state.synced_names.clone() } else { state.names.clone() };
         state.names.clear();
-        for (name, node) in names.into_iter().filter(|(name, _)| !name.starts_with("/run/")) {
+        let lost: &[&str] = if state.is_diskless { &["/run/", "/etc/", "/var/lib/"] } else { &["/run/"] };
+        for (name, node) in names.into_iter().filter(|(name, _)| !lost.iter().any(|lost| name.starts_with(lost))) {
             if let Some(content) = &node {
                 let mut content = content.write().unwrap();
                 let kept = if matches!(loss, Loss::Nothing) { content.now.clone() } else { content.synced.clone() };
@@ -81,6 +84,10 @@ impl MemoryDisk {
 
     pub fn break_folder(&self, folder: &str, kind: ErrorKind) {
         self.state().broken.push((folder.to_owned(), kind));
+    }
+
+    pub fn go_diskless(&self) {
+        self.state().is_diskless = true;
     }
 
     pub fn mend(&self) {
@@ -169,6 +176,10 @@ impl Disk for MemoryDisk {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         self.begin("remove", path)?.names.remove(key(path)).map(drop).ok_or_else(|| ErrorKind::NotFound.into())
+    }
+
+    fn is_in_memory(&self, _folder: &Path) -> io::Result<bool> {
+        Ok(self.state().is_diskless)
     }
 
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
-use migd::host::{Host, OpenNode, RunningUnit, UnitWait, Verb};
+use migd::host::{Host, OpenNode, RunningUnit, UnitWait, Verb, Work, WorkKind};
 use migd::model::{Fault, FaultKind, Process, Viewer};
 
 use super::trace::Trace;
@@ -25,7 +25,10 @@ pub struct HostState {
     pub failing: BTreeSet<String>,
     pub processes: BTreeMap<u32, Process>,
     pub inhibitors: Vec<String>,
+    /// A pod's process if it names a pod, and otherwise a Slurm step.
     pub workload: Option<Process>,
+    /// From each PID that comes from a login to that login's uid.
+    pub logins: BTreeMap<u32, u32>,
     pub reboot_asked: bool,
     /// `/proc` is mounted with `hidepid`, and every process is root's.
     pub hides_processes: bool,
@@ -138,8 +141,18 @@ impl Host for FakeHost {
         holders.unwrap()
     }
 
-    fn workload(&self) -> Option<Process> {
-        self.state().workload.clone()
+    fn work(&self) -> Vec<Work> {
+        let state = self.state();
+        let scheduled = state.workload.clone().map(|process| {
+            let kind = if process.pod.is_some() { WorkKind::Pod } else { WorkKind::SlurmStep };
+            Work { process, kind }
+        });
+        let login = |(pid, uid): (&u32, &u32)| Work { process: Process::new(*pid), kind: WorkKind::Login(*uid) };
+        state.logins.iter().map(login).chain(scheduled).collect()
+    }
+
+    fn login_of(&self, pid: u32) -> Option<u32> {
+        self.state().logins.get(&pid).copied()
     }
 
     fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {

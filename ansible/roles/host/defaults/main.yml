@@ -5,5 +5,5 @@ migd_settings: {}
 migd_layouts: {}
 migd_layout: ""
 migd_wait_idle: ""
-migd_reboot: if-idle
+migd_reboot: ""
 migd_reboot_timeout: 1800

@@ -28,10 +28,10 @@ argument_specs:
         type: str
         default: ""
       migd_reboot:
-        description: Whether to reboot where the MIG mode needs it. C(if-idle) does so only if no process uses a GPU.
+        description: When migd may reboot for the layout. If empty, the host's own C(reboot) setting decides.
         type: str
-        choices: [never, if-idle, always]
-        default: if-idle
+        choices: ["", never, if-idle, always]
+        default: ""
       migd_reboot_timeout:
         description: Seconds to wait for the host to come back, and then again for its layout.
         type: int

@@ -6,40 +6,26 @@
     wait_idle: "{{ migd_wait_idle | default(omit, true) }}"
   register: migd_applied
 
-- name: Reboot to finish the layout
+# migd decides whether the host may reboot, and asks logind for a full reboot. Ansible only waits for the host.
+- name: Have migd reboot to finish the layout
+  ansible.builtin.reboot:
+    reboot_command: /bin/sh -c {{ script | quote }}
+    reboot_timeout: "{{ migd_reboot_timeout }}"
+    # The connection may be back before the system bus is.
+    test_command: systemctl is-active migd.service
+  vars:
+    options:
+      - --selected-config={{ migd_layout }}
+      - "{{ '--file=/etc/migd/layouts.d/ansible.yaml' if migd_layout in migd_layouts else '' }}"
+      - "{{ '--reboot=' ~ migd_reboot if migd_reboot else '' }}"
+      - "{{ '--wait-idle=' ~ migd_wait_idle if migd_wait_idle else '' }}"
+    script: >-
+      migctl --json --no-ask-password apply {{ options | select | map('quote') | join(' ') }}
+      | grep -q '"result": *"rebooting"'
+  register: migd_rebooted
+  # Where migd does not reboot, the tasks below give its reason.
+  failed_when: migd_rebooted is failed and (migd_rebooted.rebooted or ansible_connection == 'local')
   when: migd_applied.reboot_required and not ansible_check_mode
-  block:
-    - name: See whether the GPUs are in use
-      migd.mig.mig_facts:
-
-    - name: Stop short of a reboot that is not allowed
-      ansible.builtin.fail:
-        msg: >-
-          {{ migd_layout }} needs a reboot, but migd_reboot is {{ migd_reboot }}{{
-          ' and a GPU is in use' if migd_reboot == 'if-idle' else '' }}.
-          migd finishes the layout at the next boot; `migctl cancel` withdraws it.
-      when: migd_reboot == 'never' or (migd_reboot == 'if-idle' and ansible_facts.mig.busy)
-
-    # The reboot module would not honour them.
-    - name: Look for shutdown inhibitors
-      ansible.builtin.command:
-        cmd: busctl get-property org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager BlockInhibited
-      register: migd_inhibited
-      changed_when: false
-
-    - name: Stop short of a reboot that is inhibited
-      ansible.builtin.fail:
-        msg: >-
-          {{ migd_layout }} needs a reboot, but shutdown is inhibited; see `systemd-inhibit --list`.
-          migd finishes the layout at the next boot; `migctl cancel` withdraws it.
-      when: "'shutdown' in migd_inhibited.stdout"
-
-    - name: Reboot
-      ansible.builtin.reboot:
-        msg: Rebooting to change the MIG mode
-        reboot_timeout: "{{ migd_reboot_timeout }}"
-        # The connection may be back before the system bus is.
-        test_command: systemctl is-active migd.service
 
 - name: Verify the layout
   when: not ansible_check_mode
@@ -50,7 +36,9 @@
 
     - name: Require a healthy host
       ansible.builtin.fail:
-        msg: "migd is {{ ansible_facts.mig.state }}: {{ ansible_facts.mig.problems | join('; ') }}"
+        msg: "migd is {{ ansible_facts.mig.state }}: {{ (ansible_facts.mig.problems + why) | unique | join('; ') }}"
+      vars:
+        why: "{{ [ansible_facts.mig.last_job.error.message | default('')] | select | list }}"
       when: ansible_facts.mig.state != 'ready'
 
     # migd has verified an apply already. A boot could have left the host ready with another layout.

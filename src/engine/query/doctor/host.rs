@@ -4,6 +4,7 @@ use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
 use super::mig_support::support_findings;
 use crate::engine::context::Context;
+use crate::engine::job::reboot::guard_would_be_lost;
 use crate::engine::live::Reading;
 use crate::engine::processes::{ends_with, holders, redact, runs_one_of};
 use crate::engine::query::files::Files;
@@ -11,7 +12,8 @@ use crate::engine::query::health::departure_warning;
 use crate::engine::query::slurm;
 use crate::engine::query::status::status_and_files;
 use crate::model::{
-    Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, Remedy, Settings, Viewer, join,
+    Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, RebootPolicy, Remedy, Settings, Viewer,
+    join,
 };
 use crate::store::{Choice, LastChange, LockKind};
 
@@ -160,7 +162,14 @@ fn reset_findings(context: &Context, observation: &Observation, settings: &Setti
         ),
         None => Finding::ok("nvidia-drm", "the nvidia_drm module is not seen to hold a GPU"),
     };
-    vec![reset, module]
+    [reset, module].into_iter().chain(guard_finding(context, settings)).collect()
+}
+
+/// Warns where the settings allow a reboot that migd will never make.
+fn guard_finding(context: &Context, settings: &Settings) -> Option<Finding> {
+    let reason = (settings.reboot != RebootPolicy::Never).then(|| guard_would_be_lost(context))??;
+    let remedy = "keep that folder on a disk, or set reboot = \"never\" and reboot by hand when a job asks for it";
+    Some(Finding::warning("reboot", format!("migd will not reboot for a mode change, because {reason}"), remedy))
 }
 
 fn holder_findings(context: &Context, observation: &Observation, settings: &Settings, viewer: &Viewer) -> Vec<Finding> {
