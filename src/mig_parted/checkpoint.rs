@@ -16,13 +16,13 @@ use crate::terminal::session::Session;
 const VERSION: &str = "v1";
 const LAYOUT_NAME: &str = "checkpoint";
 
-/// The slices of each `NVML_COMPUTE_INSTANCE_PROFILE_*`.
+/// The number of slices of each `NVML_COMPUTE_INSTANCE_PROFILE_*`, by its index.
 const COMPUTE_SLICES: [u32; 9] = [1, 2, 3, 4, 7, 8, 6, 1, 7];
 /// From this index on, each has the width of an earlier one.
 const FIRST_VARIANT: u32 = 7;
 
-/// Each `NVML_GPU_INSTANCE_PROFILE_*` without its memory, for drivers that list no profiles while MIG is off.
-/// Index 9 is the 1g with double memory, which only a board can name.
+/// The name of each `NVML_GPU_INSTANCE_PROFILE_*` without its memory size, for drivers that list no profiles while MIG
+/// is off. Index 9, the 1g with double memory, is missing: only its memory size tells it from index 0.
 const GPU_PROFILES: [&str; 9] = ["1g", "2g", "3g", "4g", "7g", "8g", "6g", "1g+me", "2g+me"];
 
 /// A list in the file. Go writes an empty list as null.
@@ -83,7 +83,7 @@ fn invalid(message: impl Into<String>) -> Fault {
     Fault::new(FaultKind::InvalidLayout, message)
 }
 
-/// Writes a checkpoint, and gives the number of GPUs in it.
+/// Writes a checkpoint file, and returns the number of GPUs in it.
 pub async fn save(session: &Session<'_>, path: &Path) -> Result<usize, Fault> {
     let gpus = Snapshot::take(&*session.client().await?).await?.complete()?;
     let saved = gpus.iter().filter_map(|gpu| Some(saved_gpu(gpu, gpu.mig.as_ref()?)));
@@ -109,7 +109,7 @@ fn saved_gpu(gpu: &Gpu, mig: &Mig) -> Result<SavedGpu, Fault> {
     let mut by_id: Vec<&GpuInstance> = mig.instances.iter().collect();
     by_id.sort_by_key(|instance| instance.id);
     let mut instances: Vec<SavedInstance> = by_id.into_iter().map(saved_instance).collect::<Result<_, Fault>>()?;
-    // The original's order: it rebuilds every GPU unless the file equals its own reading.
+    // nvidia-mig-parted lists instances in this order, and its `restore` rebuilds every GPU if a file's order differs.
     instances.sort_by_key(|instance| instance.profile_index);
     Ok(SavedGpu { uuid: gpu.uuid.clone(), mig_mode: mig.enabled.into(), gpu_instances: list(instances) })
 }
@@ -128,7 +128,7 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    /// A request for these very placements, on the GPUs with these UUIDs.
+    /// Builds the request that restores the saved placements. GPUs are matched by UUID.
     pub async fn request(&self, client: &dyn Client, mode_only: bool) -> Result<Request, Fault> {
         let gpus = Snapshot::take(client).await?.gpus;
         let entries = self.mig_state.devices.iter().flatten().map(|saved| saved.entry(&gpus, mode_only));

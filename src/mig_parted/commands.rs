@@ -106,7 +106,7 @@ impl Command {
                 let saved = checkpoint::Checkpoint::read(&file)?;
                 let client = session.client().await?;
                 let request = saved.request(&*client, mode_only).await?;
-                // A restore is not the place to be asked about a reboot: the job's result says if one is needed.
+                // A restore never reboots. If a reboot is needed, the job's result says so.
                 let reboot = Some(RebootPolicy::Never);
                 let request = Request { persist: !no_persist, manage_clients: !no_manage_clients, reboot, ..request };
                 let ending = hooks.around(&*client, &request, job::run(session, &*client, &request)).await;

@@ -1,4 +1,4 @@
-//! The flags that narrow `export -o env` to some devices.
+//! The flags that limit `export -o env` to some devices.
 
 use std::collections::BTreeSet;
 
@@ -23,8 +23,8 @@ impl DeviceFilter {
         self.gpus.is_empty() && self.profiles.is_empty()
     }
 
-    /// The devices that pass. A filter that leaves no device is an error, because a program with no
-    /// `CUDA_VISIBLE_DEVICES` sees every GPU.
+    /// Returns the devices that match. It is an error if none does, because a program with no `CUDA_VISIBLE_DEVICES`
+    /// sees every GPU.
     pub fn select<'a>(&self, gpus: &'a [Gpu], lost: &[LostGpu]) -> Result<Vec<UsableDevice<'a>>, Fault> {
         let only = GpuList::merge(&self.gpus);
         GpuRef::require_readable(&only, |device| gpus.iter().any(|gpu| device.matches(gpu)), lost)?;

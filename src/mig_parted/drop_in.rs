@@ -1,4 +1,4 @@
-//! migctl under the name `nvidia-mig-parted`: that tool's success lines, and 1 for every failure.
+//! migctl under the name `nvidia-mig-parted`. It prints that tool's success lines, and exits with 1 on any failure.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view::text;
 
-/// Whether this process was started through the link of that name.
+/// Whether this process was started under the name `nvidia-mig-parted`.
 pub fn is_called() -> bool {
     env::args_os().next().is_some_and(|program| Path::new(&program).file_name().is_some_and(|name| name == PROGRAM))
 }
@@ -34,7 +34,7 @@ pub async fn run(connector: &dyn Connector) -> ExitCode {
     };
     let Some((name, matches)) = matches.subcommand() else { return exit_code(command.print_help().is_ok()) };
     let root = env::var_os("MIGD_ROOT").filter(|root| !root.is_empty()).map(PathBuf::from);
-    // A session for JSON shows no progress, and the original is as quiet.
+    // nvidia-mig-parted shows progress only with -d. A session in JSON mode hides the progress.
     let session = Session::new(connector, Endpoint::BusOrDirect { root }, !flags::DEBUG.is_on(matches));
     let reply = dispatch(&session, name, matches).await.unwrap_or_else(|fault| Reply::failure(&fault));
     exit_code(reply.send(false) == ExitCode::SUCCESS)
@@ -75,7 +75,7 @@ struct Choice {
     /// `None` if the packaged file is missing.
     file: Option<LayoutFile>,
     name: String,
-    /// False where the packaged file, which stands for the generated layouts, leaves the name to the engine.
+    /// False if the packaged file lacks the name. The engine then looks in `layouts.d` and the generated layouts.
     is_in_file: bool,
 }
 
@@ -113,7 +113,7 @@ async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fau
     let layout = choice.request(matches);
     let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..layout.clone().into() };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
-    // The packaged hooks save the whole selection even with -m, and scripts count on the next boot for the instances.
+    // The packaged hooks save the whole layout even with -m, and scripts expect the next boot to create its instances.
     let layout = LayoutRequest { defer_instances: layout.mode_only && hooks.is_packaged(), ..layout };
     let request = Request { change: Change::Layout(layout), ..request };
     let client = session.client().await?;
@@ -187,7 +187,7 @@ async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fa
     Ok(say(success).warnings(&plan.warnings))
 }
 
-/// `assert --valid-config`. Sites use this to check a whole file, so a mistake in any layout counts.
+/// Runs `assert --valid-config`. Sites use it to check a whole file, so a mistake in any layout fails it.
 async fn validate(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
     choice.file.iter().flat_map(|file| file.document.layouts()).try_for_each(|(_, layout)| layout.map(drop))?;

@@ -1,4 +1,4 @@
-//! `export` and `generate-config`.
+//! The `export` and `generate-config` commands.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -66,7 +66,7 @@ pub async fn export(
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(&snapshot, format)))
 }
 
-/// The GPUs as Slurm's GRES. Slurm gets nothing of a GPU that has a pool.
+/// Formats the GPUs as Slurm's GRES. A GPU that has a pool is left out, since migd hands out its instances.
 fn slurm(Snapshot { gpus, pools, .. }: &Snapshot) -> Result<Reply, Fault> {
     let gpus: Vec<Gpu> = gpus.iter().filter(|gpu| !pools.contains(&gpu.address)).cloned().collect();
     let Gres { summary, lines } = Gres::of(&gpus)?;
@@ -74,7 +74,7 @@ fn slurm(Snapshot { gpus, pools, .. }: &Snapshot) -> Result<Reply, Fault> {
     Ok(Reply::new(&json!({ "gres": summary, "gres_conf": lines }), text))
 }
 
-/// One line for each device, because a CUDA process uses only one MIG device.
+/// Formats one `CUDA_VISIBLE_DEVICES` line for each device, because a CUDA process uses only one MIG device.
 fn cuda_variables(selected: &[UsableDevice]) -> Result<Reply, Fault> {
     let mut lines = Vec::new();
     let mut devices = Vec::new();
@@ -92,7 +92,7 @@ pub async fn generate(session: &Session<'_>, format: Format, path: Option<&Path>
     if gpus.iter().all(|gpu| gpu.mig.is_none()) {
         return Err(Fault::new(FaultKind::InvalidLayout, "no GPU of this host supports MIG; see `migctl status`"));
     }
-    // A file in layouts.d can take over a generated name, and scripts expect that name to be there.
+    // A file in layouts.d can redefine a generated layout. Scripts still expect its name in the output.
     let known = client.layouts().await?.layouts;
     let mut layouts: Vec<Layout> = known
         .into_iter()
@@ -119,7 +119,7 @@ fn layout_file(layouts: &[Layout], format: Format, path: Option<&Path>) -> Resul
     }
 }
 
-/// The entries of the layout that the GPUs hold. GPUs that hold the same share an entry, by mig-parted's rules.
+/// Describes the GPUs as layout entries. GPUs with the same mode and devices share an entry, as in nvidia-mig-parted.
 fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
     let mut groups: Vec<(Want, Vec<&Gpu>)> = Vec::new();
     for gpu in gpus {
@@ -145,7 +145,7 @@ fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
     groups.into_iter().map(entry).collect()
 }
 
-/// What a list of MIG devices cannot say.
+/// Returns a warning for each thing that the export leaves out, such as a pending mode or an empty GPU instance.
 fn omissions(Snapshot { gpus, pools, .. }: &Snapshot, format: ExportFormat) -> Vec<String> {
     let lists_devices = matches!(format, ExportFormat::Slurm | ExportFormat::Env);
     let mut warnings = Vec::new();

@@ -10,7 +10,7 @@ use crate::model::{Fault, FaultKind, ParseError, parse_boolean};
 
 pub const PROGRAM: &str = "nvidia-mig-parted";
 
-/// One flag, and the variable that stands in for it.
+/// A flag, and the environment variable that sets it too.
 pub struct Flag {
     short: char,
     long: &'static str,
@@ -55,8 +55,8 @@ impl Flag {
         matches.get_one(self.long) == Some(&true)
     }
 
-    /// The value as a path. An empty value is none: hooks get every variable, set or not, and may call this program
-    /// again.
+    /// Returns the value as a path. An empty value counts as unset, because hooks receive unset flags as empty
+    /// variables and may call this program again.
     pub fn path(&self, matches: &ArgMatches) -> Option<PathBuf> {
         matches.get_one::<PathBuf>(self.long).filter(|path| !path.as_os_str().is_empty()).cloned()
     }
@@ -79,7 +79,7 @@ impl Flag {
     }
 }
 
-/// Reads a switch's value. An empty variable is false, as it is to the original.
+/// Reads a switch's value. An empty variable is false, as in nvidia-mig-parted.
 fn boolean(text: &str) -> Result<bool, ParseError> {
     if text.is_empty() { Ok(false) } else { parse_boolean(text) }
 }
@@ -111,7 +111,7 @@ pub fn command() -> Command {
         ])
 }
 
-/// Gives each long flag two dashes. Go programs take `-mode-only` for `--mode-only`.
+/// Rewrites long flags that have one dash to have two. Go programs accept `-mode-only` for `--mode-only`.
 pub fn with_double_dashes(command: &Command, args: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let all = command.get_subcommands().chain([command]).flat_map(Command::get_arguments);
     let longs: Vec<&str> = all.filter_map(Arg::get_long).chain(["help"]).collect();

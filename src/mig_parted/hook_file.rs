@@ -16,7 +16,7 @@ pub const PRE_CONFIG: &str = "pre-apply-config";
 pub const EXIT: &str = "apply-exit";
 pub const STAGES: [&str; 4] = [START, PRE_MODE, PRE_CONFIG, EXIT];
 
-/// A hooks file as it is written. As in the original, unknown keys are let through and any value may be null.
+/// A hooks file as it is written. As in nvidia-mig-parted, unknown keys are ignored and any value may be null.
 #[derive(Default, Deserialize)]
 struct HookFile {
     hooks: Option<BTreeMap<String, Option<Vec<Hook>>>>,
@@ -51,7 +51,7 @@ pub fn read(path: &Path) -> Result<Stages, Fault> {
 }
 
 impl Hook {
-    /// Whether it only calls one of the old package's shell functions, whose work migd does itself.
+    /// Whether the hook only calls a function of nvidia-mig-manager's `hooks.sh`. migd does that work itself.
     pub fn is_stock(&self) -> bool {
         let call = self.args.iter().flatten().last().and_then(|script| script.strip_prefix("source hooks.sh; "));
         let function = call.map(|call| call.trim_end_matches(" ${MIG_PARTED_SELECTED_CONFIG}"));

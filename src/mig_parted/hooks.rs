@@ -1,4 +1,4 @@
-//! Runs a hooks file around a job, in this process and as its user. The daemon never sees it.
+//! Runs the commands of a hooks file before and after a job. The client runs them as its own user, never the daemon.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -21,12 +21,12 @@ use crate::terminal::job::{self, Interrupts, JobError};
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::view::text;
 
-/// The deadline of a hook that names none. It is long enough to drain a node.
+/// The time limit of a hook that has no `timeout`. It is long enough to drain a node.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 const TIME_TO_END: Duration = Duration::from_secs(5);
 const SHOWN_OUTPUT_BYTES: u64 = 2000;
 
-/// The hooks of one run, and the variables that they get.
+/// The hooks of one command, and the environment variables that they receive.
 #[derive(Default)]
 pub struct Hooks {
     stages: Stages,
@@ -35,14 +35,14 @@ pub struct Hooks {
     show_output: bool,
 }
 
-/// How a job and its last hook ended. The hook runs whatever became of the job.
+/// The results of a job and of the `apply-exit` hooks, which run even if the job failed.
 pub struct Ending {
     pub job: Result<JobReport, JobError>,
     pub exit_hook: Result<(), Fault>,
 }
 
 impl Ending {
-    /// What migctl prints. A failed last hook counts like a client that did not come back.
+    /// Builds migctl's output. A failed `apply-exit` hook makes a job `degraded`, like a client that fails to restart.
     pub fn reply(self) -> Reply {
         match (self.job, self.exit_hook) {
             (Ok(mut report), Err(fault)) => {
@@ -109,7 +109,7 @@ impl Hooks {
         request: &Request,
         job: impl Future<Output = Result<JobReport, JobError>>,
     ) -> Ending {
-        // As in the original, there is nothing for `apply-exit` to undo if `apply-start` failed.
+        // As in nvidia-mig-parted, `apply-exit` does not run if `apply-start` failed.
         if let Err(fault) = self.run_stage(START).await {
             return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
         }
@@ -159,7 +159,7 @@ impl Hooks {
         Ok(())
     }
 
-    /// Runs one hook, and gives the reason if it failed.
+    /// Runs one hook, and returns the reason if it failed.
     async fn run_hook(&self, hook: &Hook, mut interrupts: Interrupts) -> io::Result<Option<String>> {
         // Not a pipe: a service that the hook leaves running would hold it open.
         let output = File::from(memfd_create("hook-output", MemfdFlags::CLOEXEC)?);
@@ -192,7 +192,7 @@ impl Hooks {
     }
 }
 
-/// The path of a hook's program. The hook gets no `PATH`, so a bare name is looked up in the caller's.
+/// Finds a hook's program. The hook's environment has no `PATH`, so a bare name is looked up in the caller's `PATH`.
 fn find_program(name: &str) -> PathBuf {
     if name.contains('/') {
         return name.into();
@@ -202,11 +202,11 @@ fn find_program(name: &str) -> PathBuf {
     candidates.find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok()).unwrap_or_else(|| name.into())
 }
 
-/// Ends a hook that still runs, with all that it started.
+/// Terminates a hook that is still running, together with its process group.
 async fn end(child: &mut Child) {
     let Some(group) = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)) else { return };
     for signal in [Signal::TERM, Signal::KILL] {
-        // This fails only when nothing is left of the group.
+        // This fails only if every process of the group has already exited.
         let _ = kill_process_group(group, signal);
         let _ = timeout(TIME_TO_END, child.wait()).await;
     }

@@ -1,4 +1,4 @@
-//! What users of nvidia-mig-parted rely on: its commands under its name and under migctl's, and a way to move over.
+//! Compatibility with nvidia-mig-parted: its commands, under its own name and under migctl's, and `migctl migrate`.
 
 mod checkpoint;
 mod commands;

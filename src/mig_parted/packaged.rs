@@ -25,8 +25,8 @@ pub fn is_hooks(path: &Path, root: &Path) -> bool {
     is_one_of(path, root, &[HOOKS, "hooks-default.yaml", "hooks-minimal.yaml"])
 }
 
-/// Whether a path is one of these files of the package. The folder is resolved but not the file, which may be missing,
-/// or a link to the site's own.
+/// Whether a path names one of these files in the package's folder. Links are resolved only in the folder's path,
+/// because the file may be missing, or may be a link to a file of the site's.
 fn is_one_of(path: &Path, root: &Path, names: &[&str]) -> bool {
     let resolved = |dir: &Path| dir.canonicalize().or_else(|_| path::absolute(dir)).ok();
     let dir = path::absolute(path).ok().and_then(|path| resolved(path.parent()?));

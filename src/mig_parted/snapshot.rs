@@ -1,4 +1,4 @@
-//! The GPUs at rest, for a command that writes them down.
+//! A read of the GPUs while no job changes them, for `export`, `generate-config`, `checkpoint` and `restore`.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,7 @@ use crate::model::{Fault, FaultKind, Gpu, HostState, LostGpu, PciAddress, Remedy
 
 /// One read of the GPUs, while no job changes them.
 pub struct Snapshot {
-    /// Without the leased instances, which are no part of a layout and nobody else's to use.
+    /// The GPUs without their leased instances, which belong to their users and not to the layout.
     pub gpus: Vec<Gpu>,
     /// The GPUs that have a pool.
     pub pools: Vec<PciAddress>,
@@ -16,7 +16,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Reads the GPUs, unless a job is changing them: half a layout would mislead whoever keeps it.
+    /// Reads the GPUs. It fails while a job is changing them, so that nobody saves a half-applied layout.
     pub async fn take(client: &dyn Client) -> Result<Self, Fault> {
         let status = client.status().await?;
         if status.state == HostState::Applying && !status.stable {
@@ -31,7 +31,7 @@ impl Snapshot {
         Ok(Self { gpus, pools, lost: status.lost_gpus })
     }
 
-    /// Every GPU, for a file that promises to hold them all.
+    /// Returns the GPUs, or fails if one cannot be read. A checkpoint must cover all of them.
     pub fn complete(self) -> Result<Vec<Gpu>, Fault> {
         match self.lost.first() {
             Some(lost) => Err(Fault::new(FaultKind::Driver, lost.to_string())),
@@ -39,7 +39,7 @@ impl Snapshot {
         }
     }
 
-    /// A warning for each GPU that is left out.
+    /// Returns a warning for each GPU that cannot be read.
     pub fn warnings(&self) -> Vec<String> {
         self.lost.iter().map(|lost| format!("{lost}; it is left out")).collect()
     }

@@ -1,4 +1,4 @@
-//! Works out migd's files from the old service's. It only reads.
+//! Derives migd's settings and layout files from those of nvidia-mig-manager. Nothing here writes to the disk.
 
 use std::path::{Path, PathBuf};
 
@@ -23,10 +23,10 @@ const GENERATED_MARK: &str = "# DO NOT EDIT: Auto-generated";
 /// package enables it again on an upgrade.
 const STAND_DOWN: &str = "[Unit]\nAfter=mig-ready.service\n\n[Service]\nExecStart=\nExecStart=/bin/true\n";
 
-/// A migration that has been worked out and not yet made.
+/// A planned migration.
 pub struct Adoption {
     pub record: Record,
-    /// Plans the old selection.
+    /// A request for the old service's layout, with which to compare that layout to the GPUs.
     pub request: LayoutRequest,
     pub warnings: Vec<String>,
 }
@@ -68,8 +68,8 @@ impl Adoption {
         self.record.files.push(WrittenFile { path: path.into(), content });
     }
 
-    /// Carries the old selection over, where that is safe. The next boot must not start applying a selection that the
-    /// last one did not.
+    /// Adopts the old service's layout, unless migd has a layout already or the old unit is disabled. In those cases
+    /// the next boot would apply a layout that the last boot did not.
     fn choose_layout(&mut self, root: &Path, settings: &Settings) {
         let name = &self.request.name;
         let reason = if settings.layout.is_some() || root.join(SAVED_CHOICE).exists() {
@@ -128,7 +128,7 @@ impl Adoption {
         Ok(())
     }
 
-    /// `list` and those of the old units that neither list covers yet.
+    /// Returns `list`, extended by each unit of `old` that neither `list` nor `other` matches.
     fn with_units(&mut self, list: &[String], other: &[String], old: Vec<String>) -> Vec<String> {
         let mut list = list.to_vec();
         for word in old {
@@ -161,7 +161,7 @@ impl Adoption {
     }
 }
 
-/// The text of the old layout file, or `None` where the old service generated it from the hardware.
+/// Returns the text of the old layout file, or `None` if the old service generated it from the hardware.
 fn old_layouts(path: &Path, root: &Path, name: &str) -> Result<Option<String>, Fault> {
     let stands_for_generated = packaged::is_config(path, root) && name.starts_with("all-");
     if stands_for_generated && !path.exists() {

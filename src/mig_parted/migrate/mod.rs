@@ -1,4 +1,4 @@
-//! `migctl migrate`: takes a host over from nvidia-mig-manager, and gives it back. No GPU is changed.
+//! `migctl migrate`: moves a host from nvidia-mig-manager to migd, or back. It changes no GPU.
 
 mod adoption;
 mod old_service;
@@ -23,7 +23,7 @@ const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub async fn adopt(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> {
     let root = root(&session.endpoint)?;
-    // A record means that this ran before, though perhaps not to its end.
+    // If there is a record, an earlier migration has run. It may have been interrupted, so its remaining steps are run.
     let (record, mut warnings) = match Record::load(&root)? {
         Some(record) => (record, Vec::new()),
         None => {
@@ -99,7 +99,7 @@ async fn compare_with_gpus(session: &Session<'_>, request: &LayoutRequest, is_ad
     }
 }
 
-/// Lets systemd see the changed unit. A failure is only a warning, since a boot does the same.
+/// Reloads systemd's units. A failure is only a warning, because the next boot loads them anyway.
 async fn reload(root: &Path) -> Option<String> {
     if root != Path::new("/") || !Path::new("/run/systemd/system").exists() {
         return None;

@@ -1,4 +1,4 @@
-//! What nvidia-mig-manager keeps on a host.
+//! Reads the files that nvidia-mig-manager keeps on a host.
 
 use std::collections::HashMap;
 use std::fs;
@@ -13,8 +13,8 @@ pub const UNIT: &str = "nvidia-mig-manager.service";
 pub const DROP_INS: &str = "etc/systemd/system/nvidia-mig-manager.service.d";
 const UNITS: &str = "etc/systemd/system";
 
-/// Whether the old package is installed. The unit's name proves nothing: the migd-mig-parted package ships one too, for
-/// other units to be ordered after.
+/// Whether the old package is installed. It looks for the package's script and not for its unit, because
+/// migd-mig-parted ships a unit of the same name.
 pub fn is_installed(root: &Path) -> bool {
     root.join(packaged::DIR).join("service.sh").exists()
 }
@@ -25,7 +25,7 @@ fn listing(dir: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// The links that `systemctl enable` made.
+/// Returns the links that `systemctl enable` made for the old unit.
 pub fn links(root: &Path) -> Vec<Link> {
     let link = |dir: PathBuf| {
         let path = Path::new(UNITS).join(dir.file_name()?).join(UNIT);
@@ -37,7 +37,7 @@ pub fn links(root: &Path) -> Vec<Link> {
     listing(&root.join(UNITS)).into_iter().filter_map(link).collect()
 }
 
-/// The variables that the unit's drop-ins set.
+/// Returns the environment variables that the old unit's drop-ins set.
 pub fn environment(root: &Path) -> Result<HashMap<String, String>, Fault> {
     let dir = root.join(DROP_INS);
     // rpm renames the file when it removes the old package.
@@ -58,7 +58,7 @@ pub fn environment(root: &Path) -> Result<HashMap<String, String>, Fault> {
             }
         }
     }
-    // In systemd the files win, wherever they are named.
+    // In systemd, `EnvironmentFile=` overrides `Environment=`, whichever comes first.
     for path in from_files.iter().filter(|path| path.exists()) {
         let text = config::read_document(path)?;
         variables.extend(text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])).flat_map(assignments));
@@ -81,12 +81,12 @@ fn assignments(line: &str) -> Vec<(String, String)> {
     words.iter().filter_map(|word| word.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect()
 }
 
-/// A path of the host, as seen from outside its root.
+/// Puts an absolute path of the host under `root`.
 pub fn under(root: &Path, path: &str) -> PathBuf {
     root.join(path.trim_start_matches('/'))
 }
 
-/// The words of a bash array such as `k8s_services=( ... )` in the old `hooks.sh`.
+/// Returns the items of a bash array such as `k8s_services=( ... )` in the old `hooks.sh`.
 pub fn array(script: &str, name: &str) -> Vec<String> {
     let code: Vec<&str> = script.lines().map(|line| line.split('#').next().unwrap_or(line)).collect();
     let code = code.join("\n");

@@ -1,4 +1,4 @@
-//! What a migration does, kept so that it can be finished or undone.
+//! The stored record of a migration's changes, from which an interrupted one is finished or a finished one is undone.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +19,7 @@ const SHOWN_LINES: usize = 12;
 pub struct Record {
     format: u64,
     pub layout: Option<String>,
-    /// None of them existed before.
+    /// The files that the migration creates. None of them existed before it.
     pub files: Vec<WrittenFile>,
     /// The links that enabled the old unit.
     pub links: Vec<Link>,
@@ -48,7 +48,7 @@ pub enum Change<'a> {
     Remove {
         path: &'a Path,
     },
-    /// Keeps a file that was edited after the migration, under a name that nothing loads.
+    /// Renames a file that was edited after the migration, so that the edit is kept but no longer loaded.
     Rename {
         path: &'a Path,
         to: PathBuf,
@@ -88,8 +88,8 @@ impl Record {
         Change::Remove { path: Path::new(PATH) }.make(root)
     }
 
-    /// The changes that are still to be made. migd's files come first, so that at no moment is the host left without a
-    /// manager.
+    /// Returns the changes that are still to be made. migd's files are written before the old unit is disabled, so
+    /// that a boot after an interruption still applies the layout.
     pub fn to_do(&self, root: &Path) -> Vec<Change<'_>> {
         let files = self.files.iter().filter(|file| !root.join(&file.path).exists()).map(Change::Write);
         let links = self.links.iter().filter(|link| root.join(&link.path).is_symlink());
