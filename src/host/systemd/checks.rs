@@ -2,9 +2,8 @@
 
 use super::manager::Manager;
 use super::names::{DAEMON_UNIT, GATE_UNIT};
+use super::rivals;
 use crate::model::{Fault, Finding, Settings};
-
-const RIVAL_UNIT: &str = "nvidia-mig-manager.service";
 
 pub async fn run(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {
     let mut findings = ordering(manager, settings).await?;
@@ -12,7 +11,7 @@ pub async fn run(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>,
         let message = if settings.boot.gate { "clients start after the layout" } else { "the boot gate is turned off" };
         findings.push(Finding::ok("unit-ordering", message));
     }
-    findings.push(rival(manager).await?);
+    findings.extend(rivals::findings(manager, settings).await?);
     Ok(findings)
 }
 
@@ -47,16 +46,4 @@ async fn starts_at_boot(manager: &Manager, name: &str) -> Result<bool, Fault> {
     let Some(unit) = units.first().filter(|unit| unit.loaded) else { return Ok(false) };
     let wanted_by: Vec<String> = manager.properties(unit).await?.get("WantedBy");
     Ok(wanted_by.iter().any(|unit| unit.ends_with(".target")))
-}
-
-async fn rival(manager: &Manager) -> Result<Finding, Fault> {
-    for unit in manager.list(&[RIVAL_UNIT.to_owned()]).await? {
-        // migd-mig-parted keeps the name for units ordered after it. That one follows the gate.
-        let follows_gate = manager.properties(&unit).await?.get::<Vec<String>>("After").iter().any(|u| u == GATE_UNIT);
-        if unit.name == RIVAL_UNIT && !follows_gate && starts_at_boot(manager, RIVAL_UNIT).await? {
-            let message = format!("{RIVAL_UNIT} is enabled, and applies its own layout at every boot");
-            return Ok(Finding::error("rival-managers", message, "migctl migrate"));
-        }
-    }
-    Ok(Finding::ok("rival-managers", format!("{RIVAL_UNIT} does not run at boot")))
 }

@@ -7,6 +7,7 @@ mod jobs;
 mod manager;
 mod names;
 mod ordering;
+mod rivals;
 mod slurm;
 
 use tokio::runtime::Handle;
