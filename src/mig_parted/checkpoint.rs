@@ -49,9 +49,12 @@ struct SavedGpu {
     uuid: String,
     mig_mode: u8,
     gpu_instances: List<SavedInstance>,
+    /// Whether the GPU has a pool. migd adds this key, and nvidia-mig-parted ignores it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    on_demand: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct SavedInstance {
     #[serde(rename = "ProfileID")]
@@ -60,14 +63,14 @@ struct SavedInstance {
     compute_instances: List<SavedCompute>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct SavedPlacement {
     start: u32,
     size: u32,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 struct SavedCompute {
     #[serde(rename = "ProfileID")]
     profile_index: u32,
@@ -85,8 +88,9 @@ fn invalid(message: impl Into<String>) -> Fault {
 
 /// Writes a checkpoint file, and returns the number of GPUs in it.
 pub async fn save(session: &Session<'_>, path: &Path) -> Result<usize, Fault> {
-    let gpus = Snapshot::take(&*session.client().await?).await?.complete()?;
-    let saved = gpus.iter().filter_map(|gpu| Some(saved_gpu(gpu, gpu.mig.as_ref()?)));
+    let snapshot = Snapshot::take(&*session.client().await?).await?;
+    let has_pool = |gpu: &Gpu| snapshot.pools.contains(&gpu.address);
+    let saved = snapshot.complete()?.iter().filter_map(|gpu| Some(saved_gpu(gpu, gpu.mig.as_ref()?, has_pool(gpu))));
     let saved: Vec<SavedGpu> = saved.collect::<Result<_, _>>()?;
     let count = saved.len();
     let checkpoint = Checkpoint { version: VERSION.to_owned(), mig_state: State { devices: list(saved) } };
@@ -94,7 +98,7 @@ pub async fn save(session: &Session<'_>, path: &Path) -> Result<usize, Fault> {
     Ok(count)
 }
 
-fn saved_gpu(gpu: &Gpu, mig: &Mig) -> Result<SavedGpu, Fault> {
+fn saved_gpu(gpu: &Gpu, mig: &Mig, on_demand: bool) -> Result<SavedGpu, Fault> {
     let saved_instance = |instance: &GpuInstance| {
         let profile = mig.profiles.iter().find(|profile| profile.id == instance.profile_id).ok_or_else(|| {
             let message = format!("GPU {} holds a {} that its driver does not list", gpu.index, instance.profile);
@@ -111,7 +115,7 @@ fn saved_gpu(gpu: &Gpu, mig: &Mig) -> Result<SavedGpu, Fault> {
     let mut instances: Vec<SavedInstance> = by_id.into_iter().map(saved_instance).collect::<Result<_, Fault>>()?;
     // nvidia-mig-parted lists instances in this order, and its `restore` rebuilds every GPU if a file's order differs.
     instances.sort_by_key(|instance| instance.profile_index);
-    Ok(SavedGpu { uuid: gpu.uuid.clone(), mig_mode: mig.enabled.into(), gpu_instances: list(instances) })
+    Ok(SavedGpu { uuid: gpu.uuid.clone(), mig_mode: mig.enabled.into(), gpu_instances: list(instances), on_demand })
 }
 
 impl Checkpoint {
@@ -130,8 +134,8 @@ impl Checkpoint {
 
     /// Builds the request that restores the saved placements. GPUs are matched by UUID.
     pub async fn request(&self, client: &dyn Client, mode_only: bool) -> Result<Request, Fault> {
-        let gpus = Snapshot::take(client).await?.gpus;
-        let entries = self.mig_state.devices.iter().flatten().map(|saved| saved.entry(&gpus, mode_only));
+        let snapshot = Snapshot::take(client).await?;
+        let entries = self.mig_state.devices.iter().flatten().map(|saved| saved.entry(&snapshot, mode_only));
         let layout = Layout { name: LAYOUT_NAME.to_owned(), entries: entries.collect::<Result<_, _>>()? };
         let document = Some(config::render(&[layout], Format::Json)?);
         Ok(LayoutRequest { document, mode_only, ..LayoutRequest::new(LAYOUT_NAME) }.into())
@@ -139,7 +143,7 @@ impl Checkpoint {
 }
 
 impl SavedGpu {
-    fn entry(&self, gpus: &[Gpu], mode_only: bool) -> Result<Entry, Fault> {
+    fn entry(&self, Snapshot { gpus, pools, .. }: &Snapshot, mode_only: bool) -> Result<Entry, Fault> {
         let device = GpuRef::Uuid(self.uuid.clone());
         let found = gpus.iter().filter(|gpu| device.matches(gpu)).find_map(|gpu| Some((gpu, gpu.mig.as_ref()?)));
         let (gpu, mig) = found.ok_or_else(|| {
@@ -154,7 +158,12 @@ impl SavedGpu {
             1 if mode_only => Want::Keep,
             1 => {
                 let placed = self.gpu_instances.iter().flatten().map(|instance| instance.placed(mig));
-                Want::Placed(placed.collect::<Result<_, _>>().map_err(|fault| fault.within(&place))?)
+                let want = Want::Placed(placed.collect::<Result<_, _>>().map_err(|fault| fault.within(&place))?);
+                // Files of nvidia-mig-parted cannot record a pool, so a GPU that matches the file keeps the one it has.
+                let keeps_pool = pools.contains(&gpu.address)
+                    && saved_gpu(gpu, mig, false)?.gpu_instances.unwrap_or_default()
+                        == self.gpu_instances.as_deref().unwrap_or_default();
+                if self.on_demand || keeps_pool { want.pooled() } else { want }
             }
             other => return Err(invalid(format!("MigMode is {other}; it must be 0 or 1")).within(place)),
         };

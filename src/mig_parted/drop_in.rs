@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use clap::ArgMatches;
 
+use super::advice::{Advice, MigctlCommand};
 use super::checkpoint::{self, Checkpoint};
 use super::export::{self, FileFormat};
 use super::flags::{self, PROGRAM};
@@ -106,6 +107,12 @@ impl Choice {
         };
         LayoutRequest { mode_only: flags::MODE_ONLY.is_on(matches), ..request }
     }
+
+    /// Builds the migctl command that names the same layout.
+    async fn migctl(&self, client: &dyn Client, verb: &'static str, matches: &ArgMatches) -> MigctlCommand {
+        let command = MigctlCommand::new(client, verb).await.option("-f", self.is_in_file.then_some(&self.path));
+        command.option("-c", Some(&self.name)).switch("-m", flags::MODE_ONLY.is_on(matches))
+    }
 }
 
 async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
@@ -117,7 +124,10 @@ async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fau
     let layout = LayoutRequest { defer_instances: layout.mode_only && hooks.is_packaged(), ..layout };
     let request = Request { change: Change::Layout(layout), ..request };
     let client = session.client().await?;
-    change(session, &*client, request, &hooks, "MIG configuration applied successfully").await
+    let command = choice.migctl(&*client, "apply", matches).await.switch("-s", request.skip_reset);
+    // The drop-in never reboots, so the command that it offers does not either.
+    let command = command.switch("--reboot=never", true).option("-k", own_hooks_file(&hooks, matches));
+    change(session, &*client, request, &hooks, command, "MIG configuration applied successfully").await
 }
 
 async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
@@ -127,7 +137,9 @@ async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, F
     let hooks = load_hooks(session, matches)?.for_restore(&path, mode_only);
     let client = session.client().await?;
     let request = saved.request(&*client, mode_only).await?;
-    change(session, &*client, request, &hooks, "MIG configuration restored successfully").await
+    let command = MigctlCommand::new(&*client, "restore").await.option("-f", Some(&path));
+    let command = command.switch("-m", mode_only).option("-k", own_hooks_file(&hooks, matches));
+    change(session, &*client, request, &hooks, command, "MIG configuration restored successfully").await
 }
 
 fn load_hooks(session: &Session<'_>, matches: &ArgMatches) -> Result<Hooks, Fault> {
@@ -135,21 +147,27 @@ fn load_hooks(session: &Session<'_>, matches: &ArgMatches) -> Result<Hooks, Faul
     Ok(hooks.showing_output(flags::DEBUG.is_on(matches)))
 }
 
+/// Returns the path of the hooks file, unless it has no command to run.
+fn own_hooks_file(hooks: &Hooks, matches: &ArgMatches) -> Option<PathBuf> {
+    flags::HOOKS_FILE.path(matches).filter(|_| !hooks.is_empty())
+}
+
 async fn change(
     session: &Session<'_>,
     client: &dyn Client,
     request: Request,
     hooks: &Hooks,
+    command: MigctlCommand,
     success: &str,
 ) -> Result<Reply, Fault> {
-    // In the original it is the packaged hooks that save the choice and stop the clients.
-    let managed = hooks.is_packaged();
-    let request = Request { persist: managed, manage_clients: managed, reboot: Some(RebootPolicy::Never), ..request };
+    // nvidia-mig-parted itself neither saves the layout nor stops a client. Its packaged hooks do both.
+    let (persist, manage_clients) = (hooks.is_packaged(), hooks.stops_clients(client).await?);
+    let request = Request { persist, manage_clients, reboot: Some(RebootPolicy::Never), ..request };
+    let advice = Advice { command, request: &request, has_own_hooks: !hooks.is_empty() };
     let ending = hooks.around(client, &request, job::run(session, client, &request)).await;
     let mut faults = Vec::new();
     let mut warnings = Vec::new();
     match ending.job {
-        Err(error) if ending.exit_hook.is_ok() => return Err(error.into()),
         Err(error) => faults.push(Fault::from(error)),
         Ok(report) => {
             let left_pending =
@@ -160,12 +178,29 @@ async fn change(
                 None if report.result.is_success() || left_pending => {}
                 None => faults.push(Fault::new(FaultKind::Driver, format!("the job ended as {}", report.result))),
             }
+            if report.result.is_success() && !persist {
+                warnings.extend(unsaved_warning(client, &advice.command).await);
+            }
             warnings.extend(report.warnings);
         }
     }
     faults.extend(ending.exit_hook.err());
     let reply = say(if faults.is_empty() { success } else { "" }).warnings(&warnings);
-    Ok(faults.iter().fold(reply, Reply::fault))
+    Ok(faults.into_iter().fold(reply, |reply, fault| reply.fault(&advice.reword(fault))))
+}
+
+/// Returns a warning if migd will replace the layout that was just applied and not saved.
+async fn unsaved_warning(client: &dyn Client, command: &MigctlCommand) -> Option<String> {
+    let status = client.status().await.ok()?;
+    let undone = match status.layout {
+        Some(saved) => {
+            let differing = status.gpus.iter().filter(|each| !each.differences.is_empty());
+            let gpus: Vec<u32> = differing.map(|each| each.gpu.index).collect();
+            (!gpus.is_empty()).then(|| format!("brings GPU {} back to the saved {saved:?}", text::ranges(&gpus)))?
+        }
+        None => format!("applies {:?}, which its `layout` setting names", client.settings().await.ok()?.layout?),
+    };
+    Some(format!("this change is not saved: at the next boot migd {undone}\nto keep it, run `{}`", command.with(&[])))
 }
 
 async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
@@ -175,12 +210,14 @@ async fn assert(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fa
         true => "Selected MIG mode settings from configuration currently applied",
         false => "Selected MIG configuration currently applied",
     };
-    let plan = session.client().await?.plan(&request).await?;
+    let client = session.client().await?;
+    let plan = client.plan(&request).await?;
     if plan.changes {
         let differing: Vec<u32> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).map(|gpu| gpu.index).collect();
         let message = format!(
-            "Assertion failure: selected configuration not currently applied (GPU {}); `migctl plan` shows the differences",
-            text::ranges(&differing)
+            "Assertion failure: selected configuration not currently applied (GPU {}); `{}` shows the differences",
+            text::ranges(&differing),
+            choice.migctl(&*client, "plan", matches).await.with(&[])
         );
         return Err(Fault::new(FaultKind::Mismatch, message));
     }

@@ -1,20 +1,21 @@
 //! Runs the commands of a hooks file before and after a job. The client runs them as its own user, never the daemon.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, PipeWriter};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::fs::{Access, MemfdFlags, access, memfd_create};
+use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
+use super::flags;
 use super::hook_file::{self, EXIT, Hook, PRE_CONFIG, PRE_MODE, STAGES, START, Stages};
-use super::{flags, packaged};
+use super::hook_output::HookOutput;
+use super::packaged::{self, StopClients};
 use crate::api::{Client, Endpoint};
 use crate::model::{Fault, FaultKind, GpuPlan, JobReport, JobResult, Request, Step};
 use crate::terminal::job::{self, Interrupts, JobError};
@@ -24,14 +25,15 @@ use crate::terminal::view::text;
 /// The time limit of a hook that has no `timeout`. It is long enough to drain a node.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 const TIME_TO_END: Duration = Duration::from_secs(5);
-const SHOWN_OUTPUT_BYTES: u64 = 2000;
 
 /// The hooks of one command, and the environment variables that they receive.
 #[derive(Default)]
 pub struct Hooks {
     stages: Stages,
     variables: Vec<(&'static str, OsString)>,
-    is_packaged: bool,
+    /// `None` unless the file is a packaged one.
+    stop_clients: Option<StopClients>,
+    root: PathBuf,
     show_output: bool,
 }
 
@@ -67,8 +69,10 @@ impl Hooks {
             let message = "hooks would run on the real host; leave out -k with --simulate";
             return Err(Fault::new(FaultKind::InvalidArgs, message));
         }
-        let is_packaged = packaged::is_hooks(path, &packaged::root(endpoint));
+        let root = packaged::root(endpoint);
+        let is_packaged = packaged::is_hooks(path, &root);
         let mut stages = if is_packaged && !path.exists() { Stages::new() } else { hook_file::read(path)? };
+        let stop_clients = is_packaged.then(|| StopClients::of(path, &stages));
         for (stage, hooks) in &mut stages {
             hooks.retain(|hook| !(is_packaged && hook.is_stock()));
             if !STAGES.contains(&stage.as_str()) {
@@ -76,7 +80,13 @@ impl Hooks {
                 tell(&text::line(&format!("warning: {path}: {stage:?} never runs; the hooks are {known}")));
             }
         }
-        Ok(Self { stages, variables: vec![(flags::HOOKS_FILE.variable, path.into())], is_packaged, show_output: false })
+        Ok(Self {
+            stages,
+            variables: vec![(flags::HOOKS_FILE.variable, path.into())],
+            stop_clients,
+            root,
+            show_output: false,
+        })
     }
 
     pub fn for_apply(mut self, config_file: Option<&Path>, request: &Request) -> Self {
@@ -100,15 +110,36 @@ impl Hooks {
     }
 
     pub fn is_packaged(&self) -> bool {
-        self.is_packaged
+        self.stop_clients.is_some()
     }
 
+    /// Whether there is no command to run.
+    pub fn is_empty(&self) -> bool {
+        STAGES.iter().all(|stage| self.hooks(stage).is_empty())
+    }
+
+    /// Whether nvidia-mig-parted would stop the clients, given this hooks file on this host.
+    pub async fn stops_clients(&self, client: &dyn Client) -> Result<bool, Fault> {
+        if self.stop_clients != Some(StopClients::BeforeHopper) {
+            return Ok(self.stop_clients == Some(StopClients::Always));
+        }
+        // The old package looks only at the first GPU. Of the GPUs with MIG, only Ampere needs a reset for a new mode.
+        let gpus = client.status().await?.gpus;
+        Ok(gpus.iter().find_map(|each| each.gpu.mig.as_ref()).is_none_or(|mig| mig.mode_needs_reset))
+    }
+
+    /// Runs `job`, with the hooks before and after it.
     pub async fn around(
         &self,
         client: &dyn Client,
         request: &Request,
         job: impl Future<Output = Result<JobReport, JobError>>,
     ) -> Ending {
+        if !self.is_empty()
+            && let Err(fault) = survive_hangup()
+        {
+            return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
+        }
         // As in nvidia-mig-parted, `apply-exit` does not run if `apply-start` failed.
         if let Err(fault) = self.run_stage(START).await {
             return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
@@ -153,7 +184,7 @@ impl Hooks {
                 .await
                 .unwrap_or_else(|error| Some(format!("could not start: {error}; check its command and workdir")));
             if let Some(cause) = cause {
-                return Err(Fault::new(FaultKind::Vetoed, format!("the {stage} hook `{hook}` {cause}")));
+                return Err(self.failure(stage, hook, &cause));
             }
         }
         Ok(())
@@ -161,8 +192,35 @@ impl Hooks {
 
     /// Runs one hook, and returns the reason if it failed.
     async fn run_hook(&self, hook: &Hook, mut interrupts: Interrupts) -> io::Result<Option<String>> {
-        // Not a pipe: a service that the hook leaves running would hold it open.
-        let output = File::from(memfd_create("hook-output", MemfdFlags::CLOEXEC)?);
+        let (mut output, writer) = HookOutput::open()?;
+        let mut child = self.spawn(hook, writer)?;
+        let limit = hook.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let wait = async {
+            let cause = tokio::select! {
+                ended = timeout(limit, child.wait()) => match ended {
+                    Ok(status) => match status? {
+                        status if status.success() => return Ok(None),
+                        status => format!("failed ({status})"),
+                    },
+                    Err(_) => format!("did not end within {}; raise its `timeout`", humantime::format_duration(limit)),
+                },
+                () = interrupts.next() => "was interrupted".to_owned(),
+            };
+            end(&mut child).await;
+            io::Result::Ok(Some(cause))
+        };
+        let cause = tokio::select! {
+            cause = wait => cause?,
+            never = output.read() => never,
+        };
+        let printed = output.finish();
+        Ok(cause.map(|cause| match printed.trim_end() {
+            "" => cause,
+            printed => format!("{cause}. It printed:\n{printed}"),
+        }))
+    }
+
+    fn spawn(&self, hook: &Hook, output: PipeWriter) -> io::Result<Child> {
         let mut command = Command::new(find_program(&hook.command));
         command.args(hook.args.iter().flatten()).stdin(Stdio::null()).process_group(0);
         command.env_clear().envs(hook.envs.iter().flatten()).envs(self.variables.iter().cloned());
@@ -170,26 +228,31 @@ impl Hooks {
             command.current_dir(dir);
         }
         if !self.show_output {
-            command.stdout(output.try_clone()?).stderr(output.try_clone()?);
+            command.stdout(output.try_clone()?).stderr(output);
         }
-        let mut child = command.spawn()?;
-        let limit = hook.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let cause = tokio::select! {
-            ended = timeout(limit, child.wait()) => match ended {
-                Ok(status) => match status? {
-                    status if status.success() => return Ok(None),
-                    status => format!("failed ({status})"),
-                },
-                Err(_) => format!("did not end within {}; raise its `timeout`", humantime::format_duration(limit)),
-            },
-            () = interrupts.next() => "was interrupted".to_owned(),
-        };
-        end(&mut child).await;
-        Ok(Some(match last_output(&output)?.trim_end() {
-            "" => cause,
-            output => format!("{cause}. It printed:\n{output}"),
-        }))
+        command.spawn()
     }
+
+    /// Builds the fault of a failed hook. If the hook needs a script of the old package, it says what to do instead.
+    fn failure(&self, stage: &str, hook: &Hook, cause: &str) -> Fault {
+        let fault = Fault::new(FaultKind::Vetoed, format!("the {stage} hook `{hook}` {cause}"));
+        match packaged::missing_script(&fault.message, &self.root) {
+            Some(script) => fault.and(format!(
+                "nvidia-mig-manager's {script} is not installed, because migd saves the layout and stops the clients \
+                 itself. Take the calls to it out of your hooks, move the rest into /{}/{}, and pass that file with -k",
+                packaged::DIR,
+                packaged::HOOKS
+            )),
+            None => fault,
+        }
+    }
+}
+
+/// Keeps this process alive when its terminal closes, so that it can still run `apply-exit` after the job.
+fn survive_hangup() -> Result<(), Fault> {
+    // Tokio keeps its handler installed after the stream is dropped.
+    let caught = signal(SignalKind::hangup()).map(drop);
+    caught.map_err(|error| Fault::new(FaultKind::Storage, format!("cannot catch signals: {error}")))
 }
 
 /// Finds a hook's program. The hook's environment has no `PATH`, so a bare name is looked up in the caller's `PATH`.
@@ -210,11 +273,4 @@ async fn end(child: &mut Child) {
         let _ = kill_process_group(group, signal);
         let _ = timeout(TIME_TO_END, child.wait()).await;
     }
-}
-
-fn last_output(output: &File) -> io::Result<String> {
-    let mut bytes = vec![0; SHOWN_OUTPUT_BYTES as usize];
-    let read = output.read_at(&mut bytes, output.metadata()?.len().saturating_sub(SHOWN_OUTPUT_BYTES))?;
-    bytes.truncate(read);
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

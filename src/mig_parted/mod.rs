@@ -1,5 +1,6 @@
 //! Compatibility with nvidia-mig-parted: its commands, under its own name and under migctl's, and `migctl migrate`.
 
+mod advice;
 mod checkpoint;
 mod commands;
 mod device_filter;
@@ -7,6 +8,7 @@ mod drop_in;
 mod export;
 mod flags;
 mod hook_file;
+mod hook_output;
 mod hooks;
 mod migrate;
 mod packaged;

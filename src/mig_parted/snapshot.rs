@@ -32,10 +32,10 @@ impl Snapshot {
     }
 
     /// Returns the GPUs, or fails if one cannot be read. A checkpoint must cover all of them.
-    pub fn complete(self) -> Result<Vec<Gpu>, Fault> {
+    pub fn complete(&self) -> Result<&[Gpu], Fault> {
         match self.lost.first() {
             Some(lost) => Err(Fault::new(FaultKind::Driver, lost.to_string())),
-            None => Ok(self.gpus),
+            None => Ok(&self.gpus),
         }
     }
 

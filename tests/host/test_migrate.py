@@ -1,8 +1,14 @@
 """Moving a host over from nvidia-mig-manager, and the drop-in against the running daemon."""
 
+import json
+import re
+
+from testhost import eventually
+
 OLD = "nvidia-mig-manager.service"
 HOOKS = "/etc/nvidia-mig-manager/hooks.yaml"
 HALVES = [["3g.40gb", "3g.40gb"]] * 2
+WHOLE = [["7g.80gb"]] * 2
 LAYOUTS = """version: v1
 mig-configs:
   halves: [{devices: all, mig-enabled: true, mig-devices: {3g.40gb: 2}}]
@@ -34,9 +40,13 @@ def add_old_service(host):
 
 def rival_severity(host):
     findings = host.migctl("doctor", code=None)["findings"]
-    severities = {finding["check"]: finding["severity"] for finding in findings}
-    assert "rival-managers" in severities, findings
-    return severities["rival-managers"]
+    (severity,) = [finding["severity"] for finding in findings if finding["check"] == "rival-managers"]
+    return severity
+
+
+def rivals(host):
+    findings = host.migctl("doctor", code=None)["findings"]
+    return [finding for finding in findings if finding["check"] == "rival-managers" and finding["severity"] != "ok"]
 
 
 def test_migrate_moves_the_boot_over_and_undo_moves_it_back(hosts):
@@ -61,8 +71,7 @@ def test_migrate_moves_the_boot_over_and_undo_moves_it_back(hosts):
     assert (host.instances(), host.migctl("status")["state"], host.events(OLD)) == (HALVES, "ready", old_runs)
     assert host.events("trainer.service")[-1].time > host.changes()[-1]["ended"]
 
-    assert any("migctl forget" in warning for warning in host.migctl("migrate --undo")["warnings"])
-    host.migctl("forget")
+    host.migctl("migrate --undo")
     assert (host.show(OLD, "UnitFileState"), host.instances()) == ("enabled", HALVES)
     host.reboot()
     assert len(host.events(OLD)) > len(old_runs)
@@ -89,3 +98,68 @@ def test_the_drop_in_uses_the_daemon_and_manages_clients_only_with_the_packaged_
     host.run("nvidia-mig-parted assert -f /srv/site.yaml -c halves", user="tester")
     assert host.run(f"{apply} whole", user="tester", check=False).returncode == 1
     assert host.instances() == HALVES
+
+    # DCGM is a client, but without the packaged hooks the drop-in stops none. Each next step that it prints works.
+    host.stand_in("nvidia-dcgm.service", command="simctl run 0 at=0")
+    for step, layout, instances in [(1, "whole", WHOLE), (0, "halves", HALVES)]:
+        eventually(lambda: "nvidia-dcgm.service" in host.out("migctl --json status", check=False), "DCGM is on the GPU")
+        refusal = host.run(f"{apply} {layout}", check=False).stderr
+        advice = re.findall("`(.*?)`", refusal)
+        assert len(advice) == 2 and "nvidia-dcgm.service" in refusal and "[clients]" not in refusal, refusal
+        host.run([f"{apply} {layout} {advice[0]}", advice[1]][step])
+        assert host.instances() == instances
+
+
+def test_from_hopper_on_the_packaged_hooks_stop_no_unit_and_a_closed_terminal_skips_no_hook(hosts):
+    host = hosts("2xH100-80GB")
+    host.write("/srv/site.yaml", LAYOUTS)
+    host.run("ln -s /usr/bin/migctl /usr/local/bin/nvidia-mig-parted; mkdir -p /etc/nvidia-mig-manager")
+    host.stand_in("kubelet.service")
+
+    def stock(*stages):
+        calls = {stage: [{"command": "/bin/bash", "args": ["-c", f"source hooks.sh; {stage}"]}] for stage in stages}
+        host.write(HOOKS, json.dumps({"version": "v1", "hooks": calls}))
+
+    def stops_kubelet(hooks=HOOKS):
+        layout = "whole" if host.instances() == HALVES else "halves"
+        before = host.show("kubelet.service", "MainPID")
+        host.run(f"nvidia-mig-parted apply -f /srv/site.yaml -c {layout} -k {hooks}")
+        assert host.migctl("status")["layout"] == layout
+        return host.show("kubelet.service", "MainPID") != before
+
+    assert not stops_kubelet()
+    assert not stops_kubelet("/etc/nvidia-mig-manager/hooks-minimal.yaml")
+    assert stops_kubelet("/etc/nvidia-mig-manager/hooks-default.yaml")
+    stock("apply-start")
+    assert not stops_kubelet()
+    stock("apply-start", "pre-apply-mode", "pre-apply-config", "apply-exit")
+    assert stops_kubelet()
+
+    host.write("/srv/hooks.yaml", "hooks: {apply-exit: [{command: touch, args: [/run/undrained]}]}")
+    host.sim("busy 0 at=0 pid=4000123")
+    host.run("systemd-run --unit=terminal migctl apply all-1g -k /srv/hooks.yaml --wait-idle 1h")
+    eventually(lambda: (host.migctl("status", code=None)["job"] or {}).get("phase") == "wait-idle", "the job waits")
+    host.run("systemctl kill --signal=HUP terminal; migctl cancel")
+    eventually(lambda: host.exists("/run/undrained"), "apply-exit has run")
+
+
+def test_doctor_finds_what_else_sets_the_layout_at_boot(hosts):
+    host = hosts("H100-80GB")
+    host.write("/usr/local/bin/carve", "#!/bin/sh\nexit 0\n/usr/bin/nvidia-smi mig \\\n -cgi 9,9 -C\n", mode=0o755)
+    host.write("/usr/local/bin/look", "#!/bin/sh\nexit 0\n# nvidia-smi mig -cgi 9\nnvidia-smi mig -lgi\n", mode=0o755)
+    commands = {"inline": "sh -c 'true || nvidia-smi mig -cgi 9'", "script": "/usr/local/bin/carve"}
+    for name, command in (commands | {"reader": "/usr/local/bin/look"}).items():
+        host.stand_in(f"{name}.service", command=command)
+    host.stand_in("manual.service", command="/usr/local/bin/carve", service="RemainAfterExit=yes", start=False)
+    host.run("systemctl start manual.service")
+    assert sorted(finding["message"].split()[0] for finding in rivals(host)) == ["inline.service", "script.service"]
+    host.run("systemctl disable inline.service script.service")
+    assert rivals(host) == []
+
+    host.write(
+        f"/etc/systemd/system/{OLD}.d/override.conf", "[Service]\nEnvironment=MIG_PARTED_SELECTED_CONFIG=all-7g\n"
+    )
+    (finding,) = rivals(host)
+    assert finding["remedy"] == "migctl migrate" and "all-7g" in finding["message"]
+    host.run(finding["remedy"])
+    assert rivals(host) == []

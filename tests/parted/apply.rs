@@ -143,3 +143,10 @@ fn mode_only_with_the_packaged_hooks_saves_the_whole_layout_for_the_next_boot() 
     assert_eq!(host.instances(0), [""; 0]);
     assert!(host.migctl("status").stdout.starts_with("State     drifted\nLayout    halves\n"));
 }
+
+#[test]
+fn the_packaged_default_file_stands_for_the_generated_layouts_too() {
+    let host = Host::new("H100-80GB");
+    host.parted("apply -f etc/nvidia-mig-manager/config-default.yaml -c all-7g.80gb").prints(APPLIED);
+    assert_eq!(host.instances(0), ["7g.80gb@0"]);
+}

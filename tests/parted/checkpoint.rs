@@ -74,3 +74,34 @@ fn a_bad_checkpoint_changes_nothing() {
     }
     assert_eq!(host.counter("changes"), 0);
 }
+
+fn pools(host: &Host) -> Vec<bool> {
+    let status = host.migctl("--json status").json();
+    status["gpus"].as_array().unwrap().iter().map(|gpu| gpu["on_demand"] == true).collect()
+}
+
+#[test]
+fn a_restore_keeps_a_pool_or_brings_it_back() {
+    let host = Host::new("2xH100-80GB");
+    host.migctl("apply all-7g").ok();
+    host.migctl("checkpoint -f fixed.json").ok();
+    host.migctl("apply all-on-demand --gpu 0").ok();
+    host.migctl("checkpoint -f pool.json").ok();
+    host.write("original.json", &host.read("pool.json").replace(",\"OnDemand\":true", ""));
+    assert_ne!(host.read("original.json"), host.read("pool.json"));
+    for (arguments, expected) in [
+        ("pool.json", [true, false]),
+        ("pool.json -m", [true, false]),
+        ("original.json", [true, false]),
+        ("fixed.json", [false, false]),
+        ("pool.json", [true, false]),
+    ] {
+        host.migctl(&format!("restore -f {arguments}")).ok();
+        assert_eq!(pools(&host), expected, "{arguments}");
+    }
+    host.migctl("acquire 2g --name infer").ok();
+    let leased = host.instances(0);
+    host.migctl("checkpoint -f leased.json").ok();
+    host.migctl("restore -f leased.json").ok();
+    assert_eq!((host.read("leased.json"), host.instances(0)), (host.read("pool.json"), leased));
+}

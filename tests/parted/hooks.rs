@@ -129,3 +129,41 @@ fn under_migctls_name_hooks_keep_to_its_exit_codes() {
     host.migctl(&format!("{APPLY} whole")).fails(6, "the apply-exit hook");
     assert_eq!(host.instances(0), ["7g.80gb@0"]);
 }
+
+#[test]
+fn a_hook_that_needs_the_old_packages_script_is_told_what_to_do() {
+    const ADVICE: &str = "hooks.sh is not installed";
+    for script in [". ./hooks.sh; pre-apply-mode", ". ./site"] {
+        let host = with_hooks("pre-apply-mode", shell(script));
+        host.write("site", ". etc/nvidia-mig-manager/hooks.sh");
+        host.parted(&format!("{APPLY} whole")).fails(1, ADVICE).warns("/etc/nvidia-mig-manager/hooks.yaml");
+    }
+    let host = with_hooks("pre-apply-mode", shell(". ./site-hooks.sh"));
+    assert!(!host.parted(&format!("{APPLY} whole")).fails(1, "site-hooks.sh").stderr.contains(ADVICE));
+}
+
+#[test]
+fn only_the_end_of_a_hooks_output_is_held() {
+    // The hook reports the size of what it writes to, and the peak memory of its parent.
+    let script = "head -c 200000000 /dev/zero; echo; echo size=$(stat -L -c %s /proc/$$/fd/1); \
+                  grep VmHWM /proc/$PPID/status; exit 1";
+    let host = with_hooks("apply-start", shell(script));
+    let stderr = host.parted(&format!("{APPLY} whole")).fails(1, "size=0\n").stderr;
+    let peak_kib: u64 = stderr.split_whitespace().nth_back(1).unwrap().parse().unwrap();
+    assert!(peak_kib < 100_000, "{peak_kib}");
+}
+
+#[test]
+fn a_service_that_a_hook_starts_can_still_write_after_the_command_has_ended() {
+    let host = with_hooks("apply-exit", shell("mkfifo go done; (read _ <go; seq 100000; echo $? >done) &"));
+    host.parted(&format!("{APPLY} whole")).ok();
+    host.write("go", "\n");
+    assert_eq!(host.read("done"), "0\n");
+}
+
+#[test]
+fn the_last_stage_runs_although_the_terminal_closes() {
+    let host = with_hooks("pre-apply-mode", shell("kill -HUP $PPID"));
+    host.parted(&format!("{APPLY} whole")).ok();
+    assert_eq!(ran(&host), "start pre-mode pre-config exit");
+}

@@ -1,5 +1,6 @@
 //! The shipped migctl as nvidia-mig-parted, and that tool's commands under migctl's name, on the simulated library.
 
+mod advice;
 mod apply;
 mod checkpoint;
 mod export;

@@ -62,15 +62,38 @@ fn a_host_is_adopted_and_given_back() {
 
 #[test]
 fn a_selection_that_differs_from_the_gpus_is_a_warning() {
-    let host = old_host("MIG_PARTED_SELECTED_CONFIG=all-disabled");
+    let host = old_host("MIG_PARTED_SELECTED_CONFIG=all-7g.80gb");
     host.write(
         "etc/nvidia-mig-manager/config.yaml",
-        &format!("# DO NOT EDIT: Auto-generated\n{}", LAYOUTS.replace("off:", "all-disabled:")),
+        &format!("# DO NOT EDIT: Auto-generated\n{}", LAYOUTS.replace("whole:", "all-7g.80gb:")),
     );
     host.migctl("migrate")
         .ok()
-        .warns("\"all-disabled\" differs from what GPU 0,1 holds now, and the next boot applies it");
+        .warns("\"all-7g.80gb\" differs from what GPU 0,1 holds now, and the next boot applies it");
     assert_eq!((host.has(COPY), host.counter("changes")), (false, 0));
+}
+
+#[test]
+fn the_selection_that_the_old_package_ships_is_not_adopted() {
+    let host = old_host("MIG_PARTED_SELECTED_CONFIG=all-disabled");
+    host.migctl("migrate").ok().warns("only the old package's default");
+    assert_eq!(settings(&host).get("layout"), None);
+}
+
+#[test]
+fn an_undo_leaves_the_boot_to_one_manager() {
+    for is_installed in [true, false] {
+        let host = old_host(SITE);
+        host.migctl("migrate").ok();
+        host.migctl("apply halves").ok();
+        if !is_installed {
+            fs::remove_dir_all(host.root().join("etc/nvidia-mig-manager")).unwrap();
+        }
+        host.migctl("migrate --undo --dry-run").ok();
+        assert!(host.has("etc/migd/selected.toml"));
+        host.migctl("migrate --undo").ok();
+        assert_eq!((host.has("etc/migd/selected.toml"), host.counter("changes")), (!is_installed, 0));
+    }
 }
 
 #[test]
@@ -142,4 +165,13 @@ fn a_record_of_format_1_is_finished_and_undone() {
 
     host.write(RECORD, &record.replace("\"format\": 1", "\"format\": 2"));
     host.migctl("migrate --undo").fails(2, "has format 2");
+}
+
+#[test]
+fn units_that_the_minimal_hooks_never_stopped_are_not_made_clients() {
+    let host = old_host(SITE);
+    host.write("etc/nvidia-mig-manager/hooks.sh", "k8s_services=(trainer.service)\n");
+    symlink("hooks-minimal.yaml", host.root().join("etc/nvidia-mig-manager/hooks.yaml")).unwrap();
+    host.migctl("migrate").ok().warns("stops no unit");
+    assert_eq!(settings(&host), toml::toml!(layout = "halves"));
 }

@@ -7,6 +7,7 @@ use glob::Pattern;
 use super::old_service::{self, DROP_INS, UNIT};
 use super::record::{Record, WrittenFile};
 use crate::config;
+use crate::mig_parted::packaged::StopClients;
 use crate::mig_parted::{flags, hook_file, packaged};
 use crate::model::{Fault, FaultKind, LayoutRequest, Settings};
 use crate::terminal::layout_file::LayoutFile;
@@ -15,6 +16,7 @@ pub const SAVED_CHOICE: &str = "etc/migd/selected.toml";
 const SETTINGS: &str = "etc/migd/config.d/50-nvidia-mig-manager.toml";
 const LAYOUTS: &str = "etc/migd/layouts.d/50-nvidia-mig-manager.yaml";
 const HEADER: &str = "# Written by `migctl migrate`, and removed by `migctl migrate --undo`.\n";
+const SHIPPED_SELECTION: &str = "all-disabled";
 
 /// The start of a layout file that the old service rewrites at every boot.
 const GENERATED_MARK: &str = "# DO NOT EDIT: Auto-generated";
@@ -51,8 +53,9 @@ impl Adoption {
         let settings = config::load_settings(&root.join("etc/migd"), Settings::default())?;
         adoption.choose_layout(root, &settings);
         adoption.carry_layouts(root);
-        adoption.carry_settings(root, &settings)?;
-        adoption.list_custom_hooks(&path(flags::HOOKS_FILE, packaged::HOOKS));
+        let hooks = path(flags::HOOKS_FILE, packaged::HOOKS);
+        adoption.carry_settings(root, &settings, &hooks)?;
+        adoption.list_custom_hooks(&hooks);
         if old_service::is_installed(root) {
             adoption.write(Path::new(DROP_INS).join("zz-migd.conf"), format!("{HEADER}{STAND_DOWN}"));
             adoption.record.links = old_service::links(root);
@@ -69,13 +72,16 @@ impl Adoption {
     }
 
     /// Adopts the old service's layout, unless migd has a layout already or the old unit is disabled. In those cases
-    /// the next boot would apply a layout that the last boot did not.
+    /// the next boot would apply a layout that the last boot did not. The selection that the old package ships is not
+    /// adopted either: nobody chose it, and it would destroy instances that something else has made.
     fn choose_layout(&mut self, root: &Path, settings: &Settings) {
         let name = &self.request.name;
         let reason = if settings.layout.is_some() || root.join(SAVED_CHOICE).exists() {
             "migd already has a layout of its own".to_owned()
         } else if old_service::is_installed(root) && old_service::links(root).is_empty() {
             format!("{UNIT} is not enabled")
+        } else if name == SHIPPED_SELECTION {
+            "it is only the old package's default".to_owned()
         } else {
             self.record.layout = Some(name.clone());
             return;
@@ -97,11 +103,17 @@ impl Adoption {
         }
     }
 
-    fn carry_settings(&mut self, root: &Path, settings: &Settings) -> Result<(), Fault> {
+    fn carry_settings(&mut self, root: &Path, settings: &Settings, hooks: &Path) -> Result<(), Fault> {
         let mut table = toml::Table::new();
         table.extend(self.record.layout.clone().map(|name| ("layout".to_owned(), name.into())));
         let path = root.join(packaged::DIR).join("hooks.sh");
-        if path.exists() {
+        if StopClients::of(hooks, &hook_file::read(hooks).unwrap_or_default()) == StopClients::Never {
+            self.warnings.push(format!(
+                "{} stops no unit, so those in hooks.sh are not carried over; `migctl apply` stops the units under \
+                 [clients], and `migctl plan` lists them",
+                hooks.display()
+            ));
+        } else if path.exists() {
             let script = config::read_document(&path)?;
             let clients = &settings.clients;
             let stop = self.with_units(&clients.stop, &[], old_service::array(&script, "k8s_services"));

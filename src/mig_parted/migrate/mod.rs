@@ -17,6 +17,7 @@ use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view::text;
 use adoption::{Adoption, SAVED_CHOICE};
+use old_service::UNIT;
 use record::{Change, Record};
 
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(90);
@@ -54,14 +55,22 @@ pub async fn undo(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> 
     })?;
     let changes = record.to_undo(&root);
     let mut warnings = Vec::new();
-    if root.join(SAVED_CHOICE).exists() {
-        warnings.push("migd has a saved layout, which it still applies at boot; run `migctl forget`".to_owned());
+    let has_choice = root.join(SAVED_CHOICE).exists();
+    // If the old unit runs at boot again, migd must not apply a layout there too.
+    let forgets = has_choice && old_service::is_installed(&root) && !record.links.is_empty();
+    if forgets {
+        warnings.push(format!("migd forgets its saved layout, because {UNIT} applies its own at boot"));
+    } else if has_choice {
+        warnings.push("migd has a saved layout, which it still applies at boot; `migctl forget` drops it".to_owned());
     }
     if !old_service::is_installed(&root) {
         warnings
             .push("nvidia-mig-manager is not installed, so it applies nothing at boot; install it again".to_owned());
     }
     if !dry_run {
+        if forgets {
+            session.client().await?.forget(&[]).await?;
+        }
         changes.iter().try_for_each(|change| change.make(&root))?;
         Record::delete(&root)?;
         warnings.extend(reload(&root).await);
