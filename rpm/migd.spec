@@ -36,7 +36,8 @@ Requires: migd >= %{version}
 Requires(preun): coreutils diffutils
 Requires(posttrans): coreutils grep systemd
 Provides: nvidia-mig-manager = 1
-Obsoletes: nvidia-mig-manager < 1
+# Not Obsoletes: `dnf upgrade` would then remove the old package, and its layout file, from a host that has not migrated.
+Conflicts: nvidia-mig-manager < 1
 
 %description mig-parted
 Scripts that call nvidia-mig-parted, and units ordered after
@@ -68,15 +69,23 @@ fi
 
 %preun
 if [ "$1" -eq 0 ]; then
-    systemctl --no-reload disable migd.service mig-ready.service >/dev/null 2>&1 || :
-    if [ -d /run/systemd/system ]; then systemctl stop migd.service migd-slurm.service || :; fi
+    systemctl --no-reload disable migd.service mig-ready.service mig-node-agent.service >/dev/null 2>&1 || :
+    if [ -d /run/systemd/system ]; then
+        # The agent may take 16 minutes to stop. Neither this script nor the daemon's stop waits for it.
+        systemctl stop --no-block --job-mode=ignore-dependencies mig-node-agent.service || :
+        systemctl stop migd.service migd-slurm.service || :
+    fi
 fi
 
 %postun
 if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || :
-    # Never the gate: that would restart whatever requires it.
-    if [ "$1" -ge 1 ]; then systemctl try-restart migd.service || :; fi
+    if [ "$1" -ge 1 ]; then
+        # Never the gate: that would restart whatever requires it.
+        systemctl try-restart migd.service || :
+        # After the daemon's restart, which would wait for these. The agent may take 16 minutes to stop.
+        systemctl try-restart --no-block mig-node-agent.service migd-slurm.service || :
+    fi
 fi
 
 # Last of all, because nvidia-mig-manager's own scriptlet deletes the two files that this creates.

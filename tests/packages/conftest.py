@@ -21,6 +21,10 @@ class Deb:
         assert "failed" not in output.lower(), output
         return output
 
+    def swap(self, host):
+        """Replaces nvidia-mig-manager with migd-mig-parted, and returns what the package manager printed."""
+        return self.install(host, "mig-parted")
+
     def remove(self, host, package="migd"):
         output = host.out(f"{self.remove_command} {package} 2>&1")
         assert "failed" not in output.lower(), output
@@ -31,6 +35,11 @@ class Rpm(Deb):
     # The test host is Debian, so rpm's database knows of no dependency.
     install_command = "rpm --upgrade --replacepkgs --nodeps"
     remove_command = "rpm --erase --nodeps"
+
+    def swap(self, host):
+        """Like `dnf install --allowerasing`, but in two transactions, which is all that rpm's command line offers."""
+        self.remove(host, "nvidia-mig-manager")
+        return super().swap(host)
 
 
 def build_old_packages(out, work):

@@ -26,6 +26,12 @@ def test_no_package_depends_on_a_driver(package_layer):
         assert "libc" in text and "nvidia" not in text and "cuda" not in text
 
 
+def test_an_upgrade_of_all_rpms_does_not_replace_nvidia_mig_manager(package_layer):
+    (rpm,) = (package_layer / "srv/packages").glob("migd-mig-parted-*-1.noarch.rpm")
+    assert checked(["rpm", "-qp", "--obsoletes", rpm]) == ""
+    assert "nvidia-mig-manager" in checked(["rpm", "-qp", "--conflicts", rpm])
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

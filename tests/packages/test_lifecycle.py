@@ -1,7 +1,24 @@
 """Install, upgrade and removal, by dpkg and by rpm, on hosts with real systemd."""
 
+from testhost import eventually
+
+AGENT = "mig-node-agent.service"
 UNITS = "migd.service mig-ready.service"
 LARGE = [["3g.40gb"] * 2] * 2
+
+
+def start_slow_agent(host):
+    """Runs the agent's unit with a program that ends only once /run/undone exists, like an agent in a change."""
+    script = "trap 'until test -e /run/undone; do sleep 0.1; done; exit' TERM\ntouch /run/agent-ready\n"
+    host.write("/srv/agent", script + "while :; do sleep 1; done\n")
+    host.write(f"/etc/systemd/system/{AGENT}.d/slow.conf", "[Service]\nExecStart=\nExecStart=/bin/sh /srv/agent\n")
+    host.run(f"systemctl daemon-reload; systemctl enable --now {AGENT}")
+    eventually(lambda: host.exists("/run/agent-ready"), "the agent runs")
+
+
+def let_agent_stop(host):
+    eventually(lambda: host.show(AGENT, "ActiveState") == "deactivating", "the agent is told to stop")
+    host.run("touch /run/undone")
 
 
 def test_installing_and_booting_leave_handmade_instances_alone(bare_host, manager):
@@ -28,7 +45,10 @@ def test_installing_and_booting_leave_handmade_instances_alone(bare_host, manage
 
 def test_a_host_without_a_driver_installs_and_boots(bare_host, manager):
     host = bare_host(None)
+    # A minimal Debian has no procps, and so no kill program.
+    host.run("rm /bin/kill")
     manager.install(host)
+    host.run("systemctl reload migd")
     assert host.active("migd")
     host.reboot()
     assert host.out("systemctl is-system-running") == "running"
@@ -47,8 +67,12 @@ def test_an_upgrade_keeps_the_choice_the_settings_and_every_client(bare_host, ma
         files = host.out("cat /etc/migd/config.toml /etc/migd/selected.toml")
         return pids, files, host.changes(), host.out(f"systemctl is-enabled {UNITS}")
 
-    before, daemon = kept(), host.show("migd", "MainPID")
+    start_slow_agent(host)
+    before, daemon, agent = kept(), host.show("migd", "MainPID"), host.show(AGENT, "MainPID")
     manager.install(host, release=2)
+    let_agent_stop(host)
+    eventually(lambda: host.show(AGENT, "MainPID") not in (agent, "0"), "the agent has restarted")
+    host.run(f"systemctl disable --now {AGENT}")
     assert host.show("migd", "MainPID") not in (daemon, "0")
     assert host.migctl("wait")["layout"] == "all-3g.40gb"
     assert kept() == before
@@ -59,7 +83,7 @@ def test_an_upgrade_keeps_the_choice_the_settings_and_every_client(bare_host, ma
     host.run(f"systemctl disable --now {UNITS}")
     manager.install(host, release=2)
     assert host.out(f"systemctl is-enabled {UNITS}", check=False).split() == ["disabled"] * 2
-    assert not host.active("migd")
+    assert not host.active("migd") and not host.active(AGENT)
 
 
 def test_removal_leaves_the_instances_and_clients_still_start(bare_host, manager):
@@ -68,8 +92,12 @@ def test_removal_leaves_the_instances_and_clients_still_start(bare_host, manager
     host.configure('[boot]\non-failure = "hold-clients"')
     host.migctl("apply all-3g.40gb")
     kubelet = host.show("kubelet", "MainPID")
+    start_slow_agent(host)
 
     manager.remove(host)
+    let_agent_stop(host)
+    eventually(lambda: host.show(AGENT, "MainPID") == "0", "the agent has stopped")
+    host.run(f"rm -r /etc/systemd/system/{AGENT}.d")
     assert not host.active("migd") and not host.exists("/usr/bin/migd")
     assert host.instances() == LARGE
     assert host.show("kubelet", "MainPID") == kubelet
@@ -90,7 +118,9 @@ def test_a_purge_leaves_nothing_but_the_instances(bare_host):
     host = bare_host()
     host.run("apt-get install -y /srv/packages/migd*-1_*.deb")
     host.migctl("apply all-3g.40gb")
+    host.run(f"systemctl enable {AGENT}")
     host.run("dpkg --purge migd-mig-parted migd")
-    names = "-iname '*migd*' -o -iname '*mig-ready*' -o -iname '*nvidia-mig*' -o -iname '*nvidia.Mig1*'"
+    parts = ["migd", "mig-ready", "mig-node-agent", "nvidia-mig", "nvidia.Mig1"]
+    names = " -o ".join(f"-iname '*{part}*'" for part in parts)
     assert host.out(f"find /etc /usr/bin /usr/lib /usr/share /var/lib {names}") == ""
     assert host.instances() == LARGE

@@ -12,7 +12,7 @@ def test_scripts_and_units_keep_working_after_the_swap(bare_host, manager):
     host.sim("create all 3g.40gb,3g.40gb")
     manager.install(host)
 
-    assert "migctl migrate" in manager.install(host, "mig-parted")
+    assert "migctl migrate" in manager.swap(host)
     assert not host.exists(f"{FOLDER}/service.sh")
     assert host.exists(f"{FOLDER}/config.yaml") and host.exists(f"{FOLDER}/hooks.yaml")
     host.run("migctl migrate")
