@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from testhost import PROJECT, checked
+from testhost import BIN, PROJECT, checked
 
 
 def test_the_imager_finds_the_platform(talos_image):
@@ -52,6 +52,15 @@ def test_the_service_spec_is_valid_and_cannot_stall_a_boot(talos_image):
     sources = {mount["source"] for mount in container["mounts"]}
     sockets = {"/run/nvidia-persistenced", "/run/nvidia-fabricmanager/nvidia-fabricmanager"}
     assert sources - sockets <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
+
+
+def test_each_form_of_kubelets_config_has_a_patch_with_the_taint_that_the_agent_removes():
+    examples = PROJECT / "talos/examples"
+    new, old = (yaml.safe_load((examples / f"startup-taint{end}.yaml").read_text()) for end in ("-1.14", ""))
+    config = old["machine"]["kubelet"]["extraConfig"]
+    assert new == {"apiVersion": "v1alpha1", "kind": "KubeletConfig", "config": config}
+    (taint,) = config["registerWithTaints"]
+    assert f"[default: {taint['key']}]" in " ".join(checked([BIN / "mig-node-agent", "--help"]).split())
 
 
 def test_the_agents_pod_gets_migds_socket_and_never_kubelets_bus():
