@@ -9,11 +9,12 @@ use clap::{Parser, ValueEnum};
 use super::runtime::block_on;
 use super::{init, slurm_main, wiring};
 use crate::api::DYNAMIC_USERS_SOCKET;
+use crate::config::{EmptyFiles, LastGood};
 use crate::daemon::{self, FirstJob, Service, Transport, Wakeup};
-use crate::engine::Parts;
-use crate::host::Standalone;
+use crate::engine::{ConfigFolder, Parts};
 use crate::host::systemd::{SystemdHost, generator};
 use crate::host::uevents::ModuleLoads;
+use crate::host::{Host, Standalone};
 use crate::model::{Fault, Settings};
 use crate::store::Paths;
 use crate::{config, gpu};
@@ -103,26 +104,27 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
 
 fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {
     let paths = Paths::under(root);
+    let parts = |paths: Paths, host: Arc<dyn Host>, defaults: Settings, empty_files| {
+        let sources = ConfigFolder::new(root, &paths, defaults.clone(), empty_files).storing_last_good();
+        Parts { sources: Box::new(sources), ..wiring::real(root, paths, host, defaults) }
+    };
     match platform {
         Platform::Systemd => {
             let host = Arc::new(SystemdHost::new(tokio::runtime::Handle::current()));
-            (wiring::real(root, paths, host, Settings::default()), FirstJob::OncePerBoot)
+            (parts(paths, host, Settings::default(), EmptyFiles::Broken), FirstJob::OncePerBoot)
         }
         Platform::Container => {
-            (wiring::real(root, paths, Arc::new(Standalone), Settings::default()), FirstJob::OncePerBoot)
+            (parts(paths, Arc::new(Standalone), Settings::default(), EmptyFiles::Broken), FirstJob::OncePerBoot)
         }
         #[cfg(feature = "talos")]
         Platform::Talos => {
-            use crate::config::EmptyFiles;
-            use crate::engine::ConfigFolder;
             use crate::host::talos;
             // Its /etc is read-only.
             let paths = Paths { choice: paths.state.join("selected.toml"), ..paths };
             let host = Arc::new(talos::TalosHost::new(talos::MACHINED_SOCKET.into()));
-            let sources = ConfigFolder::new(root.join("etc/migd"), talos::default_settings(), EmptyFiles::Skipped);
-            let parts = wiring::real(root, paths, host, talos::default_settings());
+            let parts = parts(paths, host, talos::default_settings(), EmptyFiles::Skipped);
             let driver = wiring::nvml(|driver| driver.with_host_proc(talos::HOST_PROC.into()));
-            (Parts { driver, sources: Box::new(sources), ..parts }, FirstJob::EveryStart)
+            (Parts { driver, ..parts }, FirstJob::EveryStart)
         }
     }
 }
@@ -146,11 +148,9 @@ fn generate(output: Option<PathBuf>) -> ExitCode {
     };
     // A typo in the settings must not take the clients out from behind the gate.
     let folder = Path::new("/etc/migd");
-    let settings = config::load_settings(folder, Settings::default()).unwrap_or_else(|fault| {
-        eprintln!("migd-generator: {fault}");
-        config::salvage_settings(folder, Settings::default())
-    });
-    match generator::generate(&settings, Path::new("/"), &output) {
+    let loaded = config::read_settings(folder, &Settings::default(), Some(&folder.join(LastGood::FILE)));
+    loaded.fault.iter().for_each(|fault| eprintln!("migd-generator: {fault}"));
+    match generator::generate(&loaded.settings, Path::new("/"), &output) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("migd-generator: cannot write to {}: {error}", output.display());

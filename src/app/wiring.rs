@@ -17,8 +17,8 @@ pub fn real(root: &Path, paths: Paths, host: Arc<dyn Host>, defaults: Settings) 
     Parts {
         driver: nvml(|driver| driver),
         host,
+        sources: Box::new(ConfigFolder::new(root, &paths, defaults, EmptyFiles::Broken)),
         store: Store::new(Arc::new(RealDisk), paths),
-        sources: Box::new(ConfigFolder::new(root.join("etc/migd"), defaults, EmptyFiles::Broken)),
     }
 }
 

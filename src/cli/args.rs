@@ -204,7 +204,7 @@ pub enum Command {
         after_help = "Examples:\n  migctl doctor\n  sudo migctl --direct doctor\n  migctl doctor --settings ./etc/migd"
     )]
     Doctor {
-        /// Check only this folder's config.toml and config.d; needs no GPU or daemon
+        /// Check only this folder's config.toml, config.d and layouts.d; needs no GPU or daemon
         #[arg(long, value_name = "DIR")]
         settings: Option<PathBuf>,
     },

@@ -2,6 +2,7 @@
 
 mod apply;
 mod args;
+mod check_settings;
 mod docs;
 mod lease;
 mod manage;
@@ -60,7 +61,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::History { job, last } => query::history(session, job, last).await,
         Command::Wait { timeout } => Ok(query::wait(session, timeout).await),
         Command::Doctor { settings: None } => query::doctor(session).await,
-        Command::Doctor { settings: Some(dir) } => query::check_settings(&dir),
+        Command::Doctor { settings: Some(dir) } => check_settings::run(&dir),
         Command::Selftest(args) => selftest::run(session, args).await,
         Command::Report(args) => report::run(session, args).await,
         Command::Cancel => manage::cancel(session).await,

@@ -5,10 +5,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::config;
-use crate::model::{
-    Fault, FaultKind, Finding, GpuRef, GpuStatus, HostState, KnownLayout, LayoutList, Settings, Severity,
-};
+use crate::model::{Fault, FaultKind, Finding, GpuRef, GpuStatus, HostState, KnownLayout, LayoutList, Severity};
 use crate::terminal::layout_file::LayoutFile;
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
@@ -116,15 +113,4 @@ pub async fn doctor(session: &Session<'_>) -> Result<Reply, Fault> {
         }
         Err(fault) => Err(fault),
     }
-}
-
-pub fn check_settings(dir: &Path) -> Result<Reply, Fault> {
-    // Every settings file is optional, so a mistyped folder would pass.
-    if !dir.is_dir() {
-        let message = format!("{} is not a folder; name the one that holds config.toml", dir.display());
-        return Err(Fault::new(FaultKind::InvalidArgs, message));
-    }
-    config::load_settings(dir, Settings::default())?;
-    let findings = [Finding::ok("files", "the settings are valid")];
-    Ok(Reply::new(&json!({ "findings": findings }), view::doctor::findings(&findings)))
 }

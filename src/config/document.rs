@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
+use super::budget::{Budget, Counted};
 use super::manifest::{self, LAYOUTS_KEY};
+use super::printable::is_printable;
 use super::tree::{self, Field, Mistake, Node, Position, Value};
 use super::{entry, files, foreign, pasted, suggest};
 use crate::model::{Entry, Fault, FaultKind, Layout, ProfileName};
@@ -33,21 +35,26 @@ impl Document {
     /// Reads YAML, JSON or TOML. `origin` names the text in messages.
     /// A mistake inside a layout is not an error until that layout is asked for.
     pub fn parse(origin: &str, text: &str) -> Result<Self, Fault> {
-        Self::parse_some(origin, text, &|_, _| true)
+        Self::parse_within(origin, text, &mut Budget::default())
+    }
+
+    /// The same for one of several files that share the limits.
+    pub(super) fn parse_within(origin: &str, text: &str, budget: &mut Budget) -> Result<Self, Fault> {
+        Self::parse_some(origin, text, &|_, _| true, budget)
     }
 
     /// The same for a caller that will ask for one layout: that of this name, or with an empty name the only one.
     /// The others keep just their names, because their entries take ten times the memory of their text.
     pub fn parse_for(origin: &str, text: &str, name: &str) -> Result<Self, Fault> {
-        Self::parse_some(origin, text, &|index, found| found == name || index == 0)
+        Self::parse_some(origin, text, &|index, found| found == name || index == 0, &mut Budget::default())
     }
 
-    fn parse_some(origin: &str, text: &str, is_wanted: Wanted<'_>) -> Result<Self, Fault> {
+    fn parse_some(origin: &str, text: &str, is_wanted: Wanted<'_>, budget: &mut Budget) -> Result<Self, Fault> {
         files::check_size(origin, text.len(), FaultKind::InvalidLayout)?;
         let tidied = pasted::tidied(text);
         let explain = |mistake| foreign::recognise(&tidied).unwrap_or_else(|| pasted::blame(text, mistake));
         let refuse = |mistake| explain(mistake).into_fault(FaultKind::InvalidLayout, origin);
-        Ok(Self { origin: origin.to_owned(), definitions: definitions(&tidied, is_wanted).map_err(refuse)? })
+        Ok(Self { origin: origin.to_owned(), definitions: definitions(&tidied, is_wanted, budget).map_err(refuse)? })
     }
 
     /// The layouts' names in file order, those of broken layouts included.
@@ -101,16 +108,16 @@ impl Document {
     }
 }
 
-fn definitions(text: &str, is_wanted: Wanted<'_>) -> Result<Vec<Definition>, Mistake> {
+fn definitions(text: &str, is_wanted: Wanted<'_>, budget: &mut Budget) -> Result<Vec<Definition>, Mistake> {
     let mut definitions: Vec<Definition> = Vec::new();
     let mut index_of: HashMap<&str, usize> = HashMap::new();
-    let files = manifest::layout_files(text)?;
+    let files = manifest::layout_files(text, budget)?;
     for file in &files {
         for field in layout_fields(file)? {
             let name = layout_name(field)?;
             let index = *index_of.entry(name).or_insert(definitions.len());
             let (entries, profiles) = match is_wanted(index, name) {
-                true => (entry::entries(field), entry::profiles(field).into()),
+                true => (counted_entries(field, budget)?, entry::profiles(field).into()),
                 false => (Ok(Vec::new()), Box::default()),
             };
             match definitions.get_mut(index) {
@@ -120,6 +127,15 @@ fn definitions(text: &str, is_wanted: Wanted<'_>) -> Result<Vec<Definition>, Mis
         }
     }
     Ok(definitions)
+}
+
+/// A layout's entries or its own mistake. The outer error is that of a limit, which ends the whole file.
+fn counted_entries(layout: &Field, budget: &mut Budget) -> Result<Result<Vec<Entry>, Mistake>, Mistake> {
+    budget.spend(Counted::Entries, layout.node.items().len().max(1), layout.at)?;
+    let entries = entry::entries(layout, budget);
+    budget.spend(Counted::ListedGpus, 0, layout.at)?;
+    budget.spend(Counted::BrokenLayouts, usize::from(entries.is_err()), layout.at)?;
+    Ok(entries)
 }
 
 impl Definition {
@@ -174,7 +190,7 @@ fn is_v1(version: &Node) -> bool {
 
 fn layout_name(field: &Field) -> Result<&str, Mistake> {
     let name = field.key.trim();
-    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || !is_printable(name) {
         let name = suggest::quoted(name);
         return Err(field
             .at

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::budget::{Budget, Counted};
+use super::printable::is_printable;
 use super::suggest;
 use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
 use crate::model::{Counts, Entry, Filter, GpuRef, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
@@ -9,11 +11,11 @@ use crate::model::{Counts, Entry, Filter, GpuRef, MAX_GPUS, PlacedInstance, Prof
 const ENTRY_KEYS: [&str; 6] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand"];
 const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
 
-pub fn entries(layout: &Field) -> Result<Vec<Entry>, Mistake> {
+pub fn entries(layout: &Field, budget: &mut Budget) -> Result<Vec<Entry>, Mistake> {
     match &layout.node.value {
         // By way of a box, which has no room to spare: the daemon keeps every layout of `layouts.d`.
         Value::List(items) if !items.is_empty() => {
-            items.iter().map(entry).collect::<Result<Box<_>, _>>().map(Vec::from)
+            items.iter().map(|item| entry(item, budget)).collect::<Result<Box<_>, _>>().map(Vec::from)
         }
         Value::List(_) | Value::Null => Err(layout.at.mistake("it has no entries; add one, such as `- devices: all`")),
         _ => Err(layout.node.expected("a list of entries (each starts with \"- \" in YAML, or has [[ ]] in TOML)")),
@@ -29,9 +31,10 @@ pub fn profiles(layout: &Field) -> Vec<(ProfileName, Position)> {
     named.filter_map(|(text, at)| Some((text?.parse().ok()?, at))).collect()
 }
 
-fn entry(node: &Node) -> Result<Entry, Mistake> {
+fn entry(node: &Node, budget: &mut Budget) -> Result<Entry, Mistake> {
     node.check_keys("an entry with the keys devices and mig-enabled", &ENTRY_KEYS)?;
     let devices = devices(required(node, "devices", "all, or a list of GPUs")?)?;
+    budget.spend(Counted::ListedGpus, devices.as_ref().map_or(0, Vec::len), node.at)?;
     let filters = node.get("device-filter").map_or(Ok(Vec::new()), filters)?;
     Ok(Entry { selector: Selector { devices, filters }, want: want(node)? })
 }
@@ -55,13 +58,21 @@ fn devices(node: &Node) -> Result<Option<Vec<GpuRef>>, Mistake> {
         let text = item.text().ok_or_else(|| item.expected(WHAT))?.trim();
         let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
         for word in text.split(',') {
-            if devices.len() == MAX_GPUS {
+            let word = word.trim().trim_matches(['"', '\'']);
+            let (first, last) = word.split_once('-').unwrap_or((word, word));
+            match small_number(first).zip(small_number(last)) {
+                Some((first, last)) if first > last => {
+                    return Err(item.at.mistake(format!("the range {first}-{last} is empty; write {last}-{first}")));
+                }
+                Some((first, last)) => devices.extend((first..=last).take(MAX_GPUS + 1).map(GpuRef::Index)),
+                None => devices.push(parse_at(item.at, word)?),
+            }
+            if devices.len() > MAX_GPUS {
                 return Err(item.at.mistake(format!("more than {MAX_GPUS} GPUs are listed; use `devices: all`")));
             }
-            let word = word.trim().trim_matches(['"', '\'']);
-            devices.push(small_number(word).map_or_else(|| parse_at(item.at, word), |index| Ok(GpuRef::Index(index)))?);
         }
     }
+    devices.shrink_to_fit();
     Ok(Some(devices))
 }
 
@@ -70,7 +81,12 @@ fn filters(node: &Node) -> Result<Vec<Filter>, Mistake> {
     if node.text() == Some("") {
         return Ok(Vec::new());
     }
-    node.items().iter().map(|item| item.parse("a PCI id such as 0x20B210DE, or part of a product name")).collect()
+    const WHAT: &str = "a PCI id such as 0x20B210DE, or part of a product name";
+    let filter = |item: &Node| match item.text().map(str::trim) {
+        Some(text) if !is_printable(text) => Err(item.expected(WHAT)),
+        _ => item.parse(WHAT),
+    };
+    node.items().iter().map(filter).collect()
 }
 
 fn want(entry: &Node) -> Result<Want, Mistake> {

@@ -1,15 +1,13 @@
-//! Reading files and folders of them.
+//! Reads a file as text, within the limit on its size.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::folder::broken_link;
+use super::printable::shown;
 use super::toml_syntax;
 use crate::model::{Fault, FaultKind, MAX_DOCUMENT_BYTES};
-
-/// What editors, patch and package managers leave beside a file, and notes for people.
-const SKIPPED_EXTENSIONS: [&str; 13] =
-    ["bak", "disabled", "md", "new", "old", "orig", "rej", "rpmnew", "rpmorig", "rpmsave", "save", "swp", "tmp"];
 
 /// A layout file's text. `-` is standard input.
 pub fn read_document(path: &Path) -> Result<String, Fault> {
@@ -20,7 +18,8 @@ pub fn read_document(path: &Path) -> Result<String, Fault> {
 }
 
 pub fn read_file(path: &Path, kind: FaultKind) -> Result<String, Fault> {
-    read_text(&path.display().to_string(), File::open(path), kind)
+    read_text(&shown(path), File::open(path), kind)
+        .map_err(|fault| broken_link(path).map_or(fault, |cause| Fault::new(kind, cause)))
 }
 
 fn read_text(origin: &str, source: io::Result<impl Read>, kind: FaultKind) -> Result<String, Fault> {
@@ -47,29 +46,8 @@ pub fn check_size(origin: &str, bytes: usize, kind: FaultKind) -> Result<(), Fau
     Err(Fault::new(kind, format!("{origin} is larger than the limit of {} MiB; split it", MAX_DOCUMENT_BYTES >> 20)))
 }
 
-/// The files of a folder in name order, without leftovers. A missing folder has none.
-pub fn files_in(dir: &Path, kind: FaultKind) -> Result<Vec<PathBuf>, Fault> {
-    let listing = fs::read_dir(dir).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = match listing {
-        Ok(paths) => paths,
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-        Err(error) => {
-            return Err(Fault::new(kind, format!("cannot list {}: {error}; check its permissions", dir.display())));
-        }
-    };
-    // Opening a pipe would block for ever. A dangling link stays in, so that reading it gives a message.
-    paths.retain(|path| !is_leftover(path) && fs::metadata(path).map_or(true, |metadata| metadata.is_file()));
-    paths.sort();
-    Ok(paths)
-}
-
-fn is_leftover(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let extension = path.extension().unwrap_or_default().to_string_lossy();
-    name.starts_with(['.', '#'])
-        || name.starts_with("README")
-        || name.ends_with('~')
-        || extension.starts_with("dpkg-")
-        || extension.starts_with("ucf-")
-        || SKIPPED_EXTENSIONS.contains(&&*extension)
+/// The first bytes of a file.
+pub fn head_of(path: &Path, most: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(most as u64).read_to_end(&mut bytes).map(|_| bytes)
 }

@@ -1,24 +1,23 @@
 //! `layouts.d`: a folder of layout files, each of which may be broken by itself.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 
+use super::budget::Budget;
 use super::document::Document;
-use super::files::{files_in, read_file};
-use crate::model::{FaultKind, KnownLayout, LayoutList, MAX_DOCUMENT_BYTES};
+use super::files::{head_of, read_file};
+use super::folder::{self, Listing};
+use super::printable::shown;
+use super::suggest;
+use crate::model::{Fault, FaultKind, KnownLayout, LayoutList, MAX_DOCUMENT_BYTES};
 
-/// The words of a file that does not parse. Any may be a layout that is meant to replace another of its name.
-fn names_in_unparsed(path: &Path) -> Vec<String> {
-    let bytes = head_of(path).unwrap_or_default();
-    let text = String::from_utf8_lossy(&bytes);
-    let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'{}[],:=".contains(c)));
-    words.map(|word| word.trim_start_matches("mig-configs.").to_owned()).collect()
-}
+/// The most text in the folder. Every request reads all of it, to see whether it has changed.
+const MAX_FOLDER_BYTES: u64 = 4 << 20;
+/// The most generated names that files which do not parse can block. A host has a few dozen.
+const MAX_BLOCKED_NAMES: usize = 1000;
 
 /// What an empty file in the folder of layouts means.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,21 +28,26 @@ pub enum EmptyFiles {
     Skipped,
 }
 
+/// Lists the folder, unless it is out of reach or past its limits.
+pub fn list_layout_files(dir: &Path, kind: FaultKind) -> Result<Listing, Fault> {
+    let listing = folder::list(dir, kind)?;
+    let sizes = listing.files.iter().filter_map(|path| fs::metadata(path).ok());
+    if sizes.map(|file| file.len().min(MAX_DOCUMENT_BYTES as u64)).sum::<u64>() > MAX_FOLDER_BYTES {
+        let limit = MAX_FOLDER_BYTES >> 20;
+        return Err(Fault::new(kind, format!("{} holds more than {limit} MiB; remove some files", shown(dir))));
+    }
+    Ok(listing)
+}
+
 /// A hash of the names and contents of a folder's files, which changes when any of them does.
 pub fn hash_folder(dir: &Path) -> u64 {
     let mut hasher = DefaultHasher::new();
-    let paths = files_in(dir, FaultKind::InvalidLayout).map_err(|fault| fault.message);
-    paths.hash(&mut hasher);
-    for path in paths.iter().flatten() {
-        head_of(path).map_err(|error| error.kind()).hash(&mut hasher);
+    let listing = list_layout_files(dir, FaultKind::InvalidLayout).map_err(|fault| fault.message);
+    listing.hash(&mut hasher);
+    for path in listing.iter().flat_map(|listing| &listing.files) {
+        head_of(path, MAX_DOCUMENT_BYTES + 1).map_err(|error| error.kind()).hash(&mut hasher);
     }
     hasher.finish()
-}
-
-/// As much of a file as shows whether it is within the limit.
-fn head_of(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_DOCUMENT_BYTES as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Every layout in a folder. What is broken becomes a warning and leaves the rest usable.
@@ -52,48 +56,88 @@ pub fn load_layouts(dir: &Path) -> LayoutList {
 }
 
 pub fn load_layouts_with(dir: &Path, empty_files: EmptyFiles) -> LayoutList {
-    let mut warnings = Vec::new();
-    let mut layouts = Vec::new();
-    let mut broken = BTreeMap::new();
-    let mut defined_in: HashMap<String, String> = HashMap::new();
-    let paths = files_in(dir, FaultKind::InvalidLayout).unwrap_or_else(|fault| {
-        warnings.push(fault.message);
-        Vec::new()
-    });
-    for path in paths {
-        if empty_files == EmptyFiles::Skipped && fs::metadata(&path).is_ok_and(|metadata| metadata.len() == 0) {
-            continue;
-        }
-        let file = path.display().to_string();
-        let document = match read_file(&path, FaultKind::InvalidLayout).and_then(|text| Document::parse(&file, &text)) {
-            Ok(document) => document,
-            Err(fault) => {
-                for name in names_in_unparsed(&path) {
-                    if name.starts_with("all-") || defined_in.contains_key(&name) {
-                        defined_in.insert(name.clone(), file.clone());
-                        broken.insert(name, fault.clone());
-                    }
-                }
-                warnings.push(fault.message.clone());
-                broken.insert(file, fault);
-                continue;
-            }
-        };
-        for (name, layout) in document.into_layouts() {
-            if let Some(earlier) = defined_in.insert(name.clone(), file.clone()) {
-                warnings.push(format!("{file}: layout {name:?} replaces the one in {earlier}"));
-                broken.remove(&name);
-            }
-            match layout {
-                Ok(layout) => layouts.push(Arc::new(KnownLayout { layout, file: Some(file.clone()) })),
-                Err(fault) => {
-                    warnings.push(fault.message.clone());
-                    broken.insert(name, fault);
-                }
-            }
+    let listing = match list_layout_files(dir, FaultKind::InvalidLayout) {
+        Ok(listing) => listing,
+        Err(fault) => return LayoutList { warnings: vec![fault.message], ..LayoutList::default() },
+    };
+    let mut loader = Loader::default();
+    for path in &listing.files {
+        if empty_files == EmptyFiles::Broken || !fs::metadata(path).is_ok_and(|metadata| metadata.len() == 0) {
+            loader.read(path);
         }
     }
+    let Loader { mut list, defined_in, .. } = loader;
     // A broken definition replaces too: the administrator no longer wants the earlier one.
-    layouts.retain(|known| known.file.as_ref() == defined_in.get(&known.layout.name));
-    LayoutList { layouts, warnings, broken }
+    list.layouts.retain(|known| known.file.as_deref() == defined_in.get(&known.layout.name).map(|file| &**file));
+    let no_file = |path: &_| format!("{} is ignored, as it is no plain file; move it away", shown(Path::new(path)));
+    let ignored = listing.copies.iter().map(folder::copy_warning).chain(listing.others.iter().map(no_file));
+    LayoutList { warnings: [folder::first_few(ignored), folder::first_few(list.warnings)].concat(), ..list }
+}
+
+/// The files that have been read so far.
+#[derive(Default)]
+struct Loader {
+    list: LayoutList,
+    /// The last file that has each name.
+    defined_in: HashMap<String, Arc<str>>,
+    budget: Budget,
+}
+
+impl Loader {
+    fn read(&mut self, path: &Path) {
+        let file: Arc<str> = shown(path).into();
+        // A file that is refused keeps no memory, and so takes nothing from the later ones.
+        let mut budget = self.budget;
+        let text = read_file(path, FaultKind::InvalidLayout);
+        match text.and_then(|text| Document::parse_within(&file, &text, &mut budget)) {
+            Ok(document) => {
+                self.budget = budget;
+                self.add(&file, document);
+            }
+            Err(fault) => self.block_names(path, &file, fault),
+        }
+    }
+
+    fn add(&mut self, file: &Arc<str>, document: Document) {
+        let mut replaced: BTreeMap<Arc<str>, Vec<String>> = BTreeMap::new();
+        for (name, layout) in document.into_layouts() {
+            if let Some(earlier) = self.defined_in.insert(name.clone(), file.clone()) {
+                self.list.broken.remove(&name);
+                replaced.entry(earlier).or_default().push(suggest::quoted(&name));
+            }
+            match layout {
+                Ok(layout) => self.list.layouts.push(Arc::new(KnownLayout { layout, file: Some(file.to_string()) })),
+                Err(fault) => {
+                    self.list.warnings.push(fault.message.clone());
+                    self.list.broken.insert(name, fault);
+                }
+            }
+        }
+        self.list.warnings.extend(replaced.iter().map(|(earlier, names)| match &names[..] {
+            [name] => format!("{file}: layout {name} replaces the one in {earlier}"),
+            _ => {
+                let names = suggest::listed(&names.iter().map(String::as_str).collect::<Vec<_>>());
+                format!("{file}: layouts {names} replace those in {earlier}")
+            }
+        }));
+    }
+
+    /// Notes a file that does not parse. Any word in it may be a layout that is meant to replace another of its name.
+    fn block_names(&mut self, path: &Path, file: &Arc<str>, fault: Fault) {
+        let bytes = head_of(path, MAX_DOCUMENT_BYTES).unwrap_or_default();
+        // Without its zero bytes, the ASCII of a UTF-16 file reads as it should.
+        let text = String::from_utf8_lossy(&bytes).replace('\0', "");
+        let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'{}[],:=".contains(c)));
+        for name in words.map(|word| word.trim_start_matches("mig-configs.")) {
+            let may_be_generated = name.starts_with("all-") && self.list.broken.len() < MAX_BLOCKED_NAMES;
+            if self.defined_in.contains_key(name) || (may_be_generated && name.bytes().all(|it| it.is_ascii_graphic()))
+            {
+                self.defined_in.insert(name.to_owned(), file.clone());
+                self.list.broken.insert(name.to_owned(), fault.clone());
+            }
+        }
+        self.list.warnings.push(fault.message.clone());
+        self.list.broken.insert(file.to_string(), fault);
+    }
 }

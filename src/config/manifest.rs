@@ -2,13 +2,15 @@
 //!
 //! Argo CD, Flux and k3s hold Helm values as text inside a document of their own, so such a text is searched too.
 
+use super::budget::Budget;
 use super::tree::{Field, Mistake, Node, Position, Value};
-use super::yaml_syntax::Size;
 use super::{suggest, toml_syntax, yaml_syntax};
 
 pub const LAYOUTS_KEY: &str = "mig-configs";
 /// How many texts may lie inside one another.
 const MAX_TEXTS: usize = 4;
+/// The fewest bytes that make a value in TOML.
+const TOML_VALUE_BYTES: usize = 2;
 
 /// The texts that a node lies in.
 #[derive(Clone, Copy, Default)]
@@ -28,14 +30,16 @@ impl Nesting {
 }
 
 /// The top-level map of each layout file in `text`. There is at least one.
-pub fn layout_files(text: &str) -> Result<Vec<Node>, Mistake> {
-    let mut size = Size::default();
+pub fn layout_files(text: &str, size: &mut Budget) -> Result<Vec<Node>, Mistake> {
     let documents = match toml_syntax::is_toml(text) {
-        true => vec![toml_syntax::parse(text)?],
-        false => yaml_syntax::parse(text, &mut size, &|at| at)?,
+        true => {
+            size.grow(text.len() / TOML_VALUE_BYTES, text.len(), Position::START)?;
+            vec![toml_syntax::parse(text)?]
+        }
+        false => yaml_syntax::parse(text, size, &|at| at)?,
     };
     let mut files = Vec::new();
-    search_documents(&documents, Nesting::default(), &mut size, &mut files)?;
+    search_documents(&documents, Nesting::default(), size, &mut files)?;
     if !files.is_empty() {
         return Ok(files);
     }
@@ -59,7 +63,7 @@ fn is_layout_file(node: &Node) -> bool {
 fn search_documents(
     documents: &[Node],
     nesting: Nesting,
-    size: &mut Size,
+    size: &mut Budget,
     files: &mut Vec<Node>,
 ) -> Result<(), Mistake> {
     for document in documents {
@@ -72,7 +76,7 @@ fn search_documents(
     Ok(())
 }
 
-fn search(node: &Node, nesting: Nesting, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
+fn search(node: &Node, nesting: Nesting, size: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
     if let Value::List(items) = &node.value {
         return items.iter().try_for_each(|item| search(item, nesting, size, files));
     }
@@ -98,7 +102,7 @@ fn search(node: &Node, nesting: Nesting, size: &mut Size, files: &mut Vec<Node>)
 }
 
 /// Searches the text, or the list of texts, under a key such as `values`, `valuesContent` or `values.yaml`.
-fn search_values(field: &Field, nesting: Nesting, size: &mut Size, files: &mut Vec<Node>) -> Result<(), Mistake> {
+fn search_values(field: &Field, nesting: Nesting, size: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
     if !field.key.to_ascii_lowercase().contains("values") {
         return Ok(());
     }
@@ -119,7 +123,7 @@ fn looks_like_layouts(text: &str) -> bool {
     keys.any(|key| key.starts_with("mig-config") || key.starts_with("mig-enabled"))
 }
 
-fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Size) -> Result<Vec<Node>, Mistake> {
+fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Budget) -> Result<Vec<Node>, Mistake> {
     let blank_lines = text.bytes().take_while(|byte| *byte == b'\n').count();
     let place = |at: Position| match nesting.is_quoted {
         false => Position {
@@ -133,7 +137,7 @@ fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Size) -> Res
         return Ok(documents.into_iter().filter(|document| !document.is_null()).collect());
     }
     // Aliases can repeat the text, and each copy becomes a tree of its own.
-    size.grow(text.len() / 2, 0, holder.at)?;
+    size.grow(text.len() / TOML_VALUE_BYTES, 0, holder.at)?;
     let root = toml_syntax::parse(text).map_err(|mistake| place(mistake.at).mistake(mistake.message))?;
     Ok(vec![moved(&root, &place)])
 }

@@ -1,63 +1,153 @@
-//! `config.toml` and `config.d/*.toml` to settings.
+//! Merges one settings file over those before it.
 
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::collections::{BTreeMap, HashSet};
 
+use glob::Pattern;
+use serde::Deserialize;
 use serde_json::Value as Json;
+use toml::de::{DeTable, DeValue, Deserializer};
 
-use super::tree::{Field, Mistake, Node, Position, Value};
-use super::{files, parse_inline, pasted, suggest, toml_syntax, unit_name};
-use crate::model::{ClientSettings, DriftAction, Fault, FaultKind, OnFailure, RebootPolicy, SLURMD_UNIT, Settings};
+use super::settings_schema::{self, EXTEND, MAX_LIST_ITEMS, check_length};
+use super::tree::{Mistake, Node, Position};
+use super::{toml_syntax, unit_name};
+use crate::model::{ClientSettings, SLURMD_UNIT, Settings};
 
-const KIND: FaultKind = FaultKind::InvalidSettings;
+/// The most lines of a broken file that are left out to save the rest.
+const MAX_SKIPPED_LINES: usize = 16;
 
-/// The longest time in a setting: longer than anyone means, and short enough that no deadline overflows.
-const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+/// A unit that a list of `[clients]` had, by default or from an earlier file, until a file replaced that list.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DroppedUnit {
+    /// The key, such as `stop`.
+    pub list: &'static str,
+    pub unit: String,
+}
 
-/// Reads `config.toml`, then `config.d/*.toml` in name order, over `defaults`. Tables merge and lists replace.
-pub fn load_settings(dir: &Path, defaults: Settings) -> Result<Settings, Fault> {
-    let mut settings = defaults;
-    for path in settings_files(dir)? {
-        let text = files::read_file(&path, KIND)?;
-        settings = overlay(&settings, &pasted::tidied(&text))
-            .map_err(|mistake| pasted::blame(&text, mistake).into_fault(KIND, &path.display().to_string()))?;
+/// The defaults, with the files that have been merged over them so far.
+#[derive(Debug, Clone)]
+pub struct Layers {
+    settings: Settings,
+    /// What the `extend-` keys add to each list. It is added last, so that no later file drops it.
+    extensions: BTreeMap<String, Vec<String>>,
+    dropped: Vec<DroppedUnit>,
+}
+
+impl Layers {
+    pub fn over(defaults: &Settings) -> Self {
+        Self { settings: defaults.clone(), extensions: BTreeMap::new(), dropped: Vec::new() }
     }
-    Ok(tidied(settings))
-}
 
-/// The keys that are sound, for a boot that must go on in spite of a mistake in another.
-pub fn salvage_settings(dir: &Path, defaults: Settings) -> Settings {
-    let read = |path: PathBuf| pasted::tidied(&files::read_file(&path, KIND).ok()?).parse::<toml::Table>().ok();
-    let alone = |key: String, value: toml::Value| toml::Table::from_iter([(key, value)]);
-    let keys =
-        settings_files(dir).unwrap_or_default().into_iter().filter_map(read).flatten().flat_map(|(key, value)| {
-            match value {
-                toml::Value::Table(table) => {
-                    table.into_iter().map(|(inner, value)| alone(key.clone(), alone(inner, value).into())).collect()
-                }
-                value => vec![alone(key, value)],
+    /// Merges a file: tables merge and lists replace. A file with a mistake changes nothing.
+    pub fn add(&mut self, text: &str) -> Result<(), Mistake> {
+        let tree = toml_syntax::parse(text)?;
+        settings_schema::check(&tree)?;
+        let settings = overlay(&self.settings, text)?;
+        let fields = || tree.fields().iter().flat_map(|table| table.node.fields());
+        let mut extensions = self.extensions.clone();
+        for field in fields() {
+            let Some(list) = field.key.strip_prefix(EXTEND) else { continue };
+            let added = extensions.entry(list.to_owned()).or_default();
+            added.extend(field.node.items().iter().filter_map(Node::text).map(str::to_owned));
+            check_length(added.len(), &field.node)?;
+        }
+        for (list, before) in self.settings.clients.lists() {
+            match fields().find(|field| *field.key == *list).map(|field| field.node.items()) {
+                None => {}
+                // Nobody empties a list in the belief that it adds to it.
+                Some([]) => self.dropped.retain(|dropped| dropped.list != list),
+                Some(_) => self.dropped.extend(before.iter().map(|unit| DroppedUnit { list, unit: unit.clone() })),
             }
-        });
-    tidied(keys.fold(defaults, |settings, key| overlay(&settings, &key.to_string()).unwrap_or(settings)))
+        }
+        (self.settings, self.extensions) = (settings, extensions);
+        Ok(())
+    }
+
+    /// Merges a file without the keys that have a mistake.
+    pub fn add_sound_keys(&mut self, text: &str) {
+        if self.add(text).is_ok() {
+            return;
+        }
+        let alone = |key: &String, value: toml::Value| toml::Table::from_iter([(key.clone(), value)]);
+        for (key, value) in readable_part(text).unwrap_or_default() {
+            let parts = match value {
+                toml::Value::Table(table) => table.into_iter().map(|(key, it)| alone(&key, it).into()).collect(),
+                value => vec![value],
+            };
+            parts.into_iter().for_each(|part| _ = self.add(&alone(&key, part).to_string()));
+        }
+    }
+
+    /// The settings, with full unit names, and the units that have dropped out of every list that would do.
+    pub fn finish(self) -> (Settings, Vec<DroppedUnit>) {
+        let Self { mut settings, mut extensions, dropped } = self;
+        settings.slurm.types.extend(extensions.remove("types").unwrap_or_default());
+        for (list, units) in settings.clients.lists_mut() {
+            let added = full_names(&extensions.remove(list).unwrap_or_default());
+            *units = [full_names(units), added].concat();
+            // A second mention in `gate-only` shows that the administrator has named a unit of the default list.
+            if list != "gate-only" {
+                *units = full_names(units);
+            }
+        }
+        let ClientSettings { stop, stop_for_mode, .. } = &mut settings.clients;
+        // The Slurm integration restarts it at the right moment, so a job has to stop it only for a reset.
+        if settings.slurm.enabled {
+            stop_for_mode.extend(stop.extract_if(.., |unit| unit == SLURMD_UNIT));
+        }
+        let mut seen = HashSet::new();
+        let named = dropped.into_iter().map(|it| DroppedUnit { unit: unit_name::with_type(&it.unit), ..it });
+        let dropped = named.filter(|it| !is_covered(it, &settings.clients) && seen.insert(it.unit.clone()));
+        let dropped = dropped.take(MAX_LIST_ITEMS).collect();
+        (settings, dropped)
+    }
 }
 
-fn settings_files(dir: &Path) -> Result<Vec<PathBuf>, Fault> {
-    let main = Some(dir.join("config.toml")).filter(|path| path.is_symlink() || path.try_exists().unwrap_or(true));
-    let mut fragments = files::files_in(&dir.join("config.d"), KIND)?;
-    fragments.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
-    Ok(main.into_iter().chain(fragments).collect())
+/// A file without the keys and table headers that are not TOML. Bad syntax on any other line loses the whole file: it
+/// may be in a list that spans lines, whose rest must not replace a complete list.
+fn readable_part(text: &str) -> Option<toml::Table> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    for _ in 0..=MAX_SKIPPED_LINES {
+        let text = lines.join("\n");
+        let Err(mistake) = toml_syntax::parse(&text) else { return text.parse().ok() };
+        let is_statement = |line: &&mut &str| line.contains('=') || line.trim_start().starts_with('[');
+        *lines.get_mut(mistake.at.line - 1).filter(is_statement)? = "";
+    }
+    None
 }
 
+fn full_names(units: &[String]) -> Vec<String> {
+    let mut seen = HashSet::new();
+    units.iter().map(|name| unit_name::with_type(name)).filter(|name| seen.insert(name.clone())).collect()
+}
+
+/// Whether a unit is still in its list, or in one that does as much.
+fn is_covered(DroppedUnit { list, unit }: &DroppedUnit, clients: &ClientSettings) -> bool {
+    let is_gate_or_stop = ["stop", "stop-for-mode", "gate-only"].contains(list);
+    let lists =
+        clients.lists().into_iter().filter(|(key, _)| key == list || is_gate_or_stop && key.starts_with("stop"));
+    let covers = |name: &String| name == unit || Pattern::new(name).is_ok_and(|pattern| pattern.matches(unit));
+    lists.flat_map(|(_, names)| names).any(covers)
+}
+
+/// `settings` with the keys of a file, less its `extend-` keys.
 fn overlay(settings: &Settings, text: &str) -> Result<Settings, Mistake> {
-    let tree = toml_syntax::parse(text)?;
-    // As JSON the settings show every key, set or not, so they double as the schema.
-    let mut merged = serde_json::to_value(settings).map_err(|error| Position::START.mistake(error))?;
-    check_table(&tree, "", &merged, &merged)?;
-    let located = |error: toml::de::Error| toml_syntax::position_of(text, &error).mistake(error.message());
+    let located = |error: toml::de::Error| {
+        let written = error.span().and_then(|span| text.get(span)).unwrap_or_default();
+        let bare = written.trim_matches(['"', '\'']).trim().to_ascii_lowercase();
+        let needs_no_quotes = bare != written && (bare.parse::<u32>().is_ok() || bare.parse::<bool>().is_ok());
+        let hint = if needs_no_quotes { format!("; write {bare}, without quotes") } else { String::new() };
+        toml_syntax::position_of(text, &error).mistake(format!("{}{hint}", error.message()))
+    };
+    let mut root = DeTable::parse(text).map_err(located)?;
+    for (_, table) in root.get_mut().iter_mut() {
+        if let DeValue::Table(table) = table.get_mut() {
+            *table = std::mem::take(table).into_iter().filter(|(key, _)| !key.get_ref().starts_with(EXTEND)).collect();
+        }
+    }
     // Only this pass knows where a value of the wrong type stands.
-    toml::from_str::<Settings>(text).map_err(located)?;
-    merge(&mut merged, toml::from_str(text).map_err(located)?);
+    Settings::deserialize(Deserializer::from(root.clone())).map_err(located)?;
+    let mut merged = serde_json::to_value(settings).map_err(|error| Position::START.mistake(error))?;
+    merge(&mut merged, Json::deserialize(Deserializer::from(root)).map_err(located)?);
     serde_json::from_value(merged).map_err(|error| Position::START.mistake(error))
 }
 
@@ -70,103 +160,4 @@ fn merge(base: &mut Json, over: Json) {
         (base, Json::String(text)) if text.is_empty() => *base = Json::Null,
         (base, over) => *base = over,
     }
-}
-
-fn check_table(node: &Node, table: &str, schema: &Json, root: &Json) -> Result<(), Mistake> {
-    if !matches!(node.value, Value::Map(_)) {
-        return Err(node.expected(&format!("a table, written as [{table}]")));
-    }
-    for field in node.fields() {
-        match schema.get(&*field.key) {
-            None => return Err(unknown_key(field, schema, root)),
-            Some(inner @ Json::Object(_)) => check_table(&field.node, &field.key, inner, root)?,
-            Some(_) => check_value(table, &field.key, &field.node)?,
-        }
-    }
-    Ok(())
-}
-
-/// The mistake of a key that its table lacks. TOML puts a key into whichever table was opened last, so a known key
-/// often lands in the wrong one.
-fn unknown_key(field: &Field, schema: &Json, root: &Json) -> Mistake {
-    let key = &*field.key;
-    let mut tables = root.as_object().into_iter().flatten();
-    let home = match tables.find(|(_, table)| table.get(key).is_some()) {
-        Some((name, _)) => format!("under [{name}]"),
-        None if root.get(key).is_some() => "to the top of the file, above every [table]".to_owned(),
-        None => {
-            let known: Vec<&str> = schema.as_object().into_iter().flatten().map(|(key, _)| key.as_str()).collect();
-            return field.unknown(&known);
-        }
-    };
-    field.at.mistake(format!("unknown key {key:?} in this table; move it {home}"))
-}
-
-fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
-    match (table, key) {
-        ("", "layout") => match node.text().and_then(parse_inline) {
-            Some(Err(fault)) => Err(node.at.mistake(fault)),
-            _ => Ok(()),
-        },
-        ("", "reboot") => node.parse::<RebootPolicy>("a word in quotes").map(drop),
-        ("boot", "on-failure") => node.parse::<OnFailure>("a word in quotes").map(drop),
-        ("drift", "action") => node.parse::<DriftAction>("a word in quotes").map(drop),
-        ("publish" | "leases", _) if node.text() == Some("") => Ok(()),
-        ("", "driver-root") | ("publish", _) | ("slurm", "config") => check_path(node),
-        ("slurm", "node") => match node.text() {
-            Some(name) if name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it)) => Ok(()),
-            _ => Err(node.expected("the name of one node, such as \"gpu01\"")),
-        },
-        ("clients", "stop" | "stop-for-mode" | "gate-only") => check_units(node, true),
-        ("clients", "refresh" | "before" | "after") => check_units(node, false),
-        ("drift", "interval") => duration(node).map(drop),
-        ("timeouts", _) | ("boot", "driver-timeout") | ("leases", "max-time") => match duration(node)?.is_zero() {
-            true => Err(node.expected("a time above zero, such as \"2m\"")),
-            false => Ok(()),
-        },
-        _ => Ok(()),
-    }
-}
-
-fn check_path(node: &Node) -> Result<(), Mistake> {
-    match node.text().map(PathBuf::from) {
-        Some(path) if path.is_absolute() && !path.to_string_lossy().contains(char::is_control) => Ok(()),
-        _ => Err(node.expected("an absolute path")),
-    }
-}
-
-fn check_units(node: &Node, allow_patterns: bool) -> Result<(), Mistake> {
-    let Value::List(items) = &node.value else { return Err(node.expected("a list such as [\"kubelet.service\"]")) };
-    items.iter().try_for_each(|item| {
-        let name = item.text().ok_or_else(|| item.expected("a unit name"))?;
-        unit_name::check(name, allow_patterns).map_err(|message| item.at.mistake(message))
-    })
-}
-
-fn duration(node: &Node) -> Result<Duration, Mistake> {
-    const WHAT: &str = "a time in quotes with its unit, such as \"90s\", \"5m\" or \"1h\"";
-    let text = node.text().ok_or_else(|| node.expected(WHAT))?;
-    if text.trim_end().ends_with('M') {
-        return Err(node
-            .at
-            .mistake(format!("M means months; for minutes write {}", suggest::quoted(&text.to_lowercase()))));
-    }
-    match humantime::parse_duration(text) {
-        Ok(time) if time <= MAX_DURATION => Ok(time),
-        Ok(_) => Err(node.at.mistake(format!("{} is more than a year; give a shorter time", suggest::quoted(text)))),
-        Err(_) => Err(node.expected(WHAT)),
-    }
-}
-
-fn tidied(mut settings: Settings) -> Settings {
-    let ClientSettings { stop, stop_for_mode, gate_only, refresh, before, after, serial: _ } = &mut settings.clients;
-    for units in [&mut *stop, &mut *stop_for_mode, gate_only, refresh, before, after] {
-        let mut seen = HashSet::new();
-        *units = units.iter().map(|name| unit_name::with_type(name)).filter(|name| seen.insert(name.clone())).collect();
-    }
-    // The Slurm integration restarts it at the right moment, so a job has to stop it only for a reset.
-    if settings.slurm.enabled {
-        stop_for_mode.extend(stop.extract_if(.., |unit| unit == SLURMD_UNIT));
-    }
-    settings
 }

@@ -10,7 +10,9 @@ use super::yaml_syntax::too_deep;
 
 /// The most dots, commas and brackets in a file. The parser spends a kilobyte on a table, and two bytes (`a.`) can open
 /// one.
-const MAX_PUNCTUATION: usize = 50_000;
+const MAX_PUNCTUATION: usize = 15_000;
+/// The largest text. The parser spends some fifty bytes on each token, and one byte can be a token.
+const MAX_BYTES: usize = 256 << 10;
 
 /// Whether the first statement is a `[table]` or a `key = value`. No layout in YAML or JSON starts with either.
 pub fn is_toml(text: &str) -> bool {
@@ -21,6 +23,10 @@ pub fn is_toml(text: &str) -> bool {
 }
 
 pub fn parse(text: &str) -> Result<Node, Mistake> {
+    if text.len() > MAX_BYTES {
+        let message = format!("too large: more than {} KiB of TOML; split the file, or use YAML", MAX_BYTES >> 10);
+        return Err(Position::START.mistake(message));
+    }
     if let Some((offset, _)) = text.match_indices(['.', '{', '[', ',']).nth(MAX_PUNCTUATION) {
         let message = format!("too large: more than {MAX_PUNCTUATION} dots, commas and brackets; split the file");
         return Err(position(text, offset).mistake(message));

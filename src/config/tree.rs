@@ -5,6 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 use std::str::FromStr;
 
+use super::printable::printable;
 use super::suggest;
 use crate::model::{Fault, FaultKind, ParseError};
 
@@ -40,7 +41,9 @@ pub struct Mistake {
 
 impl Mistake {
     pub fn into_fault(self, kind: FaultKind, origin: &str) -> Fault {
-        Fault::new(kind, format!("{origin}:{}: {}", self.at, self.message))
+        // A parser's message may quote the file.
+        let lines: Vec<String> = self.message.split('\n').map(printable).collect();
+        Fault::new(kind, format!("{}:{}: {}", printable(origin), self.at, lines.join("\n")))
     }
 }
 

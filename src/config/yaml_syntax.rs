@@ -7,45 +7,25 @@ use std::rc::Rc;
 
 use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, ScanError};
 
+use super::budget::{Budget, Counted};
 use super::tree::{Field, MAX_DEPTH, Mistake, Node, Position, Value};
 
-const MAX_VALUES: usize = 250_000;
-const MAX_TEXT_BYTES: usize = 8 << 20;
-
-/// How much has been read, with every alias counted as a copy. A file and the texts inside it share one.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Size {
-    values: usize,
-    bytes: usize,
-}
-
-impl Size {
-    pub fn grow(&mut self, values: usize, bytes: usize, at: Position) -> Result<(), Mistake> {
-        self.values += values;
-        self.bytes += bytes;
-        if self.values <= MAX_VALUES && self.bytes <= MAX_TEXT_BYTES {
-            return Ok(());
-        }
-        Err(at.mistake(format!(
-            "too large: more than {MAX_VALUES} values or {} MiB of text, with each alias counted as a copy; \
-             split the file or use fewer aliases",
-            MAX_TEXT_BYTES >> 20
-        )))
-    }
-}
+/// The most anchors in a text. Each takes as much memory as several values.
+const MAX_ANCHORS: usize = 15_000;
 
 /// A list or map whose end is still to come.
 struct Open {
     at: Position,
     anchor: usize,
-    size_before: Size,
+    size_before: Budget,
     children: Vec<Node>,
     height: usize,
 }
 
 struct Anchored {
     node: Node,
-    size: Size,
+    values: usize,
+    bytes: usize,
     height: usize,
 }
 
@@ -66,7 +46,7 @@ impl Texts {
 }
 
 /// One node for each document. `place` turns a position in `text` into one in the user's file.
-pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
+pub fn parse(text: &str, size: &mut Budget, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
     let locate = |marker: &Marker| place(Position { line: marker.line(), column: marker.col() + 1 });
     let mut documents = Vec::new();
     let mut open: Vec<Open> = Vec::new();
@@ -97,7 +77,7 @@ pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) 
             Event::Alias { anchor_id, .. } => {
                 let target = anchors.get(&anchor_id);
                 let target = target.ok_or_else(|| at.mistake("this alias is inside its own anchor; remove it"))?;
-                size.grow(target.size.values, target.size.bytes, at)?;
+                size.grow(target.values, target.bytes, at)?;
                 check_depth(open.len() + target.height, at)?;
                 (Node { anchored: false, ..target.node.clone() }, 0, size_before, target.height)
             }
@@ -105,8 +85,12 @@ pub fn parse(text: &str, size: &mut Size, place: &dyn Fn(Position) -> Position) 
         };
         if anchor != 0 {
             node.anchored = true;
-            let size = Size { values: size.values - size_before.values, bytes: size.bytes - size_before.bytes };
-            anchors.insert(anchor, Anchored { node: node.clone(), size, height });
+            let [values, bytes] =
+                [Counted::Values, Counted::TextBytes].map(|it| size.spent(it) - size_before.spent(it));
+            anchors.insert(anchor, Anchored { node: node.clone(), values, bytes, height });
+            if anchors.len() > MAX_ANCHORS {
+                return Err(at.mistake(format!("too large: more than {MAX_ANCHORS} anchors; use fewer")));
+            }
         }
         match open.last_mut() {
             Some(parent) => {

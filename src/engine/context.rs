@@ -1,14 +1,16 @@
 //! What every part of the engine works with: the driver, the host, the files, and what its threads share.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use super::events::Event;
 use super::live::Live;
-use super::sources::Sources;
+use super::sources::{self, Sources};
 use crate::gpu::Driver;
 use crate::host::Host;
 use crate::lease::Inventory;
-use crate::model::{RebootPolicy, Settings};
+use crate::model::Settings;
 use crate::store::Store;
 
 /// Makes a driver. `driver-root` and the timeouts can change between jobs.
@@ -33,17 +35,31 @@ pub struct Context {
     pub observer: Observer,
     pub live: Live,
     pub inventory: Inventory,
+    /// The files of `[publish]` whose last write failed, and why.
+    pub unpublished: Mutex<BTreeMap<PathBuf, String>>,
 }
 
 impl Context {
     pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
-        Self { driver, host, store, sources, observer, live: Live::default(), inventory: Inventory::default() }
+        Self {
+            driver,
+            host,
+            store,
+            sources,
+            observer,
+            live: Live::default(),
+            inventory: Inventory::default(),
+            unpublished: Mutex::default(),
+        }
     }
 
-    /// The settings, or as much of them as is sound. A typo must not cost the saved layout, nor bring another
-    /// layout or a reboot.
+    /// The settings in force. While they have a mistake, each has its last good value.
     pub fn usable_settings(&self) -> Settings {
-        let cautious = |_| Settings { layout: None, reboot: RebootPolicy::Never, ..self.sources.salvaged_settings() };
-        self.sources.settings().unwrap_or_else(cautious)
+        sources::in_force(self.sources.loaded_settings())
+    }
+
+    /// Why `reboot` counts as "never" whatever the settings say, in words that follow "because".
+    pub fn reboot_ban(&self) -> Option<String> {
+        sources::reboot_ban(&self.sources.loaded_settings())
     }
 }

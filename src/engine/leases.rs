@@ -45,8 +45,7 @@ pub fn serve(context: &Context, orders: Option<&mut Vec<Order>>, depth: Depth) -
         return Ok(None);
     }
     let Some(lock) = LeaseLock::try_acquire(&context.store)? else { return Ok(None) };
-    let settings = context.sources.settings().unwrap_or_else(|_| context.sources.salvaged_settings());
-    lease::take_turn(&site(context, &settings, claimed(context)), &lock, orders, depth).map(Some)
+    lease::take_turn(&site(context, &context.usable_settings(), claimed(context)), &lock, orders, depth).map(Some)
 }
 
 /// Ends the leases that are over, so that they do not stand in a job's way where no daemon watches them.

@@ -4,6 +4,7 @@
 
 mod context;
 mod events;
+mod ignored;
 mod job;
 mod kind;
 mod leases;

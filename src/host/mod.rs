@@ -2,6 +2,7 @@
 
 pub mod accounts;
 mod processes;
+pub mod sandbox;
 mod standalone;
 pub mod systemd;
 #[cfg(feature = "talos")]

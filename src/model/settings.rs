@@ -54,7 +54,17 @@ pub struct ClientSettings {
 pub const OWN_UNITS: [&str; 5] =
     ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
 
-const CONTAINER_ENGINES: [&str; 4] = ["docker.service", "containerd.service", "crio.service", "podman-restart.service"];
+/// The units of the default `gate-only` that do more than GPU work: container engines and display managers.
+const GENERAL_UNITS: [&str; 8] = [
+    "docker.service",
+    "containerd.service",
+    "crio.service",
+    "podman-restart.service",
+    "gdm.service",
+    "sddm.service",
+    "lightdm.service",
+    "display-manager.service",
+];
 
 impl ClientSettings {
     /// Every unit that some job may stop.
@@ -62,15 +72,38 @@ impl ClientSettings {
         [&self.stop[..], &self.stop_for_mode].concat()
     }
 
-    /// Every unit that starts after the boot gate, less the container engines that only the default list names.
-    /// `hold-clients` holds these. An engine runs more than GPU work, perhaps the driver itself.
+    /// Every unit that starts after the boot gate, less the engines and display managers that only the default list
+    /// names. `hold-clients` holds these. An engine may bring the driver, and a display manager lets people log in.
     pub fn holdable(&self) -> Vec<String> {
-        let mut gate_only = self.gate_only.clone();
-        if gate_only == Self::default().gate_only {
-            gate_only.retain(|unit| !CONTAINER_ENGINES.contains(&unit.as_str()));
-        }
-        [self.stoppable(), gate_only].concat()
+        let mut defaults = Self::default().gate_only;
+        let Some(added) = self.gate_only.strip_prefix(&defaults[..]) else {
+            return [self.stoppable(), self.gate_only.clone()].concat();
+        };
+        defaults.retain(|unit| !GENERAL_UNITS.contains(&unit.as_str()));
+        [self.stoppable(), defaults, added.to_vec()].concat()
     }
+
+    /// Each list with its key.
+    pub fn lists(&self) -> [(&'static str, &Vec<String>); 6] {
+        let Self { stop, stop_for_mode, gate_only, refresh, before, after, serial: _ } = self;
+        keyed([stop, stop_for_mode, gate_only, refresh, before, after])
+    }
+
+    pub fn lists_mut(&mut self) -> [(&'static str, &mut Vec<String>); 6] {
+        let Self { stop, stop_for_mode, gate_only, refresh, before, after, serial: _ } = self;
+        keyed([stop, stop_for_mode, gate_only, refresh, before, after])
+    }
+}
+
+fn keyed<T>([stop, for_mode, gate_only, refresh, before, after]: [T; 6]) -> [(&'static str, T); 6] {
+    [
+        ("stop", stop),
+        ("stop-for-mode", for_mode),
+        ("gate-only", gate_only),
+        ("refresh", refresh),
+        ("before", before),
+        ("after", after),
+    ]
 }
 
 impl Settings {
@@ -200,12 +233,32 @@ impl Default for ClientSettings {
     fn default() -> Self {
         let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect::<Vec<_>>();
         // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
-        let schedulers =
-            ["kubelet", "slurmd", "k3s", "k3s-agent", "rke2-server", "rke2-agent", "snap.microk8s.daemon-kubelite"];
+        let schedulers = [
+            "kubelet",
+            "slurmd",
+            "k3s",
+            "k3s-agent",
+            "rke2-server",
+            "rke2-agent",
+            "k0sworker",
+            "k0scontroller",
+            "snap.microk8s.daemon-kubelite",
+            "snap.k8s.kubelet",
+        ];
         Self {
-            stop: services(&["kubelet", "slurmd", "nvidia-dcgm", "dcgm", "dcgm-exporter", "nvidia-dcgm-exporter"]),
+            stop: services(&[
+                "kubelet",
+                "slurmd",
+                "nvidia-dcgm",
+                "dcgm",
+                "dcgm-exporter",
+                "nvidia-dcgm-exporter",
+                "snap.dcgm.nv-hostengine",
+                "snap.dcgm.dcgm-exporter",
+                "nvidia-device-plugin",
+            ]),
             stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
-            gate_only: [services(&schedulers), CONTAINER_ENGINES.map(String::from).into()].concat(),
+            gate_only: [services(&schedulers), GENERAL_UNITS.map(String::from).into()].concat(),
             refresh: services(&["nvidia-cdi-refresh"]),
             before: Vec::new(),
             after: Vec::new(),

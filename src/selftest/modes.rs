@@ -52,7 +52,7 @@ pub fn held(gpu: &Gpu) -> Vec<Case> {
         let mig = rig.mig()?;
         if !is_ampere {
             return expect(!mig.enabled, || {
-                "MIG did not turn off; list monitors under clients.stop-for-mode".to_owned()
+                "MIG did not turn off; list monitors under clients.extend-stop-for-mode".to_owned()
             });
         }
         expect(mig.enabled, || "MIG turned off, although a reset needs an idle GPU".to_owned())?;

@@ -10,6 +10,7 @@ mod plan_all;
 mod refusals;
 mod report;
 mod selftest;
+mod settings;
 mod simulated;
 mod slips;
 mod small_changes;

@@ -45,17 +45,6 @@ fn a_mistake_in_a_file_carries_its_name_and_line() {
 }
 
 #[test]
-fn a_folder_of_settings_is_checked_before_it_is_installed() {
-    let host = Simulated::new("A30-24GB");
-    let check = format!("doctor --settings {}", host.home.path().display());
-    fs::write(host.home.path().join("config.toml"), "reboot = 'never'").unwrap();
-    host.run(&check).exits(0).prints("valid");
-    fs::write(host.home.path().join("config.toml"), "rebot = 'never'").unwrap();
-    host.run(&check).exits(2).complains("config.toml:1:");
-    host.run(&format!("{check}/absent")).exits(2).complains("not a folder");
-}
-
-#[test]
 fn bad_usage_exits_with_2() {
     let host = Simulated::new("A30-24GB");
     host.run("apply").exits(2).complains("migctl layouts");

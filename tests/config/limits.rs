@@ -42,8 +42,8 @@ fn hostile_files() -> Vec<(String, &'static str)> {
         (filled("a = ", "[", ""), "too large"),
         (format!("a = {}", "[".repeat(9000)), "not valid TOML"),
         (dotted(7000), "too large"),
-        (dotted(830), "no layouts found"),
-        (filled("a = 1", "\n=", ""), "not valid TOML"),
+        (dotted(245), "no layouts found"),
+        (format!("a = 1{}", "\n=".repeat(131_000)), "not valid TOML"),
         (repeated(&format!("[mig-configs]\n{}", dotted(100))), "too large"),
     ]
 }

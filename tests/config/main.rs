@@ -1,11 +1,13 @@
 //! Layout files, inline layouts and settings, from text to model values.
 
 mod folder;
+mod last_good;
 mod limits;
 mod mistakes;
 mod properties;
 mod settings;
 mod spellings;
+mod unread;
 
 use migd::config::Document;
 use migd::model::{Counts, Layout};
@@ -26,6 +28,17 @@ fn mistake(text: &str) -> String {
 /// A file whose layout `a` is one entry in flow style.
 fn with_entry(entry: &str) -> String {
     format!("mig-configs:\n  a:\n  - {{{entry}}}\n")
+}
+
+/// A folder like `/etc/migd` with these files.
+fn folder_of(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        let path = dir.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    dir
 }
 
 fn counts(pairs: &[(&str, u32)]) -> Counts {

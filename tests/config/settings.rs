@@ -1,16 +1,14 @@
 //! `config.toml` and `config.d`.
 
-use std::fs;
 use std::time::Duration;
 
-use migd::config::load_settings;
+use migd::config::{load_settings, read_settings};
 use migd::model::{Fault, FaultKind, RebootPolicy, Settings};
 
+use crate::folder_of;
+
 fn load(defaults: Settings, files: &[(&str, &str)]) -> Result<Settings, Fault> {
-    let dir = tempfile::tempdir().unwrap();
-    fs::create_dir(dir.path().join("config.d")).unwrap();
-    files.iter().for_each(|(name, text)| fs::write(dir.path().join(name), text).unwrap());
-    load_settings(dir.path(), defaults)
+    load_settings(folder_of(files).path(), defaults)
 }
 
 #[test]
@@ -57,6 +55,14 @@ fn mistakes_are_placed_and_explained() {
         ("timeouts.unit = 90", "1:17", "with its unit"),
         ("drift.interval = '500y'", "1:18", "more than a year"),
         ("drift.interval = '5M'", "1:18", "5m"),
+        ("drift.interval = '5ms'", "1:18", "less than a second; write s for seconds, m for minutes"),
+        ("timeouts.unit = '4ms'", "1:17", "less than a second"),
+        ("leases.max-slices-per-user = '7'", "1:30", "write 7, without quotes"),
+        ("boot.gate = 'False'", "1:13", "write false, without quotes"),
+        ("layout = \"a\\u202Eb\"", "1:10", "only printable characters"),
+        ("clients.extend-stop = ['*']", "1:24", "covers migd.service"),
+        ("clients.extend-serial = true", "1:9", "unknown key"),
+        ("slurm.extend-types = 'a100'", "1:22", "expected a list"),
         ("clients.stop = 'kubelet'", "1:16", "expected a list"),
         ("clients.stop = ['kubelet.servcie']", "1:17", r#"did you mean "kubelet.service"?"#),
         ("clients.stop = ['*']", "1:17", "covers migd.service"),
@@ -77,4 +83,70 @@ fn a_unit_name_cannot_escape_into_a_path_or_a_unit_file() {
         let fault = load(Settings::default(), &[("config.toml", &text)]).expect_err(name);
         assert!(fault.message.contains("is not a unit name"), "{fault}");
     }
+}
+
+#[test]
+fn every_list_has_a_form_that_adds_to_it_and_that_no_later_file_drops() {
+    let keys = ["stop", "stop-for-mode", "gate-only", "refresh", "before", "after"];
+    let file = |unit: &str| {
+        let lists = keys.map(|key| format!("clients.extend-{key} = ['{unit}']\n")).concat();
+        format!("{lists}slurm.extend-types = ['{unit}']")
+    };
+    let files = [
+        ("config.d/1.toml", &*file("a")),
+        ("config.d/2.toml", &file("b")),
+        ("config.d/3.toml", "clients.stop = ['c']"),
+    ];
+    let mut expected = Settings::default();
+    expected.clients.stop = vec!["c.service".to_owned()];
+    for (_, list) in expected.clients.lists_mut() {
+        list.extend(["a.service", "b.service"].map(String::from));
+    }
+    expected.slurm.types = ["a", "b"].map(String::from).into();
+    assert_eq!(load(Settings::default(), &files), Ok(expected));
+}
+
+#[test]
+fn a_longer_gate_only_holds_an_engine_or_a_display_manager_only_if_it_names_it() {
+    let settings =
+        load(Settings::default(), &[("config.toml", "clients.extend-gate-only = ['trainer', 'crio']")]).unwrap();
+    let is_held = |unit: &str| settings.clients.holdable().contains(&format!("{unit}.service"));
+    assert_eq!(["trainer", "crio", "k3s", "docker", "gdm"].map(is_held), [true, true, true, false, false]);
+}
+
+#[test]
+fn a_unit_has_dropped_out_only_if_no_list_does_as_much_for_it() {
+    let dropped = |first: &str, second: &str| {
+        let dir = folder_of(&[("config.d/1.toml", first), ("config.d/2.toml", second)]);
+        let dropped = read_settings(dir.path(), &Settings::default(), None).dropped;
+        dropped.iter().any(|it| it.unit == "a.service")
+    };
+    assert!(dropped("clients.stop = ['a']", "clients.stop = ['b']"));
+    assert!(dropped("clients.before = ['a']", "clients = {before = ['b'], stop = ['a']}"));
+    for kept in ["stop = ['a*']", "stop = ['b'], stop-for-mode = ['a']", "extend-stop = ['b']", "stop = []"] {
+        assert!(!dropped("clients.stop = ['a']", &format!("clients = {{{kept}}}")), "{kept}");
+    }
+}
+
+#[test]
+fn settings_past_their_limits_are_refused() {
+    let list =
+        |count: usize| format!("clients.extend-stop = {:?}", (0..count).map(|n| format!("u{n}")).collect::<Vec<_>>());
+    let refusal = |text: &str| {
+        load(Settings::default(), &[("config.toml", text), ("config.d/a.toml", text)]).unwrap_err().message
+    };
+    assert!(refusal(&list(129)).contains("more than 256 names"));
+    assert!(refusal(&"#".repeat(65 << 10)).contains("a.toml takes the settings past their limit of 128 KiB"));
+}
+
+#[test]
+fn the_packaged_file_shows_the_defaults() {
+    let is_default = |line: &&str| !line.starts_with("#layout") && !line.starts_with("##");
+    let lines = include_str!("../../etc/config.toml").lines().filter(is_default);
+    // A comment has one space after its mark, and the rest of a long list has more.
+    let uncommented =
+        lines.filter_map(|line| line.strip_prefix('#')).filter(|it| !it.starts_with(' ') || it.starts_with("  "));
+    let text = uncommented.collect::<Vec<_>>().join("\n");
+    assert!(text.contains("gate-only = ["));
+    assert_eq!(load(Settings::default(), &[("config.toml", &text)]), Ok(Settings::default()));
 }

@@ -156,3 +156,13 @@ fn inline_layouts_and_names_are_told_apart() {
         assert_eq!(parse_inline(name), None, "{name}");
     }
 }
+
+#[test]
+fn a_range_of_gpus_stands_for_each() {
+    let devices = |text: &str| only(&with_entry(&format!("mig-enabled: false, devices: {text}")));
+    for range in ["[0-3]", "0-3", "[0-1, 2, 3-3]", "\"0-2,3\""] {
+        assert_eq!(devices(range), devices("[0, 1, 2, 3]"), "{range}");
+    }
+    assert!(crate::mistake(&with_entry("mig-enabled: false, devices: [3-0]")).contains("write 0-3"));
+    assert!(crate::mistake(&with_entry("mig-enabled: false, devices: [0-9999]")).contains("more than 256 GPUs"));
+}

@@ -153,7 +153,7 @@ fn persistenced_can_be_made_a_client() {
     world.install(UNIT, true);
     world.spawn(0, None, UserKind::Monitor, "nvidia-persiste", UNIT);
     let report = world.expect(&Request::new("all-disabled"), JobResult::RebootRequired);
-    assert_says(report.error.unwrap(), &["clients.stop-for-mode"]);
+    assert_says(report.error.unwrap(), &["clients.extend-stop-for-mode"]);
     assert_eq!((world.hardware(), world.trace.count("reboot")), (vec!["7g.80gb@0 (pending)".into()], 0));
     world.configure(|settings| settings.clients.stop_for_mode.push(UNIT.into()));
     world.apply("all-disabled");

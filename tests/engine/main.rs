@@ -20,6 +20,7 @@ mod readers;
 mod reboot;
 mod reboot_rule;
 mod released;
+mod settings;
 mod small_changes;
 mod storage;
 mod ways_out;

@@ -285,12 +285,35 @@ def test_restarting_the_daemon_while_it_waits_for_the_driver_keeps_the_gate_shut
 
 
 def test_a_typo_in_the_settings_costs_neither_driver_root_nor_a_clients_order(gpu_host):
-    host = gpu_host(driver_root=True, layout="all-3g.40gb")
+    good = HOLD_CLIENTS + '\n[clients]\nstop = ["trainer"]\n'
+    host = gpu_host(driver_root=True, settings=good, layout="all-3g.40gb")
     host.stand_in("trainer.service")
-    host.configure('[clients]\nstop = ["trainer"]\n[drift]\nintervall = "1m"')
+    # Nothing of this file can be read, so only the last good settings know of the client.
+    host.configure('[clients]\nstop = [\n  "trainer\n]')
     host.reboot()
     assert host.instances() == [HALVES] * 2 and GATE in host.show("trainer.service", "After")
-    assert "intervall" in status(host)["problems"][0]
+    assert "AssertPathExists" in host.out("systemctl cat trainer.service") and host.active("trainer.service")
+    assert "test.toml:3:" in status(host)["problems"][0]
+
+
+def test_what_the_sandbox_hides_is_named(gpu_host):
+    host = gpu_host("H100")
+
+    def complaints(check):
+        findings = host.migctl("doctor", code=None)["findings"]
+        return [it["message"] for it in findings if it["check"] == check and it["severity"] != "ok"]
+
+    for folder, count in ("/tmp", 1), ("/var/tmp", 1), ("/home/ops", 1), ("/etc/prom", 1), ("/var/lib/prom", 0):
+        host.run(f"mkdir -p {folder}")
+        host.write("/etc/migd/config.d/test.toml", f'publish.metrics-file = "{folder}/migd.prom"')
+        assert [f"{folder}/migd.prom" in it for it in complaints("publish")] == [True] * count
+
+    for folder in "/etc/migd/config.d", "/etc/migd/layouts.d", "/etc/migd":
+        host.run(f"mkdir -p {folder} && mv {folder} /root/site && ln -s /root/site {folder}")
+        host.run("systemctl restart migd")
+        assert f"{folder} is a link to /root/site" in host.migctl("apply all-balanced", code=2)["error"]["message"]
+        assert state(host) == "degraded"
+        host.run(f"rm {folder} && mv /root/site {folder}")
 
 
 def test_releasing_held_clients_starts_the_units_that_require_them(gpu_host):

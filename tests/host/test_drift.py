@@ -15,7 +15,7 @@ from host_checks import (
 )
 from testhost import eventually
 
-OFTEN = '[drift]\ninterval = "300ms"\n'
+OFTEN = '[drift]\ninterval = "1s"\n'
 
 
 def await_checks(host, count):

@@ -133,7 +133,7 @@ def features(host):
 def test_metrics_and_features_follow_the_hardware(hosts):
     host = hosts("2xA100-80GB", boot=False)
     host.write(FEATURES, "")
-    host.configure(f'[drift]\ninterval = "300ms"\n[publish]\nmetrics-file = "{METRICS}"\nfeatures-file = "{FEATURES}"')
+    host.configure(f'[drift]\ninterval = "1s"\n[publish]\nmetrics-file = "{METRICS}"\nfeatures-file = "{FEATURES}"')
     host.stand_in("kubelet.service")
     host.boot()
     eventually(lambda: features(host) == {"state=unmanaged", "mode=disabled", "layout=none"}, "the first read is out")

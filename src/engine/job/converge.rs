@@ -179,7 +179,7 @@ impl Pass<'_, '_> {
             }
             None => {
                 let hint = "it may be a kernel module, a monitor that comes and goes, or a daemon that belongs in \
-                            clients.stop-for-mode";
+                            clients.extend-stop-for-mode";
                 (GpuFailureKind::HeldUnseen, mismatch(", because something unseen holds the GPU").and(hint))
             }
         }

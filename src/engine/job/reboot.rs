@@ -91,7 +91,7 @@ fn objection(job: &mut Job<'_>, failed: &GpuFailures) -> Option<String> {
     }
     match job.reboot_terms.policy {
         RebootPolicy::Never if job.settings.reboot == RebootPolicy::Never => {
-            return Some("`reboot` is \"never\"".to_owned());
+            return job.context.reboot_ban().or(Some("`reboot` is \"never\"".to_owned()));
         }
         RebootPolicy::Never => return Some("this request does not allow it".to_owned()),
         RebootPolicy::IfIdle if failed.any(GpuFailureKind::HeldUnseen) => {

@@ -8,6 +8,7 @@ use super::reboot_terms::RebootTerms;
 use super::slurm_state::SlurmState;
 use crate::engine::context::Context;
 use crate::engine::events::{self, Event};
+use crate::engine::ignored;
 use crate::engine::kind::{Rules, rules};
 use crate::engine::live::Activity;
 use crate::engine::lock::JobLock;
@@ -273,6 +274,7 @@ impl<'e> Job<'e> {
     pub fn announce_start(&mut self, layout: &str) {
         self.rename(layout);
         events::log_start(&self.report);
+        ignored::warnings(self.context, &self.record.permissions.keep_running).into_iter().for_each(|it| self.warn(it));
         publish_progress(self.context, self.progress(String::new()));
     }
 

@@ -4,14 +4,15 @@ use super::recover::recover;
 use crate::engine::context::Context;
 use crate::engine::job::reboot_terms::RebootTerms;
 use crate::engine::job::state::Job;
-use crate::engine::leases;
 use crate::engine::request::proposal;
+use crate::engine::{ignored, leases};
 use crate::model::{Fault, JobKind, Request, Requester};
 
 /// Ends any interrupted job, takes the lock for a new one, and reads the GPUs.
 pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Requester) -> Result<Job<'e>, Fault> {
     let settings = context.sources.settings()?;
     let reboot_terms = RebootTerms::of_request(&*context.host, &settings, request, by);
+    ignored::check_keep_running(&*context.host, &settings.clients, &request.keep_running)?;
     recover(context)?;
     leases::end_what_is_over(context);
     let mut job = Job::new(context, settings, kind, &by.name)?;

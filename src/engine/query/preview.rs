@@ -2,6 +2,7 @@
 
 use super::slurm;
 use crate::engine::context::Context;
+use crate::engine::ignored;
 use crate::engine::processes::{add_allocations, redact};
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::proposal::{self, Basis};
@@ -37,6 +38,7 @@ fn plan_without_slurm(
 ) -> Result<Plan, Fault> {
     let host = &*context.host;
     let settings = context.sources.settings()?;
+    ignored::check_keep_running(host, &settings.clients, &request.keep_running)?;
     let saved = context.store.choice()?;
     let state = context.store.load::<State>();
     if let Some(error) = state.unreadable {
@@ -62,6 +64,7 @@ fn plan_without_slurm(
         };
     }
     proposal.warnings.extend(host_plan.warnings(host, &observation));
+    proposal.warnings.extend(ignored::warnings(context, &request.keep_running));
     let blockers = host_plan.plans.iter_mut().flat_map(|plan| &mut plan.blockers).chain(&mut host_plan.blockers);
     redact(host, viewer, blockers.map(|blocker| &mut blocker.process));
     let reset = host_plan.resetting(&observation);

@@ -1,5 +1,8 @@
 //! Tells the journal, and the files of `[publish]`, how the host stands.
 
+use std::path::PathBuf;
+use std::sync::PoisonError;
+
 use super::status::redact_status;
 use crate::engine::context::Context;
 use crate::engine::events;
@@ -17,8 +20,8 @@ pub fn publish_if_idle(context: &Context, status: &Status) {
     }
 }
 
-/// Logs a new state, and writes the files of `[publish]`. A file that cannot be written is logged: it is no reason to
-/// fail a job.
+/// Logs a new state, and writes the files of `[publish]`. A file that cannot be written is logged, and kept for
+/// `doctor`: it is no reason to fail a job.
 pub fn publish(context: &Context, status: &Status) {
     if context.live.shared().logged_state.replace(status.state) != Some(status.state) {
         events::log_state(status);
@@ -39,7 +42,11 @@ pub fn publish(context: &Context, status: &Status) {
         paths.features_file.map(|path| (path, publish::node_features(status))),
         paths.status_file.map(|path| (path, json())),
     ];
-    for (path, text) in files.into_iter().flatten() {
-        context.store.publish(&path, &text).unwrap_or_else(|error| tracing::warn!("{error}"));
-    }
+    let failure = |(path, text): (PathBuf, String)| {
+        let error = context.store.publish(&path, &text).err()?;
+        tracing::warn!("{error}");
+        Some((path, error.to_string()))
+    };
+    let failures = files.into_iter().flatten().filter_map(failure).collect();
+    *context.unpublished.lock().unwrap_or_else(PoisonError::into_inner) = failures;
 }

@@ -38,11 +38,11 @@ pub struct Basis<'a> {
 
 /// What a request allows its job.
 pub fn permissions(request: &Request) -> Permissions {
-    Permissions {
-        manage_clients: request.manage_clients,
-        reset: !request.skip_reset,
-        keep_running: request.keep_running.clone(),
-    }
+    let mut keep_running = request.keep_running.clone();
+    // A name without a type is a service. It stays as written too, because Talos's services have no type.
+    let typed = request.keep_running.iter().map(|unit| crate::config::with_type(unit));
+    keep_running.extend(typed.filter(|unit| !request.keep_running.contains(unit)));
+    Permissions { manage_clients: request.manage_clients, reset: !request.skip_reset, keep_running }
 }
 
 /// The proposal of a named layout. A refusal that took the hardware to find is given its place in the request's file.

@@ -111,6 +111,21 @@ mod tests {
     }
 
     #[test]
+    fn display_managers_and_other_kubelets_wait_and_no_display_manager_is_held() {
+        let mut settings = Settings::default();
+        settings.boot.on_failure = OnFailure::HoldClients;
+        let drop_ins = generated(&settings, &[]);
+        let displays = ["gdm", "sddm", "lightdm", "display-manager"];
+        let stopped = ["nvidia-device-plugin", "snap.dcgm.nv-hostengine"];
+        for name in [&displays[..], &stopped, &["k0sworker", "k0scontroller", "snap.k8s.kubelet"]].concat() {
+            let unit = format!("{name}.service");
+            assert_eq!(drop_ins[&unit][0], "After=mig-ready.service");
+            assert_eq!(drop_ins[&unit].iter().any(|line| line.starts_with("Assert")), !displays.contains(&name));
+            assert_eq!(settings.clients.stop.contains(&unit), stopped.contains(&name));
+        }
+    }
+
+    #[test]
     fn a_pattern_finds_the_enabled_instances_of_a_template() {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("multi-user.target.wants")).unwrap();

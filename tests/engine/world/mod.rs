@@ -7,7 +7,7 @@ mod leases;
 mod trace;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 pub use disk::{Loss, MemoryDisk};
@@ -15,8 +15,8 @@ use driver::Traced;
 use host::FakeHost;
 pub use host::SLURMD;
 pub use leases::*;
-use migd::config::Document;
-use migd::engine::{Engine, Parts, Sources};
+use migd::config::{Document, EmptyFiles, LoadedSettings};
+use migd::engine::{ConfigFolder, Engine, Parts, Sources};
 use migd::gpu::sim::SimDriver;
 use migd::gpu::sim::machine::{Call, Effect, Gpu, Machine, Passthrough, Trap, UserKind, code};
 use migd::model::{
@@ -34,19 +34,16 @@ pub const DRIVER_ERROR: Effect = Effect::Code(code::UNKNOWN);
 pub const NOTHING: [&str; 0] = [];
 
 #[derive(Clone, Default)]
-struct Files(Arc<Mutex<(Settings, LayoutList)>>);
+struct Files(Arc<Mutex<(Settings, LayoutList)>>, Arc<OnceLock<ConfigFolder>>);
 
 impl Sources for Files {
-    fn settings(&self) -> Result<Settings, Fault> {
-        Ok(self.0.lock().unwrap().0.clone())
-    }
-
-    fn salvaged_settings(&self) -> Settings {
-        Settings::default()
+    fn loaded_settings(&self) -> LoadedSettings {
+        let in_memory = || LoadedSettings { settings: self.0.lock().unwrap().0.clone(), ..LoadedSettings::default() };
+        self.1.get().map_or_else(in_memory, Sources::loaded_settings)
     }
 
     fn layouts(&self) -> Arc<LayoutList> {
-        self.0.lock().unwrap().1.clone().into()
+        self.1.get().map_or_else(|| self.0.lock().unwrap().1.clone().into(), Sources::layouts)
     }
 }
 
@@ -209,7 +206,7 @@ impl World {
     }
 
     pub fn open_gate(&self) {
-        let holds = self.files.settings().unwrap().boot.on_failure == OnFailure::HoldClients;
+        let holds = self.files.loaded_settings().settings.boot.on_failure == OnFailure::HoldClients;
         let released = self.store().is_marked(Marker::Released);
         let host = &mut *self.host.state();
         if holds && !released {
@@ -226,6 +223,12 @@ impl World {
 
     pub fn configure(&self, edit: impl FnOnce(&mut Settings)) {
         edit(&mut self.files.0.lock().unwrap().0);
+    }
+
+    /// From now on, takes the settings and layouts from the real files of `etc/migd` under `root`.
+    pub fn read_files_under(&self, root: &Path) {
+        let folder = ConfigFolder::new(root, &Paths::under(root), Settings::default(), EmptyFiles::Broken);
+        assert!(self.files.1.set(folder.storing_last_good()).is_ok());
     }
 
     /// Puts the layout `site` into `layouts.d`.

@@ -3,6 +3,7 @@
 use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
 use super::mig_support::support_findings;
+use super::settings::{settings_findings, unread_findings};
 use crate::engine::context::Context;
 use crate::engine::job::reboot::guard_would_be_lost;
 use crate::engine::live::Reading;
@@ -44,24 +45,13 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
         }
         Err(fault) => findings.push(unreadable(fault)),
     }
-    findings.extend(hook_findings(context, &settings));
+    findings.extend(settings_findings(context));
     findings.extend(context.host.findings(&settings));
     findings.extend(slurm::findings(context, &settings));
     // The finding of missing GPUs takes this warning's place.
     let departure = reading.as_ref().ok().and_then(|observation| departure_warning(&saved.departed(observation)));
     let told: Vec<&str> = findings.iter().map(|finding| finding.message.as_str()).chain(departure.as_deref()).collect();
     [state_findings(&status, &told), findings].concat()
-}
-
-/// The `before` and `after` units that a job would skip, so that a node would change with no drain.
-fn hook_findings(context: &Context, settings: &Settings) -> Vec<Finding> {
-    let hooks = settings.clients.before.iter().chain(&settings.clients.after);
-    let is_absent = |unit: &&String| context.host.present(std::slice::from_ref(unit)).is_ok_and(|it| it.is_empty());
-    let finding = |unit: &String| {
-        let message = format!("{unit} is to run around each job, but it is absent or masked, and so is skipped");
-        Finding::warning("hooks", message, "install or unmask it, or take it out of [clients]")
-    };
-    hooks.filter(is_absent).map(finding).collect()
 }
 
 fn unreadable(fault: &Fault) -> Finding {
@@ -80,6 +70,7 @@ fn file_findings(context: &Context, files: &Files) -> Vec<Finding> {
     let mut findings = Vec::new();
     findings
         .extend(files.settings.clone().err().map(|fault| Finding::error("files", fault.message, "correct that file")));
+    findings.extend(unread_findings(context));
     let broken = |warning: &String| Finding::warning("files", warning, "correct or remove that file");
     findings.extend(sources.layouts().warnings.iter().map(broken));
     let stored = [
@@ -195,7 +186,7 @@ fn holder_finding(process: &Process) -> Finding {
         return Finding::warning("rival-managers", format!("{process} can change MIG instances too"), remedy);
     }
     let remedy = match process.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
-        Some(unit) => format!("add {unit} to clients.stop, or let it end before an apply"),
+        Some(unit) => format!("add {unit} to clients.extend-stop, or let it end before an apply"),
         None => "let it end before an apply".to_owned(),
     };
     Finding::warning("holders", format!("{process} holds a GPU and is not a configured client"), remedy)

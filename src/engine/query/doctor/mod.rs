@@ -4,5 +4,6 @@ mod host;
 mod layout;
 mod leases;
 mod mig_support;
+mod settings;
 
 pub use host::doctor;
