@@ -117,8 +117,8 @@ fn clients_are_carried_over_and_custom_hooks_are_named() {
     let outcome = host.migctl("migrate").ok().warns("the apply-exit hook `/opt/notify` is not carried over");
     assert!(!outcome.warns("\"$X\" is not a unit name").stderr.contains("source hooks.sh"));
     let expected = toml::toml! {
-        stop = ["kubelet.service", "trainer.service"]
-        stop-for-mode = ["nvsm*.service", "nvidia-persistenced.service"]
+        extend-stop = ["trainer.service"]
+        extend-stop-for-mode = ["nvidia-persistenced.service"]
     };
     assert_eq!(settings(&host)["clients"], expected.into());
 }

@@ -116,14 +116,14 @@ impl Adoption {
         } else if path.exists() {
             let script = config::read_document(&path)?;
             let clients = &settings.clients;
-            let stop = self.with_units(&clients.stop, &[], old_service::array(&script, "k8s_services"));
-            let for_mode =
-                self.with_units(&clients.stop_for_mode, &stop, old_service::array(&script, "driver_services"));
-            let lists = [("stop", stop, &clients.stop), ("stop-for-mode", for_mode, &clients.stop_for_mode)];
-            let longer = lists.into_iter().filter(|(_, list, before)| list != *before);
-            let longer: toml::Table = longer.map(|(key, list, _)| (key.to_owned(), list.into())).collect();
-            if !longer.is_empty() {
-                table.insert("clients".to_owned(), longer.into());
+            let stop = self.unlisted_units(&clients.stop, old_service::array(&script, "k8s_services"));
+            let listed = [&clients.stop[..], &clients.stop_for_mode, &stop].concat();
+            let for_mode = self.unlisted_units(&listed, old_service::array(&script, "driver_services"));
+            let lists = [("extend-stop", stop), ("extend-stop-for-mode", for_mode)];
+            let added = lists.into_iter().filter(|(_, list)| !list.is_empty());
+            let added: toml::Table = added.map(|(key, list)| (key.to_owned(), list.into())).collect();
+            if !added.is_empty() {
+                table.insert("clients".to_owned(), added.into());
             }
             self.warnings.push(format!(
                 "only the two lists of units in {} are carried over; migd kills no container, and runs none of its code",
@@ -140,13 +140,13 @@ impl Adoption {
         Ok(())
     }
 
-    /// Returns `list`, extended by each unit of `old` that neither `list` nor `other` matches.
-    fn with_units(&mut self, list: &[String], other: &[String], old: Vec<String>) -> Vec<String> {
-        let mut list = list.to_vec();
+    /// Returns the units of `old` that nothing in `listed` matches.
+    fn unlisted_units(&mut self, listed: &[String], old: Vec<String>) -> Vec<String> {
+        let mut list = Vec::new();
         for word in old {
             let covers = |unit: &str, known: &String| Pattern::new(known).is_ok_and(|pattern| pattern.matches(unit));
             match config::client_unit(&word) {
-                Ok(unit) if list.iter().chain(other).any(|known| covers(&unit, known)) => {}
+                Ok(unit) if list.iter().chain(listed).any(|known| covers(&unit, known)) => {}
                 Ok(unit) => list.push(unit),
                 Err(cause) => self.warnings.push(format!("a client in hooks.sh is not carried over: {cause}")),
             }
