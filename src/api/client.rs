@@ -85,6 +85,8 @@ pub enum Endpoint {
     Simulate(String),
     /// The daemon if it is on the bus, else `Direct`.
     BusOrDirect { root: Option<PathBuf> },
+    /// `Direct`, with the settings and layouts of another folder than `/etc/migd`. Only plans use it.
+    OtherSettings { root: Option<PathBuf>, folder: PathBuf },
 }
 
 /// Opens a client. The wiring supplies it, so that clients need not know the engine.

@@ -7,7 +7,9 @@ use async_trait::async_trait;
 
 use super::wiring;
 use crate::api::{Client, Connector, Endpoint, Remote};
+use crate::config::EmptyFiles;
 use crate::daemon::Local;
+use crate::engine::{ConfigFolder, Parts};
 use crate::host::systemd::SystemdHost;
 use crate::host::{Host, Standalone};
 use crate::model::{Fault, FaultKind, Settings};
@@ -37,19 +39,34 @@ impl Connector for Connections {
             }
             // The daemon on the bus serves another root.
             Endpoint::Direct { root } | Endpoint::BusOrDirect { root } => Ok(Box::new(direct(root.as_deref()))),
+            // Other users read the GPUs through the daemon, which knows only its own settings.
+            Endpoint::OtherSettings { root: None, .. } if !rustix::process::geteuid().is_root() => Err(Fault::new(
+                FaultKind::NoPermission,
+                "--settings reads the GPUs without the daemon; run this as root",
+            )),
+            Endpoint::OtherSettings { root, folder } => {
+                let under = root.as_deref().unwrap_or(Path::new("/"));
+                let sources = ConfigFolder::new(under, &Paths::under(under), Settings::default(), EmptyFiles::Broken);
+                let sources = Box::new(sources.at(folder.clone()));
+                Ok(Box::new(Local::new(Parts { sources, ..direct_parts(root.as_deref()) })))
+            }
             Endpoint::Bus { .. } | Endpoint::Address(_) => DaemonOnly.connect(endpoint).await,
         }
     }
 }
 
 fn direct(root: Option<&Path>) -> Local {
+    Local::new(direct_parts(root))
+}
+
+fn direct_parts(root: Option<&Path>) -> Parts {
     let host: Arc<dyn Host> = if root.is_none() && SystemdHost::is_running() {
         Arc::new(SystemdHost::new(tokio::runtime::Handle::current()))
     } else {
         Arc::new(Standalone)
     };
     let root = root.unwrap_or(Path::new("/"));
-    Local::new(wiring::real(root, Paths::under(root), host, Settings::default()))
+    wiring::real(root, Paths::under(root), host, Settings::default())
 }
 
 /// The connector of a program that must never own GPUs itself.

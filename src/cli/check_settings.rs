@@ -9,8 +9,8 @@ use crate::model::{Fault, FaultKind, Finding, LayoutList, Settings, Severity};
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::view;
 
-pub fn run(dir: &Path) -> Result<Reply, Fault> {
-    // Every settings file is optional, so a mistyped folder would pass.
+/// Refuses a folder that is not like `/etc/migd`. Every settings file is optional, so a mistyped folder would pass.
+pub fn require_settings_folder(dir: &Path) -> Result<(), Fault> {
     let refuse = |what: &str| {
         let message = format!("{} {what}; name the one that holds config.toml or config.d", dir.display());
         Err(Fault::new(FaultKind::InvalidArgs, message))
@@ -21,6 +21,11 @@ pub fn run(dir: &Path) -> Result<Reply, Fault> {
     if !["config.toml", "config.d", "layouts.d"].iter().any(|name| dir.join(name).symlink_metadata().is_ok()) {
         return refuse("is not a folder like /etc/migd");
     }
+    Ok(())
+}
+
+pub fn run(dir: &Path) -> Result<Reply, Fault> {
+    require_settings_folder(dir)?;
     let LoadedSettings { settings, fault, unread, .. } = config::read_settings(dir, &Settings::default(), None);
     fault.map_or(Ok(()), Err)?;
     let layouts = config::load_layouts(&dir.join("layouts.d"));

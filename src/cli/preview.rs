@@ -1,13 +1,17 @@
 //! `migctl plan` and `migctl assert`: a layout against the hardware, with nothing changed.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
+use super::check_settings::require_settings_folder;
 use super::plan_all;
 use super::request::{ChangeArgs, LayoutArgs};
+use crate::api::Endpoint;
 use crate::config;
-use crate::model::{Fault, Plan, Request};
+use crate::model::{Fault, FaultKind, Plan, Request};
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
 use crate::terminal::view::{self, text};
@@ -24,6 +28,9 @@ pub struct PlanArgs {
     /// Check every layout in the file, or without -f every one of `migctl layouts`
     #[arg(long, conflicts_with_all = ["layout", "selected_config"])]
     all: bool,
+    /// Plan with the settings and layouts of this folder, in place of /etc/migd; needs root
+    #[arg(long, value_name = "DIR")]
+    settings: Option<PathBuf>,
     #[command(flatten)]
     change: ChangeArgs,
 }
@@ -50,10 +57,28 @@ struct Assertion<'a> {
 }
 
 pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault> {
+    let endpoint = match args.settings {
+        Some(folder) => with_other_settings(&session.endpoint, folder)?,
+        None => session.endpoint.clone(),
+    };
+    let session = &session.at(endpoint);
     if args.all {
         return plan_all::run(session, &args.layout, &args.change).await;
     }
     show(session, &args.change.onto(args.layout.request()?)).await
+}
+
+/// The endpoint of `plan --settings`. The engine runs in this process, because the daemon opens no caller's path.
+fn with_other_settings(endpoint: &Endpoint, folder: PathBuf) -> Result<Endpoint, Fault> {
+    require_settings_folder(&folder)?;
+    match endpoint {
+        Endpoint::Bus { .. } => Ok(Endpoint::OtherSettings { root: None, folder }),
+        Endpoint::Direct { root } => Ok(Endpoint::OtherSettings { root: root.clone(), folder }),
+        _ => {
+            let message = "--settings plans for this host's own GPUs; leave out --simulate and --address";
+            Err(Fault::new(FaultKind::InvalidArgs, message))
+        }
+    }
 }
 
 /// The plan of one request.

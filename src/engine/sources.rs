@@ -66,6 +66,11 @@ impl ConfigFolder {
         }
     }
 
+    /// Makes it read another folder than `/etc/migd`.
+    pub fn at(self, path: PathBuf) -> Self {
+        Self { path, ..self }
+    }
+
     /// Makes it store the settings whenever it finds them sound and changed. Only the daemon does.
     pub fn storing_last_good(self) -> Self {
         Self { stores_last_good: true, ..self }

@@ -15,6 +15,11 @@ impl<'a> Session<'a> {
         Self { connector, endpoint, json }
     }
 
+    /// The same session with another endpoint.
+    pub fn at(&self, endpoint: Endpoint) -> Self {
+        Self { endpoint, ..*self }
+    }
+
     pub async fn client(&self) -> Result<Box<dyn Client>, Fault> {
         self.connect(&self.endpoint).await
     }

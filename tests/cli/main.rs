@@ -7,6 +7,7 @@ mod jobs;
 mod leases;
 mod output;
 mod plan_all;
+mod plan_settings;
 mod refusals;
 mod report;
 mod selftest;
