@@ -62,6 +62,14 @@
       register: mig
       failed_when: "'in quotes' not in mig.msg"
 
+    - name: A misspelt or doubled key of an entry is named
+      migd.mig.layout: {entries: ["{{ item.entry }}"]}
+      register: mig
+      failed_when: mig.error_kind != 'InvalidArgs' or item.words not in mig.msg
+      loop:
+        - {entry: {mig_device: {1g: 1}}, words: mig_device}
+        - {entry: {mig_devices: {1g: 1}, mig-devices: {2g: 1}}, words: keep one}
+
     - name: An empty list is not every GPU
       migd.mig.layout: {name: all-disabled, gpus: []}
       register: mig

@@ -1,6 +1,12 @@
 """The collection's form, and its modules on one host."""
 
+import json
+import re
+import subprocess
+import tarfile
 from pathlib import Path
+
+from testhost import PROJECT, eventually
 
 # These install their tools from the internet.
 ONLINE_CHECKS = "ansible-doc changelog import pep8 pslint pylint runtime-metadata validate-modules yamllint".split()
@@ -32,3 +38,36 @@ def test_modules(ansible, hosts):
     gpus = host.migctl("status")["gpus"]
     ansible.play(Path(__file__).with_name("modules.yml"), {"a": host}, address=gpus[0]["address"], uuid=gpus[2]["uuid"])
     assert host.instances() == [["1g.10gb", "3g.40gb"], ["7g.80gb"], ["4g.24gb"]]
+
+
+def test_check_mode_of_the_role_plans_with_the_new_settings(ansible, hosts):
+    host = hosts("H100-80GB")
+    host.sim("mode 0 on", "create 0 7g.80gb")
+    host.stand_in("trainer.service", command="simctl run 0 at=0")
+    eventually(lambda: "trainer.service" in host.out("migctl --json status"), "the trainer is on the GPU")
+    variables = {"migd_install": False, "migd_layout": "all-3g"}
+
+    def play(*flags, **more):
+        return ansible.play("migd.mig.rolling", {"a": host}, "--diff", *flags, **variables, **more).output
+
+    assert "in use by" in play("--check", code=2)
+    # The trainer is in the way only until these settings make it a client.
+    settings = {"clients": {"extend-stop": ["trainer.service"]}}
+    foretold = play("--check", migd_settings=settings)
+    assert host.instances() == [["7g.80gb"]] and not host.exists("/etc/migd/config.d/50-ansible.toml")
+    done = play(migd_settings=settings)
+    changes = [re.findall(r"^[-+](?:GPU|trainer).*", output, re.MULTILINE) for output in (foretold, done)]
+    assert changes[0] == changes[1] and "+trainer.service: stopped for the change, then started again" in changes[0]
+    assert host.instances() == [["3g.40gb"] * 2] and host.out("find /tmp -name 'migd-settings.*'") == ""
+
+
+def test_the_build_names_the_repository_that_it_is_given(ansible, tmp_path):
+    def build(address):
+        env = ansible.env | {"MIGD_REPOSITORY": address}
+        return subprocess.run([PROJECT / "ansible/build", tmp_path], env=env, capture_output=True, text=True)
+
+    assert "must be an http or https address" in build("git@example.org:migd").stderr
+    assert build("https://example.org/migd#main").returncode == 0
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        manifest = json.load(archive.extractfile("MANIFEST.json"))
+    assert manifest["collection_info"]["repository"] == "https://example.org/migd#main"

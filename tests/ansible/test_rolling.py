@@ -55,13 +55,16 @@ def test_check_mode_shows_an_edited_layout_and_changes_nothing(ansible, fleet):
     assert play.changed == {"a": 2}
     assert "-GPU 0 (0000:07:00.0): 2g.20gb at 0" in play.output
     assert "+GPU 0 (0000:07:00.0): 4g.40gb at 0" in play.output
+    assert "+trainer.service: stopped" in play.output
     assert fleet["a"].instances() == SPLIT and "4g" not in fleet["a"].read("/etc/migd/layouts.d/ansible.yaml")
 
 
 def test_a_misspelt_setting_never_reaches_the_host(ansible, fleet):
     before = fleet["a"].read("/etc/migd/config.d/50-ansible.toml")
-    play = ansible.play(PLAYBOOK, fleet, code=2, migd_install=False, migd_settings={"rebot": "never"})
-    assert play.failed == ["a"] and "rebot" in play.output
+    for flags in [], ["--check"]:
+        play = ansible.play(PLAYBOOK, fleet, *flags, code=2, migd_install=False, migd_settings={"rebot": "never"})
+        assert play.failed == ["a"] and "rebot" in play.output
+    assert fleet["a"].out("find /tmp -name 'migd-settings.*'") == ""
     assert fleet["a"].read("/etc/migd/config.d/50-ansible.toml") == before
 
 

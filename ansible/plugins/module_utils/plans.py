@@ -1,11 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""migctl's per-GPU plans as the text that --diff compares."""
+"""migctl's plans as the text that --diff compares."""
 
 from typing import Any, Dict, List
 
 
-def diff(gpus: List[Dict[str, Any]]) -> Dict[str, str]:
-    return {"before": _describe(gpus, "before"), "after": _describe(gpus, "after")}
+def diff(report: Dict[str, Any]) -> Dict[str, str]:
+    """Describes a plan or a finished job. Both give the same text for the same change."""
+    gpus = report.get("gpus", [])
+    units = report["units"]["stop"] if "units" in report else report.get("stopped", [])
+    stops = "".join(f"{unit}: stopped for the change, then started again\n" for unit in sorted(units))
+    return {"before": _describe(gpus, "before"), "after": _describe(gpus, "after") + stops}
 
 
 def _describe(gpus: List[Dict[str, Any]], side: str) -> str:

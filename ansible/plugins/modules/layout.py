@@ -19,39 +19,16 @@ options:
       - With I(entries), the name to save them under, which is otherwise C(ansible).
     type: str
   entries:
-    description: The layout itself. The keys may be written with hyphens, as in a layout file.
+    description:
+      - The layout itself, as in a layout file. Each key below may also be written with hyphens.
+      - C(devices) is C(all), which is the default, or a list of GPU indexes, quoted PCI addresses and UUIDs.
+      - C(device_filter) is one or more PCI ids such as C(0x20B210DE), or parts of a product name.
+      - C(mig_enabled) says whether MIG is on, and is true by default. MIG needs one of the next three keys.
+      - C(mig_devices) has counts by profile, or is C(keep) to leave the instances to another tool.
+      - C(mig_instances) lists exact placements, each with C(profile), C(start) and optionally C(compute).
+      - C(on_demand) makes the room that the fixed instances leave a pool, from which users lease instances.
     type: list
     elements: dict
-    suboptions:
-      devices:
-        description: C(all), or GPU indexes, quoted PCI addresses and UUIDs.
-        type: raw
-        default: all
-      device_filter:
-        description: One or more PCI ids such as C(0x20B210DE), or parts of a product name.
-        type: raw
-        aliases: [device-filter]
-      mig_enabled:
-        description: Whether MIG is on.
-        type: bool
-        default: true
-        aliases: [mig-enabled]
-      mig_devices:
-        description:
-          - Counts by profile, or C(keep) to leave the instances to another tool.
-          - MIG needs this, I(mig_instances) or I(on_demand).
-        type: raw
-        aliases: [mig-devices]
-      mig_instances:
-        description: Exact placements, each with C(profile), C(start) and optionally C(compute).
-        type: list
-        elements: dict
-        aliases: [mig-instances]
-      on_demand:
-        description: Make the room that the fixed instances leave a pool, from which users lease instances.
-        type: bool
-        aliases: [on-demand]
-        version_added: 0.2.0
   file:
     description: A layout file on the managed host, in which I(name) is looked up first.
     type: path
@@ -78,6 +55,11 @@ options:
   wait_idle:
     description: How long to wait for processes that are in the way, such as C(30m). A bare number is seconds.
     type: str
+  settings_dir:
+    description:
+      - A folder like C(/etc/migd) on the managed host. Check mode plans with its settings and layouts instead.
+      - An apply always uses C(/etc/migd), so this is refused outside check mode.
+    type: path
 """
 
 EXAMPLES = r"""
@@ -121,28 +103,19 @@ report:
   type: dict
 """
 
-import json
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Tuple
 
 from ansible.module_utils.basic import AnsibleModule
 from ansible_collections.migd.mig.plugins.module_utils import plans
+from ansible_collections.migd.mig.plugins.module_utils.entries import InvalidInput, check_quoted, document
 from ansible_collections.migd.mig.plugins.module_utils.migctl import MIGCTL_OPTIONS, Json, migctl
 
 DEFAULT_NAME = "ansible"
 ACCEPTED_RESULTS = ("applied", "unchanged", "reboot-required")
 
-ENTRY_OPTIONS = {
-    "devices": {"type": "raw", "default": "all"},
-    "device_filter": {"type": "raw", "aliases": ["device-filter"]},
-    "mig_enabled": {"type": "bool", "default": True, "aliases": ["mig-enabled"]},
-    "mig_devices": {"type": "raw", "aliases": ["mig-devices"]},
-    "mig_instances": {"type": "list", "elements": "dict", "aliases": ["mig-instances"]},
-    "on_demand": {"type": "bool", "aliases": ["on-demand"]},
-}
-
 OPTIONS = {
     "name": {"type": "str"},
-    "entries": {"type": "list", "elements": "dict", "options": ENTRY_OPTIONS},
+    "entries": {"type": "list", "elements": "dict"},
     "file": {"type": "path"},
     "gpus": {"type": "list", "elements": "raw"},
     "mode_only": {"type": "bool", "default": False},
@@ -150,6 +123,7 @@ OPTIONS = {
     "persist": {"type": "bool", "default": True},
     "manage_clients": {"type": "bool", "default": True},
     "wait_idle": {"type": "str"},
+    "settings_dir": {"type": "path"},
 }
 
 
@@ -161,27 +135,25 @@ def finish(module: AnsibleModule, report: Json, failure: Optional[str] = None, *
     if failure is not None:
         module.fail_json(msg=failure, **keys)
     if module._diff:
-        keys["diff"] = plans.diff(report.get("gpus", []))
+        keys["diff"] = plans.diff(report)
     module.exit_json(**keys)
 
 
-def refuse(module: AnsibleModule, message: str) -> None:
-    finish(module, {}, message, error_kind="InvalidArgs")
-
-
-def check_quoted(module: AnsibleModule, devices: Any) -> None:
-    """YAML reads an unquoted 0000:17:00.0 as a number in base 60."""
-    for device in devices if isinstance(devices, list) else [devices]:
-        if isinstance(device, float):
-            refuse(module, f"YAML read a PCI address as the number {device}; put the address in quotes")
-
-
-def document(module: AnsibleModule, name: str) -> str:
-    entries = []
-    for entry in module.params["entries"]:
-        check_quoted(module, entry["devices"])
-        entries.append({key.replace("_", "-"): entry[key] for key in ENTRY_OPTIONS if entry[key] is not None})
-    return json.dumps({"version": "v1", "mig-configs": {name: entries}}, ensure_ascii=False)
+def layout_arguments(params: Json) -> Tuple[List[str], Optional[str]]:
+    """Returns the arguments that name the layout and the GPUs, and the document for migctl's standard input."""
+    if params["gpus"] == []:
+        raise InvalidInput("gpus is an empty list; leave it out to select every GPU")
+    check_quoted(params["gpus"])
+    arguments = [f"--gpu={gpu}" for gpu in params["gpus"] or []]
+    name, file, text = params["name"], params["file"], None
+    if params["entries"] is not None:
+        name, file = name or DEFAULT_NAME, "-"
+        text = document(name, params["entries"])
+    if file:
+        arguments.append(f"--file={file}")
+    if name:
+        arguments.append(f"--selected-config={name}")
+    return arguments, text
 
 
 def run(module: AnsibleModule, command: List[str]) -> Json:
@@ -192,20 +164,9 @@ def run(module: AnsibleModule, command: List[str]) -> Json:
         "--no-persist": not params["persist"],
         "--no-manage-clients": not params["manage_clients"],
     }
-    arguments = [*command, "--reboot=never", *(flag for flag, wanted in switches.items() if wanted)]
-    if params["gpus"] == []:
-        refuse(module, "gpus is an empty list; leave it out to select every GPU")
-    check_quoted(module, params["gpus"])
-    arguments += [f"--gpu={gpu}" for gpu in params["gpus"] or []]
-    name, file, text = params["name"], params["file"], None
-    if params["entries"] is not None:
-        name, file = name or DEFAULT_NAME, "-"
-        text = document(module, name)
-    if file:
-        arguments.append(f"--file={file}")
-    if name:
-        arguments.append(f"--selected-config={name}")
-    return migctl(module, arguments, text)
+    flags = ["--reboot=never", *(flag for flag, wanted in switches.items() if wanted)]
+    arguments, text = layout_arguments(params)
+    return migctl(module, command + flags + arguments, text)
 
 
 def holder(blocker: Json) -> str:
@@ -214,7 +175,8 @@ def holder(blocker: Json) -> str:
 
 
 def check(module: AnsibleModule) -> None:
-    plan = run(module, ["plan"])
+    settings_dir = module.params["settings_dir"]
+    plan = run(module, ["plan", f"--settings={settings_dir}"] if settings_dir else ["plan"])
     if plan.get("error"):
         finish(module, plan, plan["error"]["message"])
     # Waiting, or a `before` unit that drains the host, may yet clear the way.
@@ -226,6 +188,8 @@ def check(module: AnsibleModule) -> None:
 
 
 def apply(module: AnsibleModule) -> None:
+    if module.params["settings_dir"]:
+        raise InvalidInput("settings_dir works only in check mode; write the files to /etc/migd, and leave it out")
     wait_idle = module.params["wait_idle"]
     job = run(module, ["apply", f"--wait-idle={wait_idle}"] if wait_idle else ["apply"])
     # A layout that waits for a reboot changes what the next boot does.
@@ -249,10 +213,13 @@ def main() -> None:
         mutually_exclusive=[("entries", "file")],
         supports_check_mode=True,
     )
-    if module.check_mode:
-        check(module)
-    else:
-        apply(module)
+    try:
+        if module.check_mode:
+            check(module)
+        else:
+            apply(module)
+    except InvalidInput as error:
+        finish(module, {}, str(error), error_kind="InvalidArgs")
 
 
 if __name__ == "__main__":

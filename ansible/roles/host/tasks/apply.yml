@@ -4,6 +4,7 @@
     # Passed along because check mode has not written the layouts file.
     entries: "{{ migd_layouts[migd_layout] | default(omit) }}"
     wait_idle: "{{ migd_wait_idle | default(omit, true) }}"
+    settings_dir: "{{ migd_stage.path | default(omit) if ansible_check_mode else omit }}"
   register: migd_applied
 
 # migd decides whether the host may reboot, and asks logind for a full reboot. Ansible only waits for the host.

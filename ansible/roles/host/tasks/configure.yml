@@ -3,8 +3,6 @@
     src: settings.toml.j2
     dest: /etc/migd/config.d/50-ansible.toml
     mode: "0644"
-    # migctl checks a folder, so the file gets one to itself beside Ansible's temporary copy.
-    validate: sh -c 'install -D "$0" "$0.d/config.toml" && exec migctl doctor --settings "$0.d"' %s
   register: migd_settings_file
 
 - name: Write the layouts
@@ -12,7 +10,6 @@
     src: layouts.yaml.j2
     dest: /etc/migd/layouts.d/ansible.yaml
     mode: "0644"
-    validate: migctl assert --valid-config --file %s
   when: migd_layouts | length > 0
 
 - name: Remove layouts that are no longer wanted

@@ -11,10 +11,31 @@
 
 - name: Configure migd and apply the layout
   when: not ansible_check_mode or migd_program.stat.exists
+  vars:
+    # The migctl that check mode has not upgraded may not know the new settings.
+    migd_can_validate: "{{ not (ansible_check_mode and migd_copied | default({}) is changed) }}"
   block:
+    - name: Validate the settings and layouts
+      ansible.builtin.import_tasks: stage.yml
+      when: migd_can_validate | bool
+
+    - name: Say what check mode cannot foretell
+      ansible.builtin.debug:
+        msg: The package would change, so the plan below is that of the installed migd with its present settings.
+      when: not migd_can_validate | bool
+
     - name: Configure migd
       ansible.builtin.import_tasks: configure.yml
 
     - name: Apply the layout
       ansible.builtin.include_tasks: apply.yml
       when: migd_layout | length > 0
+  always:
+    - name: Remove the copy of /etc/migd
+      ansible.builtin.file:
+        path: "{{ migd_stage.path }}"
+        state: absent
+      check_mode: false
+      changed_when: false
+      diff: false
+      when: migd_stage.path is defined
