@@ -1,11 +1,11 @@
 //! The status in Prometheus's text format, for node_exporter's textfile collector.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use strum::VariantArray;
 
-use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status, join};
+use super::prometheus::{MetricsPage, labels};
+use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status};
 
 /// The file's text. `totals` counts every job ever by its result, and `history` has the last ones.
 pub fn metrics(
@@ -14,14 +14,8 @@ pub fn metrics(
     totals: &BTreeMap<JobResult, u64>,
     history: &[JobReport],
 ) -> String {
-    let mut text = String::new();
-    let mut family = |name: &str, help: &str, samples: Vec<(String, f64)>| {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(text, "# HELP migd_{name} {help}\n# TYPE migd_{name} {kind}");
-        samples.iter().for_each(|(labels, value)| _ = writeln!(text, "migd_{name}{labels} {value}"));
-    };
+    let mut page = MetricsPage::new("migd");
     let flag = f64::from;
-    let plain = |value: Option<f64>| value.map(|value| (String::new(), value)).into_iter().collect();
     let of_gpu = |gpu: &GpuStatus, more: &[(&str, &str)]| {
         let (index, address) = (gpu.gpu.index.to_string(), gpu.gpu.address.to_string());
         labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
@@ -31,60 +25,58 @@ pub fn metrics(
         .iter()
         .filter(|state| **state != HostState::Unknown)
         .map(|state| (labels(&[("state", state.into_str())]), flag(*state == status.state)));
-    family("state", "1 for the state that the host is in.", states.collect());
+    page.family("state", "1 for the state that the host is in.", states);
     let layout = status.layout.iter().map(|layout| (labels(&[("layout", layout)]), 1.0));
-    family("layout_info", "The layout last saved.", layout.collect());
+    page.family("layout_info", "The layout last saved.", layout);
     let rebooting = flag(status.state == HostState::RebootRequired);
-    family("reboot_required", "Whether a layout waits for a reboot.", plain(Some(rebooting)));
+    page.single("reboot_required", "Whether a layout waits for a reboot.", rebooting);
     let drift = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(!gpu.differences.is_empty())));
-    family("gpu_drifted", "Whether a GPU differs from the saved layout.", drift.collect());
+    page.family("gpu_drifted", "Whether a GPU differs from the saved layout.", drift);
     let missing = status.missing_gpus.len() as f64;
-    family("gpus_missing", "Managed GPUs that are lost or gone.", plain(Some(missing)));
+    page.single("gpus_missing", "Managed GPUs that are lost or gone.", missing);
     let modes = status.gpus.iter().filter_map(|gpu| Some((of_gpu(gpu, &[]), flag(gpu.gpu.mig.as_ref()?.enabled))));
-    family("gpu_mig_enabled", "Whether MIG is on.", modes.collect());
+    page.family("gpu_mig_enabled", "Whether MIG is on.", modes);
     let instances = status.gpus.iter().flat_map(|gpu| {
         gpu.devices
             .iter()
             .map(|(profile, count)| (of_gpu(gpu, &[("profile", &profile.to_string())]), f64::from(*count)))
     });
-    family("instances", "MIG devices that exist.", instances.collect());
+    page.family("instances", "MIG devices that exist.", instances);
     let by_profile = |count: fn(&GpuStatus) -> Vec<(ProfileName, u32)>| {
         let counts = status.gpus.iter().flat_map(|gpu| count(gpu).into_iter().map(move |each| (gpu, each)));
-        counts.map(|(gpu, (name, count))| (of_gpu(gpu, &[("profile", &name.to_string())]), count.into())).collect()
+        counts
+            .map(|(gpu, (name, count))| (of_gpu(gpu, &[("profile", &name.to_string())]), count.into()))
+            .collect::<Vec<_>>()
     };
-    family("instances_busy", "MIG devices with a process or a lease.", by_profile(|gpu| devices(gpu, true)));
-    family("instances_free", "MIG devices with neither.", by_profile(|gpu| devices(gpu, false)));
-    family("instances_room", "How many more GPU instances would fit, each profile taken alone.", by_profile(room));
+    page.family("instances_busy", "MIG devices with a process or a lease.", by_profile(|gpu| devices(gpu, true)));
+    page.family("instances_free", "MIG devices with neither.", by_profile(|gpu| devices(gpu, false)));
+    page.family("instances_room", "How many more GPU instances would fit, each profile taken alone.", by_profile(room));
     let read = read_usec.map(|usec| (usec / 1_000_000) as f64);
-    family("read_timestamp_seconds", "When the GPUs were last read.", plain(read));
+    page.single("read_timestamp_seconds", "When the GPUs were last read.", read);
     if status.gpus.iter().any(|gpu| gpu.on_demand) || status.leases != LeaseList::default() {
         let pools = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(gpu.on_demand)));
-        family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools.collect());
+        page.family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools);
         let leases = status.leases.leases.iter().map(|lease| {
             let (gpu, profile) = (lease.gpu.to_string(), lease.profile.to_string());
             labels(&[("gpu", &gpu), ("profile", &profile), ("user", &lease.user), ("state", lease.state.into_str())])
         });
-        family("leases", "Leases that are held.", tally(leases));
+        page.family("leases", "Leases that are held.", tally(leases));
         let waiting = &status.leases.waiting;
-        family("lease_requests_waiting", "Requests in the queue.", plain(Some(waiting.len() as f64)));
+        page.single("lease_requests_waiting", "Requests in the queue.", waiting.len() as f64);
         let oldest = waiting.first().map(|request| (request.since_usec / 1_000_000) as f64);
-        family("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", plain(oldest));
+        page.single("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", oldest);
     }
     let total = |result| totals.get(result).copied().unwrap_or(0) as f64;
     let jobs = JobResult::VARIANTS
         .iter()
         .filter(|result| **result != JobResult::Unknown)
         .map(|result| (labels(&[("result", result.into_str())]), total(result)));
-    family("jobs_total", "Jobs by result.", jobs.collect());
+    page.family("jobs_total", "Jobs by result.", jobs);
     let outage = history.iter().rfind(|job| !job.stopped.is_empty()).map_or(0.0, |job| job.outage_seconds);
-    family(
-        "last_outage_seconds",
-        "How long the clients were down in the last job that stopped any.",
-        plain(Some(outage)),
-    );
+    page.single("last_outage_seconds", "How long the clients were down in the last job that stopped any.", outage);
     let started = history.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
-    family("last_job_timestamp_seconds", "When the last job began.", plain(started));
-    text
+    page.single("last_job_timestamp_seconds", "When the last job began.", started);
+    page.into_text()
 }
 
 /// The MIG devices that are busy, or those that are not. A profile with only the other kind has 0.
@@ -106,13 +98,8 @@ fn room(gpu: &GpuStatus) -> Vec<(ProfileName, u32)> {
 }
 
 /// How often each set of labels occurs.
-fn tally(sets: impl Iterator<Item = String>) -> Vec<(String, f64)> {
+fn tally(sets: impl Iterator<Item = String>) -> BTreeMap<String, f64> {
     let mut counts = BTreeMap::new();
     sets.for_each(|labels| *counts.entry(labels).or_default() += 1.0);
-    counts.into_iter().collect()
-}
-
-fn labels(pairs: &[(&str, &str)]) -> String {
-    let escaped = |value: &str| value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-    format!("{{{}}}", join(pairs.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value))), ","))
+    counts
 }

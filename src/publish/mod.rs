@@ -5,6 +5,7 @@ mod features;
 mod gres;
 mod lease;
 mod metrics;
+pub mod prometheus;
 
 pub use devices::{UsableDevice, usable_devices};
 pub use features::node_features;

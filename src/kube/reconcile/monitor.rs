@@ -1,7 +1,6 @@
 //! The agent's health and counters, and the HTTP server for `/livez`, `/readyz` and `/metrics`.
 
 use std::convert::Infallible;
-use std::fmt::Write;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -15,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::verdict::Reason;
 use crate::kube::cluster::pause::LONGEST_PAUSE;
+use crate::publish::prometheus::{MetricsPage, labels};
 
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS: usize = 64;
@@ -53,26 +53,21 @@ impl Health {
     }
 
     fn metrics(&self) -> String {
-        let mut text = String::new();
-        let mut family = |name: &str, help: &str, samples: &[(&str, f64)]| {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            let _ = writeln!(text, "# HELP migd_agent_{name} {help}\n# TYPE migd_agent_{name} {kind}");
-            samples.iter().for_each(|(labels, value)| _ = writeln!(text, "migd_agent_{name}{labels} {value}"));
-        };
-        family("ready", "Whether the agent reaches the API server and migd.", &[("", self.readiness().is_ok().into())]);
-        let status = self.reason.map(|reason| format!("{{reason=\"{reason}\",state=\"{}\"}}", reason.state()));
-        family("status_info", "The reason on the Node's condition.", status.as_deref().map(|it| (it, 1.0)).as_slice());
-        family("paused", "Whether the agent has paused the GPU Operator's pods.", &[("", self.paused.into())]);
-        family("cordoned", "Whether the agent keeps the node cordoned.", &[("", self.cordoned.into())]);
-        family("slot_held", "Whether the node holds a slot in the rollout.", &[("", self.holds_slot.into())]);
-        let jobs =
-            [("{result=\"success\"}", self.jobs_succeeded.into()), ("{result=\"failure\"}", self.jobs_failed.into())];
-        family("jobs_total", "Jobs that this agent started, by result.", &jobs);
-        family("evictions_total", "Pods evicted.", &[("", self.evictions.into())]);
-        family("api_errors_total", "Passes that an error of the API server ended.", &[("", self.api_errors.into())]);
+        let mut page = MetricsPage::new("migd_agent");
+        page.single("ready", "Whether the agent reaches the API server and migd.", f64::from(self.readiness().is_ok()));
+        let status = self.reason.map(|it| (labels(&[("reason", &it.to_string()), ("state", it.state())]), 1.0));
+        page.family("status_info", "The reason on the Node's condition.", status);
+        page.single("paused", "Whether the agent has paused the GPU Operator's pods.", f64::from(self.paused));
+        page.single("cordoned", "Whether the agent keeps the node cordoned.", f64::from(self.cordoned));
+        page.single("slot_held", "Whether the node holds a slot in the rollout.", f64::from(self.holds_slot));
+        let jobs = [("success", self.jobs_succeeded), ("failure", self.jobs_failed)];
+        let jobs = jobs.map(|(result, count)| (labels(&[("result", result)]), count.into()));
+        page.family("jobs_total", "Jobs that this agent started, by result.", jobs);
+        page.single("evictions_total", "Pods evicted.", f64::from(self.evictions));
+        page.single("api_errors_total", "Passes that an error of the API server ended.", f64::from(self.api_errors));
         let cordon = self.last_cordon.as_secs_f64();
-        family("last_cordon_seconds", "How long the last change kept the node cordoned.", &[("", cordon)]);
-        text
+        page.single("last_cordon_seconds", "How long the last change kept the node cordoned.", cordon);
+        page.into_text()
     }
 
     fn page(&self, path: &str) -> Response<String> {
