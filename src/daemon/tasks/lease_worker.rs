@@ -1,7 +1,6 @@
 //! The daemon's one task for leases. It takes a turn for each order and whenever the last turn's outlook calls for
 //! one, and otherwise sleeps.
 
-use std::pin::pin;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
@@ -95,7 +94,8 @@ impl LeaseWorker {
         if !outlook.has_cdi_devices {
             self.cdi_specs = None;
         } else if self.cdi_specs.is_none() {
-            let watch = FolderWatch::new(&service.engine.cdi_folders());
+            let folders = service.engine.cdi_folders().into();
+            let watch = FolderWatch::new().and_then(|mut watch| watch.follow(folders).map(|()| watch));
             self.cdi_specs = watch.inspect_err(|error| tracing::warn!("cannot follow NVIDIA's CDI spec: {error}")).ok();
             // It may have been written just before the watch began.
             if self.cdi_specs.is_some() {
@@ -107,18 +107,18 @@ impl LeaseWorker {
 
     async fn sleep(&mut self) {
         let inbox = &self.service.lease_inbox;
-        let mut spec_changed = pin!(async {
-            match &self.cdi_specs {
-                Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
-                None => std::future::pending().await,
-            }
-        });
         loop {
+            let spec_changed = async {
+                match &mut self.cdi_specs {
+                    Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
+                    None => std::future::pending().await,
+                }
+            };
             tokio::select! {
                 () = inbox.arrived() => return,
                 () = sleep_until(self.next_turn) => return,
                 () = self.processes.ended() => return,
-                () = &mut spec_changed => inbox.ask_for_turn(Depth::Restore),
+                Ok(()) = spec_changed => inbox.ask_for_turn(Depth::Restore),
                 () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
                     self.publish_at = None;
                     self.service.wake(Wakeup::LeasesChanged);

@@ -1,14 +1,11 @@
 //! The layout files, which give a requested name its meaning.
 
 use std::io;
-use std::path::{Path, PathBuf};
-
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
+use std::path::Path;
 
 use super::target::Target;
 use crate::config;
+use crate::host::watch::FolderWatch;
 use crate::kube::options::Options;
 use crate::model::{Fault, LayoutList};
 
@@ -21,8 +18,7 @@ struct Contents {
 /// The layout files, watched with inotify.
 pub struct Files<'a> {
     options: &'a Options,
-    /// The inotify descriptor, which reads like a pipe.
-    inotify: pipe::Receiver,
+    watch: FolderWatch,
     contents: Contents,
     /// The ConfigMap's text, while the file lags behind it. kubelet takes up to a minute to update a volume.
     unsynced: Option<String>,
@@ -32,10 +28,8 @@ pub struct Files<'a> {
 
 impl<'a> Files<'a> {
     pub fn new(options: &'a Options) -> io::Result<Self> {
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        let inotify = pipe::Receiver::from_owned_fd_unchecked(inotify)?;
         let contents = Contents { document: Ok(None), host: LayoutList::default() };
-        Ok(Self { options, inotify, contents, unsynced: None, compared_for: None })
+        Ok(Self { options, watch: FolderWatch::new()?, contents, unsynced: None, compared_for: None })
     }
 
     pub fn target(&self, name: &str) -> Target {
@@ -64,8 +58,10 @@ impl<'a> Files<'a> {
         let file = self.options.config_file.as_deref();
         // Editors and ConfigMap volumes replace a file or a link to it, so it is the folders that are watched.
         let paths = file.into_iter().flat_map(|file| [std::path::absolute(file), file.canonicalize()]).flatten();
-        let folders: Vec<PathBuf> = paths.filter_map(|path| path.parent().map(Path::to_owned)).collect();
-        folders.iter().chain([&self.options.layouts_dir]).for_each(|folder| self.watch(folder));
+        let folders = paths.filter_map(|path| path.parent().map(Path::to_owned));
+        if let Err(error) = self.watch.follow(folders.chain([self.options.layouts_dir.clone()]).collect()) {
+            tracing::warn!("edits of the layouts will go unnoticed in {error}");
+        }
 
         let contents = Contents {
             document: file.map(config::read_document).transpose(),
@@ -78,17 +74,11 @@ impl<'a> Files<'a> {
 
     /// Waits for an edit. Safe to drop and call again.
     pub async fn edited(&mut self) -> io::Result<()> {
-        let mut events = [0; 4096];
-        while self.inotify.read(&mut events).await? > 0 && !self.reload() {}
-        Ok(())
-    }
-
-    /// Watches a folder. One that does not exist yet is awaited in the nearest one that does.
-    fn watch(&self, folder: &Path) {
-        let Some(existing) = folder.ancestors().find(|folder| folder.is_dir()) else { return };
-        let edits = WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | WatchFlags::CREATE | WatchFlags::DELETE;
-        if let Err(error) = inotify::add_watch(&self.inotify, existing, edits) {
-            tracing::warn!("edits in {} will go unnoticed: {error}", existing.display());
+        loop {
+            self.watch.changed(|_| true).await?;
+            if self.reload() {
+                return Ok(());
+            }
         }
     }
 }
