@@ -6,6 +6,7 @@
 mod api;
 #[doc(hidden)]
 pub mod app;
+mod backoff;
 mod cli;
 #[doc(hidden)]
 pub mod config;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, HostState, Observation, Progress, Remedy};
 use crate::store::Failure;
 
@@ -110,28 +111,7 @@ impl Live {
     }
 }
 
-/// Polls what cannot be subscribed to: soon at first, then less often, up to a deadline.
-pub struct Backoff {
-    pause: Duration,
-    began: Instant,
-    limit: Duration,
-}
-
 impl Backoff {
-    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-    pub fn new(limit: Duration) -> Self {
-        Self { pause: Duration::from_millis(2), began: Instant::now(), limit }
-    }
-
-    /// The next pause, or `None` once the time is up.
-    pub fn next_pause(&mut self) -> Option<Duration> {
-        let left = self.limit.saturating_sub(self.began.elapsed());
-        let pause = self.pause.min(left);
-        self.pause = (self.pause * 2).min(Self::LONGEST_PAUSE);
-        (!left.is_zero()).then_some(pause)
-    }
-
     /// Pauses, unless the time is up, and says whether it did. A cancel cuts the pause short.
     pub fn wait(&mut self, live: &Live) -> bool {
         self.next_pause().map(|pause| drop(live.wait_while(pause, |_| !live.is_cancelled()))).is_some()

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use super::site::Site;
 use super::{files, journal, view};
-use crate::gpu::{DriverError, DriverErrorKind, Session};
+use crate::backoff::Backoff;
+use crate::gpu::{DriverError, LazySession, Session};
 use crate::model::{Fault, Gpu, PciAddress, Step};
 use crate::store::{Choice, LeaseLock, LeaseRecord, Ledger, Retry, Stage};
 
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(60);
+const RETRIES: Backoff = Backoff::between(Duration::from_secs(1), Duration::from_secs(60));
 
 pub struct Turn<'t> {
     pub site: &'t Site<'t>,
@@ -24,7 +24,7 @@ pub struct Turn<'t> {
     lock: &'t LeaseLock<'t>,
     /// What the runtime folder holds.
     stored: Ledger,
-    session: Option<Box<dyn Session>>,
+    session: LazySession,
 }
 
 impl<'t> Turn<'t> {
@@ -38,7 +38,17 @@ impl<'t> Turn<'t> {
         }
         let choice = site.store.choice().map(Option::unwrap_or_default).map_err(Fault::from);
         let (fresh, stored) = (BTreeSet::new(), ledger.clone());
-        Ok(Self { site, ledger, choice, has_changed: false, fresh, has_read_all: false, lock, stored, session: None })
+        Ok(Self {
+            site,
+            ledger,
+            choice,
+            has_changed: false,
+            fresh,
+            has_read_all: false,
+            lock,
+            stored,
+            session: LazySession::default(),
+        })
     }
 
     pub fn now(&self) -> u64 {
@@ -67,7 +77,7 @@ impl<'t> Turn<'t> {
     pub fn retry_later(&mut self, id: u64, problem: String, awaited: &[u32]) {
         let Some(record) = self.record(id) else { return };
         let tries = record.retry.as_ref().map_or(0, |retry| retry.tries);
-        let pause = FIRST_RETRY.saturating_mul(2_u32.saturating_pow(tries)).min(LONGEST_RETRY);
+        let pause = RETRIES.after(tries);
         let awaited = awaited.iter().filter_map(|pid| self.site.identify(*pid)).collect();
         let retry = Retry { tries: tries.saturating_add(1), at_usec: self.now() + pause.as_micros() as u64, awaited };
         self.note_problem(id, problem, Some(retry));
@@ -185,12 +195,6 @@ impl<'t> Turn<'t> {
     }
 
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Session) -> Result<T, DriverError>) -> Result<T, DriverError> {
-        use DriverErrorKind::{NotLoaded, SessionLost, VersionMismatch};
-        let mut session = self.session.take().map_or_else(|| self.site.driver.open(), Ok)?;
-        let answer = call(session.as_mut());
-        if !answer.as_ref().is_err_and(|error| matches!(error.kind, SessionLost | NotLoaded | VersionMismatch)) {
-            self.session = Some(session);
-        }
-        answer
+        self.session.call(&*self.site.driver, call)
     }
 }

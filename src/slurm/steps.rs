@@ -7,11 +7,11 @@ use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, lock, write_json};
 use super::snapshot::NodeSnapshot;
 use super::update::{Attempts, Outcome, update};
+use crate::backoff::Backoff;
 use crate::engine::Engine;
 use crate::model::{Fault, HostState, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, SlurmAnswer, SlurmQuestion};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const PAUSES: Backoff = Backoff::between(Duration::from_millis(250), Duration::from_secs(5));
 
 /// Leaves the answer to a question of the daemon's, or the fault, where the daemon reads it.
 pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Fault> {
@@ -35,7 +35,7 @@ pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Faul
 
 /// Makes passes until nothing is left to do, however long the jobs or the controller take.
 pub async fn follow(engine: &Engine) -> Result<(), Fault> {
-    let (mut attempts, mut pause, mut told) = (Attempts::default(), SHORTEST_PAUSE, None);
+    let (mut attempts, mut pauses, mut told) = (Attempts::default(), PAUSES, None);
     while engine.usable_settings().slurm.enabled {
         let outcome = follow_once(engine, &mut attempts).await;
         let news = match &outcome {
@@ -44,13 +44,12 @@ pub async fn follow(engine: &Engine) -> Result<(), Fault> {
         };
         if news != told {
             news.iter().for_each(|news| tracing::warn!("{news}"));
-            (told, pause) = (news, SHORTEST_PAUSE);
+            (told, pauses) = (news, PAUSES);
         }
         if let Ok(Some(Outcome::Agreed | Outcome::LeftDrained(_))) = outcome {
             return Ok(());
         }
-        tokio::time::sleep(pause).await;
-        pause = pause.mul_f32(1.25).min(LONGEST_PAUSE);
+        tokio::time::sleep(pauses.next_pause().unwrap_or_default()).await;
     }
     // The integration has been turned off, and must not take slurmd with it.
     if Held::forget() { daemons::restart(SLURMD_UNIT).await } else { Ok(()) }

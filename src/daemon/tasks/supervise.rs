@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::backoff::Backoff;
 use crate::daemon::service::handle::{FOR_EVER, Service};
 use crate::daemon::service::wakeup::Wakeup;
 use crate::engine::Engine;
@@ -43,13 +44,13 @@ struct Supervisor {
     service: Service,
     first_job: FirstJob,
     driver: DriverState,
-    poll: Duration,
+    /// How many checks in a row have found that news is still expected.
+    polls: u32,
 }
 
 pub async fn run(service: Service, first_job: FirstJob) {
     let mut wakeups = service.woken.lock().await;
-    let mut supervisor =
-        Supervisor { service: service.clone(), first_job, driver: DriverState::Unread, poll: FIRST_POLL };
+    let mut supervisor = Supervisor { service: service.clone(), first_job, driver: DriverState::Unread, polls: 0 };
     supervisor.start().await;
     let mut last_check = Instant::now();
     loop {
@@ -154,9 +155,9 @@ impl Supervisor {
         let expects_driver = view.state == Some(HostState::NoDriver) || (awaits_driver && self.restores());
         let expects_news = view.state == Some(HostState::Applying) || (expects_driver && !is_mismatched);
         if view.rebooting || (view.job.is_none() && expects_news) {
-            return self.poll.min(drift);
+            return Backoff::between(FIRST_POLL, LONGEST_POLL).after(self.polls).min(drift);
         }
-        self.poll = FIRST_POLL;
+        self.polls = 0;
         drift
     }
 
@@ -182,7 +183,7 @@ impl Supervisor {
     }
 
     async fn check(&mut self) {
-        self.poll = (self.poll * 2).min(LONGEST_POLL);
+        self.polls = self.polls.saturating_add(1);
         if self.service.view.borrow().job.is_some() {
             return;
         }

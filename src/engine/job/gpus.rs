@@ -9,7 +9,7 @@ use crate::engine::leases;
 use crate::engine::live::{Backoff, Reading};
 use crate::engine::processes::{add_allocations, name_users};
 use crate::engine::reading::complete;
-use crate::gpu::{Driver, DriverError, DriverErrorKind, Session};
+use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};
 use crate::model::{Fault, Gpu, Observation, PciAddress, Settings, Step};
 use crate::store::{Choice, LeaseLock, Lock, LockKind};
 
@@ -29,7 +29,7 @@ enum DriverHealth {
 pub struct Gpus<'e> {
     context: &'e Context,
     driver: Arc<dyn Driver>,
-    session: Option<Box<dyn Session>>,
+    session: LazySession,
     // After the session, so that it is closed before a reader may open one.
     lock: Option<Lock>,
     lease_lock: Option<LeaseLock<'e>>,
@@ -53,7 +53,7 @@ impl<'e> Gpus<'e> {
         Self {
             context,
             driver: (context.driver)(settings),
-            session: None,
+            session: LazySession::default(),
             lock: None,
             lease_lock: None,
             is_job_stored: false,
@@ -72,7 +72,7 @@ impl<'e> Gpus<'e> {
         let is_newly_lost = |now: &Observation| now.lost.len() > self.observation.lost.len();
         if self.health != DriverHealth::Unread && reading.as_ref().is_ok_and(is_newly_lost) {
             // A session keeps handles from its start, and a stale one makes a sound GPU look lost.
-            self.session = None;
+            self.session.close();
             reading = self.read_all();
         }
         let mut reading: Reading = reading.map_err(Fault::from);
@@ -120,13 +120,13 @@ impl<'e> Gpus<'e> {
     }
 
     pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {
-        self.session = None;
+        self.session.close();
         self.driver.reset(addresses)
     }
 
     /// Hands over the driver, for sessions of the caller's own in which these GPUs change. Readers stay locked out.
     pub fn lend(&mut self, addresses: &[PciAddress]) -> Arc<dyn Driver> {
-        self.session = None;
+        self.session.close();
         self.lock_out_readers();
         self.prepare_mode_changes(addresses);
         self.touched.extend(addresses);
@@ -145,7 +145,7 @@ impl<'e> Gpus<'e> {
 
     /// Closes the session, and lets readers and leases in. The next call opens a new one.
     pub fn release(&mut self) {
-        self.session = None;
+        self.session.close();
         self.lock = None;
         self.lease_lock = None;
     }
@@ -185,13 +185,7 @@ impl<'e> Gpus<'e> {
 
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Session) -> Result<T, DriverError>) -> Result<T, DriverError> {
         self.lock_out_readers();
-        let answer = self.session.take().map_or_else(|| self.driver.open(), Ok).and_then(|mut session| {
-            let answer = call(session.as_mut());
-            if answer.as_ref().err().and_then(health_after).is_none() {
-                self.session = Some(session);
-            }
-            answer
-        });
+        let answer = self.session.call(&*self.driver, call);
         if self.health != DriverHealth::Unread {
             self.health = answer.as_ref().err().and_then(health_after).map_or(self.health, |now| now.max(self.health));
         }
@@ -201,7 +195,7 @@ impl<'e> Gpus<'e> {
     /// Waits for the readers that are under way. One that outstays its deadline is no reason to give up.
     fn lock_out_readers(&mut self) {
         let mut backoff = Backoff::new(self.reader_timeout);
-        while self.lock.is_none() && self.session.is_none() {
+        while self.lock.is_none() && !self.session.is_open() {
             let Ok(lock) = self.context.store.try_lock(LockKind::DriverAlone) else { return };
             self.lock = lock;
             match backoff.next_pause() {

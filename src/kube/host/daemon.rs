@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use crate::api::{Client, Connector};
+use crate::backoff::Backoff;
 use crate::kube::cluster::pause::LONGEST_PAUSE;
 use crate::kube::options::Options;
 use crate::model::{Fault, FaultKind, JobReport, Plan, Request, Status};
@@ -35,15 +36,13 @@ impl<'a> Daemon<'a> {
     /// Tells the daemon of the label, and reads the status. The label is sent each time, because the daemon may have
     /// restarted since. A restart is waited out, so that an upgrade does not show on the Node.
     pub async fn status(&mut self) -> Result<Status, Fault> {
-        let give_up = Instant::now() + self.options.retry_interval;
-        let mut delay = FIRST_RECONNECT_DELAY;
+        let limit = self.options.retry_interval;
+        let mut backoff = Backoff::between(FIRST_RECONNECT_DELAY, limit).within(limit);
         loop {
-            match self.send_label_and_read_status().await {
-                Err(fault) if fault.kind == FaultKind::NoDaemon && Instant::now() + delay < give_up => {
-                    sleep(delay).await;
-                    delay *= 2;
-                }
-                reply => return reply,
+            let reply = self.send_label_and_read_status().await;
+            match (&reply, backoff.next_pause()) {
+                (Err(fault), Some(pause)) if fault.kind == FaultKind::NoDaemon => sleep(pause).await,
+                _ => return reply,
             }
         }
     }

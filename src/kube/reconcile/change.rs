@@ -1,8 +1,9 @@
 //! An attempt: take a slot, close the node, and run the daemon's job.
 
 use super::agent::Agent;
-use super::retry::{Cure, backoff};
+use super::retry::Cure;
 use super::verdict::{Reason, Verdict};
+use crate::backoff::Backoff;
 use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::observed::Observed;
@@ -14,8 +15,8 @@ use crate::kube::host::proposal::Proposal;
 use crate::kube::host::target::Target;
 use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request, Status};
 
-/// How often the delay between two looks for a free slot doubles: to 80 s by default.
-const SLOT_DOUBLINGS: u32 = 3;
+/// The longest delay between two looks for a free slot, in retry intervals. It is 80 s by default.
+const LONGEST_SLOT_DELAY_INTERVALS: u32 = 8;
 
 impl Agent<'_> {
     /// Takes the next step of a change. The last starts the job, which the next pass follows.
@@ -76,7 +77,9 @@ impl Agent<'_> {
             ),
         };
         // Polling at random times costs a fleet less than a watch, which would wake every node for each free slot.
-        let delay = backoff(self.options.retry_interval, self.attempts.slot_misses.min(SLOT_DOUBLINGS));
+        let interval = self.options.retry_interval;
+        let delay =
+            Backoff::between(interval, interval * LONGEST_SLOT_DELAY_INTERVALS).after(self.attempts.slot_misses);
         self.attempts.slot_misses = self.attempts.slot_misses.saturating_add(1);
         Ok(Some(verdict.retry_in(delay.mul_f64(0.5 + fastrand::f64()))))
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::agent::{Agent, Session};
-use super::retry::backoff;
 use super::verdict::{Reason, Verdict};
+use crate::backoff::Backoff;
 use crate::kube::cluster::client::Error;
 use crate::kube::cluster::pod::Role;
 use crate::kube::devices::digest_without_leases;
@@ -163,14 +163,15 @@ impl Agent<'_> {
         if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
     }
 
-    /// Waits after an error of the API server: a tenth of the retry interval at first, and at most about three.
+    /// Waits after an error of the API server: a tenth of the retry interval at first, and at most three intervals.
     async fn recover(&mut self, error: &Error, earlier_errors: u32) {
         tracing::warn!("{error}");
         self.monitor.update(|health| {
             health.problem = Some(error.to_string());
             health.api_errors = health.api_errors.saturating_add(1);
         });
-        sleep(backoff(self.options.retry_interval / 10, earlier_errors.min(5))).await;
+        let interval = self.options.retry_interval;
+        sleep(Backoff::between(interval / 10, interval * 3).after(earlier_errors)).await;
         if matches!(error, Error::Unauthorized) {
             // kubelet's certificate rotates on disk.
             match Session::open(self.options).await {

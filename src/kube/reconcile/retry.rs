@@ -5,14 +5,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::verdict::Verdict;
+use crate::backoff::Backoff;
 
-/// How often the delay doubles: to 128 intervals, which is about 21 minutes by default.
-const MOST_DOUBLINGS: u32 = 7;
-
-/// The delay after so many failures in a row.
-pub fn backoff(interval: Duration, failures: u32) -> Duration {
-    interval * 2_u32.pow(failures.min(MOST_DOUBLINGS))
-}
+/// The longest delay after a failure, in retry intervals. It is about 21 minutes by default.
+const LONGEST_DELAY_INTERVALS: u32 = 128;
 
 /// What, besides the end of its delay or a new request, lets a failed request go on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +55,7 @@ impl Attempts {
     pub fn fail(&mut self, mut verdict: Verdict, cure: Cure, interval: Duration) -> Verdict {
         self.failures = self.failures.saturating_add(1);
         self.succeeded = false;
-        let delay = backoff(interval, self.failures);
+        let delay = Backoff::between(interval, interval * LONGEST_DELAY_INTERVALS).after(self.failures);
         if cure != Cure::Reboot {
             verdict.message += &format!("; next attempt in {}", humantime::format_duration(delay));
             verdict.retry = Some(delay);
@@ -85,16 +81,5 @@ impl Attempts {
         }
         let left = failure.retry_at.checked_duration_since(Instant::now())?;
         Some(failure.verdict.clone().retry_in(left))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_delay_doubles_up_to_a_limit() {
-        let seconds = [1, 2, 3, 7, 8, u32::MAX].map(|failures| backoff(Duration::from_secs(10), failures).as_secs());
-        assert_eq!(seconds, [20, 40, 80, 1280, 1280, 1280]);
     }
 }
