@@ -34,7 +34,6 @@ pub enum FaultKind {
     NoPermission,
     /// The daemon refuses the caller.
     AccessDenied,
-    // No job ends with these, so no client of the first release meets them.
     NoPool,
     NoLease,
     NoRoom,

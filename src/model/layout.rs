@@ -29,7 +29,7 @@ pub struct Entry {
     pub want: Want,
 }
 
-/// An entry in JSON. A pool is a key of its own, because clients of the first release know every kind of `want`.
+/// An entry in JSON. A pool is a key of its own, so that `want` keeps the values that the manual documents.
 #[derive(Serialize, Deserialize)]
 struct WireEntry {
     #[serde(flatten)]
@@ -101,17 +101,6 @@ impl Want {
 
     pub fn is_pool(&self) -> bool {
         matches!(self, Self::Pool(_))
-    }
-
-    /// Whether it names a profile by its id.
-    pub fn has_profile_id(&self) -> bool {
-        match self {
-            Self::Devices(counts) => counts.keys().any(|profile| profile.id.is_some()),
-            Self::Fill(profile) => profile.id.is_some(),
-            Self::Placed(instances) => instances.iter().any(|instance| instance.profile.id.is_some()),
-            Self::Pool(fixed) => fixed.has_profile_id(),
-            Self::Disabled | Self::Keep | Self::Balanced => false,
-        }
     }
 
     /// What it asks for apart from a pool.

@@ -3,21 +3,21 @@
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::model::Fault;
 use crate::slurm::conf::devices::Device;
-use crate::slurm::conf::text_file::{failure, folder, replace};
+use crate::slurm::conf::text_file::{failure, folder};
+use crate::store::{Format, Paths, RealDisk, Record, Store, StoreError};
 
-const VERSION: u32 = 1;
 const LOCK: &str = "/run/migd/slurm/lock";
-/// Longer than a step can take.
+/// How long a step waits for the lock. It is longer than another step can take.
 const LOCK_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
-/// What outlives a reboot.
+/// What migd and the controller last agreed on. It outlasts a reboot.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Agreement {
     /// The devices that slurmd may register without a look at the controller first.
@@ -42,69 +42,75 @@ pub struct Numbering {
     pub files: Vec<String>,
 }
 
-/// slurmd should run, and migd has stopped it or kept it from starting.
-#[derive(Serialize, Deserialize)]
+/// A marker: slurmd should run, and migd has stopped it or kept it from starting.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Held {}
 
-/// slurmd has to register once more, so that the controller gives up the jobs that a reboot has ended.
-#[derive(Serialize, Deserialize)]
+/// A note that slurmd has to register once more, so that the controller gives up the jobs that a reboot has ended.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reminder {
     /// In seconds since the Unix epoch.
     pub due: u64,
 }
 
-/// migd itself is starting slurmd.
-#[derive(Serialize, Deserialize)]
+/// A marker: migd itself is starting slurmd.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permit {}
 
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    body: T,
+/// Gives each type its file, in the runtime folder.
+macro_rules! records {
+    ($($record:ty: $file:literal),+) => {$(
+        impl Format for $record {
+            const FILE: &str = $file;
+            const VERSION: u32 = 1;
+        }
+
+        impl Record for $record {}
+    )+};
 }
 
-/// A value with a file of its own.
-pub trait Remembered: Serialize + DeserializeOwned {
-    const PATH: &str;
+records! {
+    Start: "slurm/start.json",
+    Numbering: "slurm/numbering.json",
+    Held: "slurm/held.json",
+    Reminder: "slurm/reminder.json",
+    Permit: "slurm/permit.json"
+}
 
-    /// `None` also for a damaged file: each has a cautious meaning when absent.
+impl Format for Agreement {
+    const FILE: &str = "slurm.json";
+    const VERSION: u32 = 1;
+}
+
+impl Record for Agreement {
+    const OUTLASTS_BOOT: bool = true;
+}
+
+/// A record in this host's store.
+pub trait Remembered: Record {
+    /// Reads it. A damaged file counts as absent, which for each record is the cautious reading.
     fn load() -> Option<Self> {
-        decode(&fs::read(Self::PATH).ok()?)
+        store().record().ok()?
     }
 
     fn save(&self) -> Result<(), Fault> {
-        write_json(Path::new(Self::PATH), &Versioned { version: VERSION, body: self })
+        Ok(store().save_record(self)?)
     }
 
-    /// Says whether there was one.
+    /// Removes it, and says whether there was one.
     fn forget() -> bool {
-        fs::remove_file(Self::PATH).is_ok()
+        store().remove_record::<Self>() == Ok(true)
     }
 }
 
-impl Remembered for Agreement {
-    const PATH: &str = "/var/lib/migd/slurm.json";
-}
+impl<T: Record> Remembered for T {}
 
-impl Remembered for Start {
-    const PATH: &str = "/run/migd/slurm/start.json";
-}
-
-impl Remembered for Numbering {
-    const PATH: &str = "/run/migd/slurm/numbering.json";
-}
-
-impl Remembered for Held {
-    const PATH: &str = "/run/migd/slurm/held.json";
-}
-
-impl Remembered for Reminder {
-    const PATH: &str = "/run/migd/slurm/reminder.json";
-}
-
-impl Remembered for Permit {
-    const PATH: &str = "/run/migd/slurm/permit.json";
+impl Agreement {
+    /// Fails if a later release wrote the file. It may hold an administrator's drain reason, so no step may go on
+    /// without it.
+    pub fn refuse_later_version() -> Result<(), Fault> {
+        store().record::<Self>().err().filter(StoreError::is_later_version).map_or(Ok(()), |later| Err(later.into()))
+    }
 }
 
 impl Start {
@@ -120,14 +126,14 @@ pub fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    serde_json::from_slice::<Versioned<T>>(bytes).ok().filter(|file| file.version == VERSION).map(|file| file.body)
+fn store() -> Store {
+    Store::new(Arc::new(RealDisk), Paths::under(Path::new("/")))
 }
 
+/// Writes the file in which a step answers the daemon.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Fault> {
-    let text = serde_json::to_vec_pretty(value).map_err(|error| failure("write", path, error))?;
-    fs::create_dir_all(folder(path)).map_err(|error| failure("write", path, error))?;
-    replace(path, &text)
+    let text = serde_json::to_string(value).map_err(|error| failure("write", path, error))?;
+    Ok(store().publish(path, &text)?)
 }
 
 /// Lets one step at a time change the node, until the file is dropped.
@@ -149,12 +155,34 @@ pub async fn lock() -> Result<File, Fault> {
 mod tests {
     use super::*;
 
+    fn fixture(name: &str) -> String {
+        fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/formats/v1").join(name)).unwrap()
+    }
+
+    /// Reads a record's fixture, and checks that the same file of a later version is neither replaced nor removed.
+    fn read_fixture<T: Record>() -> T {
+        let root = tempfile::tempdir().unwrap();
+        let store = Store::new(Arc::new(RealDisk), Paths::under(root.path()));
+        let path = root.path().join(if T::OUTLASTS_BOOT { "var/lib/migd" } else { "run/migd" }).join(T::FILE);
+        store.publish(&path, &fixture(T::FILE)).unwrap();
+        let record: T = store.record().unwrap().unwrap();
+
+        let later = r#"{"version": 2}"#;
+        store.publish(&path, later).unwrap();
+        assert!(store.save_record(&record).unwrap_err().is_later_version());
+        assert!(store.remove_record::<T>().unwrap_err().is_later_version());
+        assert_eq!(fs::read_to_string(path).unwrap(), later);
+        record
+    }
+
     #[test]
-    fn version_1_opens_whole() {
-        let stored: Agreement = decode(include_bytes!("../../tests/fixtures/formats/v1/slurm.json")).unwrap();
-        assert_eq!(
-            (stored.devices[0].type_name.as_str(), stored.other_drain.as_deref()),
-            ("nvidia_a100_3g.40gb", Some("bad fan"))
-        );
+    fn each_record_of_version_1_is_read_and_one_of_a_later_version_is_kept() {
+        let agreement: Agreement = read_fixture();
+        assert_eq!(agreement.devices[0].type_name, "nvidia_a100_3g.40gb");
+        assert_eq!(agreement.other_drain.as_deref(), Some("bad fan"));
+        assert_eq!(read_fixture::<Start>(), Start { devices: Some(agreement.devices), time: 1_790_000_000 });
+        assert_eq!(read_fixture::<Numbering>().files, ["/dev/nvidia0"]);
+        assert_eq!(read_fixture::<Reminder>().due, 1_790_000_010);
+        assert_eq!((read_fixture(), read_fixture()), (Held {}, Permit {}));
     }
 }

@@ -34,6 +34,7 @@ impl NodeSnapshot {
         if status.state == HostState::Applying && !status.stable {
             return Err(busy());
         }
+        Agreement::refuse_later_version()?;
         let conf = SlurmFiles::read(&settings)?;
         let from_memory = conf.detects && slurmd::makes_up_names(&conf).await?;
         let naming = Naming { own_types: &settings.types, from_memory };

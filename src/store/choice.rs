@@ -24,14 +24,8 @@ pub struct Choice {
 }
 
 impl Choice {
+    /// Version 2 added pools and profile ids.
     pub(super) const VERSION: u32 = 2;
-
-    /// The earliest format that can hold it. Only a pool or a profile id needs the second, so other hosts can go back
-    /// a release.
-    pub(super) fn version(&self) -> u32 {
-        let has_ids = self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::has_profile_id));
-        if self.has_any_pool() || has_ids { Self::VERSION } else { 1 }
-    }
 
     /// The name of its layout, or of each where the GPUs have different ones.
     pub fn names(&self) -> String {

@@ -60,6 +60,10 @@ impl StoreError {
         matches!(self, Self::Write { obstacle: Obstacle::Full, .. })
     }
 
+    pub fn is_later_version(&self) -> bool {
+        matches!(self, Self::LaterVersion { .. })
+    }
+
     pub(super) fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. })
     }

@@ -88,6 +88,12 @@ struct Versioned<'a, T> {
     body: &'a T,
 }
 
+/// The one key that every version of every file has.
+#[derive(Deserialize)]
+struct Version {
+    version: u32,
+}
+
 #[derive(Deserialize)]
 struct Header {
     version: u32,
@@ -125,6 +131,7 @@ impl Store {
             Ok(Some((value, Some(Unsaved { cause, obstacle })))) => {
                 Loaded { value, unreadable, stale: Some((on_disk, StoreError::Write { path, cause, obstacle })) }
             }
+            Err(later) if later.is_later_version() => Loaded { value: on_disk, unreadable: Some(later), stale: None },
             _ => Loaded { value: on_disk, unreadable, stale: None },
         }
     }
@@ -138,8 +145,8 @@ impl Store {
             return Ok(Some(choice.clone()));
         }
         let damaged = |error: toml::de::Error| damage(path, error.message(), &remedy);
-        let header: Header = toml::from_str(&text).map_err(damaged)?;
-        check_version(path, header.version, Choice::VERSION, &remedy)?;
+        let Version { version } = toml::from_str(&text).map_err(damaged)?;
+        check_version(path, version, Choice::VERSION, &remedy)?;
         let choice: Choice = toml::from_str(&text).map_err(damaged)?;
         *parsed = Some((text, choice.clone()));
         Ok(Some(choice))
@@ -229,18 +236,23 @@ impl Store {
     }
 
     pub(super) fn remove_copy<T: Format>(&self) -> Result<(), StoreError> {
-        let path = self.copy_path::<T>();
-        remove_file(&*self.disk, &path).map_err(StoreError::writing(&path))
+        self.remove_json::<T>(&self.copy_path::<T>())
     }
 
     /// Replaces `selected.toml`. `None` removes the file.
     pub(super) fn save_choice(&self, choice: Option<&Choice>) -> Result<(), StoreError> {
+        self.refuse_later_choice()?;
         let path = &self.paths.choice;
         match choice {
             Some(choice) => choice_text(choice).and_then(|text| replace_file(&*self.disk, path, &text)),
             None => remove_file(&*self.disk, path),
         }
         .map_err(StoreError::writing(path))
+    }
+
+    /// Fails if a later release wrote `selected.toml`. Such a file is never replaced or removed.
+    pub fn refuse_later_choice(&self) -> Result<(), StoreError> {
+        self.choice().err().filter(StoreError::is_later_version).map_or(Ok(()), Err)
     }
 
     /// Makes the saved choice durable. A process may have been killed between its rename and its sync.
@@ -273,16 +285,33 @@ impl Store {
         let remedy = Remedy::ResetFailed;
         let Some(text) = self.read(path, &remedy)? else { return Ok(None) };
         let damaged = |error: serde_json::Error| damage(path, error, &remedy);
-        let header: Header = serde_json::from_str(&text).map_err(damaged)?;
+        let header = serde_json::from_str::<Header>(&text);
+        let header = header.map_err(|error| self.refuse_later::<T>(path).err().unwrap_or_else(|| damaged(error)))?;
         check_version(path, header.version, T::VERSION, &remedy)?;
         Ok(Some((T::parse(&text, header.version).map_err(damaged)?, header.unsaved)))
     }
 
     fn write_json<T: Format>(&self, path: &Path, body: &T, unsaved: Option<Unsaved>) -> Result<(), StoreError> {
+        self.refuse_later::<T>(path)?;
         serde_json::to_string(&Versioned { version: T::VERSION, unsaved, body })
             .map_err(io::Error::other)
             .and_then(|text| replace_file(&*self.disk, path, &(text + "\n")))
             .map_err(StoreError::writing(path))
+    }
+
+    pub(super) fn remove_json<T: Format>(&self, path: &Path) -> Result<(), StoreError> {
+        self.refuse_later::<T>(path)?;
+        remove_file(&*self.disk, path).map_err(StoreError::writing(path))
+    }
+
+    /// Fails if a later release wrote the file. Every write and every removal asks this first.
+    fn refuse_later<T: Format>(&self, path: &Path) -> Result<(), StoreError> {
+        match self.text(path).and_then(|text| serde_json::from_str(&text).ok()) {
+            Some(Version { version: found }) if found > T::VERSION => {
+                Err(StoreError::LaterVersion { path: path.to_owned(), found, known: T::VERSION })
+            }
+            _ => Ok(()),
+        }
     }
 
     fn write_runtime(&self, path: &Path, text: &str) -> Result<(), StoreError> {
@@ -314,7 +343,7 @@ impl Store {
 }
 
 fn choice_text(body: &Choice) -> io::Result<String> {
-    let text = toml::to_string(&Versioned { version: body.version(), unsaved: None, body });
+    let text = toml::to_string(&Versioned { version: Choice::VERSION, unsaved: None, body });
     Ok(format!("{CHOICE_HEADER}{}", text.map_err(io::Error::other)?))
 }
 

@@ -1,12 +1,11 @@
 //! `followed-label.json`, in the runtime folder: the Node label that a node agent follows on this host.
 
-use std::path::PathBuf;
-
 use serde::{Deserialize, Serialize};
 
 use super::error::StoreError;
 use super::files::Store;
 use super::format::Format;
+use super::record::Record;
 use crate::model::ProcessId;
 
 /// A Node's layout label, which a node agent keeps the GPUs at.
@@ -30,24 +29,21 @@ impl Format for LabelFile {
     const VERSION: u32 = 1;
 }
 
+impl Record for LabelFile {}
+
 impl Store {
     /// The label that an agent last said it follows. The caller checks that its process still lives.
     pub fn followed_label(&self) -> Option<FollowedLabel> {
-        self.read_file::<LabelFile>(&self.followed_label_path()).ok()??.label
+        self.record::<LabelFile>().ok()??.label
     }
 
     /// Replaces the record, or with `None` removes it. Nothing is written if it is already so.
     pub fn set_followed_label(&self, label: Option<FollowedLabel>) -> Result<(), StoreError> {
-        let path = self.followed_label_path();
         match label {
             _ if label == self.followed_label() => Ok(()),
-            None => self.unpublish(&path),
-            label => self.write_file(&path, &LabelFile { label }),
+            None => self.remove_record::<LabelFile>().map(drop),
+            label => self.save_record(&LabelFile { label }),
         }
-    }
-
-    fn followed_label_path(&self) -> PathBuf {
-        self.paths().runtime.join(LabelFile::FILE)
     }
 }
 
@@ -71,6 +67,6 @@ mod tests {
         assert_eq!(fs::read_to_string(root.path().join("run/migd/followed-label.json")).unwrap(), FIXTURE);
         assert_eq!(store.followed_label(), Some(label));
         store.set_followed_label(None).unwrap();
-        assert!(!store.followed_label_path().exists());
+        assert!(!root.path().join("run/migd/followed-label.json").exists());
     }
 }

@@ -167,3 +167,13 @@ fn history_keeps_jobs_and_forget_keeps_instances() {
     let status = host.run("status --json").exits(0).json();
     assert_eq!((&status["state"], &status["gpus"][0]["devices"]), (&json!("unmanaged"), &json!({"1g.6gb": 4})));
 }
+
+#[test]
+fn simulated_gpus_that_a_later_release_stored_are_not_replaced() {
+    let host = Simulated::new("H100");
+    host.run("status").exits(0);
+    let file = host.home.path().join("migd/simulate/h100/gpus.json");
+    std::fs::write(&file, r#"{"version": 2}"#).unwrap();
+    host.run("apply all-1g").exits(2).complains("newer migd");
+    assert_eq!(std::fs::read_to_string(file).unwrap(), r#"{"version": 2}"#);
+}

@@ -54,7 +54,8 @@ fn every_file_is_read_whole() {
     world.disk.put(CHOICE, &fixture("selected.toml"));
     world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
-    assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(fixture("selected.toml")));
+    let in_latest_format = fixture("selected.toml").replace("version = 1", "version = 2");
+    assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(in_latest_format));
 }
 
 #[test]

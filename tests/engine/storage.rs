@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 
 use migd::gpu::sim::machine::Passthrough;
-use migd::model::{FaultKind, HostState, JobResult, Request};
-use migd::store::{Choice, Reboots, State};
+use migd::model::{FaultKind, HostState, JobResult, ProcessId, Request};
+use migd::store::{Choice, FollowedLabel, Reboots, State};
 
 use crate::world::*;
 
@@ -95,10 +95,10 @@ fn whichever_disk_operation_fails_the_result_is_true_and_lasts() {
 
 #[test]
 fn a_damaged_choice_is_reported_and_never_overwritten_unasked() {
-    for (text, remedy) in [("layout = ", "migctl forget"), ("", "migctl forget"), ("version = 3", "newer migd")] {
+    for text in ["layout = ", ""] {
         let world = World::new("H100");
         world.disk.put(CHOICE, text);
-        assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, remedy]);
+        assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, "migctl forget"]);
         assert_eq!(world.reboot().unwrap().result, JobResult::Failed);
         assert_eq!((world.trace.count("gpu"), world.disk.text(CHOICE).unwrap()), (0, text.to_owned()));
         world.engine().forget(&[], "test").unwrap();
@@ -126,4 +126,46 @@ fn a_history_of_a_later_version_is_kept_and_job_ids_still_rise() {
     assert_eq!((first.id, second.id), (2, 3));
     assert_says(second.warnings.concat(), &["format version 99"]);
     assert_eq!(world.disk.text("/var/lib/migd/history.json").unwrap(), r#"{"version": 99}"#);
+}
+
+#[test]
+fn a_file_of_a_later_version_is_never_replaced_or_removed() {
+    let lasting =
+        ["intent", "history", "reboot-guard", "undo", "leases"].map(|name| format!("/var/lib/migd/{name}.json"));
+    let of_this_boot = ["intent", "history", "ledger", "followed-label"].map(|name| format!("/run/migd/{name}.json"));
+    for file in lasting.iter().chain(&of_this_boot).map(String::as_str).chain([CHOICE]) {
+        // A later version may give any other key another type.
+        let text = if file == CHOICE { "version = 99\nunsaved = 1" } else { r#"{"version": 99, "unsaved": 1}"# };
+        let world = World::with("2xH100", "all-on-demand");
+        world.disk.put(file, text);
+        let label =
+            FollowedLabel { node: "gpu-7".into(), layout: "7g".into(), process: ProcessId { pid: 1, start_time: 1 } };
+        let requests: [&dyn Fn(); 9] = [
+            &|| _ = world.acquire(7, named("1g", "infer")),
+            &|| _ = world.release(7, "infer"),
+            &|| _ = world.store().set_followed_label(Some(label.clone())),
+            &|| _ = world.submit(&Request::new("7g")),
+            &|| _ = world.submit(&undo()),
+            &|| _ = world.engine().forget(&[], "test"),
+            &|| _ = world.engine().reset_failed("test"),
+            &|| _ = world.engine().boot(),
+            &|| {
+                world.disk.break_folder("/var/lib/migd", ErrorKind::StorageFull);
+                _ = world.engine().boot();
+            },
+        ];
+        for (number, request) in requests.iter().enumerate() {
+            request();
+            assert_eq!(world.disk.text(file).as_deref(), Some(text), "{file}, after request {number}");
+        }
+    }
+}
+
+#[test]
+fn a_choice_of_a_later_version_refuses_each_request_and_asks_for_a_newer_migd() {
+    let world = World::new("H100");
+    world.disk.put(CHOICE, "version = 3");
+    assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, "newer migd"]);
+    assert_says(world.engine().forget(&[], "test").unwrap_err(), &[CHOICE, "newer migd"]);
+    assert_eq!((world.reboot().unwrap().result, world.trace.count("gpu")), (JobResult::Failed, 0));
 }

@@ -161,5 +161,5 @@ fn every_change_of_the_stored_state_records_who_asked() {
         (JobKind::ResetFailed, "fourth", None),
     ];
     assert_eq!(entries.collect::<Vec<_>>(), expected);
-    assert_eq!(world.status().last_job.unwrap().kind, JobKind::Apply, "the first release reads no other kind");
+    assert_eq!(world.status().last_job.unwrap().kind, JobKind::Apply, "`last_job` is the last job on the layout");
 }

@@ -50,6 +50,7 @@ pub fn cancel(context: &Context, id: Option<u64>, by: &Requester) -> Result<(), 
 pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(), Fault> {
     leases::end_what_is_over(context);
     let mut job = begin(context, JobKind::Forget, by)?;
+    context.store.refuse_later_choice()?;
     job.guard().flush()?;
     refuse_to_strand_leases(&mut job, devices)?;
     job.rename("all GPUs");

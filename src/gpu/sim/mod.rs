@@ -14,7 +14,7 @@ use machine::{Client, Machine, Store};
 use session::SimSession;
 
 use super::{Driver, DriverError, Session};
-use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, ProfileName};
+use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, ProfileName, Remedy};
 
 /// The driver of a simulated machine. Clones share the machine.
 #[derive(Clone)]
@@ -28,6 +28,10 @@ impl SimDriver {
         let machine = build(spec)?;
         let boards = machine.boards.clone();
         let store = Store::at(state_file, clock);
+        if let Some(version) = store.later_version() {
+            let message = format!("{} has format version {version}, which this migd cannot read", state_file.display());
+            return Err(Fault::new(FaultKind::Storage, message).advise(Remedy::Upgrade));
+        }
         store.install(machine, |stored| stored.boards == boards).map_err(|error| {
             let file = state_file.display();
             Fault::new(

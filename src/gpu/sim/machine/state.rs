@@ -37,6 +37,9 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// The version of its stored format.
+    pub(super) const VERSION: u32 = 1;
+
     /// What `nvmlInit` would answer.
     pub fn driver_status(&self) -> Result<(), Code> {
         let late = self.host.driver_late > 0.0 && self.now < self.driver_started + self.host.driver_late;

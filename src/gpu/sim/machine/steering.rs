@@ -7,7 +7,7 @@ use super::{Change, Gpu, Load, Machine, User, UserKind};
 impl Machine {
     /// Builds the GPUs of a spec such as `2xH100-80GB,A30-24GB`, with MIG off; or, given `@FILE`, the host in a report.
     pub fn new(spec: &str) -> Result<Self, String> {
-        let mut machine = Self { version: 1, ..Self::default() };
+        let mut machine = Self { version: Self::VERSION, ..Self::default() };
         if let Some(file) = spec.strip_prefix('@') {
             return machine.replay(file.as_ref()).map(|()| machine);
         }

@@ -53,6 +53,16 @@ impl Store {
         Self { needs_sockets: true, ..self }
     }
 
+    /// The file's format version, if a later release wrote it. Such a file must not be replaced.
+    pub fn later_version(&self) -> Option<u32> {
+        #[derive(serde::Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let Header { version } = serde_json::from_slice(&fs::read(self.path.as_ref()?).ok()?).ok()?;
+        (version > Machine::VERSION).then_some(version)
+    }
+
     /// Starts afresh with `machine`, unless there is a stored one to `keep`.
     pub fn install(&self, mut machine: Machine, keep: impl FnOnce(&Machine) -> bool) -> io::Result<()> {
         let mut cache = self.cache();
