@@ -134,7 +134,7 @@ async fn watch_module_loads(service: Service) {
         let loads = ModuleLoads::listen()?;
         loop {
             loads.next().await?;
-            service.wake(Wakeup::DriverLoaded);
+            service.wake(Wakeup::DriverLoaded(std::time::Instant::now()));
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;

@@ -8,6 +8,7 @@ from host_checks import (
     SEVENTHS,
     announced_state,
     assert_clients_waited,
+    at_rest,
     daemon_pid,
     history,
     message,
@@ -90,6 +91,23 @@ def test_a_reload_that_the_kernel_announces_is_reapplied_unasked(gpu_host):
     eventually(lambda: [job["kind"] for job in history(host)] == ["apply", "boot"], "a boot job has run")
     assert (host.placements(), state(host)) == (old, "ready")
     assert_clients_waited(host, began)
+
+
+def test_a_module_that_the_boot_job_has_waited_for_brings_no_second_job(gpu_host):
+    host = gpu_host("H100-80GB", layout="all-3g.40gb")
+    host.sim("reload", "set driver=absent")
+    host.run("rm /run/migd/booted && systemctl restart migd.service")
+    eventually(lambda: (status(host)["job"] or {}).get("phase") == "wait-driver", "the boot job waits")
+    host.sim("fault create-gi pause", "set driver=loaded")
+    host.run(["python3", "-c", ANNOUNCE_MODULE])
+    host.sim("wait-paused 120", "release")
+    at_rest(host)
+
+    # The supervisor takes a module's load before a reload, so the check that follows shows that it has done so.
+    host.configure('[publish]\nmetrics-file = "/run/migd.prom"')
+    host.run("systemctl reload migd.service")
+    eventually(lambda: host.run("test -e /run/migd.prom", check=False).returncode == 0, "the daemon has checked")
+    assert [job["kind"] for job in history(host)] == ["apply", "boot"]
 
 
 def test_a_driver_that_goes_and_comes_back_is_reapplied_unasked(gpu_host):

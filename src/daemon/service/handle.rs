@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, RwLock, broadcast, mpsc, watch};
+use tokio::sync::{RwLock, broadcast, watch};
 
 use super::followed_label::LabelRecord;
 use super::lease_inbox::LeaseInbox;
@@ -11,7 +11,7 @@ use super::limits::Limits;
 use super::snapshot::Snapshots;
 use super::usage::LatestUsage;
 use super::view::View;
-use super::wakeup::Wakeup;
+use super::wakeup::{Wakeup, Wakeups};
 use crate::engine::{Engine, Event, Parts};
 use crate::lease::Depth;
 use crate::model::JobResult;
@@ -30,13 +30,12 @@ pub struct Inner {
     pub(crate) engine: Engine,
     pub(crate) view: watch::Sender<View>,
     pub(crate) finished: broadcast::Sender<(u64, JobResult)>,
-    pub(crate) woken: Mutex<mpsc::Receiver<Wakeup>>,
+    pub(crate) wakeups: Arc<Wakeups>,
     pub(crate) snapshots: Snapshots,
     pub(crate) latest_usage: LatestUsage,
     pub(crate) limits: Limits,
     pub(crate) lease_inbox: LeaseInbox,
     pub(crate) label_record: LabelRecord,
-    wakeups: mpsc::Sender<Wakeup>,
     /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
 }
@@ -53,7 +52,7 @@ impl Service {
     pub fn new(parts: Parts) -> Self {
         let view = watch::Sender::new(View::default());
         let finished = broadcast::Sender::new(64);
-        let (wakeups, woken) = mpsc::channel(16);
+        let wakeups = Arc::new(Wakeups::default());
         let observer = {
             let (view, finished, wakeups) = (view.clone(), finished.clone(), wakeups.clone());
             move |event: Event| {
@@ -64,7 +63,7 @@ impl Service {
                 view.send_modify(|view| view.take(event));
                 if let Some(end) = end {
                     let _ = finished.send(end);
-                    let _ = wakeups.try_send(Wakeup::JobEnded);
+                    wakeups.raise(Wakeup::JobEnded);
                 }
             }
         };
@@ -73,7 +72,6 @@ impl Service {
             engine: Engine::new(parts, Box::new(observer)),
             view,
             finished,
-            woken: woken.into(),
             snapshots: Snapshots::default(),
             latest_usage: LatestUsage::default(),
             limits: Limits::default(),
@@ -83,9 +81,9 @@ impl Service {
         }))
     }
 
-    /// Wakes the supervisor. A full queue already holds enough wakeups.
+    /// Wakes the supervisor.
     pub fn wake(&self, wakeup: Wakeup) {
-        let _ = self.wakeups.try_send(wakeup);
+        self.wakeups.raise(wakeup);
     }
 
     /// Runs engine code on a thread that may block. A panic ends the process, so that the restart recovers the job.

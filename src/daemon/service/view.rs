@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::engine::Event;
-use crate::model::{HostState, JobReport, JobResult, PciAddress, Phase, PlacedInstance, Progress, Status};
+use crate::model::{HostState, JobKind, JobReport, JobResult, PciAddress, Phase, PlacedInstance, Progress, Status};
 
 /// How many reports are kept with their plan. The history keeps the rest without it.
 const RECENT_REPORTS: usize = 4;
@@ -18,6 +19,10 @@ pub struct View {
     pub job: Option<Progress>,
     /// Whether the running job has only units left to start.
     pub gpus_final: bool,
+    /// When the running job was done with the GPUs.
+    gpus_final_at: Option<Instant>,
+    /// When the last boot job that reached the driver was done with the GPUs.
+    boot_job_done_at: Option<Instant>,
     /// Whether this boot's layout has been dealt with, well or badly.
     pub booted: bool,
     /// Whether this is the daemon, which may mend its files unasked, and not a `migctl --direct`.
@@ -45,8 +50,12 @@ impl View {
                 }
                 self.job = Some(progress);
             }
-            Event::GpusFinal => self.gpus_final = true,
+            Event::GpusFinal => (self.gpus_final, self.gpus_final_at) = (true, Some(Instant::now())),
             Event::Finished(report, status) => {
+                let done_at = self.gpus_final_at.take();
+                if report.kind == JobKind::Boot && status.driver_version.is_some() {
+                    self.boot_job_done_at = done_at;
+                }
                 // The next job may have begun already.
                 if self.job.as_ref().is_none_or(|job| job.id == report.id) {
                     self.job = None;
@@ -72,6 +81,11 @@ impl View {
         self.latest = Some(status);
         self.generation += u64::from(is_new);
         is_new
+    }
+
+    /// Whether a boot job has laid the GPUs out since the module was loaded at `loaded`, as one that waited for it has.
+    pub fn has_had_boot_job_since(&self, loaded: Instant) -> bool {
+        self.boot_job_done_at.is_some_and(|done| done > loaded)
     }
 
     pub fn has_instances(&self) -> bool {

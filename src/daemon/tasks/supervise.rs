@@ -49,7 +49,6 @@ struct Supervisor {
 }
 
 pub async fn run(service: Service, first_job: FirstJob) {
-    let mut wakeups = service.woken.lock().await;
     let mut supervisor = Supervisor { service: service.clone(), first_job, driver: DriverState::Unread, polls: 0 };
     supervisor.start().await;
     let mut last_check = Instant::now();
@@ -57,15 +56,14 @@ pub async fn run(service: Service, first_job: FirstJob) {
         let check_at = last_check + supervisor.interval().await;
         let is_unsaved = service.blocking(Engine::has_unsaved_state).await;
         let wake_at = if is_unsaved { check_at.min(Instant::now() + LONGEST_POLL) } else { check_at };
-        match tokio::time::timeout_at(wake_at, wakeups.recv()).await {
-            Ok(None) => return,
-            Ok(Some(Wakeup::DriverLoaded)) => supervisor.driver_loaded().await,
-            Ok(Some(Wakeup::DriverSeen(version))) => supervisor.saw_driver(version).await,
-            Ok(Some(Wakeup::Publish(status))) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
-            Ok(Some(Wakeup::LeasesChanged)) => supervisor.publish().await,
-            Ok(Some(Wakeup::JobEnded)) => service.lease_inbox.ask_for_turn(Depth::Restore),
+        match tokio::time::timeout_at(wake_at, service.wakeups.next()).await {
+            Ok(Wakeup::DriverLoaded(time)) => supervisor.driver_loaded(time).await,
+            Ok(Wakeup::DriverSeen(version)) => supervisor.saw_driver(version).await,
+            Ok(Wakeup::Publish(status)) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
+            Ok(Wakeup::LeasesChanged) => supervisor.publish().await,
+            Ok(Wakeup::JobEnded) => service.lease_inbox.ask_for_turn(Depth::Restore),
             Err(_) if wake_at < check_at => supervisor.save_unsaved_state().await,
-            Ok(Some(Wakeup::Check)) | Err(_) => {
+            Ok(Wakeup::Check) | Err(_) => {
                 supervisor.check().await;
                 last_check = Instant::now();
             }
@@ -109,6 +107,7 @@ impl Supervisor {
                 Ok(Some(_)) => {
                     let latest = self.service.view.borrow().latest.clone();
                     self.driver = latest.map_or(DriverState::Unread, |status| status.driver_version.clone().into());
+                    self.service.wakeups.forget_driver_seen();
                     return true;
                 }
                 Err(fault) if fault.kind == FaultKind::Busy => tokio::time::sleep(FIRST_POLL).await,
@@ -225,9 +224,15 @@ impl Supervisor {
         }
     }
 
-    /// Lets nvidia-persistenced have the GPUs first. Without it each session starts them anew, and in
-    /// confidential-computing mode the end of the first one disables them.
-    async fn driver_loaded(&mut self) {
+    /// Runs the boot job for a module that was loaded at `time`, unless one has run since. A second job could stop a
+    /// client that the first has just let start.
+    ///
+    /// nvidia-persistenced gets the GPUs first. Without it each session starts them anew, and in
+    /// confidential-computing mode the end of the first session disables them.
+    async fn driver_loaded(&mut self, time: std::time::Instant) {
+        if self.service.view.borrow().has_had_boot_job_since(time) {
+            return;
+        }
         let deadline = Instant::now() + PERSISTENCE_TIMEOUT;
         while Instant::now() < deadline && self.service.blocking(|engine| engine.is_coming_up(PERSISTENCE_UNIT)).await {
             tokio::time::sleep(FIRST_POLL).await;
