@@ -3,6 +3,7 @@
 use zbus::message::{Header, Message};
 use zbus::names::ErrorName;
 
+use super::names::JSON_ERRORS_PATH;
 use crate::model::{Fault, FaultKind};
 
 const OWN: &str = "org.nvidia.Mig1.Error.";
@@ -14,7 +15,7 @@ const OLDER_DAEMON: &str =
 #[derive(Debug)]
 pub struct BusError {
     name: String,
-    message: String,
+    fault: Fault,
 }
 
 impl BusError {
@@ -25,25 +26,29 @@ impl BusError {
 
     /// The same error in other words.
     pub fn with_message(self, message: String) -> Self {
-        Self { message, ..self }
+        Self { fault: Fault { message, ..self.fault }, ..self }
     }
 
     /// The error of a call that polkit would allow if the caller let it ask for a password.
     pub fn needs_prompt(message: String) -> Self {
-        Self { name: format!("{STANDARD}InteractiveAuthorizationRequired"), message }
+        let name = format!("{STANDARD}InteractiveAuthorizationRequired");
+        Self { name, fault: Fault::new(FaultKind::AccessDenied, message) }
     }
 }
 
 impl From<Fault> for BusError {
     fn from(fault: Fault) -> Self {
         // A NUL from a user's file would make the bus drop the connection.
-        Self { name: Self::name_of(fault.kind), message: fault.message.replace('\0', "\\0") }
+        let message = fault.message.replace('\0', "\\0");
+        Self { name: Self::name_of(fault.kind), fault: Fault { message, ..fault } }
     }
 }
 
 impl zbus::DBusError for BusError {
     fn create_reply(&self, call: &Header<'_>) -> zbus::Result<Message> {
-        Message::error(call, self.name()).build(&self.message)
+        let wants_json = call.path().is_some_and(|path| path.starts_with(JSON_ERRORS_PATH));
+        let json = wants_json.then(|| serde_json::to_string(&self.fault).ok()).flatten();
+        Message::error(call, self.name()).build(json.as_ref().unwrap_or(&self.fault.message))
     }
 
     fn name(&self) -> ErrorName<'_> {
@@ -51,7 +56,7 @@ impl zbus::DBusError for BusError {
     }
 
     fn description(&self) -> Option<&str> {
-        Some(&self.message)
+        Some(&self.fault.message)
     }
 }
 
@@ -62,16 +67,29 @@ pub fn to_fault(error: zbus::Error) -> Fault {
         zbus::Error::FDO(standard) => (standard.name().to_string(), standard.description()),
         _ => return no_daemon(&error),
     };
+    if let Some(fault) = message.and_then(|json| serde_json::from_str(json).ok()) {
+        return fault;
+    }
     let kind = match name.strip_prefix(STANDARD) {
         Some("InvalidArgs") => Some(FaultKind::InvalidArgs),
         Some("AccessDenied" | "InteractiveAuthorizationRequired") => Some(FaultKind::AccessDenied),
-        Some("UnknownObject") => Some(FaultKind::NoJob),
-        Some("UnknownMethod") => return Fault::new(FaultKind::NoDaemon, OLDER_DAEMON),
+        Some("UnknownMethod" | "UnknownObject") => return Fault::new(FaultKind::NoDaemon, OLDER_DAEMON),
         Some(_) => None,
         // A newer daemon may know more kinds than this client.
         None => name.strip_prefix(OWN).map(|word| word.parse().unwrap_or(FaultKind::Unknown)),
     };
     kind.map_or_else(|| no_daemon(&error), |kind| Fault::new(kind, message.unwrap_or_default()))
+}
+
+/// The fault of a daemon that is there and sends no reply.
+pub fn silent_daemon(waited: std::time::Duration) -> Fault {
+    let message = format!(
+        "the migd daemon runs, but no answer has come for {} s; SELinux or a bus policy may be dropping its replies \
+         (see `ausearch -m USER_AVC` and the bus's log), or it is stuck (see `journalctl -u migd`); \
+         `sudo migctl --direct` does without it",
+        waited.as_secs()
+    );
+    Fault::new(FaultKind::NoDaemon, message)
 }
 
 pub fn no_daemon(cause: &dyn std::fmt::Display) -> Fault {

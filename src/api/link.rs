@@ -5,13 +5,25 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tokio::net::UnixStream;
 use tokio::sync::{broadcast, watch};
-use zbus::message::{Flags, Message, Type};
-use zbus::{Connection, MatchRule, MessageStream};
+use tokio::time::{sleep, timeout};
+use zbus::fdo::{DBusProxy, PeerProxy};
+use zbus::message::{Message, Type};
+use zbus::proxy::{CacheProperties, MethodFlags};
+use zbus::{Connection, MatchRule, MessageStream, Proxy};
 
-use super::error::{no_daemon, to_fault};
-use super::{BUS_NAME, DYNAMIC_UIDS, DYNAMIC_USERS_SOCKET, JOB_INTERFACE, OBJECT_PATH, Options, job_id};
+use super::error::{no_daemon, silent_daemon, to_fault};
+use super::proxy::ManagerProxy;
+use super::{
+    BUS_NAME, DYNAMIC_UIDS, DYNAMIC_USERS_SOCKET, JOB_INTERFACE, JSON_ERRORS_PATH, OBJECT_PATH, Options, job_id,
+};
 use crate::model::{Fault, FaultKind, Phase, Progress};
 
+/// The deadline of a call, with room for a password prompt and for a driver that starts slowly.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long a call may take before the daemon is pinged.
+const PING_DELAY: Duration = Duration::from_secs(2);
+/// The deadline of a call that the daemon answers without the driver.
+pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 const SOCKET_POLL: Duration = Duration::from_millis(100);
 
@@ -32,6 +44,9 @@ pub enum HostNews {
 /// A connection, and the channels that pass its signals on.
 pub struct Link {
     pub connection: Connection,
+    pub manager: ManagerProxy<'static>,
+    /// The same object, for the calls whose faults have details.
+    pub json_errors: ManagerProxy<'static>,
     pub jobs: broadcast::Sender<JobNews>,
     pub host: tokio::sync::Mutex<watch::Receiver<HostNews>>,
     /// This connection's place in the queue for leases.
@@ -48,7 +63,7 @@ impl Drop for Link {
 impl Link {
     /// Connects to a daemon's socket, or with `None` to the system bus.
     pub async fn open(address: Option<&str>) -> Result<Self, Fault> {
-        match tokio::time::timeout(CONNECT_TIMEOUT, Self::connect(address)).await {
+        match timeout(CONNECT_TIMEOUT, Self::connect(address)).await {
             Ok(Ok(link)) => Ok(link),
             Ok(Err(error)) if is_denied(&error) => Err(Fault::new(
                 FaultKind::AccessDenied,
@@ -81,6 +96,8 @@ impl Link {
             MessageStream::for_match_rule(own.build()?, &connection, None).await?,
         );
 
+        let manager = manager_at(&connection, OBJECT_PATH).await?;
+        let json_errors = manager_at(&connection, JSON_ERRORS_PATH).await?;
         let jobs = broadcast::Sender::new(1024);
         let (host_news, host) = watch::channel(HostNews::Changed);
         let queue = watch::Sender::new(0);
@@ -99,42 +116,76 @@ impl Link {
                 }
             }
         });
-        Ok(Self { connection, jobs, host: host.into(), queue, drain })
+        Ok(Self { connection, manager, json_errors, jobs, host: host.into(), queue, drain })
     }
 
-    pub async fn call<B>(&self, call: Call<'_>, body: &B) -> Result<Message, Fault>
+    /// Waits for the answer to a call, for at most `limit`. If it is slow to come, a ping tells a call that takes long
+    /// from a daemon whose replies never arrive.
+    pub async fn answer<T>(&self, limit: Duration, call: impl Future<Output = zbus::Result<T>>) -> Result<T, Fault> {
+        let ping = async {
+            sleep(PING_DELAY).await;
+            self.ping().await
+        };
+        tokio::select! {
+            biased;
+            answer = timeout(limit, call) => answer.map_err(|_| no_daemon(&"it does not answer"))?.map_err(to_fault),
+            Err(fault) = ping => Err(fault),
+        }
+    }
+
+    /// Makes a call that changes something. It pings first, so that nothing is changed whose result cannot be heard.
+    pub async fn change<B, R>(
+        &self,
+        object: &Proxy<'_>,
+        member: &str,
+        body: &B,
+        interactive: bool,
+        limit: Duration,
+    ) -> Result<R, Fault>
     where
         B: serde::Serialize + zbus::DynamicType + Sync,
+        R: serde::de::DeserializeOwned + zbus::Type,
     {
-        let send = async {
-            let mut message =
-                Message::method_call(call.path, call.member).destination(BUS_NAME).interface(call.interface);
-            if call.interactive {
-                message = message.with_flags(Flags::ALLOW_INTERACTIVE_AUTH);
-            }
-            let message = message.build(body)?;
-            let serial = message.primary_header().serial_num();
-            let mut replies = MessageStream::from(&self.connection);
-            self.connection.send(&message).await?;
-            while let Some(reply) = replies.next().await.transpose()? {
-                if reply.header().reply_serial() == Some(serial) {
-                    return if reply.message_type() == Type::Error { Err(reply.into()) } else { Ok(reply) };
-                }
-            }
-            Err(zbus::Error::Failure("it closed the connection".to_owned()))
+        self.ping().await?;
+        let flags = if interactive { MethodFlags::ALLOW_INTERACTIVE_AUTH } else { MethodFlags::empty() };
+        let reply = timeout(limit, object.call_with_flags(member, flags, body)).await;
+        reply.ok().transpose().map_err(to_fault)?.flatten().ok_or_else(|| no_daemon(&"it does not answer"))
+    }
+
+    /// Checks that the daemon answers, and starts it if the bus knows how. The daemon answers a ping at once, whatever
+    /// the driver does, so only its start may take long.
+    pub async fn ping(&self) -> Result<(), Fault> {
+        let ping = async {
+            let peer = PeerProxy::builder(&self.connection).destination(BUS_NAME).path(OBJECT_PATH).build().await?;
+            peer.ping().await
         };
-        let answer = tokio::time::timeout(call.timeout, send).await;
-        answer.map_err(|_| no_daemon(&"it does not answer"))?.map_err(to_fault)
+        let silence = async {
+            sleep(PING_TIMEOUT).await;
+            while self.connection.is_bus() && !self.is_on_bus().await {
+                sleep(PING_TIMEOUT).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = ping => answer.map_err(to_fault),
+            silence = timeout(CALL_TIMEOUT, silence) => {
+                Err(silence.map_or_else(|_| no_daemon(&"it has not started"), |()| silent_daemon(PING_TIMEOUT)))
+            }
+        }
+    }
+
+    /// Whether the daemon is on the bus now. Unlike a ping, this does not start it.
+    pub async fn is_on_bus(&self) -> bool {
+        let asked = async {
+            let bus = DBusProxy::new(&self.connection).await.ok()?;
+            bus.name_has_owner(BUS_NAME.try_into().ok()?).await.ok()
+        };
+        timeout(CONNECT_TIMEOUT, asked).await == Ok(Some(true))
     }
 }
 
-/// One method call, without its arguments.
-pub struct Call<'a> {
-    pub path: &'a str,
-    pub interface: &'a str,
-    pub member: &'a str,
-    pub interactive: bool,
-    pub timeout: Duration,
+async fn manager_at(connection: &Connection, path: &'static str) -> zbus::Result<ManagerProxy<'static>> {
+    ManagerProxy::builder(connection).path(path).cache_properties(CacheProperties::No).build().await
 }
 
 async fn peer(stream: UnixStream) -> zbus::Result<Connection> {
@@ -146,7 +197,7 @@ async fn as_dynamic_user() -> zbus::Result<Connection> {
     loop {
         match UnixStream::connect(format!("/{DYNAMIC_USERS_SOCKET}")).await {
             Ok(stream) => return peer(stream).await,
-            Err(_) => tokio::time::sleep(SOCKET_POLL).await,
+            Err(_) => sleep(SOCKET_POLL).await,
         }
     }
 }

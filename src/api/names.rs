@@ -3,6 +3,10 @@
 pub const BUS_NAME: &str = "org.nvidia.Mig1";
 pub const OBJECT_PATH: &str = "/org/nvidia/Mig1";
 pub const JOBS_PATH: &str = "/org/nvidia/Mig1/job";
+/// A copy of the objects under [`OBJECT_PATH`], on which the message of an error is the whole fault as JSON. An ordinary
+/// error cannot carry that as a second argument, because GLib would then drop its message.
+pub const JSON_ERRORS_PATH: &str = "/org/nvidia/Mig1/json_errors";
+pub const JSON_ERRORS_JOBS_PATH: &str = "/org/nvidia/Mig1/json_errors/job";
 pub const JOB_INTERFACE: &str = "org.nvidia.Mig1.Job";
 pub const PROPERTIES_INTERFACE: &str = "org.freedesktop.DBus.Properties";
 
@@ -11,11 +15,8 @@ pub fn job_path(id: u64) -> zbus::ObjectPath<'static> {
 }
 
 pub fn job_id(path: &str) -> Option<u64> {
-    path.strip_prefix(JOBS_PATH)?.strip_prefix('/')?.parse().ok()
+    path.strip_prefix(JOBS_PATH).or(path.strip_prefix(JSON_ERRORS_JOBS_PATH))?.strip_prefix('/')?.parse().ok()
 }
-
-/// A request beyond this size counts against the daemon's budget for large ones.
-pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 
 /// The uids that systemd gives to services with `DynamicUser=`.
 pub const DYNAMIC_UIDS: std::ops::RangeInclusive<u32> = 61184..=65519;

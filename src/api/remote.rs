@@ -6,25 +6,21 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
-use zbus::message::Message;
+use zbus::fdo::{self, PropertiesProxy};
+use zbus::names::InterfaceName;
+use zbus::{OwnedObjectPath, Proxy};
 
 use super::error::{no_daemon, to_fault};
 use super::lease::encode_lease;
-use super::link::{self, Call, HostNews, JobNews, Link};
+use super::link::{self, CALL_TIMEOUT, HostNews, JobNews, Link, PING_TIMEOUT};
 use super::options::{encode_request, microseconds};
 use super::selftest::encode_selftest;
-use super::{
-    BUS_NAME, Client, JOB_INTERFACE, OBJECT_PATH, Options, PROPERTIES_INTERFACE, SMALL_REQUEST_BYTES, job_id, job_path,
-};
+use super::{BUS_NAME, Client, JOB_INTERFACE, JSON_ERRORS_JOBS_PATH, Options, job_id, job_path};
 use crate::model::{
     Change, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress,
     Request, Settings, Status, Usage,
 };
 
-/// The deadline of a call, with room for a password prompt and for a driver that starts slowly.
-const CALL_TIMEOUT: Duration = Duration::from_secs(300);
-/// The deadline for the daemon's version. It needs no driver, so a daemon that takes longer than this is stuck.
-const VERSION_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a followed job's daemon may be away.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 /// The pause before a daemon is asked again. A restarted daemon may have ended the job with nobody listening.
@@ -46,16 +42,15 @@ impl Remote {
 
     /// Checks that the daemon answers, and starts it if the bus knows how.
     pub async fn ping(&self) -> Result<(), Fault> {
-        self.call_at(OBJECT_PATH, "org.freedesktop.DBus.Peer", "Ping", &()).await.map(drop)
+        self.link().await?.ping().await
     }
 
     /// Whether the daemon is on the bus now. Unlike a ping, this does not start it.
     pub async fn is_running(&self) -> bool {
-        let asked = async {
-            let bus = zbus::fdo::DBusProxy::new(&self.link().await.ok()?.connection).await.ok()?;
-            bus.name_has_owner(BUS_NAME.try_into().ok()?).await.ok()
-        };
-        tokio::time::timeout(RESTART_TIMEOUT, asked).await == Ok(Some(true))
+        match self.link().await {
+            Ok(link) => link.is_on_bus().await,
+            Err(_) => false,
+        }
     }
 
     async fn link(&self) -> Result<Arc<Link>, Fault> {
@@ -69,41 +64,21 @@ impl Remote {
         Ok(link.clone())
     }
 
-    async fn call_at<B>(&self, path: &str, interface: &str, member: &str, body: &B) -> Result<Message, Fault>
+    async fn change<B, R>(&self, member: &str, body: &B) -> Result<R, Fault>
     where
         B: serde::Serialize + zbus::DynamicType + Sync,
+        R: DeserializeOwned + zbus::Type,
     {
-        let call = Call { path, interface, member, interactive: self.interactive, timeout: CALL_TIMEOUT };
-        self.link().await?.call(call, body).await
+        let link = self.link().await?;
+        link.change(link.json_errors.inner(), member, body, self.interactive, CALL_TIMEOUT).await
     }
 
-    async fn call<B>(&self, member: &str, body: &B) -> Result<Message, Fault>
-    where
-        B: serde::Serialize + zbus::DynamicType + Sync,
-    {
-        self.call_at(OBJECT_PATH, BUS_NAME, member, body).await
-    }
-
-    async fn call_with_request(&self, member: &str, request: &Request) -> Result<Message, Fault> {
-        if request.layout().iter().flat_map(|it| it.document.iter().chain([&it.name])).any(|text| text.contains('\0')) {
-            return Err(Fault::new(
-                FaultKind::InvalidLayout,
-                "the layout holds a NUL byte; save the file as UTF-8 text",
-            ));
-        }
-        if request.document().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES) {
-            // From any call the daemon learns that a connection is root's, whose large requests it never refuses.
-            self.call_at(OBJECT_PATH, PROPERTIES_INTERFACE, "Get", &(BUS_NAME, "Version")).await?;
-        }
-        self.call(member, &encode_request(request)).await
-    }
-
-    async fn acquire_once(&self, request: &LeaseRequest, mut on_queued: impl FnMut(u32)) -> Result<Message, Fault> {
+    async fn acquire_once(&self, request: &LeaseRequest, mut on_queued: impl FnMut(u32)) -> Result<String, Fault> {
         let link = self.link().await?;
         let (mut queue, body) = (link.queue.subscribe(), encode_lease(request));
-        let (interactive, timeout) = (self.interactive, request.wait.saturating_add(CALL_TIMEOUT));
-        let call = Call { path: OBJECT_PATH, interface: BUS_NAME, member: "Acquire", interactive, timeout };
-        let mut answer = std::pin::pin!(link.call(call, &body));
+        let limit = request.wait.saturating_add(CALL_TIMEOUT);
+        let mut answer =
+            std::pin::pin!(link.change(link.json_errors.inner(), "Acquire", &body, self.interactive, limit));
         loop {
             tokio::select! {
                 answer = &mut answer => return answer,
@@ -113,13 +88,29 @@ impl Remote {
     }
 
     async fn job_properties(&self, job: u64) -> Result<Options, Fault> {
-        let reply = self.call_at(&job_path(job), PROPERTIES_INTERFACE, "GetAll", &JOB_INTERFACE).await?;
-        reply.body().deserialize().map_err(to_fault)
+        let link = self.link().await?;
+        let read = async {
+            let object = PropertiesProxy::builder(&link.connection).destination(BUS_NAME).path(job_path(job));
+            match object.build().await?.get_all(InterfaceName::from_static_str_unchecked(JOB_INTERFACE)).await {
+                Err(fdo::Error::UnknownObject(message)) => Ok(Err(Fault::new(FaultKind::NoJob, message))),
+                properties => Ok(Ok(properties?)),
+            }
+        };
+        link.answer(CALL_TIMEOUT, read).await?
     }
 }
 
-fn json<T: DeserializeOwned>(reply: Message) -> Result<T, Fault> {
-    parse(reply.body().deserialize().map_err(to_fault)?)
+/// Waits for a call that returns JSON, and parses that.
+async fn json<T: DeserializeOwned>(link: &Link, call: impl Future<Output = zbus::Result<String>>) -> Result<T, Fault> {
+    parse(&link.answer(CALL_TIMEOUT, call).await?)
+}
+
+/// Refuses text that D-Bus cannot carry.
+fn refuse_nul(request: &Request) -> Result<(), Fault> {
+    if request.layout().iter().flat_map(|it| it.document.iter().chain([&it.name])).any(|text| text.contains('\0')) {
+        return Err(Fault::new(FaultKind::InvalidLayout, "the layout holds a NUL byte; save the file as UTF-8 text"));
+    }
+    Ok(())
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
@@ -130,26 +121,32 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Fault> {
 #[async_trait]
 impl Client for Remote {
     async fn status(&self) -> Result<Status, Fault> {
-        json(self.call("Status", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.manager.status()).await
     }
 
     async fn usage(&self) -> Result<Usage, Fault> {
-        json(self.call("Usage", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.json_errors.usage()).await
     }
 
     async fn plan(&self, request: &Request) -> Result<Plan, Fault> {
-        json(match request.change {
-            Change::SelfTest(_) => self.call("PlanSelfTest", &encode_selftest(request)).await?,
-            _ => self.call_with_request("Plan", request).await?,
-        })
+        refuse_nul(request)?;
+        let link = self.link().await?;
+        if let Change::SelfTest(_) = request.change {
+            let (gpus, options) = encode_selftest(request);
+            return json(&link, link.json_errors.plan_self_test(gpus, options)).await;
+        }
+        let (layout, options) = encode_request(request);
+        json(&link, link.json_errors.plan(layout, options)).await
     }
 
     async fn apply(&self, request: &Request) -> Result<u64, Fault> {
-        let reply = match request.change {
-            Change::SelfTest(_) => self.call("SelfTest", &encode_selftest(request)).await?,
-            _ => self.call_with_request("Apply", request).await?,
+        refuse_nul(request)?;
+        let path: OwnedObjectPath = match request.change {
+            Change::SelfTest(_) => self.change("SelfTest", &encode_selftest(request)).await?,
+            _ => self.change("Apply", &encode_request(request)).await?,
         };
-        let path: zbus::OwnedObjectPath = reply.body().deserialize().map_err(to_fault)?;
         job_id(&path).ok_or_else(|| no_daemon(&format_args!("{path} is not a job")))
     }
 
@@ -186,10 +183,10 @@ impl Client for Remote {
     }
 
     async fn cancel(&self, job: Option<u64>) -> Result<(), Fault> {
-        match job {
-            Some(job) => self.call_at(&job_path(job), JOB_INTERFACE, "Cancel", &()).await.map(drop),
-            None => self.call("Cancel", &()).await.map(drop),
-        }
+        let Some(job) = job else { return self.change("Cancel", &()).await };
+        let (link, path) = (self.link().await?, format!("{JSON_ERRORS_JOBS_PATH}/{job}"));
+        let object = Proxy::new(&link.connection, BUS_NAME, path, JOB_INTERFACE).await.map_err(to_fault)?;
+        link.change(&object, "Cancel", &(), self.interactive, CALL_TIMEOUT).await
     }
 
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault> {
@@ -197,19 +194,18 @@ impl Client for Remote {
         let mut has_answered = false;
         loop {
             let left = timeout.saturating_sub(began.elapsed());
-            let timeout = left.saturating_add(CALL_TIMEOUT);
-            let call = Call { path: OBJECT_PATH, interface: BUS_NAME, member: "Wait", interactive: false, timeout };
             let wait = async {
-                self.ping().await?;
+                let link = self.link().await?;
+                link.ping().await?;
                 has_answered = true;
-                self.link().await?.call(call, &microseconds(left)).await
+                link.answer(left.saturating_add(CALL_TIMEOUT), link.manager.wait(microseconds(left))).await
             };
             match wait.await {
                 // The gate must stay shut while a crashed daemon restarts.
                 Err(fault) if fault.kind == FaultKind::NoDaemon && has_answered && !left.is_zero() => {
                     tokio::time::sleep(RECHECK).await;
                 }
-                answer => return json(answer?),
+                answer => return parse(&answer?),
             }
         }
     }
@@ -224,28 +220,31 @@ impl Client for Remote {
     }
 
     async fn layouts(&self) -> Result<LayoutList, Fault> {
-        json(self.call("ListLayouts", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.manager.list_layouts()).await
     }
 
     async fn history(&self) -> Result<Vec<JobReport>, Fault> {
-        json(self.call("History", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.json_errors.history()).await
     }
 
     async fn forget(&self, gpus: &[GpuRef]) -> Result<(), Fault> {
         let gpus: Vec<String> = gpus.iter().map(ToString::to_string).collect();
-        self.call("Forget", &(gpus,)).await.map(drop)
+        self.change("Forget", &(gpus,)).await
     }
 
     async fn follow_label(&self, node: &str, layout: &str) -> Result<(), Fault> {
-        self.call("FollowLabel", &(node, layout)).await.map(drop)
+        self.change("FollowLabel", &(node, layout)).await
     }
 
     async fn reset_failed(&self) -> Result<(), Fault> {
-        self.call("ResetFailed", &()).await.map(drop)
+        self.change("ResetFailed", &()).await
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {
-        json(self.call("Doctor", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.manager.doctor()).await
     }
 
     async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault> {
@@ -263,35 +262,30 @@ impl Client for Remote {
                     tokio::time::sleep(RECHECK).await;
                     request.wait = wait.saturating_sub(began.elapsed());
                 }
-                answer => return json(answer?),
+                answer => return parse(&answer?),
             }
         }
     }
 
     async fn release(&self, lease: &str) -> Result<(), Fault> {
-        self.call("Release", &lease).await.map(drop)
+        self.change("Release", &lease).await
     }
 
     async fn leases(&self) -> Result<LeaseList, Fault> {
-        json(self.call("ListLeases", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.json_errors.list_leases()).await
     }
 
     async fn settings(&self) -> Result<Settings, Fault> {
-        json(self.call("Settings", &()).await?)
+        let link = self.link().await?;
+        json(&link, link.json_errors.settings()).await
     }
 
     async fn running_version(&self) -> Result<String, Fault> {
         if self.address.is_none() && !self.is_running().await {
             return Err(no_daemon(&"it is not running"));
         }
-        let (path, interface) = (OBJECT_PATH, PROPERTIES_INTERFACE);
-        let call = Call { path, interface, member: "Get", interactive: false, timeout: VERSION_TIMEOUT };
-        let reply = self.link().await?.call(call, &(BUS_NAME, "Version")).await?;
-        reply
-            .body()
-            .deserialize::<zbus::OwnedVariant>()
-            .ok()
-            .and_then(|it| it.try_into().ok())
-            .ok_or_else(|| no_daemon(&"it gives no version"))
+        let link = self.link().await?;
+        link.answer(PING_TIMEOUT, link.manager.version()).await
     }
 }

@@ -109,3 +109,15 @@ fn a_workstation_card_without_mig_is_told_of_its_display_mode_and_vbios() {
         sim.run(command).exits(2).complains("display mode");
     }
 }
+
+#[test]
+fn an_error_has_the_same_keys_through_the_daemon_as_without_it() {
+    let (daemon, direct) = (Daemon::new("H100"), Sim::new("H100"));
+    let error = |host: &dyn Target, line: &str| host.run(&format!("--json {line}")).exits(2).json()["error"].take();
+    let unknown_profile = error(&daemon, "plan 3g.20gb --gpu 0");
+    assert!(unknown_profile["gpus"][0] == "0000:07:00.0" && unknown_profile["profile"] == "3g.20gb");
+    assert_eq!(error(&daemon, "apply all-balancd")["remedy"]["action"], "list-layouts");
+    for line in ["plan 3g.20gb --gpu 0", "apply all-balancd", "forget --gpu 5", "cancel", "acquire 1g", "release 9"] {
+        assert_eq!(error(&daemon, line), error(&direct, line), "{line}");
+    }
+}

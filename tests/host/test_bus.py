@@ -69,6 +69,8 @@ def test_the_xml_is_what_the_daemon_serves(gpu_host):
     assert served.keys() == documented.keys() == {NAME, f"{NAME}.Job"}
     for interface in documented:
         assert served[interface] == documented[interface]
+    tree = host.run(f"busctl tree {NAME}")
+    assert "/org/nvidia/Mig1" in tree.stdout and tree.stderr == ""
 
 
 def test_one_busctl_line_does_the_job(gpu_host):
@@ -173,6 +175,17 @@ def test_following_a_label_takes_the_right_to_apply_and_ends_with_the_connection
     host.run(f"busctl call {MANAGER} FollowLabel ss gpu-7 halves")
     assert host.out(folder_time) != before
     eventually(lambda: "followed-label.json" not in host.out("ls /run/migd"), "the record goes with busctl")
+
+
+def test_migctl_gives_up_on_a_daemon_whose_replies_are_dropped_and_changes_nothing(gpu_host):
+    host = gpu_host()
+    deny = f'<deny receive_sender="{NAME}" receive_type="method_return" receive_requested_reply="true"/>'
+    allow(host, "apply")
+    host.write("/etc/dbus-1/system.d/deaf.conf", f'<busconfig><policy user="tester">{deny}</policy></busconfig>')
+    host.run("systemctl reload dbus.service")
+    with untouched(host):
+        for migctl in [host.spawn(f"migctl {command}", user="tester") for command in ("status", "apply all-1g")]:
+            assert "SELinux" in migctl.communicate(timeout=120)[1] and migctl.returncode == 7
 
 
 def test_rebooting_takes_a_polkit_action_of_its_own(gpu_host):

@@ -1,7 +1,6 @@
 //! Who is calling, and whether they may. Anyone may read; a change needs root or polkit.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, PoisonError};
+use std::collections::HashMap;
 use std::time::Duration;
 
 use tokio::sync::OnceCell;
@@ -29,7 +28,6 @@ const PROMPT_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// How long a user's name may take to look up. The directory may be across a network.
 const NAME_TIMEOUT: Duration = Duration::from_secs(2);
-const REMEMBERED_ROOTS: usize = 64;
 
 /// Who is behind a connection, as the bus or the kernel says.
 #[derive(Clone, Default)]
@@ -39,9 +37,8 @@ struct Credentials {
     groups: Vec<u32>,
 }
 
-/// The connections last seen to be root's. The bus never gives a name out twice.
-static ROOTS: Mutex<VecDeque<(String, Credentials)>> = Mutex::new(VecDeque::new());
-/// A connection for asking the bus about callers. On the main one its answers would queue behind their calls.
+/// A connection for asking the bus about callers. On the main connection the answers would queue behind other calls,
+/// and large requests would pile up in memory before the limits could refuse them.
 static ENQUIRIES: OnceCell<Connection> = OnceCell::const_new();
 
 /// The sender of one call.
@@ -57,8 +54,6 @@ impl<'a> Caller<'a> {
         // Only a bus vouches for a message's sender. A peer can write any name there.
         let credentials = if !connection.is_bus() {
             connection.peer_creds().await.map(|found| Credentials::from(&**found)).unwrap_or_default()
-        } else if let Some(root) = known_root(header) {
-            root
         } else {
             ask_bus(header).await.unwrap_or_default()
         };
@@ -68,8 +63,6 @@ impl<'a> Caller<'a> {
     /// The caller, held to the limits for as long as the value lives.
     pub async fn admit(service: &Service, connection: &'a Connection, header: &'a Header<'a>) -> Result<Self, Fault> {
         let bytes = header.primary().body_len() as usize;
-        let is_identified = !connection.is_bus() || known_root(header).is_some();
-        let _unidentified = service.limits.admit_unidentified(if is_identified { 0 } else { bytes })?;
         let caller = Self::of(connection, header).await;
         Ok(Self { _ticket: Some(service.limits.admit(&caller.viewer(), bytes)?), ..caller })
     }
@@ -178,12 +171,6 @@ pub fn is_privileged(uid: u32) -> bool {
     uid == 0 || uid == rustix::process::geteuid().as_raw()
 }
 
-fn known_root(header: &Header<'_>) -> Option<Credentials> {
-    let sender = header.sender()?.as_str();
-    let roots = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
-    roots.iter().find(|(name, _)| name == sender).map(|(_, credentials)| credentials.clone())
-}
-
 pub async fn enquiries() -> zbus::Result<&'static Connection> {
     ENQUIRIES.get_or_try_init(Connection::system).await
 }
@@ -195,11 +182,5 @@ async fn ask_bus(header: &Header<'_>) -> Option<Credentials> {
         let bus = DBusProxy::builder(connection).cache_properties(CacheProperties::No).build().await.ok()?;
         bus.get_connection_credentials(sender.clone().into()).await.ok()
     };
-    let credentials = Credentials::from(&timeout(ANSWER_TIMEOUT, ask).await.ok()??);
-    if credentials.uid == Some(0) {
-        let mut roots = ROOTS.lock().unwrap_or_else(PoisonError::into_inner);
-        roots.push_front((sender.to_string(), credentials.clone()));
-        roots.truncate(REMEMBERED_ROOTS);
-    }
-    Some(credentials)
+    Some(Credentials::from(&timeout(ANSWER_TIMEOUT, ask).await.ok()??))
 }

@@ -223,16 +223,6 @@ impl Manager {
         lease_calls::release(&self.0, api::check_lease_word(lease)?, connection, &header).await.map(drop)
     }
 
-    #[zbus(out_args("json"))]
-    async fn list_leases(
-        &self,
-        #[zbus(connection)] connection: &Connection,
-        #[zbus(header)] header: Header<'_>,
-    ) -> Result<JsonReply, BusError> {
-        let caller = Caller::admit(&self.0, connection, &header).await?;
-        Ok(self.0.leases(&caller.viewer()).await?.into())
-    }
-
     async fn cancel(
         &self,
         #[zbus(connection)] connection: &Connection,
@@ -292,6 +282,18 @@ impl Manager {
         Ok(self.0.reload().await?)
     }
 
+    // The last argument before the signals must be an output. In a nested node, busctl takes a signal's argument to
+    // have the direction of the argument before it, and prints a warning for an input.
+    #[zbus(out_args("json"))]
+    async fn list_leases(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.leases(&caller.viewer()).await?.into())
+    }
+
     #[zbus(property)]
     async fn state(&self) -> String {
         self.first_read().await;
@@ -310,15 +312,7 @@ impl Manager {
     }
 
     #[zbus(property(emits_changed_signal = "const"))]
-    async fn version(
-        &self,
-        #[zbus(connection)] connection: &Connection,
-        #[zbus(header)] header: Option<Header<'_>>,
-    ) -> &str {
-        if let Some(header) = &header {
-            // A root client asks this ahead of a large request, so as to be known when that arrives.
-            Caller::of(connection, header).await;
-        }
+    fn version(&self) -> &str {
         env!("CARGO_PKG_VERSION")
     }
 

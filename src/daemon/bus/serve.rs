@@ -19,7 +19,7 @@ use super::job_interface::Jobs;
 use super::logging::LogControl;
 use super::peer_socket::PeerConnections;
 use super::signals;
-use crate::api::{BUS_NAME, DYNAMIC_UIDS, JOBS_PATH, OBJECT_PATH};
+use crate::api::{BUS_NAME, DYNAMIC_UIDS, JOBS_PATH, JSON_ERRORS_JOBS_PATH, JSON_ERRORS_PATH, OBJECT_PATH};
 use crate::daemon::service::handle::{ANSWER_TIMEOUT, Service};
 use crate::model::{Fault, FaultKind};
 
@@ -73,6 +73,8 @@ async fn connect(service: &Service, builder: Builder<'_>) -> zbus::Result<zbus::
     let builder = builder
         .serve_at(OBJECT_PATH, Manager(service.clone()))
         .serve_at_fallback(JOBS_PATH, Jobs(service.clone()))
+        .serve_at(JSON_ERRORS_PATH, Manager(service.clone()))
+        .serve_at_fallback(JSON_ERRORS_JOBS_PATH, Jobs(service.clone()))
         .serve_at("/org/freedesktop/LogControl1", LogControl);
     let silent = |_| zbus::Error::Failure("the other end does not answer".to_owned());
     tokio::time::timeout(ANSWER_TIMEOUT, builder.build()).await.map_err(silent)?

@@ -6,15 +6,14 @@ use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::api::SMALL_REQUEST_BYTES;
 use crate::model::{Fault, FaultKind, Viewer};
 
+/// A request beyond this size counts against the limits on bytes.
+pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 const CALLS_PER_SECOND: f64 = 20.0;
 const BURST_CALLS: f64 = 250.0;
 const ONE_USER: Load = Load { calls: 250, bytes: 3 << 20 };
 const ALL_USERS: Load = Load { calls: 500, bytes: 4 << 20 };
-/// The limit on large requests whose caller the bus has yet to name.
-const UNIDENTIFIED: Load = Load { calls: 500, bytes: 3 << 20 };
 /// The users whose rate is remembered before those at rest are forgotten.
 const REMEMBERED_USERS: usize = 1024;
 
@@ -63,7 +62,6 @@ impl Account {
 struct Accounts {
     users: HashMap<Option<u32>, Account>,
     all_users: Load,
-    unidentified: Load,
 }
 
 /// The calls that are being served, and the permits to serve them.
@@ -92,8 +90,7 @@ pub struct Ticket {
 }
 
 enum Payer {
-    Nobody,
-    Unidentified,
+    Root,
     User(Option<u32>),
 }
 
@@ -103,25 +100,11 @@ pub struct Permit {
 }
 
 impl Limits {
-    /// Admits a request of this size for as long as it takes to learn who sent it.
-    pub fn admit_unidentified(&self, bytes: usize) -> Result<Ticket, Fault> {
-        let load = Load::of(bytes);
-        if load.bytes == 0 {
-            return Ok(self.ticket(Payer::Nobody, load));
-        }
-        let mut accounts = lock(&self.accounts);
-        if !accounts.unidentified.has_room_for(load, UNIDENTIFIED) {
-            return Err(refusal("too many large requests are arriving at once"));
-        }
-        accounts.unidentified.add(load);
-        Ok(self.ticket(Payer::Unidentified, load))
-    }
-
     /// Admits a call of this size until it has been answered.
     pub fn admit(&self, viewer: &Viewer, bytes: usize) -> Result<Ticket, Fault> {
         let load = Load::of(bytes);
         let uid = match viewer {
-            Viewer::Root => return Ok(self.ticket(Payer::Nobody, load)),
+            Viewer::Root => return Ok(self.ticket(Payer::Root, load)),
             Viewer::User { uid, .. } => Some(*uid),
             Viewer::Anyone => None,
         };
@@ -157,8 +140,7 @@ impl Limits {
 impl Drop for Ticket {
     fn drop(&mut self) {
         match self.payer {
-            Payer::Nobody => {}
-            Payer::Unidentified => lock(&self.accounts).unidentified.remove(self.load),
+            Payer::Root => {}
             Payer::User(uid) => {
                 let mut accounts = lock(&self.accounts);
                 accounts.all_users.remove(self.load);

@@ -7,11 +7,10 @@ use futures_util::FutureExt;
 use tokio::time::timeout;
 
 use super::handle::{ANSWER_TIMEOUT, Service};
-use super::limits::{Permit, refusal};
+use super::limits::{Permit, SMALL_REQUEST_BYTES, refusal};
 use super::snapshot::{PendingSnapshot, Snapshot};
 use super::view::View;
 use super::wakeup::Wakeup;
-use crate::api::SMALL_REQUEST_BYTES;
 use crate::engine::{Engine, Reading, WaitRole};
 use crate::model::{
     Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Usage,
