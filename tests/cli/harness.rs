@@ -61,8 +61,11 @@ impl Ran {
     }
 }
 
+/// A program with no settings from the environment, and with the default action for each signal. A run in the
+/// background or under nohup would otherwise pass its ignored signals on.
 pub fn plain(program: &str) -> Command {
-    let mut command = Command::new(program);
+    let mut command = Command::new("/usr/bin/env");
+    command.args(["--default-signal", program]);
     for name in ["MIGD_ROOT", "NO_COLOR", "CLICOLOR", "CLICOLOR_FORCE", "NOTIFY_SOCKET", "JOURNAL_STREAM"] {
         command.env_remove(name);
     }
