@@ -44,7 +44,7 @@ fn a_report_holds_every_part_and_uuids_only_on_request() {
 }
 
 #[test]
-fn it_says_what_is_missing_with_a_lost_gpu_no_driver_or_broken_settings() {
+fn a_report_says_what_is_missing_with_a_lost_gpu_no_driver_or_broken_settings() {
     let sim = Sim::new("2xA30");
     sim.ctl("gpu 0 lost=true");
     let report = sim.run("report").exits(0).complains("no selftest: none has run").json();

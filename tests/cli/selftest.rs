@@ -26,7 +26,7 @@ fn in_use() -> Sim {
 }
 
 #[test]
-fn it_passes_on_the_simulator_and_says_what_it_did() {
+fn the_self_test_passes_on_the_simulator_and_says_what_it_did() {
     let host = Simulated::new("RTX-PRO-4500,T4");
     let ran =
         host.run("selftest --gpu 0 --yes").exits(0).complains("every placement on GPU 0").complains("never reboot");
@@ -37,7 +37,7 @@ fn it_passes_on_the_simulator_and_says_what_it_did() {
 }
 
 #[test]
-fn it_leaves_the_instances_the_saved_choice_and_the_other_gpus_as_they_were() {
+fn the_self_test_leaves_the_instances_the_saved_choice_and_the_other_gpus_as_they_were() {
     let sim = in_use();
     let saved = || std::fs::read(sim.root().join("etc/migd/selected.toml")).unwrap();
     let (before, choice, calls) = (held(&sim), saved(), sim.log().len());

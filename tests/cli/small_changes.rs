@@ -31,17 +31,17 @@ fn week_of_small_changes(host: &impl Target) {
 }
 
 #[test]
-fn they_work_on_simulated_gpus() {
+fn small_changes_work_on_simulated_gpus() {
     week_of_small_changes(&Simulated::new("2xA30-24GB"));
 }
 
 #[test]
-fn they_work_directly() {
+fn small_changes_work_directly() {
     week_of_small_changes(&Sim::new("2xA30-24GB"));
 }
 
 #[test]
-fn they_work_through_the_daemon() {
+fn small_changes_work_through_the_daemon() {
     week_of_small_changes(&Daemon::new("2xA30-24GB"));
 }
 

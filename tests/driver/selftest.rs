@@ -57,7 +57,7 @@ fn every_board_passes_and_is_left_empty() {
 }
 
 #[test]
-fn it_passes_through_nvml_and_times_every_kind_of_call() {
+fn the_self_test_passes_through_nvml_and_times_every_kind_of_call() {
     let sim = Sim::new("A30");
     sim.ctl("set version=535.183.01");
     sim.ctl("passthrough 0 reset=works");

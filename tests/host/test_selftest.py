@@ -37,7 +37,7 @@ def paused_selftest(host, fault, arguments=""):
     return process
 
 
-def test_it_stops_the_clients_shows_progress_and_puts_everything_back(gpu_host):
+def test_the_self_test_stops_the_clients_shows_progress_and_puts_everything_back(gpu_host):
     host = gpu_host("2xA30", layout=LAYOUT)
     old, choice, began = host.placements(), host.read(SELECTED), time.monotonic()
     process = paused_selftest(host, "create-gi pause nth=40")

@@ -15,7 +15,7 @@ def documented_commands(heading):
 
 
 @pytest.mark.parametrize("heading", ["The tarball", "As a system extension"])
-def test_it_installs_quietly_and_gates_clients_at_the_next_boot(bare_host, heading):
+def test_the_tarball_installs_quietly_and_gates_clients_at_the_next_boot(bare_host, heading):
     host = bare_host()
     host.configure('layout = "all-3g.40gb"')
     # However slowly the daemon starts, the next command reaches it.

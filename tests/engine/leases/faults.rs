@@ -83,7 +83,7 @@ fn a_killed_daemon_leaks_no_instance_and_loses_no_lease() {
 }
 
 #[test]
-fn nor_does_a_power_cut() {
+fn a_power_cut_leaks_no_instance_and_loses_no_lease() {
     for loss in [Loss::Everything, Loss::Data] {
         let cut = |world: &World| {
             world.power_off(loss);
@@ -94,7 +94,7 @@ fn nor_does_a_power_cut() {
 }
 
 #[test]
-fn nor_does_a_driver_reload() {
+fn a_driver_reload_leaks_no_instance_and_loses_no_lease() {
     let reload = |world: &World, point| {
         let outside = world.clone();
         world.trace.before("", point, move || outside.machine(Machine::reload_driver));
@@ -103,7 +103,7 @@ fn nor_does_a_driver_reload() {
 }
 
 #[test]
-fn nor_does_a_driver_that_fails_or_lies() {
+fn a_driver_that_fails_or_lies_leaks_no_instance_and_loses_no_lease() {
     for (effect, after) in [(DRIVER_ERROR, false), (DRIVER_ERROR, true), (Effect::Crash, true), (Effect::Ignore, false)]
     {
         let trap = |point| Trap { nth: point as u32 + 1, after, ..Trap::new(Call::Change, effect) };
@@ -114,7 +114,7 @@ fn nor_does_a_driver_that_fails_or_lies() {
 }
 
 #[test]
-fn nor_does_a_disk_error() {
+fn a_disk_error_leaks_no_instance_and_loses_no_lease() {
     let fail = |world: &World, point| {
         let disk = world.disk.clone();
         world.trace.before("disk", point, move || disk.fail_next());
