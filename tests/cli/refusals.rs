@@ -116,7 +116,7 @@ fn an_error_has_the_same_keys_through_the_daemon_as_without_it() {
     let error = |host: &dyn Target, line: &str| host.run(&format!("--json {line}")).exits(2).json()["error"].take();
     let unknown_profile = error(&daemon, "plan 3g.20gb --gpu 0");
     assert!(unknown_profile["gpus"][0] == "0000:07:00.0" && unknown_profile["profile"] == "3g.20gb");
-    assert_eq!(error(&daemon, "apply all-balancd")["remedy"]["action"], "list-layouts");
+    assert_eq!(error(&daemon, "forget --gpu 5")["remedy"]["action"], "list-gpus");
     for line in ["plan 3g.20gb --gpu 0", "apply all-balancd", "forget --gpu 5", "cancel", "acquire 1g", "release 9"] {
         assert_eq!(error(&daemon, line), error(&direct, line), "{line}");
     }

@@ -259,7 +259,7 @@ impl Manager {
             pid: caller.pid(),
             departure: departure(connection, &header),
         };
-        Ok(self.0.follow_label(node, layout, follower).await?)
+        Ok(self.0.label_record.follow(node, layout, follower).await?)
     }
 
     async fn reset_failed(

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use tokio::sync::Mutex;
 
-use super::handle::Service;
 use crate::host::Host;
 use crate::model::{Fault, ProcessId};
 use crate::store::{FollowedLabel, Store};
@@ -44,20 +43,18 @@ impl LabelRecord {
     fn identify(&self, pid: u32) -> Option<ProcessId> {
         Some(ProcessId { pid, start_time: self.host.start_time(pid)? })
     }
-}
 
-impl Service {
     /// Records the label that an agent follows, until its connection ends. An empty `layout` removes the record.
-    pub async fn follow_label(
-        &self,
+    pub async fn follow(
+        self: &Arc<Self>,
         node: &str,
         layout: &str,
         follower: Follower<impl Future<Output = ()> + Send + 'static>,
     ) -> Result<(), Fault> {
-        let (record, Follower { connection, pid, departure }) = (&self.label_record, follower);
-        let process = pid.into_iter().chain([std::process::id()]).find_map(|pid| record.identify(pid));
+        let Follower { connection, pid, departure } = follower;
+        let process = pid.into_iter().chain([std::process::id()]).find_map(|pid| self.identify(pid));
         let label = |process| FollowedLabel { node: node.to_owned(), layout: layout.to_owned(), process };
-        let mut connections = record.connections.lock().await;
+        let mut connections = self.connections.lock().await;
         self.store_label(process.filter(|_| !layout.is_empty()).map(label)).await?;
         connections.last_writer.clone_from(&connection);
         if connections.watched.insert(connection.clone()) {
@@ -66,9 +63,9 @@ impl Service {
         Ok(())
     }
 
-    async fn remove_label_after(self, departure: impl Future<Output = ()>, connection: String) {
+    async fn remove_label_after(self: Arc<Self>, departure: impl Future<Output = ()>, connection: String) {
         departure.await;
-        let mut connections = self.label_record.connections.lock().await;
+        let mut connections = self.connections.lock().await;
         connections.watched.remove(&connection);
         if connections.last_writer == connection {
             self.store_label(None).await.unwrap_or_else(|fault| tracing::warn!("{fault}"));
@@ -76,7 +73,8 @@ impl Service {
     }
 
     async fn store_label(&self, label: Option<FollowedLabel>) -> Result<(), Fault> {
-        let store = self.label_record.store.clone();
-        Ok(self.blocking(move |_| store.set_followed_label(label)).await?)
+        let store = self.store.clone();
+        let stored = tokio::task::spawn_blocking(move || store.set_followed_label(label)).await;
+        Ok(stored.unwrap_or_else(|_| std::process::abort())?)
     }
 }

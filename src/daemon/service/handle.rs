@@ -35,7 +35,7 @@ pub struct Inner {
     pub(crate) latest_usage: LatestUsage,
     pub(crate) limits: Limits,
     pub(crate) lease_inbox: LeaseInbox,
-    pub(crate) label_record: LabelRecord,
+    pub(crate) label_record: Arc<LabelRecord>,
     /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
     at_work: RwLock<()>,
 }
@@ -68,7 +68,7 @@ impl Service {
             }
         };
         Self(Arc::new(Inner {
-            label_record: LabelRecord::new(parts.store.clone(), parts.host.clone()),
+            label_record: LabelRecord::new(parts.store.clone(), parts.host.clone()).into(),
             engine: Engine::new(parts, Box::new(observer)),
             view,
             finished,
