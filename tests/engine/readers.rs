@@ -108,3 +108,14 @@ fn a_device_that_a_scheduler_has_allocated_is_busy_and_a_named_client_runs_on() 
     assert_eq!(world.expect(&request("3g,2g"), JobResult::Applied).stopped, [SLURMD]);
     assert!(world.hardware()[0].ends_with("3g.40gb@4"));
 }
+
+/// `plan --all` makes one such plan for each layout, so a read of every layout in each would be quadratic.
+#[test]
+fn the_plan_of_a_document_reads_no_other_layout() {
+    let world = World::new("H100");
+    world.configure(|settings| settings.layout = Some("all-1g".to_owned()));
+    let (engine, request) = (world.engine(), from_file("{devices: all, mig-enabled: true, mig-devices: {3g: 2}}"));
+    let reads = world.layout_reads();
+    assert!(engine.plan(&request, &engine.read().unwrap(), &Viewer::Root).unwrap().changes);
+    assert_eq!(world.layout_reads(), reads);
+}

@@ -46,8 +46,10 @@ fn plan_without_slurm(
     }
     let mut observation = observation.clone();
     observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &request.allocated));
+    // Only a choice that is saved records the `layout` setting, and that takes a read of all of `layouts.d`.
+    let unrecorded = crate::model::Settings { layout: None, ..settings.clone() };
     let basis =
-        Basis { sources: &*context.sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
+        Basis { sources: &*context.sources, settings: &unrecorded, saved: saved.as_ref(), observation: &observation };
     let mut proposal = resolve(basis, request, &context.store, &state.value)?;
     observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &proposal.spared));
     let permissions = proposal::permissions(request);

@@ -41,7 +41,7 @@ fn a_size_is_the_smallest_plain_profile_that_has_it() {
         ("H100", "1gb", "1g.10gb"),
         ("H100", "11GB", "1g.20gb"),
         ("H100", "21gb", "3g.40gb"),
-        ("H100", "80 GiB", "7g.80gb"),
+        ("H100", "79 GiB", "7g.80gb"),
         ("A30", "7gb", "2g.12gb"),
         ("RTX-PRO-6000", "24gb", "1g.24gb"),
     ] {

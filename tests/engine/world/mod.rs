@@ -7,6 +7,7 @@ mod leases;
 mod trace;
 
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -34,7 +35,7 @@ pub const DRIVER_ERROR: Effect = Effect::Code(code::UNKNOWN);
 pub const NOTHING: [&str; 0] = [];
 
 #[derive(Clone, Default)]
-struct Files(Arc<Mutex<(Settings, LayoutList)>>, Arc<OnceLock<ConfigFolder>>);
+struct Files(Arc<Mutex<(Settings, LayoutList)>>, Arc<OnceLock<ConfigFolder>>, Arc<AtomicUsize>);
 
 impl Sources for Files {
     fn loaded_settings(&self) -> LoadedSettings {
@@ -43,6 +44,7 @@ impl Sources for Files {
     }
 
     fn layouts(&self) -> Arc<LayoutList> {
+        self.2.fetch_add(1, Ordering::Relaxed);
         self.1.get().map_or_else(|| self.0.lock().unwrap().1.clone().into(), Sources::layouts)
     }
 }
@@ -245,6 +247,11 @@ impl World {
 
     pub fn machine<T>(&self, edit: impl FnOnce(&mut Machine) -> T) -> T {
         self.host.sim.steer(edit).unwrap()
+    }
+
+    /// How often `layouts.d` has been read.
+    pub fn layout_reads(&self) -> usize {
+        self.files.2.load(Ordering::Relaxed)
     }
 
     pub fn plant(&self, trap: Trap) {
