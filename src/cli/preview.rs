@@ -11,7 +11,7 @@ use super::plan_all;
 use super::request::{ChangeArgs, LayoutArgs};
 use crate::api::Endpoint;
 use crate::config;
-use crate::model::{Fault, FaultKind, Plan, Request};
+use crate::model::{Fault, FaultKind, Plan, Request, Settings};
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;
 use crate::terminal::view::{self, text};
@@ -71,6 +71,8 @@ pub async fn plan(session: &Session<'_>, args: PlanArgs) -> Result<Reply, Fault>
 /// The endpoint of `plan --settings`. The engine runs in this process, because the daemon opens no caller's path.
 fn with_other_settings(endpoint: &Endpoint, folder: PathBuf) -> Result<Endpoint, Fault> {
     require_settings_folder(&folder)?;
+    // The engine would read the GPUs first, and a mistake in the file that sets `driver-root` would show as no driver.
+    config::load_settings(&folder, Settings::default())?;
     match endpoint {
         Endpoint::Bus { .. } => Ok(Endpoint::OtherSettings { root: None, folder }),
         Endpoint::Direct { root } => Ok(Endpoint::OtherSettings { root: root.clone(), folder }),
