@@ -18,7 +18,7 @@ impl Counted {
     fn limit(self) -> (usize, &'static str) {
         match self {
             Self::Values => (250_000, "values"),
-            Self::TextBytes => (4 << 20, "bytes of text"),
+            Self::TextBytes => (2 << 20, "bytes of text"),
             Self::Entries => (15_000, "entries"),
             Self::ListedGpus => (100_000, "listed GPUs"),
             Self::BrokenLayouts => (1000, "layouts with a mistake"),
