@@ -1,7 +1,7 @@
 //! The lists and options of a call, read without copying and only up to a limit.
 //!
-//! Any user may call, and arguments are read before the caller is known. A general variant takes 70 times the room
-//! of a byte in an array.
+//! Any user may call, and the arguments are read before the caller is known. Reading them into general variants would
+//! take 70 bytes of memory for each byte of an array.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -16,10 +16,11 @@ pub const MOST_ITEMS: usize = 8 * MAX_GPUS;
 /// The most options that a call may have, which is more than exist.
 pub const MOST_OPTIONS: usize = 32;
 
-/// An `as`. A list that is too long is cut one item past the limit, so that its length still shows the excess.
+/// A D-Bus array of strings. A list that is too long is cut one item past the limit, so that the caller can still see
+/// from its length that it was too long.
 pub struct Strings<'a>(pub Vec<&'a str>);
 
-/// A dictionary with strings for keys, cut in the same way past `MOST` entries.
+/// A D-Bus dictionary whose keys are strings. It is cut one entry past `MOST`, as [`Strings`] is.
 pub struct Pairs<'a, V, const MOST: usize>(pub Vec<(&'a str, V)>);
 
 /// The `a{sv}` of a call.
@@ -44,7 +45,7 @@ impl Type for CallOptions<'_> {
     const SIGNATURE: &'static Signature = <std::collections::HashMap<String, Variant<'static>>>::SIGNATURE;
 }
 
-/// The visitor that makes a `T`.
+/// The serde visitor that deserializes a `T`.
 struct Reader<T>(PhantomData<T>);
 
 impl<'de> Deserialize<'de> for Strings<'de> {

@@ -13,13 +13,13 @@ use crate::model::{
 /// The requests that migd serves.
 #[async_trait]
 pub trait Client: Send + Sync {
-    /// A fresh read. A missing driver is the state `no-driver`, not an error.
+    /// Reads the GPUs and returns the status. A missing driver is the state `no-driver`, not an error.
     async fn status(&self) -> Result<Status, Fault>;
 
     /// Measures each instance's use. While a job works there are no figures.
     async fn usage(&self) -> Result<Usage, Fault>;
 
-    /// What an apply would do. Blockers are part of the plan, not an error.
+    /// Returns what an apply would do. Whatever blocks it is part of the plan, and is not an error.
     async fn plan(&self, request: &Request) -> Result<Plan, Fault>;
 
     /// Validates the request and starts its job. An error means that nothing was started.
@@ -57,7 +57,8 @@ pub trait Client: Send + Sync {
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault>;
 
-    /// Leases an instance. `on_queued` hears of each new place in the queue. Dropping the call withdraws it.
+    /// Leases an instance. `on_queued` is called with each new position in the queue. Dropping the future withdraws the
+    /// request.
     async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault>;
 
     /// Ends the lease of this name or id. If the driver keeps its instance, it stays listed as `releasing`.
@@ -65,10 +66,10 @@ pub trait Client: Send + Sync {
 
     async fn leases(&self) -> Result<LeaseList, Fault>;
 
-    /// The settings in force.
+    /// Returns the settings that are in force.
     async fn settings(&self) -> Result<Settings, Fault>;
 
-    /// The version of the daemon, if one runs. Unlike every other call, this does not start it.
+    /// Returns the daemon's version, if one runs. Unlike every other call, this does not start the daemon.
     async fn running_version(&self) -> Result<String, Fault>;
 }
 

@@ -1,4 +1,4 @@
-//! Faults as D-Bus errors, and back. The names are API; the messages are not.
+//! Converts faults to D-Bus errors and back. The error names are part of the API, and the messages are not.
 
 use zbus::message::{Header, Message};
 use zbus::names::ErrorName;
@@ -24,7 +24,7 @@ impl BusError {
         format!("{}{kind}", if is_standard { STANDARD } else { OWN })
     }
 
-    /// The same error in other words.
+    /// Replaces the message, and keeps the error's name.
     pub fn with_message(self, message: String) -> Self {
         Self { fault: Fault { message, ..self.fault }, ..self }
     }

@@ -1,4 +1,4 @@
-//! A request for a lease as the arguments of `Acquire`, and back.
+//! Converts a request for a lease to the arguments of `Acquire`, and back.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -46,7 +46,7 @@ pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequ
     Ok(request)
 }
 
-/// Refuses a word that is too long to be any lease's name, before it can be quoted back.
+/// Refuses a value that is too long to be valid, so that no error message quotes a huge one.
 pub fn check_lease_word(text: &str) -> Result<&str, Fault> {
     if text.len() <= LONGEST_WORD {
         Ok(text)

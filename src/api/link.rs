@@ -1,4 +1,4 @@
-//! One connection to the daemon, with its signals always drained.
+//! One connection to the daemon. A task reads its signals all the time, because unread ones would block the replies.
 
 use std::time::Duration;
 
@@ -27,14 +27,14 @@ pub const PING_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(25);
 const SOCKET_POLL: Duration = Duration::from_millis(100);
 
-/// What a signal says of a job.
+/// A signal about a job.
 #[derive(Debug, Clone)]
 pub enum JobNews {
     Progress(Progress),
     Finished,
 }
 
-/// What a signal says of the host or the daemon.
+/// A signal about the host or the daemon.
 #[derive(Debug, Clone, Copy)]
 pub enum HostNews {
     Changed,
@@ -192,7 +192,8 @@ async fn peer(stream: UnixStream) -> zbus::Result<Connection> {
     zbus::connection::Builder::unix_stream(stream.into_std()?).p2p().build().await
 }
 
-/// Connects to the dynamic users' socket. No bus starts the daemon for them, so this tries until the caller's deadline.
+/// Connects to the dynamic users' socket. The bus cannot start the daemon for these users, so this tries again until
+/// the caller's deadline.
 async fn as_dynamic_user() -> zbus::Result<Connection> {
     loop {
         match UnixStream::connect(format!("/{DYNAMIC_USERS_SOCKET}")).await {

@@ -20,5 +20,6 @@ pub fn job_id(path: &str) -> Option<u64> {
 
 /// The uids that systemd gives to services with `DynamicUser=`.
 pub const DYNAMIC_UIDS: std::ops::RangeInclusive<u32> = 61184..=65519;
-/// Where, under the root, they reach the daemon. dbus-daemon turns away a user that it cannot look up.
+/// The socket on which those services reach the daemon, relative to the root. dbus-daemon refuses a user that it cannot
+/// look up.
 pub const DYNAMIC_USERS_SOCKET: &str = "run/migd/dynamic-users.sock";

@@ -21,9 +21,10 @@ use crate::model::{
     Request, Settings, Status, Usage,
 };
 
-/// How long a followed job's daemon may be away.
+/// How long `follow` waits for a daemon that has gone to come back.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
-/// The pause before a daemon is asked again. A restarted daemon may have ended the job with nobody listening.
+/// The pause before the daemon is asked again. Signals are not enough, because a restarted daemon may end the job
+/// before this client has reconnected.
 const RECHECK: Duration = Duration::from_millis(500);
 
 /// A client over D-Bus. It connects again if the connection closes.
@@ -153,7 +154,7 @@ impl Client for Remote {
     async fn follow(&self, job: u64, on_progress: &(dyn Fn(Progress) + Send + Sync)) -> Result<JobReport, Fault> {
         let mut last_answer = Instant::now();
         loop {
-            // Subscribed before asking, so that the end cannot fall between the two.
+            // Subscribe before reading the properties, so that a job that ends between the two is not missed.
             let _ = self.link().await;
             let mut news = self.link.lock().await.jobs.subscribe();
             match self.job_properties(job).await {

@@ -1,4 +1,4 @@
-//! A self-test's request as the arguments of `SelfTest` and `PlanSelfTest`, and back.
+//! Converts a self-test's request to the arguments of `SelfTest` and `PlanSelfTest`, and back.
 
 use std::collections::HashMap;
 

@@ -15,17 +15,19 @@ use crate::model::{
     Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
-/// The pause between looks at the host or the queue. Another process's job sends no signal here.
+/// The pause between two reads of the host's state or of the queue. A job in another process sends this one no signal.
 const POLL: Duration = Duration::from_millis(250);
-/// The limit on a read, which is all but none. Every driver call has its own deadline, and no bus limits this caller.
+/// The deadline of a read. It can be long, because each driver call has its own deadline and no bus times this caller
+/// out.
 const READ_TIMEOUT: Duration = Duration::from_secs(3600);
-/// Whom this client is shown processes as. The kernel already hides from this process what it should not see.
+/// The viewer for this client's answers. Nothing needs redacting, because the kernel already hides from this process
+/// what its user may not see.
 const VIEWER: Viewer = Viewer::Root;
 
 /// A client that runs the engine itself.
 pub struct Local {
     service: Service,
-    /// The daemon that reads the GPUs in this process's place.
+    /// The running daemon, if it reads the GPUs for this process.
     reader: Option<Remote>,
 }
 
@@ -36,8 +38,8 @@ impl Local {
         Self { service, reader: None }
     }
 
-    /// Leaves reading the GPUs to a running daemon. A user who may not take the lock could otherwise hold a session
-    /// open just as a job needs the GPUs to itself.
+    /// Makes a running daemon do all reads of the GPUs. A user who may not take the driver lock could otherwise have a
+    /// session open just when a job needs the GPUs to itself.
     pub fn reading_through(self, daemon: Remote) -> Self {
         Self { reader: Some(daemon), ..self }
     }
@@ -47,7 +49,7 @@ impl Local {
         self.service.changing(Engine::end_leases_that_are_over).await;
     }
 
-    /// Takes turns at the leases until the order has its answer.
+    /// Serves the lease queue again and again, until this order has been answered.
     async fn order(
         &self,
         wanted: Wanted,
@@ -186,7 +188,7 @@ impl Client for Local {
     async fn leases(&self) -> Result<LeaseList, Fault> {
         self.end_leases_that_are_over().await;
         let list = self.service.leases(&VIEWER).await?.answer;
-        // No daemon may be watching the instances, so only a read shows that one has gone.
+        // There may be no daemon that watches the instances, so read the GPUs to find out whether one has gone.
         Ok(if list.leases.is_empty() { list } else { self.status().await?.leases })
     }
 

@@ -1,4 +1,4 @@
-//! Serves `api` from `engine`.
+//! The daemon: serves the D-Bus API of `api` by calling `engine`.
 
 mod bus;
 mod local;
@@ -18,8 +18,8 @@ pub use service::handle::Service;
 pub use service::wakeup::Wakeup;
 pub use tasks::supervise::FirstJob;
 
-/// How long the daemon stays after its last job: long enough for a follower to fetch the result of a job that the stop
-/// cancelled, or that caused it.
+/// How long a stopping daemon keeps serving after its last job. A client needs this time to fetch the result of a job
+/// that the stop cancelled, or that asked for the reboot.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Runs until SIGTERM or SIGINT, and then until the running job has rolled back.

@@ -1,8 +1,8 @@
-//! What the engine tells its owner and the journal.
+//! The events that the engine reports to the daemon, and its messages to the journal.
 
 use crate::model::{HostState, JobReport, Progress, Status};
 
-/// News of the running job.
+/// Something that has happened in the running job.
 #[derive(Debug, Clone)]
 pub enum Event {
     Progress(Progress),
@@ -12,7 +12,7 @@ pub enum Event {
     Finished(Box<JobReport>, Box<Status>),
 }
 
-/// Journal `MESSAGE_ID`s. They are a promise: docs/failures.md and the catalog list them.
+/// The journal's `MESSAGE_ID`s. They must never change: docs/failures.md and the catalog list them.
 pub mod id {
     pub const JOB_STARTED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c01";
     pub const JOB_SUCCEEDED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c02";

@@ -1,16 +1,18 @@
-//! What differs between the kinds of job. The rest of the engine asks this table, not the kind.
+//! The rules that differ between the kinds of job. The rest of the engine reads these rules, and does not match on the
+//! kind.
 
 use crate::model::JobKind;
 use crate::store::{FailureCause, JobState};
 
-/// How a job goes from GPU to GPU.
+/// What a job does with the other GPUs when one fails.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Strategy {
-    /// The first miss, or a cancel, ends the changes.
+    /// The first GPU that fails, or a cancel, ends the changes.
     AllOrNothing,
-    /// One GPU's miss does not stop the others. Nor does a cancel: there is no good layout to go back to.
+    /// A GPU that fails does not stop the changes of the others. A cancel does not either, because there is no good
+    /// layout to go back to.
     EachGpu,
-    /// The same within the one phase `roll-back`.
+    /// Like `EachGpu`, with all steps reported as the phase `roll-back`.
     RollBack,
 }
 
@@ -31,9 +33,10 @@ pub struct Rules {
     pub first_state: JobState,
     pub strategy: Strategy,
     pub interrupted: Interrupted,
-    /// What a miss leaves the host as, where there is nothing to roll back to.
+    /// The failure that is recorded if a GPU fails and there is nothing to roll back to.
     pub failure: FailureCause,
-    /// Whether the job verifies every managed GPU, and every unit is starting afresh. So its success clears a failure.
+    /// Whether the job verifies every managed GPU while all units start afresh. The success of such a job clears an
+    /// earlier failure.
     pub is_fresh_start: bool,
 }
 
@@ -54,7 +57,7 @@ pub fn rules(kind: JobKind) -> Rules {
             is_fresh_start: true,
         },
         JobKind::Repair => Rules { strategy: Strategy::EachGpu, interrupted: Interrupted::Finish, ..requested },
-        // A recovery goes by the rules of the job that it ends.
+        // A recovery uses the rules of the interrupted job, so it has none of its own.
         _ => requested,
     }
 }

@@ -13,7 +13,7 @@ use crate::store::Failure;
 /// A read of the GPUs, or why there is none.
 pub type Reading = Result<Observation, Fault>;
 
-/// What the lock's holder is doing, as far as that matters to a reader.
+/// What the owner of the job lock is doing. Readers decide by it whether they may open a driver session.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Activity {
@@ -27,13 +27,14 @@ pub enum Activity {
     StartingClients,
 }
 
-/// The shared state, and the means to wait for a change in it.
+/// The state that the engine's threads share, with a condition variable to wait for changes.
 #[derive(Default)]
 pub struct Live {
     shared: Mutex<Shared>,
-    /// Set while the running job should end. Waits on units watch it too.
+    /// Set when the running job has been asked to end. Waits for units check it too.
     pub cancel: AtomicBool,
-    /// Set while a job waits for the lease lock, so that a stream of leases cannot keep it out.
+    /// Set while a job waits for the lease lock. No new lease is served then, so a stream of them cannot keep the job
+    /// waiting.
     pub job_awaits_leases: AtomicBool,
     changed: Condvar,
 }
@@ -47,14 +48,14 @@ pub struct Shared {
     pub lock_attempts: u64,
     /// `Some` once the job has been announced.
     pub progress: Option<Progress>,
-    /// The job's latest read, which stands in for a second driver session.
+    /// The job's latest read. Readers get this in place of opening a second driver session.
     pub reading: Option<Reading>,
-    /// The failure that will stand after the job, known once its GPUs are final.
+    /// The failure that the host will have after the job. It is known once the GPUs are final.
     pub final_failure: Option<Failure>,
     pub cancelled_by: Option<String>,
-    /// The process is about to exit.
+    /// Whether the process is about to exit.
     pub stopping: bool,
-    /// The last job that this process has ended. No file has it if every disk was full.
+    /// The id of the last job that this process has ended. It is kept here in case no disk had room to record that.
     pub ended_job: u64,
     pub reboot_asked: Option<Instant>,
     /// When this process last read every GPU, in microseconds since the epoch.
@@ -63,7 +64,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Whether a holder that is no job yet has still to make its first read.
+    /// Whether the lock is held by a request that has neither announced a job nor read the GPUs yet.
     pub fn is_looking(&self) -> bool {
         self.activity.is_some() && self.progress.is_none() && self.reading.is_none()
     }
@@ -90,7 +91,7 @@ impl Live {
         self.cancel.load(Ordering::SeqCst)
     }
 
-    /// Asks the announced job to end, if `is_meant` accepts its id. Says whether it did.
+    /// Cancels the announced job, if `is_meant` accepts its id. Says whether it did.
     pub fn cancel_job(&self, is_meant: impl FnOnce(u64) -> bool, by: &str) -> bool {
         self.update(|shared| {
             let is_meant = shared.progress.as_ref().is_some_and(|job| is_meant(job.id));
@@ -118,7 +119,7 @@ impl Backoff {
     }
 }
 
-/// The refusal of a request that met a job.
+/// The fault of a request that arrives while a job runs.
 pub fn busy() -> Fault {
     Fault::new(FaultKind::Busy, "another job is running").advise(Remedy::Wait)
 }

@@ -1,4 +1,4 @@
-//! Taking the lock, and learning what its owner does, in this process or another.
+//! Takes the job lock, and finds out what its owner is doing, whether that is this process or another.
 
 use std::sync::MutexGuard;
 use std::sync::atomic::Ordering;
@@ -13,31 +13,34 @@ use super::live::{Activity, Backoff, Live, Shared, busy};
 use crate::model::{Fault, FaultKind};
 use crate::store::{Lock, LockKind, StateGuard};
 
-/// How long a request waits for a owner that may never become a job, such as a drift check or a refused request.
+/// How long a request waits for an owner that may never become a job, such as a drift check or a request that will be
+/// refused.
 const BRIEF_HOLD: Duration = Duration::from_secs(2);
 
-/// The stored state's guard, together with this process's word to readers.
+/// Holds the job lock, and tells other processes what the job is doing.
 pub struct JobLock<'e> {
     pub guard: StateGuard<'e>,
-    // After the guard, so that the lock is free before another thread may ask for it.
+    // This field is dropped after the guard, so that the file lock is free before another thread may try to take it.
     attempt: Attempt<'e>,
 }
 
-/// This process's one turn at the lock.
+/// Marks that a thread of this process holds the lock, or is trying to take it. There is at most one.
 struct Attempt<'e>(&'e Context);
 
-/// The runtime file through which other processes and users learn the activity.
+/// The content of the runtime file `activity`, from which other processes learn what the owner is doing.
 #[derive(Serialize, Deserialize)]
 struct Notice {
     pid: u32,
     activity: Activity,
 }
 
-/// Whether some process holds the lock.
+/// Which process holds the job lock.
 pub enum LockOwner {
-    /// None does, and none can for as long as this lives. A user who may not take the lock cannot be sure.
+    /// No process holds it. The shared lock inside keeps any job from starting until it is dropped. It is `None` for a
+    /// user who may not open the lock file.
     Nobody(Option<Lock>),
-    /// This process does. Until a job is announced, that may be only a check or a request to be refused.
+    /// This process holds it. Until a job is announced, the owner may be only a check, or a request that will be
+    /// refused.
     Own(Activity),
     Other(Activity),
 }
@@ -69,8 +72,8 @@ impl<'e> JobLock<'e> {
         }
     }
 
-    /// Tells readers what the owner is doing. A notice that cannot be written costs only other users' readers their
-    /// hint.
+    /// Tells readers what the owner is doing. If the file cannot be written, the job goes on: only readers in other
+    /// processes miss the update.
     pub fn set_activity(&self, activity: Activity) {
         let context = self.attempt.0;
         context.live.shared().activity = Some(activity);
@@ -117,7 +120,8 @@ impl Drop for Attempt<'_> {
     }
 }
 
-/// What is shared, once this process's owner of the lock has become a job or has let go, or after [`BRIEF_HOLD`].
+/// Waits until this process's owner of the lock has announced a job or released the lock, for at most [`BRIEF_HOLD`].
+/// Returns the shared state.
 pub fn await_announcement(live: &Live) -> MutexGuard<'_, Shared> {
     live.wait_while(BRIEF_HOLD, |shared| shared.activity.is_some() && shared.progress.is_none())
 }
@@ -132,7 +136,7 @@ pub fn lock_owner(context: &Context) -> LockOwner {
             return LockOwner::Own(activity);
         }
         match owner_on_disk(context) {
-            // This process took the lock meanwhile, and may be the one that was seen.
+            // Another thread of this process took the lock meanwhile, and may be the owner that was seen. Look again.
             LockOwner::Other(_) if context.live.shared().lock_attempts != lock_attempts => {}
             owner => return owner,
         }

@@ -1,4 +1,5 @@
-//! The processes on the GPUs: who they are, which are in the way, and who may be told.
+//! The processes on the GPUs: describes them, finds those that block a change, and hides those that a viewer may not
+//! see.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,7 +7,8 @@ use crate::host::accounts::FIRST_PERSON;
 use crate::host::{Host, RunningUnit};
 use crate::model::{Blocker, Fault, FaultKind, Gpu, Observation, Process, Remedy, Viewer, join};
 
-/// The commands that keep a GPU open but let go by themselves. The kernel cuts a command to 15 bytes.
+/// The commands of daemons that keep a GPU open, but close it when the driver asks. The kernel cuts a command's name to
+/// 15 bytes.
 const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
 const FABRIC_MANAGER: &str = "nv-fabricmanage";
 const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
@@ -77,7 +79,7 @@ pub fn runs_one_of(process: &Process, commands: &[&str]) -> bool {
     process.command.as_deref().is_some_and(|command| commands.iter().any(|name| command.starts_with(name)))
 }
 
-/// Leaves only the PID of each process that `/proc` would hide from `viewer`. Says whether there was any.
+/// Removes all but the PID from each process that `/proc` would hide from `viewer`. Says whether any was hidden.
 pub fn redact<'a>(host: &dyn Host, viewer: &Viewer, processes: impl IntoIterator<Item = &'a mut Process>) -> bool {
     let processes: Vec<&mut Process> = processes.into_iter().filter(|process| process.holder.is_none()).collect();
     if *viewer == Viewer::Root || processes.is_empty() {

@@ -1,4 +1,4 @@
-//! Reads the GPUs for anyone who is not a job, without getting in a job's way.
+//! Reads the GPUs outside a job, without blocking a job's changes.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,11 +12,12 @@ use super::saved::SavedChoice;
 use crate::model::{Observation, PciAddress};
 use crate::store::{Choice, LockKind};
 
-/// How long a reader waits while a waiting job, or a holder of the lock that is no job, takes a look at the GPUs.
+/// How long a reader waits for the lock's owner to finish a read of its own. The owner is then a waiting job, or a
+/// request that is not a job yet.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// A fresh read, unless a job is at work: a second session would block an Ampere mode change. A job in this process
-/// then shares its latest read, and one in another process is `Busy`.
+/// Reads the GPUs, unless a job is changing them: a second session would block an Ampere mode change. If that job is in
+/// this process, its latest read is returned. If it is in another, the result is `Busy`.
 pub fn read(context: &Context) -> Reading {
     let mut backoff = Backoff::new(LOOK_TIMEOUT);
     loop {
@@ -36,7 +37,8 @@ pub fn read(context: &Context) -> Reading {
         match (context.store.try_lock(LockKind::DriverShared), fallback) {
             (Ok(None), Some(latest)) => return Ok(latest),
             (Ok(None), None) => std::thread::sleep(backoff.next_pause().ok_or_else(busy)?),
-            // A user who may not take the lock has given way to any job above.
+            // An error means that this user may not open the lock file. Read anyway: the check above found no job at
+            // work.
             (lock, _) => {
                 let mut session = (context.driver)(&context.usable_settings()).open()?;
                 let mut observation = leases::read_marked(context, || session.observe())?;
@@ -52,7 +54,7 @@ pub fn read(context: &Context) -> Reading {
     }
 }
 
-/// Adds what the driver cannot tell: who the processes are, and where a lost GPU sat.
+/// Adds to a read what the driver does not report: who each process is, and the PCI address of each lost GPU.
 pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice) {
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
@@ -65,10 +67,11 @@ pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice
     };
     let is_unseen = |address: &PciAddress| !is_accounted_for(*address);
     let placed: BTreeSet<PciAddress> = saved.placements.keys().copied().filter(is_unseen).collect();
-    // A lost GPU that is forgotten has no placements left, and must not turn into an unknown one.
+    // A lost GPU that `forget` has released has no placements. Try the released addresses too, so that it keeps its
+    // address.
     let with_released = placed.iter().copied().chain(saved.released().filter(is_unseen)).collect();
     let nameless: Vec<_> = observation.lost.iter_mut().filter(|lost| lost.address.is_none()).collect();
-    // Both are in PCI order.
+    // The lost GPUs and the addresses are both in PCI order, so they pair up if their numbers are equal.
     if let Some(unseen) = [placed, with_released].into_iter().find(|unseen| unseen.len() == nameless.len()) {
         nameless.into_iter().zip(unseen).for_each(|(lost, address)| lost.address = Some(address));
     }

@@ -25,12 +25,12 @@ pub struct Device {
     pub owner: Owner,
 }
 
-/// Why a device is there.
+/// Whom a device belongs to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 pub enum Owner {
-    /// A saved layout has it, so a plugin must advertise it.
+    /// It is part of a saved layout, so a plugin must advertise it.
     Layout,
-    /// A user of the host has leased it from a pool, so no plugin may.
+    /// A user of the host has leased it from a pool, so no plugin may advertise it.
     Lease,
     /// No layout covers its GPU.
     Nobody,
@@ -75,7 +75,7 @@ pub fn devices_of(status: &Status) -> Devices {
     devices
 }
 
-/// A digest of a host with a pool that no lease's coming or going changes. `None` for a host without one.
+/// A digest of the host's state and devices that leaves out leased instances. `None` for a host with no pool.
 pub fn digest_without_leases(status: &Status) -> Option<String> {
     status.gpus.iter().any(|gpu| gpu.on_demand).then(|| {
         let mut devices = devices_of(status);

@@ -1,7 +1,8 @@
 //! `mig-node-agent`: keeps a node's GPUs at the layout that its label asks for.
 //!
-//! Each pass reads the Node and the daemon, takes at most one step and ends in a verdict, which is then published.
-//! All that a later process must know is on the Node or in a Lease, so a crash needs no code of its own.
+//! Each pass reads the Node and the daemon, takes at most one step, and ends in a verdict, which is then published.
+//! Everything that a restarted agent needs is stored on the Node or in a Lease, so there is no separate code for
+//! recovering from a crash.
 //!
 //! A change takes a rollout slot, cordons the node, pauses the device plugin and runs the daemon's job. Whatever
 //! its result, the plugin is then resumed, the cordon lifted and the slot freed, in that order.

@@ -1,4 +1,5 @@
-//! Flags, and the variables that stand for them. Those without `MIGD_` are the GPU Operator's MIG manager's.
+//! The agent's flags and environment variables. The variables without `MIGD_` have the names that the GPU Operator's
+//! MIG manager uses.
 
 use std::collections::BTreeMap;
 use std::net::{AddrParseError, SocketAddr};
@@ -175,7 +176,7 @@ pub enum Drain {
     Evict,
 }
 
-/// The addresses to listen on. The first that the kernel has is used.
+/// The addresses to listen on. The first one that can be bound is used.
 #[derive(Debug, Clone)]
 pub struct Listen(pub Vec<SocketAddr>);
 

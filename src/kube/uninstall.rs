@@ -43,7 +43,8 @@ pub async fn run(options: &UninstallOptions) -> Result<(), Error> {
     call("delete the rollout's Leases", leases.delete_collection(&DeleteParams::default(), &own)).await.map(drop)
 }
 
-/// Deletes the DaemonSet and waits for its pods, which finish their changes first. A dead node's pod never goes.
+/// Deletes the DaemonSet and waits for its pods, which finish their changes first. The wait has a deadline, because the
+/// pod of a dead node never goes.
 async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<(), Error> {
     let api = cluster.within::<DaemonSet>(&options.namespace);
     or_gone(call("delete the DaemonSet", api.delete(COMPONENT, &DeleteParams::foreground())).await)?;
@@ -61,7 +62,7 @@ async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<()
 async fn clear(cluster: &Cluster, object: &DynamicObject) -> Result<(), Error> {
     let mut node = OwnNode::new(cluster, &object.name_any(), "");
     node.keep(object);
-    // The condition goes first, because it is the labels that a second run finds the Node by.
+    // Remove the condition before the labels. If this is interrupted, a second run finds the Node by those labels.
     node.set_condition(json!({ "type": CONDITION, "$patch": "delete" })).await?;
     let undo = |node: &Node, edit: &mut Edit| {
         Pause::of(node).inspect(|pause| pause.end(node, edit));

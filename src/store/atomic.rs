@@ -15,7 +15,7 @@ pub fn replace_file(disk: &dyn Disk, path: &Path, text: &str) -> io::Result<()> 
 /// Makes a file's name durable.
 pub fn sync_name(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     disk.sync(folder(path))?;
-    // The folder may be as new as the file.
+    // The folder may have been created just now, so sync its own name too.
     disk.sync(folder(folder(path)))
 }
 
@@ -27,7 +27,8 @@ pub fn remove_file(disk: &dyn Disk, path: &Path) -> io::Result<()> {
     }
 }
 
-/// Writes beside `path`, under a name that node_exporter and Node Feature Discovery both ignore.
+/// Writes and syncs a temporary file beside `path`, under a name that node_exporter and Node Feature Discovery both
+/// ignore.
 pub fn stage(disk: &dyn Disk, path: &Path, text: &str) -> io::Result<PathBuf> {
     let staged = path.with_file_name(format!(".{}.new", path.file_name().unwrap_or_default().display()));
     disk.create_dir(folder(path))?;

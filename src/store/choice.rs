@@ -18,7 +18,8 @@ pub struct Choice {
     pub configured: Option<Configured>,
     /// The last entry that selects a GPU decides for it.
     pub entries: Vec<SavedEntry>,
-    /// Each managed GPU with its instances, so that they come back where they were and a card that goes is noticed.
+    /// The instances of each managed GPU. A boot puts them back at the same places, and a missing card is noticed by
+    /// its address here.
     #[serde(default)]
     pub placements: BTreeMap<PciAddress, Vec<PlacedInstance>>,
 }
@@ -27,13 +28,13 @@ impl Choice {
     /// Version 2 added pools and profile ids.
     pub(super) const VERSION: u32 = 2;
 
-    /// The name of its layout, or of each where the GPUs have different ones.
+    /// The layout's name, or all the names if the GPUs have different layouts.
     pub fn names(&self) -> String {
         let names: BTreeSet<&str> = self.entries.iter().map(|entry| entry.layout.as_str()).collect();
         if names.len() > 1 { Vec::from_iter(names).join("; ") } else { self.layout.clone() }
     }
 
-    /// The layout name and the want that manage this GPU.
+    /// The name of the layout that manages this GPU, and what it asks of the GPU.
     pub fn decides(&self, gpu: &Gpu) -> Option<(&str, &Want)> {
         let entry = self.entries.iter().rfind(|entry| gpu.mig.is_some() && entry.selector.matches(gpu))?;
         Some((&entry.layout, entry.want.as_ref()?))
@@ -43,12 +44,13 @@ impl Choice {
         self.decides(gpu).is_some_and(|(_, want)| want.is_pool())
     }
 
-    /// Whether any entry has a pool, be it for a GPU that this host lacks.
+    /// Whether any entry has a pool, even an entry for a GPU that this host lacks.
     pub fn has_any_pool(&self) -> bool {
         self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::is_pool))
     }
 
-    /// Whether both ask for the same. Placements are known only after a job, so they do not count.
+    /// Whether both choices ask for the same layout. Placements are not compared, because they are known only after a
+    /// job.
     pub fn is_same(&self, other: &Self) -> bool {
         self.layout == other.layout && self.entries == other.entries
     }
@@ -68,6 +70,6 @@ pub struct SavedEntry {
     pub layout: String,
     #[serde(flatten)]
     pub selector: Selector,
-    /// `None` releases GPUs from an earlier `all`.
+    /// What the GPUs should hold. `None` excludes them from an earlier entry for `all`.
     pub want: Option<Want>,
 }

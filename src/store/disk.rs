@@ -1,4 +1,4 @@
-//! The file operations that durability rests on.
+//! The file operations that the store uses, as a trait, so that tests can simulate power cuts and full disks.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read, Write};
@@ -21,7 +21,7 @@ pub trait Disk: Send + Sync {
     fn read(&self, path: &Path) -> io::Result<String>;
     fn list(&self, folder: &Path) -> io::Result<Vec<PathBuf>>;
     fn create_dir(&self, path: &Path) -> io::Result<()>;
-    /// Makes a new file, in place of whatever has that name.
+    /// Creates a new file, after removing any file of that name.
     fn write(&self, path: &Path, text: &str) -> io::Result<()>;
     /// Syncs a file's data, or a directory's names.
     fn sync(&self, path: &Path) -> io::Result<()>;
@@ -60,11 +60,11 @@ impl Disk for RealDisk {
 
     fn write(&self, path: &Path, text: &str) -> io::Result<()> {
         let (folder, name) = resolve::parent(path)?;
-        // Whatever stays in the way fails the exclusive create.
+        // If the old file cannot be removed, the exclusive create below fails.
         let _ = unlinkat(&folder, name, AtFlags::empty());
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file = File::from(openat(&folder, name, flags, Mode::from(0o600))?);
-        // Whatever the umask: exporters that read these files do not run as root.
+        // Set the mode regardless of the umask, because exporters that read these files do not run as root.
         file.set_permissions(fs::Permissions::from_mode(0o644))?;
         file.write_all(text.as_bytes())
     }
@@ -95,7 +95,7 @@ impl Disk for RealDisk {
     fn try_lock(&self, path: &Path, exclusive: bool) -> io::Result<Option<Lock>> {
         let (folder, name) = resolve::parent(path)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        // Private, or any user could hold every job off.
+        // Only the owner may open the lock file. Otherwise any user could take the lock and block every job.
         let file = File::from(openat(folder, name, flags, Mode::from(0o600))?);
         match if exclusive { file.try_lock() } else { file.try_lock_shared() } {
             Ok(()) => Ok(Some(Box::new(Held(file)))),

@@ -1,4 +1,4 @@
-//! Why a stored file cannot be used, and what mends that.
+//! The errors of stored files, each with its remedy.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -17,7 +17,7 @@ pub enum StoreError {
     Write { path: PathBuf, cause: String, obstacle: Obstacle },
     #[error("{path} is damaged ({cause}); restore it, or to discard it {remedy}")]
     Damaged { path: PathBuf, cause: String, remedy: Remedy },
-    /// No rename replaces a folder, and what it holds is not migd's to delete.
+    /// A folder is in the file's place. A rename cannot replace it, and migd must not delete its contents.
     #[error("{path} should be a file, and is a folder; {}", remove_folder(.path))]
     Folder { path: PathBuf },
     #[error("{path} has format version {found}, and this migd reads up to {known}; {}", Remedy::Upgrade)]

@@ -1,4 +1,5 @@
-//! Where migd's files lie, and how they are read. Only a [`StateGuard`](super::StateGuard) writes the state.
+//! The paths of migd's files, and the code that reads and writes them. Only a [`StateGuard`](super::StateGuard) may
+//! write the job state.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -22,11 +23,11 @@ pub struct Paths {
     pub choice: PathBuf,
     /// The folder that survives a reboot.
     pub state: PathBuf,
-    /// The folder that does not.
+    /// The folder that a reboot empties.
     pub runtime: PathBuf,
-    /// The CDI specs that are made anew at each boot.
+    /// The folder of the CDI specs that are generated at each boot.
     pub cdi: PathBuf,
-    /// Those that last.
+    /// The folder of the CDI specs that survive a reboot.
     pub static_cdi: PathBuf,
 }
 
@@ -42,7 +43,7 @@ impl Paths {
     }
 }
 
-/// An empty file in the runtime folder: a fact about this boot.
+/// An empty file in the runtime folder, whose presence records a fact about this boot.
 #[derive(Debug, Clone, Copy)]
 pub enum Marker {
     /// The boot job has ended.
@@ -53,18 +54,19 @@ pub enum Marker {
     DriverLost,
 }
 
-/// Who may hold one of the three locks.
+/// The ways to hold one of the three lock files.
 #[derive(Debug, Clone, Copy)]
 pub enum LockKind {
-    /// One job, from its start to its end.
+    /// The job lock, held exclusively by one job from its start to its end.
     Job,
-    /// Anyone, for the moment that it takes to see that no job runs.
+    /// The job lock, shared briefly by anyone who checks that no job runs.
     NoJob,
-    /// A job while it has a driver session, since a second one would block an Ampere mode change.
+    /// The driver lock, held exclusively by a job while it has a session. A second session would block an Ampere mode
+    /// change.
     DriverAlone,
-    /// Any number of readers.
+    /// The driver lock, shared by any number of readers.
     DriverShared,
-    /// One turn at the leases, or a job that no lease may surprise.
+    /// The lease lock, held while leases are served, or by a job while no lease may begin.
     Leases,
 }
 
@@ -73,9 +75,10 @@ pub enum LockKind {
 pub struct Loaded<T> {
     /// The latest content. Empty if the file is absent, or is unusable with no copy.
     pub value: T,
-    /// Why the file cannot be read. Such a file is not overwritten unasked.
+    /// Why the file cannot be read. Such a file is overwritten only after `discard_damage`.
     pub unreadable: Option<StoreError>,
-    /// If `value` comes from the copy in the runtime folder: what the file still holds, and why.
+    /// Set if `value` comes from the copy in the runtime folder: what the file itself still holds, and why it could not
+    /// be written.
     pub stale: Option<(T, StoreError)>,
 }
 
@@ -100,7 +103,7 @@ struct Header {
     unsaved: Option<Unsaved>,
 }
 
-/// Why a copy in the runtime folder stands in for its file.
+/// Why the file could not be written, as stored in its copy in the runtime folder.
 #[derive(Serialize, Deserialize)]
 struct Unsaved {
     cause: String,
@@ -112,7 +115,8 @@ struct Unsaved {
 pub struct Store {
     disk: Arc<dyn Disk>,
     paths: Paths,
-    /// The choice with the text that it was last read from. A large one is slow to parse, and is asked for often.
+    /// A cache of the parsed choice, with the text that it was parsed from. A large choice is slow to parse, and is
+    /// read often.
     parsed_choice: Arc<Mutex<Option<(String, Choice)>>>,
 }
 
@@ -160,12 +164,12 @@ impl Store {
         replace_file(&*self.disk, path, text).map_err(StoreError::writing(path))
     }
 
-    /// Takes such a file away. One that is absent is no error.
+    /// Removes a file that `publish` wrote. It is no error if the file is absent.
     pub fn unpublish(&self, path: &Path) -> Result<(), StoreError> {
         remove_file(&*self.disk, path).map_err(StoreError::writing(path))
     }
 
-    /// The files of another program's folder, in order. One that cannot be read has none.
+    /// Lists another program's folder, sorted. A folder that cannot be read gives an empty list.
     pub fn files_in(&self, folder: &Path) -> Vec<PathBuf> {
         let mut files = self.disk.list(folder).unwrap_or_default();
         files.sort();
@@ -226,7 +230,8 @@ impl Store {
         self.write_json(&self.paths.state.join(T::FILE), value, None)
     }
 
-    /// Keeps `value` in the runtime folder, where it stands in for its file until the next boot.
+    /// Saves `value` as a copy in the runtime folder. It is read in place of the file until the file is written or the
+    /// host reboots.
     pub(super) fn save_copy<T: Format>(&self, value: &T, why: &StoreError) -> Result<(), StoreError> {
         let unsaved = match why {
             StoreError::Write { cause, obstacle, .. } => Unsaved { cause: cause.clone(), obstacle: *obstacle },

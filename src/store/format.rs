@@ -1,9 +1,9 @@
-//! What every JSON file in the state folder has in common: a name, and a format version of its own.
+//! What every stored JSON file has: a name, and its own format version.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A JSON file in the state folder. Its version rises whenever an earlier migd would misread it.
+/// A stored JSON file. Its version rises whenever an earlier migd would misread it.
 pub trait Format: Serialize + DeserializeOwned + Default + Clone + PartialEq {
     const FILE: &str;
     const VERSION: u32;

@@ -6,7 +6,7 @@ use super::choice::{Choice, Wants};
 use super::format::Format;
 use crate::model::digest;
 
-/// The way back from one job. The default stands for a host that has had none.
+/// What is needed to undo one job. The default value means that there is nothing to undo.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LastChange {
     pub job: u64,

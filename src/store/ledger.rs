@@ -1,7 +1,7 @@
 //! The leases, in two files.
 //!
-//! `ledger.json` in the runtime folder has all that is true of this boot, since no instance outlives one.
-//! `leases.json` in the state folder has the terms of the leases that the next boot brings back.
+//! `ledger.json` in the runtime folder has the full state of every lease. It can end with the boot, because no instance
+//! survives one. `leases.json` in the state folder has only the terms of the leases that the next boot restores.
 
 use std::path::PathBuf;
 
@@ -13,7 +13,7 @@ use super::files::{LockKind, Store};
 use super::format::Format;
 use crate::model::{Gpu, GpuInstance, GpuRef, LeaseName, LeaseProfile, PciAddress, Placement, ProcessId, ProfileName};
 
-/// Who has which place, and for how long.
+/// A lease's terms: its owner, its GPU and placement, and its time.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     pub id: u64,
@@ -29,18 +29,18 @@ pub struct Terms {
     pub expires_usec: Option<u64>,
 }
 
-/// Where a lease's instance stands. docs/architecture.md has the diagram.
+/// The state of a lease's instance. docs/architecture.md has the diagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
-    /// It may be half made, and nobody has been told of it. An interruption undoes it.
+    /// The instance is being created, and the owner has not been told yet. After a crash it is destroyed.
     Creating,
     Made,
-    /// It does not exist, and is to come back.
+    /// The instance does not exist, and has to be created again.
     Absent,
-    /// It may be half made again. An interruption finishes it.
+    /// The instance is being created again. After a crash that is finished.
     Restoring,
-    /// It may still exist, and is to go.
+    /// The instance may still exist, and has to be destroyed.
     Destroying,
 }
 
@@ -49,7 +49,7 @@ pub enum Stage {
 pub struct LeaseRecord {
     #[serde(flatten)]
     pub terms: Terms,
-    /// The process that it ends with.
+    /// The process whose exit ends the lease.
     pub process: Option<ProcessId>,
     pub stage: Stage,
     pub device: Option<LeasedDevice>,
@@ -58,7 +58,7 @@ pub struct LeaseRecord {
     pub retry: Option<Retry>,
 }
 
-/// What the driver calls a lease's instance.
+/// The UUID and the device numbers of a lease's instance.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeasedDevice {
     pub uuid: Option<String>,
@@ -82,7 +82,7 @@ pub struct Retry {
 pub struct Waiter {
     /// The process that will answer it: the daemon, or a migctl that works without one.
     pub keeper: ProcessId,
-    /// Its number in that process.
+    /// The request's number within that process.
     pub ticket: u64,
     pub profile: LeaseProfile,
     pub name: Option<LeaseName>,
@@ -152,12 +152,12 @@ impl Ledger {
 }
 
 impl Store {
-    /// The ledger of the boot that `boot_id` gives. Where there is none, it starts from the lasting leases.
+    /// Reads the ledger of the boot that `boot_id` returns. If that boot has none yet, it is built from `leases.json`.
     pub fn ledger(&self, boot_id: impl FnOnce() -> String) -> Result<Ledger, StoreError> {
         self.ledger_with_damage(boot_id).0
     }
 
-    /// The same, with the damage for which this boot's file was passed over, if there is any.
+    /// Like `ledger`. It also returns the error if `ledger.json` is damaged and was therefore ignored.
     pub fn ledger_with_damage(
         &self,
         boot_id: impl FnOnce() -> String,
@@ -191,7 +191,8 @@ impl Store {
     }
 }
 
-/// The right to change leases and their instances. One thread of one process holds it at a time.
+/// Holds the lease lock, which allows changing leases and their instances. One thread of one process holds it at a
+/// time.
 pub struct LeaseLock<'s> {
     store: &'s Store,
     _lock: Lock,
@@ -203,7 +204,7 @@ impl<'s> LeaseLock<'s> {
         Ok(store.try_lock(LockKind::Leases)?.map(|lock| Self { store, _lock: lock }))
     }
 
-    /// Stores what holds for this boot.
+    /// Writes `ledger.json`.
     pub fn save(&self, ledger: &Ledger) -> Result<(), StoreError> {
         self.store.write_file(&self.store.ledger_path(), ledger)
     }
@@ -218,7 +219,7 @@ impl<'s> LeaseLock<'s> {
         }
     }
 
-    /// Gives up the lasting leases, if their file is damaged and this boot has no ledger.
+    /// Empties `leases.json` if it is damaged and this boot has no ledger to rewrite it from.
     pub fn discard_damage(&self, boot_id: &str) -> Result<(), StoreError> {
         match self.store.ledger(|| boot_id.to_owned()) {
             Err(error) if error.is_damage() => self.save_lasting(&Ledger::default()),

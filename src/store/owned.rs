@@ -1,4 +1,4 @@
-//! One state file in the hands of the lock's holder, who has two ways to write it.
+//! A state file that the job lock's owner has loaded. `commit` and `keep` differ in what happens if a write fails.
 
 use super::error::StoreError;
 use super::files::{Loaded, Store};
@@ -23,7 +23,7 @@ impl<'s, T: Format> Owned<'s, T> {
         self.loaded.unreadable.as_ref()
     }
 
-    /// Makes a change that must outlive a power cut. On an error nothing has changed.
+    /// Makes a change and writes it durably. If the write fails, the change is undone.
     pub fn commit(&mut self, change: impl FnOnce(&mut T)) -> Result<(), StoreError> {
         if let Some(error) = self.unreadable() {
             return Err(error.clone());
@@ -37,8 +37,8 @@ impl<'s, T: Format> Owned<'s, T> {
         written
     }
 
-    /// Makes a change that holds whatever the disk says, such as the end of a job. If the file cannot be written,
-    /// a copy in the runtime folder stands in for it, and the error says why.
+    /// Makes a change that is kept even if the write fails, such as the end of a job. The value is then saved as a copy
+    /// in the runtime folder, and the error is returned.
     pub fn keep(&mut self, change: impl FnOnce(&mut T)) -> Result<(), StoreError> {
         let before = self.value().clone();
         change(&mut self.loaded.value);
@@ -46,7 +46,7 @@ impl<'s, T: Format> Owned<'s, T> {
             None if before == self.loaded.value => return Ok(()),
             None => before,
             Some((on_disk, why)) => {
-                // The copy outranks the file, so it may never be the older of the two.
+                // Readers prefer the copy to the file, so update the copy first.
                 if before != self.loaded.value {
                     let _ = self.store.save_copy(self.value(), &why);
                 }

@@ -1,4 +1,4 @@
-//! Opens paths one name at a time, so that another user's link cannot send root elsewhere.
+//! Opens paths one component at a time, so that another user's symbolic link cannot redirect root's reads or writes.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 /// The most links that one path may follow, which is the kernel's own limit.
 const MOST_LINKS: usize = 40;
-/// Opens a name without opening what it names.
+/// Flags that give a descriptor for a path without opening the file or following a link.
 const NAME_ONLY: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
 /// What to do about a folder that does not exist.
@@ -70,14 +70,14 @@ pub fn regular_file(path: &Path) -> io::Result<File> {
             FileType::Directory => return Err(Errno::ISDIR.into()),
             _ => return Err(io::Error::new(ErrorKind::InvalidData, "it is not a regular file")),
         }
-        // The name may be given to a link or a FIFO between the two calls.
+        // The file may have been replaced by a link or a FIFO since it was checked.
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         return Ok(openat(folder, name, flags, Mode::empty())?.into());
     }
     Err(Errno::LOOP.into())
 }
 
-/// Where a link of root's or of this user's points. `None` if `found` is no link.
+/// The target of a symbolic link, or `None` if `found` is not one. It fails unless root or this user owns the link.
 fn link_target(found: &OwnedFd, name: &OsStr) -> io::Result<Option<PathBuf>> {
     let stat = fstat(found)?;
     if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {

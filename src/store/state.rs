@@ -1,4 +1,4 @@
-//! `intent.json`: the unfinished jobs and the lasting failure. They share a file so that they change in one step.
+//! `intent.json`: the unfinished jobs and the host's failure. They share a file so that one atomic write changes both.
 
 use serde::{Deserialize, Serialize};
 
@@ -28,7 +28,7 @@ impl State {
     }
 }
 
-/// What a job left wrong. It lasts until it is mended or `reset-failed` runs.
+/// What a job failed to do. It is kept until a later job fixes it, or `reset-failed` runs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub cause: FailureCause,
@@ -45,9 +45,9 @@ pub struct Failure {
 pub enum FailureCause {
     /// The GPUs are right, and a unit did not come back.
     Units,
-    /// A rollback or a repair missed some GPU.
+    /// A rollback or a repair failed on some GPU.
     Gpus,
-    /// The boot job missed some GPU.
+    /// The boot job failed on some GPU.
     Boot,
     /// A target failed although it had its reboot. Later boots neither reboot nor clear this.
     AfterReboot,
@@ -65,7 +65,7 @@ impl FailureCause {
 /// Units that have to run once the GPUs are final.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PendingUnits {
-    /// The device nodes and the `refresh` units.
+    /// Whether the device nodes have to be made, and the `refresh` units run.
     pub refresh: bool,
     pub clients: Vec<String>,
     pub after: Vec<String>,

@@ -70,7 +70,8 @@ impl From<JobV1> for JobRecord {
             Some(JobResult::RebootRequired) => JobState::Parked,
             Some(_) if job.old.is_empty() => JobState::Preparing,
             Some(_) => JobState::RollingBack,
-            // Version 1 does not say whether a repair was past its `before` units. Doubt must not pass a veto.
+            // Version 1 does not record whether a repair's `before` units had succeeded. Assume that they had not,
+            // since one may have vetoed it.
             None if job.kind == JobKind::Repair && job.stopped.is_empty() => JobState::Preparing,
             None => JobState::Changing,
         };

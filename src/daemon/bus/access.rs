@@ -1,4 +1,4 @@
-//! Who is calling, and whether they may. Anyone may read; a change needs root or polkit.
+//! Identifies a caller, and checks its rights. Anyone may read, and a change needs root or polkit's consent.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -60,7 +60,7 @@ impl<'a> Caller<'a> {
         Self { connection, header, credentials, _ticket: None }
     }
 
-    /// The caller, held to the limits for as long as the value lives.
+    /// Identifies the caller, and counts its call against the limits until the value is dropped.
     pub async fn admit(service: &Service, connection: &'a Connection, header: &'a Header<'a>) -> Result<Self, Fault> {
         let bytes = header.primary().body_len() as usize;
         let caller = Self::of(connection, header).await;
@@ -90,7 +90,7 @@ impl<'a> Caller<'a> {
         Requester { name: pid.map_or(name.clone(), |pid| format!("{name}, PID {pid}")), pid }
     }
 
-    /// The user as leases know them.
+    /// The caller's account, as a lease records it.
     pub async fn account(&self) -> Result<Account, Fault> {
         let unknown = || Fault::new(FaultKind::AccessDenied, "the bus does not say who is calling; try again");
         let uid = self.credentials.uid.ok_or_else(unknown)?;
@@ -135,8 +135,8 @@ impl<'a> Caller<'a> {
         if self.connection.is_bus() {
             return ask_about(self.connection, Subject::new_for_message_header(self.header), action, interactive).await;
         }
-        // A connection can outlive its process, and polkit finds the login session by the PID. So that must be the
-        // caller's own both before and after polkit looks.
+        // A connection can outlive its process, and polkit finds the login session by the PID. So check, both before
+        // and after asking polkit, that the PID has not gone to another process.
         let ended = || zbus::Error::Failure("the process that connected has ended, so connect anew".to_owned());
         let (pid, uid) = self.pid().zip(self.credentials.uid).ok_or_else(ended)?;
         let started = start_time_of(pid, uid).ok_or_else(ended)?;

@@ -26,7 +26,7 @@ pub fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
 }
 
-/// An answer as a JSON string. The caller's permit lasts until it has been sent.
+/// An answer as a JSON string. It holds the caller's permit until it has been sent.
 pub struct JsonReply {
     text: String,
     _permit: Permit,
@@ -48,8 +48,8 @@ impl zbus::Type for JsonReply {
     const SIGNATURE: &'static zbus::Signature = <String as zbus::Type>::SIGNATURE;
 }
 
-/// Rules out a reboot that the caller may not cause. A caller who may not reboot still applies, unless the request
-/// itself asks for a reboot.
+/// Sets `reboot` to `never` if the request leaves it open and the caller may not reboot. Such a caller can still apply
+/// a layout.
 async fn limit_reboot(request: &mut Request, caller: &Caller<'_>) {
     if request.reboot.is_none() && !caller.holds(access::REBOOT).await {
         request.reboot = Some(RebootPolicy::Never);

@@ -1,4 +1,5 @@
-//! `org.nvidia.Mig1.Job`. One object serves every job path, so a result outlives the process that made it.
+//! The interface `org.nvidia.Mig1.Job`. One object serves every job path from the history, so a result can still be
+//! read after the daemon has restarted.
 
 use zbus::message::Header;
 use zbus::object_server::SignalEmitter;
@@ -14,7 +15,7 @@ use crate::model::{Fault, FaultKind, Phase, Viewer};
 /// The object behind every job path.
 pub struct Jobs(pub Service);
 
-/// The properties of one job. Those of its end are empty while it runs.
+/// The properties of one job. The result and the error are empty while it runs.
 #[derive(Default)]
 pub struct JobProperties {
     pub layout: String,
@@ -55,7 +56,7 @@ impl Jobs {
     async fn find(&self, object: &SignalEmitter<'_>) -> fdo::Result<JobView> {
         let id = api::job_id(object.path())
             .ok_or_else(|| fdo::Error::UnknownObject("that is not a job's path".to_owned()))?;
-        // Anyone may be asking, so a look at the history takes its turn with other users' calls.
+        // The caller is not known here, so reading the history counts as a call of a user other than root.
         self.0.job(id, &Viewer::Anyone).await.map_err(|fault| fdo::Error::UnknownObject(fault.message))
     }
 

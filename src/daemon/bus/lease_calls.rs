@@ -1,4 +1,4 @@
-//! `Acquire` and `Release`, from the caller's rights to the lease worker's answer.
+//! `Acquire` and `Release`: checks the caller's rights, and waits for the lease worker's answer.
 
 use zbus::Connection;
 use zbus::message::Header;
@@ -20,7 +20,7 @@ pub async fn acquire(
     let caller = Caller::admit(service, connection, header).await?;
     let (allowed, account) = tokio::join!(caller.require(access::LEASE), caller.account());
     allowed?;
-    // The queue has limits of its own, and a long wait must not use up the user's calls.
+    // Stop counting this call against the user's limits. It may wait for long, and the queue has limits of its own.
     drop(caller);
     let limit = request.wait.saturating_add(TURN_TIMEOUT);
     let receipt = service.lease_inbox.order(Wanted::Acquire(request), account?);
@@ -58,7 +58,7 @@ pub async fn release(
     }
 }
 
-/// Waits for the answer, and meanwhile tells the caller alone of its place in the queue.
+/// Waits for the answer. Meanwhile it sends `Queued` to this caller, and to no other, for each new position.
 async fn follow(mut receipt: Receipt, connection: &Connection, header: &Header<'_>) -> Result<Lease, Fault> {
     loop {
         tokio::select! {

@@ -1,5 +1,6 @@
-//! The connections of users other than root to a socket of the daemon's own. With no bus in between, this does what
-//! the bus would: it takes no descriptors, bounds what a user has in transit, and never waits for a slow reader.
+//! Connections of users other than root to one of the daemon's own sockets. There is no bus in between, so this module
+//! does the bus's work: it accepts no file descriptors, limits the bytes that a user has in transit, and never waits
+//! for a slow reader.
 
 use std::collections::HashMap;
 use std::io;
@@ -19,7 +20,8 @@ use zbus::fdo::ConnectionCredentials;
 use crate::host::accounts::groups_of;
 
 const CONNECTIONS_OF_A_USER: usize = 64;
-/// Counts both a request that has yet to arrive whole, and the answers that have yet to be read.
+/// The most bytes that a user may have in transit: requests that have not fully arrived, and answers that have not been
+/// read.
 const BYTES_OF_A_USER: usize = 8 << 20;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -27,17 +29,18 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Default)]
 pub struct PeerConnections(HashMap<u32, Weak<Allowance>>);
 
-/// The bytes that a user has left. Each of that user's connections holds one reference, which counts them.
+/// The bytes that a user may still have in transit. Each of the user's connections holds one reference to it, so the
+/// reference count is the number of connections.
 struct Allowance(Arc<Semaphore>);
 
-/// One such connection, as a socket for zbus.
+/// A user's connection, as a socket for zbus.
 pub struct PeerConnection {
     reader: Reader,
     writer: Writer,
 }
 
 impl PeerConnections {
-    /// Takes a connection in, unless its user has too many.
+    /// Accepts a connection, unless its user has too many.
     pub fn admit(&mut self, stream: UnixStream) -> Option<PeerConnection> {
         let peer = stream.peer_cred().ok()?;
         self.0.retain(|_, allowance| allowance.strong_count() > 0);
@@ -69,7 +72,7 @@ impl Socket for PeerConnection {
     }
 }
 
-/// Bytes to send, with what they cost their user until then.
+/// Bytes to send, with the part of the user's allowance that they hold until they are sent.
 type Outgoing = (Vec<u8>, OwnedSemaphorePermit);
 
 /// Sends what is queued, and then ends the connection.
@@ -85,7 +88,7 @@ fn charge(allowance: &Arc<Semaphore>, bytes: usize) -> io::Result<OwnedSemaphore
     allowance.clone().try_acquire_many_owned(bytes).map_err(|_| io::ErrorKind::QuotaExceeded.into())
 }
 
-/// Who has connected.
+/// The user and the process at the other end.
 #[derive(Debug, Clone)]
 struct Peer {
     uid: u32,
@@ -106,7 +109,8 @@ impl Peer {
     }
 }
 
-/// The half that receives. A message is charged until it is whole, and then `Limits` takes over.
+/// The receiving half. A message counts against the allowance until all of it has arrived. From then on `Limits` counts
+/// it.
 #[derive(Debug)]
 pub struct Reader {
     metered: Metered,
@@ -123,7 +127,7 @@ struct Metered {
 #[async_trait]
 impl ReadHalf for Metered {
     async fn recvmsg(&mut self, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
-        // A plain read has the kernel close any descriptor that comes along.
+        // With a plain read, the kernel closes any file descriptor that was sent along.
         let read = self.incoming.read(buffer).await?;
         let mut charged = charge(&self.bytes, read)?;
         self.charged.take().into_iter().for_each(|earlier| charged.merge(earlier));
@@ -154,7 +158,8 @@ impl ReadHalf for Reader {
     }
 }
 
-/// The half that sends. It only queues, because an answer holds the turn of all other users until it is sent.
+/// The sending half. It only queues an answer, because the calls of all other users wait until that answer counts as
+/// sent.
 #[derive(Debug)]
 pub struct Writer {
     queue: Option<mpsc::UnboundedSender<Outgoing>>,

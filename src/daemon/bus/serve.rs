@@ -23,13 +23,13 @@ use crate::api::{BUS_NAME, DYNAMIC_UIDS, JOBS_PATH, JSON_ERRORS_JOBS_PATH, JSON_
 use crate::daemon::service::handle::{ANSWER_TIMEOUT, Service};
 use crate::model::{Fault, FaultKind};
 
-/// Further ones wait until one of these has left.
+/// The most connections to the dynamic users' socket. Further ones wait until one of these has closed.
 const MOST_DYNAMIC_PEERS: usize = 256;
 
 /// Where the daemon takes calls.
 #[derive(Debug, Clone)]
 pub enum Transport {
-    /// With the socket for the users whom the bus turns away.
+    /// The system bus, and the path of the socket for the users that the bus refuses.
     SystemBus(PathBuf),
     Socket(PathBuf),
 }
@@ -40,7 +40,8 @@ pub async fn start(service: &Service, transport: Transport) -> Result<BoxFuture<
     let cannot = |what: String| Fault::new(FaultKind::NoDaemon, what);
     let task = match transport {
         Transport::SystemBus(socket) => {
-            // Or a second daemon started by hand would take the name in the middle of a job.
+            // Forbid replacing the name. Otherwise a second daemon, started by hand, would take it in the middle of a
+            // job.
             let bus = Builder::system().name(BUS_NAME).allow_name_replacements(false).replace_existing_names(false);
             let connection = connect(&service, bus).await.map_err(|error| {
                 let next = "run as root with migd's bus policy installed, and stop any other migd";
@@ -58,7 +59,7 @@ pub async fn start(service: &Service, transport: Transport) -> Result<BoxFuture<
             })?;
             tokio::spawn(async move {
                 loop {
-                    // The socket's mode is set a moment after it appears, so it is not relied on.
+                    // Check the peer's uid too, because the socket's mode is set only a moment after it is created.
                     if let Ok(stream) = accept(&listener, is_privileged).await.into_std() {
                         tokio::spawn(serve_peer(service.clone(), Builder::unix_stream(stream)));
                     }

@@ -1,4 +1,4 @@
-//! Sends one connection its signals. Properties change before the signal that ends a job.
+//! Sends the daemon's signals on one connection. `PropertiesChanged` is sent before the `JobFinished` of the same job.
 
 use std::collections::HashMap;
 

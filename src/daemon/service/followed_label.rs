@@ -18,10 +18,10 @@ pub struct LabelRecord {
 
 #[derive(Default)]
 struct Connections {
-    /// Those whose end a task already waits for.
+    /// The connections that a task is already waiting to see closed.
     watched: HashSet<String>,
-    /// The one that wrote the record last. Only its end removes the record, so an old agent that leaves after its
-    /// successor has started removes nothing.
+    /// The connection that wrote the record last. The record is removed only when this one closes, so an old agent that
+    /// leaves after its successor has started removes nothing.
     last_writer: String,
 }
 

@@ -1,4 +1,5 @@
-//! The blocking engine behind calls that never block. `queries` and `requests` add the calls.
+//! `Service`, which runs the blocking engine on threads so that async callers never block. The modules `queries` and
+//! `requests` add its calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use crate::model::JobResult;
 
 /// How long a call waits for the engine. It is under the 25 s after which most D-Bus clients give up.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
-/// The sleep of a task with nothing due. A longer one could overflow a deadline.
+/// How long a task sleeps when nothing is due. A much longer time could overflow an `Instant`.
 pub const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// A handle on the engine and the daemon's shared state. Clones share both.
@@ -36,7 +37,8 @@ pub struct Inner {
     pub(crate) limits: Limits,
     pub(crate) lease_inbox: LeaseInbox,
     pub(crate) label_record: Arc<LabelRecord>,
-    /// A lock that is held for reading by whatever may change something, so that a stop can wait for it all.
+    /// Every call that may change something holds this lock for reading. A stop takes it for writing, and so waits for
+    /// them all.
     at_work: RwLock<()>,
 }
 
@@ -92,13 +94,14 @@ impl Service {
         tokio::task::spawn_blocking(move || work(&service.engine)).await.unwrap_or_else(|_| std::process::abort())
     }
 
-    /// The same for code that may change something, which a stop of the daemon waits for.
+    /// Like `blocking`, for code that may change something. A stop of the daemon waits for it.
     pub(crate) async fn changing<T: Send + 'static>(&self, work: impl FnOnce(&Engine) -> T + Send + 'static) -> T {
         let _at_work = self.at_work.try_read();
         self.blocking(work).await
     }
 
-    /// Cancels the running job and waits for it; each of its steps has a deadline. Says whether there was one.
+    /// Cancels the running job, waits for it to end, and says whether there was one. Each step of the job has its own
+    /// deadline.
     pub(crate) async fn stop(&self) -> bool {
         let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();

@@ -1,4 +1,5 @@
-//! Where orders for leases, and calls for a turn, wait for the lease worker.
+//! The lease worker's inbox: orders for leases, and requests that it take a turn. A turn is one pass over all leases
+//! and the queue.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use crate::engine::Reading;
 use crate::lease::{Depth, Order, Receipt, Wanted};
 use crate::model::{Account, Fault, FaultKind, Remedy, Status};
 
-/// How long an order waits for a boot job, or for the lock. It is under the client's own limit.
+/// How long an order waits for a boot job to end, or for the lease lock. It is shorter than the client's own deadline.
 pub const TURN_TIMEOUT: Duration = Duration::from_secs(240);
 /// The pause between tries at the lease lock. Nothing announces that it is free.
 pub const LOCK_POLL: Duration = Duration::from_millis(20);
@@ -18,7 +19,7 @@ pub const LOCK_POLL: Duration = Duration::from_millis(20);
 pub struct LeaseInbox {
     pending: Mutex<Pending>,
     arrival: Notify,
-    /// Marks each change of a lease or of the queue.
+    /// Is sent a value whenever a lease or the queue changes.
     pub changes: watch::Sender<()>,
 }
 
@@ -42,14 +43,15 @@ impl LeaseInbox {
         receipt
     }
 
-    /// Asks for a turn that looks at least this far.
+    /// Asks the worker for a turn that checks at least as much as `depth`.
     pub fn ask_for_turn(&self, depth: Depth) {
         let mut pending = self.pending();
         pending.depth = pending.depth.max(depth);
         self.arrival.notify_one();
     }
 
-    /// Takes a hint from a read: another process may have made a lease, or destroyed an instance.
+    /// Asks for a turn if a read of the GPUs suggests one: another process may have made a lease, or destroyed a leased
+    /// instance.
     pub fn notice(&self, reading: &Reading, status: &Status) {
         if status.job.is_none() && reading.as_ref().is_ok_and(|observation| !observation.lost_leases.is_empty()) {
             self.ask_for_turn(Depth::Verify);
@@ -63,7 +65,7 @@ impl LeaseInbox {
         self.arrival.notified().await;
     }
 
-    /// Takes the new orders, and how far the turn is to look.
+    /// Takes the new orders, and the depth that has been asked for.
     pub fn take(&self) -> (Vec<Order>, Depth) {
         let mut pending = self.pending();
         (std::mem::take(&mut pending.orders), std::mem::replace(&mut pending.depth, Depth::Due))
@@ -74,7 +76,7 @@ impl LeaseInbox {
     }
 }
 
-/// The refusal of an order that no turn has reached in time.
+/// The fault of an order that was not served within `TURN_TIMEOUT`.
 pub fn no_turn() -> Fault {
     Fault::new(FaultKind::Busy, "a job has kept the GPUs to itself for minutes").advise(Remedy::Wait)
 }

@@ -1,4 +1,4 @@
-//! How much the daemon does for users other than root. Past a limit a call is refused at once. docs/dbus.md lists them.
+//! Limits on the calls of users other than root. A call past a limit is refused at once. docs/dbus.md lists them.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,10 +14,10 @@ const CALLS_PER_SECOND: f64 = 20.0;
 const BURST_CALLS: f64 = 250.0;
 const ONE_USER: Load = Load { calls: 250, bytes: 3 << 20 };
 const ALL_USERS: Load = Load { calls: 500, bytes: 4 << 20 };
-/// The users whose rate is remembered before those at rest are forgotten.
+/// How many users' call rates are kept. Beyond this number, idle users are dropped.
 const REMEMBERED_USERS: usize = 1024;
 
-/// Calls that are being served, and the size of the large ones.
+/// A number of calls, and the total size of those among them that are large.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 struct Load {
     calls: usize,
@@ -73,7 +73,8 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        // With these few, a job always finds a thread, and memory does not grow with the number of callers.
+        // There are so few permits that a job always finds a free thread, and memory does not grow with the number of
+        // callers.
         Self {
             accounts: Arc::default(),
             root_permits: Semaphore::new(2).into(),
@@ -94,7 +95,7 @@ enum Payer {
     User(Option<u32>),
 }
 
-/// The right to work out an answer and send it.
+/// Allows its holder to compute an answer and send it.
 pub struct Permit {
     _permit: Option<OwnedSemaphorePermit>,
 }

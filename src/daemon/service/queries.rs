@@ -17,12 +17,14 @@ use crate::model::{
     Viewer,
 };
 
-/// How long `wait` lets a job start its clients. Unbounded, it could deadlock with one that waits for the gate.
+/// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
+/// gate.
 const CLIENTS_GRACE: Duration = Duration::from_secs(10);
 /// How long a caller waits for a job's first read.
 const FIRST_READ: Duration = Duration::from_secs(1);
 
-/// An answer, with the permit that made it. Keeping that until the answer is sent bounds the memory of unsent ones.
+/// An answer, with the permit under which it was computed. The permit is held until the answer is sent, which limits
+/// the memory that unsent answers take.
 pub struct Served<T> {
     pub answer: T,
     pub permit: Permit,
@@ -37,7 +39,7 @@ impl Service {
         match self.snapshot(viewer, limit).await {
             Ok(snapshot) => self.show_to(viewer, snapshot.status.clone()).await,
             Err(slow) => {
-                // A driver that is only slow is not a missing one.
+                // The driver is slow, not missing, so answer from the last read and add a warning.
                 let latest = self.view.borrow().latest.clone();
                 let warning = format!("this is from an earlier read: {slow}");
                 let Some(latest) = latest else { return self.serve(viewer, |engine| engine.status(&Err(slow))).await };
@@ -111,8 +113,8 @@ impl Service {
         Ok(Served { answer: answer?, permit })
     }
 
-    /// The status, once this boot's layout has been dealt with and no job is changing a GPU. A process of a unit that
-    /// the job itself waits for is not kept waiting in turn.
+    /// Returns the status, once this boot's layout has been dealt with and no job is changing a GPU. If the job is
+    /// itself waiting for the caller's unit, the answer comes at once, to avoid a deadlock.
     pub async fn wait(&self, viewer: &Viewer, pid: Option<u32>, limit: Duration) -> Served<Status> {
         let began = Instant::now();
         let left = || limit.saturating_sub(began.elapsed());
@@ -139,7 +141,7 @@ impl Service {
         if wait_role == WaitRole::Gate && self.blocking(Engine::has_nothing_to_watch).await {
             return self.serve(viewer, Engine::status_unread).await;
         }
-        // What was read meanwhile is as fresh as a new read, and a cold driver can take a minute to start.
+        // A read that was made during the wait is fresh enough, and a new one could take a minute on a cold driver.
         let latest = view.borrow().latest.clone();
         match latest {
             Some(status) if !was_idle && view.borrow().job.is_none() && status.driver_version.is_some() => {
@@ -149,7 +151,8 @@ impl Service {
         }
     }
 
-    /// A new read, or the one under way. It updates the view even if nobody waits for it to the end.
+    /// Starts a read of the GPUs, or joins the one under way. The read updates the view even if every caller stops
+    /// waiting.
     pub(crate) fn read(&self) -> PendingSnapshot {
         let start = || {
             let service = self.clone();
@@ -179,7 +182,7 @@ impl Service {
         (latest.stamp == (self.view.borrow().generation, jobs)).then_some(latest)
     }
 
-    /// A snapshot to plan from. A job that has yet to make its first read has none to share, so that is waited for.
+    /// A snapshot to plan from. If a job has begun but has not read the GPUs yet, this waits briefly for that read.
     async fn reading(&self, viewer: &Viewer) -> Result<Arc<Snapshot>, Fault> {
         let began = Instant::now();
         loop {

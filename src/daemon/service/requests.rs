@@ -35,7 +35,7 @@ impl Service {
         }
     }
 
-    /// Finds a job. One that is not among the last few is looked up on `viewer`'s turn.
+    /// Finds a job. One that is no longer in memory is read from the history, under a permit of `viewer`.
     pub async fn job(&self, id: u64, viewer: &Viewer) -> Result<JobView, Fault> {
         let in_memory = |view: &View| {
             let ended = view.recent.iter().find(|report| report.id == id);
@@ -48,7 +48,7 @@ impl Service {
         if let Some(job) = in_memory(&self.view.borrow()) {
             return Ok(job);
         }
-        // A parked job can be withdrawn after its end, and only the history knows.
+        // A job that waits for a reboot can be withdrawn after it has ended, and only the history records that.
         let history = self.history(viewer).await.map(|served| served.answer).unwrap_or_default();
         let stored = history.into_iter().find(|report| report.id == id);
         let recent = self.view.borrow().recent.iter().find(|report| report.id == id).cloned();
@@ -83,14 +83,16 @@ impl Service {
         self.edit(move |engine| engine.reset_failed(by)).await
     }
 
-    /// Checks the files and wakes whatever depends on them. Every request reads them afresh anyway.
+    /// Checks the settings, tells clients to look again, and starts a drift check. Nothing needs reloading, because
+    /// every request reads the files.
     pub async fn reload(&self) -> Result<(), Fault> {
         self.view.send_modify(|view| view.generation += 1);
         self.wake(Wakeup::Check);
         self.blocking(Engine::settings).await.map(drop)
     }
 
-    /// Waits for the daemon's start. A call may be what started it, and must not be refused for that.
+    /// Waits until the daemon has finished starting. The bus may have started it for this very call, which must not
+    /// then be refused as `Busy`.
     async fn started(&self) {
         let _ = timeout(ANSWER_TIMEOUT, self.view.subscribe().wait_for(|view| view.booted)).await;
     }

@@ -9,11 +9,13 @@ use super::view::View;
 use crate::engine::Reading;
 use crate::model::{Progress, Status};
 
-/// How long at least a read serves users other than root. An open session fails a reset or a mode change.
+/// The shortest time for which a read is reused for users other than root. Each new read opens a session, which would
+/// make a reset or a mode change fail.
 const SHORTEST_REUSE: Duration = Duration::from_secs(5);
-/// A read also serves them for this many times as long as it took, so that they cannot keep a slow driver busy.
+/// A read is also reused for this many times its own duration, so that those users cannot keep a slow driver busy.
 const REUSE_FACTOR: u32 = 20;
-/// How long a job's read serves them. Working out a status for each would take the CPU from the job.
+/// How long a status is reused for those users during a job. Computing one for each call would take CPU time from the
+/// job.
 const MID_JOB_REUSE: Duration = Duration::from_millis(500);
 
 /// One read, and the status that follows from it.
@@ -32,7 +34,8 @@ impl Snapshot {
         self.taken.elapsed() < SHORTEST_REUSE.max(self.took * REUSE_FACTOR)
     }
 
-    /// Whether it is recent enough for them while a job is at work. A client that starts needs the final layout.
+    /// Whether it is recent enough for such a user during a job. It never is once the GPUs are final, because a client
+    /// that starts then needs the new layout.
     pub fn is_recent_in(&self, view: &View) -> bool {
         let stage = |job: &Progress| (job.id, job.phase);
         !view.gpus_final
@@ -53,9 +56,9 @@ pub struct Snapshots(Mutex<Slots>);
 pub struct Slots {
     /// The read under way.
     pub pending: Option<PendingSnapshot>,
-    /// The last one that went to the driver.
+    /// The last snapshot that was read from the driver.
     pub latest: Option<Arc<Snapshot>>,
-    /// The last one that a job shared, until there is another kind.
+    /// The last snapshot that was made from a job's read. It is dropped at the next read from the driver.
     pub mid_job: Option<Arc<Snapshot>>,
 }
 

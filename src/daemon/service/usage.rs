@@ -8,9 +8,9 @@ use tokio::sync::Mutex;
 use crate::engine::Engine;
 use crate::model::{Fault, Usage, Viewer};
 
-/// How long at least a measurement serves users other than root.
+/// The shortest time for which a measurement is reused for users other than root.
 const SHORTEST_REUSE: Duration = Duration::from_secs(1);
-/// It also serves them for this many times as long as it took, so that they cannot keep the driver open.
+/// A measurement is also reused for this many times its own duration, so that those users cannot keep a session open.
 const REUSE_FACTOR: u32 = 10;
 
 struct Measurement {
@@ -24,7 +24,8 @@ struct Measurement {
 pub struct LatestUsage(Arc<Mutex<Option<Measurement>>>);
 
 impl LatestUsage {
-    /// Waits for the measurement under way, and gives the work that answers `viewer`. That ends even if nobody waits.
+    /// Waits for any measurement under way, and returns a closure that answers `viewer`. The closure holds the lock
+    /// until it has finished, even if the caller stops waiting.
     pub async fn permit(&self, viewer: &Viewer) -> impl FnOnce(&Engine) -> Result<Usage, Fault> + use<> {
         let (asked, is_root) = (Instant::now(), *viewer == Viewer::Root);
         let mut latest = self.0.clone().lock_owned().await;

@@ -23,16 +23,17 @@ pub struct View {
     gpus_final_at: Option<Instant>,
     /// When the last boot job that reached the driver was done with the GPUs.
     boot_job_done_at: Option<Instant>,
-    /// Whether this boot's layout has been dealt with, well or badly.
+    /// Whether this boot's layout has been dealt with, whatever the result.
     pub booted: bool,
-    /// Whether this is the daemon, which may mend its files unasked, and not a `migctl --direct`.
+    /// Whether this process is the daemon, and not a `migctl --direct`. Only the daemon retries failed writes by
+    /// itself.
     pub is_supervised: bool,
     pub rebooting: bool,
     pub stopping: bool,
     /// The status from the last read outside a job, or from the end of the last job.
     pub latest: Option<Arc<Status>>,
     pub recent: VecDeque<Arc<JobReport>>,
-    /// Rises whenever a client that mirrors the state should look again.
+    /// A counter that rises whenever clients should read the status again.
     pub generation: u64,
 }
 
@@ -70,7 +71,7 @@ impl View {
         }
     }
 
-    /// Takes in a status, and says whether anything in it is new to clients.
+    /// Stores a status, and says whether it differs from the last one in a way that clients see.
     pub fn show(&mut self, status: Arc<Status>) -> bool {
         let layout = status.layout.clone().unwrap_or_default();
         let is_same = |old: &Arc<Status>| hardware(old) == hardware(&status) && old.missing_gpus == status.missing_gpus;
@@ -92,7 +93,7 @@ impl View {
         self.latest.iter().flat_map(|status| hardware(status)).any(|(_, _, instances, _)| !instances.is_empty())
     }
 
-    /// Whether the gate may open. It waits for the layout, and never for a unit.
+    /// Whether the boot gate may open. The gate waits for the layout, and not for any unit to start.
     pub fn is_layout_final(&self) -> bool {
         self.booted && !self.rebooting && (self.job.is_none() || self.gpus_final)
     }

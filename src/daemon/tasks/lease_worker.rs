@@ -1,5 +1,5 @@
-//! The daemon's one task for leases. It takes a turn for each order and whenever the last turn's outlook calls for
-//! one, and otherwise sleeps.
+//! The task that serves leases. It takes a turn when an order arrives, a holder's process ends or a lease's time is up,
+//! and sleeps otherwise.
 
 use std::time::Duration;
 
@@ -17,14 +17,14 @@ use crate::lease::{self, Depth, Order, Outlook};
 const QUEUE_POLL: Duration = Duration::from_secs(1);
 /// The pause after a turn that could not read or write the ledger, or watch a process.
 const FAILURE_PAUSE: Duration = Duration::from_secs(10);
-/// How long after a change the files of `[publish]` are written. They take a read of every GPU, so a burst of leases
-/// shares one.
+/// How long after a lease changes the files of `[publish]` are written. Writing them takes a read of every GPU, so
+/// several changes share one write.
 const PUBLISH_DELAY: Duration = Duration::from_secs(1);
 
 struct LeaseWorker {
     service: Service,
     orders: Vec<Order>,
-    /// How far a turn that met the lock was to look.
+    /// The depth of a turn that found the lock taken, and has to be made up for.
     postponed: Depth,
     processes: ProcessWatch,
     cdi_specs: Option<FolderWatch>,
@@ -76,7 +76,7 @@ impl LeaseWorker {
         self.next_turn = Instant::now() + pause;
     }
 
-    /// Sets up the watches that an outlook calls for, and returns the time until its next turn.
+    /// Watches the processes and files that `outlook` lists, and returns the time until the next turn.
     fn follow(&mut self, outlook: Outlook) -> Duration {
         let service = &self.service;
         if outlook.has_changed {

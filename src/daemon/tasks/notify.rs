@@ -1,4 +1,4 @@
-//! Keeps systemd informed: readiness, the status line and the watchdog. Without systemd it does nothing.
+//! Sends systemd the daemon's readiness, status line and watchdog pings. Without systemd it does nothing.
 
 use std::time::Duration;
 
@@ -6,12 +6,12 @@ use sd_notify::NotifyState;
 
 use crate::daemon::service::handle::Service;
 
-/// How much longer a stop may take each time that the rollback gets on.
+/// How much more time systemd is asked to allow for a stop, each time that the rollback makes progress.
 const STOP_EXTENSION_USEC: u32 = 300_000_000;
 
 pub async fn run(service: Service) {
     let _ = sd_notify::notify(&[NotifyState::Ready]);
-    // On the thread that answers D-Bus, which is the one whose silence should restart the daemon.
+    // The pings come from the thread that answers D-Bus, so that systemd restarts the daemon if that thread hangs.
     if let Some(limit) = sd_notify::watchdog_enabled() {
         tokio::spawn(feed_watchdog(limit / 3));
     }
@@ -30,7 +30,7 @@ pub async fn run(service: Service) {
             (line, view.stopping)
         };
         let mut states = vec![NotifyState::Status(&line)];
-        // Only then, because an extension puts the watchdog off too.
+        // Extend the timeout only during a stop, because an extension also delays the watchdog.
         if stopping {
             states.extend([NotifyState::Stopping, NotifyState::ExtendTimeoutUsec(STOP_EXTENSION_USEC)]);
         }

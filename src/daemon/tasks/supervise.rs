@@ -1,4 +1,5 @@
-//! What the daemon does unasked: recovery, the boot job, drift checks, and answering a driver reload.
+//! The work that the daemon starts by itself: recovery, the boot job, drift checks, and restoring the layout after a
+//! driver reload.
 
 use std::time::Duration;
 
@@ -11,11 +12,11 @@ use crate::engine::Engine;
 use crate::lease::Depth;
 use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishSettings, Remedy};
 
-/// The first pause between checks while news is expected. Nothing announces a driver that arrives in a container, the
-/// end of another process's job, or room on a disk.
+/// The first pause between checks while the daemon waits for something that sends no event: a driver that arrives in a
+/// container, the end of another process's job, or free space on a disk.
 const FIRST_POLL: Duration = Duration::from_millis(250);
 const LONGEST_POLL: Duration = Duration::from_secs(10);
-/// A read this slow stretches the drift interval to `SLOW_READ_FACTOR` times its length.
+/// If a read takes this long, the drift interval becomes at least `SLOW_READ_FACTOR` times the read's duration.
 const SLOW_READ: Duration = Duration::from_secs(1);
 const SLOW_READ_FACTOR: u32 = 100;
 const PERSISTENCE_UNIT: &str = "nvidia-persistenced.service";
@@ -28,11 +29,12 @@ pub enum FirstJob {
     OncePerBoot,
     /// At each start, where a restart is how the layout is changed.
     EveryStart,
-    /// Only to end a job that was interrupted or waited for this boot. A client brings the layout back.
+    /// Only to finish a job that was interrupted or that waited for this boot. The node agent restores the layout
+    /// otherwise.
     UnfinishedOnly,
 }
 
-/// What the last read made of the driver.
+/// What the last read found out about the driver.
 #[derive(PartialEq, Eq)]
 enum DriverState {
     Unread,
@@ -93,7 +95,7 @@ impl Supervisor {
         }
     }
 
-    /// Runs the boot job, if that is this daemon's to do. Says whether a job ran.
+    /// Runs the boot job, unless `--no-restore` leaves the layout to a client. Says whether a job ran.
     async fn boot(&mut self) -> bool {
         let is_due = self.first_job != FirstJob::UnfinishedOnly || self.service.blocking(Engine::has_parked_job).await;
         is_due && self.run_job(Engine::boot).await
@@ -119,8 +121,8 @@ impl Supervisor {
         }
     }
 
-    /// Brings the view up to date. A host with nothing to watch needs no driver session for that, and one that has no
-    /// persistence would pay a minute for it.
+    /// Brings the view up to date. On a host where migd manages nothing this opens no driver session, which could take
+    /// a minute without persistence mode.
     async fn look(&self) -> HostState {
         if !self.service.blocking(Engine::has_nothing_to_watch).await {
             return self.service.read().await.status.state;
@@ -149,7 +151,8 @@ impl Supervisor {
             interval => interval.min(FOR_EVER),
         };
         let view = self.service.view.borrow();
-        // Each try at a mismatched driver writes to the kernel log, and the reload that mends it is announced.
+        // Do not poll a mismatched driver. Each try writes to the kernel log, and the kernel announces the reload that
+        // fixes it.
         let is_mismatched = view.latest.as_ref().is_some_and(|status| status.remedy == Some(Remedy::ReloadDriver));
         let expects_driver = view.state == Some(HostState::NoDriver) || (awaits_driver && self.restores());
         let expects_news = view.state == Some(HostState::Applying) || (expects_driver && !is_mismatched);
@@ -208,8 +211,8 @@ impl Supervisor {
         }
     }
 
-    /// Whether a driver of this version has been loaded since the last read. No instance outlives a reload, so where
-    /// one is left the driver only failed to answer.
+    /// Whether the driver has been loaded anew since the last read. A reload destroys every instance, so if an instance
+    /// is left, the driver had only failed to answer.
     fn is_new_driver(&self, version: &Option<String>) -> bool {
         let has_changed = self.driver != DriverState::Unread && self.driver != version.clone().into();
         version.is_some() && has_changed && !self.service.view.borrow().has_instances()

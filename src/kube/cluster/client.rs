@@ -46,7 +46,7 @@ pub enum Error {
     TooManyRequests { action: &'static str, cause: String },
     #[error("cannot {action}, because it keeps changing under the agent's writes")]
     Conflict { action: &'static str },
-    /// The Node has changed in what this pass rests on, such as the layout that it asks for.
+    /// The Node has changed in something that this pass depends on, such as the layout that it asks for.
     #[error("the Node changed")]
     Superseded,
 }
@@ -105,7 +105,7 @@ pub async fn call<T>(action: &'static str, request: impl Future<Output = kube::R
     }
 }
 
-/// Takes an object that is already gone, or was replaced, for a successful deletion.
+/// Treats a deletion as successful if the object is already gone, or has been replaced.
 pub fn or_gone<T>(deleted: Result<T, Error>) -> Result<(), Error> {
     match deleted {
         Ok(_) | Err(Error::NotFound { .. } | Error::Conflict { .. }) => Ok(()),
@@ -135,7 +135,8 @@ impl Cluster {
         } else {
             Config::incluster().map_err(|error| error.to_string())
         };
-        // The agent backs off by itself, and an eviction that a budget refuses must come back as such.
+        // Turn off the library's retries. The agent has its own, and has to see the 429 with which a disruption budget
+        // refuses an eviction.
         let config = config.map(|mut config| {
             config.default_retry = false;
             config

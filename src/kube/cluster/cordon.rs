@@ -1,4 +1,4 @@
-//! Keeping new pods off the node, and the record that lets any later agent undo it.
+//! Cordons the node, and records that in an annotation so that a restarted agent can undo it.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,14 +15,15 @@ pub struct Cordon {
     version: u32,
     #[serde(with = "humantime_serde")]
     since: SystemTime,
-    /// The agent set `unschedulable` itself. Otherwise the node was cordoned already, and stays so.
+    /// Whether the agent set `unschedulable` itself. If not, the node was cordoned already, and stays cordoned.
     owned: bool,
-    /// The node had a device plugin, which has to be back before the cordon goes.
+    /// Whether the node had a device plugin, which has to be back before the cordon is lifted.
     pub plugin: bool,
 }
 
 impl Cordon {
-    /// The Node's record. For one that cannot be read, the field's manager alone tells whose cordon it is.
+    /// Reads the Node's record. If it cannot be parsed, the field manager of `unschedulable` alone decides whose cordon
+    /// it is.
     pub fn of(node: &Node) -> Option<Self> {
         let unreadable = Self { version: FORMAT_VERSION, since: SystemTime::UNIX_EPOCH, owned: true, plugin: false };
         let record = serde_json::from_str::<Self>(node.annotation(CORDON_ANNOTATION)?).ok();
@@ -55,7 +56,7 @@ impl Cordon {
         edit.annotate(CORDON_ANNOTATION, serde_json::to_string(&record).ok());
     }
 
-    /// Removes the record, and the cordon too unless it is another's.
+    /// Removes the record, and lifts the cordon unless someone else has set it.
     pub fn lift(node: &Node, edit: &mut Edit) {
         if Self::of(node).is_some_and(|record| record.owned) && !node.cordoned_by_another {
             edit.unschedulable = Some(false);

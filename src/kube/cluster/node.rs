@@ -19,20 +19,21 @@ pub const CORDON_ANNOTATION: &str = "nvidia.com/migd.cordon";
 /// The start of every label and annotation that the agent reads.
 const KEY_PREFIXES: [&str; 4] = [REQUEST_LABEL, UPGRADE_LABEL, "nvidia.com/migd.", "nvidia.com/gpu.deploy."];
 
-/// The parts of a Node that the agent acts on or keeps. A change to any other, such as a heartbeat, wakes nothing.
+/// The fields of a Node that the agent acts on or writes. A change to any other field, such as a heartbeat, starts no
+/// pass.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Node {
     pub uid: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub condition: Value,
-    /// The GPU resources that the scheduler may hand out. None has a count of 0.
+    /// The GPU resources that the scheduler may hand out. Those with a count of 0 are left out.
     pub allocatable: BTreeMap<String, usize>,
     pub unschedulable: bool,
-    /// A program other than the agent has written `unschedulable`.
+    /// Whether a program other than the agent has written `unschedulable`.
     pub cordoned_by_another: bool,
     pub has_startup_taint: bool,
-    /// The GPU Operator wrote the request label itself, as its default.
+    /// Whether the GPU Operator wrote the request label itself, as its default.
     pub operator_asked: bool,
 }
 

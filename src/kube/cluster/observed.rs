@@ -9,7 +9,7 @@ const MODE_LABEL: &str = "nvidia.com/migd.mode";
 pub const DIGEST_LABEL: &str = "nvidia.com/migd.digest";
 pub const ALL_LABELS: [&str; 4] = [HOST_STATE_LABEL, LAYOUT_LABEL, MODE_LABEL, DIGEST_LABEL];
 
-/// The values of those labels. What is not known has no label, and the default knows nothing.
+/// The values of those labels. A value that is not known has no label, and in the default none is known.
 #[derive(Debug, Default)]
 pub struct Observed {
     state: Option<HostState>,
@@ -20,7 +20,7 @@ pub struct Observed {
 }
 
 impl Observed {
-    /// The values while a job changes the GPUs, when no earlier reading holds.
+    /// The values while a job changes the GPUs, when the earlier layout and mode may no longer be true.
     pub const APPLYING: Self = Self { state: Some(HostState::Applying), layout: None, mode: None, digest: None };
 
     pub fn of(status: &Status) -> Self {
@@ -39,7 +39,8 @@ impl Observed {
         }
     }
 
-    /// Whether the GPUs no longer hold the layout that was verified last. A job may yet roll back to it.
+    /// Whether the GPUs no longer hold the layout that was verified last. It is false during a job, which may still
+    /// roll back to that layout.
     fn has_left_layout(&self, node: &Node) -> bool {
         let is_read = self.state.is_some_and(|state| state != HostState::Applying);
         let is_other = |layout: &String| node.label(LAYOUT_LABEL).is_some_and(|before| before != layout);

@@ -13,7 +13,7 @@ use super::node::{Edit, Node};
 
 const WRITE_ATTEMPTS: usize = 8;
 
-/// The one watch that an idle agent holds.
+/// The watch on the agent's Node. It is the only watch that an idle agent holds.
 pub struct NodeWatch {
     /// `None` if the Node is gone, or the watch has failed.
     latest: watch::Receiver<Option<Node>>,
@@ -45,7 +45,8 @@ impl NodeWatch {
         Self { latest, task }
     }
 
-    /// Waits for news of a Node unlike `known`. The news may be older than `known`, so read the Node before acting.
+    /// Waits until the watch delivers a Node that differs from `known`. That Node may be older than `known`, so read
+    /// the Node before acting.
     pub async fn differs_from(&mut self, known: &Node) -> Result<(), Error> {
         loop {
             self.latest.changed().await.map_err(|_| Error::Unauthorized)?;
@@ -94,14 +95,15 @@ impl OwnNode {
         Ok(())
     }
 
-    /// Writes an edit if something differs, and only to the Node that `fill` saw. So a result can never land beside a
-    /// newer request, nor a restore undo another program's label.
+    /// Writes the edit that `fill` makes, if it changes anything. The write succeeds only on the version of the Node
+    /// that `fill` saw. So a result is never written beside a newer request, and resuming the pods never overwrites
+    /// another program's label.
     pub async fn edit(&mut self, fill: &dyn Fn(&Node, &mut Edit)) -> Result<(), Error> {
         self.edit_while(&|_| true, fill).await
     }
 
-    /// Like `edit`, for an edit that rests on more than the request. It is given up on a newer Node of which `holds` is
-    /// false.
+    /// Like `edit`, for an edit that depends on more than the request. It fails with `Superseded` if `holds` is false
+    /// for a newer version of the Node.
     pub async fn edit_while(
         &mut self,
         holds: &dyn Fn(&Node) -> bool,
@@ -129,7 +131,8 @@ impl OwnNode {
         Err(Error::Conflict { action })
     }
 
-    /// Writes the condition. Any other news in the reply is not kept, so that it still looks like news to the watch.
+    /// Writes the condition. Other changes that the reply shows are not stored, so that the watch still reports them as
+    /// changes.
     pub async fn set_condition(&mut self, condition: Value) -> Result<(), Error> {
         let patch = Patch::Strategic(json!({ "status": { "conditions": [condition] } }));
         let object = call("set the Node's condition", self.api.patch_status(&self.name, &as_agent(), &patch)).await?;
@@ -141,7 +144,7 @@ impl OwnNode {
         Ok(())
     }
 
-    /// Takes an object as the Node's current state.
+    /// Stores `object` as the Node's current state.
     pub fn keep(&mut self, object: &DynamicObject) {
         self.version = object.resource_version();
         self.other_taints = items(&object.data["spec"]["taints"]).to_vec();

@@ -1,4 +1,5 @@
-//! Pausing the GPU Operator's pods through their labels, and the record that lets any later agent undo it.
+//! Pauses the GPU Operator's pods through their Node labels, and records that in an annotation so that a restarted
+//! agent can undo it.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
@@ -10,7 +11,8 @@ use crate::model::{JobReport, Status};
 
 pub const PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
 
-/// Labels that are paused even if absent, or the operator could add one and start a pod in the middle of the change.
+/// Labels that are set to paused even if they are absent. Otherwise the operator could add one, and start a pod in the
+/// middle of the change.
 const OPERATOR_LABELS: [&str; 5] = [
     PLUGIN_LABEL,
     "nvidia.com/gpu.deploy.gpu-feature-discovery",
@@ -26,10 +28,12 @@ const OPTIONAL_LABELS: [&str; 4] = [
     "nvidia.com/gpu.deploy.dra-driver",
 ];
 const PAUSED: &str = "paused-for-mig-change";
-/// The driver manager's own pause. It joins this to any other value with an underscore.
+/// The value with which the operator's driver manager pauses a label. It appends this to any other value, after an
+/// underscore.
 const PAUSED_FOR_DRIVER: &str = "paused-for-driver-upgrade";
 pub const RUNNING: &str = "true";
-/// The operator's upgrade states from its cordon to the driver's restart. The later ones wait for the layout.
+/// The states of a driver upgrade, from the operator's cordon to the driver's restart. The later states are left out,
+/// because in those the operator waits for the layout.
 const UPGRADING: [&str; 6] = [
     "cordon-required",
     "wait-for-jobs-required",
@@ -40,7 +44,7 @@ const UPGRADING: [&str; 6] = [
 ];
 const FORMAT_VERSION: u32 = 1;
 
-/// The most that a pause may last: longer than a job and its rollback with the daemon's default timeouts.
+/// The longest that a pause may last. It exceeds a job and its rollback under the daemon's default timeouts.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
 
 /// The record of a pause. It is written to the Node in the same patch as the labels that it lists.
@@ -49,18 +53,18 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
 pub struct Pause {
     version: u32,
     labels: BTreeSet<String>,
-    /// The digest of the request that it serves.
+    /// The digest of the request for which the pods were paused.
     pub request: String,
-    /// No pod is held back beyond this time, whatever happens.
+    /// The time at which the pods are resumed, whatever has happened.
     #[serde(with = "humantime_serde")]
     until: SystemTime,
-    /// Set just before the apply, to the daemon's newest job at that time.
+    /// The id of the daemon's newest job just before the apply. A job with a higher id belongs to this pause.
     pub after_job: Option<u64>,
     pub rebooting: bool,
 }
 
 impl Pause {
-    /// The Node's record. One that cannot be read counts as one that has run out, over every label.
+    /// Reads the Node's record. One that cannot be parsed is treated as an expired pause of every label.
     pub fn of(node: &Node) -> Option<Self> {
         let unreadable = || Self {
             version: FORMAT_VERSION,
@@ -103,7 +107,7 @@ pub fn all_labels() -> impl Iterator<Item = &'static str> {
     OPERATOR_LABELS.into_iter().chain(OPTIONAL_LABELS)
 }
 
-/// Takes the agent's part out of a label. What someone else has written there since stays.
+/// Removes the agent's pause from a label. Anything that another program has written there since is kept.
 fn resume(node: &Node, key: &str, edit: &mut Edit) {
     match node.label(key).and_then(|value| value.strip_prefix(PAUSED)) {
         Some("") => edit.label(key, Some(RUNNING)),
@@ -120,7 +124,8 @@ pub fn driver_upgrade(node: &Node) -> Option<String> {
     node.labels.iter().find(|(key, value)| shows_upgrade(key, value)).map(|(key, value)| format!("{key}={value}"))
 }
 
-/// Pauses the pods for a change. Any value but `true` already keeps a pod away, and belongs to someone else.
+/// Pauses the pods for a change. A label with a value other than `true` is left alone: someone else set it, and it
+/// already keeps the pod away.
 pub fn begin(node: &Node, files_digest: &str, after_job: Option<u64>, edit: &mut Edit) {
     let ours =
         |key: &&str| node.label(key).map_or(OPERATOR_LABELS.contains(key), |value| [RUNNING, PAUSED].contains(&value));

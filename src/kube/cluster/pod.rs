@@ -1,4 +1,4 @@
-//! One pod on the node: its part in a change, and the GPUs that it asks for.
+//! One pod on the node: what a change does with it, and which GPUs it asks for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -21,13 +21,13 @@ const STANDALONE_PLUGINS: [(&str, &str); 2] =
 /// What a change does with a pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// Leaves when its `gpu.deploy` label is paused.
+    /// A pod that stops when its `gpu.deploy` label is paused.
     Client,
     /// A device plugin that follows no such label. Deleted after a change, which makes it read the GPUs again.
     StandalonePlugin,
     /// A GPU test that the operator's validator started. Deleted before a change.
     Check,
-    /// Deleted after a change, which makes it validate the node again.
+    /// The operator's validator. It is deleted after a change, so that it validates the node again.
     Validator,
     /// The operator's own MIG manager.
     Manager,
@@ -44,20 +44,21 @@ pub struct Pod {
     pub uid: String,
     pub role: Role,
     pub is_plugin: bool,
-    /// kubelet has admitted it.
+    /// Whether kubelet has admitted it.
     pub admitted: bool,
-    /// It is being deleted.
+    /// Whether it is being deleted.
     pub leaving: bool,
     pub ended: bool,
-    /// It belongs to the node, as a DaemonSet's or a static pod does, so an eviction would not move it.
+    /// Whether it is tied to the node, as a DaemonSet's pod or a static pod is. An eviction would not move it.
     pub pinned: bool,
     /// The start of its oldest running container, by the node's clock.
     pub started: Option<SystemTime>,
     /// The GPU resources of the containers that kubelet reports on.
     pub resources: BTreeSet<String>,
-    /// Those of which an init container that may still run has more. kubelet does not say which devices it has.
+    /// The GPU resources of which an init container that may still run asks for more than the other containers. kubelet
+    /// does not report which devices it has.
     pub init_resources: BTreeSet<String>,
-    /// It has a DRA claim, of whichever driver.
+    /// Whether it has a DRA claim, of any driver.
     pub has_claims: bool,
     /// The ConfigMaps that it mounts whole, by folder.
     pub config_maps: BTreeMap<PathBuf, String>,
@@ -104,20 +105,22 @@ impl Pod {
         format!("{}/{}", self.namespace, self.name)
     }
 
-    /// Whether a change itself removes it from the GPUs, so that it is not in the way.
+    /// Whether the change itself stops this pod, so that it does not block the change.
     pub fn makes_way(&self) -> bool {
         matches!(self.role, Role::Client | Role::Check)
     }
 }
 
-/// Tells a pod's role. Any tenant can set a label, so a role that makes the agent delete a pod or stand aside also
-/// takes something that a tenant lacks. A false `Client` gains nothing: the change waits for it to go, and then fails.
+/// Decides a pod's role. Any tenant can set a pod's labels. So a role that makes the agent delete the pod, or stop
+/// working, also requires something that a tenant lacks, such as a privileged container. Posing as a `Client` gains
+/// nothing: the change waits for the pod to go, and then fails.
 fn role(object: &DynamicObject, options: &Options) -> Role {
     let (spec, labels) = (&object.data["spec"], object.labels());
     let containers = items(&spec["containers"]);
     let is_operators = object.metadata.namespace.as_ref() == Some(&options.gpu_clients_namespace);
     let is_daemon = has_owner(object, "DaemonSet");
-    // Outside the operator's namespace too: a wrong setting must not start a fight.
+    // A privileged pod counts in any namespace, so that a wrong namespace setting does not make two managers change the
+    // same GPUs.
     let may_manage = is_operators || containers.iter().any(|each| each["securityContext"]["privileged"] == true);
     let follows_pause = pause::all_labels().any(|key| spec["nodeSelector"][key] == pause::RUNNING);
     let is_selected = options.plugin_selector.as_ref().map_or_else(

@@ -18,9 +18,9 @@ pub struct Pods<'a> {
     cluster: Cluster,
     options: &'a Options,
     by_uid: BTreeMap<String, Pod>,
-    /// They were listed since the agent last slept.
+    /// Whether the pods have been listed since the agent last slept.
     is_fresh: bool,
-    /// The pod UIDs of the processes in the way at the last look, found or not.
+    /// The pod UIDs that the last `look_up` was given, whether or not they were found.
     looked_up: BTreeSet<String>,
 }
 

@@ -1,7 +1,9 @@
-//! The limit on how many nodes change at once, and the halt after failures. Leases hold both; there is no controller.
+//! Limits how many nodes change at once, and halts a rollout after failures. Both are kept in Kubernetes Leases, so no
+//! controller is needed.
 //!
-//! A slot is a Lease with a number below the limit, so the API server's unique names enforce that limit. A failure is
-//! a Lease too. It is written before its slot is freed, so whoever lists a free slot also lists the failure.
+//! A slot is a Lease whose name ends in a number below the limit. Names are unique, so the API server enforces the
+//! limit. A failure is a Lease too. It is written before its slot is freed, so a node that sees the free slot also sees
+//! the failure.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -31,16 +33,17 @@ pub enum Admission {
     Halted(Vec<String>),
 }
 
-/// This node's part in the rollout. With no limit it sends no request, and every turn is `Go`.
+/// This node's part in the rollout. With no limit it sends no request, and every request for a slot is granted.
 pub struct Rollout<'a> {
     options: &'a Options,
     api: Api<DynamicObject>,
     slot: Option<Slot>,
-    /// The Leases have been searched for what an earlier process left.
+    /// Whether the Leases have been searched for a slot or a failure that an earlier agent of this node left.
     is_resumed: bool,
-    /// A failure of this node may be on record.
+    /// Whether a Lease may record a failure of this node.
     may_have_failed: bool,
-    /// The layout whose failure this process has recorded. It does so once, so that a person can overrule it.
+    /// The digest of the layout whose failure this process has recorded. It records each only once, so that a failure
+    /// which an administrator has deleted stays deleted.
     reported: Option<String>,
 }
 
@@ -50,7 +53,8 @@ impl<'a> Rollout<'a> {
         Self { options, api, slot: None, is_resumed, may_have_failed: false, reported: None }
     }
 
-    /// Keeps what the Leases cannot tell, when the credentials are replaced.
+    /// Copies from `earlier` the state that cannot be read back from the Leases. It is for when the credentials are
+    /// replaced.
     pub fn take_over(&mut self, earlier: Self) {
         self.reported = earlier.reported;
     }
@@ -77,7 +81,7 @@ impl<'a> Rollout<'a> {
             return Ok(Admission::Taken);
         }
         if let Some(expired) = leases.iter().find(|lease| is_a(lease, SLOT) && has_expired(lease)) {
-            // A layout that takes nodes down must halt the rollout like any other failure.
+            // Count an expired slot as a failure, so that a layout which crashes nodes also halts the rollout.
             self.record_failure(holder(expired), digest_of(expired)).await?;
             delete(&self.api, expired).await?;
             leases = self.list().await?;
@@ -94,7 +98,7 @@ impl<'a> Rollout<'a> {
         self.take_free_slot(&taken, layout_digest).await
     }
 
-    /// Keeps the slot through a reboot, when nothing renews it.
+    /// Extends the slot to cover a reboot, during which nothing renews it.
     pub async fn extend_for_reboot(&mut self) -> Result<(), Error> {
         self.renew(None, self.options.slot_timeout + self.options.reboot_timeout).await.map(drop)
     }
@@ -114,7 +118,7 @@ impl<'a> Rollout<'a> {
     /// Withdraws this node's failure, if it has one.
     pub async fn report_success(&mut self) -> Result<(), Error> {
         if let Some(slot) = &self.slot {
-            // Another node may have counted this one as dead.
+            // If the slot has expired, another node may have recorded a failure for this one.
             self.may_have_failed |= has_expired(&*slot.lease.lock().await);
         }
         if self.may_have_failed {
@@ -144,12 +148,14 @@ impl<'a> Rollout<'a> {
         free.retain(|name| !taken.contains(name));
         // Slots above a lowered limit count too.
         free.truncate(limit.saturating_sub(taken.len()));
-        // Nodes that were labelled together would otherwise all race for each slot in turn.
+        // Try the slots in random order. Otherwise nodes that were labelled together would all compete for the same
+        // one.
         fastrand::shuffle(&mut free);
         for name in free.iter().take(3) {
             let mut lease = new_lease(name, SLOT, &self.options.node_name, layout_digest);
             lease.data["spec"]["leaseDurationSeconds"] = seconds(self.options.slot_timeout).into();
-            // A reply may be lost, or cut short by a signal, after the Lease was made.
+            // The Lease may be created although its reply is lost or a signal interrupts the call. Search for it again
+            // unless a reply comes.
             self.is_resumed = false;
             let created = call("take a slot", self.api.create(&PostParams::default(), &lease)).await;
             self.is_resumed = matches!(created, Ok(_) | Err(Error::Conflict { .. }));

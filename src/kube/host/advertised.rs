@@ -24,12 +24,14 @@ impl Advertised {
         self.ids_by_resource.is_empty()
     }
 
-    /// How many of them do not exist. A new instance may get an old UUID, so the resource has to fit too.
+    /// How many advertised devices do not exist. A new instance may get an old UUID, so the resource's name has to
+    /// match the instance too.
     pub fn dead(&self, devices: &Devices) -> usize {
         self.uuids().filter(|(resource, uuid)| devices.get(*uuid).is_none_or(|it| !it.could_be(resource))).count()
     }
 
-    /// How many devices of the layout it lacks. Of a plugin that uses no UUIDs, any device is enough.
+    /// How many devices of the layout are not advertised. It is 0 if the plugin advertises anything and uses no UUIDs,
+    /// since its devices cannot be told apart.
     pub fn missing(&self, devices: &Devices) -> usize {
         let uuids: BTreeSet<&str> = self.uuids().map(|(_, uuid)| uuid).collect();
         if uuids.is_empty() && !self.is_empty() {
@@ -38,13 +40,13 @@ impl Advertised {
         devices.iter().filter(|(uuid, device)| device.owner == Owner::Layout && !uuids.contains(uuid.as_str())).count()
     }
 
-    /// The UUIDs of the leased instances among them.
+    /// The UUIDs of the advertised devices that are leased.
     pub fn leased(&self, devices: &Devices) -> impl Iterator<Item = String> {
         let uuids = self.uuids().map(|(_, uuid)| uuid.to_owned());
         uuids.filter(|uuid| devices.get(uuid).is_some_and(|device| device.owner == Owner::Lease))
     }
 
-    /// Whether the Node's allocatable has caught up with it.
+    /// Whether the Node's allocatable has the same count of each resource.
     pub fn matches(&self, allocatable: &BTreeMap<String, usize>) -> bool {
         let counts = self.ids_by_resource.iter().map(|(resource, ids)| (resource, ids.len()));
         counts.eq(allocatable.iter().map(|(resource, count)| (resource, *count)))

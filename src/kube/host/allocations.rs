@@ -80,7 +80,7 @@ impl Allocations {
         all
     }
 
-    /// Whether it rests on kubelet's word alone, and so holds however old the list of pods is.
+    /// Whether all of it comes from kubelet's answer, so that it is right even if the list of pods is out of date.
     pub fn is_certain(&self) -> bool {
         self.unidentified.is_empty() && self.arriving.is_empty()
     }
@@ -90,7 +90,7 @@ impl Allocations {
         self.holders.iter().map(|(uuid, pods)| (uuid.clone(), holder(pods))).collect()
     }
 
-    /// The pods behind a holder of `for_request`.
+    /// The pods that a holder's name from `for_request` stands for.
     pub fn pods_of(&self, name: &str) -> impl Iterator<Item = &String> {
         self.holders.values().find(|pods| holder(pods) == name).into_iter().flatten()
     }

@@ -10,7 +10,7 @@ use crate::kube::cluster::pause::LONGEST_PAUSE;
 use crate::kube::options::Options;
 use crate::model::{Fault, FaultKind, JobReport, Plan, Request, Status};
 
-/// The deadline of a call. It is above the daemon's own for a driver call.
+/// The deadline of a call. It is longer than the daemon's own deadline for a driver call.
 const CALL_TIMEOUT: Duration = Duration::from_secs(300);
 const FIRST_RECONNECT_DELAY: Duration = Duration::from_millis(50);
 
@@ -33,8 +33,9 @@ impl<'a> Daemon<'a> {
         self.label = Some(layout.unwrap_or_default().to_owned());
     }
 
-    /// Tells the daemon of the label, and reads the status. The label is sent each time, because the daemon may have
-    /// restarted since. A restart is waited out, so that an upgrade does not show on the Node.
+    /// Sends the daemon the label, and reads the status. The label is sent each time, because the daemon may have
+    /// restarted. If the daemon is away, this retries for one retry interval, so that an upgrade does not show on the
+    /// Node.
     pub async fn status(&mut self) -> Result<Status, Fault> {
         let limit = self.options.retry_interval;
         let mut backoff = Backoff::between(FIRST_RECONNECT_DELAY, limit).within(limit);
@@ -71,7 +72,8 @@ impl<'a> Daemon<'a> {
         self.call(LONGEST_PAUSE, async |client| client.follow(job, &|_| {}).await).await
     }
 
-    /// Returns when the daemon has news or goes away. Without a connection, it is the caller's timer that acts.
+    /// Returns when the daemon signals a change or goes away. With no connection it never returns, and the caller's
+    /// timer starts the next pass.
     pub async fn changed(&mut self) {
         let Some(client) = &self.client else { return std::future::pending().await };
         if client.changed().await.is_err() {

@@ -1,4 +1,4 @@
-//! The layout files, which give a requested name its meaning.
+//! The layout files, in which the label's value is looked up.
 
 use std::io;
 use std::path::Path;
@@ -42,7 +42,7 @@ impl<'a> Files<'a> {
         self.unsynced.is_some() || self.compared_for.as_deref() != Some(name)
     }
 
-    /// Takes the ConfigMap's text in place of the file's, for as long as the two differ.
+    /// Uses the ConfigMap's text in place of the file's, for as long as the two differ.
     pub fn compare(&mut self, name: &str, config_map: Option<String>) {
         let text = config_map.map(|text| text.trim_start_matches('\u{feff}').to_owned());
         self.unsynced = text.filter(|text| self.contents.document.as_ref().ok().and_then(Option::as_ref) != Some(text));

@@ -1,4 +1,5 @@
-//! A request that spares kubelet and the pods' devices, with the daemon's plan for it.
+//! The agent's request together with the daemon's plan for it. The request keeps kubelet running, and marks the pods'
+//! devices as held.
 
 use super::allocations::Allocations;
 use super::daemon::Daemon;

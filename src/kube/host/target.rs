@@ -1,4 +1,4 @@
-//! What the node is asked for: a layout's name, with the meaning that the files give it.
+//! The layout that the node is asked for: its name, and its definition in the layout files.
 
 use std::path::Path;
 
@@ -37,7 +37,8 @@ impl Target {
     }
 }
 
-/// A first job's request. A reboot is allowed only by a second job, once the Node says so.
+/// The request for an attempt's first job, which may not reboot. A second job may, after the Node has been marked as
+/// rebooting.
 fn without_reboot(change: Change) -> Request {
     Request { reboot: Some(RebootPolicy::Never), ..change.into() }
 }

@@ -21,7 +21,7 @@ use crate::kube::host::files::Files;
 use crate::kube::host::kubelet::Kubelet;
 use crate::kube::options::Options;
 
-/// Everything that holds the credentials, and is replaced when they are.
+/// Everything that uses the API server's credentials. It is replaced when they are read again.
 pub struct Session<'a> {
     pub cluster: Cluster,
     pub node: OwnNode,
@@ -48,10 +48,10 @@ impl<'a> Session<'a> {
     }
 }
 
-/// The waits of one change. A new process starts them again.
+/// The timers of one change. They start again if the agent restarts.
 #[derive(Debug, Default)]
 pub struct Waits {
-    /// The cordon delay has passed, and the pods have been listed since.
+    /// Whether the cordon delay has passed, and the pods have been listed since.
     pub cordon_settled: bool,
     /// When the agent began to wait for kubelet to admit late arrivals.
     pub arrivals: Option<Instant>,
@@ -72,7 +72,7 @@ pub struct Agent<'a> {
     pub observed: Observed,
     /// The devices at the last read; `None` if the daemon could not read them.
     pub devices: Option<Devices>,
-    /// On a host with a pool, what the last read showed apart from leases.
+    /// On a host with a pool, the digest of the last read without its leases.
     pub digest_without_leases: Option<String>,
     pub attempts: Attempts,
     pub waits: Waits,
@@ -82,9 +82,9 @@ pub struct Agent<'a> {
     pub restarted_for: Option<String>,
     /// The request of the pass before; `None` before the first.
     pub last_request: Option<Option<String>>,
-    /// The refusal to remove the taint has been reported.
+    /// Whether an Event has already said that the agent may not remove the taint.
     pub taint_forbidden: bool,
-    /// A signal has come, so no new change may start.
+    /// Whether SIGTERM or SIGINT has arrived. No new change may start then.
     pub stopping: bool,
 }
 
@@ -118,12 +118,12 @@ impl<'a> Agent<'a> {
         Cordon::of(self.api.node.known())
     }
 
-    /// How often kubelet is asked while the node is cordoned for its sake.
+    /// How often kubelet is polled while the node stays cordoned only to wait for it.
     pub fn poll_interval(&self) -> Duration {
         self.options.retry_interval.min(Duration::from_secs(2))
     }
 
-    /// A verdict that is looked at again after the retry interval.
+    /// A verdict after which the next pass is due in one retry interval.
     pub fn waiting(&self, reason: Reason, message: impl Into<String>) -> Verdict {
         Verdict::new(reason, message).retry_in(self.options.retry_interval)
     }

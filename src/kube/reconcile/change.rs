@@ -1,4 +1,4 @@
-//! An attempt: take a slot, close the node, and run the daemon's job.
+//! One attempt at a change: takes a rollout slot, cordons and pauses the node, and runs the daemon's job.
 
 use super::agent::Agent;
 use super::retry::Cure;
@@ -19,7 +19,7 @@ use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request
 const LONGEST_SLOT_DELAY_INTERVALS: u32 = 8;
 
 impl Agent<'_> {
-    /// Takes the next step of a change. The last starts the job, which the next pass follows.
+    /// Takes the next step of a change. The last step starts the job, and the next pass waits for it.
     pub async fn change(
         &mut self,
         target: &Target,
@@ -52,9 +52,10 @@ impl Agent<'_> {
         Ok(self.start_job(&proposal.request).await)
     }
 
-    /// Takes a slot in the rollout, or gives the verdict that waits for one.
+    /// Takes a slot in the rollout. If none is free, or the rollout has halted, it returns the verdict that says so.
     pub async fn await_slot(&mut self, target: &Target, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
-        // A new node, and one that only gets its saved layout back, take nothing out of service.
+        // A new node, or one that only gets its saved layout back, takes no capacity out of service, and so needs no
+        // slot.
         let queues = proposal.plan.saves && !self.api.node.known().has_startup_taint;
         let Some(digest) = target.layout_digest.as_ref().filter(|_| queues) else { return Ok(None) };
         let (name, namespace) = (&target.name, self.options.namespace());
@@ -116,10 +117,12 @@ impl Agent<'_> {
         None
     }
 
-    /// Waits for our job. Its result is only noted: the next pass reads the GPUs again and publishes that.
+    /// Waits for the agent's job, and notes its result. The next pass reads the GPUs again, and publishes what it
+    /// finds.
     pub async fn conclude(&mut self, job: u64) {
         let (node, watch) = (&mut self.api.node, &mut self.api.watch);
-        // The job has to be followed whatever the API server does, so an error only ends this guard.
+        // Keep the node cordoned during the job. An error of the API server ends only this loop, because the job has to
+        // be followed to its end.
         let keep_cordon = async {
             while watch.differs_from(node.known()).await.is_ok() && node.refresh().await.is_ok() {
                 let _ = node.edit(&Cordon::keep).await;

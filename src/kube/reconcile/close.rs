@@ -14,12 +14,13 @@ use crate::kube::cluster::pods::summary;
 use crate::kube::host::allocations::Allocations;
 
 impl Agent<'_> {
-    /// Whether the node is cordoned, and every pod that was on its way has been listed.
+    /// Whether the node is cordoned, and the pods that were being scheduled to it at that time have been listed.
     pub fn is_closed(&self) -> bool {
         self.waits.cordon_settled && Cordon::is_in_force(self.api.node.known())
     }
 
-    /// Cordons the node under a verdict, and lists the late arrivals. Says whether there was anything to do.
+    /// Cordons the node, publishes `verdict`, and lists the pods that arrive during the cordon delay. Returns false if
+    /// that had all been done already.
     pub async fn close_node(&mut self, verdict: &Verdict) -> Result<bool, Error> {
         if self.is_closed() {
             return Ok(false);
@@ -56,7 +57,8 @@ impl Agent<'_> {
             return Ok(None);
         }
         let waited = humantime::format_duration(self.options.pod_timeout);
-        // kubelet rejects a pod for good if the plugin is away at its admission.
+        // Wait for arriving pods before the pause. kubelet rejects a GPU pod permanently if the plugin is not running
+        // when it is admitted.
         if let Some(pods) = summary(allocations.arriving.iter().cloned()) {
             if self.waits.arrivals.get_or_insert_with(Instant::now).elapsed() < self.options.pod_timeout {
                 return Ok(Some(pausing.retry_in(self.poll_interval())));
@@ -72,7 +74,8 @@ impl Agent<'_> {
         }))
     }
 
-    /// Pauses the clients' labels, and records the digest of what the change is made from. It is empty for a restart.
+    /// Pauses the clients' labels, and records the digest of the request and the layout files. The digest is empty if
+    /// the clients are only being restarted.
     pub async fn write_pause(&mut self, files_digest: &str, after_job: Option<u64>) -> Result<(), Error> {
         let observed = &self.observed;
         let begin = |node: &Node, edit: &mut Edit| {
@@ -83,7 +86,8 @@ impl Agent<'_> {
         self.api.node.edit(&begin).await
     }
 
-    /// Waits for the paused pods, and returns those that outstayed the timeout. A new request ends the wait early.
+    /// Waits for the paused pods to stop, and returns those that still run at the timeout. A new request ends the wait
+    /// early.
     async fn await_clients(&mut self) -> Result<Option<String>, Error> {
         let deadline = Instant::now() + self.options.pod_timeout;
         let (node, watch) = (&mut self.api.node, &mut self.api.watch);

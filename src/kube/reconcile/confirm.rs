@@ -1,4 +1,5 @@
-//! A node whose GPUs hold the layout: restarting clients that are older than it, and waiting for the plugin.
+//! The steps after the GPUs hold the layout: restarts the clients that started before the last change, and waits for
+//! the plugin.
 
 use std::time::{Duration, SystemTime};
 
@@ -14,11 +15,13 @@ use crate::kube::host::allocations::Allocations;
 use crate::model::{Status, digest};
 
 impl Agent<'_> {
-    /// The next step on a node whose GPUs hold the layout. It is verified once the node advertises it.
+    /// Takes the next step on a node whose GPUs hold the layout. The layout counts as verified once the node advertises
+    /// it.
     pub async fn confirm(&mut self, layout: &str, status: &Status) -> Result<Option<Verdict>, Error> {
         let last_job = status.last_job.as_ref().map_or(0, |job| job.id);
         let hardware = Some(digest(&(&self.devices, last_job)));
-        // The same devices may come back, as when a lease ends, after a client has seen others.
+        // Forget a restart that was for other devices. They may come back, as when a lease ends, and then need a
+        // restart again.
         self.restarted_for.take_if(|earlier| Some(&*earlier) != hardware.as_ref());
         let must_restart = match self.pause() {
             _ if self.stopping => false,
@@ -44,7 +47,7 @@ impl Agent<'_> {
             return Ok(Some(verdict));
         }
 
-        // A device that fails later is the plugin's to report, and no reason to fail the layout.
+        // Once the layout is verified, a device that fails does not fail the layout. Reporting it is the plugin's job.
         let verified = Verdict::verified(layout);
         let condition = &self.api.node.known().condition;
         let is_settled = condition["reason"] == verified.reason.to_string() && !self.api.node.known().is_held();
@@ -65,8 +68,8 @@ impl Agent<'_> {
         Ok(Some(self.waiting(Reason::DevicesNotAdvertised, message)))
     }
 
-    /// The verdict on a plugin that offers pods a leased instance. It is looked at again, because the end of that
-    /// lease leaves a dead device advertised.
+    /// The verdict if the plugin offers pods a leased instance. It is retried, because the plugin will advertise a
+    /// device that is gone once that lease ends.
     async fn advertised_lease(&self, status: &Status) -> Option<Verdict> {
         let advertised = Advertised::new(self.kubelet.allocatable().await.ok()?);
         let message = format!(

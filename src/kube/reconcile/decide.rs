@@ -24,7 +24,8 @@ impl Agent<'_> {
             self.acknowledge().await?;
         }
         let requested = self.requested().await?;
-        // Beside a rival, or under the operator's default label, the agent changes nothing and so undoes nothing.
+        // If another manager runs, or the operator set the label as its default, the agent applies nothing. The daemon
+        // then need not protect the label.
         let node = self.api.node.known();
         self.daemon.set_label(node.request().filter(|_| rival.is_none() && !node.operator_asked));
         let status = self.daemon.status().await;
@@ -72,7 +73,8 @@ impl Agent<'_> {
         Some(Verdict::new(Reason::ConflictingDraDriver, message))
     }
 
-    /// Takes the last request's result off a relabelled Node before the slower driver is asked anything.
+    /// Sets the state label to `pending` as soon as the request changes. Reading the driver can be slow, and the old
+    /// `success` must not stand beside the new request meanwhile.
     async fn acknowledge(&mut self) -> Result<(), Error> {
         let request = self.api.node.known().request().map(str::to_owned);
         let relabelled = self.last_request.replace(request.clone()).is_some_and(|last| last != request);
@@ -121,7 +123,7 @@ impl Agent<'_> {
         status.layout.as_deref().filter(|_| self.options.restore && is_wiped).map(Target::saved)
     }
 
-    /// A job or a reboot that has to end before anything else is decided.
+    /// The verdict while a job or a reboot is under way. Nothing else is decided until it has ended.
     fn under_way(&mut self, status: Option<&Status>) -> Option<Verdict> {
         let pause = self.pause();
         let rebooting = pause.as_ref().is_some_and(|pause| pause.rebooting);
@@ -142,7 +144,8 @@ impl Agent<'_> {
         Some(self.fail(Reason::RebootTimedOut, message, Cure::Reboot))
     }
 
-    /// Pursues the target. While that has to wait, GPUs that a boot has wiped get their saved layout back.
+    /// Takes the next step towards the target. While the target has to wait, GPUs that lost their instances at a boot
+    /// get the saved layout back.
     async fn pursue_or_restore(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
         use Reason::*;
         if std::mem::take(&mut self.attempts.restoring) {
@@ -226,7 +229,7 @@ impl Agent<'_> {
         }
     }
 
-    /// Why no GPU may be changed now, whatever runs on it.
+    /// The verdict if something other than a busy GPU forbids a change now.
     async fn objection(&mut self, target: &Target) -> Result<Option<Verdict>, Error> {
         if self.api.node.known().operator_asked && !self.attempts.restoring {
             let message = format!(

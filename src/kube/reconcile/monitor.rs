@@ -18,7 +18,7 @@ use crate::publish::prometheus::{MetricsPage, labels};
 
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS: usize = 64;
-/// The longest that a pass can take if every deadline in it holds.
+/// The longest that a pass can take if every wait in it runs to its deadline.
 const LONGEST_PASS: Duration = LONGEST_PAUSE.saturating_add(Duration::from_hours(2));
 
 /// What the three pages show.
@@ -46,7 +46,7 @@ impl Health {
         self.problem.as_deref().or(self.reason.is_none().then_some("the agent is starting")).map_or(Ok(()), Err)
     }
 
-    /// Fails only for what a restart mends. An outage of the API server must not restart every agent.
+    /// Fails only for a fault that a restart would fix. An outage of the API server must not restart every agent.
     fn liveness(&self) -> Result<(), &str> {
         let is_stuck = self.busy_since.is_some_and(|since| since.elapsed() > LONGEST_PASS);
         if is_stuck { Err("a pass has outlasted all its deadlines") } else { Ok(()) }
@@ -89,7 +89,7 @@ impl Health {
     }
 }
 
-/// The health, shared between the agent and its server. A page asks neither the API server nor the daemon anything.
+/// The agent's health, shared with its HTTP server. Serving a page calls neither the API server nor the daemon.
 #[derive(Default)]
 pub struct Monitor(watch::Sender<Health>);
 

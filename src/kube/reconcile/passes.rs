@@ -1,4 +1,4 @@
-//! The loop: a pass, then sleep until something that matters has changed.
+//! The agent's main loop: runs a pass, and then sleeps until the Node, the layout files or the daemon change.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ const WIND_DOWN_ERRORS: u32 = 4;
 /// How often a layout file that lags behind its ConfigMap is compared with it again.
 const UNSYNCED_INTERVAL: Duration = Duration::from_mins(1);
 
-/// Whether a pass may trust what it knows of the cluster.
+/// Whether the cached Node and pods are current, or have to be read again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Knowledge {
     Stale,
@@ -26,7 +26,8 @@ enum Knowledge {
 }
 
 impl Agent<'_> {
-    /// Runs passes. It returns only to a stopping agent, once nothing is left to undo or the API server is gone.
+    /// Runs passes for ever. If the agent is stopping, it returns once nothing is left to undo or the API server keeps
+    /// failing.
     pub async fn reconcile(&mut self) {
         let mut knowledge = Knowledge::Stale;
         let mut errors = 0;
@@ -53,7 +54,7 @@ impl Agent<'_> {
     /// Lets a running job end, and then undoes the pause and the cordon. A plugin must never see half a layout.
     pub async fn wind_down(&mut self) {
         self.stopping = true;
-        // A write that the signal cut short may have landed all the same.
+        // Read the Node again: a write that the signal interrupted may still have reached the API server.
         if let Err(error) = self.api.node.refresh().await {
             tracing::warn!("{error}");
         }
@@ -66,7 +67,8 @@ impl Agent<'_> {
         }
     }
 
-    /// Whether the agent holds something that must not outlast it. Only a reboot may.
+    /// Whether the agent holds a pause, a cordon or a slot that it has to undo before it exits. They may stay only for
+    /// a reboot.
     fn must_undo(&self) -> bool {
         let holds = self.api.node.known().is_held() || self.api.rollout.holds_slot();
         holds && !self.pause().is_some_and(|pause| pause.rebooting)
@@ -104,8 +106,8 @@ impl Agent<'_> {
         self.decide().await
     }
 
-    /// Whether an error goes on the Node, which also ends a pause. A passing one leaves a settled Node as it is; one
-    /// that needs a person, or would prolong a pause after its job, does not.
+    /// Whether an error has to be published on the Node, which also ends a pause. A temporary error is not. One that
+    /// needs an administrator is, and so is one that would keep the pods paused after the job has ended.
     async fn must_report(&mut self, error: &Error) -> bool {
         match self.pause() {
             _ if matches!(error, Error::Superseded) => false,
@@ -115,7 +117,7 @@ impl Agent<'_> {
         }
     }
 
-    /// Adds the timers for what no watch reports.
+    /// Schedules the next pass where the agent waits for something that no watch reports.
     fn with_next_pass(&self, mut verdict: Verdict) -> Verdict {
         if self.cordon().is_some() && !verdict.reason.keeps_cordon() {
             verdict = verdict.retry_in(self.poll_interval());
@@ -123,7 +125,7 @@ impl Agent<'_> {
         if self.files.is_unsynced() { verdict.retry_in(UNSYNCED_INTERVAL) } else { verdict }
     }
 
-    /// Sleeps until the next pass is due. The timer alone does not make that pass read the Node again.
+    /// Sleeps until the next pass is due. If only the timer has fired, that pass uses the cached Node.
     async fn rest(&mut self, verdict: &Verdict) -> Result<Knowledge, Error> {
         let due = verdict.retry.map(|delay| Instant::now() + delay);
         let rival = match verdict.reason {
@@ -142,7 +144,7 @@ impl Agent<'_> {
                 }
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return Ok(Knowledge::Current),
             }
-            // The news may be only the echo of our own writes.
+            // The watch may have reported only the agent's own writes.
             let before = self.api.node.known().clone();
             self.api.node.refresh().await?;
             if *self.api.node.known() != before {
@@ -152,7 +154,8 @@ impl Agent<'_> {
         }
     }
 
-    /// Whether the daemon's news calls for a new look at the cluster. Leases come and go too often for that.
+    /// Whether a signal from the daemon requires reading the Node and the pods again. A change of leases does not,
+    /// because those are too frequent.
     async fn after_host_news(&mut self) -> Knowledge {
         let is_of_leases = self.digest_without_leases.is_some()
             && self

@@ -1,4 +1,5 @@
-//! Tells the cluster a verdict: labels and the cordon, the condition, an Event, the taint, and last the rollout.
+//! Publishes a verdict, in this order: the labels and the cordon, the condition, an Event, the taint, and the rollout's
+//! Leases.
 
 use std::time::SystemTime;
 
@@ -19,14 +20,17 @@ use crate::kube::cluster::pod::Role;
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 impl Agent<'_> {
-    /// Publishes a verdict, and undoes what its reason does not keep. Sends nothing if the Node already says the same.
+    /// Publishes a verdict. The pause and the cordon are undone unless its reason keeps them. Nothing is sent if the
+    /// Node already says the same.
     pub async fn publish(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let reason = verdict.reason;
         let reported = if reason.is_failed_change() { self.api.rollout.report_failure().await } else { Ok(()) };
-        // The pods come back and the verdict is told even if that has failed. The slot is kept until it succeeds.
+        // Resume the pods and publish the verdict even if the failure could not be recorded. The slot is kept until it
+        // has been.
         self.write_node(reason).await?;
         self.set_condition(verdict).await?;
-        // The taint may be what keeps the plugin away. Until that has come, the node advertises no GPU.
+        // Remove the taint without waiting for the plugin, which the taint may be keeping away. The node advertises no
+        // GPU until the plugin runs.
         let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
         if holds_layout && self.api.node.known().has_startup_taint {
             self.remove_taint().await?;
@@ -74,7 +78,7 @@ impl Agent<'_> {
             }
             if uncordon { Cordon::lift(node, edit) } else { Cordon::keep(node, edit) }
         };
-        // Success rests on the allocatable that was read, and kubelet may have posted another since.
+        // `success` is true only for the allocatable that was checked, and kubelet may have written another since.
         let checked = (reason == Reason::LayoutVerified).then(|| self.api.node.known().allocatable.clone());
         self.api.node.edit_while(&|node| checked.as_ref().is_none_or(|it| *it == node.allocatable), &write).await?;
 
@@ -87,8 +91,8 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// Deletes the pods in a role. A refusal is reported, and never stops the change or the restore. Nor does any
-    /// other error once the pause has run out.
+    /// Deletes the pods in a role. If the API server refuses, that is reported as an Event and the agent goes on. After
+    /// the pause has expired, the same holds for any other error.
     pub async fn delete_pods(&mut self, role: Role) -> Result<(), Error> {
         let is_overdue = self.pause().is_some_and(|pause| pause.time_left().is_none());
         match self.api.pods.delete(role).await {
@@ -102,8 +106,8 @@ impl Agent<'_> {
         }
     }
 
-    /// Writes the condition and sends an Event, if they are news. The condition is also what keeps a restarted agent
-    /// from repeating an Event.
+    /// Writes the condition and sends an Event, unless the condition already says the same. That also keeps a restarted
+    /// agent from repeating an Event.
     async fn set_condition(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let (status, reason) = (verdict.reason.condition_status(), verdict.reason.to_string());
         let message = shorten(&verdict.message);
@@ -144,7 +148,7 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// Logs the message and sends it as an Event. A lost Event stops nothing.
+    /// Logs the message and sends it as an Event. If the Event cannot be sent, that is only logged.
     pub async fn event(&self, reason: Reason, message: &str) {
         if reason.is_warning() {
             tracing::warn!("{reason}: {message}");

@@ -11,20 +11,20 @@ use crate::kube::cluster::pause::{PLUGIN_LABEL, RUNNING};
 use crate::kube::host::advertised::{Advertised, looks_like};
 use crate::kube::host::kubelet::KubeletError;
 
-/// How long a stopping agent waits for the plugin. At a shutdown, none comes.
+/// How long a stopping agent waits for the plugin. It is short, because no plugin starts while the node shuts down.
 const STOPPING_PLUGIN_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// What the node has to advertise.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Expect {
-    /// Nothing that kubelet cannot hand out.
+    /// No device that does not exist.
     NothingWrong,
-    /// That, and every device of the layout.
+    /// No device that does not exist, and every device of the layout.
     WholeLayout,
 }
 
 impl Agent<'_> {
-    /// Whether the cordon may go along with a verdict.
+    /// Whether the cordon may be lifted when a verdict with this reason is published.
     pub async fn may_uncordon(&mut self, reason: Reason) -> Result<bool, Error> {
         if self.cordon().is_none() || reason.keeps_cordon() {
             return Ok(false);
@@ -32,7 +32,8 @@ impl Agent<'_> {
         if matches!(reason, Reason::LayoutVerified | Reason::DevicesNotAdvertised) || !self.expects_plugin() {
             return Ok(true);
         }
-        // A pause that was undone at once may reach the plugin's pod only now.
+        // If the pause was undone right after it began, the plugin's pod may be deleted only now. Wait for the cordon
+        // delay.
         let is_unsettled = self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay);
         Ok(!(is_unsettled || self.gap(Expect::NothingWrong).await?.is_some()) || self.plugin_is_late())
     }
@@ -58,7 +59,7 @@ impl Agent<'_> {
         will_return || self.api.pods.has_plugin() || !node.allocatable.is_empty()
     }
 
-    /// How what the node advertises falls short, if it does.
+    /// Describes how the advertised devices differ from what is expected. `None` means that they do not.
     pub async fn gap(&mut self, expect: Expect) -> Result<Option<String>, Error> {
         if !self.expects_plugin() {
             return Ok(None);

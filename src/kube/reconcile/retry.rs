@@ -10,13 +10,13 @@ use crate::backoff::Backoff;
 /// The longest delay after a failure, in retry intervals. It is about 21 minutes by default.
 const LONGEST_DELAY_INTERVALS: u32 = 128;
 
-/// What, besides the end of its delay or a new request, lets a failed request go on.
+/// What lets a failed request be tried again, apart from a new request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cure {
     Time,
-    /// A GPU was in use. If the user can be seen, waiting for it replaces the delay.
+    /// A GPU was in use. If the plan names who uses it, the agent waits for that user in place of the delay.
     FreeGpu,
-    /// No delay helps while the daemon waits for one.
+    /// Only a reboot helps, so there is no retry while the daemon waits for one.
     Reboot,
 }
 
@@ -33,18 +33,18 @@ pub struct Attempts {
     digest: String,
     failures: u32,
     last_failure: Option<Failure>,
-    /// A job for this request has succeeded.
+    /// Whether a job for this request has succeeded.
     pub succeeded: bool,
-    /// It did so in the pass before this one.
+    /// Whether a job succeeded in the previous pass.
     pub just_succeeded: bool,
-    /// The attempt under way is for the saved layout, because the request cannot be met yet.
+    /// Whether the attempt under way is for the saved layout, because the request cannot be met yet.
     pub restoring: bool,
-    /// How often it has found no free slot.
+    /// How often the agent has found no free slot.
     pub slot_misses: u32,
 }
 
 impl Attempts {
-    /// Starts afresh if this is another request, or an edit.
+    /// Forgets the earlier attempts if the request or the layout files have changed.
     pub fn turn_to(&mut self, digest: &str) {
         if self.digest != digest {
             *self = Self { digest: digest.to_owned(), ..Self::default() };
@@ -73,7 +73,7 @@ impl Attempts {
         self.last_failure.as_ref().is_some_and(|failure| failure.cure == Cure::FreeGpu)
     }
 
-    /// The last failure, for as long as it forbids another attempt.
+    /// The verdict of the last failure, for as long as no new attempt is allowed.
     pub fn standing_failure(&self, reboot_pending: bool) -> Option<Verdict> {
         let failure = self.last_failure.as_ref()?;
         if failure.cure == Cure::Reboot && reboot_pending {

@@ -66,12 +66,13 @@ impl Reason {
         }
     }
 
-    /// Whether the agent cannot do its work at all.
+    /// Whether the agent cannot use the daemon or the API server, and so cannot tell the node's state.
     pub fn is_blind(self) -> bool {
         matches!(self, Self::DaemonUnreachable | Self::ApiError)
     }
 
-    /// Whether the pods stay paused. Publishing any other reason resumes them, so no way out can forget to.
+    /// Whether the pods stay paused. Publishing any other reason resumes them, so no code path can leave them paused by
+    /// mistake.
     pub fn keeps_pause(self) -> bool {
         matches!(self, Self::PausingClients | Self::Applying | Self::Rebooting)
     }
@@ -81,7 +82,7 @@ impl Reason {
         self.keeps_pause() || matches!(self, Self::Draining | Self::WaitingForPlugin)
     }
 
-    /// Whether it ends a change badly, and so counts towards a rollout's halt.
+    /// Whether it means that a change has failed, and so counts towards halting a rollout.
     pub fn is_failed_change(self) -> bool {
         use Reason::*;
         matches!(self, GpuLost | DrainTimedOut | PodsDidNotStop | ApplyFailed)

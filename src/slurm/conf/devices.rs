@@ -16,7 +16,7 @@ pub type Counts = BTreeMap<String, usize>;
 pub struct Device {
     #[serde(rename = "type")]
     pub type_name: String,
-    /// Its device nodes, with commas between. The first is its GPU's.
+    /// Its device nodes, separated by commas. The first is the GPU's own node.
     pub files: String,
     pub uuid: String,
 }
@@ -24,9 +24,10 @@ pub struct Device {
 /// How devices get their types.
 #[derive(Debug, Clone, Copy)]
 pub struct Naming<'a> {
-    /// The site's names. Slurm takes any part of a detected type for the whole.
+    /// The type names that the site has chosen. Slurm accepts any substring of a detected type as a name for it.
     pub own_types: &'a [String],
-    /// The profile as `AutoDetect=nvml` makes it up before Slurm 23.02.6, such as `3g.39gb`.
+    /// Whether to compute a profile's name from its memory, such as `3g.39gb`, as `AutoDetect=nvml` does before Slurm
+    /// 23.02.6.
     pub from_memory: bool,
 }
 
@@ -47,7 +48,8 @@ pub fn devices(gpus: &[Gpu], naming: Naming<'_>) -> Result<Vec<Device>, Fault> {
     Ok(devices)
 }
 
-/// Whether a site's name stands for a full type. A MIG device's has to end in its whole profile, and a GPU's in none.
+/// Whether the site's type `name` is short for the type `full`. A MIG device's name has to be an ending of `full` that
+/// includes the whole profile. A GPU's may be any part of it.
 fn stands_for(name: &str, full: &str, profile: Option<&str>) -> bool {
     match profile {
         Some(profile) => full.ends_with(name) && name.ends_with(profile),
@@ -55,7 +57,7 @@ fn stands_for(name: &str, full: &str, profile: Option<&str>) -> bool {
     }
 }
 
-/// Whether Slurm's files would say the same of both lists.
+/// Whether both lists give the same lines in Slurm's files: the same types, with the same device nodes.
 pub fn look_alike(these: &[Device], those: &[Device]) -> bool {
     let written = |device: &Device| (device.type_name.clone(), device.files.clone());
     these.iter().map(written).eq(those.iter().map(written))
@@ -69,7 +71,8 @@ pub fn count(devices: &[Device]) -> Counts {
 
 /// The value of `Gres=` for these devices, followed by whatever `old` has besides GPUs.
 ///
-/// Slurm numbers devices in the order of these types. Taking them as the GPUs come keeps the numbers of the first.
+/// Slurm numbers the devices in the order of these types. They are listed in the order of the GPUs, so that a change of
+/// a later GPU does not renumber an earlier one's devices.
 pub fn gres_value(devices: &[Device], old: &str) -> String {
     let mut counts = count(devices);
     let gpus = devices.iter().filter_map(|device| counts.remove_entry(&device.type_name));
@@ -83,7 +86,7 @@ pub fn gres_value(devices: &[Device], old: &str) -> String {
 
 /// One entry of a list such as `gpu:a100:2(IDX:0-1),nic:1`.
 pub struct Entry<'t> {
-    /// Without the parentheses.
+    /// The entry's text, without the part in parentheses.
     text: &'t str,
     pub name: &'t str,
     type_name: &'t str,
@@ -114,7 +117,7 @@ pub fn gres_entries(list: &str) -> impl Iterator<Item = Entry<'_>> {
     })
 }
 
-/// The GPUs that a value of `Gres=` stands for.
+/// Counts the GPUs of each type in a value of `Gres=`.
 pub fn gpu_counts(list: &str) -> Counts {
     let mut counts = Counts::new();
     for entry in gres_entries(list).filter(|entry| entry.is_gpu() && entry.count > 0) {

@@ -7,16 +7,16 @@ use super::syntax::{Line, all_lines, contains, expand, lines};
 use super::text_file::TextFile;
 use crate::model::{Fault, FaultKind};
 
-/// What a GPU's line may say that also holds for its instances.
+/// The keys on a GPU's line that are copied to the lines of its instances.
 const CARRIED_KEYS: [&str; 4] = ["Cores", "CPUs", "Flags", "AutoDetect"];
-/// Begins a comment that keeps those for a GPU that has no device at present.
+/// The start of a comment line that keeps those keys for a GPU that has no device at present.
 const UNUSED: &str = "#migd-unused ";
 
 /// Whether slurmd finds this node's GPUs through NVML.
 pub fn detects(files: &[TextFile], node: &str) -> Result<bool, Fault> {
     let lines: Vec<Line<'_>> = all_lines(files).into_iter().map(|(_, line)| line).collect();
     let mut settings: Vec<&Line<'_>> = lines.iter().filter(|line| applies(line, node)).collect();
-    // A line for the node beats the one for all.
+    // A line that names the node overrides one that applies to all nodes.
     settings.sort_by_key(|line| line.pair("NodeName").is_some());
     match settings.iter().rev().find_map(|line| line.value("AutoDetect")).map(str::to_lowercase).as_deref() {
         Some("nvml") => Ok(true),
@@ -48,7 +48,7 @@ pub fn edits(files: &[TextFile], node: &str, devices: &[Device]) -> Result<Vec<T
     let unused = |file, line: &Line<'_>| commented_out(file, line).filter(|line| is_own(&line));
     let kept: Vec<Line<'_>> = all_lines(files).iter().filter_map(|(file, line)| unused(*file, line)).collect();
     let old: Vec<&Line<'_>> = own.into_iter().chain(&kept).collect();
-    // Other nodes may read the same file, unless it has had GPU lines for whoever reads it.
+    // Other nodes may read the same file, so the new lines name this node, unless an old GPU line had no `NodeName=`.
     let is_named = old.iter().all(|line| line.pair("NodeName").is_some());
     let mut new_lines =
         Some(lines_for(devices, &old, &if is_named { format!("NodeName={node} ") } else { String::new() }));
@@ -87,7 +87,8 @@ fn commented_out<'t>(file: &'t TextFile, line: &Line<'_>) -> Option<Line<'t>> {
     lines(file.text[line.at.clone()].strip_prefix(UNUSED)?).pop()
 }
 
-/// A line for each device, with what the `old` ones say of its GPU, and a comment for a GPU that has none left.
+/// Writes a line for each device, with the carried keys of its GPU's `old` lines. A GPU with no device left gets a
+/// comment line with those keys.
 fn lines_for(devices: &[Device], old: &[&Line<'_>], prefix: &str) -> String {
     let gpu_of = |files: &str| files.split(',').next().unwrap_or_default().to_owned();
     let mut carried = BTreeMap::new();

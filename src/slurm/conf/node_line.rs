@@ -6,7 +6,7 @@ use super::devices::{Device, count, gpu_counts, gres_value};
 use super::syntax::{Line, all_lines, contains, expand, lines};
 use super::text_file::TextFile;
 
-/// Makes the controller create a dynamic node out of service. It stands in the options only until then.
+/// The option that makes the controller create a dynamic node as drained. It is removed once the node exists.
 const BORN_DRAINED: &str = "State=DRAIN Reason=migd ";
 const KEY: &str = "gres=";
 
@@ -34,7 +34,7 @@ pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<T
     None
 }
 
-/// Where the value of `SLURMD_OPTIONS` stands.
+/// The byte range of the value of `SLURMD_OPTIONS`.
 fn options_value(text: &str) -> Option<Range<usize>> {
     let is_it = |line: &Line<'_>| line.pairs.first().is_some_and(|pair| pair.key == "SLURMD_OPTIONS");
     let line = lines(text).into_iter().rfind(is_it)?;
@@ -48,7 +48,7 @@ fn words(value: &str) -> impl Iterator<Item = &str> {
         .filter(|word| !word.is_empty())
 }
 
-/// Where the value of `SLURMD_OPTIONS` stands, if it makes the node a dynamic one.
+/// The byte range of the value of `SLURMD_OPTIONS`, if those options make the node a dynamic one.
 fn dynamic_options(text: &str) -> Option<Range<usize>> {
     options_value(text).filter(|value| words(&text[value.clone()]).any(|word| word == "-Z"))
 }
@@ -63,7 +63,7 @@ pub fn is_dynamic(options: &TextFile) -> bool {
     dynamic_options(&options.text).is_some()
 }
 
-/// Where the argument of `--conf` begins, and where the value of `Gres=` stands in it.
+/// The offset of the argument of `--conf`, and the byte range of the value of `Gres=` in it.
 fn conf_gres(text: &str) -> Option<(usize, Range<usize>)> {
     let within = dynamic_options(text)?;
     let flags = text[within.clone()].rmatch_indices("--conf");

@@ -1,35 +1,36 @@
-//! The syntax that `slurm.conf` and `gres.conf` share, with the place of each part, so that an edit spares the rest.
+//! Parses the syntax that `slurm.conf` and `gres.conf` share. Each part keeps its byte range, so that an edit leaves
+//! the rest of the file as it is.
 
 use std::ops::Range;
 
 use super::text_file::TextFile;
 
-/// Far more names than a cluster has, and few enough to list at once.
+/// The most names that a list is expanded to. It is far more than a cluster has, and still fits in memory.
 const MOST_NAMES: usize = 1 << 20;
 
 /// One `Key=value`.
 pub struct Pair<'t> {
     pub key: &'t str,
-    /// Without its quotes.
+    /// The value, without its quotes.
     pub value: &'t str,
     pub value_at: Range<usize>,
-    /// As it is written.
+    /// The whole pair, as the file has it.
     pub text: &'t str,
 }
 
 /// One line, with those that a backslash joins to it.
 pub struct Line<'t> {
-    /// Includes the final line break.
+    /// Its byte range, with the final line break.
     pub at: Range<usize>,
     pub pairs: Vec<Pair<'t>>,
-    /// Where its last word ends.
+    /// The offset of the end of its last word, before any comment.
     pub end_of_words: usize,
     /// The file that it includes.
     pub include: Option<&'t str>,
 }
 
 impl<'t> Line<'t> {
-    /// Keys have no case, and the last of two counts.
+    /// The pair with this key. As in Slurm, the key's case is ignored, and the last of several pairs counts.
     pub fn pair(&self, key: &str) -> Option<&Pair<'t>> {
         self.pairs.iter().rfind(|pair| pair.key.eq_ignore_ascii_case(key))
     }
@@ -139,7 +140,7 @@ fn bounds(ranges: &str) -> impl Iterator<Item = (u64, u64, usize)> {
     })
 }
 
-/// Whether a list has this name. It expands nothing, because a job's owner may have written the list.
+/// Whether a list contains this name. The list is not expanded, because a job's owner may have written a huge one.
 pub fn contains(list: &str, name: &str) -> bool {
     split_list(list).any(|pattern| matches(pattern, name))
 }
@@ -156,7 +157,7 @@ fn matches(pattern: &str, name: &str) -> bool {
     })
 }
 
-/// What stands before the first brackets, in them, and after them.
+/// Splits a pattern into the text before its first brackets, inside them, and after them.
 fn first_bracket(pattern: &str) -> Option<(&str, &str, &str)> {
     let (prefix, rest) = pattern.split_once('[')?;
     rest.split_once(']').map(|(ranges, rest)| (prefix, ranges, rest))

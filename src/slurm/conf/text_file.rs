@@ -20,7 +20,7 @@ pub struct TextFile {
 }
 
 impl TextFile {
-    /// `None` if there is no such file.
+    /// Reads a file. `None` means that there is no such file.
     pub fn read(path: &Path) -> Result<Option<Self>, Fault> {
         let mut bytes = Vec::new();
         match File::open(path).and_then(|file| file.take(LARGEST_FILE_BYTES + 1).read_to_end(&mut bytes)) {
@@ -39,7 +39,8 @@ impl TextFile {
         replace(&self.path, &bytes(&self.text)).inspect(|()| tracing::info!("rewrote {}", self.path.display()))
     }
 
-    /// Does all that `save` does, short of the rename, which a file that is itself a read-only mount would refuse.
+    /// Checks that `save` would work, by doing all of it but the rename. A file that is itself a read-only mount fails
+    /// only at the rename, so that is checked separately.
     pub fn check_writable(&self) -> Result<(), Fault> {
         let staged = match access(&self.path, Access::WRITE_OK) {
             Err(Errno::ROFS) => Err(Errno::ROFS.into()),
@@ -49,12 +50,12 @@ impl TextFile {
     }
 }
 
-/// The bytes that a part of a [`TextFile`] stands for.
+/// Converts text from a [`TextFile`] back to the file's bytes.
 pub fn bytes(text: &str) -> Vec<u8> {
     text.chars().map(|letter| u8::try_from(letter).unwrap_or(b'?')).collect()
 }
 
-/// Replaces a file at once and durably. It keeps its owner and its mode, and a link to it stays a link.
+/// Replaces a file atomically and durably. It keeps its owner and its mode, and a link to it stays a link.
 pub fn replace(path: &Path, content: &[u8]) -> Result<(), Fault> {
     let real = real_path(path);
     let replaced = stage(&real, content).and_then(|staged| Ok(staged.persist(&real)?));
