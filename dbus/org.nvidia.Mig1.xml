@@ -140,7 +140,7 @@
     <!-- The step under way, for people. -->
     <property name="Activity" type="s" access="read"/>
     <!-- Empty while it runs. Then applied, unchanged, refused, rolled-back, reboot-required, rebooting,
-         degraded or, for a job that migd began itself, failed. -->
+         degraded, interrupted or, for a job that migd began itself, failed. -->
     <property name="Result" type="s" access="read"/>
     <!-- The cause and the next step, or empty. -->
     <property name="Error" type="s" access="read"/>

@@ -40,9 +40,15 @@ pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
 
 pub async fn forget(session: &Session<'_>, gpus: &[GpuRef]) -> Result<Reply, Fault> {
     let _agent = PasswordAgent::start(&session.endpoint).await;
-    session.client().await?.forget(gpus).await?;
+    let client = session.client().await?;
+    client.forget(gpus).await?;
     let which = if gpus.is_empty() { "any GPU".to_owned() } else { format!("GPU {}", text::devices(gpus)) };
-    Ok(done(&format!("migd no longer manages {which}. No instance was changed.")))
+    let next_boot = client.status().await.ok().and_then(|status| status.next_boot_layout);
+    let warning = next_boot.map(|layout| {
+        format!("the next boot will apply {layout:?}, which the `layout` setting names; unset that to prevent it")
+    });
+    let until = if warning.is_some() { ", until the next boot" } else { "" };
+    Ok(done(&format!("migd no longer manages {which}{until}. No instance was changed.")).warnings(warning.as_slice()))
 }
 
 pub async fn reset_failed(session: &Session<'_>) -> Result<Reply, Fault> {

@@ -100,6 +100,11 @@ impl Engine {
         ops::boot::boot(&self.0)
     }
 
+    /// Lets the next boot job apply an edited `layout` setting, as the first one of a boot does.
+    pub fn allow_layout_setting(&self) {
+        self.0.store.unmark(Marker::GpusRead).unwrap_or_else(|error| tracing::warn!("{error}"));
+    }
+
     /// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
     pub fn repair(&self) -> Result<Option<JobReport>, Fault> {
         ops::repair::repair(&self.0)

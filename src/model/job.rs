@@ -46,6 +46,8 @@ pub enum JobResult {
     Degraded,
     /// A boot or repair job missed the layout on some GPU. The others have theirs.
     Failed,
+    /// The host went down, or migd was killed, in the middle of the job, and a boot job took over from it.
+    Interrupted,
     /// A word that a later release added.
     #[serde(other)]
     Unknown,
@@ -189,7 +191,7 @@ impl JobReport {
             JobResult::RolledBack if self.failed_checks() => 1,
             JobResult::RolledBack => 4,
             JobResult::RebootRequired | JobResult::Rebooting => 5,
-            JobResult::Degraded | JobResult::Failed | JobResult::Unknown => 6,
+            JobResult::Degraded | JobResult::Failed | JobResult::Interrupted | JobResult::Unknown => 6,
         }
     }
 

@@ -34,6 +34,11 @@ pub enum Remedy {
     MendSettings,
     /// Make the `layout` setting name a layout that the GPUs can hold.
     MendLayoutSetting,
+    /// Apply the layout that the `layout` setting names. One that has had its reboot needs a `reset-failed` first.
+    ApplySetting {
+        layout: String,
+        after_reset: bool,
+    },
     MendDriver,
     /// The library and the kernel module differ in version.
     ReloadDriver,
@@ -96,6 +101,10 @@ impl fmt::Display for Remedy {
             Self::RemoveFolder { path } => write!(f, "run `rmdir {path}`, or move it away"),
             Self::MendSettings => f.write_str("correct the settings file, and check it with `migctl doctor`"),
             Self::MendLayoutSetting => f.write_str("correct the `layout` setting, or the layout that it names"),
+            Self::ApplySetting { layout, after_reset } => {
+                let first = if *after_reset { "mend the cause, run `migctl reset-failed`, and then " } else { "" };
+                write!(f, "{first}run `migctl apply {}`", shell_word(layout))
+            }
             Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
             Self::ReloadDriver => {
                 f.write_str("reload the NVIDIA kernel modules, or reboot, until `nvidia-smi -L` works")
@@ -136,4 +145,10 @@ impl fmt::Display for Remedy {
             Self::Unknown => f.write_str("see `migctl doctor`"),
         }
     }
+}
+
+/// Text as one word of a shell command, in quotes if it needs them.
+fn shell_word(text: &str) -> String {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-,:+@".contains(&byte));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }

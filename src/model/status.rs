@@ -12,6 +12,9 @@ pub struct Status {
     pub state: HostState,
     /// The name last saved.
     pub layout: Option<String>,
+    /// The layout that the next boot will apply in its place, because the `layout` setting names it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_boot_layout: Option<String>,
     /// Why the state is not healthy.
     pub problems: Vec<String>,
     /// The next step, unless the state is healthy.

@@ -12,7 +12,7 @@ use super::choice::Choice;
 use super::disk::{Disk, Lock};
 use super::error::{Obstacle, StoreError};
 use super::format::Format;
-use crate::model::Remedy;
+use crate::model::{Remedy, digest};
 
 const CHOICE_HEADER: &str = "# Written by migd. Change it with `migctl apply` or `migctl forget`.\n";
 
@@ -52,6 +52,8 @@ pub enum Marker {
     Released,
     /// A job lost the driver, so the boot job is due again once the driver answers.
     DriverLost,
+    /// A job has read the GPUs and ended, so a later boot job follows a driver reload.
+    GpusRead,
 }
 
 /// The ways to hold one of the three lock files.
@@ -143,7 +145,10 @@ impl Store {
     pub fn choice(&self) -> Result<Option<Choice>, StoreError> {
         let path = &self.paths.choice;
         let remedy = Remedy::Forget { gpus: Vec::new() };
-        let Some(text) = self.read(path, &remedy)? else { return Ok(None) };
+        let on_disk = self.read(path, &remedy)?;
+        let stand_in = self.disk.read(&self.stand_in_path()).ok();
+        let stand_in = stand_in.filter(|text| text.starts_with(&stand_in_header(on_disk.as_deref())));
+        let Some(text) = stand_in.or(on_disk) else { return Ok(None) };
         let mut parsed = self.parsed_choice.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, choice)) = parsed.as_ref().filter(|(known, _)| *known == text) {
             return Ok(Some(choice.clone()));
@@ -252,7 +257,16 @@ impl Store {
             Some(choice) => choice_text(choice).and_then(|text| replace_file(&*self.disk, path, &text)),
             None => remove_file(&*self.disk, path),
         }
-        .map_err(StoreError::writing(path))
+        .map_err(StoreError::writing(path))?;
+        let stand_in = self.stand_in_path();
+        if self.disk.read(&stand_in).is_ok() { self.unpublish(&stand_in) } else { Ok(()) }
+    }
+
+    /// Writes the choice that `choice` gives for as long as `selected.toml` stays as it is now.
+    pub(super) fn save_stand_in(&self, choice: &Choice) -> Result<(), StoreError> {
+        let (path, header) = (self.stand_in_path(), stand_in_header(self.text(&self.paths.choice).as_deref()));
+        let written = choice_text(choice).and_then(|text| replace_file(&*self.disk, &path, &(header + &text)));
+        written.map_err(StoreError::writing(&path))
     }
 
     /// Fails if a later release wrote `selected.toml`. Such a file is never replaced or removed.
@@ -328,11 +342,16 @@ impl Store {
         self.paths.runtime.join(T::FILE)
     }
 
+    fn stand_in_path(&self) -> PathBuf {
+        self.paths.runtime.join("selected.toml")
+    }
+
     fn marker_path(&self, marker: Marker) -> PathBuf {
         self.paths.runtime.join(match marker {
             Marker::Booted => "booted",
             Marker::Released => "released",
             Marker::DriverLost => "driver-lost",
+            Marker::GpusRead => "gpus-read",
         })
     }
 
@@ -345,6 +364,11 @@ impl Store {
             Err(error) => Err(StoreError::Read { path: path.to_owned(), cause: error.to_string() }),
         }
     }
+}
+
+/// The first line of a choice in the runtime folder, which ties it to the text of the file that it stands in for.
+fn stand_in_header(on_disk: Option<&str>) -> String {
+    format!("# Stands in for the saved choice whose digest is {}.\n", digest(&on_disk))
 }
 
 fn choice_text(body: &Choice) -> io::Result<String> {

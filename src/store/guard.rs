@@ -93,7 +93,7 @@ impl<'s> StateGuard<'s> {
         let running = JobRecord { state: JobState::Parked, ..job.clone() };
         self.state.commit(|state| {
             set_running(state, &running);
-            state.parked = Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..running });
+            state.parked = Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..running.into_parked() });
         })?;
         job.state = JobState::Parked;
         Ok(())
@@ -107,9 +107,9 @@ impl<'s> StateGuard<'s> {
         })
     }
 
-    /// Drops the parked job, which has been finished or overtaken.
-    pub fn unpark(&mut self) -> Result<(), StoreError> {
-        self.state.keep(|state| state.parked = None)
+    /// Replaces the parked job, which has been finished or overtaken, with what is left of it.
+    pub fn set_parked(&mut self, rest: Option<JobRecord>) -> Result<(), StoreError> {
+        self.state.keep(|state| state.parked = rest)
     }
 
     /// Drops the parked job on request, and says so in its history entry.
@@ -140,6 +140,12 @@ impl<'s> StateGuard<'s> {
         [recorded, closed].into_iter().filter_map(Result::err).collect()
     }
 
+    /// Enters a job that never reached its own end in the history, unless the history has it.
+    pub fn record_interrupted(&mut self, report: &JobReport) -> Result<(), StoreError> {
+        self.history.discard_damage();
+        if self.history.value().has(report.id) { Ok(()) } else { self.history.keep(|history| history.add(report)) }
+    }
+
     /// Drops a running job that has ended, but whose end could not be stored anywhere.
     pub fn drop_ended(&mut self) -> Result<(), StoreError> {
         self.state.keep(|state| state.running = None)
@@ -148,6 +154,11 @@ impl<'s> StateGuard<'s> {
     /// Replaces the saved choice. `None` removes it, and so does a choice with no entries.
     pub fn save_choice(&mut self, choice: Option<&Choice>) -> Result<(), StoreError> {
         self.store.save_choice(choice.filter(|choice| !choice.entries.is_empty()))
+    }
+
+    /// Keeps a choice in the runtime folder, where it stands in for `selected.toml` until that changes or the host boots.
+    pub fn save_choice_for_this_boot(&mut self, choice: &Choice) -> Result<(), StoreError> {
+        self.store.save_stand_in(choice)
     }
 
     /// Keeps the way back from a job that has committed, if it is one that `undo` may reverse.
@@ -178,9 +189,13 @@ impl<'s> StateGuard<'s> {
         self.reboots.commit(|reboots| _ = reboots.spent.insert(digest(&job.target), job.boot_id.clone()))
     }
 
-    /// Lets a target have a reboot again. If that cannot be stored the guard stays strict, which is the safe side.
+    /// Lets a target have a reboot again, along with any other that shared its reboot. If that cannot be stored the
+    /// guard stays strict, which is the safe side.
     pub fn refund_reboot(&mut self, target: &Wants) {
-        let _ = self.reboots.commit(|reboots| _ = reboots.spent.remove(&digest(target)));
+        let _ = self.reboots.commit(|reboots| {
+            let boot = reboots.spent.remove(&digest(target));
+            reboots.spent.retain(|_, other| Some(&*other) != boot.as_ref());
+        });
     }
 
     /// Replaces damaged files, and lets every target reboot again. Says whether `intent.json` was damaged.

@@ -46,6 +46,10 @@ impl History {
         self.jobs.iter().map(|job| job.id).chain(self.reserved_id).max().unwrap_or(0)
     }
 
+    pub(super) fn has(&self, id: u64) -> bool {
+        self.jobs.iter().any(|job| job.id == id)
+    }
+
     pub(super) fn reserve(&mut self, id: u64) {
         self.reserved_id = Some(id).max(self.reserved_id);
     }

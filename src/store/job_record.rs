@@ -55,11 +55,30 @@ pub struct JobRecord {
     /// What was saved before, in a job that `undo` may reverse. It has no entries if nothing was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replaces: Option<Choice>,
+    /// What is left of an earlier job that waits for a reboot, once this one has taken effect.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub still_parked: Option<Box<JobRecord>>,
     pub permissions: Permissions,
     /// The clients to start again.
     pub stopped: Vec<String>,
     /// The `after` units that have yet to run.
     pub after: Vec<String>,
+}
+
+impl JobRecord {
+    /// The job as it waits for a reboot, joined with what is left of an earlier one: one boot finishes both.
+    pub fn into_parked(mut self) -> Self {
+        if let Some(earlier) = self.still_parked.take() {
+            if earlier.layout != self.layout {
+                self.layout = format!("{}; {}", earlier.layout, self.layout);
+            }
+            self.old.extend(earlier.old);
+            self.target.extend(earlier.target);
+            // The earlier job's choice was rebuilt on this one's, and so holds both.
+            self.choice = earlier.choice.or(self.choice);
+        }
+        Self { state: JobState::Parked, ..self }
+    }
 }
 
 /// What a job may do on its way. These bind its rollback and its recovery too.

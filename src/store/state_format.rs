@@ -87,6 +87,7 @@ impl From<JobV1> for JobRecord {
             target: job.target,
             choice: job.choice,
             replaces: None,
+            still_parked: None,
             permissions: Permissions { manage_clients: job.manage_clients, ..Permissions::default() },
             stopped: job.stopped,
             after: job.after,

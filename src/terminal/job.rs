@@ -88,7 +88,7 @@ pub async fn run(session: &Session<'_>, client: &dyn Client, request: &Request) 
         tokio::select! {
             report = client.follow(id, &show) => return report.map_err(|fault| JobError::Lost { id, fault }),
             () = interrupts.next() => meter.say(&match client.cancel(Some(id)).await {
-                Ok(()) => format!("Cancelling job {id} and waiting for its rollback."),
+                Ok(()) => format!("Cancelling job {id}, unless it is too far along, and waiting for its end."),
                 Err(fault) if fault.kind == FaultKind::NoDaemon => return Err(JobError::Lost { id, fault }),
                 Err(fault) => format!("Job {id} goes on: {}", text::lines(&fault.message)),
             }),

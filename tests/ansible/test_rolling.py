@@ -80,7 +80,8 @@ def test_the_run_stops_at_the_first_failure(ansible, fleet):
 
 def test_another_users_login_holds_the_reboot(ansible, fleet):
     host = fleet["b"]
-    host.run("systemd-run -p Type=exec -p PAMName=login --uid=tester sleep infinity")
+    host.run("systemd-run -p PAMName=login --uid=tester sleep infinity")
+    eventually(lambda: host.out("pgrep -u tester -x sleep", check=False), "tester has logged in")
     variables = SITE | {"migd_layout": "all-disabled", "migd_install": False, "migd_reboot": "if-idle"}
     try:
         play = ansible.play(PLAYBOOK, {"b": host}, code=2, **variables)

@@ -15,6 +15,8 @@ mod formats;
 mod hardware;
 mod histories;
 mod leases;
+mod next_boot;
+mod parked;
 mod public_layouts;
 mod readers;
 mod reboot;

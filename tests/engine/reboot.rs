@@ -185,14 +185,7 @@ fn a_manual_reboot_finishes_a_parked_job_and_neither_a_restart_nor_a_driver_relo
 
 #[test]
 fn cancel_or_another_apply_withdraws_a_parked_job_and_its_pending_mode() {
-    let ways: [fn(&World); 3] = [
-        |world| world.engine().cancel(None, "test").unwrap(),
-        |world| _ = world.apply("7g"),
-        |world| {
-            world.machine(|machine| machine.add_gpus("H100")).unwrap();
-            world.expect(&on(&[1], "7g"), JobResult::Applied);
-        },
-    ];
+    let ways: [fn(&World); 2] = [|world| world.engine().cancel(None, "test").unwrap(), |world| _ = world.apply("7g")];
     for withdraw in ways {
         let world = parked();
         world.occupy(0, Some(0));

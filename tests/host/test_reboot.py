@@ -167,13 +167,14 @@ def test_a_container_or_another_users_login_holds_the_reboot_and_the_callers_log
     assert_parked(vm, "container abababababab")
     vm.run(f"systemctl stop {scope}.service")
 
-    login = "systemd-run --quiet -p Type=exec -p PAMName=login"
-    vm.run(f"{login} --uid=tester sleep 1d")
+    login = "systemd-run -p PAMName=login --uid=tester"
+    vm.run(f"{login} sleep 1d")
+    eventually(lambda: vm.out("pgrep -u tester -x sleep", check=False), "tester has logged in")
     assert_parked(vm, "from a login of uid 1000")
 
     allow(vm, "apply", "reboot")
     old = vm.boot_id()
-    vm.run(f"{login} --uid=tester migctl apply all-disabled", check=False)
+    vm.run(f"{login} migctl apply all-disabled", check=False)
     vm.wait_boot(old)
     assert (vm.placements()[0], state(vm)) == (None, "ready")
 

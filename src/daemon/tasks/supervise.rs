@@ -76,6 +76,9 @@ pub async fn run(service: Service, first_job: FirstJob) {
 impl Supervisor {
     async fn start(&mut self) {
         self.service.view.send_modify(|view| view.is_supervised = true);
+        if self.first_job == FirstJob::EveryStart {
+            self.service.blocking(Engine::allow_layout_setting).await;
+        }
         let ran_job = match self.first_job {
             FirstJob::OncePerBoot => self.run_job(Engine::start).await,
             _ => self.run_job(Engine::recover).await | self.boot().await,

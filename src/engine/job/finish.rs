@@ -156,12 +156,18 @@ fn complete_report(job: &mut Job<'_>) {
     }
 }
 
-/// A driver that went away in mid-job has lost the instances of every GPU, just as at a boot.
+/// Notes what the next boot job needs to know. A driver that went away in mid-job has lost the instances of every GPU,
+/// just as at a boot.
 fn note_driver(job: &mut Job<'_>) {
     let store = &job.context.store;
     if job.gpus.lost_driver() {
-        job.warn_unless(store.mark(Marker::DriverLost));
-    } else if job.rules().is_fresh_start {
+        return job.warn_unless(store.mark(Marker::DriverLost));
+    }
+    if job.rules().is_fresh_start {
         job.warn_unless(store.unmark(Marker::DriverLost));
+    }
+    let has_read = !job.observation().gpus.is_empty() && job.report.result != JobResult::Rebooting;
+    if has_read && !store.is_marked(Marker::GpusRead) {
+        job.warn_unless(store.mark(Marker::GpusRead));
     }
 }

@@ -41,7 +41,7 @@ fn refuse_to_stop_caller(job: &Job<'_>, host_plan: &HostPlan, by: &Requester) ->
 /// Stores and announces the job, once it is known that its choice can be saved too.
 pub fn begin(job: &mut Job<'_>, host_plan: &HostPlan, by: &Requester) -> Result<(), Fault> {
     refuse_to_stop_caller(job, host_plan, by)?;
-    if let Some(choice) = &job.record.choice {
+    if let Some(choice) = job.choice_to_save() {
         job.context.store.check_choice_writable(choice)?;
     }
     if job.record.permissions.manage_clients && host_plan.disrupts() {

@@ -5,6 +5,7 @@ use super::converge::converge;
 use super::outcome::Outcome;
 use super::state::Job;
 use crate::engine::kind::Strategy;
+use crate::engine::request::parked::remainder;
 use crate::engine::request::target::{stored_targets, withdrawal};
 use crate::model::{Fault, JobResult, Phase};
 use crate::store::{JobState, Wants};
@@ -41,10 +42,12 @@ pub fn restore(job: &mut Job<'_>, wants: &Wants) -> Result<(), Fault> {
     failure.map_or(Ok(()), Err)
 }
 
-/// Drops an earlier parked job if this one, though it failed, got as far as cancelling its pending modes.
+/// Takes from an earlier parked job the GPUs whose pending mode this one, though it failed, has cancelled.
 pub fn unpark_unless_pending(job: &mut Job<'_>) {
-    if withdrawal(job.lock.guard.state().parked.as_ref(), job.observation()).is_empty() {
-        let dropped = job.guard().unpark();
-        job.warn_unless(dropped);
-    }
+    let Some(parked) = job.lock.guard.state().parked.clone() else { return };
+    let pending = withdrawal(Some(&parked), job.observation());
+    let is_cancelled = |address| job.record.old.contains_key(&address) && !pending.contains_key(&address);
+    let rest = remainder(&parked, is_cancelled, job.saved(), job.observation());
+    let stored = job.guard().set_parked(rest);
+    job.warn_unless(stored);
 }

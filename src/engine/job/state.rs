@@ -74,6 +74,7 @@ impl<'e> Job<'e> {
             target: Default::default(),
             choice: None,
             replaces: None,
+            still_parked: None,
             permissions: Permissions::default(),
             stopped: Vec::new(),
             after: Vec::new(),
@@ -193,17 +194,25 @@ impl<'e> Job<'e> {
         let is_new = !self.saved().is_same(&choice);
         if *self.saved() == choice {
             self.warn_unless(self.context.store.sync_choice());
-        } else {
+        } else if self.choice_to_save().is_some() {
             self.replace_choice(Some(choice))?;
+        } else if let Err(fault) = self.replace_choice(Some(choice)) {
+            self.warn(format!("the next boot may put the instances at other places: {fault}"));
         }
         Ok(is_new)
     }
 
-    /// Notes that the target has verified: it may have a reboot again, and no earlier job waits for one.
+    /// The record's choice, if it has to be saved. One that differs only in its placements need not be.
+    pub fn choice_to_save(&self) -> Option<&Choice> {
+        let saved = self.saved();
+        self.record.choice.as_ref().filter(|choice| !saved.is_same(choice) || saved.configured != choice.configured)
+    }
+
+    /// Notes that the target has verified: it may have a reboot again, and no earlier job waits for one on its GPUs.
     pub fn mark_verified(&mut self) {
         self.lock.guard.refund_reboot(&self.record.target);
-        let dropped = self.guard().unpark();
-        self.warn_unless(dropped);
+        let stored = self.lock.guard.set_parked(self.record.still_parked.as_deref().cloned());
+        self.warn_unless(stored);
     }
 
     /// Plans `targets` from the latest read, as far as this job may go.

@@ -56,6 +56,7 @@ fn propose(job: &mut Job<'_>, request: &Request) -> Result<Targets, Fault> {
     job.rename(&proposal.name);
     job.record.target = proposal.wants;
     job.record.choice = proposal.choice;
+    job.record.still_parked = proposal.still_parked.map(Box::new);
     job.record.replaces = Some(job.saved().clone());
     job.report.warnings = proposal.warnings;
     Ok(proposal.targets)

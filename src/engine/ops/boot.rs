@@ -1,6 +1,6 @@
 //! The boot job: a job that waited for this boot, the `layout` setting, or else the saved choice.
 
-use super::boot_setting::adopt_setting;
+use super::boot_setting::{adopt_setting, may_adopt_setting, save_for_this_boot};
 use super::recovery_table::{Action, Observed, next_step};
 use crate::engine::context::Context;
 use crate::engine::job::clients::release_held_clients;
@@ -13,11 +13,8 @@ use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::{is_postponed, reach_each, wait_for_driver};
 use crate::engine::kind::{Interrupted, rules};
 use crate::engine::request::target::{Names, label, withdrawal};
-use crate::model::{Fault, Gpu, JobKind, JobReport, JobResult, PciAddress, Want};
+use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, PciAddress, Want};
 use crate::store::{Choice, FailureCause, JobRecord, JobState, Marker, State, Wants};
-
-/// The job's name where there is only an interrupted job to undo.
-const UNNAMED: &str = "(as before)";
 
 /// Where a boot job's target comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,16 +33,13 @@ pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
         return Ok(None);
     }
     let mut job = Job::new(context, context.usable_settings(), JobKind::Boot, OWN_NAME)?;
-    let saved = job.choice.get();
-    let state = job.lock.guard.state();
-    if saved == Ok(None) && job.settings.layout.is_none() && state.running.is_none() && state.parked.is_none() {
+    let Some(name) = name_of(&job) else {
         release_held_clients(context, &job.settings).iter().for_each(|fault| tracing::warn!("{fault}"));
         context.store.unmark(Marker::DriverLost).and_then(|()| context.store.mark(Marker::Booted))?;
         return Ok(None);
-    }
-    let name = saved.iter().flatten().map(|saved| &saved.layout).chain(&job.settings.layout).next().cloned();
+    };
     job.lock.guard.reserve_id(job.report.id);
-    job.announce_start(name.as_deref().unwrap_or(UNNAMED));
+    job.announce_start(&name);
     let outcome = run(&mut job);
     let ending = outcome.ending;
     let report = finish(job, outcome);
@@ -53,6 +47,20 @@ pub fn boot(context: &Context) -> Result<Option<JobReport>, Fault> {
         context.store.mark(Marker::Booted).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
     Ok(Some(report))
+}
+
+/// The layout that the boot job sets out to reach, as far as that is known before the GPUs are read. `None` if there
+/// is nothing to do.
+fn name_of(job: &Job<'_>) -> Option<String> {
+    let State { running, parked, .. } = job.lock.guard.state();
+    let rebooted = running.iter().filter(|running| running.state == JobState::Rebooting);
+    let due = rebooted.chain(parked).find(|waiting| waiting.boot_id != job.record.boot_id);
+    let saved = job.choice.get().ok().flatten().map(|saved| &saved.layout);
+    let setting = job.settings.layout.as_ref().filter(|_| may_adopt_setting(job));
+    let waiting = parked.as_ref().map(|parked| &parked.layout);
+    let named = due.map(|due| &due.layout).or(saved).or(setting).or(waiting).cloned();
+    let undone = || running.as_ref().map(|running| format!("{} (job {} undone)", running.layout, running.id));
+    named.or_else(undone).or_else(|| job.choice.get().is_err().then(|| "(saved choice)".to_owned()))
 }
 
 /// Whether a reboot that migd asked for is still to be expected.
@@ -107,11 +115,13 @@ fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
         Action::RollForward if was_requested => {
             let remembered = job.guard().remember_change(&interrupted);
             job.warn_unless(remembered);
-            set_parked(job, None);
+            record_interrupted(job, &interrupted, "after it had verified its layout, which stands");
+            set_parked(job, interrupted.still_parked.map(|rest| *rest));
         }
         Action::StayParked | Action::AwaitReboot => {}
         Action::Abandon | Action::RollBack | Action::RollForward => {
             job.warn(format!("job {}, {:?}, was interrupted", interrupted.id, interrupted.layout));
+            record_interrupted(job, &interrupted, "before it had verified its layout");
             job.record.old.clone_from(&interrupted.old);
             return was_requested.then_some(interrupted);
         }
@@ -119,9 +129,23 @@ fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
     None
 }
 
+/// Enters a job in the history that a power cut, a reboot or a kill kept from doing so itself.
+fn record_interrupted(job: &mut Job<'_>, interrupted: &JobRecord, when: &str) {
+    let message = format!("the job was interrupted {when}; job {} took over from it", job.report.id);
+    let report = JobReport {
+        layout: interrupted.layout.clone(),
+        started_usec: interrupted.started_usec,
+        result: JobResult::Interrupted,
+        error: Some(Fault::new(FaultKind::Cancelled, message)),
+        stopped: interrupted.stopped.clone(),
+        ..JobReport::new(interrupted.id, interrupted.kind, &interrupted.requested_by)
+    };
+    let stored = job.guard().record_interrupted(&report);
+    job.warn_unless(stored);
+}
+
 fn set_parked(job: &mut Job<'_>, parked: Option<JobRecord>) {
-    let parked = parked.map(|parked| JobRecord { state: JobState::Parked, ..parked });
-    let stored = job.lock.guard.take_over(&job.record, parked);
+    let stored = job.lock.guard.take_over(&job.record, parked.map(JobRecord::into_parked));
     job.warn_unless(stored);
 }
 
@@ -147,11 +171,16 @@ fn choose_goal(job: &mut Job<'_>, saved: Option<&Choice>, faults: &mut Vec<Fault
         job.record.old.extend(due.old);
         job.record.target = due.target;
         job.record.choice = due.choice;
+        if let Some((choice, saved)) = job.record.choice.as_mut().zip(saved) {
+            // Other GPUs may have been given a layout while the job waited.
+            let others = saved.placements.iter().filter(|(address, _)| !job.record.target.contains_key(address));
+            choice.placements.extend(others.map(|(address, placed)| (*address, placed.clone())));
+        }
         job.record.replaces = due.replaces;
         job.proceed(JobState::Changing);
         return Goal::Resumed;
     }
-    if faults.is_empty() {
+    if faults.is_empty() && may_adopt_setting(job) {
         faults.extend(adopt_setting(job, saved).err());
     }
     if job.record.target.is_empty() { Goal::Saved } else { Goal::Setting }
@@ -166,6 +195,7 @@ fn fallback(job: &mut Job<'_>, goal: Goal, saved: &Choice) -> Wants {
     match goal {
         Goal::Saved => {
             job.left_pending = pending.into_keys().collect();
+            job.record.still_parked = job.lock.guard.state().parked.clone().map(Box::new);
             job.record.target = fallback.clone();
         }
         // A new layout withdraws a job that still waits for its reboot.
@@ -195,7 +225,7 @@ fn conclude(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures, fallback: &Want
     let mut outcome = if job.gpus.touched.is_empty() { Outcome::unchanged(false) } else { Outcome::applied() };
     let (reboot, error) = consider_reboot(job, goal, failed);
     if !job.record.target.keys().any(|address| failed.contains(address)) {
-        match job.save_choice() {
+        match job.save_choice().or_else(|fault| save_for_this_boot(job, fault)) {
             Ok(is_new) => outcome.changed |= is_new,
             Err(fault) => {
                 faults.push(fault);
@@ -219,7 +249,7 @@ fn conclude(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures, fallback: &Want
         return Outcome { result, error, ..outcome };
     }
     if goal != Goal::Saved {
-        let dropped = job.guard().unpark();
+        let dropped = job.guard().set_parked(None);
         job.warn_unless(dropped);
     }
     faults.splice(..0, error);

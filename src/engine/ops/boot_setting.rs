@@ -5,8 +5,31 @@ use crate::engine::processes::in_use;
 use crate::engine::request::layout_setting::is_adopted;
 use crate::engine::request::lookup::find_layout;
 use crate::engine::request::proposal::{self, Basis, configured};
+use crate::engine::saved::SavedChoice;
 use crate::model::{Fault, FaultKind, GpuRef, Layout, Observation, Request};
-use crate::store::Choice;
+use crate::store::{Choice, Marker};
+
+/// Whether this boot job may apply the `layout` setting. One that follows a driver reload may not, so that an edit takes
+/// effect only at a boot. The exception is a host with nothing saved on which the setting has failed.
+pub fn may_adopt_setting(job: &Job<'_>) -> bool {
+    let has_failed = job.choice.get() == Ok(None) && job.lock.guard.state().failure.is_some();
+    has_failed || !job.context.store.is_marked(Marker::GpusRead)
+}
+
+/// Answers a failure to save the job's choice, and says whether the choice is new. The `layout` setting needs no lasting
+/// copy, since every boot applies it again, so a copy in the runtime folder will do. Any other choice keeps the failure.
+pub fn save_for_this_boot(job: &mut Job<'_>, failure: Fault) -> Result<bool, Fault> {
+    let saved = job.choice.get()?;
+    let is_setting = |choice: &Choice| {
+        choice.configured.as_ref().is_some_and(|setting| setting.name == choice.layout && !is_adopted(setting, saved))
+    };
+    let Some(mut choice) = job.record.choice.clone().filter(is_setting) else { return Err(failure) };
+    choice.pin_placements(&job.record.target, job.observation());
+    job.guard().save_choice_for_this_boot(&choice).map_err(|_| failure.clone())?;
+    job.choice = SavedChoice::of(Some(choice));
+    job.warn(format!("the `layout` setting is not saved, so each boot applies it anew: {failure}"));
+    Ok(true)
+}
 
 /// Makes the `layout` setting the job's target, if nothing is saved or it has changed since the save.
 /// After an error there is still a target if the error is only about GPUs that cannot be reached.

@@ -1,6 +1,7 @@
 //! `cancel`, `forget` and `reset-failed`: requests that change what migd remembers, and no instance.
 //! Each that changes anything enters the history, with who asked.
 
+use super::boot::reboot_is_coming;
 use super::recover::recover;
 use crate::engine::context::Context;
 use crate::engine::events;
@@ -11,22 +12,26 @@ use crate::engine::job::state::Job;
 use crate::engine::kind::Strategy;
 use crate::engine::leases;
 use crate::engine::processes::in_use;
-use crate::engine::request::target::{stored_targets, withdrawal};
+use crate::engine::request::parked::{cancellations, remainder};
+use crate::engine::request::target::stored_targets;
 use crate::model::{
     Blocker, Fault, FaultKind, Gpu, GpuRef, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
 };
-use crate::store::{Choice, Failure, FailureCause, Marker, PendingUnits, State};
+use crate::store::{Choice, Failure, FailureCause, JobRecord, Marker, PendingUnits, State};
 
 /// Asks the running job to roll back, ends an interrupted one, or withdraws the parked one.
 /// With no id it takes whichever there is.
 pub fn cancel(context: &Context, id: Option<u64>, by: &Requester) -> Result<(), Fault> {
     let is_meant = |job: u64| id.is_none_or(|id| id == job);
+    if reboot_is_coming(context) {
+        return Err(Fault::new(FaultKind::Busy, "the host is already rebooting, and the next boot finishes the job"));
+    }
     if context.live.cancel_job(is_meant, &by.name) {
         return Ok(());
     }
     let state = context.store.load::<State>().value;
     if state.running.is_some_and(|job| is_meant(job.id)) {
-        let elsewhere = "that job is rebooting the host, or belongs to a `migctl --direct`; interrupt it there";
+        let elsewhere = "that job belongs to a `migctl --direct`; interrupt it there";
         return match recover(context) {
             Ok(Some(_)) => Ok(()),
             Err(fault) if fault.kind != FaultKind::Busy => Err(fault),
@@ -41,7 +46,7 @@ pub fn cancel(context: &Context, id: Option<u64>, by: &Requester) -> Result<(), 
         return Err(no_job());
     }
     job.rename(&parked.layout);
-    withdraw_parked(&mut job)?;
+    withdraw_parked(&mut job, None)?;
     let failure = job.lock.guard.state().failure.clone();
     end(&mut job, failure)
 }
@@ -54,7 +59,7 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
     job.guard().flush()?;
     refuse_to_strand_leases(&mut job, devices)?;
     job.rename("all GPUs");
-    let mut left = None;
+    let (mut left, mut still_parked) = (None, None);
     if !devices.is_empty() {
         job.observe()?;
         let mut choice = job.choice.get()?.cloned().unwrap_or_default();
@@ -62,10 +67,13 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
         let devices: Vec<GpuRef> = devices.collect::<Result<_, _>>()?;
         job.rename(&format!("GPU {}", join(&devices, ", ")));
         choice.release(&devices, job.observation());
+        let is_forgotten = |address| devices.contains(&GpuRef::Address(address));
+        let parked = job.lock.guard.state().parked.as_ref();
+        still_parked = parked.and_then(|parked| remainder(parked, is_forgotten, &choice, job.observation()));
         left = Some(choice).filter(|choice| choice.manages_any(job.observation()));
     }
     // A parked job would save its choice again at the next boot.
-    withdraw_parked(&mut job)?;
+    withdraw_parked(&mut job, still_parked)?;
     job.record.replaces = job.choice.get().ok().flatten().cloned().filter(|saved| Some(saved) != left.as_ref());
     job.replace_choice(left.clone())?;
     let remembered = job.lock.guard.remember_change(&job.record);
@@ -148,19 +156,22 @@ fn release_held(job: &Job<'_>) -> Result<(), Fault> {
     Fault::combine(&release_held_clients(job.context, &job.settings)).map_or(Ok(()), Err)
 }
 
-/// Drops the parked job and cancels its pending modes, which the next reboot would bring about.
-fn withdraw_parked(job: &mut Job<'_>) -> Result<(), Fault> {
+/// Drops all of the parked job but `rest`, and cancels the pending modes that the next reboot would bring about.
+fn withdraw_parked(job: &mut Job<'_>, rest: Option<JobRecord>) -> Result<(), Fault> {
     let Some(parked) = job.lock.guard.state().parked.clone() else { return Ok(()) };
     match job.observe() {
         Ok(()) => {
-            let targets = stored_targets(&withdrawal(Some(&parked), job.observation()));
+            let targets = stored_targets(&cancellations(&parked, rest.as_ref(), job.observation()));
             converge(job, &targets, Strategy::RollBack).fault().map_or(Ok(()), Err)?;
         }
         // Or a host whose cards are all gone could never be rid of the job.
         Err(fault) if fault.kind == FaultKind::NoDriver => job.warn(format!("a mode may still be pending: {fault}")),
         Err(fault) => return Err(fault),
     }
-    Ok(job.lock.guard.withdraw_parked(&job.report.requested_by)?)
+    match rest {
+        Some(rest) => Ok(job.guard().set_parked(Some(rest))?),
+        None => Ok(job.lock.guard.withdraw_parked(&job.report.requested_by)?),
+    }
 }
 
 /// The lasting name of a GPU that is there, lost, or known to the choice. An index means something only while its

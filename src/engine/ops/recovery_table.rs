@@ -77,6 +77,7 @@ mod tests {
             target: Default::default(),
             choice: Some(Choice { layout: "new".into(), ..Choice::default() }),
             replaces: None,
+            still_parked: None,
             permissions: Default::default(),
             stopped: Vec::new(),
             after: Vec::new(),

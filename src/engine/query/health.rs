@@ -2,10 +2,11 @@
 
 use crate::engine::live::Reading;
 use crate::engine::request::choice::Unreachable;
+use crate::engine::request::layout_setting::DueSetting;
 use crate::engine::request::target::{Target, label};
 use crate::model::{Fault, Gpu, GpuRef, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status, join};
 use crate::plan;
-use crate::store::{Choice, JobState, State};
+use crate::store::{Choice, FailureCause, JobState, State};
 
 /// All that the judgement rests on.
 pub struct Evidence<'a> {
@@ -19,8 +20,7 @@ pub struct Evidence<'a> {
     pub clients_down: Vec<String>,
     pub settings_fault: Option<Fault>,
     pub has_layout_setting: bool,
-    /// Whether that setting names no layout that the GPUs can hold. Only known where a failure stands.
-    pub is_layout_setting_wrong: bool,
+    pub due_setting: Option<DueSetting>,
     pub last_job: Option<JobReport>,
     pub leases: LeaseList,
 }
@@ -41,11 +41,15 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
     let healthy = if choice.is_some() { HostState::Ready } else { HostState::Unmanaged };
     let state = problems.first().map_or(healthy, |(state, _)| *state);
     let mut missing_gpus: Vec<GpuRef> = unreachable.iter().filter_map(|gpu| gpu.device.clone()).collect();
-    let warnings = warnings(&evidence, saved, observation, &departed);
+    let mut warnings = warnings(&evidence, saved, observation, &departed);
+    // A job that waits for the next boot comes before the setting.
+    let due = evidence.due_setting.as_ref().filter(|_| evidence.state.parked.is_none());
+    warnings.extend(due.filter(|due| state.is_healthy() && due.fault.is_none()).map(|due| setting_warning(&due.name)));
     missing_gpus.extend(departed);
     Status {
         state,
         layout: choice.map(|choice| choice.layout.clone()),
+        next_boot_layout: due.map(|due| due.name.clone()),
         problems: problems.into_iter().map(|(_, message)| message).collect(),
         remedy: (!state.is_healthy()).then(|| remedy(&evidence, saved, &gpus, &unreachable)),
         warnings,
@@ -127,6 +131,14 @@ fn warnings(evidence: &Evidence<'_>, saved: &Choice, observation: &Observation, 
     warnings
 }
 
+/// The warning of a `layout` setting that has yet to be applied.
+pub fn setting_warning(layout: &str) -> String {
+    let remedy = Remedy::ApplySetting { layout: layout.to_owned(), after_reset: false };
+    format!(
+        "the next boot will apply {layout:?}, which the `layout` setting names; unset that, or to apply it now {remedy}"
+    )
+}
+
 /// The warning of GPUs that an entry for all had covered, and that are gone.
 pub fn departure_warning(departed: &[GpuRef]) -> Option<String> {
     let (gone, remedy) = (join(departed, ", "), Remedy::Forget { gpus: departed.to_vec() });
@@ -161,16 +173,20 @@ fn remedy(evidence: &Evidence<'_>, saved: &Choice, gpus: &[GpuStatus], unreachab
     let to_release: Vec<GpuRef> = (unreachable.iter().filter_map(|gpu| gpu.device.clone()))
         .chain(hopeless.map(|gpu| GpuRef::Address(gpu.address)))
         .collect();
+    let missed_setting =
+        failure.as_ref().filter(|it| it.cause >= FailureCause::Boot).zip(evidence.due_setting.as_ref());
     if !to_release.is_empty() {
         Remedy::Forget { gpus: to_release }
     } else if !unreachable.is_empty() {
         Remedy::MendDriver
+    } else if let Some((failure, setting)) = missed_setting {
+        let after_reset = failure.cause == FailureCause::AfterReboot;
+        let apply = Remedy::ApplySetting { layout: setting.name.clone(), after_reset };
+        if setting.fault.is_some() { Remedy::MendLayoutSetting } else { apply }
     } else if !drifted.is_empty()
         || (evidence.reading.is_ok() && failure.as_ref().is_some_and(|it| !it.units.is_empty()))
     {
         Remedy::Reapply
-    } else if evidence.is_layout_setting_wrong {
-        Remedy::MendLayoutSetting
     } else {
         Remedy::ResetFailed
     }

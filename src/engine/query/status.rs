@@ -1,13 +1,13 @@
 //! Gathers what the host's status rests on, and lays the running job over it.
 
 use super::files::Files;
-use super::health::{Evidence, assess};
+use super::health::{Evidence, assess, setting_warning};
 use crate::engine::context::Context;
 use crate::engine::leases;
 use crate::engine::live::{Activity, Reading};
 use crate::engine::lock::{LockOwner, lock_owner};
 use crate::engine::processes::{redact, user_lists};
-use crate::engine::request::layout_setting::check_setting;
+use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
 use crate::host::systemd::GATE_UNIT;
 use crate::model::{
@@ -62,6 +62,9 @@ pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status,
     if is_busy || (is_at_work && activity != Some(Activity::StartingClients)) {
         status.state = HostState::Applying;
         status.problems.clear();
+        // The job may be the very one that applies the setting.
+        let due = status.next_boot_layout.take().map(|layout| setting_warning(&layout));
+        status.warnings.retain(|warning| Some(warning) != due.as_ref());
         status.remedy = Some(Remedy::Wait);
         status.stable &= matches!(activity, Some(Activity::Waiting | Activity::StoppingClients));
     }
@@ -132,14 +135,16 @@ fn gather(context: &Context, reading: &Reading, files: &Files) -> Status {
         leases::show_losses(list, observation);
     }
     let state_fault = state_fault.or(leases.as_ref().err().cloned());
-    let is_layout_setting_wrong = match (&state.value.failure, settings, &choice, reading) {
-        (Some(_), Ok(settings), Ok(saved), Ok(observation)) if observation.lost.is_empty() => {
-            check_setting(Basis { sources: &*context.sources, settings, saved: *saved, observation }).is_err()
+    let nothing_read = Observation::default();
+    let observation = reading.as_ref().unwrap_or(&nothing_read);
+    let due_setting = match (settings, &choice) {
+        (Ok(settings), Ok(saved)) => {
+            due_setting(Basis { sources: &*context.sources, settings, saved: *saved, observation })
         }
-        _ => false,
+        _ => None,
     };
     let mut status = assess(Evidence {
-        is_layout_setting_wrong,
+        due_setting,
         reading,
         choice: &choice,
         state_fault: state_fault.map(Fault::from),

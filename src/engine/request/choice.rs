@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::target::{Names, Target, Targets};
-use crate::model::{Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Observation, PciAddress, Remedy, Selector, Want};
+use crate::model::{
+    Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Observation, PciAddress, PlacedInstance, Remedy, Selector, Want,
+};
 use crate::store::{Choice, SavedEntry, Wants};
 
 /// A managed GPU that cannot be seen.
@@ -36,7 +38,7 @@ impl Choice {
         observation.gpus.iter().all(matches) && self.unreachable(observation).is_empty()
     }
 
-    /// The managed GPUs that are lost, and those that an entry names and the host lacks.
+    /// The managed GPUs that are lost, and those that an entry names and the host lacks or has without MIG.
     pub(crate) fn unreachable(&self, observation: &Observation) -> Vec<Unreachable> {
         let managing = || self.entries.iter().filter(|entry| entry.want.is_some());
         let covers_all = managing().any(|entry| entry.selector.devices.is_none());
@@ -55,10 +57,21 @@ impl Choice {
             .collect();
         let named: BTreeSet<&GpuRef> = managing().flat_map(|entry| entry.selector.devices.iter().flatten()).collect();
         for device in named {
-            let is_seen = observation.gpus.iter().any(|gpu| device.matches(gpu));
-            if !is_seen && found.iter().all(|lost| lost.device.as_ref() != Some(device)) {
+            let in_its_place = observation.gpus.iter().find(|gpu| device.matches(gpu));
+            let needs_mig = |entry: &SavedEntry| {
+                entry.want.as_ref().is_some_and(Want::enabled)
+                    && entry.selector.devices.iter().flatten().any(|it| it == device)
+            };
+            let trouble = match in_its_place {
+                None => "is missing; if it is gone for good",
+                Some(gpu) if gpu.mig.is_none() && managing().any(needs_mig) => {
+                    "no longer supports MIG; if that is meant"
+                }
+                Some(_) => continue,
+            };
+            if found.iter().all(|lost| lost.device.as_ref() != Some(device)) {
                 let remedy = Remedy::Forget { gpus: vec![device.clone()] };
-                let message = format!("GPU {device} is missing; if it is gone for good, {remedy}");
+                let message = format!("GPU {device} {trouble}, {remedy}");
                 let fault = address_of(device).into_iter().fold(Fault::new(FaultKind::Driver, message), Fault::on_gpu);
                 found.push(Unreachable { device: Some(device.clone()), fault: fault.with_remedy(remedy) });
             }
@@ -190,13 +203,13 @@ impl Choice {
         self.entries.reverse();
     }
 
+    /// The addresses that had a managed card, and now have none, or one without MIG where there were instances.
     fn absent_addresses(&self, observation: &Observation) -> Vec<PciAddress> {
-        let is_lost = |address| observation.lost.iter().any(|lost| lost.address == Some(address));
-        self.placements
-            .keys()
-            .copied()
-            .filter(|address| observation.gpu(*address).is_none() && !is_lost(*address))
-            .collect()
+        let is_absent = |(address, placed): &(&PciAddress, &Vec<PlacedInstance>)| match observation.gpu(**address) {
+            Some(gpu) => gpu.mig.is_none() && !placed.is_empty(),
+            None => observation.lost.iter().all(|lost| lost.address != Some(**address)),
+        };
+        self.placements.iter().filter(is_absent).map(|(address, _)| *address).collect()
     }
 }
 

@@ -15,10 +15,27 @@ pub fn is_adopted(now: &Configured, saved: Option<&Choice>) -> bool {
     })
 }
 
+/// The `layout` setting, where the next boot is to apply it.
+#[derive(Debug, Clone)]
+pub struct DueSetting {
+    pub name: String,
+    /// Why that would fail. `None` also where it cannot be known, because some GPU cannot be read.
+    pub fault: Option<Fault>,
+}
+
 /// Plans the `layout` setting, if the next boot is to apply it.
-pub fn check_setting(basis: Basis<'_>) -> Result<(), Fault> {
-    let Some(setting) = configured(basis).filter(|setting| !is_adopted(setting, basis.saved)) else { return Ok(()) };
-    let layout = find_layout(basis.sources, &setting.name, None, basis.observation)?;
-    let proposal = proposal::for_layout(basis, layout, &Request::new(setting.name))?;
-    HostPlan::of_gpus(&proposal.targets, basis.observation).all_fit().map(drop)
+pub fn due_setting(basis: Basis<'_>) -> Option<DueSetting> {
+    let name = configured(basis).filter(|setting| !is_adopted(setting, basis.saved))?.name;
+    if basis.observation.gpus.is_empty() || !basis.observation.lost.is_empty() {
+        return Some(DueSetting { name, fault: None });
+    }
+    let proposal = find_layout(basis.sources, &name, None, basis.observation)
+        .and_then(|layout| proposal::for_layout(basis, layout, &Request::new(&name)));
+    let fault = match proposal {
+        // It turns MIG off, and no GPU has MIG.
+        Ok(proposal) if proposal.choice.is_none() => return None,
+        Ok(proposal) => HostPlan::of_gpus(&proposal.targets, basis.observation).all_fit().err(),
+        Err(fault) => Some(fault),
+    };
+    Some(DueSetting { name, fault })
 }

@@ -5,6 +5,7 @@ pub mod choice;
 pub mod host_plan;
 pub mod layout_setting;
 pub mod lookup;
+pub mod parked;
 pub mod proposal;
 pub mod renamed;
 pub mod resolve;

@@ -11,7 +11,7 @@ use crate::model::{
     lack_mig,
 };
 use crate::plan;
-use crate::store::{Choice, Configured, Permissions, State, Wants};
+use crate::store::{Choice, Configured, JobRecord, Permissions, State, Wants};
 
 /// A request, resolved against the GPUs and the saved choice.
 #[derive(Default)]
@@ -22,6 +22,8 @@ pub struct Proposal {
     pub targets: Targets,
     /// What to save, if the request persists.
     pub choice: Option<Choice>,
+    /// What is left of the parked job afterwards.
+    pub still_parked: Option<JobRecord>,
     pub warnings: Vec<String>,
     /// Devices that the plan must take for busy, by UUID, so that it removes their twin instead.
     pub spared: BTreeMap<String, String>,

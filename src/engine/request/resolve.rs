@@ -1,15 +1,14 @@
 //! Picks the proposal for each kind of request. An apply and its preview share this, so they cannot differ.
 
 use super::add_remove::{for_add, for_remove};
+use super::parked::{loss_warning, remainder};
 use super::proposal::{Basis, Proposal, for_name, for_saved};
 use super::selftest_targets;
-use super::target::{stored_targets, withdrawal};
 use super::undo::for_undo;
 use crate::model::{Change, Fault, Request, SmallChange};
 use crate::store::{State, Store};
 
-/// The proposal of an operator's request, which also withdraws a parked job: the next reboot would bring its pending
-/// modes about unasked.
+/// The proposal of an operator's request. It takes its GPUs from a parked job, whose other GPUs go on waiting.
 pub fn resolve(basis: Basis<'_>, request: &Request, store: &Store, state: &State) -> Result<Proposal, Fault> {
     let mut proposal = match &request.change {
         Change::SelfTest(options) => {
@@ -23,8 +22,11 @@ pub fn resolve(basis: Basis<'_>, request: &Request, store: &Store, state: &State
         Change::Small(SmallChange::Add(profile)) => for_add(basis, request, profile),
         Change::Small(SmallChange::Remove(device)) => for_remove(basis, request, device),
     }?;
-    for (address, target) in stored_targets(&withdrawal(state.parked.as_ref(), basis.observation)) {
-        proposal.targets.entry(address).or_insert(target);
+    if let Some(parked) = &state.parked {
+        let base = proposal.choice.as_ref().or(basis.saved).cloned().unwrap_or_default();
+        let rest = remainder(parked, |address| proposal.targets.contains_key(&address), &base, basis.observation);
+        proposal.warnings.extend(loss_warning(parked, rest.as_ref(), &proposal.wants, basis.observation));
+        proposal.still_parked = rest;
     }
     Ok(proposal)
 }

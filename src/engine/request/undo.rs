@@ -40,7 +40,7 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
     let mut targets = stored_targets(&wants);
     lasting.into_iter().for_each(|choice| require_pools(&mut targets, choice, basis.observation));
     // To its caller that job is the last change. An undo that waits for its own reboot may be asked for again.
-    if let Some(parked) = state.parked.as_ref().filter(|parked| parked.target != wants) {
+    if let Some(parked) = state.parked.as_ref().filter(|parked| parked.id > job && parked.target != wants) {
         let message = format!("job {} waits for a reboot, and has changed nothing yet", parked.id);
         return Err(refuse(message).advise(Remedy::Cancel));
     }

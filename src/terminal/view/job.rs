@@ -30,6 +30,7 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::Rebooting => ("Rebooting", format!("to finish {layout}")),
         JobResult::Degraded => ("Degraded", format!("while applying {layout}; see `migctl status`")),
         JobResult::Failed => ("Failed", format!("to apply {layout} everywhere; see `migctl status`")),
+        JobResult::Interrupted => ("Interrupted", format!("while applying {layout}; see `migctl status`")),
         JobResult::Unknown => ("Ended", format!("{layout} in a way that only a newer migctl knows")),
     };
     let maps = match report.result {
@@ -107,7 +108,9 @@ pub fn started(report: &JobReport) -> String {
 fn colour(result: JobResult) -> Style {
     match result {
         JobResult::Applied | JobResult::Unchanged => Style::new().green(),
-        JobResult::RebootRequired | JobResult::Rebooting | JobResult::Unknown => Style::new().yellow(),
+        JobResult::RebootRequired | JobResult::Rebooting | JobResult::Interrupted | JobResult::Unknown => {
+            Style::new().yellow()
+        }
         JobResult::Refused | JobResult::RolledBack | JobResult::Degraded | JobResult::Failed => Style::new().red(),
     }
 }

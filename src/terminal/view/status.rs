@@ -57,6 +57,9 @@ pub(super) fn state(state: HostState) -> String {
 fn choices(status: &Status) -> String {
     let none =
         if status.state == HostState::Degraded { "none known" } else { "none chosen; `migctl layouts` lists some" };
+    if let (None, Some(setting)) = (&status.layout, &status.next_boot_layout) {
+        return field("Layout", &format!("none yet; the `layout` setting names {}", text::line(setting)));
+    }
     let Some(last) = &status.layout else { return field("Layout", none) };
     let with_mig = status.gpus.iter().filter(|each| each.gpu.mig.is_some());
     layouts(with_mig.map(|each| (each.gpu.index, each.layout.as_deref())), last)

@@ -232,7 +232,7 @@ impl History {
             self.spent.retain(|spent| *spent != order);
         }
         if result.is_some_and(JobResult::is_success) {
-            self.waiting.clear();
+            self.waiting.iter_mut().for_each(|earlier| earlier.gpus.retain(|gpu| !order.gpus.contains(gpu)));
         } else if result.is_none_or(|result| result == JobResult::RebootRequired) {
             self.waiting.push(order);
         }
@@ -260,8 +260,11 @@ impl History {
         self.world.open_gate();
 
         let (gpus, names) = (self.gpus(), self.saved_names());
-        let carried_out = self.waiting.iter().any(|order| order.laid_over(&self.names) == names);
-        assert!(names == self.names || carried_out, "4: {names:?} was never asked for");
+        let was_asked_for = |(gpu, name): (usize, &Option<String>)| {
+            let mut orders = self.waiting.iter().filter(|order| order.gpus.contains(&gpu));
+            *name == self.names[gpu] || orders.any(|order| name.as_deref() == Some(order.layout))
+        };
+        assert!(names.iter().enumerate().all(was_asked_for), "4: {names:?} was never asked for");
         // A boot can bring about a mode that only another reboot would undo, for a job that then cannot be finished.
         let is_stranded = |(gpu, before): (&Gpu, &Gpu)| is_stuck(gpu) && gpu.enabled != before.enabled;
         if gpus.iter().zip(&before).any(is_stranded) && names == self.names {

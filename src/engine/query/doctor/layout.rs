@@ -1,7 +1,7 @@
 //! The doctor's findings about the layout itself: how the host stands, and what the next boot would make of it.
 
 use crate::engine::context::Context;
-use crate::engine::request::layout_setting::check_setting;
+use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::target::{Target, label};
 use crate::model::{Finding, Gpu, GpuRef, HostState, Observation, Remedy, Settings, Status, Want, join};
@@ -36,7 +36,7 @@ pub fn layout_findings(
         findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
     }
     let basis = Basis { sources: &*context.sources, settings, saved, observation };
-    findings.extend(check_setting(basis).err().map(|fault| {
+    findings.extend(due_setting(basis).and_then(|setting| setting.fault).map(|fault| {
         let message = format!("the next boot would fail to apply the `layout` setting: {fault}");
         Finding::error("layout", message, Remedy::MendLayoutSetting.to_string())
     }));
