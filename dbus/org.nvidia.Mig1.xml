@@ -17,6 +17,12 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Plan for each of up to 32 layouts, from one read of the GPUs and the files. -->
+    <method name="PlanEach">
+      <arg name="layouts" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <!-- Tests the driver on these GPUs (indexes, PCI addresses or UUIDs), and puts their instances back. It is a job
          like Apply's. The options are "mode", "wait" and "wait-idle". Needs org.nvidia.mig1.apply. -->
     <method name="SelfTest">

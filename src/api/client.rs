@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::model::{
-    Fault, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress, Request, Settings,
-    Status, Usage,
+    CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress,
+    Request, Settings, Status, Usage,
 };
 
 /// The requests that migd serves.
@@ -21,6 +21,9 @@ pub trait Client: Send + Sync {
 
     /// Returns what an apply would do. Whatever blocks it is part of the plan, and is not an error.
     async fn plan(&self, request: &Request) -> Result<Plan, Fault>;
+
+    /// The same for each of a few layouts, with the options of `request`. Its document stands in for `layouts.d`.
+    async fn plan_each(&self, names: &[String], request: &Request) -> Result<Vec<CheckedLayout>, Fault>;
 
     /// Validates the request and starts its job. An error means that nothing was started.
     async fn apply(&self, request: &Request) -> Result<u64, Fault>;

@@ -18,6 +18,6 @@ pub use error::BusError;
 pub use label::check_label;
 pub use lease::{check_lease_word, decode_lease};
 pub use names::*;
-pub use options::{Options, decode_gpus, decode_options};
+pub use options::{Options, decode_gpus, decode_options, decode_plan_each};
 pub use remote::Remote;
 pub use selftest::decode_selftest;

@@ -7,8 +7,8 @@ use zbus::{OwnedVariant, Variant};
 
 use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
 use crate::model::{
-    Change, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError, RebootPolicy, Request,
-    SmallChange, parse_duration,
+    Change, CheckedLayout, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError,
+    RebootPolicy, Request, SmallChange, parse_duration,
 };
 
 /// An `a{sv}` from the daemon, such as the properties of a job.
@@ -128,6 +128,20 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
         return Err(invalid("`undo` reverses the last change whole; leave out `gpus`"));
     }
     Ok((Request { change, ..request }, wait))
+}
+
+/// Reads the arguments of `PlanEach`. With no name twice, a call costs no more than its layouts are long.
+pub fn decode_plan_each(layouts: &[&str], options: CallOptions<'_>) -> Result<(Vec<String>, Request), Fault> {
+    const MOST: usize = CheckedLayout::MOST_PER_CALL;
+    let is_sound = |(at, name): (usize, &&str)| is_short(name) && !layouts[..at].contains(name);
+    if layouts.len() > MOST || !layouts.iter().enumerate().all(is_sound) {
+        return Err(invalid(format!("name at most {MOST} layouts, each once and in at most {LONGEST_NAME} bytes")));
+    }
+    let (request, _) = decode_options("", options)?;
+    if request.layout().is_none() {
+        return Err(invalid("`PlanEach` plans layouts; call `Plan` for `reapply`, `undo`, `add` and `remove`"));
+    }
+    Ok((layouts.iter().map(ToString::to_string).collect(), request))
 }
 
 /// The GPUs that a call names.

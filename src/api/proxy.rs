@@ -16,6 +16,7 @@ pub trait Manager {
     fn usage(&self) -> zbus::Result<String>;
     fn wait(&self, timeout_usec: u64) -> zbus::Result<String>;
     fn plan(&self, layout: &str, options: Options<'_>) -> zbus::Result<String>;
+    fn plan_each(&self, layouts: &[String], options: Options<'_>) -> zbus::Result<String>;
     fn plan_self_test(&self, gpus: Vec<String>, options: Options<'_>) -> zbus::Result<String>;
     fn list_layouts(&self) -> zbus::Result<String>;
     fn list_leases(&self) -> zbus::Result<String>;

@@ -17,8 +17,8 @@ use super::options::{encode_request, microseconds};
 use super::selftest::encode_selftest;
 use super::{BUS_NAME, Client, JOB_INTERFACE, JSON_ERRORS_JOBS_PATH, Options, job_id, job_path};
 use crate::model::{
-    Change, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress,
-    Request, Settings, Status, Usage,
+    Change, CheckedLayout, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest,
+    Plan, Progress, Request, Settings, Status, Usage,
 };
 
 /// How long `follow` waits for a daemon that has gone to come back.
@@ -140,6 +140,12 @@ impl Client for Remote {
         }
         let (layout, options) = encode_request(request);
         json(&link, link.json_errors.plan(layout, options)).await
+    }
+
+    async fn plan_each(&self, names: &[String], request: &Request) -> Result<Vec<CheckedLayout>, Fault> {
+        refuse_nul(request)?;
+        let link = self.link().await?;
+        json(&link, link.json_errors.plan_each(names, encode_request(request).1)).await
     }
 
     async fn apply(&self, request: &Request) -> Result<u64, Fault> {

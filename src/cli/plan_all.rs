@@ -1,103 +1,80 @@
 //! `migctl plan --all`: whether each layout of a file, or of the host, can be applied.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use super::request::{ChangeArgs, LayoutArgs};
 use crate::api::Client;
 use crate::config::{self, Format};
-use crate::model::{Fault, FaultKind, Layout, LayoutList, LayoutRequest, Plan, Request};
+use crate::model::{CheckedLayout, Fault, FaultKind, Layout, LayoutRequest, Request};
+use crate::terminal::layout_file::LayoutFile;
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 use crate::terminal::view;
 
-/// The pause after the daemon has refused a call. It takes 20 calls a second from a user other than root.
-const BUSY_PAUSE: Duration = Duration::from_millis(100);
-/// How long one layout is tried again.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
-
 #[derive(Serialize)]
-struct Answer<'a> {
+struct Answer {
     valid: bool,
-    layouts: Vec<Checked<'a>>,
-    warnings: &'a [String],
-}
-
-#[derive(Serialize)]
-struct Checked<'a> {
-    layout: &'a str,
-    plan: Option<&'a Plan>,
-    error: Option<&'a Fault>,
+    layouts: Vec<CheckedLayout>,
+    warnings: Vec<String>,
 }
 
 pub async fn run(session: &Session<'_>, flags: &LayoutArgs, change: &ChangeArgs) -> Result<Reply, Fault> {
-    let document = flags.read_file()?.map(|file| file.document);
+    let file = flags.read_file()?;
     let client = session.client().await?;
-    let list = if document.is_some() { LayoutList::default() } else { client.layouts().await? };
-    let mut requests = Vec::new();
-    for known in &list.layouts {
-        let name = &known.layout.name;
-        let request = if known.file.is_some() { alone(&known.layout) } else { Ok(LayoutRequest::new(name)) };
-        requests.push((name.clone(), request));
-    }
-    if let Some(document) = &document {
-        requests.extend(document.layouts().map(|(name, layout)| (name.to_owned(), layout.and_then(|it| alone(&it)))));
-        if requests.is_empty() {
-            document.only()?;
-        }
-    }
+    let request = |document| change.onto(flags.narrow(LayoutRequest { document, ..LayoutRequest::default() }));
+    let (layouts, mut warnings) = match &file {
+        Some(file) => (check_file(&*client, file, request).await?, Vec::new()),
+        None => check_host(&*client, &request(None)).await?,
+    };
 
-    let shared: HashSet<&String> = list.warnings.iter().collect();
-    let (mut results, mut warnings) = (Vec::new(), list.warnings.clone());
-    for (name, request) in requests {
-        let result = match request {
-            Ok(layout) => plan_patiently(&*client, &change.onto(flags.narrow(layout))).await,
-            Err(mistake) => {
-                results.push((name, Err(mistake)));
-                continue;
-            }
-        };
-        let result = match (result, &document) {
-            (Err(fault), _) if !is_about_layout(&fault) => return Err(fault),
-            (Err(fault), Some(document)) => Err(document.locate(&name, fault)),
-            (result, _) => result,
-        };
-        let own = result.iter().flat_map(|plan| &plan.warnings).filter(|warning| !shared.contains(warning));
-        warnings.extend(own.map(|warning| format!("{name}: {warning}")));
-        results.push((name, result));
+    let shared: HashSet<String> = warnings.iter().cloned().collect();
+    for CheckedLayout { layout, plan, .. } in &layouts {
+        let own = plan.iter().flat_map(|plan| &plan.warnings).filter(|warning| !shared.contains(*warning));
+        warnings.extend(own.map(|warning| format!("{layout}: {warning}")));
     }
-    results.extend(list.broken.into_iter().map(|(name, fault)| (name, Err(fault))));
-
-    let valid = results.iter().all(|(_, result)| result.is_ok());
-    let layouts = (results.iter())
-        .map(|(layout, result)| Checked { layout, plan: result.as_ref().ok(), error: result.as_ref().err() })
-        .collect();
-    let reply = Reply::new(&Answer { valid, layouts, warnings: &warnings }, view::plan::checks(&results));
-    Ok(reply.warnings(&warnings).code(if valid { 0 } else { FaultKind::InvalidLayout.exit_code() }))
+    let answer = Answer { valid: layouts.iter().all(|checked| checked.error.is_none()), layouts, warnings };
+    let code = if answer.valid { 0 } else { FaultKind::InvalidLayout.exit_code() };
+    Ok(Reply::new(&answer, view::plan::checks(&answer.layouts)).warnings(&answer.warnings).code(code))
 }
 
-/// A request that carries this one layout, so that the engine need not read all the others to find it.
-fn alone(layout: &Layout) -> Result<LayoutRequest, Fault> {
-    let document = config::render(std::slice::from_ref(layout), Format::Json)?;
-    Ok(LayoutRequest { document: Some(document), ..LayoutRequest::new(&layout.name) })
-}
-
-/// Asks for a plan, at the pace that the daemon allows this user.
-async fn plan_patiently(client: &dyn Client, request: &Request) -> Result<Plan, Fault> {
-    let began = Instant::now();
-    loop {
-        match client.plan(request).await {
-            Err(fault) if fault.kind == FaultKind::Busy && began.elapsed() < BUSY_TIMEOUT => {
-                tokio::time::sleep(BUSY_PAUSE).await;
-            }
-            answer => return answer,
-        }
+/// The host's layouts, and the warnings about its files.
+async fn check_host(client: &dyn Client, request: &Request) -> Result<(Vec<CheckedLayout>, Vec<String>), Fault> {
+    let list = client.layouts().await?;
+    let names: Vec<String> = list.layouts.iter().map(|known| known.layout.name.clone()).collect();
+    let mut checked = Vec::new();
+    for some in names.chunks(CheckedLayout::MOST_PER_CALL) {
+        checked.extend(client.plan_each(some, request).await?);
     }
+    checked.extend(list.broken.into_iter().map(|(name, fault)| CheckedLayout::new(&name, Err(fault))));
+    Ok((checked, list.warnings))
 }
 
-fn is_about_layout(fault: &Fault) -> bool {
-    use FaultKind::{DoesNotFit, InvalidArgs, InvalidLayout, UnknownLayout};
-    matches!(fault.kind, InvalidArgs | InvalidLayout | UnknownLayout | DoesNotFit)
+/// A file's layouts, in their order. `request` makes the request for a document.
+async fn check_file(
+    client: &dyn Client,
+    LayoutFile { text, document, .. }: &LayoutFile,
+    request: impl Fn(Option<String>) -> Request,
+) -> Result<Vec<CheckedLayout>, Fault> {
+    let layouts: Vec<(&str, Result<Layout, Fault>)> = document.layouts().collect();
+    if layouts.is_empty() {
+        document.only()?;
+    }
+    let mut checked = Vec::new();
+    for some in layouts.chunks(CheckedLayout::MOST_PER_CALL) {
+        let sound: Vec<Layout> = some.iter().filter_map(|(_, layout)| layout.clone().ok()).collect();
+        let names: Vec<String> = sound.iter().map(|layout| layout.name.clone()).collect();
+        // A call carries only its own layouts, so that the engine does not parse the whole file for each.
+        let part = config::render(&sound, Format::Json)?;
+        let shorter = if part.len() < text.len() { part } else { text.clone() };
+        let mut answers = client.plan_each(&names, &request(Some(shorter))).await?.into_iter();
+        let located =
+            |it: CheckedLayout| CheckedLayout { error: it.error.map(|fault| document.locate(&it.layout, fault)), ..it };
+        checked.extend(some.iter().filter_map(|(name, layout)| match layout {
+            Ok(_) => answers.next().map(located),
+            Err(mistake) => Some(CheckedLayout::new(name, Err(mistake.clone()))),
+        }));
+    }
+    Ok(checked)
 }

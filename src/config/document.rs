@@ -49,6 +49,11 @@ impl Document {
         Self::parse_some(origin, text, &|index, found| found == name || index == 0, &mut Budget::default())
     }
 
+    /// The same for a caller that will ask for the layouts of these names.
+    pub fn parse_for_each(origin: &str, text: &str, names: &[String]) -> Result<Self, Fault> {
+        Self::parse_some(origin, text, &|_, found| names.iter().any(|name| name == found), &mut Budget::default())
+    }
+
     fn parse_some(origin: &str, text: &str, is_wanted: Wanted<'_>, budget: &mut Budget) -> Result<Self, Fault> {
         files::check_size(origin, text.len(), FaultKind::InvalidLayout)?;
         let tidied = pasted::tidied(text);

@@ -11,8 +11,8 @@ use crate::engine::{Engine, Parts, WaitRole};
 use crate::host::accounts::{describe_user, user_name};
 use crate::lease::{Depth, Order, Wanted};
 use crate::model::{
-    Account, Fault, FaultKind, Finding, GpuRef, HostState, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
-    Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
+    Account, CheckedLayout, Fault, FaultKind, Finding, GpuRef, HostState, JobReport, LayoutList, Lease, LeaseList,
+    LeaseRequest, Plan, Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
 /// The pause between two reads of the host's state or of the queue. A job in another process sends this one no signal.
@@ -109,6 +109,16 @@ impl Client for Local {
         match &self.reader {
             Some(daemon) => daemon.plan(&request).await,
             None => self.service.blocking(move |engine| engine.plan(&request, &engine.read()?, &VIEWER)).await,
+        }
+    }
+
+    async fn plan_each(&self, names: &[String], request: &Request) -> Result<Vec<CheckedLayout>, Fault> {
+        let (names, request) = (names.to_vec(), without_default_reboot(request));
+        match &self.reader {
+            Some(daemon) => daemon.plan_each(&names, &request).await,
+            None => {
+                self.service.blocking(move |engine| engine.plan_each(&names, &request, &engine.read()?, &VIEWER)).await
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::context::Context;
+use super::sources::Sources;
 use crate::config;
 use crate::host::Host;
 use crate::model::{ClientSettings, Fault, FaultKind};
@@ -15,8 +15,7 @@ pub struct AbsentUnit {
 }
 
 /// The warnings of a job, whose request has `keep_running`.
-pub fn warnings(context: &Context, keep_running: &[String]) -> Vec<String> {
-    let (sources, host) = (&*context.sources, &*context.host);
+pub fn warnings(sources: &dyn Sources, host: &dyn Host, keep_running: &[String]) -> Vec<String> {
     let loaded = sources.loaded_settings();
     let fault = loaded.fault.map(|fault| format!("the last good settings were used: {fault}"));
     let files = config::first_few(loaded.unread.into_iter().map(|unread| unread.warning));

@@ -22,8 +22,8 @@ use std::path::PathBuf;
 
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
-    Change, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Requester, Settings,
-    Status, Usage, Viewer,
+    Change, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request,
+    Requester, Settings, Status, Usage, Viewer,
 };
 use crate::store::{History, Marker, State};
 use context::Context;
@@ -163,7 +163,18 @@ impl Engine {
 
     /// What an apply would do.
     pub fn plan(&self, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
-        query::preview::plan(&self.0, request, observation, viewer)
+        query::preview::plan(&self.0, &*self.0.sources, request, observation, viewer)
+    }
+
+    /// What an apply of each of these layouts would do, with the options of `request`.
+    pub fn plan_each(
+        &self,
+        names: &[String],
+        request: &Request,
+        observation: &Observation,
+        viewer: &Viewer,
+    ) -> Result<Vec<CheckedLayout>, Fault> {
+        query::plan_each::plan_each(&self.0, names, request, observation, viewer)
     }
 
     /// The layouts that have names. Without a read of the GPUs there are only the files.

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Blocker, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
+use super::{Blocker, Fault, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
 
 /// One driver change. A GPU instance is named by its first slice, since a new one has no id yet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,6 +141,24 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// Pass it as `expect-plan` to apply these very changes or none.
     pub digest: String,
+}
+
+/// A layout with its plan, or with the reason why it cannot be applied.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckedLayout {
+    pub layout: String,
+    pub plan: Option<Plan>,
+    pub error: Option<Fault>,
+}
+
+impl CheckedLayout {
+    /// The most layouts that one call may check.
+    pub const MOST_PER_CALL: usize = 32;
+
+    pub fn new(layout: &str, result: Result<Plan, Fault>) -> Self {
+        let error = result.as_ref().err().cloned();
+        Self { layout: layout.to_owned(), plan: result.ok(), error }
+    }
 }
 
 /// The units that an apply would run or stop.

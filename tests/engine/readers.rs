@@ -109,13 +109,16 @@ fn a_device_that_a_scheduler_has_allocated_is_busy_and_a_named_client_runs_on() 
     assert!(world.hardware()[0].ends_with("3g.40gb@4"));
 }
 
-/// `plan --all` makes one such plan for each layout, so a read of every layout in each would be quadratic.
 #[test]
-fn the_plan_of_a_document_reads_no_other_layout() {
+fn the_plans_of_many_layouts_share_one_read_of_the_files() {
     let world = World::new("H100");
     world.configure(|settings| settings.layout = Some("all-1g".to_owned()));
-    let (engine, request) = (world.engine(), from_file("{devices: all, mig-enabled: true, mig-devices: {3g: 2}}"));
-    let reads = world.layout_reads();
-    assert!(engine.plan(&request, &engine.read().unwrap(), &Viewer::Root).unwrap().changes);
-    assert_eq!(world.layout_reads(), reads);
+    let (engine, names) = (world.engine(), ["all-1g", "7g:2", "all-balanced"].map(str::to_owned));
+    let (observation, reads) = (engine.read().unwrap(), world.layout_reads());
+    let checked = engine.plan_each(&names, &Request::new(""), &observation, &Viewer::Root).unwrap();
+    assert_eq!(world.layout_reads(), reads + 1);
+    for (name, checked) in names.iter().zip(checked) {
+        let alone = engine.plan(&Request::new(name), &observation, &Viewer::Root);
+        assert_eq!((checked.plan, checked.error), (alone.clone().ok(), alone.err()), "{name}");
+    }
 }

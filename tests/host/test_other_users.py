@@ -62,6 +62,7 @@ def test_arguments_are_refused_before_they_take_many_times_their_size(gpu_host):
     for arguments, cause in [
         ("Plan 'sa{sv}' all-1g 1 document ay 150000 $(yes 1 | head -150000)", "of the wrong type"),
         ("Plan 'sa{sv}' all-1g 1 gpus as 150000 $(yes 1 | head -150000)", "at most 256 GPUs"),
+        ("PlanEach 'asa{sv}' 150000 $(yes 1 | head -150000) 0", "at most 32 layouts"),
         ("Plan 'sa{sv}' all-1g 40000 $(seq -f '%g b true' 40000)", "unknown"),
     ]:
         assert cause in host.run(f"busctl call {MANAGER} {arguments}", user="tester", check=False).stderr

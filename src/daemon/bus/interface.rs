@@ -106,6 +106,19 @@ impl Manager {
     }
 
     #[zbus(out_args("json"))]
+    async fn plan_each(
+        &self,
+        layouts: Strings<'_>,
+        options: CallOptions<'_>,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let (names, request) = api::decode_plan_each(&layouts.0, options)?;
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.plan_each(&caller.viewer(), names, request).await?.into())
+    }
+
+    #[zbus(out_args("json"))]
     async fn plan_self_test(
         &self,
         gpus: Strings<'_>,

@@ -13,8 +13,8 @@ use super::view::View;
 use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
 use crate::model::{
-    Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Plan, Request, Settings, Status, Usage,
-    Viewer,
+    CheckedLayout, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Observation, Plan, Request,
+    Settings, Status, Usage, Viewer,
 };
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
@@ -53,6 +53,28 @@ impl Service {
     }
 
     pub async fn plan(&self, viewer: &Viewer, request: Request) -> Result<Served<Plan>, Fault> {
+        self.preview(viewer, request, Engine::plan).await
+    }
+
+    pub async fn plan_each(
+        &self,
+        viewer: &Viewer,
+        names: Vec<String>,
+        request: Request,
+    ) -> Result<Served<Vec<CheckedLayout>>, Fault> {
+        self.preview(viewer, request, move |engine, request, gpus, viewer| {
+            engine.plan_each(&names, request, gpus, viewer)
+        })
+        .await
+    }
+
+    /// Runs `plan` on a read of the GPUs. Another user's large document gives way to a job.
+    async fn preview<T: Send + 'static>(
+        &self,
+        viewer: &Viewer,
+        request: Request,
+        plan: impl FnOnce(&Engine, &Request, &Observation, &Viewer) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<Served<T>, Fault> {
         let is_large = request.document().is_some_and(|text| text.len() > SMALL_REQUEST_BYTES);
         let gives_way = is_large && *viewer != Viewer::Root;
         let give_way = || match gives_way && self.view.borrow().is_job_at_work() {
@@ -68,7 +90,7 @@ impl Service {
         give_way()?;
         let viewer = viewer.clone();
         let plan =
-            move |engine: &Engine| engine.plan(&request, reading.reading.as_ref().map_err(Fault::clone)?, &viewer);
+            move |engine: &Engine| plan(engine, &request, reading.reading.as_ref().map_err(Fault::clone)?, &viewer);
         Ok(Served { answer: self.blocking(plan).await?, permit })
     }
 

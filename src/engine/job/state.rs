@@ -283,7 +283,8 @@ impl<'e> Job<'e> {
     pub fn announce_start(&mut self, layout: &str) {
         self.rename(layout);
         events::log_start(&self.report);
-        ignored::warnings(self.context, &self.record.permissions.keep_running).into_iter().for_each(|it| self.warn(it));
+        let warnings = ignored::warnings(&*self.context.sources, self.host(), &self.record.permissions.keep_running);
+        warnings.into_iter().for_each(|it| self.warn(it));
         publish_progress(self.context, self.progress(String::new()));
     }
 

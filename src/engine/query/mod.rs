@@ -3,6 +3,7 @@
 pub mod doctor;
 mod files;
 pub mod health;
+pub mod plan_each;
 pub mod preview;
 pub mod publisher;
 pub mod slurm;

@@ -7,12 +7,19 @@ use crate::engine::processes::{add_allocations, redact};
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::proposal::{self, Basis};
 use crate::engine::request::resolve::resolve;
+use crate::engine::sources::Sources;
 use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, SLURMD_UNIT, SlurmAnswer, SlurmQuestion, Viewer};
 use crate::store::State;
 
-pub fn plan(context: &Context, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
-    let mut plan = plan_without_slurm(context, request, observation, viewer)?;
-    if !(plan.changes && request.manage_clients && context.sources.settings()?.slurm.enabled) {
+pub fn plan(
+    context: &Context,
+    sources: &dyn Sources,
+    request: &Request,
+    observation: &Observation,
+    viewer: &Viewer,
+) -> Result<Plan, Fault> {
+    let mut plan = plan_without_slurm(context, sources, request, observation, viewer)?;
+    if !(plan.changes && request.manage_clients && sources.settings()?.slurm.enabled) {
         return Ok(plan);
     }
     match slurm::read(context) {
@@ -20,7 +27,7 @@ pub fn plan(context: &Context, request: &Request, observation: &Observation, vie
             let mut request = request.clone();
             request.allocated.extend(allocated.clone());
             request.keep_running.extend(has_jobs.then(|| SLURMD_UNIT.to_owned()));
-            plan = plan_without_slurm(context, &request, observation, viewer)?;
+            plan = plan_without_slurm(context, sources, &request, observation, viewer)?;
             plan.warnings.extend(warnings.into_iter().chain(slurm::bystander_warning(&allocated, &plan.blockers)));
         }
         Err(fault) => plan.warnings.push(format!("an apply would be refused now: {fault}")),
@@ -32,12 +39,13 @@ pub fn plan(context: &Context, request: &Request, observation: &Observation, vie
 
 fn plan_without_slurm(
     context: &Context,
+    sources: &dyn Sources,
     request: &Request,
     observation: &Observation,
     viewer: &Viewer,
 ) -> Result<Plan, Fault> {
     let host = &*context.host;
-    let settings = context.sources.settings()?;
+    let settings = sources.settings()?;
     ignored::check_keep_running(host, &settings.clients, &request.keep_running)?;
     let saved = context.store.choice()?;
     let state = context.store.load::<State>();
@@ -46,10 +54,7 @@ fn plan_without_slurm(
     }
     let mut observation = observation.clone();
     observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &request.allocated));
-    // Only a choice that is saved records the `layout` setting, and that takes a read of all of `layouts.d`.
-    let unrecorded = crate::model::Settings { layout: None, ..settings.clone() };
-    let basis =
-        Basis { sources: &*context.sources, settings: &unrecorded, saved: saved.as_ref(), observation: &observation };
+    let basis = Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
     let mut proposal = resolve(basis, request, &context.store, &state.value)?;
     observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &proposal.spared));
     let permissions = proposal::permissions(request);
@@ -66,7 +71,7 @@ fn plan_without_slurm(
         };
     }
     proposal.warnings.extend(host_plan.warnings(host, &observation));
-    proposal.warnings.extend(ignored::warnings(context, &request.keep_running));
+    proposal.warnings.extend(ignored::warnings(sources, host, &request.keep_running));
     let blockers = host_plan.plans.iter_mut().flat_map(|plan| &mut plan.blockers).chain(&mut host_plan.blockers);
     redact(host, viewer, blockers.map(|blocker| &mut blocker.process));
     let reset = host_plan.resetting(&observation);

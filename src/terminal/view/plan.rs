@@ -4,7 +4,7 @@ use console::{Term, style};
 
 use super::map::{Block, Map, Mark};
 use super::text::{self, field};
-use crate::model::{Blocker, Fate, Fault, GpuPlan, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
+use crate::model::{Blocker, CheckedLayout, Fate, GpuPlan, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
 
 /// Captions for the rows before and after the change.
 pub type Tense = [&'static str; 2];
@@ -65,21 +65,23 @@ fn indexes(gpus: &[GpuPlan]) -> String {
 }
 
 /// The verdicts of `plan --all`.
-pub fn checks(results: &[(String, Result<Plan, Fault>)]) -> String {
+pub fn checks(results: &[CheckedLayout]) -> String {
     const INDENT: usize = 9;
     let mut out = String::new();
-    for (name, result) in results {
-        let name = text::line(name);
-        out += &match result {
-            Ok(plan) if plan.provisional => format!("{:INDENT$}{name} (provisional)\n", style("ok").green()),
-            Ok(_) => format!("{:INDENT$}{name}\n", style("ok").green()),
-            Err(fault) => {
+    for CheckedLayout { layout, plan, error } in results {
+        let name = text::line(layout);
+        out += &match error {
+            None if plan.as_ref().is_some_and(|plan| plan.provisional) => {
+                format!("{:INDENT$}{name} (provisional)\n", style("ok").green())
+            }
+            None => format!("{:INDENT$}{name}\n", style("ok").green()),
+            Some(fault) => {
                 let why = text::hang(&format!("{name}\n{}", text::lines(&fault.message)), INDENT, &Term::stdout());
                 format!("{:INDENT$}{why}\n", style("refused").red().bold())
             }
         };
     }
-    let fitting = results.iter().filter(|(_, result)| result.is_ok()).count();
+    let fitting = results.iter().filter(|checked| checked.error.is_none()).count();
     format!("{out}\n{fitting} of {} can be applied to these GPUs.", text::count(results.len(), "layout"))
 }
 
