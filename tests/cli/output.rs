@@ -118,27 +118,28 @@ fn foreign_text_cannot_steer_the_terminal() {
 
 #[test]
 fn a_name_cannot_steer_the_terminal_or_the_log_and_json_keeps_its_value() {
-    const NAME: &str = "a\u{202e}b";
+    const NAME: &str = "a\u{202e}b\x1b[2J";
     let is_inert = |text: &str| !text.contains(['\x1b', '\u{202e}']);
     let sim = Sim::new("H100");
+    sim.ctl(&format!("gpu 0 name={NAME}"));
     let folder = sim.root().join("etc/migd/layouts.d");
     fs::create_dir(&folder).unwrap();
-    let layout = format!("mig-configs: {{{NAME}: [{{devices: all, mig-enabled: true, mig-devices: {{7g: 1}}}}]}}");
-    fs::write(folder.join("site.yaml"), layout).unwrap();
-    fs::write(folder.join("odd\x1b[2J.yaml"), "mig-configs: [").unwrap();
+    fs::write(folder.join(format!("{NAME}.yaml")), "mig-configs: [").unwrap();
+    // The boot job logs that this does not fit, with the GPU's name.
+    fs::write(sim.root().join("etc/migd/config.toml"), "layout = '7g:2'").unwrap();
     let log = sim.root().join("log");
     let host = Daemon::logging_to(sim, File::create(&log).unwrap().into());
 
-    for line in ["layouts", &format!("apply {NAME}"), "status", "history", "plan --all", "doctor", "top", "report"] {
+    for line in ["layouts", "status", "apply 7g", "history", "plan --all", "doctor", "top", "report"] {
         for flag in ["", "--json"] {
             let ran = host.run(&format!("{line} {flag}"));
             assert!(!ran.out.is_empty() && is_inert(&ran.out) && is_inert(&ran.err), "{line} {flag}: {ran:?}");
         }
     }
-    assert_eq!(host.run("status --json").json()["layout"], NAME);
-    assert!(is_inert(&host.run(&format!("status {NAME}\x1b[2J")).exits(2).err));
+    assert_eq!(host.run("status --json").json()["gpus"][0]["name"], NAME);
+    assert!(is_inert(&host.run(&format!("status {NAME}")).exits(2).err));
     let log = fs::read_to_string(log).unwrap();
-    assert!(is_inert(&log) && log.contains(r"a\u{202e}b") && log.contains(r"odd\u{1b}[2J"), "{log}");
+    assert!(is_inert(&log) && log.contains(r"GPU 0 (a\u{202e}b\u{1b}[2J"), "{log}");
 }
 
 #[test]
