@@ -30,6 +30,8 @@ pub mod plan;
 mod publish;
 mod report;
 #[doc(hidden)]
+pub mod scheduler;
+#[doc(hidden)]
 pub mod selftest;
 mod slurm;
 #[doc(hidden)]

@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("testhost")
+pytest.register_assert_rewrite("testhost", "ansible_runner", "ways_in")
 
+from ansible_runner import Ansible  # noqa: E402
 from testhost import Lab, Stage  # noqa: E402
 
 
@@ -26,6 +27,11 @@ def hosts(stage):
 def module_hosts(stage):
     with Lab(stage) as lab:
         yield lab
+
+
+@pytest.fixture(scope="session")
+def ansible(tmp_path_factory):
+    return Ansible(tmp_path_factory.mktemp("ansible"))
 
 
 def pytest_configure():

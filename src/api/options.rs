@@ -16,8 +16,8 @@ pub type Options = HashMap<String, OwnedVariant>;
 
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
                      manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
-                     keep-running (as), allocated (a{ss}), document-name (s), reapply (b), undo (b), \
-                     add (s), remove (s), working-pods (as)";
+                     keep-running (as), allocated (a{ss}), steered (b), force (b), hardware-only (b), \
+                     document-name (s), reapply (b), undo (b), add (s), remove (s), working-pods (as)";
 /// The most bytes in a name. An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
 const LONGEST_PATH: usize = 4096;
@@ -38,6 +38,9 @@ pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant
         ("keep-running", (!request.keep_running.is_empty()).then(|| request.keep_running.clone().into())),
         ("working-pods", request.working_pods.clone().map(Variant::from)),
         ("allocated", (!allocated.is_empty()).then(|| allocated.into())),
+        ("steered", request.steered.then(|| true.into())),
+        ("force", request.force.then(|| true.into())),
+        ("hardware-only", request.hardware_only.then(|| true.into())),
     ];
     let change = match &request.change {
         Change::Layout(layout) => vec![
@@ -96,6 +99,9 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             ("defer-instances", Flag(on)) => layout.defer_instances = on,
             ("skip-reset", Flag(on)) => request.skip_reset = on,
             ("persist", Flag(on)) => request.persist = on,
+            ("steered", Flag(on)) => request.steered = on,
+            ("force", Flag(on)) => request.force = on,
+            ("hardware-only", Flag(on)) => request.hardware_only = on,
             ("manage-clients", Flag(on)) => request.manage_clients = on,
             ("reboot", Text(policy)) => request.reboot = Some(policy.parse().map_err(|error| bad(&error))?),
             ("reboot", Flag(true)) => request.reboot = Some(RebootPolicy::IfIdle),

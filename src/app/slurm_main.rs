@@ -16,6 +16,7 @@ use crate::store::Paths;
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Step {
     Read,
+    Check,
     Drain,
     Update,
     Follow,
@@ -29,6 +30,7 @@ pub async fn run(step: Step) -> Result<ExitCode, Fault> {
     let engine = Engine::new(parts, Box::new(drop));
     match step {
         Step::Read => slurm::answer(SlurmQuestion::Read, &engine).await?,
+        Step::Check => slurm::answer(SlurmQuestion::Check, &engine).await?,
         Step::Drain => slurm::answer(SlurmQuestion::Drain, &engine).await?,
         Step::Update => slurm::answer(SlurmQuestion::Update, &engine).await?,
         Step::Follow => slurm::follow(&engine).await?,

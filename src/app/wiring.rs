@@ -10,6 +10,7 @@ use crate::gpu::nvml::NvmlDriver;
 use crate::gpu::sim::SimDriver;
 use crate::host::{Host, Simulated};
 use crate::model::{Fault, FaultKind, Settings};
+use crate::scheduler;
 use crate::store::{Paths, RealDisk, Store};
 
 /// An engine on the host's own driver.
@@ -18,6 +19,7 @@ pub fn real(root: &Path, paths: Paths, host: Arc<dyn Host>, defaults: Settings) 
         driver: nvml(|driver| driver),
         host,
         sources: Box::new(ConfigFolder::new(root, &paths, defaults, EmptyFiles::Broken)),
+        schedulers: scheduler::all(root),
         store: Store::new(Arc::new(RealDisk), paths),
     }
 }
@@ -38,7 +40,7 @@ pub fn nvml(adjust: fn(NvmlDriver) -> NvmlDriver) -> DriverFactory {
 pub fn simulated(spec: &str, root: &Path) -> Result<Parts, Fault> {
     let driver: Arc<dyn Driver> = Arc::new(SimDriver::persistent(spec, &root.join("gpus.json"))?);
     let parts = real(root, Paths::under(root), Arc::new(Simulated), Settings::default());
-    Ok(Parts { driver: Box::new(move |_| driver.clone()), ..parts })
+    Ok(Parts { driver: Box::new(move |_| driver.clone()), schedulers: Vec::new(), ..parts })
 }
 
 /// The folder for a simulated host's files. Each set of GPUs has its own, in the user's state folder.

@@ -95,7 +95,7 @@ pub async fn assert(session: &Session<'_>, args: AssertArgs) -> Result<Reply, Fa
     {
         return validate(&file.document, args.layout.name());
     }
-    let request = Request { persist: false, manage_clients: false, ..args.layout.request()? };
+    let request = Request { persist: false, manage_clients: false, hardware_only: true, ..args.layout.request()? };
     let plan = session.client().await?.plan(&request).await?;
     let reply = Reply::new(&Assertion { matches: !plan.changes, plan: &plan }, view::plan::assertion(&plan));
     Ok(reply.warnings(&plan.warnings).code(if plan.changes { EXIT_DIFFERS } else { 0 }))

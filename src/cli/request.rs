@@ -59,6 +59,10 @@ pub struct ChangeArgs {
     /// Do not stop or start any unit
     #[arg(long)]
     no_manage_clients: bool,
+    /// Go ahead although pods or Slurm jobs would be harmed, or their scheduler objects. It never overrides a process
+    /// or a lease
+    #[arg(long)]
+    force: bool,
 }
 
 impl ChangeArgs {
@@ -68,6 +72,7 @@ impl ChangeArgs {
             reboot: self.reboot,
             persist: !self.no_persist,
             manage_clients: !self.no_manage_clients,
+            force: self.force,
             ..request
         }
     }

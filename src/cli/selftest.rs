@@ -44,7 +44,7 @@ pub async fn run(session: &Session<'_>, args: SelfTestArgs) -> Result<Reply, Fau
     let client = session.client().await?;
     let plan = client.plan(&request).await?;
     // With --yes a busy GPU is the job's to refuse, so that the reply lists the blockers.
-    if plan.blockers.is_empty() || request.wait_idle.is_some() {
+    if plan.refusal.is_none() && (plan.blockers.is_empty() || request.wait_idle.is_some()) {
         if !session.json {
             tell(view::selftest::intention(&plan).trim_end());
         }
@@ -56,6 +56,9 @@ pub async fn run(session: &Session<'_>, args: SelfTestArgs) -> Result<Reply, Fau
             return Err(Fault::new(FaultKind::InvalidArgs, "the self-test was declined, and nothing has changed"));
         }
     } else if !args.yes {
+        if let Some(refusal) = plan.refusal {
+            return Err(refusal);
+        }
         let message = format!("in use by:\n  {}", join(&plan.blockers, "\n  "));
         return Err(Fault::new(FaultKind::InUse, message).advise(Remedy::AwaitIdle));
     }

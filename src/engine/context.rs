@@ -11,6 +11,7 @@ use crate::gpu::Driver;
 use crate::host::Host;
 use crate::lease::Inventory;
 use crate::model::Settings;
+use crate::scheduler::Scheduler;
 use crate::store::Store;
 
 /// Makes a driver. `driver-root` and the timeouts can change between jobs.
@@ -22,6 +23,7 @@ pub type Observer = Box<dyn Fn(Event) + Send + Sync>;
 pub struct Parts {
     pub driver: DriverFactory,
     pub host: Arc<dyn Host>,
+    pub schedulers: Vec<Box<dyn Scheduler>>,
     pub store: Store,
     pub sources: Box<dyn Sources>,
 }
@@ -30,6 +32,7 @@ pub struct Parts {
 pub struct Context {
     pub driver: DriverFactory,
     pub host: Arc<dyn Host>,
+    pub schedulers: Vec<Box<dyn Scheduler>>,
     pub store: Store,
     pub sources: Box<dyn Sources>,
     pub observer: Observer,
@@ -40,10 +43,11 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(Parts { driver, host, store, sources }: Parts, observer: Observer) -> Self {
+    pub fn new(Parts { driver, host, schedulers, store, sources }: Parts, observer: Observer) -> Self {
         Self {
             driver,
             host,
+            schedulers,
             store,
             sources,
             observer,
@@ -61,5 +65,15 @@ impl Context {
     /// Why `reboot` counts as "never" whatever the settings say, in words that follow "because".
     pub fn reboot_ban(&self) -> Option<String> {
         sources::reboot_ban(&self.sources.loaded_settings())
+    }
+
+    /// Why the reboot guard may not outlast a reboot. Without it, a layout that fails would reboot the host at every boot.
+    pub fn guard_would_be_lost(&self) -> Option<String> {
+        let folder = self.store.paths().state.display();
+        match self.store.is_state_in_memory() {
+            Ok(false) => None,
+            Ok(true) => Some(format!("{folder} is in memory, so the next boot would not know that it has had its reboot")),
+            Err(error) => Some(error.to_string()),
+        }
     }
 }

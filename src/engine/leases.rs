@@ -10,7 +10,7 @@ use super::context::Context;
 use super::kind::rules;
 use super::live::{Activity, Backoff};
 use super::lock::lock_owner;
-use super::processes::holders;
+use super::processes::open_handles;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
 use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};
@@ -147,7 +147,7 @@ fn site<'c>(context: &'c Context, settings: &Settings, claimed: Claimed) -> Site
 }
 
 fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
-    holders(host, &[gpu]).iter().map(|holder| holder.process.pid).collect()
+    open_handles(host, &[gpu]).iter().filter_map(|held| Some(held.holder.process()?.pid)).collect()
 }
 
 /// The GPUs of the stored jobs. A client that the running job starts may lease from them already.

@@ -4,6 +4,7 @@
 
 mod context;
 mod events;
+mod holders;
 mod ignored;
 mod job;
 mod kind;
@@ -118,6 +119,12 @@ impl Engine {
     /// Lets clients start under `hold-clients`, and starts those that were held.
     pub fn release_held_clients(&self) -> Vec<Fault> {
         job::clients::release_held_clients(&self.0, &self.usable_settings())
+    }
+
+    /// Asks the schedulers who has which device, for the sake of `status`, `top` and the metrics. Says whether this
+    /// node has a scheduler.
+    pub fn refresh_holders(&self, observation: &Observation) -> bool {
+        !holders::refresh_last_answers(&self.0, &self.usable_settings(), observation).schedulers().is_empty()
     }
 
     /// Writes the files of `[publish]`, unless a job has something newer to say.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::host::accounts::FIRST_PERSON;
 use crate::host::{Host, RunningUnit};
-use crate::model::{Blocker, Fault, FaultKind, Gpu, Observation, Process, Remedy, Viewer, join};
+use crate::model::{Fault, FaultKind, Gpu, Holder, HolderKind, Holding, Observation, Process, Remedy, Viewer, join};
 
 /// The commands of daemons that keep a GPU open, but close it when the driver asks. The kernel cuts a command's name to
 /// 15 bytes.
@@ -13,20 +13,19 @@ const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
 const FABRIC_MANAGER: &str = "nv-fabricmanage";
 const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
 
-/// The lists of users of a GPU and of each of its MIG devices, with that device's UUID.
-pub fn user_lists(gpu: &mut Gpu) -> impl Iterator<Item = (Option<&str>, &mut Vec<Process>)> {
+/// The lists of processes of a GPU and of each of its MIG devices.
+pub fn user_lists(gpu: &mut Gpu) -> impl Iterator<Item = &mut Vec<Process>> {
     let computes = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.compute);
-    std::iter::once((Some(gpu.uuid.as_str()), &mut gpu.users))
-        .chain(computes.map(|compute| (compute.uuid.as_deref(), &mut compute.users)))
+    std::iter::once(&mut gpu.users).chain(computes.map(|compute| &mut compute.users))
 }
 
 pub fn all_users(observation: &mut Observation) -> impl Iterator<Item = &mut Process> {
-    observation.gpus.iter_mut().flat_map(user_lists).flat_map(|(_, users)| users)
+    observation.gpus.iter_mut().flat_map(user_lists).flatten()
 }
 
 /// Fills in what the host knows of each PID.
 pub fn name_users(host: &dyn Host, gpu: &mut Gpu) {
-    user_lists(gpu).flat_map(|(_, users)| users).for_each(|user| *user = host.describe(user.pid));
+    user_lists(gpu).flatten().for_each(|user| *user = host.describe(user.pid));
 }
 
 /// Fills in the name of each process's account. It may block on the network, so hold no lock meanwhile.
@@ -37,23 +36,15 @@ pub fn name_owners(host: &dyn Host, observation: &mut Observation) {
     }
 }
 
-/// Adds a user to each device that a scheduler has given away.
-pub fn add_allocations(gpu: &mut Gpu, allocated: &BTreeMap<String, String>) {
-    for (uuid, users) in user_lists(gpu) {
-        let holder = uuid.and_then(|uuid| allocated.get(uuid));
-        users.extend(holder.map(|holder| Process { holder: Some(holder.clone()), ..Process::default() }));
-    }
-}
-
 /// The processes that have these GPUs open and will not let go by themselves. Monitors have no compute context, so
 /// the driver's lists leave them out.
-pub fn holders(host: &dyn Host, gpus: &[&Gpu]) -> Vec<Blocker> {
+pub fn open_handles(host: &dyn Host, gpus: &[&Gpu]) -> Vec<Holding> {
     let open = if gpus.is_empty() { Vec::new() } else { host.open_nodes() };
     let mut found = Vec::new();
     for gpu in gpus {
         let processes = open.iter().filter(|open| Some(open.minor) == gpu.minor).map(|open| host.describe(open.pid));
-        let blocker = |process| Blocker { gpu: gpu.index, address: gpu.address, instance: None, process };
-        found.extend(processes.filter(|process| !is_daemon(process, &COOPERATIVE)).map(blocker));
+        let holding = |process| gpu.holding(None, Holder::Process(process));
+        found.extend(processes.filter(|process| !is_daemon(process, &COOPERATIVE)).map(holding));
     }
     found
 }
@@ -81,7 +72,7 @@ pub fn runs_one_of(process: &Process, commands: &[&str]) -> bool {
 
 /// Removes all but the PID from each process that `/proc` would hide from `viewer`. Says whether any was hidden.
 pub fn redact<'a>(host: &dyn Host, viewer: &Viewer, processes: impl IntoIterator<Item = &'a mut Process>) -> bool {
-    let processes: Vec<&mut Process> = processes.into_iter().filter(|process| process.holder.is_none()).collect();
+    let processes: Vec<&mut Process> = processes.into_iter().collect();
     if *viewer == Viewer::Root || processes.is_empty() {
         return false;
     }
@@ -92,15 +83,24 @@ pub fn redact<'a>(host: &dyn Host, viewer: &Viewer, processes: impl IntoIterator
     !hidden.is_empty()
 }
 
+/// The same for holdings. The reason goes with a hidden process, because it names the process's unit.
+pub fn redact_holdings(host: &dyn Host, viewer: &Viewer, holdings: &mut [Holding]) {
+    redact(host, viewer, holdings.iter_mut().filter_map(|holding| holding.holder.process_mut()));
+    let is_hidden = |holding: &&mut Holding| holding.holder.process().is_some_and(|it| *it == Process::new(it.pid));
+    for reason in holdings.iter_mut().filter(is_hidden).flat_map(|holding| &mut holding.reason) {
+        "its unit would stop with a client".clone_into(reason);
+    }
+}
+
 /// Blockers as a job's report may hold them. Every user can read that, so under `hidepid` only the journal names them.
-pub fn for_report(host: &dyn Host, blockers: &[Blocker]) -> Vec<Blocker> {
+pub fn for_report(host: &dyn Host, blockers: &[Holding]) -> Vec<Holding> {
     let mut shown = blockers.to_vec();
-    redact(host, &Viewer::Anyone, shown.iter_mut().map(|blocker| &mut blocker.process));
+    redact_holdings(host, &Viewer::Anyone, &mut shown);
     shown
 }
 
-/// The fault of a job that these processes are in the way of.
-pub fn in_use(host: &dyn Host, blockers: &[Blocker], layout: &str) -> Fault {
+/// The fault of a job that these holders are in the way of.
+pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
     let shown = for_report(host, blockers);
     let fault = Fault::new(FaultKind::InUse, format!("in use by:\n  {}", join(&shown, "\n  ")));
     let mut fault = blockers.iter().fold(fault, |fault, blocker| fault.on_gpu(blocker.address));
@@ -108,15 +108,31 @@ pub fn in_use(host: &dyn Host, blockers: &[Blocker], layout: &str) -> Fault {
         tracing::info!("in use by {}", join(blockers, "; "));
         fault = fault.and("/proc hides other users' processes here, so only migd's journal names them");
     }
-    let leases: Vec<u64> = blockers.iter().filter_map(|blocker| blocker.process.lease).collect();
-    if !leases.is_empty() {
-        return fault.and(Remedy::Release { leases: leases.clone() }).with_remedy(Remedy::Release { leases });
-    }
-    fault = fault.and(Remedy::AwaitIdle).with_remedy(Remedy::AwaitIdle);
-    if shown.iter().any(|Blocker { process, .. }| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS)) {
+    let is_operators = |process: &Process| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS);
+    let remedy = remedy(blockers, layout);
+    fault = fault.and(&remedy).with_remedy(remedy.clone());
+    if remedy == Remedy::AwaitIdle && shown.iter().filter_map(|blocker| blocker.holder.process()).any(is_operators) {
         return fault
             .and("the GPU Operator's pods hold the GPU")
             .advise(Remedy::UseNodeAgent { layout: layout.to_owned() });
     }
     fault
+}
+
+/// The next step for these blockers. A lease, a pod or a job comes before the processes that it may own.
+fn remedy(blockers: &[Holding], layout: &str) -> Remedy {
+    let lease = |blocker: &Holding| if let Holder::Lease { id, .. } = blocker.holder { id } else { None };
+    let leases: Vec<u64> = blockers.iter().filter(|blocker| blocker.reason.is_none()).filter_map(lease).collect();
+    let has = |kind| blockers.iter().any(|blocker| blocker.holder.kind() == kind);
+    if !leases.is_empty() {
+        Remedy::Release { leases }
+    } else if has(HolderKind::Pod) {
+        Remedy::DrainPods { layout: layout.to_owned() }
+    } else if has(HolderKind::SlurmJob) {
+        Remedy::AwaitSlurmJobs
+    } else if blockers.iter().any(|blocker| blocker.reason.is_some()) {
+        Remedy::LoosenDependency
+    } else {
+        Remedy::AwaitIdle
+    }
 }

@@ -17,7 +17,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Fault, FaultKind, Finding, Process, Settings, SlurmAnswer, SlurmQuestion, Viewer};
+use crate::model::{Fault, FaultKind, Finding, Process, Settings, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
 pub use work::{Work, WorkKind};
@@ -29,6 +29,8 @@ pub struct RunningUnit {
     pub main_pid: Option<u32>,
     /// False where a stop ends only the main process, as with slurmd and its job steps.
     pub stop_ends_all: bool,
+    /// The running units whose stop stops this one too, because it depends on them.
+    pub stops_with: Vec<String>,
 }
 
 impl RunningUnit {
@@ -86,9 +88,19 @@ pub trait Host: Send + Sync {
         false
     }
 
-    /// Has a unit that can reach Slurm's controller answer a question.
-    fn ask_slurm(&self, _question: SlurmQuestion, _wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
-        Err(Fault::new(FaultKind::InvalidSettings, "the Slurm integration needs systemd; set slurm.enabled = false"))
+    /// Runs a oneshot of migd's own to its end, even while the boot gate is closed.
+    fn run_unit(&self, _verb: Verb, unit: &str, _wait: &UnitWait<'_>) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::InvalidSettings, format!("{unit} needs systemd; run migd on the host itself")))
+    }
+
+    /// Whether the boot gate has yet to end, so that no client can start.
+    fn gate_is_closed(&self) -> bool {
+        false
+    }
+
+    /// The main process of a service that runs.
+    fn main_process(&self, _unit: &str) -> Option<Process> {
+        None
     }
 
     /// Takes units that migd itself has ended off the list of failed ones.
@@ -151,11 +163,6 @@ pub trait Host: Send + Sync {
     /// The uid of the user from whose login a process comes, if it comes from one.
     fn login_of(&self, pid: u32) -> Option<u32> {
         work::login_of(self.proc_root(), pid)
-    }
-
-    /// Whether any pod runs.
-    fn runs_pods(&self) -> bool {
-        self.work().iter().any(|work| work.kind == WorkKind::Pod)
     }
 
     /// Those of `pids` that `/proc` would hide from `viewer`.

@@ -3,18 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::model::{GpuStatus, Status, digest};
-
-const MIG_RESOURCE: &str = "nvidia.com/mig-";
-
-/// Whether a resource stands for GPUs. Network cards have resources under `nvidia.com` too.
-pub fn is_gpu_resource(name: &str) -> bool {
-    name.starts_with("nvidia.com/gpu") || name.starts_with(MIG_RESOURCE)
-}
-
-/// The UUID in a plugin's device ID, if it has one. A shared device has an ID for each replica, as `UUID::3`.
-pub fn uuid_in(id: &str) -> Option<&str> {
-    id.split("::").next().filter(|uuid| uuid.starts_with("GPU-") || uuid.starts_with("MIG-"))
-}
+use crate::scheduler::kubelet::resources::could_be;
 
 /// Something that a pod can be given: a MIG device, or a GPU with MIG off.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize)]
@@ -47,8 +36,7 @@ pub struct MigDevice {
 impl Device {
     /// Whether a plugin could offer it as this resource. The plain resource may stand for any device.
     pub fn could_be(&self, resource: &str) -> bool {
-        let Some(profile) = resource.strip_prefix(MIG_RESOURCE) else { return true };
-        self.mig.as_ref().is_some_and(|mig| profile.split('.').any(|part| part == format!("{}g", mig.slices)))
+        could_be(resource, self.mig.as_ref().map(|mig| mig.slices))
     }
 }
 

@@ -103,6 +103,12 @@ impl Fault {
         Self { message: format!("{}; {remedy}", self.message), ..self }.with_remedy(remedy)
     }
 
+    /// The message without the next step that `advise` added.
+    pub fn cause(&self) -> String {
+        let advice = self.details.remedy.as_ref().map(|remedy| format!("; {remedy}")).unwrap_or_default();
+        self.message.strip_suffix(&advice).unwrap_or(&self.message).to_owned()
+    }
+
     /// Sets the field alone, for a message that already names the next step.
     pub fn with_remedy(mut self, remedy: Remedy) -> Self {
         self.details.remedy = Some(remedy);
@@ -135,4 +141,9 @@ impl Fault {
         }
         Some(all)
     }
+}
+
+/// The innermost cause of an error. The outer ones of a network library say only that a call failed.
+pub fn root_cause<'e>(error: &'e (dyn std::error::Error + 'static)) -> &'e (dyn std::error::Error + 'static) {
+    error.source().map_or(error, root_cause)
 }

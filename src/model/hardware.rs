@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Lease, PciAddress, PlacedInstance, Process, ProfileName};
+use super::{Allocations, Counts, Holder, Holding, Lease, PciAddress, PlacedInstance, Process, ProfileName};
 
 /// How far a profile's memory may differ under another driver. Drivers round the same memory differently. Another
 /// board's profile differs by more.
@@ -66,9 +66,47 @@ pub struct Gpu {
     pub mig: Option<Mig>,
     /// Processes on the GPU itself, outside any instance.
     pub users: Vec<Process>,
+    /// Who has been given the whole GPU. The driver knows nobody, and the engine fills it in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allocated_to: Vec<Holder>,
 }
 
 impl Gpu {
+    /// The processes on the GPU itself, and whoever has been given all of it.
+    pub fn holders(&self) -> impl Iterator<Item = Holder> {
+        holders(&self.users, &self.allocated_to)
+    }
+
+    /// Every holder of the GPU or of one of its devices: processes, leases and allocations.
+    pub fn holdings(&self) -> Vec<Holding> {
+        let mut all: Vec<Holding> = self.holders().map(|holder| self.holding(None, holder)).collect();
+        for instance in self.mig.iter().flat_map(|mig| &mig.instances) {
+            all.extend(instance.lease.as_ref().map(Lease::holding));
+            all.extend(instance.compute.iter().flat_map(|compute| self.holdings_of(instance, compute)));
+        }
+        all
+    }
+
+    /// The holders of one MIG device.
+    pub fn holdings_of(&self, instance: &GpuInstance, compute: &ComputeInstance) -> impl Iterator<Item = Holding> {
+        let place = || format!("{} at {}", instance.profile.with_compute(compute.slices), instance.placement.start);
+        holders(&compute.users, &compute.allocated_to).map(move |holder| self.holding(Some(place()), holder))
+    }
+
+    pub fn holding(&self, instance: Option<String>, holder: Holder) -> Holding {
+        Holding { gpu: self.index, address: self.address, instance, holder, reason: None }
+    }
+
+    /// Replaces who has been given the GPU and each of its devices.
+    pub fn set_allocations(&mut self, allocations: &Allocations) {
+        let of = |uuid: Option<&String>| uuid.and_then(|uuid| allocations.get(uuid)).cloned().unwrap_or_default();
+        self.allocated_to = of(Some(&self.uuid));
+        let instances = self.mig.iter_mut().flat_map(|mig| &mut mig.instances);
+        for compute in instances.flat_map(|instance| &mut instance.compute) {
+            compute.allocated_to = of(compute.uuid.as_ref());
+        }
+    }
+
     /// A copy with none of its leased instances.
     pub fn without_leases(&self) -> Self {
         Self { mig: self.mig.as_ref().map(|mig| mig.without_leases().into_owned()), ..self.clone() }
@@ -82,6 +120,10 @@ impl Gpu {
     pub fn mode_may_need_reboot(&self) -> bool {
         self.virtualized && self.mode_needs_reset()
     }
+}
+
+fn holders(users: &[Process], allocated_to: &[Holder]) -> impl Iterator<Item = Holder> {
+    users.iter().cloned().map(Holder::Process).chain(allocated_to.iter().cloned())
 }
 
 /// Whether there are GPUs, and none can have MIG.
@@ -234,6 +276,11 @@ impl GpuInstance {
         self.compute.iter().flat_map(|compute| &compute.users)
     }
 
+    /// Whether it is leased, or anyone holds one of its devices.
+    pub fn is_held(&self) -> bool {
+        self.lease.is_some() || self.compute.iter().any(ComputeInstance::is_held)
+    }
+
     pub fn placed(&self) -> PlacedInstance {
         let mut compute: Vec<u32> = self.compute.iter().map(|compute| compute.slices).collect();
         compute.sort_unstable_by(|a, b| b.cmp(a));
@@ -272,4 +319,14 @@ pub struct ComputeInstance {
     pub uuid: Option<String>,
     pub cap_minor: Option<u32>,
     pub users: Vec<Process>,
+    /// Who has been given it. The driver knows nobody, and the engine fills it in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allocated_to: Vec<Holder>,
+}
+
+impl ComputeInstance {
+    /// Whether a process runs on it, or someone has been given it.
+    pub fn is_held(&self) -> bool {
+        !self.users.is_empty() || !self.allocated_to.is_empty()
+    }
 }

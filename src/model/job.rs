@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use super::{Blocker, Counts, Fault, FaultKind, GpuPlan, HostState, SelfTest};
+use super::{Counts, Fault, FaultKind, GpuPlan, Holding, HostState, SelfTest};
 
 /// What a running job is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -125,7 +125,10 @@ pub struct JobReport {
     pub rollback_error: Option<Fault>,
     /// Units that did not come back, apart from the layout's own result.
     pub unit_errors: Vec<String>,
-    pub blockers: Vec<Blocker>,
+    pub blockers: Vec<Holding>,
+    /// What `force` overrode: each holder that was harmed, and each refusal.
+    #[serde(default)]
+    pub forced: Vec<String>,
     pub warnings: Vec<String>,
     /// What was planned. The history drops it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -169,6 +172,7 @@ impl JobReport {
             rollback_error: None,
             unit_errors: Vec::new(),
             blockers: Vec::new(),
+            forced: Vec::new(),
             warnings: Vec::new(),
             gpus: Vec::new(),
             stopped: Vec::new(),

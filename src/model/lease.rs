@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, IntoStaticStr};
 
-use super::{Blocker, GpuRef, MemorySize, ParseError, PciAddress, Process, ProfileName};
+use super::{GpuRef, Holder, Holding, MemorySize, ParseError, PciAddress, ProfileName};
 
 const LONGEST_NAME: usize = 63;
 
@@ -152,17 +152,16 @@ impl Lease {
         word.parse() == Ok(self.id) || self.name.as_deref() == Some(word)
     }
 
-    /// The lease as what is in a change's way.
-    pub fn blocker(&self) -> Blocker {
-        let process = match (self.state, &self.problem) {
-            // To release it once more would not help.
+    /// The lease as the holder of its instance.
+    pub fn holding(&self) -> Holding {
+        let holder = match (self.state, &self.problem) {
             (LeaseState::Releasing, Some(problem)) => {
-                Process { holder: Some(format!("the released {self} ({problem})")), ..Process::default() }
+                Holder::Lease { id: None, name: format!("the released {self} ({problem})") }
             }
-            _ => Process { holder: Some(self.to_string()), lease: Some(self.id), ..Process::default() },
+            _ => Holder::Lease { id: Some(self.id), name: self.to_string() },
         };
         let instance = Some(format!("{} at {}", self.profile, self.start));
-        Blocker { gpu: self.gpu, address: self.address, instance, process }
+        Holding { gpu: self.gpu, address: self.address, instance, holder, reason: None }
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Blocker, Fault, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
+use super::{Fault, Holding, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
 
 /// One driver change. A GPU instance is named by its first slice, since a new one has no id yet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -104,8 +104,8 @@ pub struct GpuPlan {
     /// Destroys, then the mode, then creates.
     #[serde(deserialize_with = "super::known_items")]
     pub steps: Vec<Step>,
-    /// The processes on the fewest busy instances that are in the way. The steps wait for these to end.
-    pub blockers: Vec<Blocker>,
+    /// The holders of the fewest busy instances that are in the way. The steps wait for these to end.
+    pub blockers: Vec<Holding>,
 }
 
 impl GpuPlan {
@@ -132,7 +132,13 @@ pub struct Plan {
     /// Every selected GPU, changed or not.
     pub gpus: Vec<GpuPlan>,
     pub units: PlannedUnits,
-    pub blockers: Vec<Blocker>,
+    pub blockers: Vec<Holding>,
+    /// Why a scheduler would have an apply refused now, apart from the blockers.
+    #[serde(default)]
+    pub refusal: Option<Fault>,
+    /// What `force` would override: each holder that would be harmed, and each refusal.
+    #[serde(default)]
+    pub forced: Vec<String>,
     /// GPUs whose mode change takes a reset.
     pub reset: Vec<PciAddress>,
     pub reboot_likely: bool,

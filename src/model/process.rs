@@ -4,8 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::PciAddress;
-
 /// A process on a GPU. The driver gives the PID and the host fills in the rest.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
@@ -20,12 +18,6 @@ pub struct Process {
     pub container: Option<String>,
     /// The UID of its Kubernetes pod.
     pub pod: Option<String>,
-    /// Whom a scheduler has given the device. Such a user need have no process yet, and its PID is 0.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub holder: Option<String>,
-    /// The lease, if that is the holder.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lease: Option<u64>,
 }
 
 /// A process, told apart from any later one of this boot that has its PID.
@@ -49,9 +41,6 @@ impl Process {
 
 impl fmt::Display for Process {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(holder) = &self.holder {
-            return write!(f, "{}", holder.escape_debug());
-        }
         let labelled =
             [("", &self.command), ("unit ", &self.unit), ("container ", &self.container), ("pod ", &self.pod)];
         // A process chooses its own name, so it must not reach a terminal unescaped.
@@ -61,23 +50,5 @@ impl fmt::Display for Process {
             .collect();
         write!(f, "PID {}", self.pid)?;
         if details.is_empty() { Ok(()) } else { write!(f, " ({})", details.join(", ")) }
-    }
-}
-
-/// A process on something that has to change.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Blocker {
-    pub gpu: u32,
-    pub address: PciAddress,
-    /// The instance that it runs on, as `3g.40gb at 4`; `None` for the whole GPU.
-    pub instance: Option<String>,
-    #[serde(flatten)]
-    pub process: Process,
-}
-
-impl fmt::Display for Blocker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} on GPU {}", self.process, self.gpu)?;
-        self.instance.iter().try_for_each(|instance| write!(f, ", {instance}"))
     }
 }

@@ -46,6 +46,27 @@ pub enum Remedy {
     Upgrade,
     /// Let the processes in the way end.
     AwaitIdle,
+    /// Empty the node of the pods in the way, or have the node agent apply this layout.
+    DrainPods {
+        layout: String,
+    },
+    /// Set the label that the node agent follows.
+    Relabel {
+        node: String,
+        layout: String,
+    },
+    /// Let the Slurm jobs in the way end.
+    AwaitSlurmJobs,
+    /// Let migd drain this Slurm node, or drain it by hand.
+    DrainSlurmNode {
+        node: String,
+    },
+    /// Apply a layout that has no pool.
+    DropPool,
+    /// Make the scheduler answer, or override it.
+    MendScheduler,
+    /// Keep the stop of a client from spreading to the unit that depends on it.
+    LoosenDependency,
     /// Let these leases end, or release them.
     Release {
         leases: Vec<u64>,
@@ -121,15 +142,34 @@ impl fmt::Display for Remedy {
             Self::Apply { layout, gpu } => write!(f, "run `migctl apply {layout} --gpu {gpu}`"),
             Self::Remove { profile } => write!(f, "run `migctl remove {profile}`"),
             Self::UseNodeAgent { layout } => {
-                // Users paste this, so only a name that is safe in a shell and valid as a label goes in.
-                let is_label = layout.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
-                let layout = if is_label && !layout.is_empty() { layout } else { "<layout>" };
-                write!(
-                    f,
-                    "have mig-node-agent pause them:\n  \
-                     kubectl label node <node> nvidia.com/mig.config={layout} --overwrite"
-                )
+                write!(f, "have mig-node-agent pause them:\n  {}", label_command("", layout))
             }
+            Self::DrainPods { layout } => write!(
+                f,
+                "let the pods end (`--wait-idle` waits for that), or run `kubectl drain --ignore-daemonsets` on the \
+                 node; `--force` goes ahead at their cost\nmig-node-agent spares the pods whose devices stay:\n  {}",
+                label_command("", layout)
+            ),
+            Self::Relabel { node, layout } => {
+                write!(f, "set the label to a layout that the agent knows:\n  {}", label_command(node, layout))
+            }
+            Self::AwaitSlurmJobs => f.write_str(
+                "let Slurm's jobs end (`--wait-idle` waits for that), or end them with `scancel`; \
+                 `--force` goes ahead at their cost",
+            ),
+            Self::DrainSlurmNode { node } => write!(
+                f,
+                "let migd drain and update the node, with `enabled = true` under [slurm] and without \
+                 `--no-manage-clients`; or drain it yourself, and update its GRES afterwards:\n  \
+                 scontrol update NodeName={} State=DRAIN Reason=MIG",
+                pasteable(node, "<node>")
+            ),
+            Self::DropPool => f.write_str("apply a layout without `on-demand`, or go ahead with `--force`"),
+            Self::MendScheduler => f.write_str("mend that, or go ahead with `--force` if no work holds a GPU"),
+            Self::LoosenDependency => f.write_str(
+                "let these end (`--wait-idle` waits for that), give their units Wants= in place of Requires=, \
+                 BindsTo= or PartOf=, or list their units under [clients] to have them restarted",
+            ),
             Self::UnloadModule { module } => {
                 write!(f, "stop what draws on the GPU, run `modprobe -r {module}`, and apply again")
             }
@@ -151,4 +191,15 @@ impl fmt::Display for Remedy {
 fn shell_word(text: &str) -> String {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-,:+@".contains(&byte));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+fn label_command(node: &str, layout: &str) -> String {
+    let (node, layout) = (pasteable(node, "<node>"), pasteable(layout, "<layout>"));
+    format!("kubectl label node {node} nvidia.com/mig.config={layout} --overwrite")
+}
+
+/// A name for a command that users paste. One that is not safe in a shell and valid as a label gives `placeholder`.
+fn pasteable<'a>(name: &'a str, placeholder: &'a str) -> &'a str {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_plain && !name.is_empty() { name } else { placeholder }
 }

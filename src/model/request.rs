@@ -53,6 +53,12 @@ pub struct Request {
     pub allocated: BTreeMap<String, String>,
     /// The pods that `if-idle` takes for work, where the caller can tell them from the node's own. `None` means all.
     pub working_pods: Option<Vec<String>>,
+    /// The caller is the node agent: it closes the node and restarts the device plugin, and `allocated` has its pods.
+    pub steered: bool,
+    /// Overrides what a scheduler says. It never overrides a process, a lease or `allocated`.
+    pub force: bool,
+    /// For a plan that only compares a layout with the GPUs, so that no scheduler is asked. A job always asks.
+    pub hardware_only: bool,
 }
 
 impl Request {
@@ -75,6 +81,11 @@ impl Request {
         self.layout()?.document.as_deref()
     }
 
+    /// Whether it leaves it to migd to pick a device that nobody holds.
+    pub fn picks_a_device(&self) -> bool {
+        matches!(self.change, Change::Small(SmallChange::Remove(_)))
+    }
+
     pub fn is_mode_only(&self) -> bool {
         self.layout().is_some_and(|layout| layout.mode_only)
     }
@@ -94,6 +105,9 @@ impl From<Change> for Request {
             keep_running: Vec::new(),
             allocated: BTreeMap::new(),
             working_pods: None,
+            steered: false,
+            force: false,
+            hardware_only: false,
         }
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
-use super::{ParseError, SlurmSettings};
+use super::{ParseError, SLURMD_UNIT, SlurmSettings};
 
 /// All settings. `etc/config.toml` describes each.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +53,19 @@ pub struct ClientSettings {
 /// The units that migd needs in order to work. A job that stopped or waited for one could never finish.
 pub const OWN_UNITS: [&str; 5] =
     ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
+
+/// The units that run a kubelet, in each distribution of Kubernetes.
+pub const KUBELET_UNITS: [&str; 9] = [
+    "kubelet.service",
+    "k3s.service",
+    "k3s-agent.service",
+    "rke2-server.service",
+    "rke2-agent.service",
+    "k0sworker.service",
+    "k0scontroller.service",
+    "snap.microk8s.daemon-kubelite.service",
+    "snap.k8s.kubelet.service",
+];
 
 /// The units of the default `gate-only` that do more than GPU work: container engines and display managers.
 const GENERAL_UNITS: [&str; 8] = [
@@ -233,18 +246,7 @@ impl Default for ClientSettings {
     fn default() -> Self {
         let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect::<Vec<_>>();
         // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
-        let schedulers = [
-            "kubelet",
-            "slurmd",
-            "k3s",
-            "k3s-agent",
-            "rke2-server",
-            "rke2-agent",
-            "k0sworker",
-            "k0scontroller",
-            "snap.microk8s.daemon-kubelite",
-            "snap.k8s.kubelet",
-        ];
+        let schedulers = [&KUBELET_UNITS[..1], &[SLURMD_UNIT], &KUBELET_UNITS[1..]].concat();
         Self {
             stop: services(&[
                 "kubelet",
@@ -258,7 +260,7 @@ impl Default for ClientSettings {
                 "nvidia-device-plugin",
             ]),
             stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
-            gate_only: [services(&schedulers), GENERAL_UNITS.map(String::from).into()].concat(),
+            gate_only: schedulers.into_iter().chain(GENERAL_UNITS).map(String::from).collect(),
             refresh: services(&["nvidia-cdi-refresh"]),
             before: Vec::new(),
             after: Vec::new(),

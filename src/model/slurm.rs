@@ -36,7 +36,10 @@ impl Default for SlurmSettings {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum SlurmQuestion {
+    /// How the node stands, for `plan` and `doctor`. Callers that ask at once share one run of the unit.
     Read,
+    /// The same for a job, which must not take the answer of a run that began before it asked.
+    Check,
     Drain,
     Update,
 }
@@ -61,6 +64,10 @@ pub struct SlurmAnswer {
     pub allocated: BTreeMap<String, String>,
     /// Whether any job runs on the node, with a GPU or without.
     pub has_jobs: bool,
+    /// Whether the controller has GPU GRES for the node.
+    pub offers_gpus: bool,
+    /// The node's name, if the controller may start a job on it now.
+    pub in_service_as: Option<String>,
     pub warnings: Vec<String>,
     pub findings: Vec<Finding>,
 }

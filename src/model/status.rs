@@ -31,6 +31,9 @@ pub struct Status {
     /// Whether `gpus` shows the GPUs at rest. It does during a job that only waits, or whose GPUs are final.
     #[serde(default)]
     pub stable: bool,
+    /// When the schedulers were last asked who has which device, in microseconds since the Unix epoch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allocated_usec: Option<u64>,
     pub job: Option<Progress>,
     /// The last job on the layout.
     pub last_job: Option<JobReport>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, GpuRef, HostState, Lease, LostGpu, PciAddress, Placement, Process, ProfileName, Progress};
+use super::{Fault, GpuRef, Holder, HostState, Lease, LostGpu, PciAddress, Placement, Process, ProfileName, Progress};
 
 /// What the driver measures of a GPU instance, or of a GPU with MIG off. `None` is what it does not report.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -32,6 +32,9 @@ pub struct InstanceUsage {
     #[serde(flatten)]
     pub figures: Figures,
     pub users: Vec<Process>,
+    /// The pods and Slurm jobs that had it when their scheduler was last asked.
+    #[serde(default)]
+    pub allocated_to: Vec<Holder>,
     pub lease: Option<Lease>,
 }
 

@@ -26,7 +26,7 @@ impl Kept {
         let hinted = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied()));
         let Some(existing) = existing else { return Some(Self { hints: hinted.into(), ..Self::default() }) };
         let kept = compute::resplit(existing, &compute_of(shape, split).collect::<Vec<_>>())?.kept;
-        let busy = kept.iter().filter(|it| !it.users.is_empty()).count();
+        let busy = kept.iter().filter(|it| it.is_held()).count();
         Some(Self { busy, gpu_instances: 1, compute_instances: kept.len(), hints: hinted.into() })
     }
 

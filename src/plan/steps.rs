@@ -1,8 +1,8 @@
-//! From a chosen arrangement to driver steps, and to the processes in their way.
+//! From a chosen arrangement to driver steps, and to the holders in their way.
 
 use super::board::Slot;
 use super::compute::{Resplit, resplit_towards};
-use crate::model::{Blocker, Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Process, Step};
+use crate::model::{Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Step};
 
 /// The plan that ends with MIG `enabled` and exactly the `target` instances.
 pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan {
@@ -30,12 +30,12 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         };
         let slot = unbuilt.iter().position(is_it).map(|position| unbuilt.remove(position));
         if slot.is_none() {
-            plan.blockers.extend(lease.map(Lease::blocker));
+            plan.blockers.extend(lease.map(Lease::holding));
         }
         let Resplit { surplus, missing, .. } = resplit_towards(existing, slot.map(|slot| &slot.instance));
         for compute in &surplus {
             let device = profile.with_compute(compute.slices);
-            block(&mut plan, &compute.users, Some(format!("{device} at {start}")));
+            plan.blockers.extend(gpu.holdings_of(existing, compute));
             plan.steps.push(Step::DestroyCompute { profile: device, start, id: compute.id });
         }
         let (instance, fate) = match slot {
@@ -47,12 +47,12 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             None => plan.steps.push(Step::DestroyInstance { profile: profile.clone(), start }),
             Some(slot) => to_fill.push((slot, fate, missing)),
         }
-        let (busy, lease) = (lease.is_some() || existing.users().next().is_some(), lease.map(|lease| lease.id));
+        let (busy, lease) = (existing.is_held(), lease.map(|lease| lease.id));
         plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy, lease });
     }
 
     if mig.enabled != enabled {
-        block(&mut plan, &gpu.users, None);
+        plan.blockers.extend(gpu.holders().map(|holder| gpu.holding(None, holder)));
     }
     if mig.enabled != enabled || mig.pending != enabled {
         plan.steps.push(Step::SetMode { enabled });
@@ -80,10 +80,4 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
     }
     plan.instances.sort_by_key(|planned| planned.instance.start);
     plan
-}
-
-fn block(plan: &mut GpuPlan, users: &[Process], instance: Option<String>) {
-    let (gpu, address) = (plan.index, plan.address);
-    let blocker = |process: &Process| Blocker { gpu, address, instance: instance.clone(), process: process.clone() };
-    plan.blockers.extend(users.iter().map(blocker));
 }

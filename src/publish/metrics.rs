@@ -84,7 +84,7 @@ fn devices(gpu: &GpuStatus, busy: bool) -> Vec<(ProfileName, u32)> {
     let mut counts = Counts::new();
     for instance in gpu.gpu.mig.iter().flat_map(|mig| &mig.instances) {
         for compute in &instance.compute {
-            let is_busy = instance.lease.is_some() || !compute.users.is_empty();
+            let is_busy = instance.lease.is_some() || compute.is_held();
             *counts.entry(instance.profile.with_compute(compute.slices)).or_default() += u32::from(is_busy == busy);
         }
     }

@@ -1,16 +1,14 @@
 //! The steps before a change: what Slurm has given away, and the drain.
 
-use std::collections::BTreeMap;
-
 use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons;
 use super::drain::{self, CHANGING};
 use super::snapshot::NodeSnapshot;
 use super::update::release_slurmd_for;
 use crate::model::{Fault, Finding, SlurmAnswer};
-use crate::slurm::conf::devices::gres_value;
+use crate::slurm::conf::devices::{Device, gres_value};
 
-const CHECK: &str = "slurm";
+pub const CHECK: &str = "slurm";
 
 /// Changes nothing in Slurm.
 pub async fn read(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
@@ -44,19 +42,33 @@ pub async fn drain(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
 }
 
 async fn allocations(snapshot: &NodeSnapshot, node: &Node, jobs: &Jobs) -> SlurmAnswer {
-    let mut answer = SlurmAnswer { has_jobs: !jobs.ids.is_empty(), ..SlurmAnswer::default() };
+    let numbering = if jobs.holders.is_empty() { None } else { snapshot.numbering(node).await };
+    let devices: Vec<Device> = [&snapshot.devices[..], &snapshot.beside_pools].concat();
+    standing(&snapshot.conf.node, node, jobs, &devices, numbering)
+}
+
+/// How a node stands. `numbering` has the files of slurmd's devices by their numbers, where those are known.
+pub fn standing(
+    name: &str,
+    node: &Node,
+    jobs: &Jobs,
+    devices: &[Device],
+    numbering: Option<Vec<String>>,
+) -> SlurmAnswer {
+    let mut answer = SlurmAnswer {
+        has_jobs: !jobs.ids.is_empty(),
+        offers_gpus: !node.gpus().is_empty(),
+        in_service_as: (node.drain().is_none() && node.responds()).then(|| name.to_owned()),
+        ..SlurmAnswer::default()
+    };
     if jobs.holders.is_empty() && !node.shares_gpus() {
         return answer;
     }
-    let numbering = snapshot
-        .numbering(node)
-        .await
-        .filter(|files| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len()));
-    let existing = || snapshot.devices.iter().chain(&snapshot.beside_pools);
-    answer.allocated = match numbering {
+    let is_usable = |files: &Vec<String>| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len());
+    answer.allocated = match numbering.filter(is_usable) {
         Some(files) => {
             let held = jobs.holders.iter().filter_map(|(index, job)| {
-                let device = existing().find(|device| Some(&device.files) == files.get(*index))?;
+                let device = devices.iter().find(|device| Some(&device.files) == files.get(*index))?;
                 Some((device.uuid.clone(), name_jobs(job.as_slice())))
             });
             held.collect()
@@ -65,7 +77,7 @@ async fn allocations(snapshot: &NodeSnapshot, node: &Node, jobs: &Jobs) -> Slurm
             answer
                 .warnings
                 .push("Slurm does not tell which devices its jobs have here, so all count as busy".to_owned());
-            existing().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect::<BTreeMap<_, _>>()
+            devices.iter().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect()
         }
     };
     answer

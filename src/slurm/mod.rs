@@ -12,6 +12,7 @@ mod memory;
 mod slurmd;
 mod snapshot;
 mod steps;
+mod unsteered;
 mod update;
 
 pub use steps::{admit, answer, follow};

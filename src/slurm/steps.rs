@@ -6,6 +6,7 @@ use super::answers;
 use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, lock, write_json};
 use super::snapshot::NodeSnapshot;
+use super::unsteered;
 use super::update::{Attempts, Outcome, update};
 use crate::backoff::Backoff;
 use crate::engine::Engine;
@@ -16,10 +17,14 @@ const PAUSES: Backoff = Backoff::between(Duration::from_millis(250), Duration::f
 /// Leaves the answer to a question of the daemon's, or the fault, where the daemon reads it.
 pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Fault> {
     let answer = async {
-        let _lock = if question == SlurmQuestion::Read { None } else { Some(lock().await?) };
+        let only_reads = matches!(question, SlurmQuestion::Read | SlurmQuestion::Check);
+        if only_reads && !engine.usable_settings().slurm.enabled {
+            return unsteered::read(engine).await;
+        }
+        let _lock = if only_reads { None } else { Some(lock().await?) };
         let mut snapshot = NodeSnapshot::read(engine).await?;
         match question {
-            SlurmQuestion::Read => answers::read(&snapshot).await,
+            SlurmQuestion::Read | SlurmQuestion::Check => answers::read(&snapshot).await,
             SlurmQuestion::Drain => answers::drain(&snapshot).await,
             SlurmQuestion::Update => {
                 let outcome = update(&mut snapshot, &mut Attempts::default()).await?;

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::format::Format;
 use super::selftest::StoredSelfTest;
 use crate::model::{
-    Blocker, Counts, Fault, FaultDetails, FaultKind, JobKind, JobReport, JobResult, PciAddress, Phase, Process, Remedy,
+    Counts, Fault, FaultDetails, FaultKind, FlatHolder, HolderKind, Holding, JobKind, JobReport, JobResult, PciAddress,
+    Phase, Process, Remedy,
 };
 
 const KEPT_JOBS: usize = 100;
@@ -99,6 +100,8 @@ struct Entry {
     rollback_error: Option<StoredFault>,
     unit_errors: Vec<String>,
     blockers: Vec<StoredBlocker>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    forced: Vec<String>,
     warnings: Vec<String>,
     stopped: Vec<String>,
     driver_changes: u32,
@@ -138,6 +141,11 @@ struct StoredBlocker {
     pod: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     holder: Option<String>,
+    /// Left out for a process and for a named holder, which `holder` tells apart.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kind: Option<HolderKind>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    reason: Option<String>,
 }
 
 /// Converts both ways between a report and an entry, which name these fields alike.
@@ -172,7 +180,7 @@ macro_rules! convert {
 
 convert! {
     id, kind, layout, requested_by, started_usec, result, changed, unit_errors, warnings, stopped, driver_changes,
-    devices, seconds, phase_seconds, outage_seconds, reboot_helps, changed_usec, cancelled_by
+    devices, seconds, phase_seconds, outage_seconds, reboot_helps, changed_usec, cancelled_by, forced
 }
 
 impl From<Fault> for StoredFault {
@@ -187,17 +195,19 @@ impl From<StoredFault> for Fault {
     }
 }
 
-impl From<Blocker> for StoredBlocker {
-    fn from(Blocker { gpu, address, instance, process }: Blocker) -> Self {
-        let Process { pid, command, unit, container, pod, holder, .. } = process;
-        Self { gpu, address, instance, pid, command, unit, container, pod, holder }
+impl From<Holding> for StoredBlocker {
+    fn from(Holding { gpu, address, instance, holder, reason }: Holding) -> Self {
+        let FlatHolder { kind, process, holder, .. } = holder.into();
+        let kind = kind.filter(|kind| !matches!(kind, HolderKind::Process | HolderKind::Named));
+        let Process { pid, command, unit, container, pod, .. } = process;
+        Self { gpu, address, instance, pid, command, unit, container, pod, holder, kind, reason }
     }
 }
 
-impl From<StoredBlocker> for Blocker {
-    fn from(
-        StoredBlocker { gpu, address, instance, pid, command, unit, container, pod, holder }: StoredBlocker,
-    ) -> Self {
-        Self { gpu, address, instance, process: Process { command, unit, container, pod, holder, ..Process::new(pid) } }
+impl From<StoredBlocker> for Holding {
+    fn from(stored: StoredBlocker) -> Self {
+        let StoredBlocker { gpu, address, instance, pid, command, unit, container, pod, holder, kind, reason } = stored;
+        let process = Process { command, unit, container, pod, ..Process::new(pid) };
+        Self { gpu, address, instance, holder: FlatHolder { kind, process, holder, lease: None }.into(), reason }
     }
 }

@@ -4,7 +4,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::password::PasswordAgent;
 use super::progress::Meter;
-use super::reply::Reply;
+use super::reply::{Reply, tell};
 use super::session::Session;
 use super::view::{self, text};
 use crate::api::{Client, Endpoint};
@@ -80,6 +80,11 @@ pub async fn run(session: &Session<'_>, client: &dyn Client, request: &Request) 
     if !matches!(session.endpoint, Endpoint::Bus { .. } | Endpoint::Address(_)) {
         // The job may run in this process, and must outlive a dropped connection as the daemon's would.
         drop(catch(SignalKind::hangup())?);
+    }
+    if request.force && !session.json {
+        // A request that has no plan is refused in a moment, with the same fault.
+        let forced = client.plan(request).await.map(|plan| view::plan::forced(&plan.forced)).unwrap_or_default();
+        forced.lines().for_each(tell);
     }
     let id = client.apply(request).await?;
     let meter = Meter::new(session.json);

@@ -14,6 +14,7 @@ mod field_reports;
 mod formats;
 mod hardware;
 mod histories;
+mod holders;
 mod leases;
 mod next_boot;
 mod parked;

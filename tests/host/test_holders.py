@@ -14,6 +14,7 @@ from host_checks import (
     untouched,
 )
 from testhost import eventually
+from ways_in import assert_all_say, refusals
 
 # The simulator swaps minors in pairs.
 NODE_OF_GPU_0 = "/dev/nvidia1"
@@ -98,3 +99,18 @@ def test_a_holder_that_no_list_shows_is_named_or_stopped(gpu_host):
     host.configure('[clients]\nstop = ["own-dcgm.service"]')
     host.migctl("apply all-1g.10gb")
     assert host.instances() == [SEVENTHS, SEVENTHS] and host.active("own-dcgm.service")
+
+
+def test_work_that_would_stop_with_a_client_blocks_a_change_of_another_gpu(gpu_host, ansible):
+    host = gpu_host(layout="3g.40gb")
+    host.stand_in("nvidia-dcgm.service")
+    pid = gpu_user(host, "train.service", f"0 at={host.migctl('top')['instances'][0]['placement']['start']}", unit="Requires=nvidia-dcgm.service")
+
+    with untouched(host):
+        said = refusals(host, ansible, 1, {"7g.80gb": 1}, "add 1g --gpu 1", without="drop-in")
+        assert_all_say(said, f"PID {pid}", "train.service would stop with nvidia-dcgm.service", "Wants=")
+        host.migctl("add 1g --gpu 1 --wait-idle 1s --force", code=3)
+
+    host.run("sed -i s/Requires=/Wants=/ /etc/systemd/system/train.service && systemctl daemon-reload")
+    assert "nvidia-dcgm.service" in host.migctl("add 1g --gpu 1")["stopped"]
+    assert host.show("train.service", "MainPID") == str(pid)

@@ -14,6 +14,7 @@ from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
 from control_plane import MANIFESTS, NAMESPACE
 from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, WHOLE, allocatable, container, layout_file, resources_of
 from testhost import eventually
+from ways_in import assert_all_say, refusals
 
 
 def write_site(plane, name, *, components=(), layouts=LAYOUTS):
@@ -220,20 +221,69 @@ def test_an_eviction_takes_only_blocking_pods_and_keeps_their_budget(node, site)
     node.plane.kubectl("delete", "-f", MANIFESTS / "evict/rbac.yaml")
 
 
-def test_an_apply_on_the_host_warns_and_never_leaves_dead_devices_advertised(node):
+def test_a_change_on_the_host_is_refused_while_the_agent_would_undo_it(node, ansible):
     node.start_from("thirds")
-    node.run("bystander", SMALL)
+    said = refusals(node.host, ansible, 1, {"3g.40gb": 2}, "remove 2g --gpu 1")
+    assert_all_say(said, "would undo", f"kubectl label node {node.name} nvidia.com/mig.config=")
+    assert node.host.migctl("reapply")["result"] == "unchanged"
+
+
+def unlabel(node):
     node.ask(None)
     eventually(lambda: node.state() is None, "the request is gone")
-    node.host.write("/etc/migd/layouts.d/site.yaml", layout_file({"日本語": LAYOUTS["halves"]}))
-    node.give_pod_cgroup("bystander")
-    warnings = " ".join(node.host.migctl("plan 日本語")["warnings"])
-    assert "kubelet" in warnings and "pod" in warnings
+    eventually(lambda: not node.host.exists("/run/migd/followed-label.json"), "the daemon knows that")
 
+
+def test_a_change_on_the_host_is_refused_by_a_pod_with_no_process_whether_or_not_kubelet_runs(node, ansible):
+    node.start_from("thirds")
+    node.run("holder", THIRD)
+    unlabel(node)
+    host, kubelet = node.host, kubelet_run(node)
+    (blocker,) = host.migctl("plan 3g:2 --gpu 1")["blockers"]
+    assert (blocker["kind"], blocker["holder"], blocker["gpu"]) == ("pod", "pod default/holder", 1)
+    (row,) = [it for it in host.migctl("top")["instances"] if it["allocated_to"]]
+    assert row["allocated_to"][0]["holder"] == "pod default/holder" and "pod default/holder" in host.out("migctl status")
+    assert "pod default/holder" in host.out("migctl doctor", check=False) and "default/holder" not in host.out("migctl report")
+    said = refusals(host, ansible, 1, {"3g.40gb": 2}, f"remove {row['uuids'][0]}")
+    assert_all_say(said, "pod default/holder on GPU 1", "kubectl drain")
+    assert kubelet_run(node) == kubelet
+
+    # The pod outlives kubelet, and then only kubelet's checkpoint knows its device.
+    node.give_pod_cgroup("holder")
+    uid = node.pod("holder")["metadata"]["uid"]
+    host.run("systemctl kill --kill-whom=main --signal=STOP kubelet")
+    try:
+        assert "kubelet cannot be asked" in host.migctl("apply 3g:2 --gpu 1", code=3)["error"]["message"]
+    finally:
+        host.run("systemctl kill --kill-whom=main --signal=CONT kubelet")
+    host.run("systemctl stop kubelet")
+    try:
+        assert host.migctl("apply 3g:2 --gpu 1", code=3)["blockers"][0]["holder"] == f"pod {uid}"
+    finally:
+        host.run("systemctl start kubelet")
+    eventually(lambda: host.migctl("plan 3g:2 --gpu 1")["blockers"][0]["holder"] == "pod default/holder", "kubelet is back")
+
+    waiting = host.spawn("migctl apply 3g:2 --gpu 1 --wait-idle 5m")
+    eventually(lambda: (host.migctl("status", code=None)["job"] or {}).get("phase") == "wait-idle", "the job waits")
+    node.remove("holder")
+    assert waiting.wait(120) == 0
+    eventually(lambda: node.allocatable() == resources_of(LAYOUTS["halves"]), "the node offers the new devices")
+
+
+def test_a_change_of_another_gpu_never_restarts_kubelet_under_a_pod_nor_leaves_dead_devices_advertised(node, ansible):
+    node.start_from("thirds")
+    node.run("bystander", SMALL)
+    unlabel(node)
+    kubelet = kubelet_run(node)
+    said = refusals(node.host, ansible, 1, {"3g.40gb": 2}, "remove 2g --gpu 1", without="drop-in")
+    assert_all_say(said, "pod default/bystander on GPU 0", "would restart kubelet.service")
+    assert "would hand out" in node.host.migctl("apply all-on-demand --gpu 1", code=3)["error"]["message"]
+
+    node.host.write("/etc/migd/layouts.d/site.yaml", layout_file({"日本語": LAYOUTS["halves"]}))
     node.host.migctl("apply --no-manage-clients 日本語")
     node.await_reason("LayoutVerified", "layout 日本語")
     assert node.allocatable() == resources_of(LAYOUTS["halves"])
-    assert node.labels()["nvidia.com/migd.layout"]
+    assert node.labels()["nvidia.com/migd.layout"] and kubelet_run(node) == kubelet
     node.host.run("rm /etc/migd/layouts.d/site.yaml")
 
 

@@ -98,7 +98,9 @@ impl Sim {
 
     /// Ends the plan's blockers and no other process, runs its steps, and checks what it promised.
     pub fn run(&self, plan: &GpuPlan, want: &Want) -> Gpu {
-        self.steer(|machine| machine.users.retain(|user| plan.blockers.iter().all(|it| it.process.pid != user.pid)));
+        self.steer(|machine| {
+            machine.users.retain(|user| plan.blockers.iter().all(|it| it.holder.process().unwrap().pid != user.pid))
+        });
         let mut session = self.0.open().unwrap();
         for step in &plan.steps {
             session.change(plan.address, step).unwrap_or_else(|error| panic!("{error}: {plan:#?}"));

@@ -72,6 +72,7 @@ spec:
             - {name: settings, mountPath: /etc/migd/config.d, readOnly: true}
             - {name: state, mountPath: /var/lib/migd}
             - {name: run, mountPath: /run/migd}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
       {{- end }}
       containers:
         - name: agent

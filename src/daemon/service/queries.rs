@@ -12,10 +12,7 @@ use super::snapshot::{PendingSnapshot, Snapshot};
 use super::view::View;
 use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
-use crate::model::{
-    CheckedLayout, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Observation, Plan, Request,
-    Settings, Status, Usage, Viewer,
-};
+use crate::model::{CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Settings, Status, Usage, Viewer};
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
 /// gate.
@@ -296,10 +293,10 @@ fn reading_of(snapshot: &Result<Arc<Snapshot>, Fault>) -> Reading {
     snapshot.as_ref().map_err(Fault::clone)?.reading.clone()
 }
 
-/// Whether each MIG device has a process, which the metrics count.
+/// Whether each MIG device is held, which the metrics count.
 fn busy_devices(status: &Status) -> Vec<bool> {
     let instances = status.gpus.iter().flat_map(|each| &each.gpu.mig).flat_map(|mig| &mig.instances);
-    instances.flat_map(|instance| &instance.compute).map(|compute| !compute.users.is_empty()).collect()
+    instances.flat_map(|instance| &instance.compute).map(ComputeInstance::is_held).collect()
 }
 
 fn is_busy(reading: &Reading) -> bool {

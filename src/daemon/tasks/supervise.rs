@@ -199,9 +199,19 @@ impl Supervisor {
             self.look().await;
             return;
         }
-        let status = self.service.read().await.status.clone();
+        let snapshot = self.service.read().await;
+        let mut status = snapshot.status.clone();
         if (awaits_driver && status.driver_version.is_some()) || self.is_new_driver(&status.driver_version) {
             return self.driver_returned().await;
+        }
+        let with_holders = move |engine: &Engine| {
+            let has_scheduler = snapshot.reading.as_ref().is_ok_and(|it| engine.refresh_holders(it));
+            has_scheduler.then(|| engine.status(&snapshot.reading))
+        };
+        if status.state != HostState::Applying
+            && let Some(fresh) = self.service.blocking(with_holders).await
+        {
+            status = fresh.into();
         }
         let repairs = self.service.blocking(Engine::usable_settings).await.drift.action == DriftAction::Repair;
         let is_drifted = status.state == HostState::Drifted;

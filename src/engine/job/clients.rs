@@ -2,19 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::slurm;
+use super::schedulers::{self, Whom};
 use super::state::Job;
 use crate::engine::context::Context;
 use crate::engine::kind::Strategy;
 use crate::engine::live::Activity;
-use crate::engine::request::host_plan::{HostPlan, running_clients};
+use crate::engine::request::host_plan::HostPlan;
+use crate::engine::request::stops::{running_clients, spare_dependent_work};
 use crate::host::{RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, OnFailure, Phase, Settings, join};
 use crate::store::{Marker, PendingUnits};
 
-/// Drains a Slurm node and runs the `before` units, and says whether there was either. A failure vetoes the job.
+/// Closes a steered scheduler's node and runs the `before` units, and says whether there was either. A failure vetoes the job.
 pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
-    let has_drained = slurm::drain(job)?;
+    let has_drained = schedulers::close(job)?;
     let units = job.host().present(&job.settings.clients.before)?;
     if units.is_empty() {
         return Ok(has_drained);
@@ -35,7 +36,8 @@ pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
     job.check_cancel()?;
     match veto {
         Some(fault) => Err(Fault::new(FaultKind::Vetoed, format!("a `before` unit vetoed the job: {fault}"))),
-        None => Ok(true),
+        // The units may have drained a scheduler that migd does not steer.
+        None => schedulers::ask(job, Whom::Unsteered).map(|_| true),
     }
 }
 
@@ -79,7 +81,8 @@ pub fn stop_late_clients(job: &mut Job<'_>) {
     if job.client_patterns.is_empty() || job.gpus.touched.is_empty() {
         return;
     }
-    let stopped = running_clients(job.host(), &job.client_patterns, &job.record.permissions).and_then(|late| {
+    let stopped = running_clients(job.host(), &job.client_patterns, &job.record.permissions).and_then(|mut late| {
+        spare_work(job, &mut late);
         if !late.is_empty() {
             let names = join(late.iter().map(|unit| &unit.name), ", ");
             job.warn(format!("{names} started in the middle of the job, and so is restarted"));
@@ -89,6 +92,12 @@ pub fn stop_late_clients(job: &mut Job<'_>) {
         stop_clients(job, &late, Strategy::EachGpu)
     });
     stopped.unwrap_or_else(|fault| job.warn(format!("a client may have seen only part of the layout: {fault}")));
+}
+
+/// Leaves out the clients whose stop would end an unlisted unit's work on a GPU, where the job cannot be refused.
+pub fn spare_work(job: &mut Job<'_>, clients: &mut Vec<RunningUnit>) {
+    let warning = spare_dependent_work(job.host(), clients, &job.settings.clients, job.observation());
+    warning.into_iter().for_each(|warning| job.warn(warning));
 }
 
 /// Makes the device nodes and restarts the `refresh` units.
@@ -112,7 +121,7 @@ pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
     faults
 }
 
-/// Starts the clients of `due`, updates a Slurm node, then runs the `after` units. Returns those that failed, and why.
+/// Starts the clients of `due`, updates the schedulers, then runs the `after` units. Returns those that failed, and why.
 pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Vec<Fault>) {
     let mut failed = PendingUnits::default();
     if !due.clients.is_empty() {
@@ -125,7 +134,7 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
         let is_down = |name: &&String| running.iter().all(|unit| unit.name != **name);
         failed.clients = due.clients.iter().filter(is_down).cloned().collect();
     }
-    slurm::update(job);
+    schedulers::update(job);
     if !due.after.is_empty() {
         job.enter(Phase::After);
         let failures = change(job, Verb::Restart, &due.after, &wait_of(&job.settings, job.settings.timeouts.hook));

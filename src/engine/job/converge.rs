@@ -7,7 +7,7 @@ use super::gpu_failures::{GpuFailureKind, GpuFailures};
 use super::state::Job;
 use super::step::{StepsMade, execute, name_holders};
 use crate::engine::kind::Strategy;
-use crate::engine::processes::{fabric_manager_runs, holders, in_use};
+use crate::engine::processes::{fabric_manager_runs, in_use, open_handles};
 use crate::engine::request::target::{Target, Targets, gpu_fault, present};
 use crate::gpu::DriverErrorKind;
 use crate::model::{Fault, FaultKind, Gpu, PciAddress, Phase, Remedy, Step, Want, join};
@@ -118,6 +118,9 @@ impl Pass<'_, '_> {
             return Ok(Vec::new());
         }
         let mut plan = target.plan(&gpu)?;
+        if self.job.holders.force || self.strategy == Strategy::RollBack {
+            plan.blockers.retain(|blocker| !blocker.holder.is_scheduled());
+        }
         if !plan.blockers.is_empty() {
             return Err(in_use(self.job.host(), &plan.blockers, &self.job.report.layout));
         }
@@ -149,7 +152,8 @@ impl Pass<'_, '_> {
         let (host, still) = (self.job.host(), self.wrong_modes());
         let gpus: Vec<&Gpu> = still.iter().filter_map(|address| self.job.observation().gpu(*address)).collect();
         // nvidia-smi words its refusals in many ways, and a process on the GPU must never cause a reboot.
-        let in_the_way = if error.kind == DriverErrorKind::Unsupported { Vec::new() } else { holders(host, &gpus) };
+        let in_the_way =
+            if error.kind == DriverErrorKind::Unsupported { Vec::new() } else { open_handles(host, &gpus) };
         if !in_the_way.is_empty() || error.kind == DriverErrorKind::NoPermission {
             let kind = if in_the_way.is_empty() { FaultKind::NoPermission } else { FaultKind::InUse };
             let fault = Fault::new(kind, format!("cannot reset {}: {error}", join(&still, ", ")));

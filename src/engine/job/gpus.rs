@@ -1,16 +1,16 @@
 //! A job's hold on the GPUs: its one driver session, its latest read, and what it has changed.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::engine::context::Context;
 use crate::engine::leases;
 use crate::engine::live::{Backoff, Reading};
-use crate::engine::processes::{add_allocations, name_users};
+use crate::engine::processes::name_users;
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};
-use crate::model::{Fault, Gpu, Observation, PciAddress, Settings, Step};
+use crate::model::{Allocations, Fault, Gpu, Observation, PciAddress, Settings, Step};
 use crate::store::{Choice, LeaseLock, Lock, LockKind};
 
 /// What a job has seen of the driver as a whole.
@@ -44,8 +44,8 @@ pub struct Gpus<'e> {
     health: DriverHealth,
     /// The GPUs on which a change was tried.
     pub touched: BTreeSet<PciAddress>,
-    /// The devices that a scheduler has given away. Every read shows them as busy.
-    pub allocated: BTreeMap<String, String>,
+    /// The holders that the driver does not know of. Every read shows them.
+    allocations: Allocations,
 }
 
 impl<'e> Gpus<'e> {
@@ -62,7 +62,7 @@ impl<'e> Gpus<'e> {
             error: None,
             health: DriverHealth::Unread,
             touched: BTreeSet::new(),
-            allocated: BTreeMap::new(),
+            allocations: Allocations::new(),
         }
     }
 
@@ -87,7 +87,7 @@ impl<'e> Gpus<'e> {
         if let Some(lock) = &self.lease_lock {
             leases::note_losses(self.context, lock, &now);
         }
-        now.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &self.allocated));
+        now.gpus.iter_mut().for_each(|gpu| gpu.set_allocations(&self.allocations));
         if self.health == DriverHealth::Faltered && self.instances_vanished(&now) {
             self.health = DriverHealth::Reloaded;
         }
@@ -137,10 +137,10 @@ impl<'e> Gpus<'e> {
         self.driver.create_device_nodes(&self.observation)
     }
 
-    /// Takes more devices for busy, in the latest read and in all that follow.
-    pub fn allocate(&mut self, devices: BTreeMap<String, String>) {
-        self.observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &devices));
-        self.allocated.extend(devices);
+    /// Replaces the holders that the driver does not know of, in the latest read and in all that follow.
+    pub fn set_allocations(&mut self, allocations: Allocations) {
+        self.observation.gpus.iter_mut().for_each(|gpu| gpu.set_allocations(&allocations));
+        self.allocations = allocations;
     }
 
     /// Closes the session, and lets readers and leases in. The next call opens a new one.

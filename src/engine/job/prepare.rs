@@ -2,7 +2,7 @@
 
 use super::clients::{note_clients, run_before_units, stop_clients};
 use super::outcome::Outcome;
-use super::slurm;
+use super::schedulers::{self, Whom};
 use super::state::Job;
 use crate::engine::leases;
 use crate::engine::live::Backoff;
@@ -12,9 +12,23 @@ use crate::engine::request::target::{Targets, snapshot};
 use crate::model::{Fault, FaultKind, JobResult, Phase, Remedy, Request, Requester};
 use crate::store::JobState;
 
-/// Refuses a plan that does not fit or is not the expected one, and puts any other into the report.
-pub fn check(job: &mut Job<'_>, host_plan: HostPlan, request: &Request) -> Result<HostPlan, Fault> {
+/// Plans a request. The schedulers are asked only if the plan concerns them, and then it is made again.
+pub fn first_plan(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Result<HostPlan, Fault> {
+    let mut host_plan = job.plan(targets)?.all_fit()?;
+    // An expected plan has kept clear of what any scheduler has given away.
+    let whom = if request.expect_plan.is_some() { Whom::Unasked } else { Whom::UnaskedAndUnsteered };
+    if job.purpose(targets).concerns_schedulers(&host_plan) && schedulers::ask(job, whom)? {
+        host_plan = job.plan(targets)?;
+    }
+    check(job, host_plan, request)
+}
+
+/// Refuses a plan that does not fit, is vetoed or is not the expected one, and puts any other into the report.
+fn check(job: &mut Job<'_>, host_plan: HostPlan, request: &Request) -> Result<HostPlan, Fault> {
     let host_plan = host_plan.all_fit()?;
+    if let Some(veto) = host_plan.veto {
+        return Err(veto);
+    }
     if request.expect_plan.as_ref().is_some_and(|expected| *expected != host_plan.digest()) {
         return Err(
             Fault::new(FaultKind::PlanChanged, "the plan is no longer the expected one").advise(Remedy::PlanAgain)
@@ -47,7 +61,7 @@ pub fn begin(job: &mut Job<'_>, host_plan: &HostPlan, by: &Requester) -> Result<
     if job.record.permissions.manage_clients && host_plan.disrupts() {
         job.record.after = job.host().present(&job.settings.clients.after)?;
     }
-    job.report.warnings.extend(host_plan.warnings(job.host(), job.observation()));
+    job.report.warnings.extend(host_plan.warnings(job.observation()));
     job.begin()?;
     job.announce_start(&job.report.layout.clone());
     Ok(())
@@ -61,6 +75,7 @@ pub fn prepare(job: &mut Job<'_>, mut host_plan: HostPlan, targets: &Targets, re
     }
     let host_plan = wait_idle(job, host_plan, targets, request)?;
     job.check_cancel()?;
+    note_forced(job, &host_plan);
     job.record.old = snapshot(job.observation(), targets);
     note_clients(job, &host_plan);
     job.advance(JobState::Changing).inspect_err(|_| job.record.stopped.clear())?;
@@ -69,15 +84,34 @@ pub fn prepare(job: &mut Job<'_>, mut host_plan: HostPlan, targets: &Targets, re
     }
     stop_clients(job, &host_plan.clients, job.rules().strategy)?;
     job.observe()?;
+    schedulers::ask(job, Whom::Open)?;
     let mut host_plan = HostPlan::of_gpus(targets, job.observation());
-    host_plan.add_holders(job.host(), job.observation());
-    let host_plan = check(job, host_plan, request)?;
-    if !host_plan.blockers.is_empty() {
-        return Err(in_use(job.host(), &host_plan.blockers, &job.report.layout));
-    }
+    host_plan.add_open_handles(job.host(), job.observation());
+    let host_plan = check(job, job.with_objections(host_plan, targets), request)?;
+    refusal(job, &host_plan).map_or(Ok(()), Err)?;
+    note_forced(job, &host_plan);
     // A client may have changed instances as it stopped.
     job.record.old = snapshot(job.observation(), targets);
     job.advance(JobState::Changing)
+}
+
+/// Records and logs what `force` overrides, before anything is harmed.
+pub fn note_forced(job: &mut Job<'_>, host_plan: &HostPlan) {
+    for overridden in &host_plan.forced {
+        if !job.report.forced.contains(overridden) {
+            tracing::warn!(migd_job = job.report.id, "`force` overrides this: {overridden}");
+            job.report.forced.push(overridden.clone());
+        }
+    }
+}
+
+/// Why a plan cannot be carried out now. An objection's next step comes last, and also clears the way of its holders.
+pub fn refusal(job: &Job<'_>, host_plan: &HostPlan) -> Option<Fault> {
+    let held = (!host_plan.blockers.is_empty()).then(|| in_use(job.host(), &host_plan.blockers, &job.report.layout));
+    match (held, host_plan.objection.clone()) {
+        (Some(held), Some(objection)) => Some(Fault { details: objection.details.clone(), ..held.and(objection) }),
+        (held, objection) => held.or(objection),
+    }
 }
 
 /// The outcome of a job whose preparation failed.
@@ -86,36 +120,38 @@ pub fn give_up(fault: Fault) -> Outcome {
     Outcome::missed(if had_begun { JobResult::RolledBack } else { JobResult::Refused }, fault)
 }
 
-/// Returns a plan with no blockers, once there is one. Without `wait-idle` only Slurm's jobs are waited for.
+/// Returns a plan that nothing is in the way of, once there is one. Without `wait-idle` it waits only for the work on
+/// a node that the job has closed. It never waits out an objection.
 fn wait_idle(
     job: &mut Job<'_>,
     mut host_plan: HostPlan,
     targets: &Targets,
     request: &Request,
 ) -> Result<HostPlan, Fault> {
-    let refusal = |job: &Job<'_>, host_plan: &HostPlan| in_use(job.host(), &host_plan.blockers, &job.report.layout);
-    if host_plan.blockers.is_empty() {
-        return Ok(host_plan);
-    }
     let wait_limit = |job: &Job<'_>, host_plan: &HostPlan| {
-        request.wait_idle.or_else(|| slurm::wait_limit(job, &host_plan.blockers)).ok_or_else(|| refusal(job, host_plan))
+        let limit = request.wait_idle.or_else(|| schedulers::wait_limit(job, &host_plan.blockers));
+        limit.filter(|_| host_plan.objection.is_none() && !host_plan.blockers.is_empty())
     };
-    let mut backoff = Backoff::new(wait_limit(job, &host_plan)?);
-    job.while_waiting(|job| {
-        while let Some(first) = job.report.blockers.first().cloned() {
-            job.gpus.release();
-            wait_limit(job, &host_plan)?;
-            job.enter(Phase::WaitIdle);
-            job.announce(format!("waiting for {}", slurm::awaited(job).unwrap_or_else(|| first.to_string())));
-            if !backoff.wait(&job.context.live) {
-                return Err(refusal(job, &host_plan));
+    if let Some(limit) = wait_limit(job, &host_plan) {
+        let mut backoff = Backoff::new(limit);
+        job.while_waiting(|job| {
+            while wait_limit(job, &host_plan).is_some() {
+                job.gpus.release();
+                job.enter(Phase::WaitIdle);
+                let blockers = &job.report.blockers;
+                let awaited = schedulers::awaited(blockers).or_else(|| Some(blockers.first()?.to_string()));
+                job.announce(format!("waiting for {}", awaited.unwrap_or_default()));
+                if !backoff.wait(&job.context.live) {
+                    break;
+                }
+                schedulers::ask_while_waiting(job);
+                job.check_cancel()?;
+                leases::end_what_is_over(job.context);
+                job.observe()?;
+                host_plan = check(job, job.plan(targets)?, request)?;
             }
-            slurm::keep_drained(job);
-            job.check_cancel()?;
-            leases::end_what_is_over(job.context);
-            job.observe()?;
-            host_plan = check(job, job.plan(targets)?, request)?;
-        }
-        Ok(host_plan)
-    })
+            Ok::<(), Fault>(())
+        })?;
+    }
+    refusal(job, &host_plan).map_or(Ok(host_plan), Err)
 }

@@ -104,23 +104,13 @@ fn objection(job: &mut Job<'_>, failed: &GpuFailures) -> Option<String> {
         }
         RebootPolicy::Always => {}
     }
-    if let Some(reason) = guard_would_be_lost(job.context) {
+    if let Some(reason) = job.context.guard_would_be_lost() {
         return Some(reason);
     }
     match job.host().inhibitors() {
         Ok(inhibitors) if inhibitors.is_empty() => None,
         Ok(inhibitors) => Some(format!("shutdown is inhibited by {}", join(inhibitors, ", "))),
         Err(fault) => Some(fault.message),
-    }
-}
-
-/// Why the reboot guard may not outlast a reboot. Without it, a layout that fails would reboot the host at every boot.
-pub fn guard_would_be_lost(context: &Context) -> Option<String> {
-    let folder = context.store.paths().state.display();
-    match context.store.is_state_in_memory() {
-        Ok(false) => None,
-        Ok(true) => Some(format!("{folder} is in memory, so the next boot would not know that it has had its reboot")),
-        Err(error) => Some(error.to_string()),
     }
 }
 

@@ -5,15 +5,16 @@ use std::time::{Instant, SystemTime};
 
 use super::gpus::Gpus;
 use super::reboot_terms::RebootTerms;
-use super::slurm_state::SlurmState;
 use crate::engine::context::Context;
 use crate::engine::events::{self, Event};
+use crate::engine::holders::Holders;
 use crate::engine::ignored;
 use crate::engine::kind::{Rules, rules};
 use crate::engine::live::Activity;
 use crate::engine::lock::JobLock;
 use crate::engine::processes::for_report;
 use crate::engine::request::host_plan::HostPlan;
+use crate::engine::request::objections::{Purpose, add_objections};
 use crate::engine::request::target::Targets;
 use crate::engine::saved::SavedChoice;
 use crate::gpu::DriverError;
@@ -45,8 +46,9 @@ pub struct Job<'e> {
     pub planned_changes: usize,
     /// The progress figure of a job that has no such plan.
     pub fraction: Option<f64>,
-    pub slurm: SlurmState,
+
     pub reboot_terms: RebootTerms,
+    pub holders: Holders<'e>,
     began: Instant,
     phase: (Phase, Instant),
     /// When the changes that `timeouts.job` limits began.
@@ -83,6 +85,7 @@ impl<'e> Job<'e> {
             context,
             gpus: Gpus::new(context, &settings),
             reboot_terms: RebootTerms::of_settings(&settings),
+            holders: Holders::unnamed(context, &settings),
             settings,
             choice: SavedChoice::load(&context.store),
             record,
@@ -92,7 +95,7 @@ impl<'e> Job<'e> {
             outage_began: None,
             planned_changes: 0,
             fraction: None,
-            slurm: SlurmState::default(),
+
             began,
             phase: (Phase::Plan, began),
             changes_began: None,
@@ -219,7 +222,31 @@ impl<'e> Job<'e> {
     pub fn plan(&self, targets: &Targets) -> Result<HostPlan, Fault> {
         let mut observation = self.observation().clone();
         observation.gpus.iter_mut().for_each(|gpu| self.overlook_pending(gpu));
-        HostPlan::of_host(self.host(), targets, &observation, &self.settings.clients, &self.record.permissions)
+        let (clients, permissions) = (&self.settings.clients, &self.record.permissions);
+        Ok(self.with_objections(HostPlan::of_host(self.host(), targets, &observation, clients, permissions)?, targets))
+    }
+
+    /// A plan with what the schedulers have said against it so far.
+    pub fn with_objections(&self, mut host_plan: HostPlan, targets: &Targets) -> HostPlan {
+        add_objections(&mut host_plan, &self.holders, &self.settings, self.purpose(targets));
+        host_plan
+    }
+
+    pub fn purpose<'a>(&'a self, targets: &'a Targets) -> Purpose<'a> {
+        Purpose {
+            layout: &self.report.layout,
+            targets: self.record.kind.is_layout_job().then_some(targets),
+            observation: self.observation(),
+            saved: self.saved(),
+            choice: self.record.choice.as_ref(),
+        }
+    }
+
+    /// Marks the holders in the latest read and in all that follow, and spares the clients that their work needs.
+    pub fn take_holders(&mut self) {
+        self.gpus.set_allocations(self.holders.allocations());
+        self.record.permissions.keep_running = self.holders.keep_running();
+        self.holders.warnings().collect::<Vec<_>>().into_iter().for_each(|warning| self.warn(warning));
     }
 
     /// Puts a plan's plans and blockers into the report.

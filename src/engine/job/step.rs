@@ -3,10 +3,10 @@
 use super::state::Job;
 use crate::engine::events::id;
 use crate::engine::kind::Strategy;
-use crate::engine::processes::{for_report, holders, in_use};
+use crate::engine::processes::{for_report, in_use, open_handles};
 use crate::engine::request::target::{gpu_fault, label};
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::{Blocker, Fault, Gpu, Mig, PciAddress, Step};
+use crate::model::{Fault, Gpu, Holding, Mig, PciAddress, Step};
 
 /// How one GPU's steps went, short of an error.
 #[derive(PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl Drop for Unlogged {
 }
 
 /// Adds to the driver's bare "in use" the processes that are in the way.
-pub fn name_holders(job: &mut Job<'_>, fault: Fault, holders: &[Blocker]) -> Fault {
+pub fn name_holders(job: &mut Job<'_>, fault: Fault, holders: &[Holding]) -> Fault {
     job.report.blockers = for_report(job.host(), holders);
     if holders.is_empty() {
         return fault;
@@ -79,7 +79,7 @@ fn judge(
     let Some(gpu) = now.or_else(|| job.observation().gpu(address).cloned()) else {
         return Err(fault);
     };
-    let mut in_the_way = holders(job.host(), &[&gpu]);
+    let mut in_the_way = open_handles(job.host(), &[&gpu]);
     match step {
         // Nothing says what the driver answers when a pending mode is cancelled on a held GPU.
         Step::SetMode { enabled } if gpu.mig.as_ref().is_some_and(|mig| mig.enabled == *enabled) => {
@@ -87,7 +87,7 @@ fn judge(
         }
         Step::SetMode { .. } if gpu.mode_needs_reset() && in_the_way.is_empty() => return Ok(StepsMade::UntilHeld),
         Step::DestroyCompute { start, .. } | Step::DestroyInstance { start, .. } => {
-            in_the_way.retain(|holder| !works_elsewhere(&gpu, *start, holder.process.pid));
+            in_the_way.retain(|held| !held.holder.process().is_some_and(|it| works_elsewhere(&gpu, *start, it.pid)));
         }
         _ => {}
     }

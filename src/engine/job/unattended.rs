@@ -1,6 +1,6 @@
 //! What the jobs that migd starts itself have in common: nobody is there to refuse, so they work GPU by GPU.
 
-use super::clients::{note_clients, stop_clients};
+use super::clients::{note_clients, spare_work, stop_clients};
 use super::converge::converge;
 use super::gpu_failures::{GpuFailureKind, GpuFailures};
 use super::state::Job;
@@ -57,7 +57,7 @@ pub fn reach_each(job: &mut Job<'_>, targets: &Targets, strategy: Strategy) -> G
 
 /// Moves the GPUs that cannot be worked on from `open` to `failed`, so that no client stops in vain.
 fn prepare(job: &mut Job<'_>, open: &mut Targets, failed: &mut GpuFailures) -> Result<(), Fault> {
-    let host_plan = job.plan(open)?;
+    let mut host_plan = job.plan(open)?;
     for (address, fault) in &host_plan.misfits {
         failed.add(*address, GpuFailureKind::Error, fault.clone());
     }
@@ -72,6 +72,7 @@ fn prepare(job: &mut Job<'_>, open: &mut Targets, failed: &mut GpuFailures) -> R
     if changes == 0 {
         return Ok(());
     }
+    spare_work(job, &mut host_plan.clients);
     note_clients(job, &host_plan);
     // A full disk must not cost the layout.
     job.proceed(if job.record.state == JobState::Preparing { JobState::Changing } else { job.record.state });

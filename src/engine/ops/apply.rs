@@ -6,10 +6,10 @@ use crate::engine::job::converge::converge;
 use crate::engine::job::finish::{blame_choice, finish, is_misfit};
 use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures};
 use crate::engine::job::outcome::Outcome;
-use crate::engine::job::prepare::{begin, check, give_up, prepare};
+use crate::engine::job::prepare::{begin, first_plan, give_up, note_forced, prepare};
 use crate::engine::job::reboot::{Escalation, escalate};
 use crate::engine::job::rollback::roll_back;
-use crate::engine::job::slurm;
+use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::Job;
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::resolve::resolve;
@@ -25,15 +25,13 @@ pub fn apply(
     accepted: impl FnOnce(u64),
 ) -> Result<JobReport, Fault> {
     let mut job = open(context, JobKind::Apply, request, by)?;
-    let targets = propose(&mut job, request)?;
-    let mut host_plan = job.plan(&targets)?;
-    if request.expect_plan.is_some() && job.settings.slurm.enabled && host_plan.disrupts() {
-        // The expected plan has kept clear of what Slurm has given away.
-        slurm::look(&mut job)?;
-        host_plan = job.plan(&targets)?;
+    if request.picks_a_device() {
+        schedulers::ask(&mut job, Whom::Unasked)?;
     }
-    let host_plan = check(&mut job, host_plan, request)?;
+    let targets = propose(&mut job, request)?;
+    let host_plan = first_plan(&mut job, &targets, request)?;
     if !host_plan.changes() {
+        note_forced(&mut job, &host_plan);
         let outcome = save_only(&mut job)?;
         let report = finish(job, outcome);
         // Only now is the id on disk, so that it can never be handed out twice.
@@ -52,13 +50,15 @@ fn propose(job: &mut Job<'_>, request: &Request) -> Result<Targets, Fault> {
     let (sources, saved) = (&*job.context.sources, job.choice.get()?);
     let basis = Basis { sources, settings: &job.settings, saved, observation: job.observation() };
     let proposal = resolve(basis, request, &job.context.store, job.lock.guard.state())?;
-    job.gpus.allocate(proposal.spared);
+
     job.rename(&proposal.name);
     job.record.target = proposal.wants;
     job.record.choice = proposal.choice;
     job.record.still_parked = proposal.still_parked.map(Box::new);
     job.record.replaces = Some(job.saved().clone());
     job.report.warnings = proposal.warnings;
+    job.holders.name(proposal.spared);
+    job.take_holders();
     Ok(proposal.targets)
 }
 

@@ -1,5 +1,6 @@
 //! Makes the `layout` setting the target of a boot job.
 
+use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::Job;
 use crate::engine::processes::in_use;
 use crate::engine::request::layout_setting::is_adopted;
@@ -53,7 +54,11 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
         // The setting has yet to be applied in full, so the next boot tries it again.
         choice.configured = saved.and_then(|saved| saved.configured.clone());
     }
-    let host_plan = job.plan(&proposal.targets)?.all_fit()?;
+    let mut host_plan = job.plan(&proposal.targets)?.all_fit()?;
+    // On Talos a new setting restarts the daemon under running pods. Only a held device that must go counts here.
+    if host_plan.disrupts() && job.context.store.is_marked(Marker::Booted) && schedulers::ask(job, Whom::Unasked)? {
+        host_plan = job.plan(&proposal.targets)?.all_fit()?;
+    }
     if host_plan.plans.iter().any(|plan| !plan.blockers.is_empty()) {
         return Err(in_use(job.host(), &host_plan.blockers, &job.report.layout));
     }

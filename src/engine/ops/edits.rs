@@ -15,7 +15,7 @@ use crate::engine::processes::in_use;
 use crate::engine::request::parked::{cancellations, remainder};
 use crate::engine::request::target::stored_targets;
 use crate::model::{
-    Blocker, Fault, FaultKind, Gpu, GpuRef, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
+    Fault, FaultKind, Gpu, GpuRef, Holding, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
 };
 use crate::store::{Choice, Failure, FailureCause, JobRecord, Marker, PendingUnits, State};
 
@@ -97,7 +97,7 @@ fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[GpuRef]) -> Result<(), 
     }
     let is_named = |gpu: &&Gpu| GpuRef::selects(devices, gpu);
     let named = job.observation().gpus.iter().filter(is_named).filter_map(|gpu| gpu.mig.as_ref());
-    let blockers: Vec<Blocker> = named.flat_map(Mig::leases).map(Lease::blocker).collect();
+    let blockers: Vec<Holding> = named.flat_map(Mig::leases).map(Lease::holding).collect();
     if blockers.is_empty() { Ok(()) } else { Err(in_use(job.host(), &blockers, "")) }
 }
 

@@ -2,6 +2,7 @@
 
 use super::recover::recover;
 use crate::engine::context::Context;
+use crate::engine::holders::Holders;
 use crate::engine::job::reboot_terms::RebootTerms;
 use crate::engine::job::state::Job;
 use crate::engine::request::proposal;
@@ -21,9 +22,12 @@ pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Req
     if kind.is_layout_job() {
         job.choice.get()?;
     }
-    job.record.permissions = proposal::permissions(request);
+
     job.reboot_terms = reboot_terms;
-    job.gpus.allocated.clone_from(&request.allocated);
+
+    job.holders = Holders::new(context, &job.settings, request);
+    job.record.permissions = proposal::permissions(request, &job.holders);
+    job.take_holders();
     job.observe()?;
     Ok(job)
 }

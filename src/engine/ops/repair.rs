@@ -4,7 +4,8 @@ use crate::engine::context::Context;
 use crate::engine::job::clients::run_before_units;
 use crate::engine::job::finish::finish;
 use crate::engine::job::outcome::Outcome;
-use crate::engine::job::slurm;
+use crate::engine::job::prepare::refusal;
+use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::reach_each;
 use crate::engine::request::target::{Names, Targets};
@@ -20,17 +21,20 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
         return Ok(None);
     }
     job.observe()?;
-    slurm::look(&mut job)?;
+    schedulers::ask(&mut job, Whom::Unasked)?;
     let mut wants = saved.wants(job.observation());
     let host_plan = job.plan(&saved.targets(&wants, Names::Stored, job.observation()))?;
     wants.retain(|address, _| {
         host_plan.plans.iter().any(|plan| plan.address == *address && !plan.steps.is_empty())
             && host_plan.blockers.iter().all(|blocker| blocker.address != *address)
     });
-    if wants.is_empty() {
+    let targets = saved.targets(&wants, Names::Stored, job.observation());
+    let host_plan = job.plan(&targets)?;
+    // The `before` units may drain a scheduler that objects. Nothing else would change its answer.
+    let is_hopeless = host_plan.objection.is_some() && job.host().present(&job.settings.clients.before)?.is_empty();
+    if wants.is_empty() || is_hopeless || !host_plan.blockers.is_empty() {
         return Ok(None);
     }
-    let targets = saved.targets(&wants, Names::Stored, job.observation());
     job.record.target = wants;
     job.record.after = job.host().present(&job.settings.clients.after)?;
     job.rename(&saved.layout);
@@ -42,7 +46,7 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
 }
 
 fn mend(job: &mut Job<'_>, targets: &Targets) -> Outcome {
-    if let Err(fault) = run_before_units(job).and_then(|_| job.observe()) {
+    if let Err(fault) = clear_the_way(job, targets) {
         return Outcome::missed(JobResult::Refused, fault);
     }
     match reach_each(job, targets, job.rules().strategy).fault() {
@@ -52,4 +56,13 @@ fn mend(job: &mut Job<'_>, targets: &Targets) -> Outcome {
         }
         Some(fault) => Outcome::missed(JobResult::Failed, fault),
     }
+}
+
+/// Runs the `before` units, and refuses if the job would harm work on a GPU that it does not change.
+fn clear_the_way(job: &mut Job<'_>, targets: &Targets) -> Result<(), Fault> {
+    run_before_units(job)?;
+    job.observe()?;
+    let mut host_plan = job.plan(targets)?;
+    host_plan.blockers.retain(|blocker| blocker.reason.is_some());
+    refusal(job, &host_plan).map_or(Ok(()), Err)
 }

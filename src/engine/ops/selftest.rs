@@ -4,10 +4,9 @@ use super::open::open;
 use crate::engine::context::Context;
 use crate::engine::job::finish::finish;
 use crate::engine::job::outcome::Outcome;
-use crate::engine::job::prepare::{begin, check, give_up, prepare};
+use crate::engine::job::prepare::{begin, first_plan, give_up, prepare};
 use crate::engine::job::rollback::restore;
 use crate::engine::job::state::Job;
-
 use crate::engine::request::selftest_targets::{NAME, left_out, stand_ins};
 use crate::engine::request::target::snapshot;
 use crate::model::{
@@ -30,8 +29,7 @@ pub fn run(
     job.report.warnings.extend(left_out(job.observation(), &targets, options));
 
     job.record.target = snapshot(job.observation(), &targets);
-    let host_plan = job.plan(&targets)?;
-    let host_plan = check(&mut job, host_plan, request)?;
+    let host_plan = first_plan(&mut job, &targets, request)?;
     begin(&mut job, &host_plan, by)?;
     accepted(job.report.id);
 

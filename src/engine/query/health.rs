@@ -47,6 +47,7 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
     warnings.extend(due.filter(|due| state.is_healthy() && due.fault.is_none()).map(|due| setting_warning(&due.name)));
     missing_gpus.extend(departed);
     Status {
+        allocated_usec: None,
         state,
         layout: choice.map(|choice| choice.layout.clone()),
         next_boot_layout: due.map(|due| due.name.clone()),

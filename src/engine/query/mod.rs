@@ -6,6 +6,5 @@ pub mod health;
 pub mod plan_each;
 pub mod preview;
 pub mod publisher;
-pub mod slurm;
 pub mod status;
 pub mod usage;

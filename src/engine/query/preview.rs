@@ -1,49 +1,20 @@
 //! What an apply would do. It changes nothing.
 
-use super::slurm;
-use crate::engine::context::Context;
-use crate::engine::ignored;
-use crate::engine::processes::{add_allocations, redact};
-use crate::engine::request::host_plan::HostPlan;
-use crate::engine::request::proposal::{self, Basis};
-use crate::engine::request::resolve::resolve;
+use std::collections::BTreeSet;
+
 use crate::engine::sources::Sources;
-use crate::model::{Fault, Observation, Plan, PlannedUnits, Request, SLURMD_UNIT, SlurmAnswer, SlurmQuestion, Viewer};
-use crate::store::State;
+use crate::engine::context::Context;
+use crate::engine::holders::Holders;
+use crate::engine::ignored;
+use crate::engine::processes::redact_holdings;
+use crate::engine::request::host_plan::HostPlan;
+use crate::engine::request::objections::{Purpose, add_objections};
+use crate::engine::request::proposal::{self, Basis, Proposal};
+use crate::engine::request::resolve::resolve;
+use crate::model::{Change, Fault, Holder, Observation, Plan, PlannedUnits, Request, Settings, Viewer, join};
+use crate::store::{Choice, State};
 
-pub fn plan(
-    context: &Context,
-    sources: &dyn Sources,
-    request: &Request,
-    observation: &Observation,
-    viewer: &Viewer,
-) -> Result<Plan, Fault> {
-    let mut plan = plan_without_slurm(context, sources, request, observation, viewer)?;
-    if !(plan.changes && request.manage_clients && sources.settings()?.slurm.enabled) {
-        return Ok(plan);
-    }
-    match slurm::read(context) {
-        Ok(SlurmAnswer { allocated, has_jobs, warnings, .. }) => {
-            let mut request = request.clone();
-            request.allocated.extend(allocated.clone());
-            request.keep_running.extend(has_jobs.then(|| SLURMD_UNIT.to_owned()));
-            plan = plan_without_slurm(context, sources, &request, observation, viewer)?;
-            plan.warnings.extend(warnings.into_iter().chain(slurm::bystander_warning(&allocated, &plan.blockers)));
-        }
-        Err(fault) => plan.warnings.push(format!("an apply would be refused now: {fault}")),
-    }
-    plan.units.before.insert(0, SlurmQuestion::Drain.unit());
-    plan.units.after.insert(0, SlurmQuestion::Update.unit());
-    Ok(plan)
-}
-
-fn plan_without_slurm(
-    context: &Context,
-    sources: &dyn Sources,
-    request: &Request,
-    observation: &Observation,
-    viewer: &Viewer,
-) -> Result<Plan, Fault> {
+pub fn plan(context: &Context, sources: &dyn Sources, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
     let host = &*context.host;
     let settings = sources.settings()?;
     ignored::check_keep_running(host, &settings.clients, &request.keep_running)?;
@@ -53,32 +24,45 @@ fn plan_without_slurm(
         return Err(error.into());
     }
     let mut observation = observation.clone();
-    observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &request.allocated));
-    let basis = Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
+    let mut holders = Holders::new(context, &settings, request);
+    if request.picks_a_device() && !request.hardware_only {
+        holders.read(&settings, &observation);
+    }
+    holders.mark(&mut observation.gpus);
+    let basis =
+        Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
     let mut proposal = resolve(basis, request, &context.store, &state.value)?;
-    observation.gpus.iter_mut().for_each(|gpu| add_allocations(gpu, &proposal.spared));
-    let permissions = proposal::permissions(request);
-    let mut host_plan =
-        HostPlan::of_host(host, &proposal.targets, &observation, &settings.clients, &permissions)?.all_fit()?;
+    holders.name(std::mem::take(&mut proposal.spared));
+
+    let saved = saved.unwrap_or_default();
+    let plan_with = |holders: &Holders<'_>, observation: &mut Observation| {
+        holders.mark(&mut observation.gpus);
+        let permissions = proposal::permissions(request, holders);
+        HostPlan::of_host(host, &proposal.targets, observation, &settings.clients, &permissions)?.all_fit()
+    };
+    let mut host_plan = plan_with(&holders, &mut observation)?;
+    if !request.hardware_only && purpose(request, &proposal, &observation, &saved).concerns_schedulers(&host_plan) {
+        holders.read(&settings, &observation);
+        if holders.answers().next().is_some() {
+            host_plan = plan_with(&holders, &mut observation)?;
+        }
+        add_objections(&mut host_plan, &holders, &settings, purpose(request, &proposal, &observation, &saved));
+    }
 
     let mut units = PlannedUnits::default();
     if request.manage_clients && host_plan.disrupts() {
-        units = PlannedUnits {
-            before: host.present(&settings.clients.before)?,
-            stop: host_plan.clients.iter().rev().map(|unit| unit.name.clone()).collect(),
-            refresh: host.present(&settings.clients.refresh)?,
-            after: host.present(&settings.clients.after)?,
-        };
+        units = planned_units(context, &settings, &holders, &host_plan)?;
+        proposal.warnings.extend(bystander_warning(&holders, &host_plan));
     }
-    proposal.warnings.extend(host_plan.warnings(host, &observation));
+    proposal.warnings.extend(host_plan.warnings(&observation).into_iter().chain(holders.warnings()));
     proposal.warnings.extend(ignored::warnings(sources, host, &request.keep_running));
-    let blockers = host_plan.plans.iter_mut().flat_map(|plan| &mut plan.blockers).chain(&mut host_plan.blockers);
-    redact(host, viewer, blockers.map(|blocker| &mut blocker.process));
+    redact_holdings(host, viewer, &mut host_plan.blockers);
+    host_plan.plans.iter_mut().for_each(|plan| redact_holdings(host, viewer, &mut plan.blockers));
     let reset = host_plan.resetting(&observation);
     Ok(Plan {
         layout: proposal.name,
         changes: host_plan.changes(),
-        saves: proposal.choice.is_some_and(|choice| !saved.unwrap_or_default().is_same(&choice)),
+        saves: proposal.choice.is_some_and(|choice| !saved.is_same(&choice)),
         provisional: host_plan.plans.iter().any(|plan| plan.provisional),
         units,
         reset: reset.iter().map(|gpu| gpu.address).collect(),
@@ -88,6 +72,46 @@ fn plan_without_slurm(
         warnings: proposal.warnings,
         digest: host_plan.digest(),
         blockers: host_plan.blockers,
+        refusal: host_plan.veto.or(host_plan.objection),
+        forced: host_plan.forced,
         gpus: host_plan.plans,
+    })
+}
+
+fn purpose<'a>(
+    request: &Request,
+    proposal: &'a Proposal,
+    observation: &'a Observation,
+    saved: &'a Choice,
+) -> Purpose<'a> {
+    let targets = (!matches!(request.change, Change::SelfTest(_))).then_some(&proposal.targets);
+    Purpose { layout: &proposal.name, targets, observation, saved, choice: proposal.choice.as_ref() }
+}
+
+fn planned_units(
+    context: &Context,
+    settings: &Settings,
+    holders: &Holders<'_>,
+    host_plan: &HostPlan,
+) -> Result<PlannedUnits, Fault> {
+    let steering = holders.schedulers().iter().filter_map(|it| it.scheduler.steering_units(settings));
+    let (close, update): (Vec<String>, Vec<String>) = steering.map(|units| (units.close, units.update)).unzip();
+    Ok(PlannedUnits {
+        before: [close, context.host.present(&settings.clients.before)?].concat(),
+        stop: host_plan.clients.iter().rev().map(|unit| unit.name.clone()).collect(),
+        refresh: context.host.present(&settings.clients.refresh)?,
+        after: [update, context.host.present(&settings.clients.after)?].concat(),
+    })
+}
+
+/// A warning of the work that the change leaves running, and that a steered scheduler may yet make the node wait for.
+fn bystander_warning(holders: &Holders<'_>, host_plan: &HostPlan) -> Option<String> {
+    let steered = holders.answers().filter(|(it, _)| it.is_steered);
+    let held = steered.flat_map(|(_, answer)| answer.allocated.values().flatten());
+    let is_bystander = |holder: &&Holder| host_plan.blockers.iter().all(|blocker| blocker.holder != **holder);
+    let names: BTreeSet<String> = held.filter(is_bystander).map(Holder::to_string).collect();
+    (!names.is_empty()).then(|| {
+        let names = join(names, ", ");
+        format!("an apply does not wait for {names}, but the node may stay drained while any job has a GPU")
     })
 }

@@ -3,6 +3,7 @@
 use super::files::Files;
 use super::health::{Evidence, assess, setting_warning};
 use crate::engine::context::Context;
+use crate::engine::holders::mark_last_answers;
 use crate::engine::leases;
 use crate::engine::live::{Activity, Reading};
 use crate::engine::lock::{LockOwner, lock_owner};
@@ -80,7 +81,7 @@ pub fn status_at_rest(context: &Context, reading: &Reading) -> Status {
 
 /// Takes out of a status what `/proc` would not show to `viewer`.
 pub fn redact_status(context: &Context, status: &mut Status, viewer: &Viewer) {
-    let users = status.gpus.iter_mut().flat_map(|status| user_lists(&mut status.gpu)).flat_map(|(_, users)| users);
+    let users = status.gpus.iter_mut().flat_map(|status| user_lists(&mut status.gpu)).flatten();
     redact(&*context.host, viewer, users);
 }
 
@@ -155,6 +156,7 @@ fn gather(context: &Context, reading: &Reading, files: &Files) -> Status {
         last_job,
         leases: leases.unwrap_or_default(),
     });
+    status.allocated_usec = mark_last_answers(context, status.gpus.iter_mut().map(|each| &mut each.gpu));
     status.warnings.extend(leases::warnings(&status.leases));
     let history_fault = history.unreadable.as_ref().or(history.stale.as_ref().map(|(_, why)| why));
     let lesser = [history_fault, files.reboots_error.as_ref(), files.ledger_damage.as_ref()];

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::status::status;
 use crate::engine::context::Context;
+use crate::engine::holders::mark_last_answers;
 use crate::engine::leases;
 use crate::engine::live::{Activity, Backoff, Reading, busy};
 use crate::engine::lock::lock_owner;
@@ -47,6 +48,7 @@ pub fn usage(context: &Context) -> Result<Usage, Fault> {
     let status = status(context, &reading);
     let mut observation = reading.unwrap_or_default();
     name_owners(&*context.host, &mut observation);
+    mark_last_answers(context, &mut observation.gpus);
     warnings.extend(observation.lost.iter().map(ToString::to_string));
     let rows = |gpu: &Gpu| instances(gpu, gpus.get(&gpu.address).map_or(&[], Vec::as_slice));
     let names = |GpuStatus { gpu, layout, .. }| MeasuredGpu {
@@ -148,6 +150,10 @@ fn instances(gpu: &Gpu, measured: &[(Option<u32>, Figures)]) -> Vec<InstanceUsag
             memory_mib: Some(instance.map_or(gpu.memory_mib, |it| it.memory_mib)).filter(|mib| *mib > 0),
             figures: figures.map(|(_, figures)| *figures).unwrap_or_default(),
             users: instance.map_or_else(|| gpu.users.clone(), |it| it.users().cloned().collect()),
+            allocated_to: match instance {
+                Some(it) => it.compute.iter().flat_map(|compute| compute.allocated_to.clone()).collect(),
+                None => gpu.allocated_to.clone(),
+            },
             lease: instance.and_then(|it| it.lease.clone()),
         }
     };

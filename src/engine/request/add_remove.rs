@@ -57,7 +57,7 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
     let all = gpus.iter().flat_map(|(gpu, mig)| devices(mig).rev().map(move |(at, device)| (*gpu, *mig, at, device)));
     let found = all
         .filter(|(.., at, device)| matches(name, at, device))
-        .min_by_key(|(.., at, device)| (at.lease.is_some(), at.profile.memory_gb, !device.users.is_empty()));
+        .min_by_key(|(.., at, device)| (at.lease.is_some(), at.profile.memory_gb, device.is_held()));
     let bare = gpus.iter().find_map(|(gpu, mig)| {
         let is_meant =
             |at: &&GpuInstance| matches!(name, InstanceName::Profile(it) if it.may_mean(&at.profile, at.profile_id));
@@ -94,8 +94,9 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
         proposal.spared =
             twins.filter_map(|twin| Some((twin.uuid.clone()?, "a device that stays".to_owned()))).collect();
     }
-    if !proposal.spared.is_empty() && !device.users.is_empty() {
-        let fault = Fault::new(FaultKind::InUse, format!("{name} is in use; let its processes end"));
+    let holders = join(gpu.holdings_of(at, device).map(|held| held.holder), ", ");
+    if !proposal.spared.is_empty() && !holders.is_empty() {
+        let fault = Fault::new(FaultKind::InUse, format!("{name} is in use by {holders}; let that end"));
         return Err(fault.advise(Remedy::ListProcesses).on_gpu(gpu.address));
     }
     Ok(proposal)

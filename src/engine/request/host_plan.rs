@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::stops::{dependent_work, running_clients};
 use super::target::{Targets, present};
-use crate::engine::processes::{ends_with, holders, user_lists};
+use crate::engine::processes::{ends_with, open_handles, user_lists};
 use crate::host::{Host, RunningUnit};
-use crate::model::{Blocker, ClientSettings, Fault, Gpu, GpuPlan, GpuRef, Observation, PciAddress, Step, Want, digest};
+use crate::model::{ClientSettings, Fault, Gpu, GpuPlan, GpuRef, Holding, Observation, PciAddress, Step, Want, digest};
 use crate::plan;
 use crate::store::Permissions;
 
@@ -19,8 +20,14 @@ pub struct HostPlan {
     pub client_patterns: Vec<String>,
     /// Those that run.
     pub clients: Vec<RunningUnit>,
-    /// Processes in the way that stopping those will not end.
-    pub blockers: Vec<Blocker>,
+    /// The holders in the way, less the processes that stopping the clients ends.
+    pub blockers: Vec<Holding>,
+    /// A scheduler's refusal that no drain would lift.
+    pub veto: Option<Fault>,
+    /// A scheduler's refusal that counts once the `before` units have run.
+    pub objection: Option<Fault>,
+    /// What `force` overrides.
+    pub forced: Vec<String>,
     provisional_wants: Vec<Want>,
 }
 
@@ -41,7 +48,7 @@ impl HostPlan {
         host_plan
     }
 
-    /// The plans with the clients that they call for stopping, and with every process in the way.
+    /// The plans with the clients that they call for stopping, and with every holder in the way.
     pub fn of_host(
         host: &dyn Host,
         targets: &Targets,
@@ -57,28 +64,39 @@ impl HostPlan {
             }
             patterns.retain(|pattern| !permissions.keep_running.contains(pattern));
             let clients = running_clients(host, &patterns, permissions)?;
+            let (at_work, work): (Vec<String>, Vec<Holding>) =
+                dependent_work(host, &clients, settings, observation).into_iter().unzip();
+            let stoppable: Vec<_> = clients.iter().filter(|unit| !at_work.contains(&unit.name)).cloned().collect();
             let mut remaining = observation.clone();
-            for (_, users) in remaining.gpus.iter_mut().flat_map(user_lists) {
-                users.retain(|user| !ends_with(&clients, user));
+            for users in remaining.gpus.iter_mut().flat_map(user_lists) {
+                users.retain(|user| !ends_with(&stoppable, user));
             }
             if remaining != *observation {
                 host_plan = Self::of_gpus(targets, &remaining);
             }
+            work.into_iter().for_each(|holding| host_plan.add_blocker(holding));
             host_plan.client_patterns = patterns;
             host_plan.clients = clients;
         }
-        host_plan.add_holders(host, observation);
+        host_plan.add_open_handles(host, observation);
         Ok(host_plan)
     }
 
     /// Adds the processes that would block a reset merely by having the GPU open.
-    pub fn add_holders(&mut self, host: &dyn Host, observation: &Observation) {
-        for holder in holders(host, &self.resetting(observation)) {
-            let is_listed =
-                |other: &Blocker| other.address == holder.address && other.process.pid == holder.process.pid;
-            if !ends_with(&self.clients, &holder.process) && !self.blockers.iter().any(is_listed) {
-                self.blockers.push(holder);
+    pub fn add_open_handles(&mut self, host: &dyn Host, observation: &Observation) {
+        for holding in open_handles(host, &self.resetting(observation)) {
+            if !holding.holder.process().is_some_and(|process| ends_with(&self.clients, process)) {
+                self.add_blocker(holding);
             }
+        }
+    }
+
+    /// Adds a blocker, unless its holder is already in the way on that GPU.
+    fn add_blocker(&mut self, new: Holding) {
+        let identity =
+            |it: &Holding| (it.address, it.holder.process().map(|it| it.pid), it.holder.name().map(str::to_owned));
+        if self.blockers.iter().all(|other| identity(other) != identity(&new)) {
+            self.blockers.push(new);
         }
     }
 
@@ -112,29 +130,8 @@ impl HostPlan {
         digest(&(steps, &self.provisional_wants))
     }
 
-    /// What may yet go wrong: a split that the driver may refuse, or a restart of kubelet under running pods.
-    pub fn warnings(&self, host: &dyn Host, observation: &Observation) -> Vec<String> {
-        let doubts = self.plans.iter().filter_map(|own| Some(plan::warnings(observation.gpu(own.address)?, own)));
-        doubts.flatten().chain(self.pod_warning(host)).collect()
+    /// What may yet go wrong, such as a split that the driver may refuse.
+    pub fn warnings(&self, observation: &Observation) -> Vec<String> {
+        self.plans.iter().filter_map(|own| Some(plan::warnings(observation.gpu(own.address)?, own))).flatten().collect()
     }
-
-    fn pod_warning(&self, host: &dyn Host) -> Option<String> {
-        let stops_kubelet = self.clients.iter().any(|unit| unit.name == "kubelet.service");
-        (stops_kubelet && host.runs_pods()).then(|| {
-            "this restarts kubelet, which admits its pods again: one whose devices it cannot find at that moment \
-             fails, on any GPU. To spare them, drain the node first, or apply through mig-node-agent"
-                .to_owned()
-        })
-    }
-}
-
-/// The running units that `patterns` reach, less those that the job has to leave running.
-pub fn running_clients(
-    host: &dyn Host,
-    patterns: &[String],
-    permissions: &Permissions,
-) -> Result<Vec<RunningUnit>, Fault> {
-    let mut units = host.running(patterns)?;
-    units.retain(|unit| !permissions.keep_running.contains(&unit.name));
-    Ok(units)
 }

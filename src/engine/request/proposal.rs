@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::host_plan::HostPlan;
 use super::lookup::{find_layout, parse_document};
 use super::target::{Names, Target, Targets, label};
+use crate::engine::holders::Holders;
 use crate::engine::sources::Sources;
 use crate::model::{
     Fault, FaultKind, Gpu, GpuRef, Layout, LayoutRequest, Observation, Remedy, Request, Settings, Want, digest, join,
@@ -39,12 +40,12 @@ pub struct Basis<'a> {
 }
 
 /// What a request allows its job.
-pub fn permissions(request: &Request) -> Permissions {
-    let mut keep_running = request.keep_running.clone();
-    // A name without a type is a service. It stays as written too, because Talos's services have no type.
-    let typed = request.keep_running.iter().map(|unit| crate::config::with_type(unit));
-    keep_running.extend(typed.filter(|unit| !request.keep_running.contains(unit)));
-    Permissions { manage_clients: request.manage_clients, reset: !request.skip_reset, keep_running }
+pub fn permissions(request: &Request, holders: &Holders<'_>) -> Permissions {
+    Permissions {
+        manage_clients: request.manage_clients,
+        reset: !request.skip_reset,
+        keep_running: holders.keep_running(),
+    }
 }
 
 /// The proposal of a named layout. A refusal that took the hardware to find is given its place in the request's file.

@@ -72,6 +72,7 @@ fn describe(
         mig,
         // Whatever no instance has claimed.
         users: processes(users.into_values().flatten().collect()),
+        allocated_to: Vec::new(),
     };
     Ok(Read { gpu, lists_users })
 }
@@ -103,6 +104,7 @@ fn instances(
                         uuid: uuids.remove(&(instance.id, id)),
                         cap_minor: cap_minor(instance.id, Some(id)),
                         users: processes(users.remove(&(instance.id, id)).unwrap_or_default()),
+                        allocated_to: Vec::new(),
                     });
                 }
             }

@@ -22,6 +22,7 @@ pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
         virtualized: gpu.passthrough.is_some(),
         mig: if gpu.has_mig() { Some(mig(machine, gpu)?) } else { None },
         users: users(machine, gpu, None),
+        allocated_to: Vec::new(),
     })
 }
 
@@ -106,6 +107,7 @@ fn instance(
         uuid: Some(gpu.mig_uuid(instance.id, compute.id)),
         cap_minor: machine::Gpu::cap_minor(gpu.minor, instance.id, Some(compute.id)),
         users: users(machine, gpu, Some((instance.id, compute.id))),
+        allocated_to: Vec::new(),
     });
     Some(GpuInstance {
         lease: None,

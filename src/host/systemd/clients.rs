@@ -1,6 +1,6 @@
 //! Which units a job has to stop. A stop spreads to dependents, and a later start does not undo that.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Mutex;
 
 use super::manager::{Manager, Properties, Unit, bus_fault, despite_reexec};
@@ -16,6 +16,7 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         manager.list(patterns).await?.into_iter().map(|unit| (unit, None)).collect();
     let mut seen = BTreeSet::new();
     let mut found = Vec::new();
+    let mut stops_with: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
     while let Some((unit, stopped_through)) = queue.pop_front() {
         // A stop cancels a queued start. So a unit behind the gate is left alone, unless another's stop reaches it.
         let is_spared = gate_is_closed && stopped_through.is_none();
@@ -26,25 +27,38 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
             }
             continue;
         }
-        // A stop passes through a dependent that is down, so the same unit can be met in two roles.
-        let stops = runs || stopped_through.is_some();
-        if !seen.insert((unit.name.clone(), stops)) {
+
+        stops_with.entry(unit.name.clone()).or_default().extend(stopped_through.clone());
+        // A unit that is down hands on the name of the running one whose stop passes through it.
+        let origin = if runs { Some(unit.name.clone()) } else { stopped_through.clone() };
+        if !seen.insert((unit.name.clone(), origin.clone())) {
             continue;
         }
         let properties = manager.properties(&unit).await?;
         let triggers = manager.list(&properties.get::<Vec<String>>("TriggeredBy")).await?;
         queue.extend(triggers.into_iter().map(|trigger| (trigger, None)));
-        if stops {
+        if origin.is_some() {
             let reached: Vec<String> = STOP_REACHES.iter().flat_map(|key| properties.get::<Vec<String>>(key)).collect();
             let dependents = manager.list(&reached).await?;
-            queue.extend(dependents.into_iter().map(|dependent| (dependent, Some(unit.name.clone()))));
+            queue.extend(dependents.into_iter().map(|dependent| (dependent, origin.clone())));
         }
         if runs {
             check_stoppable(manager, &unit, &properties, stopped_through.as_deref()).await?;
             found.push((describe(manager, &unit).await?, properties.get("After")));
         }
     }
+    for (unit, _) in &mut found {
+        unit.stops_with = stops_with.remove(&unit.name).unwrap_or_default().into_iter().collect();
+    }
     Ok(in_start_order(found))
+}
+
+/// The PID of a service's main process, if the service runs.
+pub async fn main_pid(manager: &Manager, name: &str) -> Result<Option<u32>, Fault> {
+    match manager.list(&[name.to_owned()]).await?.iter().find(|unit| unit.is_up()) {
+        Some(unit) => Ok(describe(manager, unit).await?.main_pid),
+        None => Ok(None),
+    }
 }
 
 /// Logs that a unit is skipped. It does so once, because every plan meets the same absent defaults.
@@ -84,7 +98,8 @@ async fn check_stoppable(
 }
 
 async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> {
-    let mut running = RunningUnit { name: unit.name.clone(), main_pid: None, stop_ends_all: true };
+    let mut running =
+        RunningUnit { name: unit.name.clone(), main_pid: None, stop_ends_all: true, stops_with: Vec::new() };
     if unit.name.ends_with(".service") {
         let service = manager.service(unit).await?;
         let kill_mode = despite_reexec(|| service.kill_mode()).await.map_err(bus_fault)?;

@@ -8,14 +8,13 @@ mod manager;
 mod names;
 mod ordering;
 mod rivals;
-mod slurm;
 
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use zbus_systemd::login1;
 
 use super::{Host, RunningUnit, UnitWait, Verb};
-use crate::model::{Fault, FaultKind, Finding, Settings, SlurmAnswer, SlurmQuestion};
+use crate::model::{Fault, FaultKind, Finding, Process, Settings};
 use manager::Manager;
 pub use names::GATE_UNIT;
 
@@ -76,8 +75,18 @@ impl Host for SystemdHost {
         self.ask(async |manager| clients::is_coming_up(manager, unit).await).unwrap_or(false)
     }
 
-    fn ask_slurm(&self, question: SlurmQuestion, wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
-        self.ask(async |manager| slurm::ask(manager, question, wait).await)
+    fn run_unit(&self, verb: Verb, unit: &str, wait: &UnitWait<'_>) -> Result<(), Fault> {
+        let faults = self.ask(async |manager| jobs::run_batch(manager, verb, &[unit.to_owned()], Some(wait)).await)?;
+        Fault::combine(&faults).map_or(Ok(()), Err)
+    }
+
+    fn gate_is_closed(&self) -> bool {
+        self.ask(async |manager| manager.gate_is_closed().await).unwrap_or(false)
+    }
+
+    fn main_process(&self, unit: &str) -> Option<Process> {
+        let pid = self.ask(async |manager| clients::main_pid(manager, unit).await).ok()??;
+        Some(self.describe(pid))
     }
 
     fn clear_failed(&self, units: &[String]) {

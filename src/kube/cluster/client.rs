@@ -14,6 +14,8 @@ use serde_json::Value;
 /// The name that the API server records for our writes.
 pub const COMPONENT: &str = "mig-node-agent";
 
+use crate::model::root_cause;
+
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Why the agent cannot start, or a pass cannot go on.
@@ -59,7 +61,7 @@ impl Error {
 
     fn new(action: &'static str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
-            let cause = root_cause(error);
+            let cause = root_cause(error).to_string();
             return if is_tls_failure(error) { Self::Untrusted(cause) } else { Self::Unavailable { action, cause } };
         };
         let cause = status.message.clone();
@@ -79,7 +81,7 @@ impl Error {
             watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => {
                 Self::new(action, error)
             }
-            _ => Self::Unavailable { action, cause: root_cause(error) },
+            _ => Self::Unavailable { action, cause: root_cause(error).to_string() },
         }
     }
 }
@@ -90,11 +92,6 @@ fn is_tls_failure(error: &(dyn std::error::Error + 'static)) -> bool {
         Some(io) => io.kind() == std::io::ErrorKind::InvalidData || io.get_ref().is_some_and(|it| is_tls_failure(it)),
         None => error.source().is_some_and(is_tls_failure),
     }
-}
-
-/// The innermost error's text. The outer layers say only "client error (Connect)".
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// Gives a request its deadline, and its error a context.

@@ -7,7 +7,7 @@ use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::client::{COMPONENT, items};
-use crate::kube::devices::is_gpu_resource;
+use crate::scheduler::kubelet::resources::is_gpu_resource;
 
 pub const REQUEST_LABEL: &str = "nvidia.com/mig.config";
 pub const STATE_LABEL: &str = "nvidia.com/mig.config.state";

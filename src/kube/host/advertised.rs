@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::kubelet::PluginDevices;
-use crate::kube::devices::{Devices, Owner, is_gpu_resource, uuid_in};
+use crate::kube::devices::{Devices, Owner};
+use crate::scheduler::kubelet::pod_resources::PluginDevices;
+use crate::scheduler::kubelet::resources::{is_gpu_resource, uuid_in};
 
 /// The GPU devices that kubelet has from its plugins.
 #[derive(Debug, Default)]

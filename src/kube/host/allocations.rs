@@ -2,15 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::kubelet::{KubeletError, PodResources};
 use crate::kube::cluster::pod::Pod;
 use crate::kube::cluster::pods::Pods;
-use crate::kube::devices::{Devices, is_gpu_resource, uuid_in};
+use crate::kube::devices::Devices;
 use crate::model::join;
-
-const DRA_DRIVER: &str = "gpu.nvidia.com";
-/// The resource that may stand for any device.
-const ANY_RESOURCE: &str = "nvidia.com/gpu";
+use crate::scheduler::kubelet::pod_resources::{KubeletError, PodResources};
+use crate::scheduler::kubelet::resources::{ANY_RESOURCE, DRA_DRIVER, is_gpu_resource, uuid_in};
 
 /// The devices that pods hold, whether or not a process runs on them. Pods are named `namespace/name`.
 #[derive(Debug, Default)]

@@ -4,6 +4,5 @@ pub mod advertised;
 pub mod allocations;
 pub mod daemon;
 pub mod files;
-pub mod kubelet;
 pub mod proposal;
 pub mod target;

@@ -20,7 +20,7 @@ impl Proposal {
         allocations: Allocations,
     ) -> Result<Self, Fault> {
         let (keep_running, allocated) = (vec![kubelet_unit.to_owned()], allocations.for_request());
-        let request = Request { keep_running, allocated, ..plain };
+        let request = Request { keep_running, allocated, steered: true, ..plain };
         Ok(Self { plan: daemon.plan(&request).await?, request, allocations })
     }
 }

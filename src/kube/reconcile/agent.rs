@@ -18,8 +18,8 @@ use crate::kube::cluster::rollout::Rollout;
 use crate::kube::devices::Devices;
 use crate::kube::host::daemon::Daemon;
 use crate::kube::host::files::Files;
-use crate::kube::host::kubelet::Kubelet;
 use crate::kube::options::Options;
+use crate::scheduler::kubelet::pod_resources::KubeletClient;
 
 /// Everything that uses the API server's credentials. It is replaced when they are read again.
 pub struct Session<'a> {
@@ -66,7 +66,7 @@ pub struct Agent<'a> {
     pub options: &'a Options,
     pub api: Session<'a>,
     pub daemon: Daemon<'a>,
-    pub kubelet: Kubelet,
+    pub kubelet: KubeletClient,
     pub files: Files<'a>,
     pub monitor: Monitor,
     pub observed: Observed,
@@ -94,7 +94,7 @@ impl<'a> Agent<'a> {
             options,
             api: Session::open(options).await?,
             daemon: Daemon::new(options, connector),
-            kubelet: Kubelet::new(&options.pod_resources_dir),
+            kubelet: KubeletClient::new(&options.pod_resources_dir),
             files: Files::new(options).map_err(Error::Inotify)?,
             monitor: Monitor::default(),
             observed: Observed::default(),

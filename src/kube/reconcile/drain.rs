@@ -26,7 +26,10 @@ impl Agent<'_> {
     /// What blocks the plan, if anything does.
     pub async fn blocked(&mut self, proposal: &Proposal) -> Result<Option<Blocked>, Error> {
         let (blockers, allocations) = (&proposal.plan.blockers, &proposal.allocations);
-        self.api.pods.look_up(blockers.iter().filter_map(|blocker| blocker.process.pod.clone()).collect()).await?;
+        self.api
+            .pods
+            .look_up(blockers.iter().filter_map(|blocker| blocker.holder.process()?.pod.clone()).collect())
+            .await?;
         if self.options.drain == Drain::Evict && !blockers.is_empty() && self.cordon().is_some() {
             self.api.pods.ensure_fresh().await?;
         }
@@ -36,13 +39,13 @@ impl Agent<'_> {
         let mut found: Vec<(String, Option<&Pod>)> = Vec::new();
         for blocker in blockers {
             let (gpu, before) = (blocker.gpu, found.len());
-            for key in blocker.process.holder.iter().flat_map(|holder| allocations.pods_of(holder)) {
+            for key in blocker.holder.name().into_iter().flat_map(|holder| allocations.pods_of(holder)) {
                 found.push(match allocations.unidentified.get(key) {
                     Some(cause) => (format!("pod {key}, whose devices are not known because {cause}"), None),
                     None => (format!("pod {key} on GPU {gpu}"), pods.by_key(key)),
                 });
             }
-            match blocker.process.pod.as_ref().and_then(|uid| pods.by_uid(uid)) {
+            match blocker.holder.process().and_then(|process| pods.by_uid(process.pod.as_ref()?)) {
                 Some(pod) if pod.makes_way() => {}
                 Some(pod) if pod.role == Role::StandalonePlugin => {
                     let next =

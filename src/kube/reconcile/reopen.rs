@@ -9,7 +9,7 @@ use super::verdict::Reason;
 use crate::kube::cluster::client::Error;
 use crate::kube::cluster::pause::{PLUGIN_LABEL, RUNNING};
 use crate::kube::host::advertised::{Advertised, looks_like};
-use crate::kube::host::kubelet::KubeletError;
+use crate::scheduler::kubelet::pod_resources::KubeletError;
 
 /// How long a stopping agent waits for the plugin. It is short, because no plugin starts while the node shuts down.
 const STOPPING_PLUGIN_TIMEOUT: Duration = Duration::from_mins(1);

@@ -56,8 +56,7 @@ impl Edits {
 
 impl SlurmFiles {
     pub fn read(settings: &SlurmSettings) -> Result<Self, Fault> {
-        let host_name = || rustix::system::uname().nodename().to_string_lossy().split('.').take(1).collect();
-        let node = settings.node.clone().unwrap_or_else(host_name);
+        let node = node_name(settings);
         let (mut options, mut server) = (None, None);
         for path in OPTION_FILES {
             let file = TextFile::read(Path::new(path))?;
@@ -132,6 +131,12 @@ impl SlurmFiles {
     pub fn options_for_creation(&self, devices: &[Device]) -> Result<Option<TextFile>, Fault> {
         self.options.as_ref().map(|options| dynamic(options, devices, true)).transpose()
     }
+}
+
+/// This node's name in Slurm.
+pub fn node_name(settings: &SlurmSettings) -> String {
+    let host_name = || rustix::system::uname().nodename().to_string_lossy().split('.').take(1).collect();
+    settings.node.clone().unwrap_or_else(host_name)
 }
 
 /// A node with no `slurm.conf` gets its files from the controller, so only detection can keep it true.

@@ -58,6 +58,7 @@ pub fn record(report: &JobReport) -> String {
         out += &details(report);
     }
     out += &plan::blockers(&report.blockers);
+    out += &plan::forced(&report.forced);
     out.extend(report.warnings.iter().map(|warning| text::message_field("Warning", warning)));
     out.extend(report.fault().map(|fault| text::message_field("Error", &fault.message)));
     out.extend(report.selftest.iter().map(|found| format!("\n{}", selftest::findings(found))));

@@ -4,7 +4,7 @@ use console::{Term, style};
 
 use super::map::{Block, Map, Mark};
 use super::text::{self, field};
-use crate::model::{Blocker, CheckedLayout, Fate, GpuPlan, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
+use crate::model::{CheckedLayout, Fate, GpuPlan, Holding, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
 
 /// Captions for the rows before and after the change.
 pub type Tense = [&'static str; 2];
@@ -38,16 +38,23 @@ pub fn plan(plan: &Plan) -> String {
             _ if plan.units.before.contains(&SlurmQuestion::Drain.unit()) => {
                 "An apply drains the Slurm node and waits for Slurm's jobs among these; --wait-idle waits for all."
             }
-            true => "An apply is refused while these run; --wait-idle waits for them.",
+            true => "An apply is refused while these hold their devices; --wait-idle waits for them.",
             false => "An apply first runs the Before units, which may drain these. It is refused only if any is left.",
         };
         out += &field("", outlook);
     }
+    out.extend(plan.refusal.iter().map(|fault| text::message_field("Refusal", &fault.message)));
+    out += &forced(&plan.forced);
     out + &field("Digest", &text::line(&plan.digest))
 }
 
-pub fn blockers(blockers: &[Blocker]) -> String {
+pub fn blockers(blockers: &[Holding]) -> String {
     blockers.iter().map(|blocker| text::message_field("Blocker", &blocker.to_string())).collect()
+}
+
+/// What `--force` overrides.
+pub fn forced(overridden: &[String]) -> String {
+    overridden.iter().map(|line| text::message_field("Forced", line)).collect()
 }
 
 pub fn assertion(plan: &Plan) -> String {

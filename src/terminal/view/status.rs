@@ -6,7 +6,7 @@ use super::map::{Block, Map, Mark};
 use super::table::Table;
 use super::text::{self, field};
 use super::{job, leases};
-use crate::model::{Gpu, GpuInstance, GpuStatus, HostState, LeaseList, Placement, Process, Status};
+use crate::model::{Gpu, GpuInstance, GpuStatus, Holder, HostState, LeaseList, Placement, Process, Status};
 
 pub fn status(status: &Status, brief: bool) -> String {
     let mut out = headline(status);
@@ -21,6 +21,9 @@ pub fn status(status: &Status, brief: bool) -> String {
     } else if let Some(last) = &status.last_job {
         let layout = text::line(&last.layout);
         out += &field("Last job", &format!("{}, {layout}: {}, {} UTC", last.id, job::result(last), job::started(last)));
+    }
+    if let Some(asked) = status.allocated_usec {
+        out += &field("Holders", &format!("pods and jobs as of {} UTC; `migctl doctor` asks again", text::time(asked)));
     }
     let mut map = Map::default();
     let present = status.gpus.iter().map(|each| (each.gpu.index, draw(&mut map, each, status)));
@@ -100,7 +103,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
             .push(each.layout.as_deref().map_or("unmanaged".to_owned(), |name| format!("layout {}", text::line(name))));
     }
     facts.extend(each.on_demand.then(|| "on demand".to_owned()));
-    if !each.gpu.users.is_empty() {
+    if each.gpu.holders().next().is_some() {
         facts.push(style("busy").yellow().to_string());
     }
     if !each.differences.is_empty() {
@@ -111,11 +114,11 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
 }
 
 fn block(instance: &GpuInstance) -> Block {
-    let mark = match instance.users().next() {
+    let mark = match instance.is_held() {
         _ if instance.lease.is_some() => Mark::Leased,
-        Some(_) => Mark::Busy,
-        None if instance.compute.is_empty() => Mark::NoCompute,
-        None => Mark::Plain,
+        true => Mark::Busy,
+        false if instance.compute.is_empty() => Mark::NoCompute,
+        false => Mark::Plain,
     };
     Block { instance: instance.placed(), size: instance.placement.size, mark }
 }
@@ -126,7 +129,7 @@ fn devices(gpus: &[GpuStatus]) -> String {
         let Gpu { index, address, memory_mib, uuid, .. } = gpu;
         let [index, address] = [index.to_string(), address.to_string()].map(|cell| style(cell).bold().to_string());
         table.row([index, address, String::new(), String::new(), memory_mib.to_string(), text::line(uuid)]);
-        users(&mut table, &gpu.users);
+        holders(&mut table, gpu.holders());
         for instance in gpu.mig.iter().flat_map(|mig| &mig.instances) {
             let row = |name: String, sms: String, uuid: String| {
                 [String::new(), name, slices(instance.placement), sms, instance.memory_mib.to_string(), uuid]
@@ -137,17 +140,18 @@ fn devices(gpus: &[GpuStatus]) -> String {
             for compute in &instance.compute {
                 let name = instance.profile.with_compute(compute.slices).to_string();
                 table.row(row(name, compute.sms.to_string(), text::line(compute.uuid.as_deref().unwrap_or("-"))));
-                users(&mut table, &compute.users);
+                holders(&mut table, gpu.holdings_of(instance, compute).map(|held| held.holder));
             }
         }
     }
     table.render()
 }
 
-fn users<const N: usize>(table: &mut Table<N>, users: &[Process]) {
+fn holders<const N: usize>(table: &mut Table<N>, holders: impl Iterator<Item = Holder>) {
     const INDENT: usize = 7;
-    for user in users {
-        let owned = user.owner().map_or(user.to_string(), |owner| format!("{}: {user}", text::line(&owner)));
+    for holder in holders {
+        let owner = holder.process().and_then(Process::owner);
+        let owned = owner.map_or(holder.to_string(), |owner| format!("{}: {holder}", text::line(&owner)));
         table.note(format!("{:>6} {}", style("*").yellow(), text::hang(&owned, INDENT, &Term::stdout())));
     }
 }

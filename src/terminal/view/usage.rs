@@ -58,10 +58,11 @@ fn or_unknown(value: Option<impl ToString>) -> String {
     value.map_or(UNKNOWN.to_owned(), |value| value.to_string())
 }
 
-/// Whom its processes run as, and who holds its lease.
+/// Whom its processes run as, who holds its lease, and the pods and jobs that have it. Each is one word.
 fn owners(instance: &InstanceUsage) -> String {
     let leased = instance.lease.iter().map(|lease| lease.user.clone());
-    let names: BTreeSet<String> = instance.users.iter().filter_map(Process::owner).chain(leased).collect();
+    let given = instance.allocated_to.iter().map(|holder| holder.to_string().replace(", ", "+").replace(' ', ":"));
+    let names: BTreeSet<String> = instance.users.iter().filter_map(Process::owner).chain(leased).chain(given).collect();
     match (names.is_empty(), instance.users.is_empty()) {
         (true, true) => NONE.to_owned(),
         (true, false) => UNKNOWN.to_owned(),

@@ -8,6 +8,7 @@ use migd::model::{GpuRef, JobReport, JobResult, RebootPolicy, Request};
 use migd::store::State;
 
 use super::goals::{GOALS, Goal};
+use super::holders::Holders;
 use super::leases::Leases;
 use super::troubles::Troubles;
 use crate::world::*;
@@ -98,7 +99,7 @@ impl History {
             *endings.entry(ending).or_default() += 1;
             self.story.push(format!("  {ending}: {:?} {:?}", self.world.hardware(), self.names));
             self.world.assert_clients_run();
-            assert!(self.world.machine(|machine| machine.sessions.is_empty()), "7: a session is left open");
+            assert!(self.world.machine(|machine| machine.sessions.is_empty()), "8: a session is left open");
             if self.is_over {
                 break;
             }
@@ -109,7 +110,9 @@ impl History {
         let mut troubles = Troubles { world, rng, story, last_id: 0, damaged: Vec::new() };
         (0..events).for_each(|_| count(troubles.draw()));
         troubles.follow_remedies(&mut count);
-        if rng.u8(..8) == 0 {
+        if rng.u8(..4) == 0 {
+            Holders::begin(world, rng, story).into_iter().for_each(|mut holders| holders.run(&mut count));
+        } else if rng.u8(..6) == 0 {
             Leases::begin(world, rng, story).into_iter().for_each(|mut leases| leases.run(&mut count));
         }
     }
@@ -190,10 +193,10 @@ impl History {
         }
         self.assert_clients_were_down(false);
         if self.world.trace.count("reboot") > 0 {
-            assert!(lies || order.gpus.iter().any(|gpu| is_stuck(&before[*gpu])), "6: nothing called for a reboot");
-            assert!(self.policy != RebootPolicy::Never, "6");
-            assert!(self.policy == RebootPolicy::Always || !users.iter().any(|user| user.kind.is_listed()), "6");
-            assert!(!self.spent.contains(&order), "6: a second reboot");
+            assert!(lies || order.gpus.iter().any(|gpu| is_stuck(&before[*gpu])), "7: nothing called for a reboot");
+            assert!(self.policy != RebootPolicy::Never, "7");
+            assert!(self.policy == RebootPolicy::Always || !users.iter().any(|user| user.kind.is_listed()), "7");
+            assert!(!self.spent.contains(&order), "7: a second reboot");
             self.spent.push(order.clone());
         }
 
@@ -205,7 +208,7 @@ impl History {
         for record in self.world.machine(|machine| machine.log.clone()) {
             let gpu = &before[record.gpu];
             let differs = order.gpus.contains(&record.gpu) && !goal.is_on(gpu);
-            assert!(differs || (record.call == Call::SetMode && gpu.pending != gpu.enabled), "3: {record:?}");
+            assert!(differs || (record.call == Call::SetMode && gpu.pending != gpu.enabled), "4: {record:?}");
         }
         if loses_power || self.world.host.state().reboot_asked {
             self.waiting.push(order);
@@ -224,9 +227,9 @@ impl History {
         let is_settled = order.gpus.iter().all(|gpu| gpus[*gpu].pending == gpus[*gpu].enabled);
         match result {
             Some(JobResult::Applied | JobResult::Unchanged) => assert!(is_new && is_settled, "1"),
-            Some(JobResult::Refused | JobResult::RolledBack | JobResult::RebootRequired) => assert!(is_old, "4"),
-            Some(other) => panic!("4: one passing fault gave {other}"),
-            None => assert!(is_old || is_new, "4"),
+            Some(JobResult::Refused | JobResult::RolledBack | JobResult::RebootRequired) => assert!(is_old, "5"),
+            Some(other) => panic!("5: one passing fault gave {other}"),
+            None => assert!(is_old || is_new, "5"),
         }
         if is_new {
             self.spent.retain(|spent| *spent != order);
@@ -243,7 +246,7 @@ impl History {
     fn assert_clients_were_down(&self, mut are_down: bool) {
         for effect in self.world.trace.only(&["gpu create", "gpu destroy", "stop slurmd", "start"]) {
             are_down = (are_down || effect.starts_with("stop")) && !effect.starts_with("start");
-            assert!(are_down || !effect.starts_with("gpu"), "5: {effect} under a running client");
+            assert!(are_down || !effect.starts_with("gpu"), "6: {effect} under a running client");
         }
     }
 
@@ -256,7 +259,7 @@ impl History {
         self.maybe_plan_a_kill();
         let report = self.world.trace.unless_killed(|| self.world.restart()).unwrap_or_else(|| self.world.restart());
         self.assert_clients_were_down(true);
-        assert_eq!(self.world.trace.count("reboot"), 0, "6: a boot rebooted");
+        assert_eq!(self.world.trace.count("reboot"), 0, "7: a boot rebooted");
         self.world.open_gate();
 
         let (gpus, names) = (self.gpus(), self.saved_names());
@@ -264,7 +267,7 @@ impl History {
             let mut orders = self.waiting.iter().filter(|order| order.gpus.contains(&gpu));
             *name == self.names[gpu] || orders.any(|order| name.as_deref() == Some(order.layout))
         };
-        assert!(names.iter().enumerate().all(was_asked_for), "4: {names:?} was never asked for");
+        assert!(names.iter().enumerate().all(was_asked_for), "5: {names:?} was never asked for");
         // A boot can bring about a mode that only another reboot would undo, for a job that then cannot be finished.
         let is_stranded = |(gpu, before): (&Gpu, &Gpu)| is_stuck(gpu) && gpu.enabled != before.enabled;
         if gpus.iter().zip(&before).any(is_stranded) && names == self.names {
@@ -273,7 +276,7 @@ impl History {
             return "stranded";
         }
         for (gpu, name) in gpus.iter().zip(&names) {
-            assert!(name.as_ref().is_none_or(|name| Goal::named(name).is_on(gpu)), "5: GPU {}", gpu.slot);
+            assert!(name.as_ref().is_none_or(|name| Goal::named(name).is_on(gpu)), "6: GPU {}", gpu.slot);
         }
         self.assert_true(report.as_ref(), &names);
         self.spent.retain(|order| !order.is_on(&gpus));
@@ -303,7 +306,7 @@ impl History {
         let report = self.world.trace.unless_killed(|| self.world.engine().repair().unwrap());
         let report = report.unwrap_or_else(|| self.world.restart());
         self.assert_true(report.as_ref(), &self.names);
-        assert_eq!((self.saved_names(), self.world.trace.count("reboot")), (self.names.clone(), 0), "6");
+        assert_eq!((self.saved_names(), self.world.trace.count("reboot")), (self.names.clone(), 0), "7");
         if report.is_some() { "repair" } else { "no repair" }
     }
 
@@ -312,7 +315,7 @@ impl History {
         let is_parked = self.world.store().load::<State>().value.parked.is_some();
         if is_parked && self.rng.bool() {
             self.world.engine().cancel(None, "test").unwrap();
-            assert_eq!(self.world.hardware(), before, "4: a withdrawn job leaves no mode pending");
+            assert_eq!(self.world.hardware(), before, "5: a withdrawn job leaves no mode pending");
             self.waiting.clear();
             return "withdrawn";
         }
@@ -320,7 +323,7 @@ impl History {
         assert_eq!(
             (self.world.actions(), self.world.trace.count("open")),
             (vec![], 0),
-            "7: an idle start did something"
+            "8: an idle start did something"
         );
         "restart"
     }

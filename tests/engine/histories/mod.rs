@@ -2,17 +2,19 @@
 //!
 //! 1. Success is true.
 //! 2. Nothing is touched before the whole plan is known to fit.
-//! 3. Only what differs changes.
-//! 4. All or nothing, with the clients back.
-//! 5. The layout is there before its clients start.
-//! 6. At most one reboot for a layout, and never because a GPU is busy.
-//! 7. Idle costs nothing.
+//! 3. Nobody loses a device that they hold.
+//! 4. Only what differs changes.
+//! 5. All or nothing, with the clients back.
+//! 6. The layout is there before its clients start.
+//! 7. At most one reboot for a layout, and never because a GPU is busy.
+//! 8. Idle costs nothing.
 //!
-//! Each then meets some troubles, and ends by following the remedy that its status gives. One in eight goes on
-//! to pools and leases.
+//! Each then meets some troubles, and ends by following the remedy that its status gives. One in four goes on under a
+//! scheduler, and one in eight goes on to pools and leases.
 
 mod goals;
 mod history;
+mod holders;
 mod leases;
 mod troubles;
 
@@ -31,7 +33,8 @@ const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required
     cancel in mid-job, damage and kill, remedy: reapply, remedy: forget, remedy: reset-failed, remedy: reboot, \
     remedy: free the disk, remedy: load the driver, lease: asked, lease: given back, lease: work, lease: an hour, \
     lease: kill, lease: power cut, lease: driver error, lease: reload, lease: full disk, lease: refuses a job, \
-    lease: beside a job, lease: boot, lease: served after a wait";
+    lease: beside a job, lease: boot, lease: served after a wait, holders: refused, holders: forced, \
+    holders: beside a job, holders: killed, holders: repair, holders: no repair";
 
 /// Counts how the events ended, and tells the story of the first few histories that break a promise.
 fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {
@@ -46,7 +49,7 @@ fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<St
 }
 
 #[test]
-fn ten_thousand_histories_keep_the_seven_promises() {
+fn ten_thousand_histories_keep_the_promises() {
     let is_quick = std::env::var_os("MIGD_QUICK").is_some_and(|value| !value.is_empty());
     let histories = if is_quick { QUICK_HISTORIES } else { HISTORIES };
     println!("{histories} histories");

@@ -115,11 +115,11 @@ impl Troubles<'_> {
         if self.world.host.state().reboot_asked {
             self.world.reboot();
         }
-        assert!(!self.world.host.state().reboot_asked, "6: the boot after a reboot rebooted");
-        assert!(self.world.machine(|machine| machine.sessions.is_empty()), "7: a session is left open");
+        assert!(!self.world.host.state().reboot_asked, "7: the boot after a reboot rebooted");
+        assert!(self.world.machine(|machine| machine.sessions.is_empty()), "8: a session is left open");
         self.world.trace.clear();
         self.world.check();
-        assert_eq!((self.world.actions(), self.world.trace.count("read")), (vec![], 0), "7: the daemon is not quiet");
+        assert_eq!((self.world.actions(), self.world.trace.count("read")), (vec![], 0), "8: the daemon is not quiet");
     }
 
     fn troubled_apply(&mut self) -> &'static str {
@@ -156,7 +156,7 @@ impl Troubles<'_> {
             match report.result {
                 JobResult::Applied | JobResult::Unchanged => assert!(goal.is_on(&after[index]), "1"),
                 JobResult::RolledBack if is_comparable => {
-                    assert_eq!(contents(&after[index]), contents(&before[index]), "4")
+                    assert_eq!(contents(&after[index]), contents(&before[index]), "5")
                 }
                 _ => {}
             }

@@ -124,8 +124,11 @@ fn a_run_lease_is_work_that_holds_off_a_reboot() {
 }
 
 #[test]
-fn doctor_warns_of_a_pool_beside_a_scheduler() {
+fn doctor_warns_of_a_pool_beside_a_scheduler_and_not_beside_a_unit_of_its_name() {
     let world = pool("H100");
-    let findings = world.engine().doctor(&world.engine().read(), &Viewer::Root);
-    assert_says(&findings.iter().find(|finding| finding.check == "pools").unwrap().message, &[KUBELET, SLURMD]);
+    let finding =
+        || world.engine().doctor(&world.engine().read(), &Viewer::Root).into_iter().find(|it| it.check == "pools");
+    assert_eq!(finding(), None);
+    world.scheduler.state().manner = Some(Manner::Pods);
+    assert_says(finding().unwrap().message, &["the scheduler"]);
 }

@@ -21,6 +21,8 @@ pub struct HostState {
     pub enabled: BTreeSet<String>,
     pub running: BTreeSet<String>,
     pub held: Vec<String>,
+    /// From a unit to the one that it requires.
+    pub requires: BTreeMap<String, String>,
     /// Effects that fail, such as `stop slurmd.service`.
     pub failing: BTreeSet<String>,
     pub processes: BTreeMap<u32, Process>,
@@ -61,13 +63,16 @@ impl FakeHost {
         state.running.remove(name);
         let ends = |pid| state.processes.get(&pid).is_some_and(|process| unit(name).stop_ends(process));
         self.sim.steer(|machine| machine.users.retain(|user| !ends(user.pid))).unwrap();
-        Ok(())
+        let running = state.running.iter().filter(|other| state.requires.get(*other).is_some_and(|it| it == name));
+        let dependents: Vec<String> = running.cloned().collect();
+        drop(state);
+        dependents.iter().try_for_each(|dependent| self.stop(dependent))
     }
 }
 
 /// Job steps outlive slurmd.
 fn unit(name: &str) -> RunningUnit {
-    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != SLURMD }
+    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != SLURMD, stops_with: Vec::new() }
 }
 
 fn matching<'a>(names: &'a BTreeSet<String>, patterns: &'a [String]) -> impl Iterator<Item = &'a String> {
@@ -80,7 +85,15 @@ fn matching<'a>(names: &'a BTreeSet<String>, patterns: &'a [String]) -> impl Ite
 
 impl Host for FakeHost {
     fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
-        Ok(matching(&self.state().running, patterns).map(|name| unit(name)).collect())
+        let state = self.state();
+        let mut names: Vec<&String> = matching(&state.running, patterns).collect();
+        while let Some(next) = state.running.iter().find(|name| {
+            !names.contains(name) && state.requires.get(*name).is_some_and(|required| names.contains(&required))
+        }) {
+            names.push(next);
+        }
+        let stops_with = |name| Vec::from_iter(state.requires.get(name).filter(|it| names.contains(it)).cloned());
+        Ok(names.iter().map(|name| RunningUnit { stops_with: stops_with(*name), ..unit(name) }).collect())
     }
 
     fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {

@@ -4,6 +4,7 @@ mod disk;
 mod driver;
 mod host;
 mod leases;
+mod scheduler;
 mod trace;
 
 use std::path::Path;
@@ -25,6 +26,7 @@ use migd::model::{
     Request, Settings, SmallChange, Status,
 };
 use migd::store::{Choice, Marker, Paths, StateGuard, Store};
+pub use scheduler::{FakeScheduler, Manner};
 pub use trace::Trace;
 
 pub const KUBELET: &str = "kubelet.service";
@@ -55,6 +57,7 @@ pub struct World {
     pub trace: Arc<Trace>,
     pub disk: Arc<MemoryDisk>,
     pub host: Arc<FakeHost>,
+    pub scheduler: FakeScheduler,
     files: Files,
     /// What the daemon has yet to answer.
     orders: Arc<Mutex<Vec<migd::lease::Order>>>,
@@ -113,7 +116,15 @@ impl World {
         let host = FakeHost { trace: trace.clone(), sim: SimDriver::in_memory(spec).unwrap(), state: Mutex::default() };
         let disk = Arc::new(MemoryDisk::new(trace.clone()));
         let (files, orders, engine) = Default::default();
-        let world = Self { trace, disk, host: Arc::new(host), files, orders, engine };
+        let world = Self {
+            scheduler: FakeScheduler::new(trace.clone()),
+            trace,
+            disk,
+            host: Arc::new(host),
+            files,
+            orders,
+            engine,
+        };
         world.configure(|settings| settings.boot.driver_timeout = Duration::ZERO);
         world.host.state().installed.extend([KUBELET, SLURMD, DCGM, CDI_REFRESH].map(String::from));
         world.host.state().enabled.extend([KUBELET, SLURMD].map(String::from));
@@ -140,6 +151,7 @@ impl World {
         let parts = Parts {
             driver: Box::new(move |_| driver.clone()),
             host: self.host.clone(),
+            schedulers: vec![Box::new(self.scheduler.clone())],
             store: self.store(),
             sources: Box::new(self.files.clone()),
         };
@@ -282,6 +294,15 @@ impl World {
 
     pub fn occupy(&self, gpu: usize, at: Option<u32>) -> u32 {
         self.spawn(gpu, at, UserKind::Compute, "python", "train.service")
+    }
+
+    /// Has the scheduler give away the first device of the instance that starts `at` a slice, or else the whole GPU.
+    pub fn give(&self, name: &str, gpu: usize, at: Option<u32>) -> String {
+        let gpu = self.engine().read().unwrap().gpus.swap_remove(gpu);
+        let instance = gpu.mig.iter().flat_map(|mig| &mig.instances).find(|it| Some(it.placement.start) == at);
+        let uuid = instance.map_or(gpu.uuid.clone(), |it| it.compute[0].uuid.clone().unwrap());
+        self.scheduler.state().given.insert(uuid.clone(), name.to_owned());
+        uuid
     }
 
     pub fn end_processes(&self) {

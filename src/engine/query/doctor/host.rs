@@ -3,14 +3,14 @@
 use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
 use super::mig_support::support_findings;
+use super::schedulers::scheduler_findings;
 use super::settings::{settings_findings, unread_findings};
 use crate::engine::context::Context;
-use crate::engine::job::reboot::guard_would_be_lost;
+
 use crate::engine::live::Reading;
-use crate::engine::processes::{ends_with, holders, redact, runs_one_of};
+use crate::engine::processes::{ends_with, open_handles, redact, runs_one_of};
 use crate::engine::query::files::Files;
 use crate::engine::query::health::departure_warning;
-use crate::engine::query::slurm;
 use crate::engine::query::status::status_and_files;
 use crate::model::{
     Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, RebootPolicy, Remedy, Settings, Viewer,
@@ -47,7 +47,9 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
     }
     findings.extend(settings_findings(context));
     findings.extend(context.host.findings(&settings));
-    findings.extend(slurm::findings(context, &settings));
+    if let Ok(observation) = reading {
+        findings.extend(scheduler_findings(context, observation, &settings, saved));
+    }
     // The finding of missing GPUs takes this warning's place.
     let departure = reading.as_ref().ok().and_then(|observation| departure_warning(&saved.departed(observation)));
     let told: Vec<&str> = findings.iter().map(|finding| finding.message.as_str()).chain(departure.as_deref()).collect();
@@ -158,7 +160,7 @@ fn reset_findings(context: &Context, observation: &Observation, settings: &Setti
 
 /// Warns where the settings allow a reboot that migd will never make.
 fn guard_finding(context: &Context, settings: &Settings) -> Option<Finding> {
-    let reason = (settings.reboot != RebootPolicy::Never).then(|| guard_would_be_lost(context))??;
+    let reason = (settings.reboot != RebootPolicy::Never).then(|| context.guard_would_be_lost())??;
     let remedy = "keep that folder on a disk, or set reboot = \"never\" and reboot by hand when a job asks for it";
     Some(Finding::warning("reboot", format!("migd will not reboot for a mode change, because {reason}"), remedy))
 }
@@ -169,8 +171,9 @@ fn holder_findings(context: &Context, observation: &Observation, settings: &Sett
         Ok(clients) => clients,
         Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
     };
-    let holders = holders(host, &observation.gpus.iter().collect::<Vec<_>>()).into_iter();
-    let mut others: Vec<Process> = holders.map(|holder| holder.process).filter(|it| !ends_with(&clients, it)).collect();
+    let holders = open_handles(host, &observation.gpus.iter().collect::<Vec<_>>()).into_iter();
+    let mut others: Vec<Process> =
+        holders.filter_map(|held| held.holder.process().cloned()).filter(|it| !ends_with(&clients, it)).collect();
     others.sort_by_key(|process| process.pid);
     others.dedup_by_key(|process| process.pid);
     redact(host, viewer, &mut others);

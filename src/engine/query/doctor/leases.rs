@@ -3,18 +3,7 @@
 use crate::engine::context::Context;
 use crate::engine::leases::{show_losses, trouble};
 use crate::engine::query::files::Files;
-use crate::model::{Fault, Finding, LeaseState, Observation, Remedy, SLURMD_UNIT, Settings, join};
-
-/// The units that hand out every instance that they find.
-const SCHEDULERS: [&str; 7] = [
-    "kubelet.service",
-    "slurmd.service",
-    "k3s.service",
-    "k3s-agent.service",
-    "rke2-server.service",
-    "rke2-agent.service",
-    "snap.microk8s.daemon-kubelite.service",
-];
+use crate::model::{Fault, Finding, LeaseState, Observation, Remedy, Settings};
 
 /// What `doctor` has to say of pools and leases. A host with neither has no finding.
 pub fn lease_findings(
@@ -47,17 +36,6 @@ pub fn lease_findings(
     let saved = files.choice.or_empty();
     if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
         return findings;
-    }
-    // The Slurm integration keeps pools from slurmd.
-    let is_told = |unit: &str| settings.slurm.enabled && unit == SLURMD_UNIT;
-    let names: Vec<String> = SCHEDULERS.into_iter().filter(|unit| !is_told(unit)).map(str::to_owned).collect();
-    let running = context.host.running(&names).unwrap_or_default().into_iter().map(|unit| unit.name);
-    let enabled = context.host.enabled_but_down(&names).unwrap_or_default();
-    let schedulers: Vec<String> = running.filter(|unit| names.contains(unit)).chain(enabled).collect();
-    if !schedulers.is_empty() {
-        let message =
-            format!("a pool lies beside {}, which would hand out leased instances too", join(schedulers, ", "));
-        findings.push(Finding::warning("pools", message, "disable that, or apply a layout without `on-demand`"));
     }
     let unable = (context.driver)(settings).can_give_device_nodes().err();
     let exposure = unable.map(|error| format!("leased instances cannot be made private: {error}"));

@@ -4,6 +4,7 @@ mod host;
 mod layout;
 mod leases;
 mod mig_support;
+mod schedulers;
 mod settings;
 
 pub use host::doctor;

@@ -1,12 +1,13 @@
-//! The two calls of kubelet's PodResources API that the agent makes, with only the fields that it uses.
+//! The two calls of kubelet's PodResources API that migd makes, with only the fields that it uses.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Endpoint;
 
-use crate::kube::cluster::client::root_cause;
+use crate::model::root_cause;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// The largest reply. Shared GPUs have an entry for each replica.
@@ -70,18 +71,24 @@ pub struct ClaimedDevice {
 pub enum KubeletError {
     #[error("{0} does not exist; mount kubelet's pod-resources folder, or set MIGD_POD_RESOURCES_DIR")]
     NoSocket(PathBuf),
+    #[error("nothing listens on {0}; start kubelet")]
+    Stopped(PathBuf),
     #[error("kubelet does not answer on {0} ({1}); see its log")]
     Silent(PathBuf, String),
 }
 
-/// A client of kubelet. It connects for each call, so an idle agent holds nothing open.
-pub struct Kubelet {
+/// A client of kubelet. It connects for each call, so an idle process holds nothing open.
+pub struct KubeletClient {
     socket: PathBuf,
 }
 
-impl Kubelet {
+impl KubeletClient {
     pub fn new(folder: &Path) -> Self {
         Self { socket: folder.join("kubelet.sock") }
+    }
+
+    pub fn has_socket(&self) -> bool {
+        self.socket.exists()
     }
 
     /// The pods that have not ended, with their devices.
@@ -100,7 +107,7 @@ impl Kubelet {
         &self,
         method: &'static str,
     ) -> Result<Reply, KubeletError> {
-        if !self.socket.exists() {
+        if !self.has_socket() {
             return Err(KubeletError::NoSocket(self.socket.clone()));
         }
         let call = async {
@@ -111,6 +118,13 @@ impl Kubelet {
             Ok::<_, Box<dyn std::error::Error>>(client.unary(tonic::Request::new(()), path, codec).await?.into_inner())
         };
         let reply = tokio::time::timeout(CALL_TIMEOUT, call).await.unwrap_or_else(|late| Err(late.into()));
-        reply.map_err(|error| KubeletError::Silent(self.socket.clone(), root_cause(error.as_ref())))
+        reply.map_err(|error| match root_cause(error.as_ref()) {
+            cause
+                if cause.downcast_ref().is_some_and(|io: &io::Error| io.kind() == io::ErrorKind::ConnectionRefused) =>
+            {
+                KubeletError::Stopped(self.socket.clone())
+            }
+            cause => KubeletError::Silent(self.socket.clone(), cause.to_string()),
+        })
     }
 }

@@ -5,9 +5,6 @@ import os
 import re
 import subprocess
 from functools import cached_property
-from pathlib import Path
-
-import pytest
 
 from testhost import PROJECT, checked
 
@@ -21,7 +18,7 @@ class Ansible:
             "ANSIBLE_HOME": str(folder / "home"),
             "ANSIBLE_COLLECTIONS_PATH": str(folder),
             "ANSIBLE_COLLECTIONS_SCAN_SYS_PATH": "false",
-            "ANSIBLE_CONNECTION_PLUGINS": str(Path(__file__).parent / "connection_plugins"),
+            "ANSIBLE_CONNECTION_PLUGINS": str(PROJECT / "tests/ansible/connection_plugins"),
             "ANSIBLE_PIPELINING": "true",
             "ANSIBLE_NOCOLOR": "true",
         }
@@ -55,8 +52,3 @@ class Play:
         rows = re.findall(r"^(\S+) +: ok=\d+ +changed=(\d+) +unreachable=0 +failed=(\d+)", output, re.MULTILINE)
         self.changed = {name: int(changed) for name, changed, _ in rows}
         self.failed = [name for name, _, failed in rows if int(failed)]
-
-
-@pytest.fixture(scope="session")
-def ansible(tmp_path_factory):
-    return Ansible(tmp_path_factory.mktemp("ansible"))

@@ -1,0 +1,98 @@
+//! What the schedulers' answers mean for a plan, and what `force` overrides of that.
+//!
+//! A scheduler that is steered has only the holders of what must go in the way. The planner has found those. One that
+//! is not steered cannot be told of new devices, so it has more to object to.
+
+use std::collections::BTreeSet;
+
+use super::host_plan::HostPlan;
+use super::target::Targets;
+use crate::engine::holders::Holders;
+use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, join};
+use crate::scheduler::{Answer, Intent};
+use crate::store::Choice;
+
+/// What a plan is for.
+#[derive(Clone, Copy)]
+pub struct Purpose<'a> {
+    pub layout: &'a str,
+    /// `None` for a job that puts the GPUs back as they were.
+    pub targets: Option<&'a Targets>,
+    pub observation: &'a Observation,
+    pub saved: &'a Choice,
+    /// What would be saved.
+    pub choice: Option<&'a Choice>,
+}
+
+impl<'a> Purpose<'a> {
+    /// Whether a scheduler could mind. Otherwise none is asked, so that a request for what is in place costs nothing.
+    pub fn concerns_schedulers(&self, host_plan: &HostPlan) -> bool {
+        host_plan.disrupts() || self.new_pools().next().is_some()
+    }
+
+    fn new_pools(&self) -> impl Iterator<Item = &'a Gpu> {
+        let is_new = |gpu: &&Gpu| self.choice.is_some_and(|choice| choice.has_pool(gpu)) && !self.saved.has_pool(gpu);
+        self.observation.gpus.iter().filter(is_new)
+    }
+
+    fn intent(&self, host_plan: &HostPlan) -> Intent<'a> {
+        let Self { layout, observation, saved, .. } = *self;
+        let saved_wants = saved.wants(observation);
+        let changing = host_plan.plans.iter().filter(|plan| !plan.steps.is_empty()).map(|plan| plan.address);
+        let departing = changing.filter(|address| {
+            self.targets.and_then(|all| all.get(address)).is_some_and(|it| saved_wants.get(address) != Some(&it.want))
+        });
+        Intent { layout, observation, saved, departing: departing.filter_map(|it| observation.gpu(it)).collect() }
+    }
+}
+
+/// Adds the schedulers' objections to a plan, or with `force` moves them and their holders to `forced`.
+pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings: &Settings, purpose: Purpose<'_>) {
+    let (mut vetoes, mut objections) = (Vec::new(), Vec::new());
+    for consulted in holders.schedulers() {
+        let Some(answer) = &consulted.answer else { continue };
+        if !consulted.is_steered {
+            vetoes.extend(consulted.scheduler.veto(holders.site(settings), &purpose.intent(host_plan)));
+        }
+        match answer {
+            Err(fault) if host_plan.disrupts() => objections.push(fault.clone()),
+            Err(fault) if purpose.concerns_schedulers(host_plan) => vetoes.push(fault.clone()),
+            Ok(answer) if !consulted.is_steered => {
+                vetoes.extend(pool_veto(consulted.scheduler.name(), answer, purpose));
+                if host_plan.disrupts() {
+                    objections.extend(answer.objection.clone());
+                    let harm = consulted.scheduler.harm_to_all(&host_plan.clients);
+                    harm.into_iter().for_each(|harm| block_with_all(host_plan, answer, purpose.observation, &harm));
+                }
+            }
+            _ => {}
+        }
+    }
+    if !holders.force {
+        (host_plan.veto, host_plan.objection) = (Fault::combine(&vetoes), Fault::combine(&objections));
+        return;
+    }
+    let is_overridden = |blocker: &mut Holding| blocker.holder.is_scheduled();
+    host_plan.plans.iter_mut().for_each(|plan| plan.blockers.retain_mut(|blocker| !is_overridden(blocker)));
+    host_plan.forced = host_plan.blockers.extract_if(.., is_overridden).map(|blocker| blocker.to_string()).collect();
+    host_plan.forced.extend(vetoes.iter().chain(&objections).map(Fault::cause));
+}
+
+fn pool_veto(scheduler: &str, answer: &Answer, purpose: Purpose<'_>) -> Option<Fault> {
+    let offered: Vec<&Gpu> = purpose.new_pools().filter(|gpu| answer.offered.contains(&gpu.address)).collect();
+    let gpus = join(offered.iter().map(|gpu| gpu.index), ", ");
+    let message = format!("{scheduler} would hand out the leased instances of a pool on GPU {gpus}");
+    let fault = offered.iter().fold(Fault::new(FaultKind::Vetoed, message), |fault, gpu| fault.on_gpu(gpu.address));
+    (!offered.is_empty()).then(|| fault.advise(Remedy::DropPool))
+}
+
+/// Puts each holder of an answer in the way, once, whichever device it has.
+fn block_with_all(host_plan: &mut HostPlan, answer: &Answer, observation: &Observation, reason: &str) {
+    let mut unnamed: BTreeSet<&str> = answer.allocated.values().flatten().filter_map(Holder::name).collect();
+    unnamed.retain(|name| host_plan.blockers.iter().all(|blocker| blocker.holder.name() != Some(name)));
+    for holding in observation.gpus.iter().flat_map(Gpu::holdings) {
+        if holding.holder.name().is_some_and(|name| unnamed.remove(name)) {
+            host_plan.blockers.push(Holding { reason: Some(reason.to_owned()), ..holding });
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Slurm, as the daemon sees it. The daemon has no network, so the `migd-slurm@` units talk to the controller.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::contract::{Answer, Question, Scheduler, Site, SteeringUnits, Update};
+use crate::host::systemd::GATE_UNIT;
+use crate::host::{Host, RunningUnit, UnitWait, Verb, WorkKind};
+use crate::model::{
+    Fault, FaultKind, Holder, Observation, Remedy, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, Settings, SlurmAnswer,
+    SlurmQuestion,
+};
+
+/// How long a reader waits. Slurm's commands give up sooner on a controller that refuses their connection.
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
+/// Where packages and `make install` put slurmd.
+const PROGRAMS: [&str; 2] = ["usr/sbin/slurmd", "usr/local/sbin/slurmd"];
+/// Where the slurmd of a configless node keeps what the controller has sent it.
+const CACHED_CONFIG: &str = "run/slurm/conf/slurm.conf";
+
+pub struct Slurm {
+    root: PathBuf,
+}
+
+impl Slurm {
+    pub fn under(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    fn has(&self, path: &Path) -> bool {
+        self.root.join(path.strip_prefix("/").unwrap_or(path)).exists()
+    }
+}
+
+impl Scheduler for Slurm {
+    fn name(&self) -> &'static str {
+        "Slurm"
+    }
+
+    /// A login node has only the configuration, and a unit that has only slurmd's name is an ordinary client.
+    fn is_here(&self, Site { host, settings, .. }: Site<'_>) -> bool {
+        let is_installed = PROGRAMS.iter().any(|program| self.has(program.as_ref()));
+        settings.slurm.enabled
+            || (is_installed && (self.has(&settings.slurm.config) || self.has(CACHED_CONFIG.as_ref())))
+            || slurmd_runs(host)
+    }
+
+    fn ask(&self, site: Site<'_>, question: Question<'_>, observation: &Observation) -> Result<Answer, Fault> {
+        let for_job = |cancel| UnitWait { timeout: site.settings.timeouts.unit, serial: false, cancel: Some(cancel) };
+        let (question, wait) = match question {
+            Question::Read => (SlurmQuestion::Read, UnitWait { timeout: READ_TIMEOUT, serial: false, cancel: None }),
+            Question::Check(cancel) => (SlurmQuestion::Check, for_job(cancel)),
+            Question::Close(cancel) => (SlurmQuestion::Drain, for_job(cancel)),
+        };
+        match ask_unit(site, question, &wait) {
+            Ok(answer) => Ok(convert(answer, observation)),
+            // With no slurmd and no step, the node has no job and can be given none.
+            Err(_) if !site.settings.slurm.enabled && !runs(site) => Ok(Answer::default()),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    fn reads_gpus(&self) -> bool {
+        true
+    }
+
+    fn steering_units(&self, settings: &Settings) -> Option<SteeringUnits> {
+        let units = || SteeringUnits { close: SlurmQuestion::Drain.unit(), update: SlurmQuestion::Update.unit() };
+        settings.slurm.enabled.then(units)
+    }
+
+    fn harm_to_all(&self, _clients: &[RunningUnit]) -> Option<String> {
+        Some("Slurm would lose track of its device if the node's list changed".to_owned())
+    }
+
+    fn drains(&self, answer: &Answer, holder: &Holder) -> bool {
+        let is_in_step = |unit: &String| unit == SLURMD_UNIT || unit.contains("slurmstepd");
+        match holder {
+            Holder::SlurmJob(_) => true,
+            // A job that is ending has given up its devices, and may still have a process on them.
+            Holder::Process(process) => {
+                !answer.keep_running.is_empty() && process.unit.as_ref().is_some_and(is_in_step)
+            }
+            _ => false,
+        }
+    }
+
+    /// What cannot be done at once is left to the follower unit.
+    fn update(&self, site: Site<'_>, when: Update) -> Vec<String> {
+        let warning = match when {
+            Update::Withheld => {
+                return vec![format!(
+                    "Slurm has not been told of this change; run `systemctl start {SLURM_FOLLOWER_UNIT}`"
+                )];
+            }
+            Update::Later => None,
+            Update::Now => match update_now(site) {
+                Ok(answer) => return answer.warnings,
+                Err(fault) => {
+                    Some(format!("the Slurm node is not up to date, so {SLURM_FOLLOWER_UNIT} goes on: {fault}"))
+                }
+            },
+        };
+        let only_queued = UnitWait { timeout: Duration::ZERO, serial: false, cancel: None };
+        site.host.change_units(Verb::Restart, &[SLURM_FOLLOWER_UNIT.to_owned()], &only_queued);
+        Vec::from_iter(warning)
+    }
+}
+
+fn update_now(site: Site<'_>) -> Result<SlurmAnswer, Fault> {
+    if site.host.gate_is_closed() {
+        return Err(Fault::new(FaultKind::Busy, format!("slurmd cannot start until {GATE_UNIT} has ended")));
+    }
+    let wait = UnitWait { timeout: site.settings.timeouts.unit, serial: false, cancel: None };
+    ask_unit(site, SlurmQuestion::Update, &wait)
+}
+
+/// Runs the unit of a question, and reads the answer that it leaves.
+fn ask_unit(site: Site<'_>, question: SlurmQuestion, wait: &UnitWait<'_>) -> Result<SlurmAnswer, Fault> {
+    let verb = if question == SlurmQuestion::Read { Verb::Start } else { Verb::Restart };
+    let (unit, path) = (question.unit(), question.answer_file());
+    site.host.run_unit(verb, &unit, wait).map_err(|fault| fault.within("Slurm has not answered"))?;
+    let answer = std::fs::read(&path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
+    answer.map_err(|error| {
+        Fault::new(FaultKind::Storage, format!("cannot read {}: {error}; see `journalctl -u {unit}`", path.display()))
+    })?
+}
+
+fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
+    let SlurmAnswer { allocated, has_jobs, offers_gpus, in_service_as, warnings, findings } = answer;
+    let objection = in_service_as.filter(|_| offers_gpus).map(|node| {
+        let message = "this Slurm node is in service, and would go on offering the old devices";
+        Fault::new(FaultKind::Vetoed, message).advise(Remedy::DrainSlurmNode { node })
+    });
+    Answer {
+        allocated: allocated.into_iter().map(|(uuid, job)| (uuid, vec![Holder::SlurmJob(job)])).collect(),
+        offered: observation.gpus.iter().filter(|_| offers_gpus).map(|gpu| gpu.address).collect(),
+        is_open: objection.is_some(),
+        objection,
+        // A new slurmd would number the devices anew, under jobs that know theirs by number.
+        keep_running: Vec::from_iter(has_jobs.then(|| SLURMD_UNIT.to_owned())),
+        warnings,
+        findings,
+    }
+}
+
+fn runs(Site { host, .. }: Site<'_>) -> bool {
+    slurmd_runs(host) || host.work().iter().any(|work| work.kind == WorkKind::SlurmStep)
+}
+
+fn slurmd_runs(host: &dyn Host) -> bool {
+    host.main_process(SLURMD_UNIT).is_some_and(|process| process.command.as_deref() == Some("slurmd"))
+}

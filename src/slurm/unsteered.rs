@@ -1,0 +1,63 @@
+//! How a node stands where the integration is off. migd writes none of Slurm's files there, so it accepts any set-up.
+
+use super::answers::{CHECK, standing};
+use super::controller::{Controller, Node};
+use super::slurmd;
+use crate::engine::{Engine, busy};
+use crate::model::{Fault, FaultKind, Finding, Gpu, HostState, ProfileName, SlurmAnswer};
+use crate::publish::usable_devices;
+use crate::slurm::conf::devices::{Naming, devices, gres_value};
+use crate::slurm::conf::files::{SlurmFiles, node_name};
+
+/// Changes nothing in Slurm.
+pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
+    let (settings, status) = (engine.usable_settings().slurm, engine.status(&engine.read()));
+    if status.state == HostState::Applying && !status.stable {
+        return Err(busy());
+    }
+    let gpus: Vec<Gpu> = status.gpus.into_iter().map(|each| each.gpu).collect();
+    let devices = devices(&gpus, Naming { own_types: &settings.types, from_memory: false })?;
+    // Without the files, Slurm's commands find their own configuration.
+    let (conf, name) = (SlurmFiles::read(&settings).ok(), node_name(&settings));
+    let controller = Controller { variable: conf.as_ref().and_then(SlurmFiles::variable), node: &name };
+    let node = controller.node().await?.ok_or_else(|| {
+        Fault::new(
+            FaultKind::InvalidSettings,
+            format!("Slurm has no node {name:?}; give this one's name in slurm.node"),
+        )
+    })?;
+    let jobs = controller.jobs(&node).await?;
+    let numbering = match conf.as_ref().filter(|_| !jobs.holders.is_empty() && !offers_gone_devices(&node, &gpus)) {
+        Some(conf) => slurmd::numbering(conf, &devices).await,
+        None => None,
+    };
+
+    let (offered, true_gres) = (node.gpus().values().sum::<usize>(), gres_value(&devices, &node.gres));
+    let difference = format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres);
+    let remedy =
+        "set `enabled = true` under [slurm]; or drain the node, and write what `migctl export -o slurm` prints";
+    let finding = if status.driver_version.is_none() {
+        None
+    } else if offers_gone_devices(&node, &gpus) {
+        Some(Finding::error(CHECK, difference, remedy))
+    } else if (1..devices.len()).contains(&offered) {
+        Some(Finding::warning(CHECK, difference, remedy))
+    } else {
+        Some(Finding::ok(CHECK, format!("Slurm offers no device of {name} that is gone")))
+    };
+    Ok(SlurmAnswer { findings: Vec::from_iter(finding), ..standing(&name, &node, &jobs, &devices, numbering) })
+}
+
+/// Whether the controller has more devices than exist, in all or of one size. Sites name types freely, and Slurm
+/// rounds memory in its own way, so only a type's slices are compared.
+fn offers_gone_devices(node: &Node, gpus: &[Gpu]) -> bool {
+    let existing: Vec<_> = usable_devices(gpus).iter().map(|it| it.part.map(|(at, _)| at.profile.slices)).collect();
+    let slices = |type_name: &str| {
+        let profile: ProfileName = type_name.rsplit('_').next().filter(|word| word.contains("g."))?.parse().ok()?;
+        Some(profile.slices)
+    };
+    let offered = node.gpus();
+    let of_size = |size| offered.iter().filter(|(name, _)| slices(name) == Some(size)).map(|(_, n)| n).sum::<usize>();
+    let lacks = |size| of_size(size) > existing.iter().filter(|own| **own == Some(size)).count();
+    offered.values().sum::<usize>() > existing.len() || offered.keys().filter_map(|name| slices(name)).any(lacks)
+}
