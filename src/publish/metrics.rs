@@ -48,9 +48,16 @@ pub fn metrics(
             .map(|(gpu, (name, count))| (of_gpu(gpu, &[("profile", &name.to_string())]), count.into()))
             .collect::<Vec<_>>()
     };
-    page.family("instances_busy", "MIG devices with a process or a lease.", by_profile(|gpu| devices(gpu, true)));
-    page.family("instances_free", "MIG devices with neither.", by_profile(|gpu| devices(gpu, false)));
+    page.family("instances_busy", "MIG devices that have a holder.", by_profile(|gpu| devices(gpu, true)));
+    page.family("instances_free", "MIG devices that have none.", by_profile(|gpu| devices(gpu, false)));
     page.family("instances_room", "How many more GPU instances would fit, each profile taken alone.", by_profile(room));
+    let holders = status.gpus.iter().flat_map(|gpu| {
+        gpu.gpu.holdings().into_iter().map(|held| of_gpu(gpu, &[("kind", held.holder.kind().into_str())]))
+    });
+    page.family("holders", "The holders of a GPU's devices.", tally(holders));
+    if let Some(usec) = status.allocated_usec {
+        page.single("allocations_timestamp_seconds", "When the schedulers were last asked.", (usec / 1_000_000) as f64);
+    }
     let read = read_usec.map(|usec| (usec / 1_000_000) as f64);
     page.single("read_timestamp_seconds", "When the GPUs were last read.", read);
     if status.gpus.iter().any(|gpu| gpu.on_demand) || status.leases != LeaseList::default() {

@@ -91,6 +91,7 @@ impl Redactor {
     fn line(&mut self, line: &str) -> String {
         let mut line = self.without_units_and_ids(line);
         line = replace(&line, lease_name, |_| "<lease>".to_owned());
+        line = replace(&line, pod_name, |_| "<pod>".to_owned());
         line = replace(&line, lease_user, |_| "<user>".to_owned());
         line = replace(&line, account, |_| "<user>".to_owned());
         line = replace(&line, process_details, |_| "<process>".to_owned());
@@ -198,6 +199,11 @@ fn process_details(text: &str, at: usize) -> Option<Range<usize>> {
     Some(start..start + details.rfind(')').unwrap_or(details.trim_end().len()))
 }
 
+/// A pod's `namespace/name`. Findings and the journal name pods that no list in the report has.
+fn pod_name(text: &str, at: usize) -> Option<Range<usize>> {
+    value_after(text, at, "pod ", &[' ', ',', ';', '\n']).filter(|name| text[name.clone()].contains('/'))
+}
+
 /// What stands in brackets after `uid 1000`. It may name a network account, which no local file lists.
 fn account(text: &str, at: usize) -> Option<Range<usize>> {
     let name = text[at..].strip_prefix("uid ")?.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(" (")?;
@@ -278,6 +284,6 @@ mod tests {
         let process = json!({"pid": 7, "command": "train", "unit": "a.service", "holder": "pod team/notebook"});
         let report = json!({"name": "NVIDIA H100", "users": [process], "error": "held by pod team/notebook"});
         let process = json!({"pid": 7, "command": null, "unit": null, "holder": null});
-        assert_eq!(redacted(report), json!({"name": "NVIDIA H100", "users": [process], "error": "held by <user>"}));
+        assert_eq!(redacted(report), json!({"name": "NVIDIA H100", "users": [process], "error": "held by pod <pod>"}));
     }
 }

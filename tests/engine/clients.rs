@@ -105,7 +105,8 @@ fn a_user_cannot_pass_for_a_daemon_of_nvidias_by_its_name() {
             let pid = world.spawn(0, None, UserKind::Monitor, command, unit);
             world.host.state().processes.get_mut(&pid).unwrap().uid = Some(uid);
             let report = world.submit(&Request::new("7g")).unwrap();
-            let blockers: Vec<u32> = report.blockers.iter().map(|blocker| blocker.holder.process().unwrap().pid).collect();
+            let blockers: Vec<u32> =
+                report.blockers.iter().map(|blocker| blocker.holder.process().unwrap().pid).collect();
             assert_eq!(blockers, Vec::from_iter(blocks.then_some(pid)), "{command} as {uid} in {unit}");
             assert_eq!(world.actions().is_empty(), blocks, "{command} as {uid} in {unit}");
         }

@@ -104,7 +104,12 @@ def test_a_holder_that_no_list_shows_is_named_or_stopped(gpu_host):
 def test_work_that_would_stop_with_a_client_blocks_a_change_of_another_gpu(gpu_host, ansible):
     host = gpu_host(layout="3g.40gb")
     host.stand_in("nvidia-dcgm.service")
-    pid = gpu_user(host, "train.service", f"0 at={host.migctl('top')['instances'][0]['placement']['start']}", unit="Requires=nvidia-dcgm.service")
+    pid = gpu_user(
+        host,
+        "train.service",
+        f"0 at={host.migctl('top')['instances'][0]['placement']['start']}",
+        unit="Requires=nvidia-dcgm.service",
+    )
 
     with untouched(host):
         said = refusals(host, ansible, 1, {"7g.80gb": 1}, "add 1g --gpu 1", without="drop-in")

@@ -242,8 +242,12 @@ def test_a_change_on_the_host_is_refused_by_a_pod_with_no_process_whether_or_not
     (blocker,) = host.migctl("plan 3g:2 --gpu 1")["blockers"]
     assert (blocker["kind"], blocker["holder"], blocker["gpu"]) == ("pod", "pod default/holder", 1)
     (row,) = [it for it in host.migctl("top")["instances"] if it["allocated_to"]]
-    assert row["allocated_to"][0]["holder"] == "pod default/holder" and "pod default/holder" in host.out("migctl status")
-    assert "pod default/holder" in host.out("migctl doctor", check=False) and "default/holder" not in host.out("migctl report")
+    assert row["allocated_to"][0]["holder"] == "pod default/holder" and "pod default/holder" in host.out(
+        "migctl status"
+    )
+    assert "pod default/holder" in host.out("migctl doctor", check=False) and "default/holder" not in host.out(
+        "migctl report"
+    )
     said = refusals(host, ansible, 1, {"3g.40gb": 2}, f"remove {row['uuids'][0]}")
     assert_all_say(said, "pod default/holder on GPU 1", "kubectl drain")
     assert kubelet_run(node) == kubelet
@@ -261,7 +265,9 @@ def test_a_change_on_the_host_is_refused_by_a_pod_with_no_process_whether_or_not
         assert host.migctl("apply 3g:2 --gpu 1", code=3)["blockers"][0]["holder"] == f"pod {uid}"
     finally:
         host.run("systemctl start kubelet")
-    eventually(lambda: host.migctl("plan 3g:2 --gpu 1")["blockers"][0]["holder"] == "pod default/holder", "kubelet is back")
+    eventually(
+        lambda: host.migctl("plan 3g:2 --gpu 1")["blockers"][0]["holder"] == "pod default/holder", "kubelet is back"
+    )
 
     waiting = host.spawn("migctl apply 3g:2 --gpu 1 --wait-idle 5m")
     eventually(lambda: (host.migctl("status", code=None)["job"] or {}).get("phase") == "wait-idle", "the job waits")

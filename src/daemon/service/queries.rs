@@ -12,7 +12,10 @@ use super::snapshot::{PendingSnapshot, Snapshot};
 use super::view::View;
 use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
-use crate::model::{CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, Observation, Plan, Request, Settings, Status, Usage, Viewer};
+use crate::model::{
+    CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList,
+    Observation, Plan, Request, Settings, Status, Usage, Viewer,
+};
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
 /// gate.

@@ -26,7 +26,8 @@ pub fn plan_each(
         None => context.sources.layouts(),
     };
     let files = ReadOnce { loaded: context.sources.loaded_settings(), defaults: context.sources.defaults(), layouts };
-    let mut request = Request { change: Change::Layout(LayoutRequest::default()), hardware_only: true, ..request.clone() };
+    let mut request =
+        Request { change: Change::Layout(LayoutRequest::default()), hardware_only: true, ..request.clone() };
     let check = |name: &String| {
         let LayoutRequest { mode_only, defer_instances, .. } = options;
         request.change = Change::Layout(LayoutRequest { mode_only, defer_instances, ..LayoutRequest::new(name) });

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use crate::engine::sources::Sources;
 use crate::engine::context::Context;
 use crate::engine::holders::Holders;
 use crate::engine::ignored;
@@ -11,10 +10,17 @@ use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::objections::{Purpose, add_objections};
 use crate::engine::request::proposal::{self, Basis, Proposal};
 use crate::engine::request::resolve::resolve;
+use crate::engine::sources::Sources;
 use crate::model::{Change, Fault, Holder, Observation, Plan, PlannedUnits, Request, Settings, Viewer, join};
 use crate::store::{Choice, State};
 
-pub fn plan(context: &Context, sources: &dyn Sources, request: &Request, observation: &Observation, viewer: &Viewer) -> Result<Plan, Fault> {
+pub fn plan(
+    context: &Context,
+    sources: &dyn Sources,
+    request: &Request,
+    observation: &Observation,
+    viewer: &Viewer,
+) -> Result<Plan, Fault> {
     let host = &*context.host;
     let settings = sources.settings()?;
     ignored::check_keep_running(host, &settings.clients, &request.keep_running)?;
@@ -29,8 +35,7 @@ pub fn plan(context: &Context, sources: &dyn Sources, request: &Request, observa
         holders.read(&settings, &observation);
     }
     holders.mark(&mut observation.gpus);
-    let basis =
-        Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
+    let basis = Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
     let mut proposal = resolve(basis, request, &context.store, &state.value)?;
     holders.name(std::mem::take(&mut proposal.spared));
 

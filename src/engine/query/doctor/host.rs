@@ -6,7 +6,6 @@ use super::mig_support::support_findings;
 use super::schedulers::scheduler_findings;
 use super::settings::{settings_findings, unread_findings};
 use crate::engine::context::Context;
-
 use crate::engine::live::Reading;
 use crate::engine::processes::{ends_with, open_handles, redact, runs_one_of};
 use crate::engine::query::files::Files;
