@@ -34,6 +34,10 @@ pub async fn wait(session: &Session<'_>, timeout: Duration) -> Reply {
     if status.state.is_healthy() {
         return reply;
     }
+    // The layout is there. A client that waits for it as it starts would otherwise keep itself from ever recovering.
+    if status.state == HostState::Degraded && matches!(status.remedy, Some(Remedy::MendClients { .. })) {
+        return reply.warnings(&status.problems);
+    }
     if status.state == HostState::Applying {
         let waited = humantime::format_duration(timeout);
         reply = reply.error(format!("the layout is not settled after {waited}; see `migctl status`"));

@@ -2,6 +2,7 @@
 //!
 //! docs/architecture.md follows one apply through these modules.
 
+mod client_health;
 mod context;
 mod events;
 mod holders;
@@ -114,6 +115,11 @@ impl Engine {
     /// Writes what a full or read-only disk has missed. It opens no session and touches no unit.
     pub fn save_unsaved_state(&self) -> Result<(), Fault> {
         ops::recover::save_unsaved_state(&self.0)
+    }
+
+    /// Clears a failure whose clients have all started since.
+    pub fn clear_mended_failure(&self) -> Result<(), Fault> {
+        client_health::clear_mended_failure(&self.0)
     }
 
     /// Lets clients start under `hold-clients`, and starts those that were held.

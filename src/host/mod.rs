@@ -39,6 +39,20 @@ impl RunningUnit {
     }
 }
 
+/// A unit that should run, and has failed or is restarted again and again.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FailingUnit {
+    pub name: String,
+    /// Whether the service manager goes on restarting it.
+    pub is_looping: bool,
+}
+
+impl std::fmt::Display for FailingUnit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {}", self.name, if self.is_looping { "has failed and is being restarted" } else { "has failed" })
+    }
+}
+
 /// What to do to a unit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -80,6 +94,22 @@ pub trait Host: Send + Sync {
 
     /// The matching units that start at boot and do not run now.
     fn enabled_but_down(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// The matching units that have failed, or keep being restarted.
+    fn failing(&self, _patterns: &[String]) -> Result<Vec<FailingUnit>, Fault> {
+        Ok(Vec::new())
+    }
+
+    /// Those of `units` that are down, or have yet to finish starting.
+    fn not_started(&self, units: &[String]) -> Result<Vec<String>, Fault> {
+        let running = self.running(units)?;
+        Ok(units.iter().filter(|name| running.iter().all(|unit| unit.name != **name)).cloned().collect())
+    }
+
+    /// Those of `units` that the host has and cannot start, because they are masked or their file is wrong.
+    fn unusable(&self, _units: &[String]) -> Result<Vec<String>, Fault> {
         Ok(Vec::new())
     }
 

@@ -39,6 +39,10 @@ pub enum Remedy {
         layout: String,
         after_reset: bool,
     },
+    /// Find out why these clients fail, and restart them.
+    MendClients {
+        units: Vec<String>,
+    },
     MendDriver,
     /// The library and the kernel module differ in version.
     ReloadDriver,
@@ -125,6 +129,10 @@ impl fmt::Display for Remedy {
             Self::ApplySetting { layout, after_reset } => {
                 let first = if *after_reset { "mend the cause, run `migctl reset-failed`, and then " } else { "" };
                 write!(f, "{first}run `migctl apply {}`", shell_word(layout))
+            }
+            Self::MendClients { units } => {
+                let list = |separator| join(units.iter().map(|unit| shell_word(unit)), separator);
+                write!(f, "see `journalctl -u {}`, mend the cause, and run `systemctl restart {}`", list(" -u "), list(" "))
             }
             Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
             Self::ReloadDriver => {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
-use super::atomic::{remove_file, replace_file, stage, sync_name};
+use super::atomic::{folder, remove_file, replace_file, stage, sync_name};
 use super::choice::Choice;
 use super::disk::{Disk, Lock};
 use super::error::{Obstacle, StoreError};
@@ -333,8 +333,8 @@ impl Store {
         }
     }
 
-    fn write_runtime(&self, path: &Path, text: &str) -> Result<(), StoreError> {
-        let created = self.disk.create_dir(&self.paths.runtime);
+    pub(super) fn write_runtime(&self, path: &Path, text: &str) -> Result<(), StoreError> {
+        let created = self.disk.create_dir(folder(path));
         created.and_then(|()| self.disk.write(path, text)).map_err(StoreError::writing(path))
     }
 

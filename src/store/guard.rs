@@ -146,6 +146,11 @@ impl<'s> StateGuard<'s> {
         if self.history.value().has(report.id) { Ok(()) } else { self.history.keep(|history| history.add(report)) }
     }
 
+    /// Clears the failure, if it is still this one.
+    pub fn clear_failure(&mut self, mended: &Failure) -> Result<(), StoreError> {
+        self.state.keep(|state| _ = state.failure.take_if(|failure| failure == mended))
+    }
+
     /// Drops a running job that has ended, but whose end could not be stored anywhere.
     pub fn drop_ended(&mut self) -> Result<(), StoreError> {
         self.state.keep(|state| state.running = None)

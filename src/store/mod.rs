@@ -23,6 +23,7 @@ mod selftest;
 mod state;
 mod state_format;
 mod volatile;
+mod watched_clients;
 
 pub use atomic::replace_file;
 pub use choice::{Choice, Configured, SavedEntry, Wants};

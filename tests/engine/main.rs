@@ -6,6 +6,7 @@ mod apply;
 mod boot;
 mod cancel;
 mod choice;
+mod client_health;
 mod clients;
 mod crashes;
 mod doctor;

@@ -219,8 +219,11 @@ impl Service {
     fn take_snapshot(&self) -> Arc<Snapshot> {
         let engine = &self.engine;
         let stamp = || (self.view.borrow().generation, engine.job_stamp());
-        if self.view.borrow().is_supervised && self.view.borrow().job.is_none() && engine.has_unsaved_state() {
-            let _ = engine.save_unsaved_state();
+        if self.view.borrow().is_supervised && self.view.borrow().job.is_none() {
+            if engine.has_unsaved_state() {
+                let _ = engine.save_unsaved_state();
+            }
+            let _ = engine.clear_mended_failure();
         }
         let was_at_work = self.view.borrow().is_job_at_work();
         let (mut before, began) = (stamp(), Instant::now());

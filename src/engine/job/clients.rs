@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::schedulers::{self, Whom};
 use super::state::Job;
+use crate::engine::client_health::watch_unless_failing;
 use crate::engine::context::Context;
 use crate::engine::kind::Strategy;
 use crate::engine::live::Activity;
@@ -15,6 +16,12 @@ use crate::store::{Marker, PendingUnits};
 
 /// Closes a steered scheduler's node and runs the `before` units, and says whether there was either. A failure vetoes the job.
 pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
+    let unusable = job.host().unusable(&job.settings.clients.before)?;
+    if !unusable.is_empty() {
+        let names = unusable.join(", ");
+        let next = "unmask or correct it, or take it out of `before`";
+        return Err(Fault::new(FaultKind::Vetoed, format!("the `before` unit {names} is masked or broken; {next}")));
+    }
     let has_drained = schedulers::close(job)?;
     let units = job.host().present(&job.settings.clients.before)?;
     if units.is_empty() {
@@ -64,8 +71,10 @@ pub fn stop_clients(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy
     }
     job.lock.set_activity(Activity::StoppingClients);
     job.enter(Phase::StopClients);
-    job.outage_began.get_or_insert_with(Instant::now);
     let names: Vec<String> = units.iter().map(|unit| unit.name.clone()).collect();
+    let to_restart: Vec<String> = names.iter().filter(|name| job.record.stopped.contains(name)).cloned().collect();
+    watch_unless_failing(job.context, &to_restart);
+    job.outage_began.get_or_insert_with(Instant::now);
     let cancel = (strategy == Strategy::AllOrNothing).then_some(&job.context.live.cancel);
     let failures =
         change(job, Verb::Stop, &names, &UnitWait { cancel, ..wait_of(&job.settings, job.settings.timeouts.unit) });
@@ -130,9 +139,9 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
     let mut faults = change(job, Verb::Start, &due.clients, &wait_of(&job.settings, job.settings.timeouts.unit));
     job.report.outage_seconds = job.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
     if !faults.is_empty() {
-        let running = job.host().running(&due.clients).unwrap_or_default();
-        let is_down = |name: &&String| running.iter().all(|unit| unit.name != **name);
-        failed.clients = due.clients.iter().filter(is_down).cloned().collect();
+        // If all have come up by now they are listed all the same, so that the next look at them clears the failure.
+        let down = job.host().not_started(&due.clients).ok().filter(|down| !down.is_empty());
+        failed.clients = down.unwrap_or_else(|| due.clients.clone());
     }
     schedulers::update(job);
     if !due.after.is_empty() {
@@ -166,7 +175,7 @@ pub fn release_held_clients(context: &Context, settings: &Settings) -> Vec<Fault
 
 fn note_stopped(job: &mut Job<'_>, units: &[RunningUnit]) {
     for unit in units {
-        if !job.record.stopped.contains(&unit.name) {
+        if !unit.serves_one_connection && !job.record.stopped.contains(&unit.name) {
             job.record.stopped.push(unit.name.clone());
         }
     }

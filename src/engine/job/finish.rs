@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::clients::{refresh, release_held_clients, start_clients, stop_late_clients};
 use super::outcome::{Ending, Outcome};
 use super::state::Job;
+use crate::engine::client_health::{failing_among, watch};
 use crate::engine::events::{self, Event};
 use crate::engine::leases;
 use crate::engine::live::Activity;
@@ -88,6 +89,9 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         clients: job.record.stopped.clone(),
         after: job.record.after.clone(),
     };
+    if is_ready {
+        due.add(PendingUnits { clients: failed_without_layout(job, standing.as_ref()), ..PendingUnits::default() });
+    }
     if job.report.result.is_success() {
         due.add(answer(job, &mut standing, is_ready));
     }
@@ -106,6 +110,19 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         job.report.result = JobResult::Degraded;
     }
     failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending)
+}
+
+/// The listed units that have failed, where this job ends a time in which the host ran without its layout: after a
+/// failed boot job, or a driver reload. systemd has given up on them, so the job starts them.
+fn failed_without_layout(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String> {
+    let has_lacked_layout = job.rules().is_fresh_start || earlier.is_some_and(|it| it.cause >= FailureCause::Boot);
+    if !has_lacked_layout || !job.record.permissions.manage_clients || !job.context.store.is_marked(Marker::Booted) {
+        return Vec::new();
+    }
+    let failed = failing_among(job.context, &job.settings.gated_units()).into_iter().filter(|unit| !unit.is_looping);
+    let names: Vec<String> = failed.map(|unit| unit.name).collect();
+    watch(job.context, &names);
+    names
 }
 
 /// Takes out of an earlier failure what this job's success answers. Returns the units to try again.

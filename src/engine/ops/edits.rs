@@ -106,6 +106,7 @@ fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[GpuRef]) -> Result<(), 
 pub fn reset_failed(context: &Context, by: &Requester) -> Result<(), Fault> {
     let mut job = begin(context, JobKind::ResetFailed, by)?;
     leases::discard_damage(context, &job.settings)?;
+    context.store.unwatch_clients()?;
     let mut down = PendingUnits::default();
     if job.guard().reset()? {
         // The damaged file may have been all that knew of the clients which a job had stopped.

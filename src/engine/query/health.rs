@@ -4,6 +4,7 @@ use crate::engine::live::Reading;
 use crate::engine::request::choice::Unreachable;
 use crate::engine::request::layout_setting::DueSetting;
 use crate::engine::request::target::{Target, label};
+use crate::host::FailingUnit;
 use crate::model::{Fault, Gpu, GpuRef, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status, join};
 use crate::plan;
 use crate::store::{Choice, FailureCause, JobState, State};
@@ -18,6 +19,8 @@ pub struct Evidence<'a> {
     pub state_fault: Option<Fault>,
     /// Enabled clients that are down, where a damaged `intent.json` may have been all that knew of them.
     pub clients_down: Vec<String>,
+    /// Clients that a job has restarted, and that have failed since.
+    pub failing_clients: Vec<FailingUnit>,
     pub settings_fault: Option<Fault>,
     pub has_layout_setting: bool,
     pub due_setting: Option<DueSetting>,
@@ -37,7 +40,12 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
         Err(_) => Default::default(),
     };
 
-    let problems = problems(&evidence, observation, &gpus, &unreachable);
+    let mut problems = problems(&evidence, observation, &gpus, &unreachable);
+    let has_only_failing_clients = problems.is_empty() && !evidence.failing_clients.is_empty();
+    // These come last, because any other problem may be their cause.
+    let retried = evidence.state.failure.iter().flat_map(|failure| &failure.units.clients).collect::<Vec<_>>();
+    let failing = evidence.failing_clients.iter().filter(|unit| !retried.contains(&&unit.name));
+    problems.extend(failing.map(|unit| (HostState::Degraded, format!("the client {unit}"))));
     let healthy = if choice.is_some() { HostState::Ready } else { HostState::Unmanaged };
     let state = problems.first().map_or(healthy, |(state, _)| *state);
     let mut missing_gpus: Vec<GpuRef> = unreachable.iter().filter_map(|gpu| gpu.device.clone()).collect();
@@ -52,7 +60,10 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
         layout: choice.map(|choice| choice.layout.clone()),
         next_boot_layout: due.map(|due| due.name.clone()),
         problems: problems.into_iter().map(|(_, message)| message).collect(),
-        remedy: (!state.is_healthy()).then(|| remedy(&evidence, saved, &gpus, &unreachable)),
+        remedy: match has_only_failing_clients {
+            true => Some(Remedy::MendClients { units: evidence.failing_clients.into_iter().map(|it| it.name).collect() }),
+            false => (!state.is_healthy()).then(|| remedy(&evidence, saved, &gpus, &unreachable)),
+        },
         warnings,
         driver_version: evidence.reading.is_ok().then(|| observation.driver_version.clone()),
         gpus,

@@ -2,6 +2,7 @@
 
 use super::files::Files;
 use super::health::{Evidence, assess, setting_warning};
+use crate::engine::client_health::failing_since_restart;
 use crate::engine::context::Context;
 use crate::engine::holders::mark_last_answers;
 use crate::engine::leases;
@@ -10,6 +11,7 @@ use crate::engine::lock::{LockOwner, lock_owner};
 use crate::engine::processes::{redact, user_lists};
 use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
+use crate::host::FailingUnit;
 use crate::host::systemd::GATE_UNIT;
 use crate::model::{
     Fault, FaultKind, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status, Viewer, Want,
@@ -54,7 +56,9 @@ pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status,
         shared.progress.clone()
     };
     let files = Files::load(context, state);
-    let mut status = Status { job, ..gather(context, reading, &files) };
+    // A job leaves its clients failed for a moment, if that is how they stop.
+    let failing = if job.is_none() && !is_elsewhere { failing_since_restart(context) } else { Vec::new() };
+    let mut status = Status { job, ..gather(context, reading, &files, failing) };
     let is_at_work = match &status.job {
         Some(job) => job.host_state() == HostState::Applying,
         None => is_elsewhere,
@@ -76,7 +80,7 @@ pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status,
 pub fn status_at_rest(context: &Context, reading: &Reading) -> Status {
     let mut state = context.store.load::<State>();
     state.value.running.take_if(|job| job.state != JobState::Rebooting);
-    gather(context, reading, &Files::load(context, state))
+    gather(context, reading, &Files::load(context, state), failing_since_restart(context))
 }
 
 /// Takes out of a status what `/proc` would not show to `viewer`.
@@ -121,7 +125,7 @@ pub fn wait_role(context: &Context, pid: u32) -> WaitRole {
     }
 }
 
-fn gather(context: &Context, reading: &Reading, files: &Files) -> Status {
+fn gather(context: &Context, reading: &Reading, files: &Files, failing_clients: Vec<FailingUnit>) -> Status {
     let Files { settings, state, history, .. } = files;
     let choice = files.choice.get();
     let clients_down = match state.unreadable {
@@ -151,6 +155,7 @@ fn gather(context: &Context, reading: &Reading, files: &Files) -> Status {
         state_fault: state_fault.map(Fault::from),
         state: &state.value,
         clients_down,
+        failing_clients,
         has_layout_setting: settings.as_ref().is_ok_and(|settings| settings.layout.is_some()),
         settings_fault: settings.as_ref().err().cloned(),
         last_job,

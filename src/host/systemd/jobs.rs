@@ -79,6 +79,22 @@ pub async fn run_batch(
                 break;
             }
         }
+        let mut unfinished = Vec::new();
+        while verb == Verb::RunHook {
+            unfinished = still_at_work(manager, units).await?;
+            if unfinished.is_empty() || Instant::now() >= deadline {
+                break;
+            }
+            if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
+                return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
+            }
+            tokio::time::sleep(RECHECK).await;
+        }
+        let limit = humantime::format_duration(wait.timeout);
+        let unfinished = unfinished.into_iter().map(|unit| {
+            Fault::new(FaultKind::Unit, format!("{unit} has not ended after {limit}; see `journalctl -u {unit}`"))
+        });
+        faults.extend(unfinished);
         // `done` also covers an unmet condition or a revived unit, so the state has the last word.
         for state in manager.list(units).await? {
             let Some((unit, job)) = jobs.iter().find(|(unit, _)| **unit == state.name) else { continue };
@@ -86,9 +102,7 @@ pub async fn run_batch(
                 None if !state.job.is_empty() && Instant::now() < deadline => {
                     format!("it waits its turn behind {GATE_UNIT}, which waits for this job")
                 }
-                None if !state.job.is_empty() => {
-                    format!("it is still {} after {}", state.state, humantime::format_duration(wait.timeout))
-                }
+                None if !state.job.is_empty() => format!("it is still {} after {limit}", state.state),
                 _ if verb == Verb::Stop && state.is_up() => "something started it again".to_owned(),
                 _ if verb == Verb::Stop => continue,
                 // Older releases of systemd call an unmet ExecCondition= "skipped".
@@ -104,6 +118,21 @@ pub async fn run_batch(
         futures_util::future::Either::Left((faults, _)) => faults,
         futures_util::future::Either::Right(_) => Err(bus_fault(zbus::Error::Failure("the bus went away".to_owned()))),
     }
+}
+
+/// The services whose start job is done although their command still runs. systemd calls a unit with no `Type=` started
+/// as soon as it has forked, so only the command's end tells whether it has done its work.
+async fn still_at_work(manager: &Manager, units: &[String]) -> Result<Vec<String>, Fault> {
+    let mut found = Vec::new();
+    for unit in manager.list(units).await? {
+        let has_ended = ["inactive", "failed"].contains(&unit.state.as_str()) || unit.sub_state == "exited";
+        if !has_ended && unit.name.ends_with(".service") {
+            let service = manager.service(&unit).await?;
+            let kind = despite_reexec(|| service.type_property()).await.map_err(bus_fault)?;
+            found.extend(["simple", "exec", "idle"].contains(&kind.as_str()).then_some(unit.name));
+        }
+    }
+    Ok(found)
 }
 
 /// Whether every job has ended, or has not begun and may be held by the gate.

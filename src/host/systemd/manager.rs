@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, OwnedVariant};
-use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy};
+use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy, SocketProxy};
 
 use super::names::{GATE_UNIT, is_glob};
 use crate::model::{Fault, FaultKind};
@@ -24,7 +24,11 @@ pub struct Unit {
     pub name: String,
     /// False if it is absent or masked.
     pub loaded: bool,
+    /// False only if it is absent.
+    pub exists: bool,
     pub state: String,
+    /// The finer state of its type of unit, such as `running` or `auto-restart`.
+    pub sub_state: String,
     /// The type of its queued job, or empty.
     pub job: String,
     path: OwnedObjectPath,
@@ -77,9 +81,10 @@ impl Manager {
             rows.extend(despite_reexec(list).await.map_err(bus_fault)?);
         }
         let mut units: Vec<Unit> = Vec::new();
-        for (name, _, load, state, _, _, path, _, job, _) in rows {
+        for (name, _, load, state, sub_state, _, path, _, job, _) in rows {
             if units.iter().all(|unit| unit.name != name) {
-                units.push(Unit { name, loaded: load == "loaded", state, job, path });
+                let (loaded, exists) = (load == "loaded", load != "not-found");
+                units.push(Unit { name, loaded, exists, state, sub_state, job, path });
             }
         }
         Ok(units)
@@ -97,6 +102,16 @@ impl Manager {
     pub async fn service(&self, unit: &Unit) -> Result<ServiceProxy<'static>, Fault> {
         let builder = ServiceProxy::builder(self.connection()).path(unit.path.clone());
         builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)
+    }
+
+    /// Whether a unit is a socket with `Accept=yes`, which starts a service of its own for each connection.
+    pub async fn accepts_connections(&self, unit: &Unit) -> Result<bool, Fault> {
+        if !unit.name.ends_with(".socket") {
+            return Ok(false);
+        }
+        let builder = SocketProxy::builder(self.connection()).path(unit.path.clone());
+        let socket = builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)?;
+        despite_reexec(|| socket.accept()).await.map_err(bus_fault)
     }
 
     /// Whether the gate has yet to finish starting. While this holds, clients cannot start, and to wait for one is to

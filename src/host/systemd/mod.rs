@@ -3,6 +3,7 @@
 mod checks;
 mod clients;
 pub mod generator;
+mod health;
 mod jobs;
 mod manager;
 mod names;
@@ -13,7 +14,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use zbus_systemd::login1;
 
-use super::{Host, RunningUnit, UnitWait, Verb};
+use super::{FailingUnit, Host, RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, Finding, Process, Settings};
 use manager::Manager;
 pub use names::GATE_UNIT;
@@ -69,6 +70,21 @@ impl Host for SystemdHost {
 
     fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
         self.ask(async |manager| clients::enabled_but_down(manager, patterns).await)
+    }
+
+    fn failing(&self, patterns: &[String]) -> Result<Vec<FailingUnit>, Fault> {
+        self.ask(async |manager| health::failing(manager, patterns).await)
+    }
+
+    fn not_started(&self, units: &[String]) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| health::not_started(manager, units).await)
+    }
+
+    fn unusable(&self, units: &[String]) -> Result<Vec<String>, Fault> {
+        self.ask(async |manager| {
+            let units = manager.list(units).await?;
+            Ok(units.into_iter().filter(|unit| unit.exists && !unit.loaded).map(|unit| unit.name).collect())
+        })
     }
 
     fn is_coming_up(&self, unit: &str) -> bool {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
-use migd::host::{Host, OpenNode, RunningUnit, UnitWait, Verb, Work, WorkKind};
+use migd::host::{FailingUnit, Host, OpenNode, RunningUnit, UnitWait, Verb, Work, WorkKind};
 use migd::model::{Fault, FaultKind, Process, Viewer};
 
 use super::trace::Trace;
@@ -23,6 +23,8 @@ pub struct HostState {
     pub held: Vec<String>,
     /// From a unit to the one that it requires.
     pub requires: BTreeMap<String, String>,
+    /// These count as failed while they do not run.
+    pub crashed: BTreeSet<String>,
     /// Effects that fail, such as `stop slurmd.service`.
     pub failing: BTreeSet<String>,
     pub processes: BTreeMap<u32, Process>,
@@ -34,6 +36,8 @@ pub struct HostState {
     pub reboot_asked: bool,
     /// `/proc` is mounted with `hidepid`, and every process is root's.
     pub hides_processes: bool,
+    /// No process is seen to have a GPU's node open.
+    pub hides_open_nodes: bool,
     /// The PIDs that have exited. Any other is running.
     pub exited: BTreeSet<u32>,
     /// The clock of the leases.
@@ -120,6 +124,12 @@ impl Host for FakeHost {
         Ok(state.held.iter().filter(|name| !state.running.contains(*name)).cloned().collect())
     }
 
+    fn failing(&self, patterns: &[String]) -> Result<Vec<FailingUnit>, Fault> {
+        let state = self.state();
+        let failed = matching(&state.crashed, patterns).filter(|name| !state.running.contains(*name));
+        Ok(failed.map(|name| FailingUnit { name: name.clone(), is_looping: false }).collect())
+    }
+
     fn inhibitors(&self) -> Result<Vec<String>, Fault> {
         Ok(self.state().inhibitors.clone())
     }
@@ -145,6 +155,9 @@ impl Host for FakeHost {
     }
 
     fn open_nodes(&self) -> Vec<OpenNode> {
+        if self.state().hides_open_nodes {
+            return Vec::new();
+        }
         let holders = self.sim.steer(|machine| {
             let holder = |user: &migd::gpu::sim::machine::User| {
                 Some(OpenNode { minor: machine.gpu(user.slot).ok()?.minor, pid: user.pid })
