@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::kind::rules;
-use super::live::{Activity, Backoff};
+use super::live::Activity;
 use super::lock::lock_owner;
 use super::processes::open_handles;
+use crate::backoff::Backoff;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
 use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::backoff::Backoff;
+use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, HostState, Observation, Progress, Remedy};
 use crate::store::Failure;
 

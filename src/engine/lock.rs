@@ -9,7 +9,8 @@ use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::live::{Activity, Backoff, Live, Shared, busy};
+use super::live::{Activity, Live, Shared, busy};
+use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind};
 use crate::store::{Lock, LockKind, StateGuard};
 

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::leases;
-use super::live::{Activity, Backoff, Reading, busy};
+use super::live::{Activity, Reading, busy};
 use super::lock::{LockOwner, lock_owner};
 use super::processes::{name_owners, name_users};
 use super::saved::SavedChoice;
+use crate::backoff::Backoff;
 use crate::model::{Observation, PciAddress};
 use crate::store::{Choice, LockKind};
 

@@ -264,6 +264,7 @@ impl Store {
 
     /// Writes the choice that `choice` gives for as long as `selected.toml` stays as it is now.
     pub(super) fn save_stand_in(&self, choice: &Choice) -> Result<(), StoreError> {
+        self.refuse_later_choice()?;
         let (path, header) = (self.stand_in_path(), stand_in_header(self.text(&self.paths.choice).as_deref()));
         let written = choice_text(choice).and_then(|text| replace_file(&*self.disk, &path, &(header + &text)));
         written.map_err(StoreError::writing(&path))

@@ -1,4 +1,4 @@
-//! The lock's guard, which owns the stored state. Every change of it is one of the transitions here.
+//! The guard of the job lock. The stored state changes only through its methods.
 
 use super::choice::{Choice, Wants};
 use super::disk::Lock;
@@ -12,7 +12,7 @@ use super::reboots::Reboots;
 use super::state::{Failure, State};
 use crate::model::{JobReport, digest};
 
-/// The right to change GPUs and stored state. One process holds it at a time.
+/// Holds the job lock, which allows changing the GPUs and the stored state. One process holds it at a time.
 pub struct StateGuard<'s> {
     store: &'s Store,
     state: Owned<'s, State>,
@@ -50,7 +50,8 @@ impl<'s> StateGuard<'s> {
         self.state().last_job.max(self.history.value().highest_id())
     }
 
-    /// Writes what a full or read-only disk has missed. Fails if `intent.json` still has a problem.
+    /// Retries the writes that a full or read-only disk refused. Fails if `intent.json` is still unreadable or out of
+    /// date.
     pub fn flush(&mut self) -> Result<(), StoreError> {
         let _ = (self.history.keep(|_| ()), self.reboots.keep(|_| ()));
         let written = self.state.keep(|_| ());
@@ -75,20 +76,22 @@ impl<'s> StateGuard<'s> {
         Ok(())
     }
 
-    /// Notes an id in the history too, so that it is not handed out again if `intent.json` is damaged in mid-job.
+    /// Records a job's id in the history too, so that the id is not used again if `intent.json` is damaged during the
+    /// job.
     pub fn reserve_id(&mut self, id: u64) {
         self.history.discard_damage();
         let _ = self.history.keep(|history| history.reserve(id));
     }
 
-    /// Stores a job that has to go on even if the disk is full: the boot job, a rollback or a recovery.
+    /// Stores the next state of a job that goes on even if the write fails: the boot job, a rollback or a recovery.
     pub fn proceed(&mut self, job: &mut JobRecord, next: JobState) -> Result<(), StoreError> {
         debug_assert!(job.state == next || job.state.leads_to(next), "{:?} does not lead to {next:?}", job.state);
         job.state = next;
         self.state.keep(|state| set_running(state, job))
     }
 
-    /// Leaves a job for the next boot. It still has its clients to start, so it is also the running one.
+    /// Stores a job as waiting for the next boot. It also stays the running job, because it has still to start its
+    /// clients.
     pub fn park(&mut self, job: &mut JobRecord) -> Result<(), StoreError> {
         let running = JobRecord { state: JobState::Parked, ..job.clone() };
         self.state.commit(|state| {
@@ -99,7 +102,7 @@ impl<'s> StateGuard<'s> {
         Ok(())
     }
 
-    /// Makes the boot job the running one, in one step with what it found to be waiting for this boot.
+    /// Stores the boot job as the running job, and `parked` as the job that waits for a boot, in one write.
     pub fn take_over(&mut self, boot_job: &JobRecord, parked: Option<JobRecord>) -> Result<(), StoreError> {
         self.state.keep(|state| {
             set_running(state, boot_job);
@@ -128,9 +131,10 @@ impl<'s> StateGuard<'s> {
         unfinished: Option<JobRecord>,
         failure: Option<Failure>,
     ) -> Vec<StoreError> {
-        // A history is of no use to a job, so a damaged one begins anew.
+        // No job depends on the history, so a damaged one is replaced by an empty one.
         self.history.discard_damage();
-        // The history comes first: a crash between the two repeats a finished job, and loses none.
+        // Write the history first. A crash between the two writes then makes recovery end the job again, and never
+        // loses its entry.
         let recorded = self.history.keep(|history| history.add(report));
         let closed = self.state.keep(|state| {
             state.last_job = state.last_job.max(report.id);
@@ -151,7 +155,7 @@ impl<'s> StateGuard<'s> {
         self.state.keep(|state| _ = state.failure.take_if(|failure| failure == mended))
     }
 
-    /// Drops a running job that has ended, but whose end could not be stored anywhere.
+    /// Clears the running job, after it has ended while no disk could record that.
     pub fn drop_ended(&mut self) -> Result<(), StoreError> {
         self.state.keep(|state| state.running = None)
     }
@@ -166,15 +170,14 @@ impl<'s> StateGuard<'s> {
         self.store.save_stand_in(choice)
     }
 
-    /// Keeps the way back from a job that has committed, if it is one that `undo` may reverse.
+    /// Records what a committed job replaced, if it is a job that `undo` may reverse.
     pub fn remember_change(&mut self, job: &JobRecord) -> Result<(), StoreError> {
         let Some(replaced) = job.replaces.clone() else { return Ok(()) };
         let change = LastChange::new(job.id, job.old.clone(), replaced, self.store.choice()?.as_ref());
         self.replace_last_change(|last| *last = change)
     }
 
-    /// Changes `undo.json`. Few jobs need this file, so it is read only here. A damaged one is of no use, and is
-    /// replaced.
+    /// Changes `undo.json`, replacing it if it is damaged. Few jobs need this file, so the guard loads it only here.
     fn replace_last_change(&mut self, change: impl FnOnce(&mut LastChange)) -> Result<(), StoreError> {
         let mut file = Owned::load(self.store);
         file.discard_damage();

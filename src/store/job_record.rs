@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::choice::{Choice, Wants};
 use crate::model::JobKind;
 
-/// Where a stored job stands. docs/architecture.md has the diagram.
+/// The state of a stored job. docs/architecture.md has the diagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum JobState {
@@ -81,7 +81,7 @@ impl JobRecord {
     }
 }
 
-/// What a job may do on its way. These bind its rollback and its recovery too.
+/// What a job is allowed to do. The same limits apply to its rollback and its recovery.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permissions {
     pub manage_clients: bool,

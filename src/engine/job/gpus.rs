@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::backoff::Backoff;
 use crate::engine::context::Context;
 use crate::engine::leases;
-use crate::engine::live::{Backoff, Reading};
+use crate::engine::live::Reading;
 use crate::engine::processes::name_users;
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};

@@ -7,10 +7,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::status::status;
+use crate::backoff::Backoff;
 use crate::engine::context::Context;
 use crate::engine::holders::mark_last_answers;
 use crate::engine::leases;
-use crate::engine::live::{Activity, Backoff, Reading, busy};
+use crate::engine::live::{Activity, Reading, busy};
 use crate::engine::lock::lock_owner;
 use crate::engine::processes::{name_owners, redact};
 use crate::engine::reading::complete;

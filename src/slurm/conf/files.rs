@@ -18,29 +18,30 @@ const OPTION_FILES: [&str; 2] = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"]
 const CACHED_GRES: &str = "/run/slurm/conf/gres.conf";
 /// Slurm's default for `BatchStartTimeout` and for `MessageTimeout`.
 const TIMEOUT_SECONDS: u16 = 10;
-/// Ends a file that includes itself.
+/// The most files that are read through `Include`. The limit stops a file that includes itself.
 const MOST_FILES: usize = 256;
 
 /// Slurm's files as they were last read.
 pub struct SlurmFiles {
     pub node: String,
-    /// `slurm.conf` and what it includes. Empty on a configless node, as `gres` is.
+    /// `slurm.conf` and the files that it includes. On a configless node this and `gres` are empty.
     config: Vec<TextFile>,
     gres: Vec<TextFile>,
     /// slurmd's options, on a dynamic node.
     options: Option<TextFile>,
     /// The value of slurmd's `--conf-server`.
     server: Option<String>,
-    /// `AutoDetect=nvml` holds for this node.
+    /// Whether `AutoDetect=nvml` applies to this node.
     pub detects: bool,
 }
 
-/// What has to be written.
+/// The files that have to be rewritten, with their new text.
 pub struct Edits {
     pub gres: Vec<TextFile>,
     /// The file with the node's `Gres=`.
     pub node: Option<TextFile>,
-    /// The node's `Gres=` is wrong, and is not migd's to change: other nodes share its line, or there is none.
+    /// Whether an administrator has to correct the node's `Gres=`. migd does not if other nodes share its line, or if
+    /// it has no line.
     pub needs_person: bool,
 }
 
@@ -89,14 +90,15 @@ impl SlurmFiles {
         self.options.as_ref().and_then(node_line::gres_in_options)
     }
 
-    /// Whether a controller on this host would read these files, with no other standing by that has its own.
+    /// Whether the controller runs on this host and reads these files, and there is no backup controller with files of
+    /// its own.
     pub fn is_read_by_the_only_controller(&self) -> bool {
         let lines: Vec<_> = self.config.iter().flat_map(|file| lines(&file.text)).collect();
         let with = |key| lines.iter().filter(|line| line.pair(key).is_some()).count();
         !self.config.is_empty() && with("SlurmctldHost") <= 1 && with("BackupController") == 0
     }
 
-    /// For how many seconds after its own start the controller overlooks that a batch job is missing from its node.
+    /// For how many seconds after it starts the controller tolerates a batch job that its node does not report.
     pub fn batch_grace_seconds(&self) -> u64 {
         let lines = all_lines(&self.config);
         let seconds = |key| lines.iter().rev().find_map(|(_, line)| line.value(key)?.parse::<u16>().ok());
@@ -115,19 +117,20 @@ impl SlurmFiles {
         Ok(Edits { gres, needs_person: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
     }
 
-    /// Every file that `edits` may change, as it is.
+    /// Every file that `edits` may change, with its present text.
     pub fn files(&self) -> impl Iterator<Item = &TextFile> {
         self.gres.iter().chain(&self.config).chain(&self.options)
     }
 
-    /// Refuses if a file that some layout would change cannot be written. A `slurm.conf` may be left to a person.
+    /// Fails if `gres.conf` or slurmd's options could not be rewritten. `slurm.conf` is not checked, because its edit
+    /// can be left to an administrator.
     pub fn check_writable(&self) -> Result<(), Fault> {
         let edits = self.edits(&[])?;
         let first_lines = self.gres.first().filter(|_| !self.detects && edits.gres.is_empty());
         edits.gres.iter().chain(first_lines).chain(&self.options).try_for_each(TextFile::check_writable)
     }
 
-    /// The options with which a dynamic node registers out of service.
+    /// slurmd's options, changed so that a new dynamic node registers as drained.
     pub fn options_for_creation(&self, devices: &[Device]) -> Result<Option<TextFile>, Fault> {
         self.options.as_ref().map(|options| dynamic(options, devices, true)).transpose()
     }
@@ -139,7 +142,8 @@ pub fn node_name(settings: &SlurmSettings) -> String {
     settings.node.clone().unwrap_or_else(host_name)
 }
 
-/// A node with no `slurm.conf` gets its files from the controller, so only detection can keep it true.
+/// Checks a node that has no `slurm.conf`. It gets its files from the controller, so migd cannot edit them, and they
+/// must use `AutoDetect=nvml`.
 fn require_configless(settings: &SlurmSettings, node: &str, has_server: bool) -> Result<(), Fault> {
     let message = match TextFile::read(Path::new(CACHED_GRES))? {
         Some(cached) if !gres_conf::detects(std::slice::from_ref(&cached), node)? => {

@@ -91,7 +91,7 @@ impl Scheduler for FakeScheduler {
     }
 
     fn harm_to_all(&self, clients: &[RunningUnit]) -> Option<String> {
-        let harms = !self.is(Manner::Pods) || clients.iter().any(|unit| unit.name == super::KUBELET);
+        let harms = !self.is(Manner::Pods) || clients.iter().any(|unit| unit.name == "kubelet.service");
         harms.then(|| "the job would upset its scheduler".to_owned())
     }
 
