@@ -26,6 +26,16 @@ container:
       options: [bind, ro]
     - {source: /run/migd, destination: /run/migd, type: bind, options: [bind, rw]}
     - {source: /var/lib/migd, destination: /var/lib/migd, type: bind, options: [bind, rw]}
+    # kubelet's socket and checkpoint tell which pod holds which device. These are folders, since a restart of kubelet
+    # replaces the files.
+    - source: /var/lib/kubelet/pod-resources
+      destination: /var/lib/kubelet/pod-resources
+      type: bind
+      options: [bind, ro]
+    - source: /var/lib/kubelet/device-plugins
+      destination: /var/lib/kubelet/device-plugins
+      type: bind
+      options: [bind, ro]
     - source: /system/run/machined/machine.sock
       destination: /system/run/machined/machine.sock
       type: bind

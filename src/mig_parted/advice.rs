@@ -5,9 +5,14 @@
 
 use std::path::Path;
 
-use super::packaged;
+use super::{checkpoint, packaged};
 use crate::api::Client;
 use crate::model::{Fault, Remedy, Request};
+
+/// The words with which remedies offer flags that only migctl has.
+const WAIT_HINT: &str = " (`--wait-idle` waits for that)";
+const MANAGE_HINT: &str = " and without `--no-manage-clients`";
+const WAIT: &str = "--wait-idle=1h";
 
 /// The migctl arguments that do what a command of the drop-in does.
 pub struct MigctlCommand {
@@ -54,23 +59,26 @@ pub struct Advice<'a> {
 }
 
 impl Advice<'_> {
-    /// Replaces migctl's wording of the next step in the fault's message.
+    /// Replaces migctl's wording of the next steps in the fault's message.
     pub fn reword(&self, mut fault: Fault) -> Fault {
-        // A refusal may offer waiting as well as the remedy in its details.
-        for remedy in fault.details.remedy.clone().into_iter().chain([Remedy::AwaitIdle]) {
-            if let Some(wording) = self.wording(&remedy) {
-                fault.message = fault.message.replace(&remedy.to_string(), &wording);
-            }
+        let mut message = fault.message.replace(&Remedy::AwaitIdle.to_string(), &self.await_idle());
+        if message.contains(WAIT_HINT) {
+            let keeps_clients = (!self.request.manage_clients).then_some("--no-manage-clients");
+            let command = self.migctl(&Vec::from_iter(keeps_clients.into_iter().chain([WAIT])));
+            message = format!("{}\nto wait for them, run `{command}`", message.replace(WAIT_HINT, ""));
         }
+        let managed = match self.request.manage_clients {
+            true => String::new(),
+            false if self.has_own_hooks => format!(" and `{}`", self.migctl(&[])),
+            false => format!(" and `{}`", default_hooks_flag()),
+        };
+        // The node agent cannot apply a checkpoint, so its name must not be offered as a label.
+        let (checkpoint, unnamed) = (format!("mig.config={} ", checkpoint::LAYOUT_NAME), "mig.config=<layout> ");
+        if self.command.verb == "restore" {
+            message = message.replace(&checkpoint, unnamed);
+        }
+        fault.message = message.replace(MANAGE_HINT, &managed);
         fault
-    }
-
-    /// Returns the drop-in's wording, or `None` if the usual one works here too.
-    fn wording(&self, remedy: &Remedy) -> Option<String> {
-        match remedy {
-            Remedy::AwaitIdle => Some(self.await_idle()),
-            _ => None,
-        }
     }
 
     fn await_idle(&self) -> String {
@@ -78,19 +86,54 @@ impl Advice<'_> {
         if self.request.manage_clients {
             steps.push("or list their units under [clients] in migd's settings".to_owned());
         } else if !self.has_own_hooks {
-            let hooks = Path::new("/").join(packaged::DIR).join(packaged::DEFAULT_HOOKS);
-            steps.push(format!("or stop migd's clients, such as DCGM, and save the layout: `-k {}`", hooks.display()));
+            steps
+                .push(format!("or stop migd's clients, such as DCGM, and save the layout: `{}`", default_hooks_flag()));
         }
-        steps.push(match self.command.verb {
-            "apply" => format!("or stop the clients and wait for the rest: `{}`", self.migctl(&["--wait-idle=1h"])),
-            _ => format!("or stop the clients with migctl: `{}`", self.migctl(&[])),
-        });
+        steps.push(format!("or stop the clients and wait for the rest: `{}`", self.migctl(&[WAIT])));
         steps.join("\n")
     }
 
-    /// Formats the migctl command. It saves the layout only if the drop-in would have.
+    /// Formats the migctl command. It saves the layout, and forces it, only if the drop-in would have.
     fn migctl(&self, extra: &[&str]) -> String {
-        let saving: &[&str] = if self.request.persist { &[] } else { &["--no-persist"] };
-        self.command.with(&[saving, extra].concat())
+        let own = [(!self.request.persist).then_some("--no-persist"), self.request.force.then_some("--force")];
+        self.command.with(&Vec::from_iter(own.into_iter().flatten().chain(extra.iter().copied())))
+    }
+}
+
+/// The flag with which the drop-in saves the layout and manages the clients.
+fn default_hooks_flag() -> String {
+    format!("-k {}", Path::new("/").join(packaged::DIR).join(packaged::DEFAULT_HOOKS).display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::FaultKind;
+
+    /// Each flag that is left outside a migctl command is one that the drop-in takes.
+    #[test]
+    fn no_refusal_of_a_scheduler_offers_a_flag_that_the_drop_in_lacks() {
+        let (node, layout) = (|| "n1".to_owned(), || "site".to_owned());
+        for remedy in [
+            Remedy::AwaitIdle,
+            Remedy::DrainPods { layout: layout() },
+            Remedy::Relabel { node: node(), layout: layout() },
+            Remedy::AwaitSlurmJobs,
+            Remedy::DrainSlurmNode { node: node() },
+            Remedy::DropPool,
+            Remedy::MendScheduler,
+            Remedy::LoosenDependency,
+        ] {
+            for (manage_clients, has_own_hooks) in [(true, false), (false, false), (false, true)] {
+                let command = MigctlCommand { is_direct: false, verb: "apply", arguments: Vec::new() };
+                let request = Request { manage_clients, ..Request::new("site") };
+                let fault = Fault::new(FaultKind::InUse, "refused").advise(remedy.clone());
+                let offers_waiting = fault.message.contains("--wait-idle");
+                let message = Advice { command, request: &request, has_own_hooks }.reword(fault).message;
+                let mut flags = message.split('`').filter(|quoted| quoted.starts_with("--"));
+                assert!(flags.all(|flag| flag == "--force"), "{message}");
+                assert_eq!(message.contains(WAIT), offers_waiting, "{message}");
+            }
+        }
     }
 }

@@ -14,7 +14,7 @@ use crate::model::{
 use crate::terminal::session::Session;
 
 const VERSION: &str = "v1";
-const LAYOUT_NAME: &str = "checkpoint";
+pub const LAYOUT_NAME: &str = "checkpoint";
 
 /// The number of slices of each `NVML_COMPUTE_INSTANCE_PROFILE_*`, by its index.
 const COMPUTE_SLICES: [u32; 9] = [1, 2, 3, 4, 7, 8, 6, 1, 7];

@@ -1,6 +1,7 @@
 //! The commands of nvidia-mig-parted as migctl offers them, and `migrate`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Subcommand;
 use serde_json::json;
@@ -9,7 +10,7 @@ use super::device_filter::DeviceFilter;
 use super::export::{self, ExportFormat, FileFormat};
 use super::hooks::Hooks;
 use super::{checkpoint, migrate};
-use crate::model::{Fault, RebootPolicy, Request};
+use crate::model::{Fault, RebootPolicy, Request, parse_duration};
 use crate::terminal::job;
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -69,6 +70,12 @@ Examples:
         /// Do not stop or start any unit
         #[arg(long)]
         no_manage_clients: bool,
+        /// Wait this long for work that is in the way to end
+        #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+        wait_idle: Option<Duration>,
+        /// Go ahead although pods or Slurm jobs would be harmed, or their scheduler objects
+        #[arg(long)]
+        force: bool,
     },
     /// Take this host over from nvidia-mig-manager, changing no GPU
     ///
@@ -101,14 +108,21 @@ impl Command {
                     format!("Saved {count} to {}.", text::line(&path)),
                 ))
             }
-            Self::Restore { file, mode_only, hooks_file, no_persist, no_manage_clients } => {
+            Self::Restore { file, mode_only, hooks_file, no_persist, no_manage_clients, wait_idle, force } => {
                 let hooks = Hooks::load(hooks_file.as_deref(), &session.endpoint)?.for_restore(&file, mode_only);
                 let saved = checkpoint::Checkpoint::read(&file)?;
                 let client = session.client().await?;
                 let request = saved.request(&*client, mode_only).await?;
                 // A restore never reboots. If a reboot is needed, the job's result says so.
                 let reboot = Some(RebootPolicy::Never);
-                let request = Request { persist: !no_persist, manage_clients: !no_manage_clients, reboot, ..request };
+                let request = Request {
+                    persist: !no_persist,
+                    manage_clients: !no_manage_clients,
+                    reboot,
+                    wait_idle,
+                    force,
+                    ..request
+                };
                 let ending = hooks.around(&*client, &request, job::run(session, &*client, &request)).await;
                 Ok(ending.reply())
             }

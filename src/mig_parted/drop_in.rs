@@ -118,7 +118,11 @@ impl Choice {
 async fn apply(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, Fault> {
     let choice = Choice::read(session, matches)?;
     let layout = choice.request(matches);
-    let request = Request { skip_reset: flags::SKIP_RESET.is_on(matches), ..layout.clone().into() };
+    let request = Request {
+        skip_reset: flags::SKIP_RESET.is_on(matches),
+        force: flags::is_forced(matches),
+        ..layout.clone().into()
+    };
     let hooks = load_hooks(session, matches)?.for_apply(Some(&choice.path), &request);
     // The packaged hooks save the whole layout even with -m, and scripts expect the next boot to create its instances.
     let layout = LayoutRequest { defer_instances: layout.mode_only && hooks.is_packaged(), ..layout };
@@ -136,7 +140,7 @@ async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, F
     let saved = Checkpoint::read(&path)?;
     let hooks = load_hooks(session, matches)?.for_restore(&path, mode_only);
     let client = session.client().await?;
-    let request = saved.request(&*client, mode_only).await?;
+    let request = Request { force: flags::is_forced(matches), ..saved.request(&*client, mode_only).await? };
     let command = MigctlCommand::new(&*client, "restore").await.option("-f", Some(&path));
     let command = command.switch("-m", mode_only).option("-k", own_hooks_file(&hooks, matches));
     change(session, &*client, request, &hooks, command, "MIG configuration restored successfully").await
@@ -181,6 +185,7 @@ async fn change(
             if report.result.is_success() && !persist {
                 warnings.extend(unsaved_warning(client, &advice.command).await);
             }
+            warnings.extend(report.forced.iter().map(|overridden| format!("--force overrode this: {overridden}")));
             warnings.extend(report.warnings);
         }
     }

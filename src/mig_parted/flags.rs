@@ -37,6 +37,18 @@ pub const LABEL: Flag = flag('l', "config-label", "MIG_PARTED_CONFIG_LABEL", "Th
 pub const OUTPUT_FILE: Flag = flag('f', "output-file", "MIG_PARTED_OUTPUT_FILE", "Write here, not to standard output");
 pub const CHECKPOINT: Flag = flag('f', "checkpoint-file", "MIG_PARTED_CHECKPOINT_FILE", "The checkpoint file");
 
+/// The name of `--force`, which is migd's addition. It has no variable, so that no shell can force every change.
+const FORCE: &str = "force";
+
+fn force() -> Arg {
+    let help = "Go ahead although pods or Slurm jobs would be harmed, or their scheduler objects";
+    Arg::new(FORCE).long(FORCE).action(ArgAction::SetTrue).help(help)
+}
+
+pub fn is_forced(matches: &ArgMatches) -> bool {
+    matches.get_flag(FORCE)
+}
+
 impl Flag {
     fn arg(&self) -> Arg {
         Arg::new(self.long).short(self.short).long(self.long).env(self.variable).hide_env_values(true).help(self.help)
@@ -102,12 +114,14 @@ pub fn command() -> Command {
                 "Give the GPUs a layout",
                 &[CONFIG_FILE, SELECTED, HOOKS_FILE],
                 &[SKIP_RESET, MODE_ONLY],
-            ),
+            )
+            .arg(force()),
             subcommand("assert", "Check that the GPUs hold a layout", &[CONFIG_FILE, SELECTED], &[MODE_ONLY, VALID]),
             subcommand("export", "Print the GPUs' layout", &[FORMAT, LABEL], &[]),
             subcommand("generate-config", "Print the layouts that these GPUs offer", &[OUTPUT_FILE, FORMAT], &[]),
             subcommand("checkpoint", "Save modes and placements to a file", &[CHECKPOINT], &[]),
-            subcommand("restore", "Bring the GPUs back to a checkpoint", &[CHECKPOINT, HOOKS_FILE], &[MODE_ONLY]),
+            subcommand("restore", "Bring the GPUs back to a checkpoint", &[CHECKPOINT, HOOKS_FILE], &[MODE_ONLY])
+                .arg(force()),
         ])
 }
 

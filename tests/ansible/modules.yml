@@ -106,3 +106,18 @@
       failed_when: mig.error_kind != 'InUse' or 'infer' not in mig.msg
 
     - ansible.builtin.command: migctl release infer
+
+    - name: Give the host a kubelet that cannot be asked
+      ansible.builtin.shell: >-
+        mkdir -p /var/lib/kubelet/device-plugins && echo '{' >/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint
+
+    - name: Check mode shows a scheduler's refusal, and offers the module's option
+      migd.mig.layout: {name: all-2g, gpus: [2]}
+      check_mode: true
+      register: mig
+      failed_when: "mig.error_kind != 'Vetoed' or 'kubelet cannot be asked' not in mig.msg or 'force: true' not in mig.msg"
+
+    - name: Force overrides it
+      migd.mig.layout: {name: all-2g, gpus: [2], force: true}
+      register: mig
+      failed_when: mig.result != 'applied' or 'kubelet cannot be asked' not in mig.report.forced[0]

@@ -37,7 +37,7 @@ def test_modules(ansible, hosts):
     host.sim("mode 1 on", "create 1 7g.80gb", "busy 1 at=0 pid=4000123")
     gpus = host.migctl("status")["gpus"]
     ansible.play(Path(__file__).with_name("modules.yml"), {"a": host}, address=gpus[0]["address"], uuid=gpus[2]["uuid"])
-    assert host.instances() == [["1g.10gb", "3g.40gb"], ["7g.80gb"], ["4g.24gb"]]
+    assert host.instances() == [["1g.10gb", "3g.40gb"], ["7g.80gb"], ["2g.12gb"] * 2]
 
 
 def test_check_mode_of_the_role_plans_with_the_new_settings(ansible, hosts):
@@ -55,7 +55,10 @@ def test_check_mode_of_the_role_plans_with_the_new_settings(ansible, hosts):
     settings = {"clients": {"extend-stop": ["trainer.service"]}}
     foretold = play("--check", migd_settings=settings)
     assert host.instances() == [["7g.80gb"]] and not host.exists("/etc/migd/config.d/50-ansible.toml")
-    done = play(migd_settings=settings)
+    # A kubelet that cannot be asked refuses the change, unless it is forced.
+    host.write("/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint", "{")
+    done = play(migd_settings=settings, migd_force=True)
+    assert "force overrides this" in done
     changes = [re.findall(r"^[-+](?:GPU|trainer).*", output, re.MULTILINE) for output in (foretold, done)]
     assert changes[0] == changes[1] and "+trainer.service: stopped for the change, then started again" in changes[0]
     assert host.instances() == [["3g.40gb"] * 2] and host.out("find /tmp -name 'migd-settings.*'") == ""

@@ -71,3 +71,23 @@ fn a_change_that_the_next_boot_undoes_says_so_and_how_to_keep_it() {
     paste(&host, offered(&unsaved)).ok();
     assert_eq!(host.parted("apply -f layouts.yaml -c whole").ok().stderr, "");
 }
+
+#[test]
+fn force_gets_past_a_scheduler_that_cannot_be_asked_but_never_past_a_process() {
+    let host = Host::new("H100-80GB");
+    host.parted("checkpoint -f off.json").ok();
+    host.write("var/lib/kubelet/device-plugins/kubelet_internal_checkpoint", "{");
+    host.parted("assert -f layouts.yaml -c off").ok();
+    for (line, count) in [("apply -f layouts.yaml -c halves", 2), ("restore -f off.json", 0)] {
+        host.parted(line).fails(1, "`--force`");
+        host.parted(&format!("{line} --force")).ok().warns("kubelet cannot be asked");
+        assert_eq!(host.instances(0).len(), count);
+    }
+    host.ctl("create 0 7g.80gb");
+    host.ctl("busy 0 at=0");
+    host.migctl("restore -f off.json --force").fails(3, "in use");
+    let refused = host.parted("restore -f off.json --force").fails(1, "in use");
+    host.ctl("idle 0");
+    paste(&host, offered(&refused)).ok();
+    assert_eq!(host.instances(0), [""; 0]);
+}

@@ -51,7 +51,9 @@ def test_the_service_spec_is_valid_and_cannot_stall_a_boot(talos_image):
     # Talos creates a missing source, but only where it can write. All of /run would bring kubelet's D-Bus relay.
     sources = {mount["source"] for mount in container["mounts"]}
     sockets = {"/run/nvidia-persistenced", "/run/nvidia-fabricmanager/nvidia-fabricmanager"}
-    assert sources - sockets <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
+    kubelet = {"/var/lib/kubelet/pod-resources", "/var/lib/kubelet/device-plugins"}
+    assert kubelet <= sources
+    assert sources - sockets - kubelet <= {"/dev", "/proc", "/usr/local", machined, "/run/migd", "/var/lib/migd"}
 
 
 def test_each_form_of_kubelets_config_has_a_patch_with_the_taint_that_the_agent_removes():

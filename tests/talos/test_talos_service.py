@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from talos_kubelet import kubelet_with_pod
 from talos_machined import Service
 from talos_node import children, until
 
@@ -160,6 +161,20 @@ def test_a_busy_gpu_is_left_alone_and_its_user_found_in_the_nodes_processes(node
         assert f"PID {pid} (python3) on GPU 0, 3g.40gb at 4" in str(node.settled()["problems"])
         assert (node.profiles(), node.machine()["counters"]["changes"]) == ([LARGE], changes)
         job.communicate(b"\n")
+
+
+def test_a_pod_with_no_process_keeps_its_device_through_an_apply_and_a_changed_config(node):
+    node.add_gpus("H100")
+    (gpu,) = apply(node, layout("all-3g.40gb"))["gpus"]
+    uuid = gpu["mig"]["instances"][1]["compute"][0]["uuid"]
+    with kubelet_with_pod(node.root, "train", "nvidia.com/mig-3g.40gb", uuid):
+        refused = node.migctl("apply", "all-1g.10gb")
+        assert refused.returncode == 3 and "pod default/train" in refused.stderr, refused
+        node.configure(layout("all-1g.10gb"))
+        assert "pod default/train" in str(node.settled()["problems"])
+        assert node.profiles() == [LARGE]
+    apply(node, layout("all-1g.10gb"))
+    assert node.profiles() == [SMALL]
 
 
 def test_a_reset_reaches_fabric_manager_which_stays_up(node):

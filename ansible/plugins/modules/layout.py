@@ -53,8 +53,14 @@ options:
     type: bool
     default: true
   wait_idle:
-    description: How long to wait for processes that are in the way, such as C(30m). A bare number is seconds.
+    description: How long to wait for work that is in the way, such as C(30m). A bare number is seconds.
     type: str
+  force:
+    description:
+      - Go ahead although pods or Slurm jobs would be harmed, or their scheduler objects. Each is named in a warning.
+      - It never overrides a process or a lease.
+    type: bool
+    default: false
   settings_dir:
     description:
       - A folder like C(/etc/migd) on the managed host. Check mode plans with its settings and layouts instead.
@@ -106,7 +112,7 @@ report:
 from typing import Any, List, Optional, Tuple
 
 from ansible.module_utils.basic import AnsibleModule
-from ansible_collections.migd.mig.plugins.module_utils import plans
+from ansible_collections.migd.mig.plugins.module_utils import obstacles, plans
 from ansible_collections.migd.mig.plugins.module_utils.entries import InvalidInput, check_quoted, document
 from ansible_collections.migd.mig.plugins.module_utils.migctl import MIGCTL_OPTIONS, Json, migctl
 
@@ -123,6 +129,7 @@ OPTIONS = {
     "persist": {"type": "bool", "default": True},
     "manage_clients": {"type": "bool", "default": True},
     "wait_idle": {"type": "str"},
+    "force": {"type": "bool", "default": False},
     "settings_dir": {"type": "path"},
 }
 
@@ -132,8 +139,10 @@ def finish(module: AnsibleModule, report: Json, failure: Optional[str] = None, *
     error_kind = "Degraded" if report.get("result") == "degraded" else (report.get("error") or {}).get("kind")
     keys = {"changed": False, "reboot_required": False, "result": "refused", "error_kind": error_kind}
     keys.update(facts, report=report)
+    for overridden in report.get("forced", []):
+        module.warn(f"force overrides this: {overridden}")
     if failure is not None:
-        module.fail_json(msg=failure, **keys)
+        module.fail_json(msg=obstacles.with_options(failure), **keys)
     if module._diff:
         keys["diff"] = plans.diff(report)
     module.exit_json(**keys)
@@ -161,6 +170,7 @@ def run(module: AnsibleModule, command: List[str]) -> Json:
     switches = {
         "--mode-only": params["mode_only"],
         "--skip-reset": params["skip_reset"],
+        "--force": params["force"],
         "--no-persist": not params["persist"],
         "--no-manage-clients": not params["manage_clients"],
     }
@@ -169,20 +179,18 @@ def run(module: AnsibleModule, command: List[str]) -> Json:
     return migctl(module, command + flags + arguments, text)
 
 
-def holder(blocker: Json) -> str:
-    name = blocker.get("holder") or f"PID {blocker['pid']} ({blocker['command']})"
-    return f"{name} on GPU {blocker['gpu']}"
-
-
 def check(module: AnsibleModule) -> None:
     settings_dir = module.params["settings_dir"]
     plan = run(module, ["plan", f"--settings={settings_dir}"] if settings_dir else ["plan"])
     if plan.get("error"):
         finish(module, plan, plan["error"]["message"])
-    # Waiting, or a `before` unit that drains the host, may yet clear the way.
-    if plan["blockers"] and not module.params["wait_idle"] and not plan["units"]["before"]:
-        holders = ", ".join(map(holder, plan["blockers"]))
-        finish(module, plan, f"in use by {holders}; end that work or set wait_idle", error_kind="InUse")
+    found = obstacles.of_plan(plan, waits=bool(module.params["wait_idle"]))
+    for obstacle in found:
+        if obstacle.may_clear:
+            module.warn(f"the apply depends on this being cleared first: {obstacles.with_options(obstacle.message)}")
+    lasting = [obstacle for obstacle in found if not obstacle.may_clear]
+    if lasting:
+        finish(module, plan, "\n".join(obstacle.message for obstacle in lasting), error_kind=lasting[0].kind)
     changed = plan["changes"] or plan["saves"]
     finish(module, plan, result="planned", changed=changed, reboot_required=plan["reboot_likely"])
 

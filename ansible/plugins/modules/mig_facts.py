@@ -47,7 +47,7 @@ ansible_facts:
           type: list
           elements: str
         busy:
-          description: Whether a process runs on any GPU, or holds a lease from C(migctl run).
+          description: Whether a process, a pod or a Slurm job holds any device, or a lease is held by C(migctl run).
           type: bool
         gpus:
           description: Each GPU with its C(index), C(address), C(uuid), C(name), C(mig), C(room) and C(on_demand).
@@ -62,12 +62,13 @@ ansible_facts:
           type: list
           elements: dict
         instances:
-          description: Every MIG device of the host, with its lease or null.
+          description: Every MIG device of the host, with its lease or null, and the pods and Slurm jobs that hold it.
           type: list
           elements: dict
           sample:
             - {gpu: 0, address: "0000:07:00.0", profile: 3g.40gb, uuid: MIG-..., gpu_instance_id: 2,
-               compute_instance_id: 0, start: 4, size: 4, sms: 42, memory_mib: 40192, users: [], lease: null}
+               compute_instance_id: 0, start: 4, size: 4, sms: 42, memory_mib: 40192, users: [], allocated_to: [],
+               lease: null}
 """
 
 from typing import Iterator
@@ -92,6 +93,7 @@ def devices(gpu: Json) -> Iterator[Json]:
                 "sms": compute["sms"],
                 "memory_mib": instance["memory_mib"],
                 "users": compute["users"],
+                "allocated_to": compute.get("allocated_to", []),
                 "lease": instance.get("lease"),
             }
 
@@ -103,7 +105,7 @@ def main() -> None:
     if status.get("error"):
         module.fail_json(msg=status["error"]["message"])
     instances = [device for gpu in status["gpus"] for device in devices(gpu)]
-    busy = any(each["users"] for each in status["gpus"] + instances)
+    busy = any(each["users"] or each.get("allocated_to") for each in status["gpus"] + instances)
     busy = busy or any(lease["pid"] for lease in status.get("leases", []))
     module.exit_json(changed=False, ansible_facts={"mig": dict(status, instances=instances, busy=busy)})
 

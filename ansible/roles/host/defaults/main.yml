@@ -5,5 +5,6 @@ migd_settings: {}
 migd_layouts: {}
 migd_layout: ""
 migd_wait_idle: ""
+migd_force: false
 migd_reboot: ""
 migd_reboot_timeout: 1800

@@ -24,9 +24,13 @@ argument_specs:
         type: str
         default: ""
       migd_wait_idle:
-        description: How long to wait for processes that are in the way, such as C(30m).
+        description: How long to wait for processes, pods and Slurm jobs that are in the way, such as C(30m).
         type: str
         default: ""
+      migd_force:
+        description: Whether to go ahead although pods or Slurm jobs would be harmed, or their scheduler objects.
+        type: bool
+        default: false
       migd_reboot:
         description: When migd may reboot for the layout. If empty, the host's own C(reboot) setting decides.
         type: str

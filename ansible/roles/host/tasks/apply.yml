@@ -4,6 +4,7 @@
     # Passed along because check mode has not written the layouts file.
     entries: "{{ migd_layouts[migd_layout] | default(omit) }}"
     wait_idle: "{{ migd_wait_idle | default(omit, true) }}"
+    force: "{{ migd_force }}"
     settings_dir: "{{ migd_stage.path | default(omit) if ansible_check_mode else omit }}"
   register: migd_applied
 
@@ -20,6 +21,7 @@
       - "{{ '--file=/etc/migd/layouts.d/ansible.yaml' if migd_layout in migd_layouts else '' }}"
       - "{{ '--reboot=' ~ migd_reboot if migd_reboot else '' }}"
       - "{{ '--wait-idle=' ~ migd_wait_idle if migd_wait_idle else '' }}"
+      - "{{ '--force' if migd_force | bool else '' }}"
     script: >-
       migctl --json --no-ask-password apply {{ options | select | map('quote') | join(' ') }}
       | grep -q '"result": *"rebooting"'
