@@ -26,11 +26,10 @@ def refusals(host, ansible, gpu, devices, small_change, without=None):
         dropped_in = host.run(f"nvidia-mig-parted apply -f {LAYOUT_FILE} -c change", check=False)
         said["drop-in"] = dropped_in.stderr if dropped_in.returncode else None
 
-    if without != "ansible":
-        playbook = ansible.folder / "change.yml"
-        task = {"migd.mig.layout": {"name": "change", "entries": entries}}
-        playbook.write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [task]}]))
-        said["ansible"] = ansible.play(playbook, {"node": host}, code=2).output
+    playbook = ansible.folder / "change.yml"
+    task = {"migd.mig.layout": {"name": "change", "entries": entries}}
+    playbook.write_text(json.dumps([{"hosts": "all", "gather_facts": False, "tasks": [task]}]))
+    said["ansible"] = ansible.play(playbook, {"node": host}, code=2).output
     assert host.changes() == changes
     return said
 

@@ -31,9 +31,16 @@ pub struct RunningUnit {
     pub stop_ends_all: bool,
     /// The running units whose stop stops this one too, because it depends on them.
     pub stops_with: Vec<String>,
+    /// A socket started it for one connection, so it cannot be started again.
+    pub serves_one_connection: bool,
 }
 
 impl RunningUnit {
+    /// A unit whose stop ends all its processes, and that no other unit's stop reaches.
+    pub fn new(name: String) -> Self {
+        Self { name, main_pid: None, stop_ends_all: true, stops_with: Vec::new(), serves_one_connection: false }
+    }
+
     pub fn stop_ends(&self, process: &Process) -> bool {
         self.main_pid == Some(process.pid) || (self.stop_ends_all && process.unit.as_ref() == Some(&self.name))
     }

@@ -130,7 +130,7 @@ mount -t tmpfs tmpfs /proc/driver
     host.stand_in("modules.service", command="show-kernel-files", unit="Before=migd.service", service=ONESHOT)
 
 
-def gpu_user(host, unit, where, **options):
+def gpu_user(host, unit, where, /, **options):
     """Starts a service that is on a GPU for as long as it runs, and returns its PID."""
     host.stand_in(unit, command=f"{host.simctl} run {where}", **options)
     pid = int(host.show(unit, "MainPID"))

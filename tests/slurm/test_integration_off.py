@@ -35,10 +35,7 @@ def test_a_job_with_no_process_keeps_its_instance_whichever_way_a_change_comes(s
     assert "would hand out" in host.migctl("apply all-on-demand", code=3)["error"]["message"]
     jobs = [node.submit("1g.10gb") for _ in range(2)]
     gpu = host.migctl(f"plan {LARGE}")["blockers"][0]["gpu"]
-    # Only Debian 13's host has all of the Python that Ansible needs.
-    said = refusals(
-        host, ansible, gpu, {"3g.40gb": 2}, f"remove 1g --gpu {gpu}", None if version == "24.11" else "ansible"
-    )
+    said = refusals(host, ansible, gpu, {"3g.40gb": 2}, f"remove 1g --gpu {gpu}")
     assert_all_say(said, *(f"Slurm job {job} on GPU {gpu}" for job in jobs), "State=DRAIN")
 
     forced = host.run(f"migctl apply {LARGE} --force")

@@ -36,6 +36,10 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         }
         let properties = manager.properties(&unit).await?;
         let triggers = manager.list(&properties.get::<Vec<String>>("TriggeredBy")).await?;
+        let mut serves_one_connection = false;
+        for trigger in &triggers {
+            serves_one_connection |= manager.accepts_connections(trigger).await?;
+        }
         queue.extend(triggers.into_iter().map(|trigger| (trigger, None)));
         if origin.is_some() {
             let reached: Vec<String> = STOP_REACHES.iter().flat_map(|key| properties.get::<Vec<String>>(key)).collect();
@@ -44,7 +48,7 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         }
         if runs {
             check_stoppable(manager, &unit, &properties, stopped_through.as_deref()).await?;
-            found.push((describe(manager, &unit).await?, properties.get("After")));
+            found.push((RunningUnit { serves_one_connection, ..describe(manager, &unit).await? }, properties.get("After")));
         }
     }
     for (unit, _) in &mut found {
@@ -99,7 +103,7 @@ async fn check_stoppable(
 
 async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> {
     let mut running =
-        RunningUnit { name: unit.name.clone(), main_pid: None, stop_ends_all: true, stops_with: Vec::new() };
+        RunningUnit::new(unit.name.clone());
     if unit.name.ends_with(".service") {
         let service = manager.service(unit).await?;
         let kill_mode = despite_reexec(|| service.kill_mode()).await.map_err(bus_fault)?;

@@ -73,7 +73,7 @@ impl Host for TalosHost {
                 let message = format!("Talos stops only ext-* services, so not {name}; take it out of [clients]");
                 return Err(Fault::new(FaultKind::Unit, message));
             }
-            Ok(RunningUnit { name, main_pid: None, stop_ends_all: true, stops_with: Vec::new() })
+            Ok(RunningUnit::new(name))
         };
         self.find(patterns)?
             .into_iter()

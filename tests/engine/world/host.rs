@@ -76,7 +76,7 @@ impl FakeHost {
 
 /// Job steps outlive slurmd.
 fn unit(name: &str) -> RunningUnit {
-    RunningUnit { name: name.to_owned(), main_pid: None, stop_ends_all: name != SLURMD, stops_with: Vec::new() }
+    RunningUnit { stop_ends_all: name != SLURMD, ..RunningUnit::new(name.to_owned()) }
 }
 
 fn matching<'a>(names: &'a BTreeSet<String>, patterns: &'a [String]) -> impl Iterator<Item = &'a String> {
