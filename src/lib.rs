@@ -11,6 +11,7 @@ mod cli;
 #[doc(hidden)]
 pub mod config;
 mod daemon;
+mod device_files;
 #[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]

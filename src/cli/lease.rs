@@ -12,7 +12,7 @@ use serde_json::json;
 use super::request::{GpuArgs, parse_duration};
 use crate::api::Endpoint;
 use crate::model::{Fault, FaultKind, Lease, LeaseName, LeaseProfile, LeaseRequest, LeaseState};
-use crate::publish::lease_variables;
+use crate::publish::NamedDevices;
 use crate::terminal::password::PasswordAgent;
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
@@ -91,7 +91,7 @@ pub async fn run(session: &Session<'_>, RunArgs { instance, command }: RunArgs) 
         Err(fault) => return failure(fault, EXIT_RUN_FAILED),
     };
     Reply::new(&(), "").warnings(&lease.warnings).send(false);
-    let error = Command::new(program).args(arguments).envs(lease_variables(&lease)).exec();
+    let error = Command::new(program).args(arguments).envs(NamedDevices::of_lease(&lease).variables()).exec();
     let (code, next) = match error.kind() {
         ErrorKind::NotFound => (EXIT_NOT_FOUND, "check its name and PATH"),
         _ => (EXIT_CANNOT_EXECUTE, "check that it is an executable file"),

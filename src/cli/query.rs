@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::model::{Fault, FaultKind, Finding, GpuRef, GpuStatus, HostState, KnownLayout, LayoutList, Remedy, Severity};
+use crate::model::{
+    Fault, FaultKind, Finding, GpuRef, GpuStatus, HostState, KnownLayout, LayoutList, Remedy, Severity,
+};
 use crate::terminal::layout_file::LayoutFile;
 use crate::terminal::reply::{EXIT_DIFFERS, Reply};
 use crate::terminal::session::Session;

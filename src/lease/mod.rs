@@ -21,7 +21,6 @@ use std::time::Duration;
 
 use crate::model::{Fault, Observation, ProcessId};
 use crate::store::{LeaseLock, Ledger, Stage};
-pub use files::is_own_cdi_file;
 pub use inventory::Inventory;
 pub use order::{Order, Receipt, Wanted};
 pub use site::{Claimed, Site};

@@ -132,7 +132,12 @@ impl fmt::Display for Remedy {
             }
             Self::MendClients { units } => {
                 let list = |separator| join(units.iter().map(|unit| shell_word(unit)), separator);
-                write!(f, "see `journalctl -u {}`, mend the cause, and run `systemctl restart {}`", list(" -u "), list(" "))
+                write!(
+                    f,
+                    "see `journalctl -u {}`, mend the cause, and run `systemctl restart {}`",
+                    list(" -u "),
+                    list(" ")
+                )
             }
             Self::MendDriver => f.write_str("make `nvidia-smi -L` work, or set driver-root"),
             Self::ReloadDriver => {

@@ -3,12 +3,12 @@
 mod devices;
 mod features;
 mod gres;
-mod lease;
 mod metrics;
+mod named_devices;
 pub mod prometheus;
 
 pub use devices::{UsableDevice, usable_devices};
 pub use features::node_features;
 pub use gres::Gres;
-pub use lease::{CommonEdits, DeviceNode, cdi_spec, environment_file, lease_variables};
 pub use metrics::metrics;
+pub use named_devices::{CommonEdits, DeviceNode, NamedDevices, cdi_spec, environment_file};

@@ -62,7 +62,10 @@ fn a_client_that_dies_after_its_restart_makes_the_host_degraded_until_it_runs() 
     crash(&world, SLURMD);
     world.restart();
     let status = world.status();
-    assert_eq!((status.state, status.remedy), (HostState::Degraded, Some(Remedy::MendClients { units: vec![SLURMD.into()] })));
+    assert_eq!(
+        (status.state, status.remedy),
+        (HostState::Degraded, Some(Remedy::MendClients { units: vec![SLURMD.into()] }))
+    );
     assert_says(status.problems.concat(), &[SLURMD, "has failed"]);
     assert_eq!(complaints(&world).iter().map(|finding| finding.severity).collect::<Vec<_>>(), [Severity::Error]);
     world.install(SLURMD, true);

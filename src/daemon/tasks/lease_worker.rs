@@ -8,9 +8,10 @@ use tokio::time::{Instant, sleep_until};
 use crate::daemon::service::handle::{FOR_EVER, Service};
 use crate::daemon::service::lease_inbox::LOCK_POLL;
 use crate::daemon::service::wakeup::Wakeup;
+use crate::device_files::is_own_cdi_file;
 use crate::engine::Engine;
 use crate::host::watch::{FolderWatch, ProcessWatch};
-use crate::lease::{self, Depth, Order, Outlook};
+use crate::lease::{Depth, Order, Outlook};
 
 /// The pause between turns while an order waits. Nothing announces that another process has made room for a waiting
 /// order.
@@ -110,7 +111,7 @@ impl LeaseWorker {
         loop {
             let spec_changed = async {
                 match &mut self.cdi_specs {
-                    Some(watch) => watch.changed(|name| !lease::is_own_cdi_file(name)).await,
+                    Some(watch) => watch.changed(|name| !is_own_cdi_file(name)).await,
                     None => std::future::pending().await,
                 }
             };

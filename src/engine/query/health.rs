@@ -61,7 +61,9 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
         next_boot_layout: due.map(|due| due.name.clone()),
         problems: problems.into_iter().map(|(_, message)| message).collect(),
         remedy: match has_only_failing_clients {
-            true => Some(Remedy::MendClients { units: evidence.failing_clients.into_iter().map(|it| it.name).collect() }),
+            true => {
+                Some(Remedy::MendClients { units: evidence.failing_clients.into_iter().map(|it| it.name).collect() })
+            }
             false => (!state.is_healthy()).then(|| remedy(&evidence, saved, &gpus, &unreachable)),
         },
         warnings,

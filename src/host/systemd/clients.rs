@@ -48,7 +48,10 @@ pub async fn running(manager: &Manager, patterns: &[String]) -> Result<Vec<Runni
         }
         if runs {
             check_stoppable(manager, &unit, &properties, stopped_through.as_deref()).await?;
-            found.push((RunningUnit { serves_one_connection, ..describe(manager, &unit).await? }, properties.get("After")));
+            found.push((
+                RunningUnit { serves_one_connection, ..describe(manager, &unit).await? },
+                properties.get("After"),
+            ));
         }
     }
     for (unit, _) in &mut found {
@@ -102,8 +105,7 @@ async fn check_stoppable(
 }
 
 async fn describe(manager: &Manager, unit: &Unit) -> Result<RunningUnit, Fault> {
-    let mut running =
-        RunningUnit::new(unit.name.clone());
+    let mut running = RunningUnit::new(unit.name.clone());
     if unit.name.ends_with(".service") {
         let service = manager.service(unit).await?;
         let kill_mode = despite_reexec(|| service.kill_mode()).await.map_err(bus_fault)?;

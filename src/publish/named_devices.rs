@@ -1,4 +1,4 @@
-//! A lease as environment variables, and as a CDI device.
+//! The devices of a name or of a lease, as environment variables and as a CDI device.
 
 use std::path::{Path, PathBuf};
 
@@ -12,15 +12,35 @@ const CDI_VERSION: &str = "0.5.0";
 const CDI_KIND: &str = "nvidia.com/migd";
 const NVIDIA_KIND: &str = "nvidia.com/gpu";
 
-/// The variables that point a program at a lease's instance.
-pub fn lease_variables(lease: &Lease) -> [(&'static str, String); 3] {
-    let uuid = lease.uuid.clone().unwrap_or_default();
-    [("CUDA_VISIBLE_DEVICES", uuid.clone()), ("NVIDIA_VISIBLE_DEVICES", uuid), ("MIGD_LEASE", lease.id.to_string())]
+/// The devices that a lease has, or that a layout has given a name.
+#[derive(Debug, Clone, Default)]
+pub struct NamedDevices {
+    /// Empty for a lease that has none.
+    pub name: String,
+    pub lease: Option<u64>,
+    pub uuids: Vec<String>,
+    pub gpu_minors: Vec<u32>,
+    pub cap_minors: Vec<u32>,
 }
 
-/// The same for systemd's `EnvironmentFile=`, and for a shell.
-pub fn environment_file(lease: &Lease) -> String {
-    lease_variables(lease).iter().map(|(name, value)| format!("{name}={value}\n")).collect()
+impl NamedDevices {
+    /// A lease's device as a client knows it, which is without the minors.
+    pub fn of_lease(lease: &Lease) -> Self {
+        let (name, uuids) = (lease.name.clone().unwrap_or_default(), lease.uuid.iter().cloned().collect());
+        Self { name, lease: Some(lease.id), uuids, ..Self::default() }
+    }
+
+    /// The variables that point a program at these devices.
+    pub fn variables(&self) -> [(&'static str, String); 3] {
+        let uuids = self.uuids.join(",");
+        let owner = self.lease.map_or(("MIGD_INSTANCE", self.name.clone()), |id| ("MIGD_LEASE", id.to_string()));
+        [("CUDA_VISIBLE_DEVICES", uuids.clone()), ("NVIDIA_VISIBLE_DEVICES", uuids), owner]
+    }
+}
+
+/// The variables for systemd's `EnvironmentFile=`.
+pub fn environment_file(devices: &NamedDevices) -> String {
+    devices.variables().iter().map(|(name, value)| format!("{name}={value}\n")).collect()
 }
 
 /// What every container with a GPU needs: libraries, hooks and control nodes.
@@ -52,13 +72,13 @@ impl CommonEdits {
 }
 
 /// The spec of the one device `nvidia.com/migd=NAME`.
-pub fn cdi_spec(name: &str, lease: &Lease, nodes: &[DeviceNode], common: &CommonEdits) -> String {
+pub fn cdi_spec(devices: &NamedDevices, nodes: &[DeviceNode], common: &CommonEdits) -> String {
     let number = |version: &&str| version.split('.').map(|part| part.parse().unwrap_or(0)).collect::<Vec<u32>>();
     let version = std::cmp::max_by_key(CDI_VERSION, &common.cdi_version, number);
     // NVIDIA's runtime would take NVIDIA_VISIBLE_DEVICES for a second request.
-    let variables = lease_variables(lease).into_iter().filter(|(name, _)| *name != "NVIDIA_VISIBLE_DEVICES");
+    let variables = devices.variables().into_iter().filter(|(name, _)| *name != "NVIDIA_VISIBLE_DEVICES");
     let env: Vec<String> = variables.map(|(name, value)| format!("{name}={value}")).collect();
-    let device = json!({ "name": name, "containerEdits": { "env": env, "deviceNodes": device_nodes(nodes) } });
+    let device = json!({ "name": devices.name, "containerEdits": { "env": env, "deviceNodes": device_nodes(nodes) } });
     let spec = json!({ "cdiVersion": version, "kind": CDI_KIND, "devices": [device], "containerEdits": common.container_edits });
     format!("{spec:#}\n")
 }
