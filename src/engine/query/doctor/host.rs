@@ -5,15 +5,17 @@ use super::leases::lease_findings;
 use super::mig_support::support_findings;
 use super::schedulers::scheduler_findings;
 use super::settings::{settings_findings, unread_findings};
+use crate::engine::client_health::failing_among;
 use crate::engine::context::Context;
 use crate::engine::live::Reading;
 use crate::engine::processes::{ends_with, open_handles, redact, runs_one_of};
 use crate::engine::query::files::Files;
 use crate::engine::query::health::departure_warning;
 use crate::engine::query::status::status_and_files;
+use crate::host::FailingUnit;
 use crate::model::{
-    Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, RebootPolicy, Remedy, Settings, Viewer,
-    join,
+    Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, RebootPolicy, Remedy, Settings, Status,
+    Viewer, join,
 };
 use crate::store::{Choice, LastChange, LockKind};
 
@@ -44,6 +46,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
         }
         Err(fault) => findings.push(unreadable(fault)),
     }
+    findings.extend(failed_client_findings(context, &settings, &status));
     findings.extend(settings_findings(context));
     findings.extend(context.host.findings(&settings));
     if let Ok(observation) = reading {
@@ -164,13 +167,26 @@ fn guard_finding(context: &Context, settings: &Settings) -> Option<Finding> {
     Some(Finding::warning("reboot", format!("migd will not reboot for a mode change, because {reason}"), remedy))
 }
 
+/// The listed units that have failed, less those that the status names. No job starts a unit that it found down.
+fn failed_client_findings(context: &Context, settings: &Settings, status: &Status) -> Vec<Finding> {
+    let mut failing = failing_among(context, &settings.gated_units());
+    failing.retain(|unit| !status.problems.iter().any(|problem| problem.contains(&unit.name)));
+    let finding = |unit: FailingUnit| {
+        let message = format!("the client {unit}");
+        Finding::warning("clients", message, Remedy::MendClients { units: vec![unit.name] }.to_string())
+    };
+    failing.into_iter().map(finding).collect()
+}
+
 fn holder_findings(context: &Context, observation: &Observation, settings: &Settings, viewer: &Viewer) -> Vec<Finding> {
     let host = &*context.host;
     let clients = match host.running(&settings.clients.stoppable()) {
         Ok(clients) => clients,
         Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
     };
-    let holders = open_handles(host, &observation.gpus.iter().collect::<Vec<_>>()).into_iter();
+    // The driver lists a process on an instance even where `/proc` does not show its open nodes.
+    let listed = observation.gpus.iter().flat_map(Gpu::holdings);
+    let holders = listed.chain(open_handles(host, &observation.gpus.iter().collect::<Vec<_>>()));
     let mut others: Vec<Process> =
         holders.filter_map(|held| held.holder.process().cloned()).filter(|it| !ends_with(&clients, it)).collect();
     others.sort_by_key(|process| process.pid);
