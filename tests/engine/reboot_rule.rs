@@ -81,6 +81,22 @@ fn a_caller_that_lists_the_working_pods_is_held_by_those_and_by_work_outside_pod
 }
 
 #[test]
+fn whoever_holds_a_device_of_another_gpu_is_work_even_with_no_process() {
+    for manner in [Some(Manner::Pods), Some(Manner::SteeredJobs), None] {
+        let world = World::with("2xA100", "7g");
+        world.pass_through(Passthrough::default());
+        world.scheduler.state().manner = manner;
+        world.give("train", 1, Some(0));
+        let free = Request { keep_running: vec![KUBELET.to_owned()], ..on(&[0], "all-disabled") };
+        let allocated = if manner.is_none() { world.scheduler.state().given.clone() } else { Default::default() };
+        let report = world.expect(&Request { allocated, ..free.clone() }, JobResult::RebootRequired);
+        assert_says(report.error.unwrap(), &["work is running: train, which holds a device"]);
+        world.scheduler.state().given.clear();
+        world.expect(&free, JobResult::Rebooting);
+    }
+}
+
+#[test]
 fn a_request_that_allows_no_reboot_does_not_blame_the_setting() {
     let request = Request { reboot: Some(RebootPolicy::Never), ..Request::new("all-disabled") };
     assert_says(vm().expect(&request, JobResult::RebootRequired).error.unwrap(), &["this request does not allow it"]);

@@ -128,6 +128,10 @@ fn running_work(job: &mut Job<'_>) -> Option<String> {
     if let Some(process) = all_users(&mut job.gpus.observation).next() {
         return Some(name(process.clone()));
     }
+    let scheduled = job.holders.answers().flat_map(|(_, answer)| answer.allocated.values().flatten());
+    if let Some(holder) = scheduled.chain(&job.reboot_terms.named_holders).next() {
+        return Some(format!("{holder}, which holds a device"));
+    }
     if let Some(pod) = job.reboot_terms.working_pods.iter().flatten().next() {
         return Some(format!("pod {}; drain the node", pod.escape_debug()));
     }
