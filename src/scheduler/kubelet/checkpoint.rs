@@ -14,17 +14,20 @@ use crate::model::{Fault, FaultKind};
 
 const FILE: &str = "kubelet_internal_checkpoint";
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct File {
     data: Checkpoint,
 }
 
-/// What the file holds. Go writes an empty list or map as `null`.
+/// What the file holds. Go writes an empty list or map as `null`. No key may be missing, or a file in another format
+/// would read as a node on which no pod has a device.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Checkpoint {
+    #[serde(deserialize_with = "Option::deserialize")]
     pod_device_entries: Option<Vec<Entry>>,
+    #[serde(deserialize_with = "Option::deserialize")]
     registered_devices: Option<BTreeMap<String, Option<Vec<String>>>>,
 }
 
@@ -35,7 +38,7 @@ struct Entry {
     #[serde(rename = "ResourceName")]
     resource: String,
     /// By NUMA node.
-    #[serde(rename = "DeviceIDs")]
+    #[serde(rename = "DeviceIDs", deserialize_with = "Option::deserialize")]
     ids: Option<BTreeMap<String, Vec<String>>>,
 }
 
@@ -66,5 +69,32 @@ impl Checkpoint {
     pub fn advertised(&self) -> Vec<PluginDevices> {
         let resources = self.registered_devices.clone().into_iter().flatten();
         resources.map(|(resource, ids)| PluginDevices { resource, ids: ids.unwrap_or_default() }).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SOUND: &str = r#"{"Data": {
+        "PodDeviceEntries": [{"PodUID": "a", "ResourceName": "nvidia.com/gpu", "DeviceIDs": {"-1": ["MIG-1"]}}],
+        "RegisteredDevices": null}, "Checksum": 1}"#;
+
+    #[test]
+    fn a_file_that_lacks_a_key_is_an_error_and_no_idle_node() {
+        let folder = tempfile::tempdir().unwrap();
+        let read = |text: &str| {
+            std::fs::write(folder.path().join(FILE), text).unwrap();
+            Checkpoint::read(folder.path())
+        };
+        let sound = read(SOUND).unwrap();
+        assert_eq!(
+            sound.given().map(|(pod, given)| (pod, given.ids)).collect::<Vec<_>>(),
+            [("a", vec!["MIG-1".into()])]
+        );
+        for key in ["Data", "PodDeviceEntries", "DeviceIDs", "RegisteredDevices"] {
+            let fault = read(&SOUND.replace(key, "Other")).err().expect(key);
+            assert!(fault.message.contains(key), "{fault}");
+        }
     }
 }

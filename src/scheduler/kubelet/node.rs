@@ -63,8 +63,13 @@ impl Scheduler for Kubelet {
     fn ask(&self, site: Site<'_>, _question: Question<'_>, observation: &Observation) -> Result<Answer, Fault> {
         let listing = self.list()?;
         // A kubelet that answers is believed without its file.
-        let checkpoint = Checkpoint::read(&self.plugin_folder)
-            .or_else(|fault| if listing.is_some() { Ok(Checkpoint::default()) } else { Err(fault) })?;
+        let (checkpoint, unread) = match Checkpoint::read(&self.plugin_folder) {
+            Ok(checkpoint) => (checkpoint, None),
+            Err(fault) if listing.is_none() => return Err(fault),
+            Err(fault) => {
+                (Checkpoint::default(), Some(format!("the devices of init containers are not known: {fault}")))
+            }
+        };
         let mut holders = PodHolders::new(observation);
         let pods = listing.iter().flat_map(|listing| &listing.pods);
         pods.clone().for_each(|pod| holders.add_listed(pod));
@@ -87,7 +92,7 @@ impl Scheduler for Kubelet {
         Ok(Answer {
             is_open: !offered.is_empty(),
             offered,
-            warnings: holders.unidentified.iter().map(unknown).collect(),
+            warnings: holders.unidentified.iter().map(unknown).chain(unread).collect(),
             findings: vec![finding(listing.is_some(), holders.gone(&advertised))],
             allocated: holders.allocated,
             ..Answer::default()
