@@ -36,7 +36,7 @@ pub struct ApplyArgs {
     /// Refuse unless the plan still has this digest, as `migctl plan` printed it
     #[arg(long, value_name = "DIGEST")]
     expect_plan: Option<String>,
-    /// Wait this long for processes that are in the way to end
+    /// Wait this long for the processes, leases, pods and Slurm jobs that are in the way
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     wait_idle: Option<Duration>,
     /// Run this nvidia-mig-parted hooks file around the change

@@ -32,10 +32,11 @@ Exit status:
   0  Done, and verified against the hardware
   1  The GPUs differ from the layout, or the host is not ready
   2  Bad usage, file or layout; nothing changed
-  3  A GPU is in use or has no room, or another job runs; nothing changed
+  3  A device is held, a scheduler objects, a pool has no room, or another job
+     runs; nothing changed
   4  Failed or cancelled; the old layout is back
   5  A reboot is needed, or under way
-  6  The rollback failed, or a client did not come back
+  6  The rollback failed, a client did not come back, or the job was interrupted
   7  No daemon, no driver or no permission";
 
 /// Partition NVIDIA GPUs with MIG, through the migd daemon

@@ -28,7 +28,7 @@ pub struct SelfTestArgs {
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
-    /// Wait this long for processes on the GPUs to end
+    /// Wait this long for the processes, leases, pods and Slurm jobs that hold the GPUs
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     wait_idle: Option<Duration>,
 }

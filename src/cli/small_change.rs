@@ -21,7 +21,7 @@ pub struct JobArgs {
     /// Refuse unless the plan still has this digest, as --dry-run printed it
     #[arg(long, value_name = "DIGEST")]
     expect_plan: Option<String>,
-    /// Wait this long for processes that are in the way to end
+    /// Wait this long for the processes, leases, pods and Slurm jobs that are in the way
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     wait_idle: Option<Duration>,
     #[command(flatten)]
@@ -48,7 +48,7 @@ Examples:
     },
     /// Remove one MIG device, and touch no other
     ///
-    /// Of several with that profile, an idle one goes. What its GPU then holds is saved.
+    /// Of several with that profile, one that nobody holds goes. What its GPU then holds is saved.
     #[command(after_help = "\
 Examples:
   migctl remove 1g --gpu 1              One 1g fewer on GPU 1
