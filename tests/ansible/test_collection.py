@@ -50,6 +50,9 @@ def test_check_mode_of_the_role_plans_with_the_new_settings(ansible, hosts):
     def play(*flags, **more):
         return ansible.play("migd.mig.rolling", {"a": host}, "--diff", *flags, **variables, **more).output
 
+    # This is what YAML makes of an unquoted 0000:00:04.0, here in a layout that the run does not apply.
+    unquoted = {"night": [{"devices": [0, 4.0], "mig-enabled": False}]}
+    assert "number 4.0; put the address in quotes" in play(code=2, migd_layouts=unquoted)
     assert "in use by" in play("--check", code=2)
     # The trainer is in the way only until these settings make it a client.
     settings = {"clients": {"extend-stop": ["trainer.service"]}}

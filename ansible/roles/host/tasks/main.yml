@@ -1,3 +1,12 @@
+# YAML reads an unquoted 0000:00:04.0 as 4.0, which in a layout file is the GPU with index 4.
+- name: Refuse a PCI address that has become a number
+  ansible.builtin.fail:
+    msg: "in migd_layouts, YAML read a PCI address as the number {{ numbers | first }}; put the address in quotes"
+  vars:
+    entries: "{{ migd_layouts.values() | list | flatten | selectattr('devices', 'defined') | list }}"
+    numbers: "{{ entries | map(attribute='devices') | list | flatten | select('float') | list }}"
+  when: numbers | length > 0
+
 - name: Install migd
   ansible.builtin.include_tasks: install.yml
   when: migd_install | bool
