@@ -81,7 +81,9 @@ def test_a_job_stops_the_clients_and_the_gate_holds_them_at_boot(host):
 
 def test_an_inhibitor_holds_the_reboot_and_without_it_there_is_exactly_one(host):
     host.sim("passthrough all")
-    host.run("systemd-run -u backup systemd-inhibit --what=shutdown --who=backup --why=copying sleep 1d")
+    # From systemd 257 there is a weak lock, which logind itself would let root pass.
+    mode = "block-weak" if int(host.out("systemctl --version").split()[1]) >= 257 else "block"
+    host.run(f"systemd-run -u backup systemd-inhibit --what=shutdown --mode={mode} --who=backup --why=copying sleep 1d")
     eventually(lambda: "backup" in host.out("systemd-inhibit --list"), "the lock is taken")
     job = host.migctl("apply all-3g.40gb --reboot=always", code=5)
     assert job["result"] == "reboot-required" and "backup" in job["error"]["message"]

@@ -170,6 +170,11 @@ def test_a_pod_with_no_process_keeps_its_device_through_an_apply_and_a_changed_c
     with kubelet_with_pod(node.root, "train", "nvidia.com/mig-3g.40gb", uuid):
         refused = node.migctl("apply", "all-1g.10gb")
         assert refused.returncode == 3 and "pod default/train" in refused.stderr, refused
+        checkpoint = node.root / "var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+        checkpoint.write_text("{")
+        plan = node.migctl("--json", "plan", "all-1g.10gb").stdout
+        assert "pod default/train" in plan and "the devices of init containers are not known" in plan
+        checkpoint.unlink()
         node.configure(layout("all-1g.10gb"))
         assert "pod default/train" in str(node.settled()["problems"])
         assert node.profiles() == [LARGE]
