@@ -16,8 +16,8 @@ use crate::host::systemd::{SystemdHost, generator};
 use crate::host::uevents::ModuleLoads;
 use crate::host::{Host, Standalone};
 use crate::model::{Fault, Settings};
-use crate::store::Paths;
-use crate::{config, gpu};
+use crate::store::{Paths, RealDisk, Store};
+use crate::{config, device_files, gpu};
 
 /// Owns this host's NVIDIA MIG layout. Control it with migctl(1).
 #[derive(Parser)]
@@ -40,6 +40,9 @@ struct Arguments {
     /// Run one step of the Slurm integration, for its units
     #[arg(long, value_enum, value_name = "STEP", hide = true, exclusive = true)]
     slurm: Option<slurm_main::Step>,
+    /// Bring migd's CDI devices in line with NVIDIA's spec, for the unit that writes that
+    #[arg(long, hide = true, exclusive = true)]
+    follow_cdi: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -68,6 +71,9 @@ pub fn migd() -> ExitCode {
             init::supervise_own_copy().await.map_err(|error| format!("cannot run the daemon under PID 1: {error}"))
         } else if let Some(step) = arguments.slurm {
             slurm_main::run(step).await.map_err(|fault| fault.message)
+        } else if arguments.follow_cdi {
+            let store = Store::new(Arc::new(RealDisk), Paths::under(Path::new("/")));
+            device_files::follow_nvidia(&store).map(|()| ExitCode::SUCCESS).map_err(|error| error.to_string())
         } else {
             serve(arguments).await.map(|()| ExitCode::SUCCESS).map_err(|fault| fault.message)
         };

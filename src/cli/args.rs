@@ -7,6 +7,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 
 use super::apply::ApplyArgs;
+use super::exec::ExecArgs;
 use super::lease::{AcquireArgs, RunArgs};
 use super::preview::{AssertArgs, PlanArgs};
 use super::report::ReportArgs;
@@ -121,12 +122,24 @@ pub enum Command {
     Acquire(AcquireArgs),
     /// End a lease, and destroy its instance
     ///
-    /// Its owner may, and so may whoever may apply. Exits with 3 while a process is on the instance.
+    /// Its owner may, and so may whoever may apply. Exits with 3 while a process or a container has the instance.
     #[command(after_help = "Examples:\n  migctl release infer\n  migctl release 12")]
     Release {
         /// The lease's name or id
         #[arg(value_name = "NAME|ID")]
         lease: String,
+    },
+    /// Run a command on a named instance, or on a lease of yours
+    ///
+    /// migctl becomes the command, with the variables that `migctl env` prints. The instance is held until the command
+    /// and all that it started have exited.
+    Exec(ExecArgs),
+    /// Print the variables of a named instance or a lease, for a shell
+    #[command(after_help = "Examples:\n  eval \"$(migctl env chat)\"\n  migctl env 12 --json")]
+    Env {
+        /// A name from the layout, or a lease's name or id
+        #[arg(value_name = "NAME|ID")]
+        name: String,
     },
     /// List who holds which lease, and who waits
     #[command(after_help = "Examples:\n  migctl leases\n  migctl leases --json | jq -r '.leases[].uuid'")]

@@ -1,27 +1,19 @@
 //! `migctl run`, `acquire`, `release` and `leases`.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Duration;
 
 use clap::Args;
 use serde_json::json;
 
+use super::exec::{self, become_command};
 use super::request::{GpuArgs, parse_duration};
 use crate::api::Endpoint;
-use crate::model::{Fault, FaultKind, Lease, LeaseName, LeaseProfile, LeaseRequest, LeaseState};
-use crate::publish::NamedDevices;
+use crate::model::{Fault, FaultKind, Grant, Lease, LeaseName, LeaseProfile, LeaseRequest, LeaseState};
 use crate::terminal::password::PasswordAgent;
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
 use crate::terminal::view;
-
-/// The exit code of a `run` that got no lease. It leaves every other exit code to its command, as `env` does.
-pub const EXIT_RUN_FAILED: u8 = 125;
-const EXIT_CANNOT_EXECUTE: u8 = 126;
-const EXIT_NOT_FOUND: u8 = 127;
 
 #[derive(Args)]
 struct InstanceArgs {
@@ -78,25 +70,17 @@ impl InstanceArgs {
 
 /// Leases an instance for this process, and becomes the command. It returns only on a failure.
 pub async fn run(session: &Session<'_>, RunArgs { instance, command }: RunArgs) -> Reply {
-    let failure = |fault: Fault, code| Reply::failure(&fault).code(code);
-    let Some((program, arguments)) = command.split_first() else {
-        return failure(Fault::new(FaultKind::InvalidArgs, "name a command after --"), EXIT_RUN_FAILED);
-    };
     if matches!(session.endpoint, Endpoint::Direct { .. }) {
         let message = "only the daemon can tell when a command has ended; leave out --direct, or use `migctl acquire`";
-        return failure(Fault::new(FaultKind::InvalidArgs, message), EXIT_RUN_FAILED);
+        return exec::refusal(&Fault::new(FaultKind::InvalidArgs, message));
     }
-    let lease = match obtain(session, &LeaseRequest { bind: true, ..instance.request() }).await {
-        Ok(lease) => lease,
-        Err(fault) => return failure(fault, EXIT_RUN_FAILED),
-    };
-    Reply::new(&(), "").warnings(&lease.warnings).send(false);
-    let error = Command::new(program).args(arguments).envs(NamedDevices::of_lease(&lease).variables()).exec();
-    let (code, next) = match error.kind() {
-        ErrorKind::NotFound => (EXIT_NOT_FOUND, "check its name and PATH"),
-        _ => (EXIT_CANNOT_EXECUTE, "check that it is an executable file"),
-    };
-    failure(Fault::new(FaultKind::InvalidArgs, format!("cannot run {program:?}: {error}; {next}")), code)
+    match obtain(session, &LeaseRequest { bind: true, ..instance.request() }).await {
+        Ok(lease) => {
+            Reply::new(&(), "").warnings(&lease.warnings).send(false);
+            become_command(&command, &Grant::of_lease(&lease))
+        }
+        Err(fault) => exec::refusal(&fault),
+    }
 }
 
 pub async fn acquire(
@@ -110,12 +94,10 @@ pub async fn acquire(
 pub async fn release(session: &Session<'_>, lease: &str) -> Result<Reply, Fault> {
     let client = session.client().await?;
     let find = async || client.leases().await.unwrap_or_default().leases.into_iter().find(|it| it.is_called(lease));
-    let holder = find().await.filter(|held| held.state == LeaseState::Active).and_then(|held| held.pid);
     with_password_if_refused(session, || client.release(lease)).await?;
     let problem = find().await.filter(|left| left.state == LeaseState::Releasing).and_then(|left| left.problem);
     let rest = if problem.is_some() { ", but its instance has yet to go" } else { "" };
-    let orphan = holder.map(|pid| format!("PID {pid} still runs, and the UUID that it was given is no longer its own"));
-    let warnings: Vec<String> = problem.into_iter().chain(orphan).collect();
+    let warnings: Vec<String> = problem.into_iter().collect();
     let text = view::text::line(&format!("Released lease {lease}{rest}."));
     Ok(Reply::new(&json!({ "result": "done", "warnings": warnings }), text).warnings(&warnings))
 }

@@ -4,6 +4,7 @@ mod apply;
 mod args;
 mod check_settings;
 mod docs;
+mod exec;
 mod lease;
 mod manage;
 mod plan_all;
@@ -49,6 +50,8 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Apply(args) => apply::run(session, args).await,
         Command::Small(command) => command.run(session).await,
         Command::Run(args) => Ok(lease::run(session, args).await),
+        Command::Exec(args) => Ok(exec::exec(session, args).await),
+        Command::Env { name } => exec::env(session, &name).await,
         Command::Acquire(args) => lease::acquire(session, args).await,
         Command::Release { lease } => lease::release(session, &lease).await,
         Command::Leases => lease::list(session).await,
@@ -93,9 +96,9 @@ fn refusal(fault: &Fault) -> Reply {
     Reply::failure(fault).code(usage_code())
 }
 
-/// The exit code of bad usage. That of `run` must not pass for its command's.
+/// The exit code of bad usage. That of `run` or `exec` must not pass for its command's.
 fn usage_code() -> u8 {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
-    let is_run = matches.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
-    if is_run { lease::EXIT_RUN_FAILED } else { FaultKind::InvalidArgs.exit_code() }
+    let is_run = matches.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "exec")));
+    if is_run { exec::EXIT_NOT_STARTED } else { FaultKind::InvalidArgs.exit_code() }
 }

@@ -22,6 +22,7 @@ mod sources;
 
 use std::path::PathBuf;
 
+use crate::device_files;
 use crate::lease::{Depth, Order, Outlook};
 use crate::model::{
     Change, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request,
@@ -208,6 +209,16 @@ impl Engine {
     pub fn cdi_folders(&self) -> [PathBuf; 2] {
         let paths = self.0.store.paths();
         [paths.cdi.clone(), paths.static_cdi.clone()]
+    }
+
+    /// Whether a lease or a name has a CDI device, which follows NVIDIA's spec.
+    pub fn has_cdi_devices(&self) -> bool {
+        device_files::has_cdi_devices(&self.0.store)
+    }
+
+    /// Brings those devices in line with NVIDIA's spec. A failure is logged.
+    pub fn follow_nvidia_spec(&self) {
+        device_files::follow_nvidia(&self.0.store).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 
     /// The last jobs, oldest first.

@@ -46,6 +46,16 @@ pub trait Driver: Send + Sync {
 
     /// Where the host has a node of the driver, given its name under `/dev`, if it has it.
     fn device_node(&self, name: &str) -> Option<PathBuf>;
+
+    /// The names under `/dev` that a GPU's nodes for graphics may have.
+    fn graphics_nodes(&self, _gpu: PciAddress) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// A new CDI spec from the NVIDIA Container Toolkit, as JSON, if the host has that and it works.
+    fn generate_cdi_spec(&self) -> Option<String> {
+        None
+    }
 }
 
 /// One use of the driver. When the drop returns, every handle is closed.

@@ -1,6 +1,8 @@
 //! The seam between migd and the machine around the GPUs: units, processes and reboots.
 
 pub mod accounts;
+mod grantees;
+mod namespaces;
 mod processes;
 pub mod sandbox;
 mod standalone;
@@ -17,7 +19,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Fault, FaultKind, Finding, Process, Settings, Viewer};
+use crate::model::{Fault, FaultKind, Finding, Grant, Process, Settings, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
 pub use work::{Work, WorkKind};
@@ -190,6 +192,12 @@ pub trait Host: Send + Sync {
     /// The processes that have a GPU's node open, apart from this process and its children.
     fn open_nodes(&self) -> Vec<OpenNode> {
         processes::open_nodes(self.proc_root())
+    }
+
+    /// For each grant, the processes that inherited its variables or whose container has its CDI device. A process
+    /// stands for its descendants. Neither `caller` nor migctl counts.
+    fn grantees(&self, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+        grantees::find(self.proc_root(), grants, caller)
     }
 
     /// The processes that a reboot would end for good: Slurm steps, pods, containers, and those of logins.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Host, OpenNode, RunningUnit, UnitWait, Verb, Work};
-use crate::model::{Fault, FaultKind, Process, Viewer};
+use crate::model::{Fault, FaultKind, Grant, Process, Viewer};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
 pub struct Standalone;
@@ -57,6 +57,10 @@ impl Host for Simulated {
 
     fn open_nodes(&self) -> Vec<OpenNode> {
         Vec::new()
+    }
+
+    fn grantees(&self, grants: &[Grant], _caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+        Ok(vec![Vec::new(); grants.len()])
     }
 
     fn work(&self) -> Vec<Work> {

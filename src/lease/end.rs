@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::turn::Turn;
 use super::{journal, view};
 use crate::gpu::{DriverError, DriverErrorKind};
-use crate::model::{Account, Fault, FaultKind, Gpu, GpuInstance, Lease, Remedy, Step};
+use crate::model::{Account, Fault, FaultKind, Gpu, GpuInstance, Grant, Lease, Remedy, Step};
 use crate::store::{LeaseRecord, LeasedDevice, Stage};
 
 /// Ends each lease whose process has exited or whose time is up, and finishes the endings that were cut short.
@@ -25,7 +25,7 @@ pub fn end_what_is_over(turn: &mut Turn<'_>) {
     }
 }
 
-/// Ends the lease of this name or id, and returns it as it was.
+/// Ends the lease of this name or id, and returns it as it was. One that is held becomes overdue instead.
 pub fn release(turn: &mut Turn<'_>, lease: &str, by: &Account, of_anyone: bool) -> Result<Lease, Fault> {
     let is_meant = |record: &&LeaseRecord| view::lease(record).is_called(lease);
     let record = turn.ledger.leases.iter().find(is_meant).cloned().ok_or_else(|| {
@@ -41,6 +41,15 @@ pub fn release(turn: &mut Turn<'_>, lease: &str, by: &Account, of_anyone: bool) 
         let message =
             format!("{shown} is in use by {}; let that end, and release it again", turn.site.describe(&users));
         return Err(Fault::new(FaultKind::InUse, message));
+    }
+    let holders = turn.record(id).map_or(Ok(Vec::new()), |record| grantees(turn, &record, by.pid))?;
+    if !holders.is_empty() {
+        // Its time ends now, so that it does not outlast a script that releases it as its last step.
+        let now = turn.now();
+        turn.commit(|turn| turn.edit(id, |lease| lease.terms.expires_usec = Some(now)))?;
+        wait_for(turn, id, &format!("{} has released it", by.user), &holders);
+        let message = format!("{shown} is held by {}; it ends once that has exited", turn.site.describe(&holders));
+        return turn.save().and(Err(Fault::new(FaultKind::InUse, message)));
     }
     if let Some(record) = turn.record(id).filter(|record| record.stage != Stage::Destroying) {
         turn.commit(|turn| begin_ending(turn, &record))?;
@@ -101,13 +110,33 @@ fn begin_ending(turn: &mut Turn<'_>, record: &LeaseRecord) {
 
 fn end_if_idle(turn: &mut Turn<'_>, record: &LeaseRecord, why: &str) {
     let id = record.terms.id;
-    match (users(turn, record), turn.record(id)) {
-        (Ok(users), _) if !users.is_empty() => {
-            let problem = format!("{why}, and it ends once {} has left it", turn.site.describe(&users));
-            turn.retry_later(id, problem, &users);
-        }
-        (_, Some(record)) if record.stage != Stage::Destroying => end(turn, &record, why),
-        _ => destroy(turn, id),
+    let users = users(turn, record).unwrap_or_default();
+    // That read may have found the instance gone.
+    let Some(record) = turn.record(id).filter(|record| record.stage != Stage::Destroying) else {
+        return destroy(turn, id);
+    };
+    match if users.is_empty() { grantees(turn, &record, None) } else { Ok(users) } {
+        Ok(holders) if holders.is_empty() => end(turn, &record, why),
+        Ok(holders) => wait_for(turn, id, why, &holders),
+        Err(fault) => turn.retry_later(id, format!("{why}, but {fault}"), &[]),
+    }
+}
+
+/// Leaves a lease overdue. It cannot end before every holder has, so watching one of them is enough.
+fn wait_for(turn: &mut Turn<'_>, id: u64, why: &str, holders: &[u32]) {
+    let problem = format!("{why}, and it ends once {} has left it", turn.site.describe(holders));
+    let watched = holders.iter().copied().find(|pid| turn.site.identify(*pid).is_some());
+    turn.retry_later(id, problem, watched.as_slice());
+}
+
+/// Who holds a lease without being on its instance: its own process, else whoever has its variables or its CDI device.
+fn grantees(turn: &Turn<'_>, record: &LeaseRecord, caller: Option<u32>) -> Result<Vec<u32>, Fault> {
+    if record.stage != Stage::Made {
+        return Ok(Vec::new());
+    }
+    match record.process.filter(|own| turn.site.is_running(*own) && Some(own.pid) != caller) {
+        Some(own) => Ok(vec![own.pid]),
+        None => Ok(turn.site.host.grantees(&[Grant::of_lease(&view::lease(record))], caller)?.concat()),
     }
 }
 

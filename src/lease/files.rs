@@ -1,9 +1,8 @@
 //! The files through which services and containers reach a named lease.
 
 use super::site::Site;
-use super::view;
 use crate::device_files::{self, Source};
-use crate::model::Fault;
+use crate::model::{Fault, Lease};
 use crate::publish::NamedDevices;
 use crate::store::{LeaseRecord, Stage};
 
@@ -11,6 +10,13 @@ use crate::store::{LeaseRecord, Stage};
 pub fn write<'r>(site: &Site<'_>, records: impl IntoIterator<Item = &'r LeaseRecord>) -> Result<(), Fault> {
     let all: Vec<NamedDevices> = records.into_iter().filter_map(named_devices).collect();
     device_files::write(site.store, &*site.driver, Source::Lease, &all)
+}
+
+/// A lease as its owner is told of it, with what its CDI device lacks.
+pub fn with_warning(site: &Site<'_>, mut lease: Lease) -> Lease {
+    let missing = |name| device_files::missing_libraries(site.store, &*site.driver, Source::Lease, name);
+    lease.warnings.extend(lease.name.as_deref().and_then(missing));
+    lease
 }
 
 /// Takes away whatever leads to a lease's instance: its files and its device nodes. What stays is logged.
@@ -31,10 +37,13 @@ pub fn sweep(site: &Site<'_>, records: &[LeaseRecord]) {
 }
 
 fn named_devices(record: &LeaseRecord) -> Option<NamedDevices> {
-    let device = record.device.as_ref().filter(|_| record.stage == Stage::Made && record.terms.name.is_some())?;
+    let (terms, device) = (&record.terms, record.device.as_ref().filter(|_| record.stage == Stage::Made)?);
     Some(NamedDevices {
+        name: terms.name.as_ref()?.to_string(),
+        lease: Some(terms.id),
+        uuids: device.uuid.iter().cloned().collect(),
         gpu_minors: device.gpu_minor.into_iter().collect(),
         cap_minors: device.cap_minors.clone(),
-        ..NamedDevices::of_lease(&view::lease(record))
+        graphics: Vec::from_iter(terms.profile.has_graphics().then_some(terms.address)),
     })
 }

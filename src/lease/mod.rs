@@ -20,7 +20,7 @@ mod view;
 use std::time::Duration;
 
 use crate::model::{Fault, Observation, ProcessId};
-use crate::store::{LeaseLock, Ledger, Stage};
+use crate::store::{LeaseLock, Ledger};
 pub use inventory::Inventory;
 pub use order::{Order, Receipt, Wanted};
 pub use site::{Claimed, Site};
@@ -44,8 +44,6 @@ pub struct Outlook {
     pub pause: Option<Duration>,
     /// The end of any of these.
     pub processes: Vec<ProcessId>,
-    /// Whether some lease has a CDI device, which follows NVIDIA's spec.
-    pub has_cdi_devices: bool,
     /// Whether this turn changed a lease or the queue.
     pub has_changed: bool,
 }
@@ -95,7 +93,6 @@ fn outlook(site: &Site<'_>, ledger: &Ledger, has_changed: bool) -> Outlook {
         let holder = lease.process.filter(|process| retry.is_none() || site.is_running(*process));
         times.extend(expiry.into_iter().chain(retry.map(|retry| retry.at_usec)));
         outlook.processes.extend(holder.iter().chain(retry.iter().flat_map(|retry| &retry.awaited)));
-        outlook.has_cdi_devices |= lease.terms.name.is_some() && lease.stage == Stage::Made;
     }
     Outlook { pause: times.into_iter().min().map(|at| Duration::from_micros(at.saturating_sub(now))), ..outlook }
 }

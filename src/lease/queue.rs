@@ -79,14 +79,14 @@ fn serve_one(
         Ok(Outcome::Granted(lease)) => {
             line.waiting.iter_mut().for_each(|passed| passed.overtaken = passed.overtaken.saturating_add(1));
             let id = lease.id;
-            if !order.answer(Ok(lease))
+            if !order.answer(Ok(files::with_warning(turn.site, lease)))
                 && let Some(record) = turn.record(id)
             {
                 end::end(turn, &record, "its caller has left");
             }
             return None;
         }
-        Ok(Outcome::Held(lease)) => Ok(lease),
+        Ok(Outcome::Held(lease)) => Ok(files::with_warning(turn.site, lease)),
         Ok(Outcome::Waits(refusal)) if turn.now() >= waiter.until_usec => Err(refusal),
         Ok(Outcome::Waits(_)) => match line.check_length(waiter.uid) {
             Ok(()) => {

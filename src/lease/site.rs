@@ -9,6 +9,9 @@ use crate::host::Host;
 use crate::model::{Gpu, LeaseSettings, PciAddress, Process, ProcessId, Viewer, join};
 use crate::store::Store;
 
+/// The most processes that one message names.
+const MOST_NAMED: usize = 3;
+
 /// The GPUs that a job has for itself.
 pub enum Claimed {
     These(BTreeSet<PciAddress>),
@@ -47,10 +50,10 @@ impl Site<'_> {
 
     /// Processes in words that any user may read.
     pub(super) fn describe(&self, pids: &[u32]) -> String {
-        let hidden = self.host.hidden_from(&Viewer::Anyone, pids.iter().copied().collect());
-        join(
-            pids.iter().map(|pid| if hidden.contains(pid) { Process::new(*pid) } else { self.host.describe(*pid) }),
-            ", ",
-        )
+        let (named, rest) = pids.split_at(pids.len().min(MOST_NAMED));
+        let hidden = self.host.hidden_from(&Viewer::Anyone, named.iter().copied().collect());
+        let describe = |pid: &u32| if hidden.contains(pid) { Process::new(*pid) } else { self.host.describe(*pid) };
+        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        join(named.iter().map(describe), ", ") + &more
     }
 }

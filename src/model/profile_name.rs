@@ -29,6 +29,10 @@ impl ProfileName {
         Self { slices, memory_gb: None, suffix: String::new(), compute_slices: None, id: None }
     }
 
+    pub fn has_graphics(&self) -> bool {
+        self.suffix.contains("+gfx")
+    }
+
     /// Whether the GPU instance profile with this name and id can be the one that is meant.
     pub fn may_mean(&self, name: &Self, id: u32) -> bool {
         let is_alike = (name.slices, &name.suffix) == (self.slices, &self.suffix)

@@ -11,4 +11,4 @@ pub use devices::{UsableDevice, usable_devices};
 pub use features::node_features;
 pub use gres::Gres;
 pub use metrics::metrics;
-pub use named_devices::{CommonEdits, DeviceNode, NamedDevices, cdi_spec, environment_file};
+pub use named_devices::{CdiSpec, DeviceNode, NamedDevices, environment_file};

@@ -1,55 +1,40 @@
-//! The devices of a name or of a lease, as environment variables and as a CDI device.
+//! The devices of a name or of a lease, as an environment file and as a CDI spec.
 
 use std::path::{Path, PathBuf};
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
-use crate::model::Lease;
+use crate::model::{Grant, PciAddress};
 
 /// The first version with `hostPath`, and with device names that start with a digit.
 const CDI_VERSION: &str = "0.5.0";
 const CDI_KIND: &str = "nvidia.com/migd";
 const NVIDIA_KIND: &str = "nvidia.com/gpu";
+/// Keeps NVIDIA's runtime from adding the devices that an image asks for, which is usually all of them.
+const NO_OTHER_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES=void";
 
 /// The devices that a lease has, or that a layout has given a name.
 #[derive(Debug, Clone, Default)]
 pub struct NamedDevices {
-    /// Empty for a lease that has none.
     pub name: String,
     pub lease: Option<u64>,
     pub uuids: Vec<String>,
     pub gpu_minors: Vec<u32>,
     pub cap_minors: Vec<u32>,
+    /// The GPUs whose `/dev/dri` nodes it has: whole ones, and those of a `+gfx` instance.
+    pub graphics: Vec<PciAddress>,
 }
 
 impl NamedDevices {
-    /// A lease's device as a client knows it, which is without the minors.
-    pub fn of_lease(lease: &Lease) -> Self {
-        let (name, uuids) = (lease.name.clone().unwrap_or_default(), lease.uuid.iter().cloned().collect());
-        Self { name, lease: Some(lease.id), uuids, ..Self::default() }
-    }
-
-    /// The variables that point a program at these devices.
-    pub fn variables(&self) -> [(&'static str, String); 3] {
-        let uuids = self.uuids.join(",");
-        let owner = self.lease.map_or(("MIGD_INSTANCE", self.name.clone()), |id| ("MIGD_LEASE", id.to_string()));
-        [("CUDA_VISIBLE_DEVICES", uuids.clone()), ("NVIDIA_VISIBLE_DEVICES", uuids), owner]
+    pub fn grant(&self) -> Grant {
+        Grant::new(self.lease, &self.name, self.uuids.clone())
     }
 }
 
 /// The variables for systemd's `EnvironmentFile=`.
 pub fn environment_file(devices: &NamedDevices) -> String {
-    devices.variables().iter().map(|(name, value)| format!("{name}={value}\n")).collect()
-}
-
-/// What every container with a GPU needs: libraries, hooks and control nodes.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct CommonEdits {
-    cdi_version: String,
-    kind: String,
-    container_edits: Value,
+    devices.grant().variables().iter().map(|(name, value)| format!("{name}={value}\n")).collect()
 }
 
 /// A device node, by its name under `/dev` and where the host has it.
@@ -58,38 +43,127 @@ pub struct DeviceNode {
     pub host_path: Option<PathBuf>,
 }
 
-impl CommonEdits {
-    /// Takes them from NVIDIA's own spec, in YAML or JSON. `None` for any other file.
-    pub fn from_nvidia(spec: &str) -> Option<Self> {
-        serde_saphyr::from_str::<Self>(spec).ok().filter(|spec| spec.kind == NVIDIA_KIND)
-    }
-
-    /// The little that can be given without that spec.
-    pub fn of_nodes(nodes: &[DeviceNode]) -> Self {
-        let container_edits = json!({ "deviceNodes": device_nodes(nodes) });
-        Self { cdi_version: CDI_VERSION.to_owned(), kind: CDI_KIND.to_owned(), container_edits }
-    }
+/// A CDI spec, of NVIDIA's or of migd's own.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CdiSpec {
+    cdi_version: String,
+    kind: String,
+    #[serde(default)]
+    devices: Vec<Device>,
+    /// What every device needs: libraries, hooks and control nodes.
+    #[serde(default)]
+    container_edits: Edits,
 }
 
-/// The spec of the one device `nvidia.com/migd=NAME`.
-pub fn cdi_spec(devices: &NamedDevices, nodes: &[DeviceNode], common: &CommonEdits) -> String {
-    let number = |version: &&str| version.split('.').map(|part| part.parse().unwrap_or(0)).collect::<Vec<u32>>();
-    let version = std::cmp::max_by_key(CDI_VERSION, &common.cdi_version, number);
-    // NVIDIA's runtime would take NVIDIA_VISIBLE_DEVICES for a second request.
-    let variables = devices.variables().into_iter().filter(|(name, _)| *name != "NVIDIA_VISIBLE_DEVICES");
-    let env: Vec<String> = variables.map(|(name, value)| format!("{name}={value}")).collect();
-    let device = json!({ "name": devices.name, "containerEdits": { "env": env, "deviceNodes": device_nodes(nodes) } });
-    let spec = json!({ "cdiVersion": version, "kind": CDI_KIND, "devices": [device], "containerEdits": common.container_edits });
-    format!("{spec:#}\n")
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Device {
+    name: String,
+    container_edits: Edits,
 }
 
-fn device_nodes(nodes: &[DeviceNode]) -> Vec<Value> {
-    let entry = |node: &DeviceNode| {
-        let path = Path::new("/dev").join(&node.name);
-        match node.host_path.as_ref().filter(|host_path| **host_path != path) {
-            Some(host_path) => json!({ "path": path.to_string_lossy(), "hostPath": host_path.to_string_lossy() }),
-            None => json!({ "path": path.to_string_lossy() }),
+/// Changes to a container. Each key of interest has a list, and unknown keys are passed on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Edits(Map<String, Value>);
+
+impl CdiSpec {
+    /// Reads NVIDIA's spec of the GPUs, in YAML or JSON. `None` for any other file.
+    pub fn of_nvidia(text: &str) -> Option<Self> {
+        serde_saphyr::from_str::<Self>(text).ok().filter(|spec| spec.kind == NVIDIA_KIND)
+    }
+
+    /// Reads the first spec of a JSON text. nvidia-ctk may print further ones.
+    pub fn of_json(text: &str) -> Option<Self> {
+        serde_json::Deserializer::from_str(text).into_iter().next()?.ok()
+    }
+
+    /// The spec of the one device `nvidia.com/migd=NAME`. `control` is what it has until it follows NVIDIA's spec.
+    ///
+    /// It sets no `CUDA_VISIBLE_DEVICES`, because that would replace the container's own, and hide a second device.
+    pub fn new(devices: &NamedDevices, nodes: &[DeviceNode], control: &[DeviceNode]) -> Self {
+        let grant = devices.grant();
+        let options = ["ro", "nosuid", "nodev", "noexec", "size=4k"];
+        let mark =
+            json!({ "hostPath": "tmpfs", "containerPath": grant.mount_point(), "type": "tmpfs", "options": options });
+        let mut own = Edits::of_nodes(nodes);
+        own.add("env", [format!("{}={}", grant.label.0, grant.label.1).into()]);
+        own.add("mounts", [mark]);
+        let mut common = Edits::of_nodes(control);
+        common.add("env", [NO_OTHER_DEVICES.into()]);
+        let devices = vec![Device { name: devices.name.clone(), container_edits: own }];
+        Self { cdi_version: CDI_VERSION.to_owned(), kind: CDI_KIND.to_owned(), devices, container_edits: common }
+    }
+
+    /// Takes from another spec all that is not particular to one instance.
+    pub fn follow(&mut self, other: &Self) {
+        let number = |version: &&str| version.split('.').map(|part| part.parse().unwrap_or(0)).collect::<Vec<u32>>();
+        self.cdi_version = std::cmp::max_by_key(CDI_VERSION, &other.cdi_version, number).to_owned();
+        let mut edits = other.container_edits.clone();
+        for (key, items) in other.integrated_gpu(self).iter().flat_map(|device| &device.container_edits.0) {
+            let is_shared = |item: &&Value| !item["path"].as_str().is_some_and(|it| it.starts_with("/dev/nvidia-caps"));
+            edits.add(key, items.as_array().into_iter().flatten().filter(is_shared).cloned());
         }
-    };
-    nodes.iter().map(entry).collect()
+        edits.add("env", [NO_OTHER_DEVICES.into()]);
+        self.container_edits = edits;
+    }
+
+    /// The host's files that every container gets. The driver's libraries are among them.
+    pub fn host_files(&self) -> impl Iterator<Item = &Path> {
+        self.container_edits.paths("mounts", "hostPath").map(Path::new).filter(|path| path.is_absolute())
+    }
+
+    pub fn text(&self) -> String {
+        format!("{:#}\n", json!(self))
+    }
+
+    /// The entry for the GPU of `own`, if it has the control nodes. NVIDIA's spec has them there on a Jetson.
+    fn integrated_gpu(&self, own: &Self) -> Option<&Device> {
+        let own_gpus: Vec<u32> = own.devices.iter().flat_map(Device::gpu_minors).collect();
+        self.devices.iter().filter(|device| device.name != "all").find(|device| {
+            let gpus: Vec<u32> = device.gpu_minors().collect();
+            device.nodes().any(|node| node == "/dev/nvidiactl")
+                && (gpus.is_empty() || gpus.iter().any(|minor| own_gpus.contains(minor)))
+        })
+    }
+}
+
+impl Device {
+    fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.container_edits.paths("deviceNodes", "path")
+    }
+
+    fn gpu_minors(&self) -> impl Iterator<Item = u32> {
+        self.nodes().filter_map(|node| node.strip_prefix("/dev/nvidia")?.parse().ok())
+    }
+}
+
+impl Edits {
+    fn of_nodes(nodes: &[DeviceNode]) -> Self {
+        let entry = |node: &DeviceNode| {
+            let path = Path::new("/dev").join(&node.name);
+            match node.host_path.as_ref().filter(|host_path| **host_path != path) {
+                Some(host_path) => json!({ "path": path.to_string_lossy(), "hostPath": host_path.to_string_lossy() }),
+                None => json!({ "path": path.to_string_lossy() }),
+            }
+        };
+        let mut edits = Self::default();
+        edits.add("deviceNodes", nodes.iter().map(entry));
+        edits
+    }
+
+    /// Adds to a list the items that it lacks.
+    fn add(&mut self, key: &str, items: impl IntoIterator<Item = Value>) {
+        for item in items {
+            match self.0.entry(key).or_insert(Value::Null) {
+                Value::Array(list) if list.contains(&item) => {}
+                Value::Array(list) => list.push(item),
+                other => *other = json!([item]),
+            }
+        }
+    }
+
+    fn paths(&self, key: &str, field: &'static str) -> impl Iterator<Item = &str> {
+        self.0.get(key).and_then(Value::as_array).into_iter().flatten().filter_map(move |item| item[field].as_str())
+    }
 }

@@ -56,7 +56,7 @@ pub enum Marker {
     GpusRead,
 }
 
-/// The ways to hold one of the three lock files.
+/// The ways to hold one of the lock files.
 #[derive(Debug, Clone, Copy)]
 pub enum LockKind {
     /// The job lock, held exclusively by one job from its start to its end.
@@ -70,6 +70,8 @@ pub enum LockKind {
     DriverShared,
     /// The lease lock, held while leases are served, or by a job while no lease may begin.
     Leases,
+    /// Held briefly by whoever changes migd's CDI specs.
+    CdiSpecs,
 }
 
 /// A state file's content, as far as it is known.
@@ -225,6 +227,7 @@ impl Store {
             LockKind::DriverAlone => ("driver-lock", true),
             LockKind::DriverShared => ("driver-lock", false),
             LockKind::Leases => ("lease-lock", true),
+            LockKind::CdiSpecs => ("cdi-lock", true),
         };
         let path = self.paths.runtime.join(name);
         let created = self.disk.create_dir(&self.paths.runtime);

@@ -58,6 +58,30 @@ fn a_named_lease_shows_wherever_the_state_does() {
 }
 
 #[test]
+fn exec_and_env_give_a_leases_variables() {
+    let (simulated, direct) = (Simulated::new("H100"), Sim::new("H100"));
+    for host in [&simulated as &dyn Target, &direct] {
+        host.run("apply all-on-demand").exits(0);
+        host.run("env infer").exits(2).complains("migctl acquire");
+        let lease = host.run("acquire 3g --name infer --json").exits(0).json();
+        let uuid = lease["uuid"].as_str().unwrap();
+        assert_eq!(
+            host.run("env 1 --json").exits(0).json(),
+            json!({"CUDA_VISIBLE_DEVICES": uuid, "NVIDIA_VISIBLE_DEVICES": uuid, "MIGD_LEASE": "1", "SPT_NOENV": "1"})
+        );
+        host.run("env infer").exits(0).prints(&format!("export CUDA_VISIBLE_DEVICES={uuid}\n"));
+        host.run("exec infer -- printenv CUDA_VISIBLE_DEVICES").exits(0).prints(uuid);
+        host.run("exec 1 false").exits(1);
+        host.run("exec infer -- no-such-program").exits(127);
+        host.run("exec infer -- ./dgx-configmap.yaml").exits(126);
+        host.run("exec infer").exits(125);
+        host.run("exec other -- true").exits(125).complains("choose from infer");
+    }
+    direct.ctl("destroy 0");
+    direct.run("exec infer -- true").exits(125).complains("is missing");
+}
+
+#[test]
 fn a_request_that_cannot_work_is_told_what_would() {
     Simulated::new("H100").run("acquire 1g").exits(2).complains("migctl apply all-on-demand");
     let host = pool("H100");

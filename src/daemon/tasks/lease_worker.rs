@@ -8,9 +8,8 @@ use tokio::time::{Instant, sleep_until};
 use crate::daemon::service::handle::{FOR_EVER, Service};
 use crate::daemon::service::lease_inbox::LOCK_POLL;
 use crate::daemon::service::wakeup::Wakeup;
-use crate::device_files::is_own_cdi_file;
 use crate::engine::Engine;
-use crate::host::watch::{FolderWatch, ProcessWatch};
+use crate::host::watch::ProcessWatch;
 use crate::lease::{Depth, Order, Outlook};
 
 /// The pause between turns while an order waits. Nothing announces that another process has made room for a waiting
@@ -28,7 +27,6 @@ struct LeaseWorker {
     /// The depth of a turn that found the lock taken, and has to be made up for.
     postponed: Depth,
     processes: ProcessWatch,
-    cdi_specs: Option<FolderWatch>,
     next_turn: Instant,
     publish_at: Option<Instant>,
 }
@@ -37,15 +35,8 @@ struct LeaseWorker {
 pub async fn run(service: Service) {
     let _ = service.view.subscribe().wait_for(|view| view.booted).await;
     let (orders, processes) = (Vec::new(), ProcessWatch::default());
-    let mut worker = LeaseWorker {
-        service,
-        orders,
-        postponed: Depth::Due,
-        processes,
-        cdi_specs: None,
-        next_turn: Instant::now(),
-        publish_at: None,
-    };
+    let mut worker =
+        LeaseWorker { service, orders, postponed: Depth::Due, processes, next_turn: Instant::now(), publish_at: None };
     while !worker.service.view.borrow().stopping {
         worker.take_turn().await;
         worker.sleep().await;
@@ -77,7 +68,7 @@ impl LeaseWorker {
         self.next_turn = Instant::now() + pause;
     }
 
-    /// Watches the processes and files that `outlook` lists, and returns the time until the next turn.
+    /// Watches the processes that `outlook` lists, and returns the time until the next turn.
     fn follow(&mut self, outlook: Outlook) -> Duration {
         let service = &self.service;
         if outlook.has_changed {
@@ -92,41 +83,21 @@ impl LeaseWorker {
         if self.processes.follow(&outlook.processes).is_err() {
             pause = pause.min(FAILURE_PAUSE);
         }
-        if !outlook.has_cdi_devices {
-            self.cdi_specs = None;
-        } else if self.cdi_specs.is_none() {
-            let folders = service.engine.cdi_folders().into();
-            let watch = FolderWatch::new().and_then(|mut watch| watch.follow(folders).map(|()| watch));
-            self.cdi_specs = watch.inspect_err(|error| tracing::warn!("cannot follow NVIDIA's CDI spec: {error}")).ok();
-            // It may have been written just before the watch began.
-            if self.cdi_specs.is_some() {
-                service.lease_inbox.ask_for_turn(Depth::Restore);
-            }
-        }
         pause
     }
 
     async fn sleep(&mut self) {
         let inbox = &self.service.lease_inbox;
         loop {
-            let spec_changed = async {
-                match &mut self.cdi_specs {
-                    Some(watch) => watch.changed(|name| !is_own_cdi_file(name)).await,
-                    None => std::future::pending().await,
-                }
-            };
             tokio::select! {
                 () = inbox.arrived() => return,
                 () = sleep_until(self.next_turn) => return,
                 () = self.processes.ended() => return,
-                Ok(()) = spec_changed => inbox.ask_for_turn(Depth::Restore),
                 () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
                     self.publish_at = None;
                     self.service.wake(Wakeup::LeasesChanged);
-                    continue;
                 }
             }
-            return;
         }
     }
 }

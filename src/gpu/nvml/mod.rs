@@ -4,6 +4,7 @@ mod caps;
 mod change;
 mod child;
 mod connection;
+mod containers;
 mod ffi;
 mod hangs;
 mod lost;
@@ -107,5 +108,13 @@ impl Driver for NvmlDriver {
 
     fn device_node(&self, name: &str) -> Option<PathBuf> {
         Some(self.launcher.root.dev().join(name)).filter(|node| node.exists())
+    }
+
+    fn graphics_nodes(&self, gpu: PciAddress) -> Vec<String> {
+        containers::graphics_nodes(gpu)
+    }
+
+    fn generate_cdi_spec(&self) -> Option<String> {
+        containers::generate_spec(&self.launcher.root, self.launcher.timeout)
     }
 }

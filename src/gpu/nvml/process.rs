@@ -1,17 +1,37 @@
 //! A child process that is never waited for without a deadline.
 
-use std::io;
-use std::process::{Child, Command, ExitStatus};
+use std::fs::File;
+use std::io::{self, Seek};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use super::ffi::shield_from_signals;
 
 /// How long a killed process gets to end. One that takes longer than this is stuck in the kernel.
 pub const KILL_GRACE: Duration = Duration::from_secs(2);
+
+/// What a program printed, and how it ended. It has no status if it was killed for taking too long.
+pub struct Ran {
+    pub status: Option<ExitStatus>,
+    pub output: String,
+    pub errors: String,
+}
+
+/// Runs a program to its end, or for `limit`.
+pub fn run(mut command: Command, limit: Duration) -> io::Result<Ran> {
+    // Unlike a pipe, a file never makes the writer or the reader wait.
+    let file = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
+    let (output, errors) = (file()?, file()?);
+    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(errors.try_clone()?);
+    let status = Process::spawn(command)?.finish(limit);
+    let text = |mut file: File| file.rewind().and_then(|()| io::read_to_string(file)).unwrap_or_default();
+    Ok(Ran { status, output: text(output), errors: text(errors) })
+}
 
 /// A running child.
 pub struct Process {

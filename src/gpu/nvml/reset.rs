@@ -1,13 +1,9 @@
 //! A GPU reset. NVML has no call for it, so it goes through nvidia-smi.
 
-use std::fs::File;
-use std::io::{self, Seek};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
-use rustix::fs::{MemfdFlags, memfd_create};
-
-use super::process::Process;
+use super::process::{Ran, run};
 use super::root::DriverRoot;
 use super::sockets;
 use crate::gpu::answer::{Code, session_lost};
@@ -31,13 +27,13 @@ pub fn reset(root: &DriverRoot, gpus: &[PciAddress], timeout: Duration) -> Resul
         format!("; the driver root's sockets cannot be linked into /var/run ({error}), so make that writable")
     });
     match run(command, timeout) {
-        Ok((Some(status), _)) if status.success() => Ok(()),
-        Ok((Some(status), output)) => {
-            let said = output.split_whitespace().collect::<Vec<_>>().join(" ");
+        Ok(Ran { status: Some(status), .. }) if status.success() => Ok(()),
+        Ok(Ran { status: Some(status), output, errors }) => {
+            let said = output.split_whitespace().chain(errors.split_whitespace()).collect::<Vec<_>>().join(" ");
             let error = classify(status, &said).error(what);
             Err(DriverError { message: format!("{} (nvidia-smi, {status}: {said}){unlinked}", error.message), ..error })
         }
-        Ok((None, _)) => {
+        Ok(Ran { status: None, .. }) => {
             Err(session_lost(what, format!("nvidia-smi did not end within {}", humantime::format_duration(timeout))))
         }
         Err(error) => Err(DriverError {
@@ -45,15 +41,6 @@ pub fn reset(root: &DriverRoot, gpus: &[PciAddress], timeout: Duration) -> Resul
             message: format!("cannot {what}: cannot run {}: {error}; repair it, or reboot", program.display()),
         }),
     }
-}
-
-fn run(mut command: Command, timeout: Duration) -> io::Result<(Option<ExitStatus>, String)> {
-    // Unlike a pipe, a file never makes the writer or the reader wait.
-    let mut output = File::from(memfd_create("nvidia-smi", MemfdFlags::CLOEXEC)?);
-    command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
-    let status = Process::spawn(command)?.finish(timeout);
-    output.rewind()?;
-    Ok((status, io::read_to_string(output).unwrap_or_default()))
 }
 
 /// The NVML code that a failure of nvidia-smi amounts to. It exits with 255 for a GPU in use, as for unknown errors, so

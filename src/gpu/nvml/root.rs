@@ -34,12 +34,16 @@ impl DriverRoot {
         })
     }
 
-    pub fn nvidia_smi(&self) -> Result<PathBuf, DriverError> {
+    /// Where one of NVIDIA's programs is.
+    pub fn tool(&self, name: &str) -> Option<PathBuf> {
         let path = if self.is_host() { std::env::var_os("PATH") } else { None };
-        let mut on_path = path.iter().flat_map(std::env::split_paths).map(|folder| folder.join("nvidia-smi"));
+        let mut on_path = path.iter().flat_map(std::env::split_paths).map(|folder| folder.join(name));
         let on_path = on_path.find(|file| file.is_absolute() && file.is_file());
-        let usual = || self.find(&["usr/bin", "usr/sbin", "bin", "sbin", "usr/local/bin"], "nvidia-smi");
-        on_path.or_else(usual).ok_or_else(|| DriverError {
+        on_path.or_else(|| self.find(&["usr/bin", "usr/sbin", "bin", "sbin", "usr/local/bin"], name))
+    }
+
+    pub fn nvidia_smi(&self) -> Result<PathBuf, DriverError> {
+        self.tool("nvidia-smi").ok_or_else(|| DriverError {
             kind: DriverErrorKind::Unsupported,
             message: format!(
                 "there is no nvidia-smi under {} to reset a GPU with; install the driver's utilities, or reboot",

@@ -14,6 +14,8 @@ use crate::model::{OnFailure, SLURMD_UNIT, Settings};
 const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
 /// The drop-in that keeps slurmd from starting with other devices than the controller has agreed to.
 const SLURMD_CONDITION: &str = "# Generated from /etc/migd.\n[Service]\nExecCondition=/usr/bin/migd --slurm admit\n";
+/// The drop-in that makes migd's CDI devices follow a refresh before the units that start after it.
+const FOLLOW_CDI: &str = "# Generated from /etc/migd.\n[Service]\nExecStartPost=-+/usr/bin/migd --follow-cdi\n";
 
 /// Writes drop-ins into `output`, for the units installed under `root`.
 pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<()> {
@@ -21,6 +23,11 @@ pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<(
         let folder = output.join(format!("{SLURMD_UNIT}.d"));
         fs::create_dir_all(&folder)?;
         fs::write(folder.join("50-migd-slurm.conf"), SLURMD_CONDITION)?;
+    }
+    for unit in settings.clients.refresh.iter().filter(|unit| unit.ends_with(".service") && !is_glob(unit)) {
+        let folder = output.join(format!("{unit}.d"));
+        fs::create_dir_all(&folder)?;
+        fs::write(folder.join("50-migd-cdi.conf"), FOLLOW_CDI)?;
     }
     if !settings.boot.gate {
         // Or multi-user.target would wait for a driver that comes only after kubelet.

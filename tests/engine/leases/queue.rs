@@ -79,7 +79,7 @@ fn the_first_in_line_never_waits_for_a_newcomer() {
         let small = |uid| world.acquire(uid, LeaseRequest { bind, ..request("1g") }).unwrap();
         let (mut on_0, mut on_1): (Vec<_>, Vec<_>) = (100..114).map(small).partition(|lease| lease.gpu == 0);
         let end = |leases: &mut Vec<Lease>, count| {
-            leases.drain(..count).for_each(|lease| _ = world.release(0, lease.id).unwrap());
+            leases.drain(..count).for_each(|lease| _ = world.release(lease.uid, lease.id).unwrap());
             world.pass(1);
         };
         let mut whole = world.queue(7, waiting("7g"));

@@ -83,10 +83,7 @@ fn a_name_gives_its_owner_the_same_lease_and_is_refused_to_others() {
     assert_says(world.acquire(8, named("3g", "infer")).unwrap_err(), &["user7", "choose another"]);
     let files = ["/run/migd/leases/infer.env", "/run/cdi/migd-infer.json"];
     for file in files {
-        assert_says(
-            world.disk.text(file).unwrap(),
-            &[&format!("CUDA_VISIBLE_DEVICES={}", lease.uuid.as_ref().unwrap())],
-        );
+        assert_says(world.disk.text(file).unwrap(), &[lease.uuid.as_ref().unwrap()]);
     }
 
     assert_eq!(world.release(8, "infer").unwrap_err().kind, FaultKind::AccessDenied);
@@ -96,21 +93,6 @@ fn a_name_gives_its_owner_the_same_lease_and_is_refused_to_others() {
     world.end_processes();
     world.release(0, lease.id).unwrap();
     assert_eq!((world.hardware(), files.map(|file| world.disk.text(file))), (vec!["on".into()], [None, None]));
-}
-
-#[test]
-fn a_cdi_device_takes_its_common_edits_from_nvidias_spec() {
-    let world = pool("H100");
-    world.disk.put("/etc/cdi/a.yaml", "cdiVersion: 0.5.0\nkind: other.example/card\ncontainerEdits: {env: [A=1]}\n");
-    world.disk.put("/etc/cdi/b.yaml", "cdiVersion: 0.7.0\nkind: nvidia.com/gpu\ncontainerEdits: {env: [B=1]}\n");
-    world.disk.put("/run/cdi/broken.json", "{");
-    world.acquire(7, named("1g", "infer")).unwrap();
-    let spec: serde_json::Value = serde_json::from_str(&world.disk.text("/run/cdi/migd-infer.json").unwrap()).unwrap();
-    assert_eq!(
-        [&spec["kind"], &spec["devices"][0]["name"], &spec["cdiVersion"]],
-        ["nvidia.com/migd", "infer", "0.7.0"]
-    );
-    assert_eq!(spec["containerEdits"], serde_json::json!({"env": ["B=1"]}));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
 use migd::host::{FailingUnit, Host, OpenNode, RunningUnit, UnitWait, Verb, Work, WorkKind};
-use migd::model::{Fault, FaultKind, Process, Viewer};
+use migd::model::{Fault, FaultKind, Grant, Process, Viewer};
 
 use super::trace::Trace;
 
@@ -40,6 +40,8 @@ pub struct HostState {
     pub hides_open_nodes: bool,
     /// The PIDs that have exited. Any other is running.
     pub exited: BTreeSet<u32>,
+    /// What each PID has inherited.
+    pub grants: BTreeMap<u32, Grant>,
     /// The clock of the leases.
     pub elapsed: Duration,
 }
@@ -165,6 +167,16 @@ impl Host for FakeHost {
             machine.users.iter().filter_map(holder).collect()
         });
         holders.unwrap()
+    }
+
+    fn grantees(&self, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+        let state = self.state();
+        if state.failing.contains("search") {
+            return Err(Fault::new(FaultKind::Busy, "the search hangs"));
+        }
+        let running = || state.grants.iter().filter(|(pid, _)| !state.exited.contains(pid) && Some(**pid) != caller);
+        let holders = |grant| running().filter(|(_, given)| *given == grant).map(|(pid, _)| *pid).collect();
+        Ok(grants.iter().map(holders).collect())
     }
 
     fn work(&self) -> Vec<Work> {

@@ -1,0 +1,173 @@
+//! Finds who was given a lease's or a name's devices: the processes that inherited its variables, and the containers
+//! that have its CDI device. Neither need be on the GPU just now.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
+use std::time::Duration;
+
+use procfs::process::{Process, Stat, all_processes_with_root};
+
+use super::namespaces;
+use crate::backoff::Backoff;
+use crate::model::{Fault, FaultKind, Grant};
+
+/// How long a search may take. Reading an environment hangs while its process waits for a dead file server.
+const DEADLINE: Duration = Duration::from_secs(5);
+/// How long a search goes on looking again, on a host where processes never stop coming and going.
+const SETTLING: Duration = Duration::from_millis(300);
+
+/// The PID at which each search that missed its deadline still hangs. Later searches pass over those.
+static HANGING: Mutex<Vec<Weak<AtomicU32>>> = Mutex::new(Vec::new());
+
+/// For each grant, the PIDs that hold it, without those whose parent does. `caller` does not count.
+pub fn find(root: &Path, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+    let hanging = || HANGING.lock().unwrap_or_else(PoisonError::into_inner);
+    hanging().retain(|search| search.strong_count() > 0);
+    let stuck: Vec<u32> = hanging().iter().filter_map(Weak::upgrade).map(|pid| pid.load(Ordering::Relaxed)).collect();
+    let search = Search {
+        root: root.to_owned(),
+        grants: grants.to_vec(),
+        seen: stuck.into_iter().chain(caller).collect(),
+        ..Search::default()
+    };
+    let (current, (sender, answer)) = (Arc::downgrade(&search.current), mpsc::channel());
+    let failure = |cause| Fault::new(FaultKind::Busy, format!("migd cannot tell who has its devices: {cause}"));
+    let thread = std::thread::Builder::new().spawn(move || sender.send(search.run()));
+    thread.map_err(|error| failure(format!("{error}; try again")))?;
+    answer.recv_timeout(DEADLINE).map_err(|_| {
+        let pid = current.upgrade().map_or(0, |pid| pid.load(Ordering::Relaxed));
+        hanging().push(current);
+        failure(format!("reading PID {pid} in /proc hangs; try again"))
+    })
+}
+
+#[derive(Default)]
+struct Search {
+    root: PathBuf,
+    grants: Vec<Grant>,
+    /// The PIDs that need no further look.
+    seen: BTreeSet<u32>,
+    current: Arc<AtomicU32>,
+    /// The grants of each mount namespace, as positions in `grants`.
+    namespaces: BTreeMap<u64, Vec<usize>>,
+    /// The parent of each holder, by the position of its grant and its PID.
+    found: BTreeMap<(usize, u32), u32>,
+}
+
+impl Search {
+    /// Looks at least twice, because a process may pass its variables to a child and exit during a look.
+    fn run(mut self) -> Vec<Vec<u32>> {
+        self.look();
+        let mut pauses = Backoff::new(SETTLING);
+        while !self.look()
+            && let Some(pause) = pauses.next_pause()
+        {
+            std::thread::sleep(pause);
+        }
+        let topmost = |grant: usize| {
+            let own = self.found.range((grant, 0)..=(grant, u32::MAX));
+            own.filter(|(_, parent)| !self.found.contains_key(&(grant, **parent))).map(|((_, pid), _)| *pid).collect()
+        };
+        (0..self.grants.len()).map(topmost).collect()
+    }
+
+    /// Examines the processes that are new. Says whether each of them stayed long enough for that.
+    fn look(&mut self) -> bool {
+        let mut is_complete = true;
+        for process in all_processes_with_root(&self.root).into_iter().flatten() {
+            let Ok(process) = process else {
+                is_complete = false;
+                continue;
+            };
+            let pid = process.pid.unsigned_abs();
+            if self.seen.insert(pid) {
+                self.current.store(pid, Ordering::Relaxed);
+                is_complete &= self.examine(&process).is_some();
+            }
+        }
+        is_complete
+    }
+
+    /// `None` if the process has exited, or is in the middle of an `exec`.
+    fn examine(&mut self, process: &Process) -> Option<()> {
+        let pid = process.pid.unsigned_abs();
+        let stat = process.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'))?;
+        // A kernel thread has no memory of its own.
+        if stat.vsize == 0 {
+            return Some(());
+        }
+        let mut held = self.mounted(process).unwrap_or_default();
+        let Some(inherited) = self.inherited(process, &stat) else {
+            self.seen.remove(&pid);
+            return None;
+        };
+        held.extend(inherited);
+        if !held.is_empty() && !self.is_migds(&stat) {
+            self.found.extend(held.into_iter().map(|grant| ((grant, pid), stat.ppid.unsigned_abs())));
+        }
+        process.is_alive().then_some(())
+    }
+
+    /// The grants whose variables a process has. `None` during an `exec`, when it seems to have no variables at all.
+    fn inherited(&self, process: &Process, stat: &Stat) -> Option<Vec<usize>> {
+        let uid = process.status().ok()?.ruid;
+        let is_candidate = self.grants.iter().any(|grant| grant.is_held_by(uid));
+        let Some(bytes) = is_candidate.then(|| read(process, "environ")).flatten() else { return Some(Vec::new()) };
+        if bytes.is_empty() && (stat.env_end == Some(0) || stat.env_end != stat.env_start) {
+            return None;
+        }
+        let text = String::from_utf8_lossy(&bytes);
+        let variables: Vec<(&str, &str)> = text.split('\0').filter_map(|entry| entry.split_once('=')).collect();
+        let has = |name: &str, value: &str| variables.contains(&(name, value));
+        let held = self.positions(|grant| grant.is_held_by(uid) && grant.is_inherited(has));
+        Some(if held.is_empty() || is_setuid(process) { Vec::new() } else { held })
+    }
+
+    /// The grants whose CDI devices a process's container has.
+    fn mounted(&mut self, process: &Process) -> Option<Vec<usize>> {
+        let namespace = process.open_relative("ns/mnt").ok()?.metadata().ok()?.ino();
+        if let Some(known) = self.namespaces.get(&namespace) {
+            return Some(known.clone());
+        }
+        // Not procfs's parser, which gives up at a path that is not UTF-8.
+        let table = String::from_utf8_lossy(&read(process, "mountinfo")?).into_owned();
+        let mounts: BTreeSet<&str> = table.lines().filter_map(|line| line.split(' ').nth(4)).collect();
+        let is_mounted = |grant: &Grant| mounts.contains(grant.mount_point().as_str());
+        let mut held = self.positions(is_mounted);
+        if !held.is_empty() {
+            let hosts = File::open(self.root.join("self/ns/user")).ok()?;
+            let starter = namespaces::starter(process.open_relative("ns/user").ok()?, &hosts).ok()?;
+            held = self.positions(|grant| is_mounted(grant) && grant.is_held_by(starter));
+        }
+        self.namespaces.insert(namespace, held.clone());
+        Some(held)
+    }
+
+    /// Whether a process is migctl, this program, or a child of either. They may have the variables of the shell that
+    /// started them, and use no device.
+    fn is_migds(&self, stat: &Stat) -> bool {
+        let stat_of = |name: &str| Process::new_with_root(self.root.join(name)).and_then(|process| process.stat()).ok();
+        let own = stat_of("self").map(|own| own.pid);
+        let is_one = |stat: &Stat| Some(stat.pid) == own || stat.comm == "migctl";
+        is_one(stat) || stat_of(&stat.ppid.to_string()).is_some_and(|parent| is_one(&parent))
+    }
+
+    fn positions(&self, is_held: impl Fn(&Grant) -> bool) -> Vec<usize> {
+        self.grants.iter().enumerate().filter(|(_, grant)| is_held(grant)).map(|(position, _)| position).collect()
+    }
+}
+
+fn read(process: &Process, file: &str) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    process.open_relative(file).ok()?.read_to_end(&mut bytes).ok().map(|_| bytes)
+}
+
+/// Whether a process is one such as `sudo`, which runs as root with the variables of whoever started it.
+fn is_setuid(process: &Process) -> bool {
+    process.auxv().is_ok_and(|values| values.get(&libc::AT_UID) != values.get(&libc::AT_EUID))
+}
