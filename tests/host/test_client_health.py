@@ -1,10 +1,9 @@
 """The host's state follows what its clients and its `before` units really do, whatever their type."""
 
 import time
-from collections.abc import Callable
 
 from host_checks import HOLD, changes_since, message, outcome, state, status, untouched
-from testhost import Host, eventually
+from testhost import eventually
 
 MODEL = "model.service"
 SETTINGS = '[clients]\nextend-stop = ["model", "echo@*"]\nbefore = ["drain"]\n'
@@ -12,7 +11,7 @@ SETTINGS = '[clients]\nextend-stop = ["model", "echo@*"]\nbefore = ["drain"]\n'
 FRAGILE = "sh -c 'sleep 0.3; test ! -e /run/broken && exec sleep infinity'"
 
 
-def test_a_before_unit_with_no_type_is_waited_for_and_a_masked_one_refuses(gpu_host: Callable[..., Host]) -> None:
+def test_a_before_unit_with_no_type_is_waited_for_and_a_masked_one_refuses(gpu_host):
     host = gpu_host("H100-80GB", settings=SETTINGS)
     host.write("/usr/local/bin/hold", HOLD, mode=0o755)
     host.stand_in("drain.service", command="sh -c 'hold drain; test ! -e /run/veto'", start=False)
@@ -29,7 +28,7 @@ def test_a_before_unit_with_no_type_is_waited_for_and_a_masked_one_refuses(gpu_h
         assert "drain.service is masked" in message(host.migctl("apply all-7g", code=3))
 
 
-def test_the_state_follows_clients_that_die_loop_are_slow_or_serve_one_connection(gpu_host: Callable[..., Host]) -> None:
+def test_the_state_follows_clients_that_die_loop_are_slow_or_serve_one_connection(gpu_host):
     host = gpu_host("H100-80GB", settings=SETTINGS)
     for layout, restart in ("all-3g", "no"), ("all-7g", "always"):
         host.stand_in(MODEL, command=FRAGILE, service=f"Restart={restart}")
@@ -64,7 +63,7 @@ def test_the_state_follows_clients_that_die_loop_are_slow_or_serve_one_connectio
     eventually(lambda: state(host) == "ready", "the slow client runs")
 
 
-def test_clients_that_gave_up_before_a_late_driver_came_are_started(gpu_host: Callable[..., Host]) -> None:
+def test_clients_that_gave_up_before_a_late_driver_came_are_started(gpu_host):
     host = gpu_host("H100-80GB", settings=SETTINGS + '[boot]\ndriver-timeout = "1s"', layout="all-3g")
     limit = "StartLimitIntervalSec=1h\nStartLimitBurst=2"
     needs_gpu = "sh -c 'nvidia-smi -L && exec sleep infinity'"
