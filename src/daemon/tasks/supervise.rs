@@ -76,12 +76,15 @@ pub async fn run(service: Service, first_job: FirstJob) {
 impl Supervisor {
     async fn start(&mut self) {
         self.service.view.send_modify(|view| view.is_supervised = true);
-        if self.first_job == FirstJob::EveryStart {
-            self.service.blocking(Engine::allow_layout_setting).await;
-        }
         let ran_job = match self.first_job {
             FirstJob::OncePerBoot => self.run_job(Engine::start).await,
-            _ => self.run_job(Engine::recover).await | self.boot().await,
+            _ => {
+                self.allow_layout_setting().await;
+                let recovered = self.run_job(Engine::recover).await;
+                // A recovery reads the GPUs, after which a boot job would leave the setting aside.
+                self.allow_layout_setting().await;
+                recovered | self.boot().await
+            }
         };
         let rebooting = self.service.blocking(Engine::reboot_is_coming).await;
         self.service.view.send_modify(|view| {
@@ -95,6 +98,13 @@ impl Supervisor {
                 .await
                 .iter()
                 .for_each(|fault| tracing::warn!("{fault}"));
+        }
+    }
+
+    /// Lets the next job apply an edited `layout` setting, where every start counts as a boot.
+    async fn allow_layout_setting(&self) {
+        if self.first_job == FirstJob::EveryStart {
+            self.service.blocking(Engine::allow_layout_setting).await;
         }
     }
 
