@@ -79,16 +79,13 @@ pub async fn run_batch(
                 break;
             }
         }
-        let mut unfinished = Vec::new();
-        while verb == Verb::RunHook {
-            unfinished = still_at_work(manager, units).await?;
-            if unfinished.is_empty() || Instant::now() >= deadline {
-                break;
-            }
+        let mut unfinished = if verb == Verb::RunHook { still_at_work(manager, units).await? } else { Vec::new() };
+        while !unfinished.is_empty() && Instant::now() < deadline {
             if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
                 return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
             }
             tokio::time::sleep(RECHECK).await;
+            unfinished = still_at_work(manager, units).await?;
         }
         let limit = humantime::format_duration(wait.timeout);
         let unfinished = unfinished.into_iter().map(|unit| {
