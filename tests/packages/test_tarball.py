@@ -23,6 +23,7 @@ def test_the_tarball_installs_quietly_and_gates_clients_at_the_next_boot(bare_ho
     host.run(f"set -e; cd /srv/packages\n{documented_commands(heading)}")
     assert host.migctl("wait", code=None)["state"] == "unmanaged"
     assert host.changes() == []
+    assert host.exists("/usr/share/doc/migd/CHANGELOG.md")
     assert host.out("systemctl list-units --failed --plain --no-legend") == ""
 
     host.migctl("apply all-1g.10gb")
