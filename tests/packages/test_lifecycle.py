@@ -1,10 +1,17 @@
 """Install, upgrade and removal, by dpkg and by rpm, on hosts with real systemd."""
 
-from testhost import eventually
+from testhost import PROJECT, eventually
 
 AGENT = "mig-node-agent.service"
 UNITS = "migd.service mig-ready.service"
 LARGE = [["3g.40gb"] * 2] * 2
+RESEARCH = [
+    *[["7g.80gb"]] * 4,
+    ["3g.40gb"] * 2,
+    ["2g.20gb"] * 3,
+    ["2g.20gb", "2g.20gb", "3g.40gb"],
+    ["1g.10gb", "1g.10gb", "2g.20gb", "3g.40gb"],
+]
 
 
 def start_slow_agent(host):
@@ -30,6 +37,7 @@ def test_installing_and_booting_leave_handmade_instances_alone(bare_host, manage
     manager.install(host)
     assert host.out(f"systemctl is-enabled {UNITS}").split() == ["enabled"] * 2
     assert host.active("migd")
+    assert host.read("/usr/share/doc/migd/CHANGELOG.md") == (PROJECT / "CHANGELOG.md").read_text()
     assert "mig-ready.service" in host.show("kubelet", "After")
     host.run("migctl wait")
     assert host.changes() == []
@@ -114,13 +122,24 @@ def test_removal_leaves_the_instances_and_clients_still_start(bare_host, manager
     assert host.instances() == LARGE
 
 
-def test_a_purge_leaves_nothing_but_the_instances(bare_host):
-    host = bare_host()
+def test_a_config_map_sent_by_busctl_outlasts_a_reboot_and_a_purge_leaves_nothing_else(bare_host):
+    host = bare_host("8xA100-80GB")
     host.run("apt-get install -y /srv/packages/migd*-1_*.deb")
-    host.migctl("apply all-3g.40gb")
+    call = "busctl --timeout=120 call org.nvidia.Mig1 /org/nvidia/Mig1 org.nvidia.Mig1 Apply sa{sv} research 2"
+    document = (PROJECT / "tests/fixtures/dgx-configmap.yaml").read_text()
+    host.run([*call.split(), "document", "s", document, "wait", "b", "true"])
+    assert host.instances() == RESEARCH
+    placements, changes = host.placements(), len(host.changes())
+
+    host.reboot()
+    status = host.migctl("wait")
+    assert (status["state"], status["layout"]) == ("ready", "research")
+    assert host.placements() == placements and len(host.changes()) > changes
+    assert host.events("kubelet.service")[-1].time > host.changes()[-1]["ended"]
+
     host.run(f"systemctl enable {AGENT}")
     host.run("dpkg --purge migd-mig-parted migd")
     parts = ["migd", "mig-ready", "mig-node-agent", "nvidia-mig", "nvidia.Mig1"]
     names = " -o ".join(f"-iname '*{part}*'" for part in parts)
     assert host.out(f"find /etc /usr/bin /usr/lib /usr/share /var/lib {names}") == ""
-    assert host.instances() == LARGE
+    assert host.instances() == RESEARCH
