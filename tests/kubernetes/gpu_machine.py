@@ -14,6 +14,8 @@ from testhost import BIN, eventually
 RETRY_SECONDS = 0.3
 # The daemon sees every process here, also those of test hosts. Any with /dev/nvidiaN open would count as on its GPU N.
 FIRST_MINOR = 24
+# A daemon under this wrapper sees no other process, so no login or container of this machine holds its reboot.
+OWN_PIDS = ["unshare", "--pid", "--mount-proc", "--kill-child"]
 
 
 def own_cgroups():
@@ -77,9 +79,9 @@ class Machine:
     def start_agent(self, wrapper=(), **environment):
         self.agent = self.spawn([*wrapper, BIN / "mig-node-agent"], env=self.agent_environment() | environment)
 
-    def start(self, **environment):
+    def start(self, daemon_wrapper=(), **environment):
         """Starts both programs, and waits for the agent's first word."""
-        self.start_daemon()
+        self.start_daemon(wrapper=daemon_wrapper)
         eventually(lambda: '"state"' in self.migctl("status", "--json").stdout, "the daemon answers")
         self.start_agent(**environment)
         eventually(self.node.condition, "the agent publishes a condition")

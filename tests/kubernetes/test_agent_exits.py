@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, VALIDATOR, path_of
+from gpu_machine import OWN_PIDS
 from testhost import eventually
 
 
@@ -127,7 +128,7 @@ def test_an_unreadable_record_and_no_daemon_still_resume_the_pods(node, machine)
 @pytest.mark.parametrize("with_reboot", ["false", "true"])
 def test_a_reboot_that_cannot_happen_fails(node, machine, with_reboot):
     machine.sim("passthrough all")
-    machine.start(WITH_REBOOT=with_reboot, MIGD_RETRY_INTERVAL="1m")
+    machine.start(OWN_PIDS, WITH_REBOOT=with_reboot, MIGD_RETRY_INTERVAL="1m")
     node.ask("all-3g.40gb")
     message = node.await_reason("RebootRequired")["message"]
     node.assert_resumed()
@@ -169,7 +170,7 @@ def test_an_api_outage_during_the_job_delays_only_the_restore(node, machine):
 
 def test_instances_that_silently_stay_away_are_offered_a_reboot_too(node, machine):
     machine.sim("fault create-gi ignore times=forever")
-    machine.start(WITH_REBOOT="true", MIGD_RETRY_INTERVAL="1m")
+    machine.start(OWN_PIDS, WITH_REBOOT="true", MIGD_RETRY_INTERVAL="1m")
     node.ask("all-3g.40gb")
     node.await_reason("ApplyFailed", "no service manager")
     node.assert_resumed()

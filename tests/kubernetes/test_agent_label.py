@@ -3,6 +3,7 @@
 import json
 import signal
 
+from gpu_machine import OWN_PIDS
 from testhost import eventually
 
 
@@ -39,7 +40,7 @@ def test_the_daemon_knows_the_label_for_as_long_as_the_agent_follows_it(node, ma
 
 
 def test_the_record_names_the_daemon_where_that_cannot_see_the_agent(node, machine):
-    machine.start_daemon(wrapper=["unshare", "--pid", "--mount-proc", "--kill-child"])
+    machine.start_daemon(wrapper=OWN_PIDS)
     machine.start_agent()
     node.ask("all-disabled")
     _, layout, pid = eventually(lambda: followed(machine), "the label is followed")
