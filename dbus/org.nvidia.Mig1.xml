@@ -55,6 +55,12 @@
       <arg name="timeout_usec" type="t" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Like Wait, and then also until every enabled bound unit is up on its instance. Returns the status, whose
+         names show whether they are. -->
+    <method name="WaitServing">
+      <arg name="timeout_usec" type="t" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <!-- The layouts of layouts.d, and those generated from the hardware. -->
     <method name="ListLayouts">
       <arg name="json" type="s" direction="out"/>
@@ -136,10 +142,14 @@
   <interface name="org.nvidia.Mig1.Job">
     <!-- Rolls back at the next safe step. Needs org.nvidia.mig1.apply. -->
     <method name="Cancel"/>
+    <!-- Returns the job's report at its end, whatever the result. -->
+    <method name="Wait">
+      <arg name="json" type="s" direction="out"/>
+    </method>
 
     <property name="Layout" type="s" access="read"/>
-    <!-- wait-driver, plan, before, wait-idle, stop-clients, set-mode, set-instances, verify, save, roll-back,
-         start-clients, after or done. -->
+    <!-- wait-driver, plan, before, wait-idle, stop-clients, set-mode, set-instances, verify, start-services,
+         save, roll-back, start-clients, after or done. -->
     <property name="Phase" type="s" access="read"/>
     <!-- From 0 to 1. -->
     <property name="Progress" type="d" access="read"/>

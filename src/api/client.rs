@@ -38,6 +38,9 @@ pub trait Client: Send + Sync {
     /// The state is `applying` only if the time ran out.
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault>;
 
+    /// The same, and then until every enabled bound unit is up on its instance. The status shows whether they are.
+    async fn wait_serving(&self, timeout: Duration) -> Result<Status, Fault>;
+
     /// Returns once the state or the layout may have changed since this client connected or last asked.
     #[cfg_attr(not(feature = "kubernetes"), allow(dead_code))]
     async fn changed(&self) -> Result<(), Fault>;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use zbus::{OwnedVariant, Variant};
 
 use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
+use crate::config::parse_binding;
 use crate::model::{
     Change, CheckedLayout, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError,
     RebootPolicy, Request, SmallChange, parse_duration,
@@ -17,7 +18,8 @@ pub type Options = HashMap<String, OwnedVariant>;
 const KNOWN: &str = "document (s), gpus (as), wait (b), reboot (s), mode-only (b), skip-reset (b), persist (b), \
                      manage-clients (b), defer-instances (b), expect-plan (s), wait-idle (s or t), \
                      keep-running (as), allocated (a{ss}), steered (b), force (b), hardware-only (b), \
-                     document-name (s), reapply (b), undo (b), add (s), remove (s), working-pods (as)";
+                     document-name (s), reapply (b), undo (b), add (s), remove (s), working-pods (as), \
+                     resize (s), name (s), units (as), maintenance (s), reason (s)";
 /// The most bytes in a name. An inline layout is a name too, and every name ends up in the history and the journal.
 const LONGEST_NAME: usize = 1024;
 const LONGEST_PATH: usize = 4096;
@@ -51,7 +53,18 @@ pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant
         ],
         Change::Small(SmallChange::Reapply) => vec![("reapply", Some(true.into()))],
         Change::Small(SmallChange::Undo) => vec![("undo", Some(true.into()))],
-        Change::Small(SmallChange::Add(profile)) => vec![("add", Some(profile.to_string().into()))],
+        Change::Small(SmallChange::Add(profile, binding)) => vec![
+            ("add", Some(profile.to_string().into())),
+            ("name", binding.as_ref().map(|it| it.name.as_str().into())),
+            ("units", binding.as_ref().map(|it| it.units.clone().into())),
+        ],
+        Change::Small(SmallChange::Resize(name, profile)) => {
+            vec![("resize", Some(profile.to_string().into())), ("name", Some(name.as_str().into()))]
+        }
+        Change::Small(SmallChange::EndMaintenance) => vec![("maintenance", Some("end".into()))],
+        Change::BeginMaintenance(reason) => {
+            vec![("maintenance", Some("begin".into())), ("reason", Some(reason.as_str().into()))]
+        }
         Change::Small(SmallChange::Remove(device)) => vec![("remove", Some(device.to_string().into()))],
         Change::SelfTest(test) => vec![("mode", Some(test.mode.into()))],
     };
@@ -73,7 +86,8 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
         return Err(invalid(message));
     }
     let (mut request, mut layout) = (Request::new(""), LayoutRequest::new(layout));
-    let (mut wait, mut small_changes) = (false, Vec::new());
+    let (mut wait, mut small_changes, mut details) = (false, Vec::new(), Details::default());
+    let mut begins = false;
     for (key, value) in entries(options)? {
         let bad = |cause: &dyn std::fmt::Display| invalid(format!("option \"{}\": {cause}", shown(key)));
         match (key, value) {
@@ -89,7 +103,20 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             ("document-name", Text(name)) => layout.document_name = Some(name.to_owned()),
             ("reapply", Flag(on)) => small_changes.extend(on.then_some(SmallChange::Reapply)),
             ("undo", Flag(on)) => small_changes.extend(on.then_some(SmallChange::Undo)),
-            ("add", Text(name)) => small_changes.push(SmallChange::Add(name.parse().map_err(|error| bad(&error))?)),
+            ("add", Text(name)) => {
+                small_changes.push(SmallChange::Add(name.parse().map_err(|error| bad(&error))?, None))
+            }
+            ("resize", Text(name)) => {
+                small_changes.push(SmallChange::Resize(String::new(), name.parse().map_err(|error| bad(&error))?));
+            }
+            ("maintenance", Text("end")) => small_changes.push(SmallChange::EndMaintenance),
+            ("maintenance", Text("begin")) => begins = true,
+            ("maintenance", Text(_)) => return Err(bad(&"it is \"begin\" or \"end\"")),
+            ("reason", Text(text)) if !is_short(text) => {
+                return Err(bad(&format!("it has at most {LONGEST_NAME} bytes")));
+            }
+            ("reason", Text(text)) => details.reason = Some(text),
+            ("name", Text(name)) => details.name = Some(name),
             ("remove", Text(name)) => {
                 small_changes.push(SmallChange::Remove(name.parse().map_err(|error| bad(&error))?));
             }
@@ -112,6 +139,7 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             (_, List(items)) if items.len() > MOST_ITEMS || !items.iter().all(|item| is_short(item)) => {
                 return Err(bad(&LIST_LIMIT));
             }
+            ("units", List(units)) => details.units = units,
             ("keep-running", List(units)) => request.keep_running = units.into_iter().map(str::to_owned).collect(),
             ("working-pods", List(pods)) => request.working_pods = Some(pods.into_iter().map(str::to_owned).collect()),
             ("allocated", Map(pairs)) => {
@@ -123,17 +151,56 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
             _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         }
     }
-    let is_layout = small_changes.is_empty() || layout != LayoutRequest::default();
-    let mut changes = small_changes.into_iter().map(Change::Small).chain(is_layout.then_some(Change::Layout(layout)));
+    let is_layout = (small_changes.is_empty() && !begins) || layout != LayoutRequest::default();
+    let others = [begins.then(|| Change::BeginMaintenance(String::new())), is_layout.then_some(Change::Layout(layout))];
+    let mut changes = small_changes.into_iter().map(Change::Small).chain(others.into_iter().flatten());
     let (Some(change), None) = (changes.next(), changes.next()) else {
         return Err(invalid(
-            "give only one of `reapply`, `undo`, `add` and `remove`, and no name, `document` or `mode-only` with it",
+            "give only one of `reapply`, `undo`, `add`, `remove`, `resize` and `maintenance`, and no name, `document` or \
+             `mode-only` with it",
         ));
     };
-    if change == Change::Small(SmallChange::Undo) && !request.gpus.is_empty() {
-        return Err(invalid("`undo` reverses the last change whole; leave out `gpus`"));
+    let refusal = match &change {
+        Change::Small(SmallChange::Undo) => Some("`undo` reverses the last change whole"),
+        Change::Small(SmallChange::Resize(..)) => Some("`resize` finds the GPU by the name"),
+        Change::Small(SmallChange::EndMaintenance) => Some("maintenance ends on all its GPUs at once"),
+        _ => None,
+    };
+    if let Some(refusal) = refusal.filter(|_| !request.gpus.is_empty()) {
+        return Err(invalid(format!("{refusal}; leave out `gpus`")));
     }
-    Ok((Request { change, ..request }, wait))
+    Ok((Request { change: details.complete(change)?, ..request }, wait))
+}
+
+/// The options that belong to one kind of change.
+#[derive(Default)]
+struct Details<'a> {
+    name: Option<&'a str>,
+    units: Vec<&'a str>,
+    reason: Option<&'a str>,
+}
+
+impl Details<'_> {
+    /// Puts them into the change, and refuses any that it does not take.
+    fn complete(self, change: Change) -> Result<Change, Fault> {
+        Ok(match (change, self.name, &self.units[..], self.reason) {
+            (Change::Small(SmallChange::Add(device, _)), Some(name), units, None) => {
+                Change::Small(SmallChange::Add(device, Some(parse_binding(name, units).map_err(invalid)?)))
+            }
+            (Change::Small(SmallChange::Resize(_, device)), Some(name), [], None) => {
+                Change::Small(SmallChange::Resize(name.to_owned(), device))
+            }
+            (Change::BeginMaintenance(_), None, [], reason) => {
+                Change::BeginMaintenance(reason.unwrap_or_default().to_owned())
+            }
+            (change, None, [], None) if !matches!(change, Change::Small(SmallChange::Resize(..))) => change,
+            _ => {
+                let message = "`resize` needs a `name`, `add` takes a `name` and with it `units`, and only the beginning \
+                               of `maintenance` takes a `reason`";
+                return Err(invalid(message));
+            }
+        })
+    }
 }
 
 /// Reads the arguments of `PlanEach`. With no name twice, a call costs no more than its layouts are long.
@@ -145,7 +212,7 @@ pub fn decode_plan_each(layouts: &[&str], options: CallOptions<'_>) -> Result<(V
     }
     let (request, _) = decode_options("", options)?;
     if request.layout().is_none() {
-        return Err(invalid("`PlanEach` plans layouts; call `Plan` for `reapply`, `undo`, `add` and `remove`"));
+        return Err(invalid("`PlanEach` plans layouts; call `Plan` for a small change"));
     }
     Ok((layouts.iter().map(ToString::to_string).collect(), request))
 }

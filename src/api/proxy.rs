@@ -15,6 +15,7 @@ pub trait Manager {
     fn status(&self) -> zbus::Result<String>;
     fn usage(&self) -> zbus::Result<String>;
     fn wait(&self, timeout_usec: u64) -> zbus::Result<String>;
+    fn wait_serving(&self, timeout_usec: u64) -> zbus::Result<String>;
     fn plan(&self, layout: &str, options: Options<'_>) -> zbus::Result<String>;
     fn plan_each(&self, layouts: &[String], options: Options<'_>) -> zbus::Result<String>;
     fn plan_self_test(&self, gpus: Vec<String>, options: Options<'_>) -> zbus::Result<String>;

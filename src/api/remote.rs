@@ -88,6 +88,35 @@ impl Remote {
         }
     }
 
+    /// Calls `Wait` or `WaitServing`, across a restart of the daemon.
+    async fn wait_for(&self, serving: bool, timeout: Duration) -> Result<Status, Fault> {
+        let began = Instant::now();
+        let mut has_answered = false;
+        loop {
+            let left = timeout.saturating_sub(began.elapsed());
+            let wait = async {
+                let link = self.link().await?;
+                link.ping().await?;
+                has_answered = true;
+                let call = async {
+                    if serving {
+                        link.manager.wait_serving(microseconds(left)).await
+                    } else {
+                        link.manager.wait(microseconds(left)).await
+                    }
+                };
+                link.answer(left.saturating_add(CALL_TIMEOUT), call).await
+            };
+            match wait.await {
+                // The gate must stay shut while a crashed daemon restarts.
+                Err(fault) if fault.kind == FaultKind::NoDaemon && has_answered && !left.is_zero() => {
+                    tokio::time::sleep(RECHECK).await;
+                }
+                answer => return parse(&answer?),
+            }
+        }
+    }
+
     async fn job_properties(&self, job: u64) -> Result<Options, Fault> {
         let link = self.link().await?;
         let read = async {
@@ -197,24 +226,11 @@ impl Client for Remote {
     }
 
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault> {
-        let began = Instant::now();
-        let mut has_answered = false;
-        loop {
-            let left = timeout.saturating_sub(began.elapsed());
-            let wait = async {
-                let link = self.link().await?;
-                link.ping().await?;
-                has_answered = true;
-                link.answer(left.saturating_add(CALL_TIMEOUT), link.manager.wait(microseconds(left))).await
-            };
-            match wait.await {
-                // The gate must stay shut while a crashed daemon restarts.
-                Err(fault) if fault.kind == FaultKind::NoDaemon && has_answered && !left.is_zero() => {
-                    tokio::time::sleep(RECHECK).await;
-                }
-                answer => return parse(&answer?),
-            }
-        }
+        self.wait_for(false, timeout).await
+    }
+
+    async fn wait_serving(&self, timeout: Duration) -> Result<Status, Fault> {
+        self.wait_for(true, timeout).await
     }
 
     async fn changed(&self) -> Result<(), Fault> {

@@ -13,7 +13,7 @@ use crate::config::{EmptyFiles, LastGood};
 use crate::daemon::{self, FirstJob, Service, Transport, Wakeup};
 use crate::engine::{ConfigFolder, Parts};
 use crate::host::systemd::{SystemdHost, generator};
-use crate::host::uevents::ModuleLoads;
+use crate::host::uevents::{ModuleEvent, ModuleEvents};
 use crate::host::{Host, Standalone};
 use crate::model::{Fault, Settings};
 use crate::store::{Paths, RealDisk, Store};
@@ -101,7 +101,7 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
     let first_job = if arguments.no_restore { FirstJob::UnfinishedOnly } else { first_job };
     let service = Service::new(parts);
     if arguments.simulate.is_none() {
-        tokio::spawn(watch_module_loads(service.clone()));
+        tokio::spawn(watch_module(service.clone()));
     }
     let transport =
         if on_bus { Transport::SystemBus(root.join(DYNAMIC_USERS_SOCKET)) } else { Transport::Socket(socket) };
@@ -135,12 +135,14 @@ fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {
     }
 }
 
-async fn watch_module_loads(service: Service) {
+async fn watch_module(service: Service) {
     let watch = async {
-        let loads = ModuleLoads::listen()?;
+        let events = ModuleEvents::listen()?;
         loop {
-            loads.next().await?;
-            service.wake(Wakeup::DriverLoaded(std::time::Instant::now()));
+            service.wake(match events.next().await? {
+                ModuleEvent::Loaded => Wakeup::DriverLoaded(std::time::Instant::now()),
+                ModuleEvent::Removed => Wakeup::DriverRemoved,
+            });
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;
@@ -156,7 +158,10 @@ fn generate(output: Option<PathBuf>) -> ExitCode {
     let folder = Path::new("/etc/migd");
     let loaded = config::read_settings(folder, &Settings::default(), Some(&folder.join(LastGood::FILE)));
     loaded.fault.iter().for_each(|fault| eprintln!("migd-generator: {fault}"));
-    match generator::generate(&loaded.settings, Path::new("/"), &output) {
+    let root = Path::new("/");
+    let bindings =
+        Store::new(Arc::new(RealDisk), Paths::under(root)).bindings(&Standalone.boot_id().unwrap_or_default());
+    match generator::generate(&loaded.settings, &bindings, root, &output) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("migd-generator: cannot write to {}: {error}", output.display());

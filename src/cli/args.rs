@@ -37,7 +37,7 @@ Exit status:
      runs; nothing changed
   4  Failed or cancelled; the old layout is back
   5  A reboot is needed, or under way
-  6  The rollback failed, a client did not come back, or the job was interrupted
+  6  The rollback failed, a unit did not come up, or the job was interrupted
   7  No daemon, no driver or no permission";
 
 /// Partition NVIDIA GPUs with MIG, through the migd daemon
@@ -193,8 +193,11 @@ pub enum Command {
     ///
     /// Also waits for a job that is changing a GPU. Exits with 0 if the state is then ready or unmanaged, and
     /// otherwise with 1.
-    #[command(after_help = "Examples:\n  migctl wait --timeout 5m && ./start-jobs")]
+    #[command(after_help = "Examples:\n  migctl wait --timeout 5m && ./start-jobs\n  migctl wait --serving")]
     Wait {
+        /// Also wait until every enabled bound unit is active on its instance
+        #[arg(long)]
+        serving: bool,
         /// Give up after this long
         #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = parse_duration)]
         timeout: Duration,

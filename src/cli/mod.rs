@@ -62,7 +62,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Layouts { file } => query::layouts(session, file.as_deref()).await,
         Command::Profiles { only } => query::profiles(session, &only.gpus()).await,
         Command::History { job, last } => query::history(session, job, last).await,
-        Command::Wait { timeout } => Ok(query::wait(session, timeout).await),
+        Command::Wait { serving, timeout } => Ok(query::wait(session, serving, timeout).await),
         Command::Doctor { settings: None } => query::doctor(session).await,
         Command::Doctor { settings: Some(dir) } => check_settings::run(&dir),
         Command::Selftest(args) => selftest::run(session, args).await,

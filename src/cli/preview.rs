@@ -97,8 +97,8 @@ pub async fn assert(session: &Session<'_>, args: AssertArgs) -> Result<Reply, Fa
     }
     let request = Request { persist: false, manage_clients: false, hardware_only: true, ..args.layout.request()? };
     let plan = session.client().await?.plan(&request).await?;
-    let reply = Reply::new(&Assertion { matches: !plan.changes, plan: &plan }, view::plan::assertion(&plan));
-    Ok(reply.warnings(&plan.warnings).code(if plan.changes { EXIT_DIFFERS } else { 0 }))
+    let reply = Reply::new(&Assertion { matches: !plan.differs(), plan: &plan }, view::plan::assertion(&plan));
+    Ok(reply.warnings(&plan.warnings).code(if plan.differs() { EXIT_DIFFERS } else { 0 }))
 }
 
 /// Checks the named layout, or else all of them.

@@ -27,12 +27,19 @@ pub async fn status(session: &Session<'_>, brief: bool, only: &[GpuRef]) -> Repl
     Reply::new(&status, view::status::status(&status, brief)).warnings(&status.warnings).code(code)
 }
 
-pub async fn wait(session: &Session<'_>, timeout: Duration) -> Reply {
-    let status = match async { session.client().await?.wait(timeout).await }.await {
+pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Reply {
+    let waited = async {
+        let client = session.client().await?;
+        if serving { client.wait_serving(timeout).await } else { client.wait(timeout).await }
+    };
+    let status = match waited.await {
         Ok(status) => status,
         Err(fault) => return state_unknown(&fault),
     };
     let mut reply = Reply::new(&status, view::status::headline(&status));
+    if serving && !status.outages().is_empty() {
+        return status.outages().iter().chain(&status.problems).fold(reply, Reply::error).code(EXIT_DIFFERS);
+    }
     if status.state.is_healthy() {
         return reply;
     }

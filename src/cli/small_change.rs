@@ -1,4 +1,4 @@
-//! `migctl reapply`, `undo`, `add` and `remove`.
+//! `migctl reapply`, `undo`, `add`, `remove`, `resize` and `maintenance`.
 
 use std::time::Duration;
 
@@ -7,12 +7,13 @@ use clap::Args;
 use super::apply::run_job;
 use super::preview;
 use super::request::{ChangeArgs, GpuArgs, parse_duration};
-use crate::model::{Fault, GpuRef, InstanceName, NewDevice, Request, SmallChange};
+use crate::config::parse_binding;
+use crate::model::{Change, Fault, FaultKind, GpuRef, InstanceName, NewDevice, Request, SmallChange};
 use crate::terminal::job::{self, JobError};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 
-/// The flags that all four take.
+/// The flags that every small change takes.
 #[derive(Args)]
 pub struct JobArgs {
     /// Show the plan, and change nothing
@@ -37,10 +38,17 @@ pub enum Command {
     #[command(after_help = "\
 Examples:
   migctl add 1g --gpu 1                 One more 1g on GPU 1
-  migctl add 3g.40gb --dry-run          See where it would go")]
+  migctl add 3g.40gb --dry-run          See where it would go
+  migctl add 2g --name asr --unit model@asr")]
     Add {
         /// The device's profile, such as 1g, 3g.40gb or 1c.3g.40gb, or its least memory, such as 20gb
         profile: NewDevice,
+        /// Gives it /run/migd/instances/NAME.env and the CDI device nvidia.com/migd=NAME
+        #[arg(long)]
+        name: Option<String>,
+        /// Bind this service to it; may be given several times
+        #[arg(long = "unit", value_name = "UNIT", requires = "name")]
+        units: Vec<String>,
         #[command(flatten)]
         only: GpuArgs,
         #[command(flatten)]
@@ -48,20 +56,45 @@ Examples:
     },
     /// Remove one MIG device, and touch no other
     ///
-    /// Of several with that profile, one that nobody holds goes. What its GPU then holds is saved.
+    /// Of several with that profile, one that has no name and no holder goes. The units of a name that goes stop, and stay
+    /// down. What its GPU then holds is saved.
     #[command(after_help = "\
 Examples:
+  migctl remove asr                     The instance of that name
   migctl remove 1g --gpu 1              One 1g fewer on GPU 1
   migctl remove \"$CUDA_VISIBLE_DEVICES\"   That very device, by its UUID")]
     Remove {
-        /// The device's profile, or its UUID as `migctl status` lists it
-        #[arg(value_name = "PROFILE|UUID")]
+        /// The device's name, its profile, or its UUID as `migctl status` lists it
+        #[arg(value_name = "NAME|PROFILE|UUID")]
         device: InstanceName,
         #[command(flatten)]
         only: GpuArgs,
         #[command(flatten)]
         job: JobArgs,
     },
+    /// Give a named instance another profile, and touch no other
+    ///
+    /// Only its own units restart. If one that ran does not come back, the old instance does. Where there is no room,
+    /// the refusal says what would fit.
+    #[command(after_help = "\
+Examples:
+  migctl resize chat 4g --dry-run       See what would stop
+  migctl resize chat 4g")]
+    Resize {
+        /// The instance's name, as `migctl status` lists it
+        name: String,
+        /// Its new profile, such as 4g or 3g.40gb, or its least memory, such as 40gb
+        profile: NewDevice,
+        #[command(flatten)]
+        job: JobArgs,
+    },
+    /// Keep the GPUs' units down for a while, as for a driver upgrade
+    #[command(subcommand)]
+    #[command(after_help = "\
+Examples:
+  migctl maintenance begin --reason 'driver upgrade'
+  migctl maintenance end")]
+    Maintenance(MaintenanceCommand),
     /// Return to the instances and the saved layout from before the last change
     ///
     /// The instances come back at their old places. An undo is a change too, so a second one redoes the first.
@@ -89,10 +122,45 @@ Examples:
     },
 }
 
+#[derive(clap::Subcommand)]
+pub enum MaintenanceCommand {
+    /// Stop the bound units of these GPUs, and with all GPUs the clients too
+    ///
+    /// They stay down across reboots. Those GPUs get no repairs and no new leases. An apply still works, and starts no
+    /// unit there.
+    #[command(after_help = "Examples:\n  migctl maintenance begin --gpu 3 --reason 'Xid 94'")]
+    Begin {
+        #[command(flatten)]
+        only: GpuArgs,
+        /// Why, for `migctl status` to show
+        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        reason: String,
+        /// Go ahead although kubelet or Slurm has work on the node, or cannot be asked
+        #[arg(long)]
+        force: bool,
+    },
+    /// Reapply the saved layout, and start what maintenance has stopped
+    #[command(after_help = "Examples:\n  migctl maintenance end && migctl wait --serving")]
+    End,
+}
+
 impl Command {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
         match self {
-            Self::Add { profile, only, job } => run(session, SmallChange::Add(profile), only.gpus(), job).await,
+            Self::Add { profile, name, units, only, job } => {
+                let binding = name.map(|name| parse_binding(&name, &units)).transpose();
+                let binding = binding.map_err(|message| Fault::new(FaultKind::InvalidArgs, message))?;
+                run(session, SmallChange::Add(profile, binding), only.gpus(), job).await
+            }
+            Self::Resize { name, profile, job } => {
+                run(session, SmallChange::Resize(name, profile), Vec::new(), job).await
+            }
+            Self::Maintenance(MaintenanceCommand::Begin { only, reason, force }) => {
+                submit(session, &Request { gpus: only.gpus(), force, ..Change::BeginMaintenance(reason).into() }).await
+            }
+            Self::Maintenance(MaintenanceCommand::End) => {
+                submit(session, &Request::small(SmallChange::EndMaintenance)).await
+            }
             Self::Remove { device, only, job } => run(session, SmallChange::Remove(device), only.gpus(), job).await,
             Self::Undo { job } => run(session, SmallChange::Undo, Vec::new(), job).await,
             Self::Reapply { only, job } => run(session, SmallChange::Reapply, only.gpus(), job).await,
@@ -106,6 +174,10 @@ async fn run(session: &Session<'_>, change: SmallChange, gpus: Vec<GpuRef>, args
     if args.dry_run {
         return preview::show(session, &request).await;
     }
+    submit(session, &request).await
+}
+
+async fn submit(session: &Session<'_>, request: &Request) -> Result<Reply, Fault> {
     let client = session.client().await?;
-    Ok(run_job(session, &*client, &request).await.map_or_else(JobError::reply, |report| job::reply(&report)))
+    Ok(run_job(session, &*client, request).await.map_or_else(JobError::reply, |report| job::reply(&report)))
 }

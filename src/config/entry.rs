@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use super::binding::{binding, check_unique};
 use super::budget::{Budget, Counted};
 use super::printable::is_printable;
 use super::suggest;
 use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
-use crate::model::{Counts, Entry, Filter, GpuRef, MAX_GPUS, PlacedInstance, ProfileName, Selector, Want};
+use crate::model::{Counts, Entry, Filter, GpuRef, ListedInstance, MAX_GPUS, ProfileName, Selector, Want};
 
-const ENTRY_KEYS: [&str; 6] = ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand"];
+const ENTRY_KEYS: [&str; 8] =
+    ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand", "name", "units"];
 const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
 
 pub fn entries(layout: &Field, budget: &mut Budget) -> Result<Vec<Entry>, Mistake> {
@@ -36,7 +38,16 @@ fn entry(node: &Node, budget: &mut Budget) -> Result<Entry, Mistake> {
     let devices = devices(required(node, "devices", "all, or a list of GPUs")?)?;
     budget.spend(Counted::ListedGpus, devices.as_ref().map_or(0, Vec::len), node.at)?;
     let filters = node.get("device-filter").map_or(Ok(Vec::new()), filters)?;
-    Ok(Entry { selector: Selector { devices, filters }, want: want(node)? })
+    let want = match (want(node)?, binding(node)?) {
+        (want, None) => want,
+        (Want::Disabled, Some(binding)) => Want::Whole(binding.into()),
+        (_, Some(_)) => {
+            let message = "with MIG on, a name belongs to one instance; write it as \
+                           `mig-instances: [{profile: 3g, name: chat}]`, or set mig-enabled to false";
+            return Err(node.get("name").unwrap_or(node).at.mistake(message));
+        }
+    };
+    Ok(Entry { selector: Selector { devices, filters }, want })
 }
 
 fn required<'a>(map: &'a Node, key: &str, value: &str) -> Result<&'a Node, Mistake> {
@@ -102,7 +113,7 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
     let (node, want) = match (given("mig-devices"), given("mig-instances")) {
         (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
         (Some(node), None) => (node, mig_devices(node)?),
-        (None, Some(node)) => (node, Want::Placed(instances(node)?)),
+        (None, Some(node)) => (node, Want::listed(instances(node)?)),
         (None, None) if !enabled => return Ok(Want::Disabled),
         (None, None) if on_demand => return Ok(Want::Devices(Counts::new()).pooled()),
         // Either guess could destroy instances, or leave some that should go.
@@ -174,17 +185,21 @@ fn counts(fields: &[Field]) -> Result<Counts, Mistake> {
     Ok(counts)
 }
 
-fn instances(node: &Node) -> Result<Vec<PlacedInstance>, Mistake> {
+fn instances(node: &Node) -> Result<Vec<ListedInstance>, Mistake> {
     match &node.value {
-        Value::List(items) => items.iter().map(instance).collect(),
-        _ => Err(node.expected("a list such as [{profile: 3g.40gb, start: 4}]")),
+        Value::List(items) => {
+            let instances: Vec<ListedInstance> = items.iter().map(instance).collect::<Result<_, _>>()?;
+            check_unique(items.iter().zip(&instances).filter_map(|(node, it)| Some((node.at, it.binding.as_ref()?))))?;
+            Ok(instances)
+        }
+        _ => Err(node.expected("a list such as [{profile: 3g.40gb, name: chat}]")),
     }
 }
 
-fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
+fn instance(node: &Node) -> Result<ListedInstance, Mistake> {
     node.check_keys(
-        "an instance such as {profile: 3g.40gb, start: 4}",
-        &["profile", "start", "compute", "compute-profile"],
+        "an instance such as {profile: 3g.40gb, name: chat}",
+        &["profile", "start", "compute", "compute-profile", "name", "units"],
     )?;
     let named = required(node, "profile", "a profile such as 3g.40gb")?;
     let profile: ProfileName = named.parse("a profile such as 3g.40gb")?;
@@ -193,7 +208,7 @@ fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
         let message = format!("{profile} is a compute instance; write profile: {whole} and compute: [{width}]");
         return Err(named.at.mistake(message));
     }
-    let start = number(required(node, "start", "its first memory slice")?, "a memory slice such as 4")?;
+    let start = node.get("start").map(|start| number(start, "a memory slice such as 4")).transpose()?;
     let compute = match node.get("compute").filter(|widths| !widths.is_null()) {
         Some(widths) => compute_widths(widths, &profile)?,
         None => vec![profile.slices],
@@ -204,7 +219,7 @@ fn instance(node: &Node) -> Result<PlacedInstance, Mistake> {
         }
         id => id.map(|id| number(id, "a compute profile's id, such as 8")).transpose()?,
     };
-    Ok(PlacedInstance { profile, start, compute, compute_profile })
+    Ok(ListedInstance { binding: binding(node)?, profile, start, compute, compute_profile })
 }
 
 fn compute_widths(node: &Node, profile: &ProfileName) -> Result<Vec<u32>, Mistake> {

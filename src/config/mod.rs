@@ -2,6 +2,7 @@
 //!
 //! Each syntax is read into one tree that remembers positions, so every mistake is reported in the same way.
 
+mod binding;
 mod budget;
 mod copies;
 mod document;
@@ -26,6 +27,7 @@ mod unit_name;
 mod unread;
 mod yaml_syntax;
 
+pub use binding::parse_binding;
 pub use document::Document;
 pub use files::read_document;
 pub use folder::first_few;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Serialize, Serializer};
 use serde_saphyr::FlowSeq;
 
-use crate::model::{Entry, Fault, FaultKind, Filter, GpuRef, Layout, PlacedInstance, ProfileName, Want};
+use crate::model::{Binding, Entry, Fault, FaultKind, Filter, GpuRef, Layout, ListedInstance, ProfileName, Want};
 
 /// The syntax of a layout file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,9 +52,13 @@ struct WrittenEntry<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     mig_devices: Option<WordOr<BTreeMap<String, u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    mig_instances: Option<Vec<WrittenInstance<'a>>>,
+    mig_instances: Option<Vec<WrittenInstance>>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     on_demand: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    units: Option<FlowSeq<Vec<String>>>,
 }
 
 #[derive(Serialize)]
@@ -66,23 +70,31 @@ enum WordOr<T> {
 
 #[derive(Serialize)]
 #[serde(rename_all = "kebab-case")]
-struct WrittenInstance<'a> {
-    profile: &'a ProfileName,
-    start: u32,
+struct WrittenInstance {
+    profile: ProfileName,
     #[serde(skip_serializing_if = "Option::is_none")]
-    compute: Option<FlowSeq<&'a [u32]>>,
+    start: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compute: Option<FlowSeq<Vec<u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     compute_profile: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    units: Option<FlowSeq<Vec<String>>>,
 }
 
 fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>, Fault> {
     let (mig_devices, mig_instances) = match entry.want.fixed() {
-        Want::Disabled => (Some(WordOr::Other(BTreeMap::new())), None),
+        Want::Disabled | Want::Whole(_) => (Some(WordOr::Other(BTreeMap::new())), None),
         Want::Keep => (Some(WordOr::Word("keep".to_owned())), None),
         Want::Devices(counts) => {
             (Some(WordOr::Other(counts.iter().map(|(profile, count)| (profile.to_string(), *count)).collect())), None)
         }
-        Want::Placed(instances) => (None, Some(instances.iter().map(written_instance).collect())),
+        Want::Placed(instances) => {
+            (None, Some(instances.iter().map(|it| written_instance(it.clone().into())).collect()))
+        }
+        Want::Listed(instances) => (None, Some(instances.iter().cloned().map(written_instance).collect())),
         Want::Fill(_) | Want::Balanced | Want::Pool(_) => {
             let message = format!(
                 "layout {layout:?} has no counts yet, because this driver lists profiles only while MIG is on; \
@@ -101,7 +113,9 @@ fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>,
         Some(devices) => WordOr::Other(FlowSeq(devices.iter().map(written_device).collect())),
     };
     let (mig_enabled, on_demand) = (entry.want.enabled(), entry.want.is_pool());
-    Ok(WrittenEntry { device_filter, devices, mig_enabled, mig_devices, mig_instances, on_demand })
+    let (name, units) =
+        written_binding(if let Want::Whole(binding) = &entry.want { Some(*binding.clone()) } else { None });
+    Ok(WrittenEntry { device_filter, devices, mig_enabled, mig_devices, mig_instances, on_demand, name, units })
 }
 
 fn written_device(device: &GpuRef) -> WordOr<u32> {
@@ -111,8 +125,15 @@ fn written_device(device: &GpuRef) -> WordOr<u32> {
     }
 }
 
-fn written_instance(instance: &PlacedInstance) -> WrittenInstance<'_> {
-    let PlacedInstance { profile, start, compute, compute_profile } = instance;
-    let compute = (*compute != [profile.slices]).then_some(FlowSeq(&compute[..]));
-    WrittenInstance { profile, start: *start, compute, compute_profile: *compute_profile }
+fn written_instance(
+    ListedInstance { binding, profile, start, compute, compute_profile }: ListedInstance,
+) -> WrittenInstance {
+    let (compute, (name, units)) =
+        ((compute != [profile.slices]).then_some(FlowSeq(compute)), written_binding(binding));
+    WrittenInstance { profile, start, compute, compute_profile, name, units }
+}
+
+fn written_binding(binding: Option<Binding>) -> (Option<String>, Option<FlowSeq<Vec<String>>>) {
+    let (name, units) = binding.map(|binding| (binding.name, binding.units)).unzip();
+    (name, units.filter(|units| !units.is_empty()).map(FlowSeq))
 }

@@ -148,6 +148,15 @@ impl Client for Local {
         }
     }
 
+    async fn wait_serving(&self, timeout: Duration) -> Result<Status, Fault> {
+        let began = tokio::time::Instant::now();
+        self.wait(timeout).await?;
+        while began.elapsed() < timeout && !self.service.blocking(Engine::is_serving).await {
+            tokio::time::sleep(POLL).await;
+        }
+        self.status().await
+    }
+
     async fn changed(&self) -> Result<(), Fault> {
         let _ = self.service.view.subscribe().changed().await;
         Ok(())

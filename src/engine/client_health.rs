@@ -23,7 +23,10 @@ pub fn watch(context: &Context, units: &[String]) {
 
 /// The clients that a job has restarted in this boot, and that have since failed or begun to loop.
 pub fn failing_since_restart(context: &Context) -> Vec<FailingUnit> {
-    failing_among(context, &context.store.watched_clients())
+    let mut failing = failing_among(context, &context.store.watched_clients());
+    // One that has since been bound is a service, whose failure is not the host's.
+    failing.retain(|unit| context.store.names().iter().all(|record| !record.units.contains(&unit.name)));
+    failing
 }
 
 /// The failing units that match. If the service manager cannot be asked there are none, and `doctor` reports that.

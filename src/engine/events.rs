@@ -21,6 +21,7 @@ pub mod id {
     pub const REBOOTING: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c05";
     pub const STATE_CHANGED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c06";
     pub const STATE_EDITED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c07";
+    pub const NAME_ASSIGNED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c08";
 }
 
 pub fn log_start(JobReport { id, kind, layout, requested_by, .. }: &JobReport) {

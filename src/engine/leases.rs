@@ -15,7 +15,7 @@ use crate::backoff::Backoff;
 use crate::host::Host;
 use crate::lease::{self, Claimed, Depth, Order, Outlook, Site};
 use crate::model::{Fault, Gpu, Lease, LeaseList, LeaseState, Observation, Remedy, Settings};
-use crate::store::{Choice, LeaseLock, Ledger, Stage, State, StoreError};
+use crate::store::{Choice, JobRecord, JobState, LeaseLock, Ledger, Stage, State, StoreError};
 
 /// How often at most a read is made again because a lease began and ended during it.
 const REREADS: usize = 2;
@@ -151,16 +151,23 @@ fn holding_pids(host: &dyn Host, gpu: &Gpu) -> Vec<u32> {
     open_handles(host, &[gpu]).iter().filter_map(|held| Some(held.holder.process()?.pid)).collect()
 }
 
-/// The GPUs of the stored jobs. A client that the running job starts may lease from them already.
+/// The GPUs of the stored jobs, and those in maintenance. A client that the running job starts may lease from them already.
 fn claimed(context: &Context) -> Claimed {
     let State { mut running, parked, .. } = context.store.load::<State>().value;
-    if running.is_some() && lock_owner(context).activity() == Some(Activity::StartingClients) {
+    let is_final = |job: &JobRecord| match lock_owner(context).activity() {
+        // A job that waits for its services before it commits may yet roll back.
+        Some(Activity::StartingServices) => job.state != JobState::StartingServices,
+        activity => activity == Some(Activity::StartingClients),
+    };
+    if running.as_ref().is_some_and(is_final) {
         running = None;
     }
-    if running.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start) {
+    let maintenance = context.store.maintenance().map(|record| record.terms);
+    if running.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start)
+        || maintenance.as_ref().is_some_and(|it| it.is_for_whole_host())
+    {
         return Claimed::All;
     }
-    Claimed::These(
-        running.iter().chain(&parked).flat_map(|job| job.target.keys().chain(job.old.keys())).copied().collect(),
-    )
+    let of_jobs = running.iter().chain(&parked).flat_map(|job| job.target.keys().chain(job.old.keys()));
+    Claimed::These(of_jobs.chain(maintenance.iter().flat_map(|it| &it.gpus)).copied().collect())
 }

@@ -25,6 +25,20 @@ pub enum Activity {
     Changing,
     /// The GPUs are final, and it starts units.
     StartingClients,
+    /// It waits for services to come up, and has no driver session.
+    StartingServices,
+}
+
+impl Activity {
+    /// Whether the GPUs hold the layout that the job set out to reach, or has gone back to.
+    pub fn has_final_gpus(self) -> bool {
+        matches!(self, Self::StartingClients | Self::StartingServices)
+    }
+
+    /// Whether it may last long, so that readers read the GPUs themselves.
+    pub fn is_waiting(self) -> bool {
+        matches!(self, Self::Waiting | Self::StartingServices)
+    }
 }
 
 /// The state that the engine's threads share, with a condition variable to wait for changes.

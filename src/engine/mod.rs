@@ -12,6 +12,7 @@ mod kind;
 mod leases;
 mod live;
 mod lock;
+mod names;
 mod ops;
 mod processes;
 mod query;
@@ -34,6 +35,7 @@ pub use context::{DriverFactory, Observer, Parts};
 pub use events::Event;
 pub use live::{Reading, busy};
 pub use query::status::WaitRole;
+pub use request::lookup::brings_units;
 pub use sources::{ConfigFolder, Sources};
 
 /// The way in to the engine. It keeps nothing in memory that a restart would miss: the truth is the hardware and
@@ -54,8 +56,9 @@ impl Engine {
         by: impl Into<Requester>,
         accepted: impl FnOnce(u64),
     ) -> Result<JobReport, Fault> {
-        match request.change {
-            Change::SelfTest(options) => ops::selftest::run(&self.0, request, options, &by.into(), accepted),
+        match &request.change {
+            Change::SelfTest(options) => ops::selftest::run(&self.0, request, *options, &by.into(), accepted),
+            Change::BeginMaintenance(reason) => ops::maintenance::begin(&self.0, request, reason, &by.into(), accepted),
             Change::Layout(_) | Change::Small(_) => ops::apply::apply(&self.0, request, &by.into(), accepted),
         }
     }
@@ -116,6 +119,11 @@ impl Engine {
     /// Writes what a full or read-only disk has missed. It opens no session and touches no unit.
     pub fn save_unsaved_state(&self) -> Result<(), Fault> {
         ops::recover::save_unsaved_state(&self.0)
+    }
+
+    /// Removes the files of the names whose devices a read does not show, and brings back those whose devices it does.
+    pub fn tend_names(&self, reading: &Reading) -> Result<(), Fault> {
+        ops::tend::tend_names(&self.0, reading)
     }
 
     /// Clears a failure whose clients have all started since.
@@ -198,6 +206,16 @@ impl Engine {
 
     pub fn doctor(&self, reading: &Reading, viewer: &Viewer) -> Vec<Finding> {
         query::doctor::doctor(&self.0, reading, viewer)
+    }
+
+    /// Whether any instance has had a name in this boot.
+    pub fn has_names(&self) -> bool {
+        !self.0.store.names().is_empty()
+    }
+
+    /// Whether every enabled bound unit is up on its instance. It opens no session.
+    pub fn is_serving(&self) -> bool {
+        query::names::is_serving(&self.0)
     }
 
     /// Who holds what, and who waits. It opens no session.

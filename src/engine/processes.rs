@@ -13,10 +13,12 @@ const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
 const FABRIC_MANAGER: &str = "nv-fabricmanage";
 const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
 
+/// How the reason begins of a blocker whose device stays, and would go to a service.
+pub const GIVEN_TO_SERVICE: &str = "the layout would give that device to the units of";
+
 /// The lists of processes of a GPU and of each of its MIG devices.
 pub fn user_lists(gpu: &mut Gpu) -> impl Iterator<Item = &mut Vec<Process>> {
-    let computes = gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| &mut instance.compute);
-    std::iter::once(&mut gpu.users).chain(computes.map(|compute| &mut compute.users))
+    gpu.device_holders().map(|device| device.users)
 }
 
 pub fn all_users(observation: &mut Observation) -> impl Iterator<Item = &mut Process> {
@@ -87,7 +89,8 @@ pub fn redact<'a>(host: &dyn Host, viewer: &Viewer, processes: impl IntoIterator
 pub fn redact_holdings(host: &dyn Host, viewer: &Viewer, holdings: &mut [Holding]) {
     redact(host, viewer, holdings.iter_mut().filter_map(|holding| holding.holder.process_mut()));
     let is_hidden = |holding: &&mut Holding| holding.holder.process().is_some_and(|it| *it == Process::new(it.pid));
-    for reason in holdings.iter_mut().filter(is_hidden).flat_map(|holding| &mut holding.reason) {
+    let reasons = holdings.iter_mut().filter(is_hidden).flat_map(|holding| &mut holding.reason);
+    for reason in reasons.filter(|reason| !reason.starts_with(GIVEN_TO_SERVICE)) {
         "its unit would stop with a client".clone_into(reason);
     }
 }
@@ -130,8 +133,13 @@ fn remedy(blockers: &[Holding], layout: &str) -> Remedy {
         Remedy::DrainPods { layout: layout.to_owned() }
     } else if has(HolderKind::SlurmJob) {
         Remedy::AwaitSlurmJobs
+    } else if blockers.iter().any(|blocker| blocker.reason.as_ref().is_some_and(|it| it.starts_with(GIVEN_TO_SERVICE)))
+    {
+        Remedy::FreeInstance
     } else if blockers.iter().any(|blocker| blocker.reason.is_some()) {
         Remedy::LoosenDependency
+    } else if has(HolderKind::Service) {
+        Remedy::StopServices
     } else {
         Remedy::AwaitIdle
     }

@@ -7,6 +7,7 @@ use super::context::Context;
 use super::leases;
 use super::live::{Activity, Reading, busy};
 use super::lock::{LockOwner, lock_owner};
+use super::names;
 use super::processes::{name_owners, name_users};
 use super::saved::SavedChoice;
 use crate::backoff::Backoff;
@@ -27,7 +28,7 @@ pub fn read(context: &Context) -> Reading {
             shared.activity.map(|activity| (activity, shared.reading.clone().unwrap_or_else(|| Err(busy()))))
         };
         let fallback = match own {
-            Some((Activity::Waiting, Ok(latest))) => Some(latest),
+            Some((activity, Ok(latest))) if activity.is_waiting() => Some(latest),
             Some((_, latest)) => return latest,
             None => match lock_owner(context) {
                 LockOwner::Other(Activity::Changing | Activity::StoppingClients) => return Err(busy()),
@@ -55,10 +56,11 @@ pub fn read(context: &Context) -> Reading {
     }
 }
 
-/// Adds to a read what the driver does not report: who each process is, and the PCI address of each lost GPU.
+/// Adds to a read what the driver does not report: who each process is, the names, and the PCI address of each lost GPU.
 pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice) {
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
+    names::mark(context, observation);
     if observation.lost.iter().all(|lost| lost.address.is_some()) {
         return;
     }

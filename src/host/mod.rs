@@ -14,12 +14,12 @@ mod visibility;
 pub mod watch;
 mod work;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Fault, FaultKind, Finding, Grant, Process, Settings, Viewer};
+use crate::model::{Bindings, Fault, FaultKind, Finding, Grant, Process, ServiceState, Settings, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
 pub use work::{Work, WorkKind};
@@ -67,10 +67,30 @@ impl std::fmt::Display for FailingUnit {
 pub enum Verb {
     Stop,
     Start,
+    /// Starts a unit, and does not wait for it.
+    QueueStart,
     /// Runs a oneshot again, whether or not it is still active.
     Restart,
     /// Restarts a `before` unit. Its result counts, so it is waited for even while starts are only queued.
     RunHook,
+}
+
+/// What starts a unit when nobody asks for it by hand.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Starter {
+    /// It is enabled, or a target wants it.
+    Boot,
+    /// A socket, a timer or a unit that depends on it.
+    OtherUnit,
+    Nothing,
+}
+
+/// A service that did not come up.
+#[derive(Debug, Clone)]
+pub struct ServiceFailure {
+    /// `None` if the wait itself failed or was cancelled.
+    pub unit: Option<String>,
+    pub fault: Fault,
 }
 
 /// How a batch of units is waited for.
@@ -120,6 +140,32 @@ pub trait Host: Send + Sync {
     /// Those of `units` that the host has and cannot start, because they are masked or their file is wrong.
     fn unusable(&self, _units: &[String]) -> Result<Vec<String>, Fault> {
         Ok(Vec::new())
+    }
+
+    /// Whether units can be bound to instances here.
+    fn binds_units(&self) -> bool {
+        false
+    }
+
+    /// Makes these the bindings in force, unless they are already. They must be those that the store gives.
+    fn bind(&self, _bindings: &Bindings) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// How each of these services stands.
+    fn service_states(&self, units: &[String]) -> Result<BTreeMap<String, ServiceState>, Fault> {
+        Ok(units.iter().map(|unit| (unit.clone(), ServiceState::Absent)).collect())
+    }
+
+    /// What starts each of these units.
+    fn starters(&self, units: &[String]) -> Result<BTreeMap<String, Starter>, Fault> {
+        Ok(units.iter().map(|unit| (unit.clone(), Starter::Nothing)).collect())
+    }
+
+    /// Waits until services that have been started are all up, or until the first has failed. Returns for how long the
+    /// last of them has been active.
+    fn await_services(&self, _units: &[String], _cancel: &AtomicBool) -> Result<Duration, ServiceFailure> {
+        Ok(Duration::ZERO)
     }
 
     /// Whether a unit is starting, or is about to be started.

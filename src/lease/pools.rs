@@ -26,7 +26,8 @@ impl<'a> Pools<'a> {
             inventory.iter().filter(|gpu| choice.has_pool(gpu)).filter_map(|it| Some((it, it.mig.as_ref()?)))
         {
             let saved = choice.placements.get(&gpu.address).map_or(&[][..], Vec::as_slice);
-            found.is_doubtful |= !mig.enabled || mig.without_leases().placed() != saved;
+            found.is_doubtful |=
+                !mig.enabled || !saved.iter().map(PlacedInstance::unnamed).eq(mig.without_leases().placed());
             let mut occupants = fixed(mig, saved);
             occupants.extend(ledger.leases.iter().filter(|lease| lease.terms.address == gpu.address).map(leased));
             occupants.extend(reserved.iter().filter(|(at, _)| *at == gpu.address).map(|(_, kept)| kept.clone()));

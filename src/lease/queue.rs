@@ -104,6 +104,12 @@ fn serve_one(
 
 fn attempt(turn: &mut Turn<'_>, line: &Line, waiter: &Waiter, request: &LeaseRequest) -> Result<Outcome, Fault> {
     let choice = turn.choice.clone()?;
+    if let Some(name) =
+        waiter.name.as_ref().map(ToString::to_string).filter(|name| turn.site.store.is_layout_name(name))
+    {
+        let message = format!("the layout has an instance named {name}; choose another name, or use `migctl exec`");
+        return Err(Fault::new(FaultKind::InUse, message));
+    }
     let duration = terms::duration(&turn.site.settings, request, waiter.uid)?;
     let process = terms::process(turn.site, request, waiter.pid)?;
     let is_new =

@@ -59,7 +59,10 @@ pub fn no_room(pools: &Pools<'_>, offers: &[Offer], claimed: &Claimed, request: 
     let wait = if has_waited { "a longer --wait would wait on" } else { "--wait 10m would wait for it" };
     let is_claimed = |(position, _): &Offer| pools.gpus.get(*position).is_some_and(|gpu| claimed.contains(gpu.address));
     if offers.iter().all(is_claimed) {
-        return Fault::new(FaultKind::Busy, format!("a job has the GPUs that could hold {}; {wait}", request.profile));
+        return Fault::new(
+            FaultKind::Busy,
+            format!("a job or maintenance has the GPUs that could hold {}; {wait}", request.profile),
+        );
     }
     let open = pools.iter().filter(|(_, gpu, _)| is_named(&request.gpus, gpu) && has_mig_on(gpu));
     let fitting =

@@ -143,7 +143,7 @@ impl Checkpoint {
 }
 
 impl SavedGpu {
-    fn entry(&self, Snapshot { gpus, pools, .. }: &Snapshot, mode_only: bool) -> Result<Entry, Fault> {
+    fn entry(&self, snapshot @ Snapshot { gpus, pools, .. }: &Snapshot, mode_only: bool) -> Result<Entry, Fault> {
         let device = GpuRef::Uuid(self.uuid.clone());
         let found = gpus.iter().filter(|gpu| device.matches(gpu)).find_map(|gpu| Some((gpu, gpu.mig.as_ref()?)));
         let (gpu, mig) = found.ok_or_else(|| {
@@ -154,11 +154,13 @@ impl SavedGpu {
         })?;
         let place = format!("the checkpoint for GPU {}", gpu.index);
         let want = match self.mig_mode {
-            0 => Want::Disabled,
+            0 => snapshot.mig_off(gpu),
             1 if mode_only => Want::Keep,
             1 => {
                 let placed = self.gpu_instances.iter().flatten().map(|instance| instance.placed(mig));
-                let want = Want::Placed(placed.collect::<Result<_, _>>().map_err(|fault| fault.within(&place))?);
+                let placed: Vec<_> = placed.collect::<Result<_, _>>().map_err(|fault| fault.within(&place))?;
+                // The file has no names, so an instance that stays keeps its own.
+                let want = Want::listed(placed.into_iter().map(|instance| snapshot.with_name(gpu, instance)));
                 // Files of nvidia-mig-parted cannot record a pool, so a GPU that matches the file keeps the one it has.
                 let keeps_pool = pools.contains(&gpu.address)
                     && saved_gpu(gpu, mig, false)?.gpu_instances.unwrap_or_default()
@@ -185,7 +187,7 @@ impl SavedInstance {
             Some([only]) if profile.slices > 1 => Some(only.profile_index).filter(|index| *index >= FIRST_VARIANT),
             _ => None,
         };
-        Ok(PlacedInstance { profile, start: self.placement.start, compute, compute_profile })
+        Ok(PlacedInstance { compute_profile, ..PlacedInstance::new(profile, self.placement.start, compute) })
     }
 
     fn profile(&self, mig: &Mig) -> Result<ProfileName, Fault> {

@@ -95,7 +95,7 @@ impl Command {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
         match self {
             Self::Export { output_format, config_label, filter } => {
-                export::export(session, output_format, &config_label, &filter).await
+                export::export(session, output_format, &config_label, &filter, true).await
             }
             Self::GenerateConfig { output_format, output_file } => {
                 export::generate(session, output_format.into(), output_file.as_deref()).await

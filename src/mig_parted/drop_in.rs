@@ -56,7 +56,7 @@ async fn dispatch(session: &Session<'_>, command: &str, matches: &ArgMatches) ->
         "assert" => assert(session, matches).await,
         "export" => {
             let label = flags::LABEL.text(matches).unwrap_or_else(|| export::DEFAULT_LABEL.to_owned());
-            export::export(session, flags::FORMAT.choice(matches, "yaml")?, &label, &Default::default()).await
+            export::export(session, flags::FORMAT.choice(matches, "yaml")?, &label, &Default::default(), false).await
         }
         "generate-config" => {
             let format: FileFormat = flags::FORMAT.choice(matches, "yaml")?;

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::device_filter::DeviceFilter;
 use super::snapshot::{Snapshot, write_output};
 use crate::config::{self, Format};
-use crate::model::{Entry, Fault, FaultKind, Filter, Gpu, GpuRef, Layout, Selector, Want};
+use crate::model::{Entry, Fault, FaultKind, Filter, Gpu, GpuRef, Layout, ListedInstance, Selector, Want};
 use crate::publish::{Gres, UsableDevice};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -48,13 +48,16 @@ pub async fn export(
     format: ExportFormat,
     label: &str,
     filter: &DeviceFilter,
+    with_names: bool,
 ) -> Result<Reply, Fault> {
     if !filter.is_empty() && !matches!(format, ExportFormat::Env) {
         return Err(Fault::new(FaultKind::InvalidArgs, "--gpu and --profile narrow only `-o env`; add that"));
     }
     let snapshot = Snapshot::take(&*session.client().await?).await?;
     let gpus = &snapshot.gpus;
-    let file = |format| layout_file(&[Layout { name: label.to_owned(), entries: entries(&snapshot) }], format, None);
+    let file = |format| {
+        layout_file(&[Layout { name: label.to_owned(), entries: entries(&snapshot, with_names) }], format, None)
+    };
     let reply = match format {
         _ if gpus.is_empty() => Err(Fault::new(FaultKind::NoDriver, "the driver finds no GPU; see `migctl doctor`")),
         ExportFormat::Yaml => file(Format::Yaml),
@@ -98,8 +101,8 @@ pub async fn generate(session: &Session<'_>, format: Format, path: Option<&Path>
         .into_iter()
         .filter(|known| known.file.is_none() || known.layout.name.starts_with("all-"))
         .map(|known| known.layout.clone())
-        // nvidia-mig-parted has no pools.
-        .filter(|layout| !layout.entries.iter().any(|entry| entry.want.is_pool()))
+        // nvidia-mig-parted has no pools and no names.
+        .filter(|layout| !layout.entries.iter().any(|entry| entry.want.is_pool() || entry.want.has_names()))
         .collect();
     layouts.sort_by(|a, b| a.name.cmp(&b.name));
     let unlisted = gpus.iter().find(|gpu| gpu.mig.as_ref().is_some_and(|mig| mig.profiles.is_empty()));
@@ -120,11 +123,18 @@ fn layout_file(layouts: &[Layout], format: Format, path: Option<&Path>) -> Resul
 }
 
 /// Describes the GPUs as layout entries. GPUs with the same mode and devices share an entry, as in nvidia-mig-parted.
-fn entries(Snapshot { gpus, pools, lost }: &Snapshot) -> Vec<Entry> {
+/// That program reads no names, so the drop-in leaves them out.
+fn entries(snapshot @ Snapshot { gpus, pools, lost, .. }: &Snapshot, with_names: bool) -> Vec<Entry> {
     let mut groups: Vec<(Want, Vec<&Gpu>)> = Vec::new();
     for gpu in gpus {
-        let want =
-            gpu.mig.as_ref().filter(|mig| mig.enabled).map_or(Want::Disabled, |mig| Want::Devices(mig.devices()));
+        let is_named = with_names && gpu.names().next().is_some();
+        let unplaced = |instance| ListedInstance { start: None, ..snapshot.with_name(gpu, instance) };
+        let want = match gpu.mig.as_ref().filter(|mig| mig.enabled) {
+            Some(mig) if is_named => Want::listed(mig.placed().into_iter().map(unplaced)),
+            Some(mig) => Want::Devices(mig.devices()),
+            None if is_named => snapshot.mig_off(gpu),
+            None => Want::Disabled,
+        };
         let want = if want.enabled() && pools.contains(&gpu.address) { want.pooled() } else { want };
         match groups.iter_mut().find(|(known, _)| *known == want) {
             Some((_, members)) => members.push(gpu),

@@ -4,7 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use crate::api::Client;
-use crate::model::{Fault, FaultKind, Gpu, HostState, LostGpu, PciAddress, Remedy};
+use crate::model::{
+    Binding, Fault, FaultKind, Gpu, HostState, ListedInstance, LostGpu, NameStatus, PciAddress, PlacedInstance, Remedy,
+    Want,
+};
 
 /// One read of the GPUs, while no job changes them.
 pub struct Snapshot {
@@ -13,6 +16,8 @@ pub struct Snapshot {
     /// The GPUs that have a pool.
     pub pools: Vec<PciAddress>,
     pub lost: Vec<LostGpu>,
+    /// The layout's names, with their units.
+    pub bindings: Vec<Binding>,
 }
 
 impl Snapshot {
@@ -28,7 +33,24 @@ impl Snapshot {
         }
         let pools = status.gpus.iter().filter(|each| each.on_demand).map(|each| each.gpu.address).collect();
         let gpus = status.gpus.iter().map(|each| each.gpu.without_leases()).collect();
-        Ok(Self { gpus, pools, lost: status.lost_gpus })
+        let binding =
+            |it: NameStatus| Binding { name: it.name, units: it.units.into_iter().map(|it| it.unit).collect() };
+        Ok(Self { gpus, pools, lost: status.lost_gpus, bindings: status.names.into_iter().map(binding).collect() })
+    }
+
+    /// What a GPU holds, under the name that all of it has, if it has one.
+    pub fn mig_off(&self, gpu: &Gpu) -> Want {
+        self.binding(gpu.instance_name.as_ref()).map_or(Want::Disabled, |binding| Want::Whole(binding.into()))
+    }
+
+    /// An instance with the name and the units that it has now, if the GPU has that very instance.
+    pub fn with_name(&self, gpu: &Gpu, instance: PlacedInstance) -> ListedInstance {
+        let existing = gpu.instance_at(instance.start).filter(|it| it.profile == instance.profile);
+        ListedInstance { binding: self.binding(existing.and_then(|it| it.name.as_ref())), ..instance.into() }
+    }
+
+    fn binding(&self, name: Option<&String>) -> Option<Binding> {
+        self.bindings.iter().find(|binding| Some(&binding.name) == name).cloned()
     }
 
     /// Returns the GPUs, or fails if one cannot be read. A checkpoint must cover all of them.

@@ -69,6 +69,9 @@ pub struct Gpu {
     /// Who has been given the whole GPU. The driver knows nobody, and the engine fills it in.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allocated_to: Vec<Holder>,
+    /// The name that a layout has given the whole GPU. The engine fills it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance_name: Option<String>,
 }
 
 impl Gpu {
@@ -97,14 +100,37 @@ impl Gpu {
         Holding { gpu: self.index, address: self.address, instance, holder, reason: None }
     }
 
-    /// Replaces who has been given the GPU and each of its devices.
+    /// Replaces who has been given the GPU and each of its devices, apart from the services.
     pub fn set_allocations(&mut self, allocations: &Allocations) {
-        let of = |uuid: Option<&String>| uuid.and_then(|uuid| allocations.get(uuid)).cloned().unwrap_or_default();
-        self.allocated_to = of(Some(&self.uuid));
-        let instances = self.mig.iter_mut().flat_map(|mig| &mut mig.instances);
-        for compute in instances.flat_map(|instance| &mut instance.compute) {
-            compute.allocated_to = of(compute.uuid.as_ref());
+        for DeviceHolders { uuid, allocated_to, .. } in self.device_holders() {
+            allocated_to.retain(|holder| holder.service().is_some());
+            allocated_to.extend(uuid.and_then(|uuid| allocations.get(uuid)).into_iter().flatten().cloned());
         }
+    }
+
+    /// The lists of holders of the GPU itself and of each of its MIG devices.
+    pub fn device_holders(&mut self) -> impl Iterator<Item = DeviceHolders<'_>> {
+        let Self { uuid, users, allocated_to, mig, .. } = self;
+        let of_instances =
+            mig.iter_mut().flat_map(|mig| &mut mig.instances).flat_map(|instance| {
+                let start = Some(instance.placement.start);
+                instance.compute.iter_mut().map(move |ComputeInstance { uuid, users, allocated_to, .. }| {
+                    DeviceHolders { start, uuid: uuid.as_ref(), users, allocated_to }
+                })
+            });
+        std::iter::once(DeviceHolders { start: None, uuid: Some(&*uuid), users, allocated_to }).chain(of_instances)
+    }
+
+    /// The instance that starts at a slice.
+    pub fn instance_at(&self, start: u32) -> Option<&GpuInstance> {
+        self.mig.as_ref()?.instances.iter().find(|instance| instance.placement.start == start)
+    }
+
+    /// The names on the GPU, each with the start of its instance, or with `None` if it is the whole GPU's.
+    pub fn names(&self) -> impl Iterator<Item = (&String, Option<u32>)> {
+        let instances = self.mig.iter().flat_map(|mig| &mig.instances);
+        let of_instances = instances.filter_map(|it| Some((it.name.as_ref()?, Some(it.placement.start))));
+        self.instance_name.iter().map(|name| (name, None)).chain(of_instances)
     }
 
     /// A copy with none of its leased instances.
@@ -120,6 +146,15 @@ impl Gpu {
     pub fn mode_may_need_reboot(&self) -> bool {
         self.virtualized && self.mode_needs_reset()
     }
+}
+
+/// Who holds one MIG device, or a GPU itself.
+pub struct DeviceHolders<'a> {
+    /// The start of the device's GPU instance; `None` for the GPU itself.
+    pub start: Option<u32>,
+    pub uuid: Option<&'a String>,
+    pub users: &'a mut Vec<Process>,
+    pub allocated_to: &'a mut Vec<Holder>,
 }
 
 fn holders(users: &[Process], allocated_to: &[Holder]) -> impl Iterator<Item = Holder> {
@@ -154,6 +189,11 @@ impl Mig {
 
     pub fn placed(&self) -> Vec<PlacedInstance> {
         self.instances.iter().map(GpuInstance::placed).collect()
+    }
+
+    /// The instances that are no lease's, with their names.
+    pub fn named(&self) -> Vec<PlacedInstance> {
+        self.instances.iter().filter(|instance| instance.lease.is_none()).map(GpuInstance::named).collect()
     }
 
     /// The GPU as a layout sees it.
@@ -249,6 +289,9 @@ pub struct GpuInstance {
     /// The lease that it belongs to. The driver knows none, and the engine fills it in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease: Option<Lease>,
+    /// The name that a layout has given it. The engine fills that in too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
 }
 
 /// A kind of compute instance that one GPU instance offers.
@@ -285,7 +328,12 @@ impl GpuInstance {
         let mut compute: Vec<u32> = self.compute.iter().map(|compute| compute.slices).collect();
         compute.sort_unstable_by(|a, b| b.cmp(a));
         let compute_profile = self.unusual_compute_profile();
-        PlacedInstance { profile: self.profile.clone(), start: self.placement.start, compute, compute_profile }
+        PlacedInstance { compute_profile, ..PlacedInstance::new(self.profile.clone(), self.placement.start, compute) }
+    }
+
+    /// The same with its name.
+    pub fn named(&self) -> PlacedInstance {
+        PlacedInstance { name: self.name.clone(), ..self.placed() }
     }
 
     /// Whether its compute instances have the profile that a [`PlacedInstance`] asks for.
@@ -328,5 +376,10 @@ impl ComputeInstance {
     /// Whether a process runs on it, or someone has been given it.
     pub fn is_held(&self) -> bool {
         !self.users.is_empty() || !self.allocated_to.is_empty()
+    }
+
+    /// Whether it has a holder that no job may stop, which is any but a service.
+    pub fn blocks_changes(&self) -> bool {
+        !self.users.is_empty() || self.allocated_to.iter().any(|holder| holder.service().is_none())
     }
 }

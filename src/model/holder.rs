@@ -17,6 +17,8 @@ pub enum Holder {
         id: Option<u64>,
         name: String,
     },
+    /// A unit that the layout binds to the device. It is the one holder that a job may stop.
+    Service(String),
     /// A pod that kubelet has given the device, as `pod default/train`.
     Pod(String),
     /// A job that Slurm has given the device, as `Slurm job 12`.
@@ -32,6 +34,7 @@ pub enum Holder {
 pub enum HolderKind {
     Process,
     Lease,
+    Service,
     Pod,
     SlurmJob,
     /// Also any kind that a later release adds.
@@ -47,6 +50,7 @@ impl Holder {
         match self {
             Self::Process(_) => HolderKind::Process,
             Self::Lease { .. } => HolderKind::Lease,
+            Self::Service(_) => HolderKind::Service,
             Self::Pod(_) => HolderKind::Pod,
             Self::SlurmJob(_) => HolderKind::SlurmJob,
             Self::Named(_) => HolderKind::Named,
@@ -56,6 +60,11 @@ impl Holder {
     /// Whether a scheduler reported it. `force` overrides only these.
     pub fn is_scheduled(&self) -> bool {
         matches!(self, Self::Pod(_) | Self::SlurmJob(_))
+    }
+
+    /// Its unit, if it is a service.
+    pub fn service(&self) -> Option<&String> {
+        if let Self::Service(unit) = self { Some(unit) } else { None }
     }
 
     pub fn process(&self) -> Option<&Process> {
@@ -70,7 +79,11 @@ impl Holder {
     pub fn name(&self) -> Option<&str> {
         match self {
             Self::Process(_) => None,
-            Self::Lease { name, .. } | Self::Pod(name) | Self::SlurmJob(name) | Self::Named(name) => Some(name),
+            Self::Lease { name, .. }
+            | Self::Service(name)
+            | Self::Pod(name)
+            | Self::SlurmJob(name)
+            | Self::Named(name) => Some(name),
         }
     }
 }
@@ -111,6 +124,7 @@ impl From<FlatHolder> for Holder {
         match (kind, holder) {
             (_, None) => Self::Process(process),
             (Some(HolderKind::Lease), Some(name)) => Self::Lease { id: lease, name },
+            (Some(HolderKind::Service), Some(unit)) => Self::Service(unit),
             (Some(HolderKind::Pod), Some(name)) => Self::Pod(name),
             (Some(HolderKind::SlurmJob), Some(name)) => Self::SlurmJob(name),
             (_, Some(name)) => Self::Named(name),

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr, VariantArray};
 
-use super::{Counts, Fault, FaultKind, GpuPlan, Holding, HostState, SelfTest};
+use super::{Counts, Fault, FaultKind, GpuPlan, Holding, HostState, PlannedName, SelfTest};
 
 /// What a running job is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +21,7 @@ pub enum Phase {
     SetMode,
     SetInstances,
     Verify,
+    StartServices,
     Save,
     RollBack,
     StartClients,
@@ -74,6 +75,8 @@ pub enum JobKind {
     /// The withdrawal of a job that waited for a reboot.
     Cancel,
     ResetFailed,
+    /// The beginning of maintenance. Its end is an apply.
+    Maintenance,
     #[serde(rename = "selftest")]
     #[strum(serialize = "selftest")]
     SelfTest,
@@ -133,8 +136,14 @@ pub struct JobReport {
     /// What was planned. The history drops it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<GpuPlan>,
+    /// What became of each name on the job's GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub names: Vec<PlannedName>,
     /// The units that were stopped.
     pub stopped: Vec<String>,
+    /// The services that were started on their instances.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub started: Vec<String>,
     /// Driver changes made, those of a rollback included.
     pub driver_changes: u32,
     /// The host's MIG devices at the last read.
@@ -175,7 +184,9 @@ impl JobReport {
             forced: Vec::new(),
             warnings: Vec::new(),
             gpus: Vec::new(),
+            names: Vec::new(),
             stopped: Vec::new(),
+            started: Vec::new(),
             driver_changes: 0,
             devices: Counts::new(),
             seconds: 0.0,

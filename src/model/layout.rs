@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Fault, Filter, Gpu, GpuRef, PlacedInstance, ProfileName, known_items};
+use super::{Binding, Counts, Fault, Filter, Gpu, GpuRef, ListedInstance, PlacedInstance, ProfileName, known_items};
 
 /// A name, with what GPUs should hold.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,11 +76,13 @@ impl Selector {
     }
 }
 
-/// What one GPU should hold. Every value but `Disabled` has MIG on.
+/// What one GPU should hold. Every value but `Disabled` and `Whole` has MIG on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Want {
     Disabled,
+    /// MIG off, under a name. The GPUs that have the same name are one set of devices.
+    Whole(Box<Binding>),
     /// The instances belong to another tool.
     Keep,
     Devices(Counts),
@@ -90,13 +92,80 @@ pub enum Want {
     Balanced,
     /// These instances at these places, as in a checkpoint or a rollback.
     Placed(Vec<PlacedInstance>),
+    /// These instances, of which some have a name or no place. Build it with [`Want::listed`].
+    Listed(Vec<ListedInstance>),
     /// These fixed instances, and the room beside them as a pool for leases.
     Pool(Box<Want>),
 }
 
 impl Want {
+    /// The want for a list of instances. One with names is sorted, so that the order in a file makes no difference.
+    pub fn listed(instances: impl IntoIterator<Item = impl Into<ListedInstance>>) -> Self {
+        let mut instances: Vec<ListedInstance> = instances.into_iter().map(Into::into).collect();
+        let placed = instances.iter().map(|it| it.start.filter(|_| it.binding.is_none()).map(|start| it.at(start)));
+        placed.collect::<Option<_>>().map_or_else(
+            || {
+                instances.sort();
+                Self::Listed(instances)
+            },
+            Self::Placed,
+        )
+    }
+
     pub fn enabled(&self) -> bool {
-        *self != Self::Disabled
+        !matches!(self, Self::Disabled | Self::Whole(_))
+    }
+
+    /// Its names, each with its units.
+    pub fn bindings(&self) -> Vec<&Binding> {
+        match self.fixed() {
+            Self::Whole(binding) => vec![binding],
+            Self::Listed(instances) => instances.iter().flat_map(|instance| &instance.binding).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The instance of this name.
+    pub fn listed_as(&self, name: &str) -> Option<&ListedInstance> {
+        let Self::Listed(instances) = self.fixed() else { return None };
+        instances.iter().find(|instance| instance.name() == Some(name))
+    }
+
+    pub fn has_name(&self, name: &str) -> bool {
+        self.bindings().iter().any(|binding| binding.name == name)
+    }
+
+    pub fn has_names(&self) -> bool {
+        !self.bindings().is_empty()
+    }
+
+    pub fn has_units(&self) -> bool {
+        self.bindings().iter().any(|binding| !binding.units.is_empty())
+    }
+
+    /// The same with a GPU's index in place of each `%g`.
+    pub fn for_gpu(&self, index: u32) -> Self {
+        let fill = |it: &ListedInstance| ListedInstance {
+            binding: it.binding.as_ref().map(|binding| binding.for_gpu(index)),
+            ..it.clone()
+        };
+        match self {
+            Self::Whole(binding) => Self::Whole(binding.for_gpu(index).into()),
+            Self::Listed(instances) => Self::listed(instances.iter().map(fill)),
+            Self::Pool(fixed) => fixed.for_gpu(index).pooled(),
+            other => other.clone(),
+        }
+    }
+
+    /// These instances in place of its own. A name keeps the units that it has here, and a pool stays.
+    pub fn with_instances(&self, instances: impl IntoIterator<Item = impl Into<ListedInstance>>) -> Self {
+        let with_units = |mut instance: ListedInstance| {
+            let own = self.bindings().into_iter().find(|binding| Some(&*binding.name) == instance.name());
+            instance.binding = own.cloned().or(instance.binding);
+            instance
+        };
+        let fixed = Self::listed(instances.into_iter().map(Into::into).map(with_units));
+        if self.is_pool() { fixed.pooled() } else { fixed }
     }
 
     pub fn is_pool(&self) -> bool {

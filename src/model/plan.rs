@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Fault, Holding, PciAddress, PlacedInstance, Placement, ProfileName, RebootPolicy};
+use super::{Fault, Holding, NameFate, PciAddress, PlacedInstance, Placement, PlannedName, ProfileName, RebootPolicy};
 
 /// One driver change. A GPU instance is named by its first slice, since a new one has no id yet.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +100,9 @@ pub struct GpuPlan {
     /// Whether the room that is left will be a pool.
     #[serde(default)]
     pub on_demand: bool,
+    /// The name that the whole GPU will have.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance_name: Option<String>,
     pub instances: Vec<PlannedInstance>,
     /// Destroys, then the mode, then creates.
     #[serde(deserialize_with = "super::known_items")]
@@ -118,6 +121,13 @@ impl GpuPlan {
         let remaining = self.instances.iter().filter(|planned| planned.fate != Fate::Removed);
         remaining.map(|planned| planned.instance.clone()).collect()
     }
+
+    /// The same without the leased ones.
+    pub fn fixed_outcome(&self) -> Vec<PlacedInstance> {
+        let remaining =
+            self.instances.iter().filter(|planned| planned.fate != Fate::Removed && planned.lease.is_none());
+        remaining.map(|planned| planned.instance.clone()).collect()
+    }
 }
 
 /// What an apply would do to the host.
@@ -131,6 +141,9 @@ pub struct Plan {
     pub provisional: bool,
     /// Every selected GPU, changed or not.
     pub gpus: Vec<GpuPlan>,
+    /// What becomes of each name on those GPUs.
+    #[serde(default)]
+    pub names: Vec<PlannedName>,
     pub units: PlannedUnits,
     pub blockers: Vec<Holding>,
     /// Why a scheduler would have an apply refused now, apart from the blockers.
@@ -147,6 +160,13 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// Pass it as `expect-plan` to apply these very changes or none.
     pub digest: String,
+}
+
+impl Plan {
+    /// Whether a GPU or a name would change.
+    pub fn differs(&self) -> bool {
+        self.changes || self.names.iter().any(|name| name.fate != NameFate::Kept)
+    }
 }
 
 /// A layout with its plan, or with the reason why it cannot be applied.
@@ -171,8 +191,12 @@ impl CheckedLayout {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlannedUnits {
     pub before: Vec<String>,
-    /// Running clients, with their dependents and triggers. They are started again afterwards.
+    /// Running clients and services, with their dependents and triggers. They are started again afterwards, but for a
+    /// service whose name goes.
     pub stop: Vec<String>,
     pub refresh: Vec<String>,
+    /// The services that start on a new instance, whether or not they ran before.
+    #[serde(default)]
+    pub start: Vec<String>,
     pub after: Vec<String>,
 }

@@ -33,6 +33,11 @@ impl Process {
         Self { pid, ..Self::default() }
     }
 
+    /// Whether it runs in a container that is no pod's.
+    pub fn is_plain_container(&self) -> bool {
+        self.container.is_some() && self.pod.is_none()
+    }
+
     /// Whom it runs as, if that is known.
     pub fn owner(&self) -> Option<String> {
         self.user.clone().or(self.uid.map(|uid| format!("uid {uid}")))

@@ -67,6 +67,13 @@ pub enum Remedy {
     },
     /// Apply a layout that has no pool.
     DropPool,
+    /// Apply a layout that binds no units.
+    DropUnits,
+    /// Stop the services in the way, or let the job do so.
+    StopServices,
+    /// Let the work end that is on an instance which a service would get.
+    FreeInstance,
+    EndMaintenance,
     /// Make the scheduler answer, or override it.
     MendScheduler,
     /// Keep the stop of a client from spreading to the unit that depends on it.
@@ -178,6 +185,14 @@ impl fmt::Display for Remedy {
                 pasteable(node, "<node>")
             ),
             Self::DropPool => f.write_str("apply a layout without `on-demand`, or go ahead with `--force`"),
+            Self::DropUnits => f.write_str("apply a layout without `units`, or go ahead with `--force`"),
+            Self::StopServices => f.write_str(
+                "stop these services first, or let migd do so: use `migctl apply` without `--no-manage-clients`",
+            ),
+            Self::FreeInstance => f.write_str(
+                "let these end (`--wait-idle` waits for that), or give the name a `start` at another instance",
+            ),
+            Self::EndMaintenance => f.write_str("run `migctl maintenance end` once that is over"),
             Self::MendScheduler => f.write_str("mend that, or go ahead with `--force` if no work holds a GPU"),
             Self::LoosenDependency => f.write_str(
                 "let these end (`--wait-idle` waits for that), give their units Wants= in place of Requires=, \

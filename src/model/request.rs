@@ -12,6 +12,8 @@ pub enum Change {
     Small(SmallChange),
     /// Tests the GPUs, and puts them back as they were.
     SelfTest(SelfTestOptions),
+    /// Stops the units of the GPUs, for this reason, and keeps them down.
+    BeginMaintenance(String),
 }
 
 /// A layout to apply, and where to find it.
@@ -71,7 +73,7 @@ impl Request {
         Change::Small(change).into()
     }
 
-    /// The layout that it asks for, unless it is a small change or a self-test.
+    /// The layout that it asks for, if it asks for one.
     pub fn layout(&self) -> Option<&LayoutRequest> {
         if let Change::Layout(layout) = &self.change { Some(layout) } else { None }
     }
@@ -84,6 +86,15 @@ impl Request {
     /// Whether it leaves it to migd to pick a device that nobody holds.
     pub fn picks_a_device(&self) -> bool {
         matches!(self.change, Change::Small(SmallChange::Remove(_)))
+    }
+
+    /// Whether it also starts the services that have failed.
+    pub fn retries_services(&self) -> bool {
+        matches!(self.change, Change::Small(SmallChange::Reapply | SmallChange::EndMaintenance))
+    }
+
+    pub fn ends_maintenance(&self) -> bool {
+        self.change == Change::Small(SmallChange::EndMaintenance)
     }
 
     pub fn is_mode_only(&self) -> bool {

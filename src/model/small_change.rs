@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{MemorySize, ParseError, ProfileName};
+use super::{Binding, MemorySize, ParseError, ProfileName, check_instance_name};
 
 /// What a request asks for in place of a layout.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -12,10 +12,14 @@ pub enum SmallChange {
     Reapply,
     /// Returns to the instances and the saved choice from before the last change.
     Undo,
-    /// Adds one MIG device.
-    Add(NewDevice),
+    /// Adds one MIG device, with a name if there is one.
+    Add(NewDevice, Option<Binding>),
     /// Removes one.
     Remove(InstanceName),
+    /// Gives the instance of this name another profile.
+    Resize(String, NewDevice),
+    /// Reapplies, and starts what maintenance has stopped.
+    EndMaintenance,
 }
 
 /// The kind of MIG device to add.
@@ -42,10 +46,11 @@ impl fmt::Display for NewDevice {
     }
 }
 
-/// A MIG device as a user names it: that very one, or any of a profile.
+/// A MIG device as a user names it: by its UUID, by its name in the layout, or as any of a profile.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum InstanceName {
     Uuid(String),
+    Name(String),
     Profile(ProfileName),
 }
 
@@ -58,8 +63,9 @@ impl FromStr for InstanceName {
             Some((prefix, id)) if prefix.eq_ignore_ascii_case("MIG") && is_id(id) => {
                 Ok(Self::Uuid(format!("MIG-{id}")))
             }
+            _ if check_instance_name(text).is_ok() => Ok(Self::Name(text.to_owned())),
             _ => text.parse().map(Self::Profile).map_err(|ParseError { expected, .. }| {
-                ParseError::new(text, format!("a whole UUID that starts with MIG-, or {expected}"))
+                ParseError::new(text, format!("a name, a whole UUID that starts with MIG-, or {expected}"))
             }),
         }
     }
@@ -68,7 +74,7 @@ impl FromStr for InstanceName {
 impl fmt::Display for InstanceName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Uuid(uuid) => f.write_str(uuid),
+            Self::Uuid(text) | Self::Name(text) => f.write_str(text),
             Self::Profile(profile) => profile.fmt(f),
         }
     }

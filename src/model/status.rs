@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Counts, Fault, Gpu, GpuRef, HostState, JobReport, LeaseList, LostGpu, Progress, Remedy, digest};
+use super::{
+    Counts, Fault, Gpu, GpuRef, HostState, JobReport, LeaseList, LostGpu, Maintenance, NameStatus, Progress, Remedy,
+    digest,
+};
 
 /// The host's state, and the read of the GPUs that it rests on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -34,6 +37,11 @@ pub struct Status {
     /// When the schedulers were last asked who has which device, in microseconds since the Unix epoch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allocated_usec: Option<u64>,
+    /// The names of the layout, with their devices and their units.
+    #[serde(default)]
+    pub names: Vec<NameStatus>,
+    #[serde(default)]
+    pub maintenance: Option<Maintenance>,
     pub job: Option<Progress>,
     /// The last job on the layout.
     pub last_job: Option<JobReport>,
@@ -79,7 +87,13 @@ impl Status {
         let present = self.gpus.iter().map(|each| each.gpu.address);
         let shown: Vec<_> = present.chain(self.lost_gpus.iter().filter_map(|lost| lost.address)).collect();
         self.leases.leases.retain(|lease| shown.contains(&lease.address));
+        self.names.retain(|name| name.devices.is_empty() || name.devices.iter().any(|it| shown.contains(&it.address)));
         Ok(self)
+    }
+
+    /// A line for each enabled bound unit that is not active on its instance.
+    pub fn outages(&self) -> Vec<String> {
+        self.names.iter().flat_map(NameStatus::outages).collect()
     }
 
     /// Whether this names one of `gpus`.

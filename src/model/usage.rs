@@ -32,10 +32,13 @@ pub struct InstanceUsage {
     #[serde(flatten)]
     pub figures: Figures,
     pub users: Vec<Process>,
-    /// The pods and Slurm jobs that had it when their scheduler was last asked.
+    /// Its services, and the pods and Slurm jobs that had it when their scheduler was last asked.
     #[serde(default)]
     pub allocated_to: Vec<Holder>,
     pub lease: Option<Lease>,
+    /// The name that the layout gives it.
+    #[serde(default)]
+    pub name: Option<String>,
 }
 
 /// One measurement of the host.

@@ -20,7 +20,7 @@ pub struct Resplit<'a> {
 /// `None` if the driver's placements leave no way to hold `wanted`, even in an empty GPU instance.
 pub fn resplit<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> Option<Resplit<'a>> {
     let mut ranked: Vec<&ComputeInstance> = existing.compute.iter().collect();
-    ranked.sort_by_key(|compute| (!compute.is_held(), Reverse(compute.sms), compute.id));
+    ranked.sort_by_key(|compute| (!compute.blocks_changes(), Reverse(compute.sms), compute.id));
     let by_count = keeping(&ranked, wanted, |_| true);
     let fits = |it: &Resplit| {
         let mut taken = it.kept.iter().filter_map(|compute| compute.placement).collect();
@@ -30,7 +30,7 @@ pub fn resplit<'a>(existing: &'a GpuInstance, wanted: &[u32]) -> Option<Resplit<
         return Some(by_count);
     }
     let subsets = (0..1_u32 << ranked.len()).map(|set| keeping(&ranked, wanted, |position| set >> position & 1 == 1));
-    let busy = |it: &Resplit| it.kept.iter().filter(|compute| compute.is_held()).count();
+    let busy = |it: &Resplit| it.kept.iter().filter(|compute| compute.blocks_changes()).count();
     subsets.filter(fits).min_by_key(|it| Reverse((busy(it), it.kept.len())))
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::board::Board;
 use super::compute::spell;
 use super::names;
-use crate::model::{Counts, Fault, Gpu, GpuInstance, Mig, PlacedInstance, Want, join};
+use crate::model::{Counts, Fault, Gpu, GpuInstance, ListedInstance, Mig, PlacedInstance, Want, join};
 
 /// How a GPU differs from `want`, in words for operators, without the GPU's name. Empty exactly when the GPU matches.
 pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
@@ -15,17 +15,21 @@ pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     };
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
     if mig.enabled {
-        if !matches!(want, Want::Disabled | Want::Keep | Want::Pool(_)) {
+        if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_)) {
             found.extend(mig.leases().map(|lease| format!("{lease} is in no pool")));
         }
         let mig = &*mig.without_leases();
         let board = Board::new(mig);
         let instances = match want.fixed() {
-            Want::Disabled | Want::Keep | Want::Pool(_) => Ok(Vec::new()),
+            Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_) => Ok(Vec::new()),
             Want::Devices(counts) => names::resolve_all(&board, counts).map(|counts| devices(mig, &counts)),
             Want::Fill(profile) => names::fill(&board, profile).map(|counts| devices(mig, &counts)),
             Want::Balanced => names::balanced(&board).map(|counts| devices(mig, &counts)),
-            Want::Placed(instances) => Ok(placements(&board, mig, instances)),
+            Want::Placed(instances) => Ok(placements(&board, mig, instances, &[])),
+            Want::Listed(instances) => {
+                let placed: Vec<_> = instances.iter().filter_map(|it| Some(it.at(it.start?))).collect();
+                Ok(placements(&board, mig, &placed, instances))
+            }
         };
         found.extend(instances.unwrap_or_else(|fault: Fault| vec![fault.message]));
     }
@@ -55,11 +59,13 @@ fn devices(mig: &Mig, wanted: &Counts) -> Vec<String> {
         .collect()
 }
 
-fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String> {
+/// Compares the instances with those `wanted` at their places, and what is left with those `listed` with no place.
+fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance], listed: &[ListedInstance]) -> Vec<String> {
     let mut unwanted: Vec<&GpuInstance> = mig.instances.iter().collect();
     let mut found = Vec::new();
     for instance in wanted {
-        let PlacedInstance { profile, start, mut compute, compute_profile } = names::resolve_placed(board, instance);
+        let PlacedInstance { profile, start, mut compute, compute_profile, .. } =
+            names::resolve_placed(board, instance);
         compute.sort_unstable_by(|a, b| b.cmp(a));
         let position = unwanted.iter().position(|it| it.placement.start == start && it.profile == profile);
         match position.map(|position| unwanted.remove(position)) {
@@ -74,6 +80,17 @@ fn placements(board: &Board, mig: &Mig, wanted: &[PlacedInstance]) -> Vec<String
                 found.push(format!("{profile} at {start} has compute profile {present} and should have {wanted}"));
             }
             Some(_) => {}
+        }
+    }
+    for instance in listed.iter().filter(|instance| instance.start.is_none()) {
+        let PlacedInstance { profile, compute, compute_profile, .. } = names::resolve_placed(board, &instance.at(0));
+        let is_alike = |it: &&GpuInstance| {
+            it.profile == profile && it.placed().compute == compute && it.has_compute_profile(compute_profile)
+        };
+        match unwanted.iter().position(is_alike) {
+            Some(position) => drop(unwanted.remove(position)),
+            None if compute == [profile.slices] => found.push(format!("a {profile} is missing")),
+            None => found.push(format!("a {profile} that holds {} is missing", spell(&compute))),
         }
     }
     found.extend(unwanted.iter().map(|it| format!("{} at {} should not exist", it.profile, it.placement.start)));

@@ -5,8 +5,11 @@ mod board;
 mod compute;
 mod demand;
 mod differences;
+mod exact;
 mod generated;
+mod kept;
 mod lease;
+mod listed;
 mod matches;
 mod misfit;
 mod names;
@@ -38,7 +41,7 @@ pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuP
 fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
     let Some(mig) = &gpu.mig else {
         return match want {
-            Want::Disabled => Ok(steps::towards(gpu, &Mig::default(), false, &[])),
+            Want::Disabled | Want::Whole(_) => Ok(steps::towards(gpu, &Mig::default(), false, &[])),
             _ => {
                 let remedy = gpu.mig_prerequisite().unwrap_or("leave it out of the layout");
                 Err(Fault::new(FaultKind::InvalidLayout, format!("it does not support MIG; {remedy}")))
@@ -55,12 +58,13 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
         Want::Pool(fixed) => pool::around_leases(mig, |board| slots(board, &unleased, fixed, hints))?,
         _ => slots(&Board::new(mig), &unleased, want, hints)?,
     };
-    Ok(GpuPlan { on_demand, ..steps::towards(gpu, mig, want.enabled(), &target) })
+    let instance_name = if let Want::Whole(binding) = want { Some(binding.name.clone()) } else { None };
+    Ok(GpuPlan { on_demand, instance_name, ..steps::towards(gpu, mig, want.enabled(), &target) })
 }
 
 fn has_instances(want: &Want) -> bool {
     match want.fixed() {
-        Want::Disabled | Want::Keep => false,
+        Want::Disabled | Want::Whole(_) | Want::Keep => false,
         Want::Devices(counts) => counts.values().any(|count| *count > 0),
         Want::Placed(instances) => !instances.is_empty(),
         _ => true,
@@ -74,7 +78,8 @@ fn slots(board: &Board, mig: &Mig, want: &Want, hints: &[PlacedInstance]) -> Res
         Want::Pool(fixed) => slots(board, mig, fixed, hints),
         Want::Placed(instances) => exactly(board, mig, instances),
         Want::Devices(counts) if has_instances(want) => arrange(board, mig, &names::resolve_all(board, counts)?, hints),
-        Want::Devices(_) | Want::Disabled => Ok(Vec::new()),
+        Want::Listed(instances) => listed::arrange(board, mig, instances, hints),
+        Want::Devices(_) | Want::Disabled | Want::Whole(_) => Ok(Vec::new()),
         Want::Fill(profile) => arrange(board, mig, &names::fill(board, profile)?, hints),
         Want::Balanced => arrange(board, mig, &names::balanced(board)?, hints),
     }
@@ -105,30 +110,5 @@ fn exactly(board: &Board, mig: &Mig, instances: &[PlacedInstance]) -> Result<Vec
     if mig.placed() == instances {
         return Ok(Slot::existing(mig));
     }
-    let mut load = board::Load::default();
-    let place = |instance: &PlacedInstance| {
-        let refuse = |reason: String| {
-            let (profile, start) = (&instance.profile, instance.start);
-            Fault::new(
-                FaultKind::DoesNotFit,
-                format!("{profile} at {start} {reason}; apply a layout by its counts instead of its placements"),
-            )
-        };
-        let shape = names::shape(board, &instance.profile)?;
-        let placement = shape.placements.iter().find(|placement| placement.start == instance.start);
-        let placement = *placement.ok_or_else(|| refuse("is not a placement that the driver offers".into()))?;
-        let compute_slices: u64 = instance.compute.iter().copied().map(u64::from).sum();
-        if compute_slices > shape.name.slices.into() || instance.compute.contains(&0) {
-            return Err(refuse(format!("cannot hold compute instances of {:?} slices", instance.compute)));
-        }
-        let mut alike = instances.iter().filter(|other| other.profile == instance.profile);
-        if alike.nth(shape.limit).is_some() {
-            return Err(refuse(format!("exceeds that profile's limit of {}", shape.limit)));
-        }
-        load = board.add(load, shape, placement).ok_or_else(|| refuse("does not fit beside the others".into()))?;
-        let mut slot = shape.slot(placement, instance.compute.clone());
-        slot.instance.compute_profile = instance.compute_profile;
-        Ok(slot)
-    };
-    instances.iter().map(place).collect()
+    exact::slots(board, &instances)
 }

@@ -88,7 +88,7 @@ pub fn resolve_placed(board: &Board, instance: &PlacedInstance) -> PlacedInstanc
     let Ok(shape) = shape(board, &instance.profile) else { return instance.clone() };
     let is_whole = instance.compute == [instance.profile.slices];
     let compute = if is_whole { vec![shape.name.slices] } else { instance.compute.clone() };
-    PlacedInstance { profile: shape.name.clone(), compute, ..*instance }
+    PlacedInstance { profile: shape.name.clone(), compute, ..instance.clone() }
 }
 
 /// Refuses compute instances that no GPU instance offers. The driver can be asked only once the GPU instance exists.

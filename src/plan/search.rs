@@ -5,39 +5,20 @@ use std::cmp::Reverse;
 use super::board::{Board, Load, Shape, Slot};
 use super::compute;
 use super::demand::{Demand, Split, compute_of, shortage};
+use super::kept::Kept;
 use crate::model::{Counts, GpuInstance, PlacedInstance, Placement};
 
 /// The most placements that one search tries. Real boards need a small part of this. It bounds the time on driver data
 /// that describes no real board.
 const MAX_TRIES: u32 = 200_000;
 
-/// What an arrangement preserves, in order of importance. More is better.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Kept {
-    busy: usize,
-    gpu_instances: usize,
-    compute_instances: usize,
-    hints: usize,
-}
-
-impl Kept {
-    /// What one GPU instance preserves. `None` if the existing GPU instance has no places for this split.
-    fn of(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Option<Self> {
-        let hinted = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied()));
-        let Some(existing) = existing else { return Some(Self { hints: hinted.into(), ..Self::default() }) };
-        let kept = compute::resplit(existing, &compute_of(shape, split).collect::<Vec<_>>())?.kept;
-        let busy = kept.iter().filter(|it| it.is_held()).count();
-        Some(Self { busy, gpu_instances: 1, compute_instances: kept.len(), hints: hinted.into() })
-    }
-
-    fn plus(self, other: Self) -> Self {
-        Self {
-            busy: self.busy + other.busy,
-            gpu_instances: self.gpu_instances + other.gpu_instances,
-            compute_instances: self.compute_instances + other.compute_instances,
-            hints: self.hints + other.hints,
-        }
-    }
+/// What one GPU instance preserves. `None` if the existing GPU instance has no places for this split.
+fn kept(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Option<Kept> {
+    let hints = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied())).into();
+    let Some(existing) = existing else { return Some(Kept { hints, ..Kept::default() }) };
+    let kept = compute::resplit(existing, &compute_of(shape, split).collect::<Vec<_>>())?.kept;
+    let busy = kept.iter().filter(|it| it.blocks_changes()).count();
+    Some(Kept { busy, gpu_instances: 1, compute_instances: kept.len(), hints, ..Kept::default() })
 }
 
 /// One GPU instance that an arrangement could have.
@@ -137,9 +118,8 @@ fn run<'a>(
             let existing =
                 existing.iter().find(|it| it.placement.start == placement.start && it.profile == *shape.name);
             let hint = hints.iter().find(|it| it.start == placement.start && it.profile == *shape.name);
-            let candidate = move |&split| {
-                Some(Candidate { shape, placement, split, kept: Kept::of(shape, split, existing, hint)? })
-            };
+            let candidate =
+                move |&split| Some(Candidate { shape, placement, split, kept: kept(shape, split, existing, hint)? });
             splits.iter().filter_map(candidate)
         });
         Group { candidates: candidates.collect(), demand }

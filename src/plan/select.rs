@@ -39,12 +39,23 @@ pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Se
     }
 
     let mut selection = Selection::default();
-    let mut overlapping = Vec::new();
+    let (mut overlapping, mut whole_names) = (Vec::new(), BTreeMap::new());
     for (gpu, matched) in host.gpus().filter(|(gpu, _)| only.is_empty() || chosen.contains(&gpu.address)) {
         let Some(last) = matched.last else { continue };
         if gpu.mig.is_some() {
-            selection.wants.insert(gpu.address, last.want.clone());
+            selection.wants.insert(gpu.address, last.want.for_gpu(gpu.index));
+            if let Want::Whole(binding) = last.want.for_gpu(gpu.index)
+                && whole_names.insert(binding.name.clone(), last).is_some_and(|other| !std::ptr::eq(other, last))
+            {
+                let name = binding.name;
+                return Err(refuse(format!(
+                    "has the name {name} twice; list all its GPUs in one entry, or change one"
+                )));
+            }
             overlapping.extend(matched.overlaps.then_some(gpu.index));
+        } else if last.want.has_names() && !last.want.enabled() {
+            let advice = "migd manages only GPUs that do, so take it out of `devices`";
+            return Err(refuse(format!("gives a name to {}, which does not support MIG; {advice}", describe(gpu))));
         } else if last.want.enabled() {
             let (gpu, advice) = (describe(gpu), gpu.mig_prerequisite().unwrap_or("take it out of `devices`"));
             return Err(refuse(format!("turns MIG on for {gpu}, which does not support it; {advice}")));

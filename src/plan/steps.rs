@@ -2,7 +2,7 @@
 
 use super::board::Slot;
 use super::compute::{Resplit, resplit_towards};
-use crate::model::{Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Step};
+use crate::model::{ComputeInstance, Fate, Gpu, GpuPlan, Lease, Mig, Placement, PlannedInstance, Step};
 
 /// The plan that ends with MIG `enabled` and exactly the `target` instances.
 pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan {
@@ -15,6 +15,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         enabled_after: enabled,
         provisional: false,
         on_demand: false,
+        instance_name: None,
         instances: Vec::new(),
         steps: Vec::new(),
         blockers: Vec::new(),
@@ -39,7 +40,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             plan.steps.push(Step::DestroyCompute { profile: device, start, id: compute.id });
         }
         let (instance, fate) = match slot {
-            None => (existing.placed(), Fate::Removed),
+            None => (existing.named(), Fate::Removed),
             Some(slot) if surplus.is_empty() && missing.is_empty() => (slot.instance.clone(), Fate::Kept),
             Some(slot) => (slot.instance.clone(), Fate::Resplit),
         };
@@ -47,13 +48,16 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             None => plan.steps.push(Step::DestroyInstance { profile: profile.clone(), start }),
             Some(slot) => to_fill.push((slot, fate, missing)),
         }
-        let (busy, lease) = (existing.is_held(), lease.map(|lease| lease.id));
+        let busy = lease.is_some() || existing.compute.iter().any(ComputeInstance::blocks_changes);
+        let lease = lease.map(|lease| lease.id);
         plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy, lease });
     }
 
     if mig.enabled != enabled {
         plan.blockers.extend(gpu.holders().map(|holder| gpu.holding(None, holder)));
     }
+    // The engine stops a service whose device goes.
+    plan.blockers.retain(|blocker| blocker.holder.service().is_none());
     if mig.enabled != enabled || mig.pending != enabled {
         plan.steps.push(Step::SetMode { enabled });
     }

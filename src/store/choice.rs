@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Gpu, PciAddress, PlacedInstance, Selector, Want};
+use crate::model::{Binding, Bindings, Gpu, GpuRef, PciAddress, PlacedInstance, Selector, Want};
 
 /// What each of some GPUs should hold.
 pub type Wants = BTreeMap<PciAddress, Want>;
@@ -18,15 +18,19 @@ pub struct Choice {
     pub configured: Option<Configured>,
     /// The last entry that selects a GPU decides for it.
     pub entries: Vec<SavedEntry>,
-    /// The instances of each managed GPU. A boot puts them back at the same places, and a missing card is noticed by
+    /// The instances of each managed GPU. A boot puts them and their names back at the same places, and a missing card is noticed by
     /// its address here.
     #[serde(default)]
     pub placements: BTreeMap<PciAddress, Vec<PlacedInstance>>,
+    /// The units that were bound, and that no entry names any more. They stay down, since they would otherwise start
+    /// on another's instance.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub retired: BTreeSet<String>,
 }
 
 impl Choice {
-    /// Version 2 added pools and profile ids.
-    pub(super) const VERSION: u32 = 2;
+    /// Version 2 added pools and profile ids, and version 3 names and their units.
+    pub(super) const VERSION: u32 = 3;
 
     /// The layout's name, or all the names if the GPUs have different layouts.
     pub fn names(&self) -> String {
@@ -47,6 +51,31 @@ impl Choice {
     /// Whether any entry has a pool, even an entry for a GPU that this host lacks.
     pub fn has_any_pool(&self) -> bool {
         self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::is_pool))
+    }
+
+    /// Every name with its units. An entry with names is saved for one GPU, so a name for whole GPUs comes once for each.
+    pub fn instance_names(&self) -> impl Iterator<Item = &Binding> {
+        self.entries.iter().flat_map(|entry| &entry.want).flat_map(Want::bindings)
+    }
+
+    /// The GPUs that have this name, present or not.
+    pub fn gpus_named<'c>(&'c self, name: &str) -> impl Iterator<Item = &'c GpuRef> {
+        let entries = self.entries.iter().filter(move |entry| entry.want.as_ref().is_some_and(|it| it.has_name(name)));
+        entries.flat_map(|entry| entry.selector.devices.iter().flatten())
+    }
+
+    /// The name that each unit is bound to.
+    pub fn bindings(&self) -> Bindings {
+        let bound =
+            self.instance_names().flat_map(|it| it.units.iter().map(|unit| (unit.clone(), Some(it.name.clone()))));
+        self.retired.iter().map(|unit| (unit.clone(), None)).chain(bound).collect()
+    }
+
+    /// Notes which of the units that `earlier` binds or keeps down have no name in this choice.
+    pub fn retire_units_of(&mut self, earlier: &Self) {
+        self.retired.clear();
+        let bound = self.bindings();
+        self.retired = earlier.bindings().into_keys().filter(|unit| !bound.contains_key(unit)).collect();
     }
 
     /// Whether both choices ask for the same layout. Placements are not compared, because they are known only after a

@@ -54,6 +54,8 @@ pub enum Marker {
     DriverLost,
     /// A job has read the GPUs and ended, so a later boot job follows a driver reload.
     GpusRead,
+    /// The whole host is in maintenance, so no client may start.
+    Maintenance,
 }
 
 /// The ways to hold one of the lock files.
@@ -356,6 +358,7 @@ impl Store {
             Marker::Released => "released",
             Marker::DriverLost => "driver-lost",
             Marker::GpusRead => "gpus-read",
+            Marker::Maintenance => "maintenance",
         })
     }
 

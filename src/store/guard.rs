@@ -96,7 +96,7 @@ impl<'s> StateGuard<'s> {
         let running = JobRecord { state: JobState::Parked, ..job.clone() };
         self.state.commit(|state| {
             set_running(state, &running);
-            state.parked = Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..running.into_parked() });
+            state.parked = Some(running.into_parked().without_units());
         })?;
         job.state = JobState::Parked;
         Ok(())

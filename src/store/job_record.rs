@@ -13,6 +13,8 @@ pub enum JobState {
     Preparing,
     /// Clients may be down, and the GPUs may be anywhere between `old` and `target`. Saving the choice commits it.
     Changing,
+    /// The target is verified, and its services start. Saving the choice commits it.
+    StartingServices,
     /// The target is verified. Only a job that saves no choice needs this to commit.
     Verified,
     /// The GPUs are on their way back to `old`.
@@ -30,7 +32,8 @@ impl JobState {
         matches!(
             (self, next),
             (Preparing, Changing)
-                | (Changing, Changing | Verified | RollingBack | Rebooting | Parked)
+                | (Changing, Changing | StartingServices | Verified | RollingBack | Rebooting | Parked)
+                | (StartingServices, Verified | RollingBack)
                 | (Rebooting, Changing | RollingBack)
                 | (RollingBack, RollingBack | Parked)
         )
@@ -63,9 +66,49 @@ pub struct JobRecord {
     pub stopped: Vec<String>,
     /// The `after` units that have yet to run.
     pub after: Vec<String>,
+    #[serde(default, skip_serializing_if = "DueServices::is_empty")]
+    pub services: DueServices,
+}
+
+/// The services that a job has to start once their instances are there.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DueServices {
+    /// Those that it has stopped, with their dependents and triggers. They start again after a rollback too.
+    pub stopped: Vec<String>,
+    /// The enabled ones that did not run, and get a new instance.
+    pub new: Vec<String>,
+}
+
+impl DueServices {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &String> {
+        self.stopped.iter().chain(self.new.iter().filter(|unit| !self.stopped.contains(unit)))
+    }
+
+    pub fn add(&mut self, more: Self) {
+        add_units(&mut self.stopped, more.stopped);
+        add_units(&mut self.new, more.new);
+    }
+}
+
+/// Adds to a list the units that it does not have yet.
+pub fn add_units(units: &mut Vec<String>, more: impl IntoIterator<Item = String>) {
+    for unit in more {
+        if !units.contains(&unit) {
+            units.push(unit);
+        }
+    }
 }
 
 impl JobRecord {
+    /// The same with no unit left to start or run.
+    pub fn without_units(self) -> Self {
+        Self { stopped: Vec::new(), after: Vec::new(), services: DueServices::default(), ..self }
+    }
+
     /// The job as it waits for a reboot, joined with what is left of an earlier one: one boot finishes both.
     pub fn into_parked(mut self) -> Self {
         if let Some(earlier) = self.still_parked.take() {

@@ -20,7 +20,8 @@ pub struct LastChange {
 
 impl Format for LastChange {
     const FILE: &str = "undo.json";
-    const VERSION: u32 = 1;
+    /// Version 2 added names.
+    const VERSION: u32 = 2;
 }
 
 impl LastChange {

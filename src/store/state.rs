@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::job_record::JobRecord;
+use super::job_record::{JobRecord, add_units};
 use crate::model::{HostState, PciAddress};
 
 /// The content of `intent.json`.
@@ -78,9 +78,7 @@ impl PendingUnits {
 
     pub fn add(&mut self, more: Self) {
         self.refresh |= more.refresh;
-        for (units, more) in [(&mut self.clients, more.clients), (&mut self.after, more.after)] {
-            let new: Vec<String> = more.into_iter().filter(|unit| !units.contains(unit)).collect();
-            units.extend(new);
-        }
+        add_units(&mut self.clients, more.clients);
+        add_units(&mut self.after, more.after);
     }
 }

@@ -10,7 +10,8 @@ use crate::model::{HostState, JobKind, JobResult};
 
 impl Format for State {
     const FILE: &str = "intent.json";
-    const VERSION: u32 = 2;
+    /// Version 3 added names, and the services that a job has to start.
+    const VERSION: u32 = 3;
 
     fn parse(text: &str, version: u32) -> serde_json::Result<Self> {
         if version == 1 { serde_json::from_str::<StateV1>(text).map(Self::from) } else { serde_json::from_str(text) }
@@ -91,6 +92,7 @@ impl From<JobV1> for JobRecord {
             permissions: Permissions { manage_clients: job.manage_clients, ..Permissions::default() },
             stopped: job.stopped,
             after: job.after,
+            services: Default::default(),
         }
     }
 }

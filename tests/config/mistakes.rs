@@ -62,7 +62,14 @@ fn in_the_extensions() {
     for (entry, words) in [
         ("device-filter: 0x20B2, mig-devices: {}", "did you mean 0x20B210DE?"),
         ("mig-devices: {}, mig-instances: []", "not both"),
-        ("mig-instances: [{profile: 3g}]", r#""start" is missing"#),
+        ("mig-instances: [{profile: 3g, units: [a]}]", "units need a name"),
+        ("mig-instances: [{profile: 3g, name: a, units: [a.target]}]", "is not a service"),
+        ("mig-instances: [{profile: 3g, name: a, units: ['a*']}]", "is a pattern"),
+        ("mig-instances: [{profile: 3g, name: a, units: [migd]}]", "which migd itself needs"),
+        ("mig-instances: [{profile: 3g, name: a, units: [b, b.service]}]", "occurs twice"),
+        ("mig-instances: [{profile: 3g, name: a/b}]", "is not a name"),
+        ("mig-instances: [{profile: 3g, name: '%g'}]", "a number is an id"),
+        ("mig-devices: {3g: 1}, name: a", "a name belongs to one instance"),
         ("mig-instances: [{profile: 1c.3g, start: 0}]", "write profile: 3g and compute: [1]"),
         ("mig-instances: [{profile: 3g, start: 0, compute: [2, 2]}]", "3 in all"),
     ] {

@@ -45,16 +45,16 @@ fn assert_read_whole<T: Format>(version: u32) {
 
 #[test]
 fn every_file_is_read_whole() {
-    assert_read_whole::<State>(State::VERSION);
+    (2..=State::VERSION).for_each(assert_read_whole::<State>);
     assert_read_whole::<Reboots>(Reboots::VERSION);
-    assert_read_whole::<LastChange>(LastChange::VERSION);
+    (1..=LastChange::VERSION).for_each(assert_read_whole::<LastChange>);
     (1..=History::VERSION).for_each(assert_read_whole::<History>);
 
     let world = World::new("A30");
     world.disk.put(CHOICE, &fixture("selected.toml"));
     world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
-    let in_latest_format = fixture("selected.toml").replace("version = 1", "version = 2");
+    let in_latest_format = fixture("selected.toml").replace("version = 1", "version = 3");
     assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(in_latest_format));
 }
 
@@ -180,10 +180,28 @@ fn a_saved_pool_and_its_leases_come_back() {
     assert_eq!((extra.id, &written["leases"]), (3, &json(fixture("leases.json"))["leases"]));
     world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
-    assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(fixture_of(2, "selected.toml")));
+    assert_eq!(
+        parse(world.disk.text(CHOICE).unwrap()),
+        parse(fixture_of(2, "selected.toml").replace("version = 2", "version = 3"))
+    );
 
     world.disk.put("/run/migd/ledger.json", &fixture("ledger.json"));
     let mut held = json(fixture("ledger.json"));
     held.as_object_mut().unwrap().remove("version");
     assert_eq!(serde_json::to_value(world.store().ledger(|| "boot-0".to_owned()).unwrap()).unwrap(), held);
+}
+
+#[test]
+fn saved_names_come_back_and_so_does_maintenance() {
+    let world = World::with_models("2xH100", &["chat", "large", "old"]);
+    world.disk.put(CHOICE, &fixture_of(3, "selected.toml"));
+    world.disk.put("/var/lib/migd/maintenance.json", &fixture("maintenance.json"));
+    world.reboot();
+    assert_eq!(world.services(), ["chat 0:3g.40gb@4"]);
+    world.save_choice(world.saved().as_ref());
+    for (path, version) in [(CHOICE, 3), ("/var/lib/migd/maintenance.json", 1), ("/run/migd/names.json", 1)] {
+        assert_eq!(world.disk.text(path).unwrap(), fixture_of(version, path.rsplit('/').next().unwrap()));
+    }
+    world.change(&end_maintenance());
+    assert_eq!(world.services(), ["chat 0:3g.40gb@4", "large 1:whole"]);
 }

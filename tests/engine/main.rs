@@ -24,6 +24,7 @@ mod readers;
 mod reboot;
 mod reboot_rule;
 mod released;
+mod services;
 mod settings;
 mod small_changes;
 mod storage;

@@ -164,7 +164,7 @@ fn a_file_of_a_later_version_is_never_replaced_or_removed() {
 #[test]
 fn a_choice_of_a_later_version_refuses_each_request_and_asks_for_a_newer_migd() {
     let world = World::new("H100");
-    world.disk.put(CHOICE, "version = 3");
+    world.disk.put(CHOICE, "version = 99");
     assert_says(world.submit(&Request::new("7g")).unwrap_err(), &[CHOICE, "newer migd"]);
     assert_says(world.engine().forget(&[], "test").unwrap_err(), &[CHOICE, "newer migd"]);
     assert_eq!((world.reboot().unwrap().result, world.trace.count("gpu")), (JobResult::Failed, 0));

@@ -24,6 +24,9 @@ pub const RESET_FAILED: &str = "org.nvidia.mig1.reset-failed";
 pub const LEASE: &str = "org.nvidia.mig1.lease";
 pub const RELOAD: &str = "org.nvidia.mig1.reload";
 
+/// systemd's own right. To bind a unit is to have it stopped and started.
+pub const MANAGE_UNITS: &str = "org.freedesktop.systemd1.manage-units";
+
 const PROMPT_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// How long a user's name may take to look up. The directory may be across a network.

@@ -14,7 +14,8 @@ use crate::daemon::service::followed_label::Follower;
 use crate::daemon::service::handle::Service;
 use crate::daemon::service::limits::Permit;
 use crate::daemon::service::queries::Served;
-use crate::model::{HostState, RebootPolicy, Request};
+use crate::engine::brings_units;
+use crate::model::{HostState, RebootPolicy, Request, Viewer};
 
 /// How long a property waits for the daemon's first read before it answers `applying`.
 const FIRST_READ: Duration = Duration::from_secs(2);
@@ -86,6 +87,12 @@ impl Manager {
         caller.require(access::APPLY).await?;
         if request.reboot.is_some_and(|policy| policy != RebootPolicy::Never) {
             caller.require(access::REBOOT).await?;
+        }
+        if caller.viewer() != Viewer::Root {
+            let own = request.clone();
+            if self.0.blocking(move |_| brings_units(&own)).await {
+                caller.require(access::MANAGE_UNITS).await?;
+            }
         }
         limit_reboot(&mut request, &caller).await;
         self.start(request, wait, &caller).await
@@ -183,6 +190,17 @@ impl Manager {
     ) -> Result<JsonReply, BusError> {
         let caller = Caller::admit(&self.0, connection, &header).await?;
         Ok(self.0.wait(&caller.viewer(), caller.pid(), Duration::from_micros(timeout_usec)).await.into())
+    }
+
+    #[zbus(out_args("json"))]
+    async fn wait_serving(
+        &self,
+        timeout_usec: u64,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.wait_serving(&caller.viewer(), caller.pid(), Duration::from_micros(timeout_usec)).await.into())
     }
 
     #[zbus(out_args("json"))]

@@ -10,7 +10,7 @@ use super::interface::json;
 use crate::api::{self, BusError};
 use crate::daemon::service::handle::Service;
 use crate::daemon::service::requests::JobView;
-use crate::model::{Fault, FaultKind, Phase, Viewer};
+use crate::model::{Fault, FaultKind, JobReport, Phase, Viewer};
 
 /// The object behind every job path.
 pub struct Jobs(pub Service);
@@ -65,6 +65,11 @@ impl Jobs {
     }
 }
 
+fn called_job(header: &Header<'_>) -> Result<u64, Fault> {
+    let id = header.path().and_then(|path| api::job_id(path));
+    id.ok_or_else(|| Fault::new(FaultKind::NoJob, "that is not a job's path; read CurrentJob"))
+}
+
 #[zbus::interface(name = "org.nvidia.Mig1.Job", introspection_docs = false)]
 impl Jobs {
     async fn cancel(
@@ -74,9 +79,20 @@ impl Jobs {
     ) -> Result<(), BusError> {
         let caller = Caller::admit(&self.0, connection, &header).await?;
         caller.require(access::APPLY).await?;
-        let id = header.path().and_then(|path| api::job_id(path));
-        let id = id.ok_or_else(|| Fault::new(FaultKind::NoJob, "that is not a job's path; read CurrentJob"))?;
-        Ok(self.0.cancel(Some(id), caller.requester().await).await?)
+        Ok(self.0.cancel(Some(called_job(&header)?), caller.requester().await).await?)
+    }
+
+    #[zbus(out_args("json"))]
+    async fn wait(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let (caller, id) = (Caller::admit(&self.0, connection, &header).await?, called_job(&header)?);
+        Ok(json(&match self.0.job(id, &caller.viewer()).await? {
+            JobView::Running(_) => self.0.follow(id, &|_| ()).await?,
+            JobView::Ended(report) => JobReport::clone(&report),
+        }))
     }
 
     #[zbus(property)]

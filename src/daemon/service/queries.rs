@@ -13,13 +13,15 @@ use super::view::View;
 use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
 use crate::model::{
-    CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList,
+    CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, NameStatus,
     Observation, Plan, Request, Settings, Status, Usage, Viewer,
 };
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
 /// gate.
 const CLIENTS_GRACE: Duration = Duration::from_secs(10);
+/// The pause between two looks at the bound units while a caller waits for them.
+const SERVING_POLL: Duration = Duration::from_millis(250);
 /// How long a caller waits for a job's first read.
 const FIRST_READ: Duration = Duration::from_secs(1);
 
@@ -173,6 +175,25 @@ impl Service {
         }
     }
 
+    /// Like `wait`, and then also until every enabled bound unit is up on its instance.
+    pub async fn wait_serving(&self, viewer: &Viewer, pid: Option<u32>, limit: Duration) -> Served<Status> {
+        let began = Instant::now();
+        let serving = async {
+            loop {
+                drop(self.wait(viewer, pid, limit.saturating_sub(began.elapsed())).await);
+                while !self.serve(viewer, Engine::is_serving).await.answer {
+                    tokio::time::sleep(SERVING_POLL).await;
+                }
+                // A job that is under way may yet roll its services back.
+                if self.view.borrow().job.is_none() {
+                    break;
+                }
+            }
+        };
+        let _ = timeout(limit, serving).await;
+        self.status(viewer).await
+    }
+
     /// Starts a read of the GPUs, or joins the one under way. The read updates the view even if every caller stops
     /// waiting.
     pub(crate) fn read(&self) -> PendingSnapshot {
@@ -229,6 +250,9 @@ impl Service {
         let (mut before, began) = (stamp(), Instant::now());
         let mut reading = engine.read();
         let took = began.elapsed();
+        if self.view.borrow().is_supervised && self.view.borrow().job.is_none() {
+            let _ = engine.tend_names(&reading);
+        }
         let mut status = engine.status(&reading);
         if stamp() != before {
             // A job began or ended meanwhile, so the read may be of another layout than the stored one.
@@ -299,10 +323,10 @@ fn reading_of(snapshot: &Result<Arc<Snapshot>, Fault>) -> Reading {
     snapshot.as_ref().map_err(Fault::clone)?.reading.clone()
 }
 
-/// Whether each MIG device is held, which the metrics count.
-fn busy_devices(status: &Status) -> Vec<bool> {
+/// Whether each MIG device is held, and how the bound units stand. The metrics show both.
+fn busy_devices(status: &Status) -> (Vec<bool>, Vec<NameStatus>) {
     let instances = status.gpus.iter().flat_map(|each| &each.gpu.mig).flat_map(|mig| &mig.instances);
-    instances.flat_map(|instance| &instance.compute).map(ComputeInstance::is_held).collect()
+    (instances.flat_map(|instance| &instance.compute).map(ComputeInstance::is_held).collect(), status.names.clone())
 }
 
 fn is_busy(reading: &Reading) -> bool {

@@ -41,7 +41,7 @@ impl View {
     pub fn take(&mut self, event: Event) {
         match event {
             Event::Progress(progress) => {
-                if self.job.as_ref().is_none_or(|job| job.id != progress.id) {
+                if progress.phase == Phase::RollBack || self.job.as_ref().is_none_or(|job| job.id != progress.id) {
                     self.gpus_final = false;
                 }
                 let state = Some(progress.host_state());

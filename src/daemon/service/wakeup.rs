@@ -12,6 +12,8 @@ use crate::model::Status;
 pub enum Wakeup {
     /// The kernel loaded the NVIDIA module at this time.
     DriverLoaded(Instant),
+    /// The kernel removed the NVIDIA module.
+    DriverRemoved,
     /// A read found this version of the driver, or no driver.
     DriverSeen(Option<String>),
     /// A read found a status that the files of `[publish]` do not show yet.
@@ -34,6 +36,7 @@ pub struct Wakeups {
 #[derive(Default)]
 struct Flags {
     driver_loaded: Option<Instant>,
+    driver_removed: bool,
     /// It is apart from `driver_version`, because a driver that went and came back has lost its instances.
     driver_absent: bool,
     driver_version: Option<String>,
@@ -48,6 +51,7 @@ impl Wakeups {
         let mut flags = self.flags();
         match wakeup {
             Wakeup::DriverLoaded(time) => flags.driver_loaded = Some(time),
+            Wakeup::DriverRemoved => flags.driver_removed = true,
             Wakeup::DriverSeen(version) => {
                 flags.driver_absent |= version.is_none();
                 flags.driver_version = version;
@@ -81,6 +85,7 @@ impl Wakeups {
         use std::mem::take;
         let flags = &mut *self.flags();
         (take(&mut flags.job_ended).then_some(Wakeup::JobEnded))
+            .or_else(|| take(&mut flags.driver_removed).then_some(Wakeup::DriverRemoved))
             .or_else(|| flags.driver_loaded.take().map(Wakeup::DriverLoaded))
             .or_else(|| take(&mut flags.driver_absent).then_some(Wakeup::DriverSeen(None)))
             .or_else(|| flags.driver_version.take().map(|version| Wakeup::DriverSeen(Some(version))))

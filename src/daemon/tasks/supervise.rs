@@ -60,6 +60,7 @@ pub async fn run(service: Service, first_job: FirstJob) {
         let wake_at = if is_unsaved { check_at.min(Instant::now() + LONGEST_POLL) } else { check_at };
         match tokio::time::timeout_at(wake_at, service.wakeups.next()).await {
             Ok(Wakeup::DriverLoaded(time)) => supervisor.driver_loaded(time).await,
+            Ok(Wakeup::DriverRemoved) => supervisor.driver_removed().await,
             Ok(Wakeup::DriverSeen(version)) => supervisor.saw_driver(version).await,
             Ok(Wakeup::Publish(status)) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
             Ok(Wakeup::LeasesChanged) => supervisor.publish().await,
@@ -247,6 +248,13 @@ impl Supervisor {
             self.driver_returned().await;
         } else {
             self.driver = version.into();
+        }
+    }
+
+    /// Reads the GPUs if some have names, because a read takes away the files of those that have lost their devices.
+    async fn driver_removed(&self) {
+        if self.service.blocking(Engine::has_names).await {
+            self.service.read().await;
         }
     }
 

@@ -12,7 +12,7 @@ use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::stops::{running_clients, spare_dependent_work};
 use crate::host::{RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, OnFailure, Phase, Settings, join};
-use crate::store::{Marker, PendingUnits};
+use crate::store::{Marker, PendingUnits, add_units};
 
 /// Closes a steered scheduler's node and runs the `before` units, and says whether there was either. A failure vetoes the job.
 pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
@@ -24,7 +24,7 @@ pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
     }
     let has_drained = schedulers::close(job)?;
     let units = job.host().present(&job.settings.clients.before)?;
-    if units.is_empty() {
+    if units.is_empty() || job.is_host_in_maintenance() {
         return Ok(has_drained);
     }
     let veto = job.while_waiting(|job| {
@@ -64,17 +64,24 @@ pub fn note_clients(job: &mut Job<'_>, host_plan: &HostPlan) {
     note_stopped(job, &host_plan.clients);
 }
 
-/// Stops clients. Only a job that can roll back lets a cancel cut that short.
+/// Stops clients, and watches from now on that they come back.
 pub fn stop_clients(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy) -> Result<(), Fault> {
+    if !units.is_empty() {
+        let names = units.iter().map(|unit| unit.name.clone());
+        watch_unless_failing(job.context, &names.filter(|name| job.record.stopped.contains(name)).collect::<Vec<_>>());
+        job.outage_began.get_or_insert_with(Instant::now);
+    }
+    stop_units(job, units, strategy)
+}
+
+/// Stops units. Only a job that can roll back lets a cancel cut that short.
+pub fn stop_units(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy) -> Result<(), Fault> {
     if units.is_empty() {
         return Ok(());
     }
     job.lock.set_activity(Activity::StoppingClients);
     job.enter(Phase::StopClients);
     let names: Vec<String> = units.iter().map(|unit| unit.name.clone()).collect();
-    let to_restart: Vec<String> = names.iter().filter(|name| job.record.stopped.contains(name)).cloned().collect();
-    watch_unless_failing(job.context, &to_restart);
-    job.outage_began.get_or_insert_with(Instant::now);
     let cancel = (strategy == Strategy::AllOrNothing).then_some(&job.context.live.cancel);
     let failures =
         change(job, Verb::Stop, &names, &UnitWait { cancel, ..wait_of(&job.settings, job.settings.timeouts.unit) });
@@ -87,14 +94,16 @@ pub fn stop_clients(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy
 
 /// Stops the clients that someone has started in mid-job. They have seen half a layout, and start again with the rest.
 pub fn stop_late_clients(job: &mut Job<'_>) {
-    if job.client_patterns.is_empty() || job.gpus.touched.is_empty() {
+    if job.client_patterns.is_empty() || job.gpus.touched.is_empty() || job.has_started_clients {
         return;
     }
     let stopped = running_clients(job.host(), &job.client_patterns, &job.record.permissions).and_then(|mut late| {
         spare_work(job, &mut late);
         if !late.is_empty() {
             let names = join(late.iter().map(|unit| &unit.name), ", ");
-            job.warn(format!("{names} started in the middle of the job, and so is restarted"));
+            if job.outage_began.is_some() || job.record.stopped.is_empty() {
+                job.warn(format!("{names} started in the middle of the job, and so is restarted"));
+            }
             note_stopped(job, &late);
             job.proceed(job.record.state);
         }
@@ -113,7 +122,7 @@ pub fn spare_work(job: &mut Job<'_>, clients: &mut Vec<RunningUnit>) {
 pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
     job.enter(Phase::StartClients);
     let mut faults = Vec::from_iter(job.gpus.create_device_nodes().err().map(Fault::from));
-    if !job.record.permissions.manage_clients {
+    if !job.record.permissions.manage_clients || job.is_host_in_maintenance() {
         return faults;
     }
     let failures = match job.host().present(&job.settings.clients.refresh) {
@@ -130,6 +139,21 @@ pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
     faults
 }
 
+/// Starts the stopped clients ahead of the job's end, so that they do not wait for its services. The end starts them
+/// once more, and reports those that fail.
+pub fn start_stopped_clients(job: &mut Job<'_>) {
+    let wait =
+        UnitWait { cancel: Some(&job.context.live.cancel), ..wait_of(&job.settings, job.settings.timeouts.unit) };
+    change(job, Verb::Start, &job.record.stopped, &wait);
+    job.has_started_clients = true;
+    end_outage(job);
+}
+
+fn end_outage(job: &mut Job<'_>) {
+    let outage = job.outage_began.take().map_or(0.0, |began| began.elapsed().as_secs_f64());
+    job.report.outage_seconds = job.report.outage_seconds.max(outage);
+}
+
 /// Starts the clients of `due`, updates the schedulers, then runs the `after` units. Returns those that failed, and why.
 pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Vec<Fault>) {
     let mut failed = PendingUnits::default();
@@ -137,14 +161,14 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
         job.enter(Phase::StartClients);
     }
     let mut faults = change(job, Verb::Start, &due.clients, &wait_of(&job.settings, job.settings.timeouts.unit));
-    job.report.outage_seconds = job.outage_began.map_or(0.0, |began| began.elapsed().as_secs_f64());
+    end_outage(job);
     if !faults.is_empty() {
         // If all have come up by now they are listed all the same, so that the next look at them clears the failure.
         let down = job.host().not_started(&due.clients).ok().filter(|down| !down.is_empty());
         failed.clients = down.unwrap_or_else(|| due.clients.clone());
     }
     schedulers::update(job);
-    if !due.after.is_empty() {
+    if !due.after.is_empty() && !job.is_host_in_maintenance() {
         job.enter(Phase::After);
         let failures = change(job, Verb::Restart, &due.after, &wait_of(&job.settings, job.settings.timeouts.hook));
         if !failures.is_empty() {
@@ -174,14 +198,11 @@ pub fn release_held_clients(context: &Context, settings: &Settings) -> Vec<Fault
 }
 
 fn note_stopped(job: &mut Job<'_>, units: &[RunningUnit]) {
-    for unit in units {
-        if !unit.serves_one_connection && !job.record.stopped.contains(&unit.name) {
-            job.record.stopped.push(unit.name.clone());
-        }
-    }
+    let restartable = units.iter().filter(|unit| !unit.serves_one_connection);
+    add_units(&mut job.record.stopped, restartable.map(|unit| unit.name.clone()));
 }
 
-fn wait_of(settings: &Settings, timeout: Duration) -> UnitWait<'static> {
+pub fn wait_of(settings: &Settings, timeout: Duration) -> UnitWait<'static> {
     UnitWait { timeout, serial: settings.clients.serial, cancel: None }
 }
 

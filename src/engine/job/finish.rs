@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::clients::{refresh, release_held_clients, start_clients, stop_late_clients};
 use super::outcome::{Ending, Outcome};
 use super::state::Job;
+use super::{naming, services};
 use crate::engine::client_health::{failing_among, watch};
 use crate::engine::events::{self, Event};
 use crate::engine::leases;
@@ -12,7 +13,7 @@ use crate::engine::live::Activity;
 use crate::engine::query::publisher::publish;
 use crate::engine::query::status::status_at_rest;
 use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
-use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits};
+use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits, add_units};
 
 /// Ends the job: starts its units again, stores its report, and announces it.
 pub fn finish(mut job: Job<'_>, outcome: Outcome) -> JobReport {
@@ -42,7 +43,7 @@ pub fn finish(mut job: Job<'_>, outcome: Outcome) -> JobReport {
         _ if job.report.result == JobResult::Rebooting => Some(job.record.clone()),
         Ending::Postponed => {
             let earlier = job.lock.guard.state().running.clone().unwrap_or_else(|| job.record.clone());
-            Some(JobRecord { stopped: Vec::new(), after: Vec::new(), ..earlier })
+            Some(JobRecord { services: earlier.services.clone(), ..earlier.without_units() })
         }
         _ => None,
     };
@@ -79,13 +80,13 @@ pub fn is_misfit(fault: &Fault) -> bool {
     matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit)
 }
 
-/// Makes the instances usable, in this order: device nodes, `refresh` units, held clients, stopped clients, `after`
-/// units. Returns the failure that stands afterwards.
+/// Makes the instances usable, in this order: the files of names, device nodes, `refresh` units, services, held
+/// clients, stopped clients, `after` units. Returns the failure that stands afterwards.
 fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) -> Option<Failure> {
     let is_ready = job.report.result.is_success() && (job.rules().is_fresh_start || job.holds_saved_choice());
     let may_be_stale = ending != Ending::Plain && !job.observation().gpus.is_empty();
     let mut due = PendingUnits {
-        refresh: may_be_stale || !job.gpus.touched.is_empty(),
+        refresh: !job.is_refreshed && (may_be_stale || !job.gpus.touched.is_empty()),
         clients: job.record.stopped.clone(),
         after: job.record.after.clone(),
     };
@@ -95,12 +96,20 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
     if job.report.result.is_success() {
         due.add(answer(job, &mut standing, is_ready));
     }
+    // The gate opens next, and the bound units behind it need their files.
+    let unpublished = naming::bind(job).and(naming::publish(job)).err();
+    job.services.faults.extend(unpublished);
     job.context.live.shared().final_failure = failure(job, standing.clone(), PendingUnits::default(), ending);
     job.lock.set_activity(Activity::StartingClients);
     (job.context.observer)(Event::GpusFinal);
 
     let mut faults = if due.refresh { refresh(job) } else { Vec::new() };
     let refresh_failed = !faults.is_empty();
+    if due.refresh {
+        // The CDI specs take the libraries from NVIDIA's, which the `refresh` units have just written.
+        naming::publish(job).unwrap_or_else(|fault| job.warn(fault));
+    }
+    let started = services::queue_starts(job);
     if is_ready {
         faults.extend(release_held_clients(job.context, &job.settings));
     }
@@ -109,7 +118,13 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
     if !job.report.unit_errors.is_empty() && job.report.result != JobResult::Failed {
         job.report.result = JobResult::Degraded;
     }
-    failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending)
+    let failure = failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending);
+    services::await_at_end(job, started);
+    job.report.unit_errors.extend(job.services.faults.iter().map(Fault::to_string));
+    if !job.services.faults.is_empty() && job.report.result != JobResult::Failed {
+        job.report.result = JobResult::Degraded;
+    }
+    failure
 }
 
 /// The listed units that have failed, where this job ends a time in which the host ran without its layout: after a
@@ -120,7 +135,8 @@ fn failed_without_layout(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String
         return Vec::new();
     }
     let failed = failing_among(job.context, &job.settings.gated_units()).into_iter().filter(|unit| !unit.is_looping);
-    let names: Vec<String> = failed.map(|unit| unit.name).collect();
+    let bound = job.saved().bindings();
+    let names: Vec<String> = failed.map(|unit| unit.name).filter(|unit| !bound.contains_key(unit)).collect();
     watch(job.context, &names);
     names
 }
@@ -166,7 +182,7 @@ fn failure(job: &Job<'_>, standing: Option<Failure>, units: PendingUnits, ending
 
 fn complete_report(job: &mut Job<'_>) {
     job.enter(Phase::Done);
-    job.report.stopped = job.record.stopped.clone();
+    add_units(&mut job.report.stopped, job.record.stopped.iter().chain(&job.record.services.stopped).cloned());
     job.report.cancelled_by = job.context.live.shared().cancelled_by.clone();
     for mig in job.gpus.observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref()) {
         mig.devices().into_iter().for_each(|(name, count)| *job.report.devices.entry(name).or_default() += count);

@@ -8,10 +8,11 @@ use crate::backoff::Backoff;
 use crate::engine::context::Context;
 use crate::engine::leases;
 use crate::engine::live::Reading;
+use crate::engine::names;
 use crate::engine::processes::name_users;
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};
-use crate::model::{Allocations, Fault, Gpu, Observation, PciAddress, Settings, Step};
+use crate::model::{Allocations, Fault, FaultKind, Gpu, Observation, PciAddress, Settings, Step};
 use crate::store::{Choice, LeaseLock, Lock, LockKind};
 
 /// What a job has seen of the driver as a whole.
@@ -113,6 +114,20 @@ impl<'e> Gpus<'e> {
     /// Whether instances may be gone that no step destroyed, so that the boot job is due again.
     pub fn lost_driver(&self) -> bool {
         self.health == DriverHealth::Reloaded || self.error.is_some()
+    }
+
+    /// Whether the latest try at a read found no driver.
+    pub fn has_no_driver(&self) -> bool {
+        self.error.as_ref().is_some_and(|fault| fault.kind == FaultKind::NoDriver)
+    }
+
+    /// Marks the names anew in the latest read, and in the copy that readers get.
+    pub fn mark_names(&mut self) {
+        names::mark(self.context, &mut self.observation);
+        if let Ok(mut shared) = self.reading() {
+            names::mark(self.context, &mut shared);
+            self.context.live.shared().reading = Some(Ok(shared));
+        }
     }
 
     pub fn change(&mut self, address: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {

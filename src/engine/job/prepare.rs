@@ -4,10 +4,12 @@ use super::clients::{note_clients, run_before_units, stop_clients};
 use super::outcome::Outcome;
 use super::schedulers::{self, Whom};
 use super::state::Job;
+use super::{naming, services};
 use crate::backoff::Backoff;
 use crate::engine::leases;
 use crate::engine::processes::in_use;
 use crate::engine::request::host_plan::HostPlan;
+use crate::engine::request::name_sites::pinned;
 use crate::engine::request::target::{Targets, snapshot};
 use crate::model::{Fault, FaultKind, JobResult, Phase, Remedy, Request, Requester};
 use crate::store::JobState;
@@ -16,7 +18,8 @@ use crate::store::JobState;
 pub fn first_plan(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Result<HostPlan, Fault> {
     let mut host_plan = job.plan(targets)?.all_fit()?;
     // An expected plan has kept clear of what any scheduler has given away.
-    let whom = if request.expect_plan.is_some() { Whom::Unasked } else { Whom::UnaskedAndUnsteered };
+    let asks_all = request.expect_plan.is_some() || job.purpose(targets).binds_units();
+    let whom = if asks_all { Whom::Unasked } else { Whom::UnaskedAndUnsteered };
     if job.purpose(targets).concerns_schedulers(&host_plan) && schedulers::ask(job, whom)? {
         host_plan = job.plan(targets)?;
     }
@@ -41,9 +44,9 @@ fn check(job: &mut Job<'_>, host_plan: HostPlan, request: &Request) -> Result<Ho
 
 /// Refuses a request from a unit that the job would stop. That caller would cancel it, be started again by the
 /// rollback, and ask again.
-fn refuse_to_stop_caller(job: &Job<'_>, host_plan: &HostPlan, by: &Requester) -> Result<(), Fault> {
+pub fn refuse_to_stop_caller(job: &Job<'_>, host_plan: &HostPlan, by: &Requester) -> Result<(), Fault> {
     let Some(caller) = by.pid.map(|pid| job.host().describe(pid)) else { return Ok(()) };
-    let Some(unit) = host_plan.clients.iter().find(|unit| unit.stop_ends(&caller)) else { return Ok(()) };
+    let Some(unit) = host_plan.stopping().find(|unit| unit.stop_ends(&caller)) else { return Ok(()) };
     let message = format!(
         "this request comes from {}, which the job would stop along with the clients; \
          give that unit only After= on them, not Requires=, BindsTo= or PartOf=, and keep it out of [clients]",
@@ -67,8 +70,18 @@ pub fn begin(job: &mut Job<'_>, host_plan: &HostPlan, by: &Requester) -> Result<
     Ok(())
 }
 
-/// Everything up to the first change. On an error no GPU has been touched.
-pub fn prepare(job: &mut Job<'_>, mut host_plan: HostPlan, targets: &Targets, request: &Request) -> Result<(), Fault> {
+/// Everything up to the first change. It returns the targets with each name fixed at its place. On an error no GPU has
+/// been touched.
+pub fn prepare(job: &mut Job<'_>, host_plan: HostPlan, targets: &Targets, request: &Request) -> Result<Targets, Fault> {
+    clear_the_way(job, host_plan, targets, request).inspect_err(|_| services::give_up(job))
+}
+
+fn clear_the_way(
+    job: &mut Job<'_>,
+    mut host_plan: HostPlan,
+    targets: &Targets,
+    request: &Request,
+) -> Result<Targets, Fault> {
     if request.manage_clients && host_plan.disrupts() && run_before_units(job)? {
         job.observe()?;
         host_plan = check(job, job.plan(targets)?, request)?;
@@ -76,23 +89,28 @@ pub fn prepare(job: &mut Job<'_>, mut host_plan: HostPlan, targets: &Targets, re
     let host_plan = wait_idle(job, host_plan, targets, request)?;
     job.check_cancel()?;
     note_forced(job, &host_plan);
-    job.record.old = snapshot(job.observation(), targets);
+    let targets = pinned(targets, &host_plan.plans);
+    job.record.old = snapshot(job.observation(), &targets);
     note_clients(job, &host_plan);
-    job.advance(JobState::Changing).inspect_err(|_| job.record.stopped.clear())?;
-    if host_plan.clients.is_empty() {
-        return Ok(());
-    }
+    services::note(job, &host_plan.services);
+    job.advance(JobState::Changing).inspect_err(|_| (job.record.stopped, job.record.services) = Default::default())?;
+    naming::bind(job)?;
     stop_clients(job, &host_plan.clients, job.rules().strategy)?;
+    services::make_way(job, &host_plan.services, job.rules().strategy)?;
+    if host_plan.stopping().next().is_none() {
+        return Ok(targets);
+    }
     job.observe()?;
     schedulers::ask(job, Whom::Open)?;
-    let mut host_plan = HostPlan::of_gpus(targets, job.observation());
-    host_plan.add_open_handles(job.host(), job.observation());
-    let host_plan = check(job, job.with_objections(host_plan, targets), request)?;
-    refusal(job, &host_plan).map_or(Ok(()), Err)?;
-    note_forced(job, &host_plan);
+    let mut now = HostPlan::of_stopped_host(job.host(), &targets, job.observation(), &job.load_services()?)?;
+    // With its place fixed, a name that has to move would look like one that is asked to.
+    now.services.names = host_plan.services.names;
+    let now = check(job, job.with_objections(now, &targets), request)?;
+    refusal(job, &now).map_or(Ok(()), Err)?;
+    note_forced(job, &now);
     // A client may have changed instances as it stopped.
-    job.record.old = snapshot(job.observation(), targets);
-    job.advance(JobState::Changing)
+    job.record.old = snapshot(job.observation(), &targets);
+    job.advance(JobState::Changing).map(|()| targets)
 }
 
 /// Records and logs what `force` overrides, before anything is harmed.

@@ -4,9 +4,11 @@ use super::clients::stop_late_clients;
 use super::converge::converge;
 use super::outcome::Outcome;
 use super::state::Job;
+use super::{naming, services};
 use crate::engine::kind::Strategy;
+use crate::engine::request::name_sites::pinned;
 use crate::engine::request::parked::remainder;
-use crate::engine::request::target::{stored_targets, withdrawal};
+use crate::engine::request::target::{Names, Targets, withdrawal};
 use crate::model::{Fault, JobResult, Phase};
 use crate::store::{JobState, Wants};
 
@@ -16,6 +18,7 @@ const ATTEMPTS: usize = 2;
 /// Returns every GPU that the job selected to what it held, touched or not: a driver reload empties them all.
 /// `intended` is how the job ends if that works.
 pub fn roll_back(job: &mut Job<'_>, intended: Outcome) -> Outcome {
+    services::turn_back(job);
     job.proceed(JobState::RollingBack);
     let mut failure = restore(job, &job.record.old.clone()).err();
     if intended.result != JobResult::RebootRequired {
@@ -34,12 +37,32 @@ pub fn restore(job: &mut Job<'_>, wants: &Wants) -> Result<(), Fault> {
     let mut failure = None;
     for _ in 0..ATTEMPTS {
         job.observe_again()?;
-        failure = converge(job, &stored_targets(wants), Strategy::RollBack).fault();
+        let targets = make_way(job, &job.saved().targets(wants, Names::Stored, job.observation()))?;
+        failure = converge(job, &targets, Strategy::RollBack).fault();
+        failure = failure.or(naming::assign(job, &targets).err());
         if failure.is_none() {
             break;
         }
     }
     failure.map_or(Ok(()), Err)
+}
+
+/// Brings back the old bindings, and stops the services whose instance is about to change. It returns the targets with
+/// each name fixed at its place.
+fn make_way(job: &mut Job<'_>, targets: &Targets) -> Result<Targets, Fault> {
+    if !naming::has_bindings(job) && job.context.store.names().is_empty() {
+        return Ok(targets.clone());
+    }
+    job.record.state = JobState::RollingBack;
+    let host_plan = job.plan(targets)?;
+    services::note(job, &host_plan.services);
+    job.proceed(JobState::RollingBack);
+    naming::bind(job).unwrap_or_else(|fault| job.warn(fault));
+    services::make_way(job, &host_plan.services, Strategy::RollBack)?;
+    if !host_plan.services.stop.is_empty() {
+        job.observe_again()?;
+    }
+    Ok(pinned(targets, &host_plan.plans))
 }
 
 /// Takes from an earlier parked job the GPUs whose pending mode this one, though it failed, has cancelled.

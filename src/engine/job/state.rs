@@ -5,6 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use super::gpus::Gpus;
 use super::reboot_terms::RebootTerms;
+use super::service_progress::ServiceProgress;
 use crate::engine::context::Context;
 use crate::engine::events::{self, Event};
 use crate::engine::holders::Holders;
@@ -15,6 +16,7 @@ use crate::engine::lock::JobLock;
 use crate::engine::processes::for_report;
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::objections::{Purpose, add_objections};
+use crate::engine::request::services::{Revival, Services};
 use crate::engine::request::target::Targets;
 use crate::engine::saved::SavedChoice;
 use crate::gpu::DriverError;
@@ -22,7 +24,7 @@ use crate::host::Host;
 use crate::model::{
     Fault, FaultKind, Gpu, JobKind, JobReport, Observation, PciAddress, Phase, Progress, Remedy, Settings, Step,
 };
-use crate::store::{Choice, JobRecord, JobState, Permissions, StateGuard, StoreError};
+use crate::store::{Choice, JobRecord, JobState, Marker, Permissions, StateGuard, StoreError};
 
 /// Who asked for a job that migd began by itself.
 pub const OWN_NAME: &str = "migd";
@@ -42,6 +44,11 @@ pub struct Job<'e> {
     pub client_patterns: Vec<String>,
     /// When the first client was asked to stop.
     pub outage_began: Option<Instant>,
+    /// Whether the `refresh` units have run since a GPU last changed.
+    pub is_refreshed: bool,
+    /// Whether the clients have been started ahead of the job's end, on GPUs that have not changed since.
+    pub has_started_clients: bool,
+    pub services: ServiceProgress,
     /// The changes that the plan holds, for the progress figure.
     pub planned_changes: usize,
     /// The progress figure of a job that has no such plan.
@@ -80,6 +87,7 @@ impl<'e> Job<'e> {
             permissions: Permissions::default(),
             stopped: Vec::new(),
             after: Vec::new(),
+            services: Default::default(),
         };
         Ok(Self {
             context,
@@ -93,6 +101,9 @@ impl<'e> Job<'e> {
             left_pending: BTreeSet::new(),
             client_patterns: Vec::new(),
             outage_began: None,
+            is_refreshed: false,
+            has_started_clients: false,
+            services: ServiceProgress::new(if rules(kind).is_fresh_start { Revival::Down } else { Revival::None }),
             planned_changes: 0,
             fraction: None,
 
@@ -132,6 +143,22 @@ impl<'e> Job<'e> {
     /// The saved choice, or an empty one if there is none or it cannot be read.
     pub fn saved(&self) -> &Choice {
         self.choice.or_empty()
+    }
+
+    /// The choice that will be saved if the job goes on in the direction that it has.
+    pub fn lasting_choice(&self) -> &Choice {
+        let is_turning_back = matches!(self.record.state, JobState::RollingBack | JobState::Parked);
+        self.record.choice.as_ref().filter(|_| !is_turning_back).unwrap_or(self.saved())
+    }
+
+    /// The names and the bound units as they stand now.
+    pub fn load_services(&self) -> Result<Services<'_>, Fault> {
+        Services::load(self.context, self.lasting_choice(), self.services.revival)
+    }
+
+    /// Whether the whole host is in maintenance, so that the job runs no `before`, `refresh` or `after` unit.
+    pub fn is_host_in_maintenance(&self) -> bool {
+        self.context.store.is_marked(Marker::Maintenance)
     }
 
     /// Whether the latest read shows the saved choice on every managed GPU.
@@ -208,7 +235,11 @@ impl<'e> Job<'e> {
     /// The record's choice, if it has to be saved. One that differs only in its placements need not be.
     pub fn choice_to_save(&self) -> Option<&Choice> {
         let saved = self.saved();
-        self.record.choice.as_ref().filter(|choice| !saved.is_same(choice) || saved.configured != choice.configured)
+        self.record.choice.as_ref().filter(|choice| {
+            !saved.is_same(choice)
+                || saved.configured != choice.configured
+                || !saved.retired.is_superset(&choice.retired)
+        })
     }
 
     /// Notes that the target has verified: it may have a reboot again, and no earlier job waits for one on its GPUs.
@@ -223,7 +254,9 @@ impl<'e> Job<'e> {
         let mut observation = self.observation().clone();
         observation.gpus.iter_mut().for_each(|gpu| self.overlook_pending(gpu));
         let (clients, permissions) = (&self.settings.clients, &self.record.permissions);
-        Ok(self.with_objections(HostPlan::of_host(self.host(), targets, &observation, clients, permissions)?, targets))
+        let host_plan =
+            HostPlan::of_host(self.host(), targets, &observation, clients, permissions, &self.load_services()?)?;
+        Ok(self.with_objections(host_plan, targets))
     }
 
     /// A plan with what the schedulers have said against it so far.
@@ -253,6 +286,7 @@ impl<'e> Job<'e> {
     pub fn report_plans(&mut self, host_plan: &HostPlan) {
         let host = self.host();
         self.report.gpus = host_plan.plans.clone();
+        self.report.names.clone_from(&host_plan.services.names);
         self.report.gpus.iter_mut().for_each(|plan| plan.blockers = for_report(host, &plan.blockers));
         self.report.blockers = for_report(host, &host_plan.blockers);
     }
@@ -289,6 +323,7 @@ impl<'e> Job<'e> {
         self.report.driver_changes += count;
         if count > 0 {
             self.report.changed_usec = Some(now_usec());
+            self.is_refreshed = false;
         }
     }
 

@@ -4,9 +4,11 @@ use super::clients::{note_clients, spare_work, stop_clients};
 use super::converge::converge;
 use super::gpu_failures::{GpuFailureKind, GpuFailures};
 use super::state::Job;
+use super::{naming, services};
 use crate::backoff::Backoff;
 use crate::engine::kind::Strategy;
 use crate::engine::processes::in_use;
+use crate::engine::request::name_sites::pinned;
 use crate::engine::request::target::Targets;
 use crate::model::{Fault, FaultKind, Phase, Remedy};
 use crate::store::JobState;
@@ -49,6 +51,10 @@ pub fn reach_each(job: &mut Job<'_>, targets: &Targets, strategy: Strategy) -> G
         Ok(()) => {
             job.start_clock();
             failed.extend(converge(job, &open, strategy));
+            if let Err(fault) = naming::assign(job, &open) {
+                let named = open.iter().filter(|(_, target)| target.want.has_names());
+                named.for_each(|(address, _)| failed.add(*address, GpuFailureKind::Error, fault.clone()));
+            }
         }
         Err(fault) => open.into_keys().for_each(|address| failed.add(address, GpuFailureKind::Error, fault.clone())),
     }
@@ -65,18 +71,29 @@ fn prepare(job: &mut Job<'_>, open: &mut Targets, failed: &mut GpuFailures) -> R
         failed.add(plan.address, GpuFailureKind::Error, in_use(job.host(), &plan.blockers, &job.report.layout));
     }
     open.retain(|address, _| !failed.contains(address));
+    job.report_plans(&host_plan);
+    if !failed.is_empty() && host_plan.services.has_work() {
+        host_plan.services = job.plan(open)?.services;
+    }
+    *open = pinned(open, &host_plan.plans);
     let workable = host_plan.plans.iter().filter(|plan| open.contains_key(&plan.address));
     let changes: usize = workable.map(|plan| plan.steps.len()).sum();
     job.planned_changes += changes;
-    job.report_plans(&host_plan);
-    if changes == 0 {
+    host_plan.services.warnings.iter().for_each(|warning| job.warn(warning));
+    if changes == 0 && !host_plan.services.has_work() {
         return Ok(());
+    }
+    if changes == 0 {
+        host_plan.clients.clear();
     }
     spare_work(job, &mut host_plan.clients);
     note_clients(job, &host_plan);
+    services::note(job, &host_plan.services);
     // A full disk must not cost the layout.
     job.proceed(if job.record.state == JobState::Preparing { JobState::Changing } else { job.record.state });
     job.gpus.admit_leases();
+    naming::bind(job).unwrap_or_else(|fault| job.warn(fault));
     stop_clients(job, &host_plan.clients, Strategy::EachGpu)?;
-    if host_plan.clients.is_empty() { Ok(()) } else { job.observe_again() }
+    services::make_way(job, &host_plan.services, Strategy::EachGpu)?;
+    if host_plan.stopping().next().is_none() { Ok(()) } else { job.observe_again() }
 }

@@ -1,5 +1,6 @@
 //! Applies a layout or a small change: either all of it, or none.
 
+use super::maintenance;
 use super::open::open;
 use crate::engine::context::Context;
 use crate::engine::job::converge::converge;
@@ -11,6 +12,7 @@ use crate::engine::job::reboot::{Escalation, escalate};
 use crate::engine::job::rollback::roll_back;
 use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::Job;
+use crate::engine::job::{naming, services};
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::resolve::resolve;
 use crate::engine::request::target::Targets;
@@ -30,8 +32,9 @@ pub fn apply(
     }
     let targets = propose(&mut job, request)?;
     let host_plan = first_plan(&mut job, &targets, request)?;
-    if !host_plan.changes() {
+    if !host_plan.changes() && !host_plan.services.has_work() && !request.ends_maintenance() {
         note_forced(&mut job, &host_plan);
+        job.report.warnings.extend(host_plan.services.warnings);
         let outcome = save_only(&mut job)?;
         let report = finish(job, outcome);
         // Only now is the id on disk, so that it can never be handed out twice.
@@ -40,8 +43,8 @@ pub fn apply(
     }
     begin(&mut job, &host_plan, by)?;
     accepted(job.report.id);
-    let outcome =
-        prepare(&mut job, host_plan, &targets, request).map_or_else(give_up, |()| change(&mut job, &targets, request));
+    let outcome = prepare(&mut job, host_plan, &targets, request)
+        .map_or_else(give_up, |targets| change(&mut job, &targets, request));
     Ok(finish(job, outcome))
 }
 
@@ -49,7 +52,7 @@ pub fn apply(
 fn propose(job: &mut Job<'_>, request: &Request) -> Result<Targets, Fault> {
     let (sources, saved) = (&*job.context.sources, job.choice.get()?);
     let basis = Basis { sources, settings: &job.settings, saved, observation: job.observation() };
-    let proposal = resolve(basis, request, &job.context.store, job.lock.guard.state())?;
+    let proposal = resolve(job.context, basis, request, job.lock.guard.state())?;
 
     job.rename(&proposal.name);
     job.record.target = proposal.wants;
@@ -80,6 +83,9 @@ fn change(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Outcome {
     if let Some(fault) = failed.fault() {
         return handle_failed_gpus(job, fault, &failed, request);
     }
+    if let Err(fault) = naming::assign(job, targets).and_then(|()| services::start_before_commit(job)) {
+        return roll_back(job, Outcome::missed(JobResult::RolledBack, fault));
+    }
     job.enter(Phase::Save);
     let before = job.choice.get().ok().flatten().cloned();
     let committed = match job.record.choice {
@@ -92,7 +98,11 @@ fn change(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Outcome {
         return roll_back(job, Outcome { rollback_error, ..Outcome::missed(JobResult::RolledBack, fault) });
     }
     job.mark_verified();
-    Outcome::applied()
+    if request.ends_maintenance() {
+        return maintenance::end(job);
+    }
+    let has_acted = !job.gpus.touched.is_empty() || !job.record.services.is_empty();
+    if has_acted { Outcome::applied() } else { Outcome::unchanged(true) }
 }
 
 /// Reboots, leaves the job for someone else's reboot, or rolls back.

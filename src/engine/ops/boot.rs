@@ -108,6 +108,7 @@ fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
     let interrupted = job.lock.guard.state().running.clone()?;
     job.record.stopped.clone_from(&interrupted.stopped);
     job.record.after.clone_from(&interrupted.after);
+    job.record.services.clone_from(&interrupted.services);
     let was_requested = rules(interrupted.kind).interrupted == Interrupted::RollBack;
     match next_step(&interrupted, Observed { boot_id: &job.record.boot_id, saved, is_going_down: false }).action {
         // Parked, it outlives a driver that is too late for this job.
@@ -174,6 +175,7 @@ fn choose_goal(job: &mut Job<'_>, saved: Option<&Choice>, faults: &mut Vec<Fault
         if let Some((choice, saved)) = job.record.choice.as_mut().zip(saved) {
             // Other GPUs may have been given a layout while the job waited.
             let others = saved.placements.iter().filter(|(address, _)| !job.record.target.contains_key(address));
+            choice.retire_units_of(saved);
             choice.placements.extend(others.map(|(address, placed)| (*address, placed.clone())));
         }
         job.record.replaces = due.replaces;
@@ -303,6 +305,7 @@ fn fall_back(job: &mut Job<'_>, failed: &GpuFailures, fallback: &Wants) -> Resul
             warnings.push(format!("{place} keeps {layout:?}, because going back would take another reboot"));
         }
     }
+    choice.retire_units_of(job.saved());
     let saved = if warnings.is_empty() { Ok(()) } else { job.replace_choice(Some(choice)) };
     job.report.warnings.extend(warnings);
     restore(job, &fallback).and(saved)

@@ -5,6 +5,7 @@ use crate::engine::job::state::Job;
 use crate::engine::processes::in_use;
 use crate::engine::request::layout_setting::is_adopted;
 use crate::engine::request::lookup::find_layout;
+use crate::engine::request::name_rules;
 use crate::engine::request::proposal::{self, Basis, configured};
 use crate::engine::saved::SavedChoice;
 use crate::model::{Fault, FaultKind, GpuRef, Layout, Observation, Request};
@@ -46,7 +47,9 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
     job.rename(&now.name);
     let mut layout = find_layout(basis.sources, &now.name, None, &healthy)?;
     let unreachable = take_unreachable(&mut layout, job.observation());
-    let proposal = proposal::for_layout(basis, layout, &Request::new(now.name));
+    let request = Request::new(now.name);
+    let proposal = proposal::for_layout(basis, layout, &request)
+        .and_then(|mut proposal| name_rules::settle(job.context, basis, &request, &mut proposal).map(|()| proposal));
     let mut proposal = proposal.map_err(|fault| Fault::combine(unreachable.iter().chain([&fault])).unwrap_or(fault))?;
     if let Some(choice) = &mut proposal.choice
         && !unreachable.is_empty()

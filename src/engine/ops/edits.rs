@@ -7,6 +7,7 @@ use crate::engine::context::Context;
 use crate::engine::events;
 use crate::engine::job::clients::{release_held_clients, start_clients};
 use crate::engine::job::converge::converge;
+use crate::engine::job::naming;
 use crate::engine::job::outcome::Outcome;
 use crate::engine::job::state::Job;
 use crate::engine::kind::Strategy;
@@ -17,7 +18,7 @@ use crate::engine::request::target::stored_targets;
 use crate::model::{
     Fault, FaultKind, Gpu, GpuRef, Holding, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
 };
-use crate::store::{Choice, Failure, FailureCause, JobRecord, Marker, PendingUnits, State};
+use crate::store::{Choice, Failure, FailureCause, JobRecord, Marker, NamePart, PendingUnits, State};
 
 /// Asks the running job to roll back, ends an interrupted one, or withdraws the parked one.
 /// With no id it takes whichever there is.
@@ -59,7 +60,7 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
     job.guard().flush()?;
     refuse_to_strand_leases(&mut job, devices)?;
     job.rename("all GPUs");
-    let (mut left, mut still_parked) = (None, None);
+    let (mut left, mut still_parked, mut released) = (None, None, Vec::new());
     if !devices.is_empty() {
         job.observe()?;
         let mut choice = job.choice.get()?.cloned().unwrap_or_default();
@@ -71,11 +72,14 @@ pub fn forget(context: &Context, devices: &[GpuRef], by: &Requester) -> Result<(
         let parked = job.lock.guard.state().parked.as_ref();
         still_parked = parked.and_then(|parked| remainder(parked, is_forgotten, &choice, job.observation()));
         left = Some(choice).filter(|choice| choice.manages_any(job.observation()));
+        released = devices;
     }
     // A parked job would save its choice again at the next boot.
     withdraw_parked(&mut job, still_parked)?;
     job.record.replaces = job.choice.get().ok().flatten().cloned().filter(|saved| Some(saved) != left.as_ref());
     job.replace_choice(left.clone())?;
+    let is_released = |part: &NamePart| released.is_empty() || released.contains(&GpuRef::Address(part.address));
+    naming::release(&job, |record| record.parts.iter().all(is_released))?;
     let remembered = job.lock.guard.remember_change(&job.record);
     job.warn_unless(remembered);
     let is_ready = left.as_ref().is_none_or(|left| left.holds(job.observation()));

@@ -6,6 +6,7 @@ use crate::engine::holders::Holders;
 use crate::engine::job::reboot_terms::RebootTerms;
 use crate::engine::job::state::Job;
 use crate::engine::request::proposal;
+use crate::engine::request::services::Revival;
 use crate::engine::{ignored, leases};
 use crate::model::{Fault, JobKind, Request, Requester};
 
@@ -24,7 +25,7 @@ pub fn open<'e>(context: &'e Context, kind: JobKind, request: &Request, by: &Req
     }
 
     job.reboot_terms = reboot_terms;
-
+    job.services.revival = Revival::of(request);
     job.holders = Holders::new(context, &job.settings, request);
     job.record.permissions = proposal::permissions(request, &job.holders);
     job.take_holders();

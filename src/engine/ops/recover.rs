@@ -8,6 +8,7 @@ use crate::engine::job::finish::finish;
 use crate::engine::job::outcome::{Ending, Outcome};
 use crate::engine::job::reboot::is_going_down;
 use crate::engine::job::rollback::unpark_unless_pending;
+use crate::engine::job::services;
 use crate::engine::job::state::Job;
 use crate::engine::job::unattended::{is_postponed, reach_each, wait_for_driver};
 use crate::engine::kind::{Interrupted, Strategy, rules};
@@ -19,6 +20,7 @@ use crate::store::{History, JobState, Marker, State, Wants};
 /// What a starting daemon does: end an interrupted job, then run the boot job unless this boot has had it.
 pub fn start(context: &Context) -> Result<Option<JobReport>, Fault> {
     context.store.sync_choice().unwrap_or_else(|error| tracing::warn!("{error}"));
+    context.store.mark_maintenance().unwrap_or_else(|error| tracing::warn!("{error}"));
     let recovered = recover(context)?;
     let has_booted =
         context.store.is_marked(Marker::Booted) || recovered.as_ref().is_some_and(|job| rules(job.kind).is_fresh_start);
@@ -84,6 +86,7 @@ fn carry_out(job: &mut Job<'_>, action: Action) -> Outcome {
             if job.record.state == JobState::Rebooting {
                 job.lock.guard.refund_reboot(&job.record.target);
             }
+            services::turn_back(job);
             job.proceed(JobState::RollingBack);
             (job.record.old.clone(), Outcome::missed(JobResult::RolledBack, interrupted))
         }

@@ -47,6 +47,8 @@ pub fn next_step(job: &JobRecord, observed: Observed<'_>) -> NextStep {
             Interrupted::RollBack | Interrupted::BootAgain => Action::RollBack,
             Interrupted::Finish => Action::RollForward,
         },
+        JobState::StartingServices if has_committed => Action::RollForward,
+        JobState::StartingServices => Action::RollBack,
         JobState::Verified => Action::RollForward,
         JobState::RollingBack => Action::RollBack,
         JobState::Rebooting if !is_same_boot => Action::ResumeAfterReboot,
@@ -81,6 +83,7 @@ mod tests {
             permissions: Default::default(),
             stopped: Vec::new(),
             after: Vec::new(),
+            services: Default::default(),
         }
     }
 
@@ -91,6 +94,8 @@ mod tests {
             (Apply, Changing, "old", "this", false, RollBack, false),
             (Apply, Changing, "new", "this", false, RollForward, false),
             (Apply, Changing, "old", "next", false, RollBack, true),
+            (Apply, StartingServices, "old", "this", false, RollBack, false),
+            (Apply, StartingServices, "new", "this", false, RollForward, false),
             (Apply, Verified, "old", "this", false, RollForward, false),
             (Apply, RollingBack, "new", "this", false, RollBack, false),
             (Apply, Rebooting, "old", "this", true, AwaitReboot, false),

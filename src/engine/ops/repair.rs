@@ -8,6 +8,7 @@ use crate::engine::job::prepare::refusal;
 use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::reach_each;
+use crate::engine::names;
 use crate::engine::request::target::{Names, Targets};
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
 
@@ -24,8 +25,11 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     schedulers::ask(&mut job, Whom::Unasked)?;
     let mut wants = saved.wants(job.observation());
     let host_plan = job.plan(&saved.targets(&wants, Names::Stored, job.observation()))?;
-    wants.retain(|address, _| {
-        host_plan.plans.iter().any(|plan| plan.address == *address && !plan.steps.is_empty())
+    let maintenance = context.store.maintenance();
+    wants.retain(|address, want| {
+        let lacks_names = job.observation().gpu(*address).is_some_and(|gpu| !names::differences(gpu, want).is_empty());
+        host_plan.plans.iter().any(|plan| plan.address == *address && (lacks_names || !plan.steps.is_empty()))
+            && maintenance.as_ref().is_none_or(|record| !record.terms.covers(*address))
             && host_plan.blockers.iter().all(|blocker| blocker.address != *address)
     });
     let targets = saved.targets(&wants, Names::Stored, job.observation());

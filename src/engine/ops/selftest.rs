@@ -6,6 +6,7 @@ use crate::engine::job::finish::finish;
 use crate::engine::job::outcome::Outcome;
 use crate::engine::job::prepare::{begin, first_plan, give_up, prepare};
 use crate::engine::job::rollback::restore;
+use crate::engine::job::services;
 use crate::engine::job::state::Job;
 use crate::engine::request::selftest_targets::{NAME, left_out, stand_ins};
 use crate::engine::request::target::snapshot;
@@ -29,15 +30,17 @@ pub fn run(
     job.report.warnings.extend(left_out(job.observation(), &targets, options));
 
     job.record.target = snapshot(job.observation(), &targets);
-    let host_plan = first_plan(&mut job, &targets, request)?;
+    let mut host_plan = first_plan(&mut job, &targets, request)?;
+    host_plan.services.warnings.clear();
     begin(&mut job, &host_plan, by)?;
     accepted(job.report.id);
 
     let gpus: Vec<PciAddress> = targets.keys().copied().collect();
     let outcome =
-        prepare(&mut job, host_plan, &targets, request).map_or_else(give_up, |()| test(&mut job, &gpus, options));
+        prepare(&mut job, host_plan, &targets, request).map_or_else(give_up, |_| test(&mut job, &gpus, options));
     // The plans only stood for the test.
     job.report.gpus.clear();
+    job.report.names.clear();
     Ok(finish(job, outcome))
 }
 
@@ -61,6 +64,7 @@ fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) -> Out
     });
     job.note_changes(found.changes());
 
+    services::turn_back(job);
     job.proceed(JobState::RollingBack);
     let rollback_error = restore(job, &job.record.old.clone()).err();
     let outcome = match halt.or_else(|| found.fault()) {

@@ -1,6 +1,7 @@
 //! Judges the host: from the hardware and the stored state to a state word, its problems and the next step.
 
 use crate::engine::live::Reading;
+use crate::engine::names;
 use crate::engine::request::choice::Unreachable;
 use crate::engine::request::layout_setting::DueSetting;
 use crate::engine::request::target::{Target, label};
@@ -56,6 +57,8 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
     missing_gpus.extend(departed);
     Status {
         allocated_usec: None,
+        names: Vec::new(),
+        maintenance: None,
         state,
         layout: choice.map(|choice| choice.layout.clone()),
         next_boot_layout: due.map(|due| due.name.clone()),
@@ -218,7 +221,9 @@ fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
     GpuStatus {
         gpu: gpu.clone(),
         layout: decided.map(|(layout, _)| layout.to_owned()),
-        differences: decided.map(|(_, want)| Target::stored(want.clone()).differences(gpu)).unwrap_or_default(),
+        differences: decided
+            .map(|(_, want)| [Target::stored(want.clone()).differences(gpu), names::differences(gpu, want)].concat())
+            .unwrap_or_default(),
         devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
         room: gpu.mig.as_ref().map(plan::room).unwrap_or_default(),
         on_demand: decided.is_some_and(|(_, want)| want.is_pool()),

@@ -10,6 +10,7 @@ use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::objections::{Purpose, add_objections};
 use crate::engine::request::proposal::{self, Basis, Proposal};
 use crate::engine::request::resolve::resolve;
+use crate::engine::request::services::{Revival, Services};
 use crate::engine::sources::Sources;
 use crate::model::{Change, Fault, Holder, Observation, Plan, PlannedUnits, Request, Settings, Viewer, join};
 use crate::store::{Choice, State};
@@ -36,14 +37,15 @@ pub fn plan(
     }
     holders.mark(&mut observation.gpus);
     let basis = Basis { sources, settings: &settings, saved: saved.as_ref(), observation: &observation };
-    let mut proposal = resolve(basis, request, &context.store, &state.value)?;
+    let mut proposal = resolve(context, basis, request, &state.value)?;
     holders.name(std::mem::take(&mut proposal.spared));
 
     let saved = saved.unwrap_or_default();
+    let services = Services::load(context, proposal.choice.as_ref().unwrap_or(&saved), Revival::of(request))?;
     let plan_with = |holders: &Holders<'_>, observation: &mut Observation| {
         holders.mark(&mut observation.gpus);
         let permissions = proposal::permissions(request, holders);
-        HostPlan::of_host(host, &proposal.targets, observation, &settings.clients, &permissions)?.all_fit()
+        HostPlan::of_host(host, &proposal.targets, observation, &settings.clients, &permissions, &services)?.all_fit()
     };
     let mut host_plan = plan_with(&holders, &mut observation)?;
     if !request.hardware_only && purpose(request, &proposal, &observation, &saved).concerns_schedulers(&host_plan) {
@@ -58,6 +60,14 @@ pub fn plan(
     if request.manage_clients && host_plan.disrupts() {
         units = planned_units(context, &settings, &holders, &host_plan)?;
         proposal.warnings.extend(bystander_warning(&holders, &host_plan));
+    }
+    units.stop.extend(host_plan.services.stop.iter().rev().map(|unit| unit.name.clone()));
+    units.start.clone_from(&host_plan.services.start);
+    if let Some(record) = context.store.maintenance().filter(|_| !units.start.is_empty() && !request.ends_maintenance())
+    {
+        proposal
+            .warnings
+            .push(format!("on the GPUs in {}, no service starts until that ends", record.terms.describe()));
     }
     proposal.warnings.extend(host_plan.warnings(&observation).into_iter().chain(holders.warnings()));
     proposal.warnings.extend(ignored::warnings(sources, host, &request.keep_running));
@@ -76,6 +86,7 @@ pub fn plan(
         reboot: request.reboot.unwrap_or(settings.reboot),
         warnings: proposal.warnings,
         digest: host_plan.digest(),
+        names: host_plan.services.names,
         blockers: host_plan.blockers,
         refusal: host_plan.veto.or(host_plan.objection),
         forced: host_plan.forced,
@@ -105,6 +116,7 @@ fn planned_units(
         before: [close, context.host.present(&settings.clients.before)?].concat(),
         stop: host_plan.clients.iter().rev().map(|unit| unit.name.clone()).collect(),
         refresh: context.host.present(&settings.clients.refresh)?,
+        start: Vec::new(),
         after: [update, context.host.present(&settings.clients.after)?].concat(),
     })
 }

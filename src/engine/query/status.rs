@@ -2,6 +2,7 @@
 
 use super::files::Files;
 use super::health::{Evidence, assess, setting_warning};
+use super::names::name_statuses;
 use crate::engine::client_health::failing_since_restart;
 use crate::engine::context::Context;
 use crate::engine::holders::mark_last_answers;
@@ -11,6 +12,7 @@ use crate::engine::lock::{LockOwner, lock_owner};
 use crate::engine::processes::{redact, user_lists};
 use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
+use crate::engine::saved::SavedChoice;
 use crate::host::FailingUnit;
 use crate::host::systemd::GATE_UNIT;
 use crate::model::{
@@ -41,6 +43,12 @@ pub fn status(context: &Context, reading: &Reading) -> Status {
 pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status, Files) {
     let owner = lock_owner(context);
     let mut state = context.store.load::<State>();
+    let unsaved = state
+        .value
+        .running
+        .as_ref()
+        .filter(|job| job.state == JobState::StartingServices && owner.activity().is_some());
+    let unsaved = unsaved.and_then(|job| job.choice.clone());
     // Only with the lock in hand is a stored job known to have lost its process.
     if !matches!(owner, LockOwner::Nobody(Some(_))) {
         state.value.running.take_if(|job| job.state != JobState::Rebooting);
@@ -50,12 +58,16 @@ pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status,
     drop(owner);
     let job = {
         let shared = context.live.shared();
-        if shared.activity == Some(Activity::StartingClients) {
+        if shared.activity.is_some_and(Activity::has_final_gpus) {
             state.value.failure.clone_from(&shared.final_failure);
         }
         shared.progress.clone()
     };
-    let files = Files::load(context, state);
+    let mut files = Files::load(context, state);
+    // The services of a job that has yet to save its choice see the layout that they start on.
+    if unsaved.is_some() {
+        files.choice = SavedChoice::of(unsaved);
+    }
     // A job leaves its clients failed for a moment, if that is how they stop.
     let failing = if job.is_none() && !is_elsewhere { failing_since_restart(context) } else { Vec::new() };
     let mut status = Status { job, ..gather(context, reading, &files, failing) };
@@ -64,7 +76,7 @@ pub(super) fn status_and_files(context: &Context, reading: &Reading) -> (Status,
         None => is_elsewhere,
     };
     let is_busy = reading.as_ref().is_err_and(|fault| fault.kind == FaultKind::Busy);
-    if is_busy || (is_at_work && activity != Some(Activity::StartingClients)) {
+    if is_busy || (is_at_work && !activity.is_some_and(Activity::has_final_gpus)) {
         status.state = HostState::Applying;
         status.problems.clear();
         // The job may be the very one that applies the setting.
@@ -114,7 +126,12 @@ pub fn wait_role(context: &Context, pid: u32) -> WaitRole {
     }
     let Some(activity) = lock_owner(context).activity() else { return WaitRole::Bystander };
     let clients = context.usable_settings().clients;
-    let is_stopped = context.store.load::<State>().value.running.is_some_and(|job| job.stopped.contains(&unit));
+    let is_stopped = context
+        .store
+        .load::<State>()
+        .value
+        .running
+        .is_some_and(|job| job.stopped.iter().chain(job.services.all()).any(|own| *own == unit));
     let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
     if clients.before.contains(&unit) || (is_stopped && activity == Activity::StoppingClients) {
         WaitRole::Awaited
@@ -162,6 +179,8 @@ fn gather(context: &Context, reading: &Reading, files: &Files, failing_clients: 
         leases: leases.unwrap_or_default(),
     });
     status.allocated_usec = mark_last_answers(context, status.gpus.iter_mut().map(|each| &mut each.gpu));
+    status.maintenance = context.store.maintenance().map(|record| record.terms);
+    status.names = name_statuses(context, observation, files.choice.or_empty(), status.maintenance.as_ref());
     status.warnings.extend(leases::warnings(&status.leases));
     let history_fault = history.unreadable.as_ref().or(history.stale.as_ref().map(|(_, why)| why));
     let lesser = [history_fault, files.reboots_error.as_ref(), files.ledger_damage.as_ref()];
@@ -192,9 +211,11 @@ fn edits(layouts: &LayoutList, saved: &Choice, observation: &Observation) -> Vec
     for layout in layouts.layouts.iter().map(|known| &known.layout) {
         let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
         let edit = own.find_map(|(gpu, (_, want))| {
-            let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want;
+            let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want.for_gpu(gpu.index);
             let mut differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
             differences.extend((now.is_pool() != want.is_pool()).then(|| "`on-demand` has changed".to_owned()));
+            differences
+                .extend((now.bindings() != want.bindings()).then(|| "a name or its units have changed".to_owned()));
             (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))
         });
         warnings.extend(

@@ -11,7 +11,7 @@ use crate::backoff::Backoff;
 use crate::engine::context::Context;
 use crate::engine::holders::mark_last_answers;
 use crate::engine::leases;
-use crate::engine::live::{Activity, Reading, busy};
+use crate::engine::live::{Reading, busy};
 use crate::engine::lock::lock_owner;
 use crate::engine::processes::{name_owners, redact};
 use crate::engine::reading::complete;
@@ -96,7 +96,7 @@ fn measure(context: &Context) -> Result<(Observation, Measured), Fault> {
 }
 
 fn is_job_at_work(context: &Context) -> bool {
-    lock_owner(context).activity().is_some_and(|activity| activity != Activity::Waiting)
+    lock_owner(context).activity().is_some_and(|activity| !activity.is_waiting())
 }
 
 /// Runs `work` with a flag that is set once a job begins. `None` if one did.
@@ -156,6 +156,7 @@ fn instances(gpu: &Gpu, measured: &[(Option<u32>, Figures)]) -> Vec<InstanceUsag
                 None => gpu.allocated_to.clone(),
             },
             lease: instance.and_then(|it| it.lease.clone()),
+            name: instance.map_or(gpu.instance_name.clone(), |it| it.name.clone()),
         }
     };
     match gpu.mig.as_ref().filter(|mig| mig.enabled) {

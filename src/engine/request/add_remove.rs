@@ -1,16 +1,22 @@
-//! `add` and `remove`: one MIG device more or fewer, with every other left where it is.
+//! `add`, `remove` and `resize`: they change one MIG device, and leave every other where it is.
 
+use super::named_change::{find, place_beside, saved_names, to_save};
 use super::proposal::{Basis, Proposal, configured};
 use super::target::{Names, Target, label};
 use crate::model::{
-    ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, Mig, NewDevice, PlacedInstance,
-    ProfileName, Remedy, Request, Step, Want, join,
+    Binding, ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, ListedInstance, Mig,
+    NewDevice, PlacedInstance, ProfileName, Remedy, Request, Step, Want, join,
 };
 use crate::plan::{self, DeviceUse};
 use crate::store::Choice;
 
 /// The proposal that adds a device to the first of the request's GPUs that has room. One with MIG off comes last.
-pub fn for_add(basis: Basis<'_>, request: &Request, device: &NewDevice) -> Result<Proposal, Fault> {
+pub fn for_add(
+    basis: Basis<'_>,
+    request: &Request,
+    device: &NewDevice,
+    binding: Option<&Binding>,
+) -> Result<Proposal, Fault> {
     if let NewDevice::Profile(profile) = device {
         plan::refuse_bare_number(profile, &selected(basis, request), DeviceUse::Create)?;
     }
@@ -18,28 +24,70 @@ pub fn for_add(basis: Basis<'_>, request: &Request, device: &NewDevice) -> Resul
     gpus.sort_by_key(|(_, mig)| !mig.enabled);
     let mut unknown = Vec::new();
     for (gpu, mig) in &gpus {
-        let profile = match plan::profile_to_add(gpu, mig, device) {
-            Ok(profile) => profile,
-            Err(fault) => {
-                unknown.push(fault);
-                continue;
-            }
-        };
-        let want = Want::Devices(one_more(mig, &profile));
-        let destroys = |step: &Step| matches!(step, Step::DestroyInstance { .. } | Step::DestroyCompute { .. });
-        let news = format!("{profile} added");
-        match plan::plan_gpu(gpu, &with_pool(basis, gpu, want.clone()), &[]) {
-            Ok(plan) if plan.provisional => return Ok(propose(basis, request, gpu, want, &news)),
-            Ok(plan) if plan.steps.iter().any(destroys) => {}
-            Ok(mut plan) => {
-                plan.instances.retain(|instance| instance.lease.is_none());
-                return Ok(propose(basis, request, gpu, Want::Placed(plan.outcome()), &news));
-            }
-            Err(fault) if fault.kind == FaultKind::DoesNotFit => {}
+        match add_to(basis, request, (gpu, mig), device, binding.map(|binding| binding.for_gpu(gpu.index))) {
+            Ok(Some(proposal)) => return Ok(proposal),
+            Ok(None) => {}
             Err(fault) => unknown.push(fault),
         }
     }
     Err(if unknown.len() == gpus.len() { unknown.swap_remove(0) } else { no_room(basis, &gpus, device) })
+}
+
+/// The proposal that adds a device to this GPU, or `None` if it has no room.
+fn add_to(
+    basis: Basis<'_>,
+    request: &Request,
+    (gpu, mig): (&Gpu, &Mig),
+    device: &NewDevice,
+    binding: Option<Binding>,
+) -> Result<Option<Proposal>, Fault> {
+    let profile = plan::profile_to_add(gpu, mig, device)?;
+    let has_names = saved_names(basis, gpu)?.is_some() || gpu.names().next().is_some() || binding.is_some();
+    let news = format!("{} added", binding.as_ref().map_or(profile.to_string(), |binding| binding.name.clone()));
+    let target = if has_names {
+        // It gets a GPU instance of its own, because one that is split anew would change a name's devices.
+        let new = ListedInstance::of_device(&profile, binding);
+        let alone = Want::listed([new.clone()]);
+        place_beside(gpu, mig.named(), new, has_pool(basis, gpu))
+            .map(|instances| Some(instances.map_or(alone.clone(), |instances| alone.with_instances(instances))))
+    } else {
+        let want = Want::Devices(one_more(mig, &profile));
+        let destroys = |step: &Step| matches!(step, Step::DestroyInstance { .. } | Step::DestroyCompute { .. });
+        plan::plan_gpu(gpu, &with_pool(basis, gpu, want.clone()), &[]).map(|plan| match plan.provisional {
+            true => Some(want),
+            false => (!plan.steps.iter().any(destroys)).then(|| Want::Placed(plan.fixed_outcome())),
+        })
+    };
+    match target {
+        Err(fault) if fault.kind == FaultKind::DoesNotFit => Ok(None),
+        target => target?.map(|target| propose(basis, request, gpu, target, &news)).transpose(),
+    }
+}
+
+/// The proposal that gives a name's instance another profile.
+pub fn for_resize(basis: Basis<'_>, request: &Request, name: &str, device: &NewDevice) -> Result<Proposal, Fault> {
+    let (gpu, mig, old) = find(basis, name)?;
+    if let NewDevice::Profile(profile) = device {
+        plan::refuse_bare_number(profile, &[gpu], DeviceUse::Create)?;
+    }
+    let profile = plan::profile_to_add(gpu, mig, device)?;
+    let mut others = mig.named();
+    others.retain(|instance| instance.start != old.placement.start);
+    let new = ListedInstance::of_device(&profile, Some(Binding::new(name)));
+    match place_beside(gpu, others, new, has_pool(basis, gpu)) {
+        Err(fault) if fault.kind == FaultKind::DoesNotFit => {
+            let mut rest = mig.clone();
+            rest.instances.retain(|instance| instance.id != old.id);
+            let message = format!(
+                "there is no room for {name} as {profile} beside the other instances of GPU {}. It can be {}. For more, \
+                 remove or shrink another, or apply a layout, which may move some",
+                gpu.index,
+                join(plan::room(&rest).keys(), ", ")
+            );
+            Err(Fault::new(FaultKind::DoesNotFit, message).on_gpu(gpu.address))
+        }
+        placed => propose(basis, request, gpu, Want::listed(placed?.unwrap_or_default()), &format!("{name} resized")),
+    }
 }
 
 /// The proposal that removes a device, and its GPU instance with it unless that holds others. Of several that
@@ -47,6 +95,13 @@ pub fn for_add(basis: Basis<'_>, request: &Request, device: &NewDevice) -> Resul
 pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> Result<Proposal, Fault> {
     if let InstanceName::Profile(profile) = name {
         plan::refuse_bare_number(profile, &selected(basis, request), DeviceUse::Remove)?;
+    }
+    if let InstanceName::Name(name) = name {
+        let (gpu, mig, at) = find(basis, name)?;
+        if !GpuRef::selects(&request.gpus, gpu) {
+            return Err(Fault::new(FaultKind::InvalidArgs, format!("{name} is on GPU {}; leave out --gpu", gpu.index)));
+        }
+        return propose(basis, request, gpu, without(mig, at), &format!("{name} removed"));
     }
     let mut named = request.gpus.clone();
     if let (InstanceName::Uuid(_), []) = (name, &named[..]) {
@@ -57,16 +112,14 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
     let all = gpus.iter().flat_map(|(gpu, mig)| devices(mig).rev().map(move |(at, device)| (*gpu, *mig, at, device)));
     let found = all
         .filter(|(.., at, device)| matches(name, at, device))
-        .min_by_key(|(.., at, device)| (at.lease.is_some(), at.profile.memory_gb, device.is_held()));
+        .min_by_key(|(.., at, device)| (at.lease.is_some(), at.name.is_some(), at.profile.memory_gb, device.is_held()));
     let bare = gpus.iter().find_map(|(gpu, mig)| {
         let is_meant =
             |at: &&GpuInstance| matches!(name, InstanceName::Profile(it) if it.may_mean(&at.profile, at.profile_id));
         Some((*gpu, *mig, bare_instances(mig).find(is_meant)?))
     });
     if let Some((gpu, mig, at)) = bare.filter(|_| found.is_none()) {
-        let mut instances = mig.without_leases().placed();
-        instances.retain(|instance| instance.start != at.placement.start);
-        return Ok(propose(basis, request, gpu, Want::Placed(instances), &format!("{} removed", at.profile)));
+        return propose(basis, request, gpu, without(mig, at), &format!("{} removed", at.profile));
     }
     let Some((gpu, mig, at, device)) = found else {
         let holds = gpus.iter().map(|(gpu, mig)| format!("GPU {} has {}", gpu.index, spell(&mig.devices())));
@@ -77,7 +130,11 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
         let fault = Fault::new(FaultKind::InUse, format!("{name} belongs to {lease}")).on_gpu(gpu.address);
         return Err(fault.advise(Remedy::Release { leases: vec![lease.id] }));
     }
-    let mut instances = mig.without_leases().placed();
+    if let (Some(own), InstanceName::Profile(_)) = (&at.name, name) {
+        let message = format!("every {name} there has a name; to remove one, give that: `migctl remove {own}`");
+        return Err(Fault::new(FaultKind::InvalidArgs, message).on_gpu(gpu.address));
+    }
+    let mut instances = mig.named();
     instances.retain_mut(|instance| {
         if instance.start != at.placement.start {
             return true;
@@ -87,19 +144,24 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
         !instance.compute.is_empty()
     });
     let profile = at.profile.with_compute(device.slices);
-    let mut proposal = propose(basis, request, gpu, Want::Placed(instances), &format!("{profile} removed"));
+    let mut proposal = propose(basis, request, gpu, Want::listed(instances), &format!("{profile} removed"))?;
     // A layout cannot tell equal devices of one GPU instance apart, and the planner keeps the busy ones.
     let twins = at.compute.iter().filter(|other| other.slices == device.slices && other.id != device.id);
     if matches!(name, InstanceName::Uuid(_)) {
         proposal.spared =
             twins.filter_map(|twin| Some((twin.uuid.clone()?, "a device that stays".to_owned()))).collect();
     }
-    let holders = join(gpu.holdings_of(at, device).map(|held| held.holder), ", ");
+    let holders = join(gpu.holdings_of(at, device).map(|held| held.holder).filter(|it| it.service().is_none()), ", ");
     if !proposal.spared.is_empty() && !holders.is_empty() {
         let fault = Fault::new(FaultKind::InUse, format!("{name} is in use by {holders}; let that end"));
         return Err(fault.advise(Remedy::ListProcesses).on_gpu(gpu.address));
     }
     Ok(proposal)
+}
+
+/// The fixed instances of a GPU, less one.
+fn without(mig: &Mig, gone: &GpuInstance) -> Want {
+    Want::listed(mig.named().into_iter().filter(|instance| instance.start != gone.placement.start))
 }
 
 /// The request's GPUs, whether or not they are migd's to change.
@@ -149,6 +211,7 @@ fn bare_instances(mig: &Mig) -> impl Iterator<Item = &GpuInstance> {
 fn matches(name: &InstanceName, at: &GpuInstance, device: &ComputeInstance) -> bool {
     match name {
         InstanceName::Uuid(uuid) => device.uuid.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(uuid)),
+        InstanceName::Name(name) => at.name.as_ref() == Some(name),
         InstanceName::Profile(profile) => {
             profile.may_mean(&at.profile, at.profile_id)
                 && profile.inside(&at.profile) == at.profile.with_compute(device.slices)
@@ -173,19 +236,28 @@ fn with_pool(basis: Basis<'_>, gpu: &Gpu, fixed: Want) -> Want {
 }
 
 /// Takes `gpu` to `target`, and saves what it then holds, under the name of that inline layout.
-fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, target: Want, news: &str) -> Proposal {
-    let instances: &[PlacedInstance] = if let Want::Placed(instances) = &target { instances } else { &[] };
-    let mut counts = if let Want::Devices(counts) = &target { counts.clone() } else { Counts::new() };
-    for instance in instances {
-        instance
-            .compute
-            .iter()
-            .for_each(|width| *counts.entry(instance.profile.with_compute(*width)).or_default() += 1);
+fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, news: &str) -> Result<Proposal, Fault> {
+    let named = saved_names(basis, gpu)?;
+    let (instances, mut counts) = match &target {
+        Want::Placed(instances) => (instances.clone(), Counts::new()),
+        Want::Listed(instances) => (instances.iter().map(|it| it.at(it.start.unwrap_or(0))).collect(), Counts::new()),
+        Want::Devices(counts) => (Vec::new(), counts.clone()),
+        _ => Default::default(),
+    };
+    for PlacedInstance { profile, compute, .. } in &instances {
+        compute.iter().for_each(|width| *counts.entry(profile.with_compute(*width)).or_default() += 1);
     }
     let mut layout = spell(&counts);
+    if let (Want::Listed(listed), Some(named)) = (&target, named) {
+        target = named.fixed().with_instances(listed.clone());
+    }
     // Counts outlive a swap of the card, but cannot say that a GPU instance is bare.
-    let has_bare = instances.iter().any(|instance| instance.compute.is_empty());
-    let want = with_pool(basis, gpu, if has_bare { target.clone() } else { Want::Devices(counts) });
+    let want = match instances.iter().any(|instance| instance.compute.is_empty()) {
+        _ if target.has_names() => target.with_instances(to_save(&instances, named)),
+        true => target.clone(),
+        false => Want::Devices(counts),
+    };
+    let want = with_pool(basis, gpu, want);
     if want.is_pool() {
         layout += " and a pool";
     }
@@ -197,16 +269,16 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, target: Want, news: &
         warnings.push(format!("{place} differed from its saved layout ({}); it is saved as it is", drift.join("; ")));
     }
     let mut choice = Choice { configured: configured(basis), ..saved.with_gpu(gpu, &layout, &want) };
-    choice.placements.insert(gpu.address, instances.to_vec());
+    choice.placements.insert(gpu.address, instances);
     let target = with_pool(basis, gpu, target);
-    Proposal {
+    Ok(Proposal {
         name: format!("{layout} ({news})"),
         wants: [(gpu.address, target.clone())].into(),
         targets: [(gpu.address, Target { want: target, hints: Vec::new(), names: Names::Exact })].into(),
         choice: request.persist.then_some(choice),
         warnings,
         ..Proposal::default()
-    }
+    })
 }
 
 /// Says what would fit on these GPUs, and where else the device would.
@@ -224,6 +296,8 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault
             message += &format!(", but its {bare} has no compute instance; first {remedy}");
         } else if mig.leases().next().is_some() {
             message += &format!("; some of it is leased, and {}", Remedy::ListLeases);
+        } else if gpu.names().next().is_some() {
+            message += "; a layout that lists all the names may move some and make room";
         } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
             let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
             message += &format!("; to move some and make room, {remedy}");

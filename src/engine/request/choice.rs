@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::target::{Names, Target, Targets};
 use crate::model::{
-    Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Observation, PciAddress, PlacedInstance, Remedy, Selector, Want,
+    Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Mig, Observation, PciAddress, PlacedInstance, Remedy, Selector,
+    Want,
 };
 use crate::store::{Choice, SavedEntry, Wants};
 
@@ -20,12 +21,13 @@ impl Choice {
         observation.gpus.iter().filter_map(|gpu| Some((gpu.address, self.decides(gpu)?.1.clone()))).collect()
     }
 
-    /// Targets for `wants`. The saved placements are offered only for the want that they were saved with.
+    /// Targets for `wants`. A saved placement is offered only for the want or the name that it was saved with.
     pub(crate) fn targets(&self, wants: &Wants, names: Names, observation: &Observation) -> Targets {
         let target = |(address, want): (&PciAddress, &Want)| {
             let saved = observation.gpu(*address).and_then(|gpu| self.decides(gpu)).map(|(_, saved)| saved);
-            let hints = if saved == Some(want) { self.placements.get(address).cloned() } else { None };
-            (*address, Target { want: want.clone(), hints: hints.unwrap_or_default(), names })
+            let mut hints = self.placements.get(address).cloned().unwrap_or_default();
+            hints.retain(|hint| saved == Some(want) || hint.name.as_ref().is_some_and(|name| want.has_name(name)));
+            (*address, Target { want: want.clone(), hints, names })
         };
         wants.iter().map(target).collect()
     }
@@ -103,6 +105,24 @@ impl Choice {
     pub(crate) fn merged(&self, layout: &Layout, wants: &Wants, pin_all: bool, observation: &Observation) -> Self {
         let mut merged = Self { layout: layout.name.clone(), ..self.clone() };
         for entry in &layout.entries {
+            // Names and units belong to particular GPUs, so such an entry is saved for each, with its `%g` filled in.
+            if entry.want.has_names() {
+                if !pin_all && entry.selector == Selector::default() {
+                    merged.entries.clear();
+                }
+                for gpu in observation
+                    .gpus
+                    .iter()
+                    .filter(|gpu| wants.contains_key(&gpu.address) && entry.selector.matches(gpu))
+                {
+                    merged.remove(|device| device.matches(gpu));
+                    let selector =
+                        Selector::of(vec![pinned(gpu, entry.selector.devices.as_deref().unwrap_or_default())]);
+                    let want = Some(entry.want.for_gpu(gpu.index));
+                    merged.entries.push(SavedEntry { layout: layout.name.clone(), selector, want });
+                }
+                continue;
+            }
             // A layout may have thousands of entries, and one that is saved as it is needs no matching.
             let is_pinned = pin_all || entry.selector.devices.is_some();
             let selected = |gpu: &&Gpu| is_pinned && wants.contains_key(&gpu.address) && entry.selector.matches(gpu);
@@ -141,7 +161,7 @@ impl Choice {
                 None => continue,
                 Some(saved) if wants.get(&gpu.address) != Some(saved) => continue,
                 Some(Want::Keep) => Vec::new(),
-                Some(_) => gpu.mig.as_ref().map(|mig| mig.without_leases().placed()).unwrap_or_default(),
+                Some(_) => gpu.mig.as_ref().map(Mig::named).unwrap_or_default(),
             };
             if self.placements.insert(gpu.address, placed).is_none()
                 && let Some(replaced) = gone.pop()

@@ -2,7 +2,9 @@
 
 use crate::config::{self, Document};
 use crate::engine::sources::Sources;
-use crate::model::{Fault, FaultKind, KnownLayout, Layout, LayoutList, LayoutRequest, Observation, Remedy};
+use crate::model::{
+    Change, Fault, FaultKind, KnownLayout, Layout, LayoutList, LayoutRequest, Observation, Remedy, Request, SmallChange,
+};
 use crate::plan;
 
 /// The layouts of `layouts.d`, then the generated ones. Without a driver there are only the files.
@@ -64,4 +66,16 @@ pub fn find_layout(
     known.extend(list.layouts.iter().map(|known| known.layout.name.as_str()));
     // The name may well be in the file that is broken.
     Err(files.warnings.iter().fold(config::unknown_layout(name, &known), Fault::and))
+}
+
+/// Whether a request brings units of its own to bind. Those in `layouts.d` are the administrator's.
+pub fn brings_units(request: &Request) -> bool {
+    match &request.change {
+        Change::Layout(layout) => parse_document(layout).ok().flatten().is_some_and(|document| {
+            let mut layouts = document.layouts().into_iter().filter_map(|(_, layout)| layout.ok());
+            layouts.any(|layout| layout.entries.iter().any(|entry| entry.want.has_units()))
+        }),
+        Change::Small(SmallChange::Add(_, Some(binding))) => !binding.units.is_empty(),
+        _ => false,
+    }
 }

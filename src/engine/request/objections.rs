@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::host_plan::HostPlan;
 use super::target::Targets;
-use crate::engine::holders::Holders;
+use crate::engine::holders::{Consulted, Holders};
 use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, join};
 use crate::scheduler::{Answer, Intent};
 use crate::store::Choice;
@@ -27,7 +27,21 @@ pub struct Purpose<'a> {
 impl<'a> Purpose<'a> {
     /// Whether a scheduler could mind. Otherwise none is asked, so that a request for what is in place costs nothing.
     pub fn concerns_schedulers(&self, host_plan: &HostPlan) -> bool {
-        host_plan.disrupts() || self.new_pools().next().is_some()
+        host_plan.disrupts() || self.new_pools().next().is_some() || self.binds_units()
+    }
+
+    pub fn binds_units(&self) -> bool {
+        self.newly_bound().next().is_some()
+    }
+
+    /// The GPUs on which the choice binds a unit that the saved one does not.
+    fn newly_bound(&self) -> impl Iterator<Item = &'a Gpu> {
+        let units = |choice: &'a Choice, gpu: &Gpu| {
+            let bindings = choice.decides(gpu).map(|(_, want)| want.bindings()).unwrap_or_default();
+            bindings.into_iter().flat_map(|binding| &binding.units).collect::<BTreeSet<_>>()
+        };
+        let is_new = move |gpu: &&Gpu| self.choice.is_some_and(|it| !units(it, gpu).is_subset(&units(self.saved, gpu)));
+        self.observation.gpus.iter().filter(is_new)
     }
 
     fn new_pools(&self) -> impl Iterator<Item = &'a Gpu> {
@@ -54,11 +68,16 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
         if !consulted.is_steered {
             vetoes.extend(consulted.scheduler.veto(holders.site(settings), &purpose.intent(host_plan)));
         }
+        if let Ok(answer) = answer {
+            let what = "the instances to which the layout binds units";
+            vetoes.extend(hand_out_veto(consulted, answer, purpose.newly_bound(), what, Remedy::DropUnits));
+        }
         match answer {
             Err(fault) if host_plan.disrupts() => objections.push(fault.clone()),
             Err(fault) if purpose.concerns_schedulers(host_plan) => vetoes.push(fault.clone()),
             Ok(answer) if !consulted.is_steered => {
-                vetoes.extend(pool_veto(consulted.scheduler.name(), answer, purpose));
+                let what = "the leased instances of a pool";
+                vetoes.extend(hand_out_veto(consulted, answer, purpose.new_pools(), what, Remedy::DropPool));
                 if host_plan.disrupts() {
                     objections.extend(answer.objection.clone());
                     let harm = consulted.scheduler.harm_to_all(&host_plan.clients);
@@ -78,12 +97,19 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
     host_plan.forced.extend(vetoes.iter().chain(&objections).map(Fault::cause));
 }
 
-fn pool_veto(scheduler: &str, answer: &Answer, purpose: Purpose<'_>) -> Option<Fault> {
-    let offered: Vec<&Gpu> = purpose.new_pools().filter(|gpu| answer.offered.contains(&gpu.address)).collect();
+/// Refuses devices that migd gives out itself, on those of `gpus` whose devices the scheduler gives out too.
+fn hand_out_veto<'g>(
+    consulted: &Consulted<'_>,
+    answer: &Answer,
+    gpus: impl Iterator<Item = &'g Gpu>,
+    what: &str,
+    remedy: Remedy,
+) -> Option<Fault> {
+    let offered: Vec<&Gpu> = gpus.filter(|gpu| answer.offered.contains(&gpu.address)).collect();
     let gpus = join(offered.iter().map(|gpu| gpu.index), ", ");
-    let message = format!("{scheduler} would hand out the leased instances of a pool on GPU {gpus}");
+    let message = format!("{} would hand out {what} on GPU {gpus}", consulted.scheduler.name());
     let fault = offered.iter().fold(Fault::new(FaultKind::Vetoed, message), |fault, gpu| fault.on_gpu(gpu.address));
-    (!offered.is_empty()).then(|| fault.advise(Remedy::DropPool))
+    (!offered.is_empty()).then(|| fault.advise(remedy))
 }
 
 /// Puts each holder of an answer in the way, once, whichever device it has.

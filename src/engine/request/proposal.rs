@@ -148,7 +148,7 @@ pub fn require_pools(targets: &mut Targets, choice: &Choice, observation: &Obser
             && mig.leases().next().is_some()
             && !choice.has_pool(gpu)
         {
-            target.want = Want::Placed(mig.without_leases().placed());
+            target.want = Want::listed(mig.named());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Counts, Gpu, PlacedInstance, ProfileName, Want};
+use crate::model::{Counts, Gpu, ListedInstance, PlacedInstance, ProfileName, Want};
 
 /// From each saved name that a GPU no longer offers to the name that it has now.
 #[derive(Default)]
@@ -14,6 +14,7 @@ impl Renames {
             Want::Devices(counts) => counts.keys().collect(),
             Want::Fill(profile) => vec![profile],
             Want::Placed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
+            Want::Listed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
             _ => Vec::new(),
         };
         let renamed = |saved: ProfileName| Some((saved.clone(), gpu.mig.as_ref()?.renamed(&saved)?));
@@ -29,6 +30,9 @@ impl Renames {
             }
             Want::Fill(profile) => Want::Fill(self.name(profile)),
             Want::Placed(instances) => Want::Placed(self.instances(instances)),
+            Want::Listed(instances) => Want::listed(
+                instances.iter().map(|it| ListedInstance { profile: self.name(&it.profile), ..it.clone() }),
+            ),
             Want::Pool(fixed) => self.want(fixed).pooled(),
             other => other.clone(),
         }

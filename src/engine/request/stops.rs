@@ -23,6 +23,23 @@ pub fn running_clients(
     Ok(units)
 }
 
+/// The patterns of `[clients]` without the bound units. A pattern that matches one is replaced by its other matches.
+pub fn without_bound<'u>(
+    host: &dyn Host,
+    patterns: Vec<String>,
+    bound: impl IntoIterator<Item = &'u String>,
+) -> Result<Vec<String>, Fault> {
+    let bound: Vec<&String> = bound.into_iter().collect();
+    let matches_bound =
+        |text: &String| glob::Pattern::new(text).is_ok_and(|it| bound.iter().any(|unit| it.matches(unit)));
+    let (shared, mut own): (Vec<String>, Vec<String>) =
+        patterns.into_iter().partition(|it| !bound.is_empty() && matches_bound(it));
+    if !shared.is_empty() {
+        own.extend(host.present(&shared)?.into_iter().filter(|unit| !bound.contains(&unit)));
+    }
+    Ok(own)
+}
+
 /// The GPU work of each unit that would stop only because it depends on a client, with that unit's name.
 pub fn dependent_work(
     host: &dyn Host,
@@ -37,10 +54,19 @@ pub fn dependent_work(
     let is_unlisted = |unit: &&RunningUnit| {
         !unit.stops_with.is_empty() && !is_listed(&unit.name) && !unit.stops_with.iter().any(is_in_listed_target)
     };
-    let dependents: Vec<&RunningUnit> = clients.iter().filter(is_unlisted).collect();
-    if dependents.is_empty() {
+    if clients.iter().all(|unit| unit.stops_with.is_empty()) {
         return Vec::new();
     }
+    let dependents: Vec<&RunningUnit> = clients.iter().filter(is_unlisted).collect();
+    let as_work = |unit: &RunningUnit, holding: Holding| {
+        let reason = Some(format!("{} would stop with {}", unit.name, join(&unit.stops_with, " and ")));
+        (unit.name.clone(), Holding { reason, ..holding })
+    };
+    let services = observation.gpus.iter().flat_map(Gpu::holdings).filter_map(|holding| {
+        let unit =
+            clients.iter().find(|unit| Some(&unit.name) == holding.holder.service() && !unit.stops_with.is_empty())?;
+        Some(as_work(unit, holding))
+    });
     let leases = observation.gpus.iter().flat_map(|gpu| &gpu.mig).flat_map(|mig| mig.leases());
     let leased = leases.filter_map(|lease| Some((host.describe(lease.pid?), lease.holding())));
     let processes = observation.gpus.iter().flat_map(Gpu::holdings).filter_map(|holding| match &holding.holder {
@@ -48,11 +74,9 @@ pub fn dependent_work(
         _ => None,
     });
     let ended = processes.chain(leased).filter_map(|(process, holding)| {
-        let unit = dependents.iter().find(|unit| unit.stop_ends(&process))?;
-        let reason = Some(format!("{} would stop with {}", unit.name, join(&unit.stops_with, " and ")));
-        Some((unit.name.clone(), Holding { reason, ..holding }))
+        Some(as_work(dependents.iter().find(|unit| unit.stop_ends(&process))?, holding))
     });
-    ended.collect()
+    ended.chain(services).collect()
 }
 
 /// Takes out of `clients` the units with dependent work, and each whose stop would reach one of those. Returns a

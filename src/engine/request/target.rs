@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::renamed::Renames;
-use crate::model::{Fault, FaultKind, Gpu, GpuPlan, Mig, Observation, PciAddress, PlacedInstance, Want};
+use crate::model::{Binding, Fault, FaultKind, Gpu, GpuPlan, Mig, Observation, PciAddress, PlacedInstance, Want};
 use crate::plan;
 use crate::store::{JobRecord, Wants};
 
@@ -51,16 +51,19 @@ pub fn stored_targets(wants: &Wants) -> Targets {
     wants.iter().map(|(address, want)| (*address, Target::stored(want.clone()))).collect()
 }
 
-/// What the GPUs of `targets` hold now, exactly. Instances that a target leaves to another tool are left out.
+/// What the GPUs of `targets` hold now, exactly and with their names. Instances that a target leaves to another tool are left out.
 pub fn snapshot(observation: &Observation, targets: &Targets) -> Wants {
-    let held = |mig: &Mig, target: &Target| match target.want {
-        _ if !mig.enabled => Want::Disabled,
+    let held = |gpu: &Gpu, mig: &Mig, target: &Target| match target.want {
+        _ if !mig.enabled => {
+            gpu.instance_name.as_ref().map_or(Want::Disabled, |name| Want::Whole(Binding::new(name).into()))
+        }
         Want::Keep => Want::Keep,
-        _ if mig.leases().next().is_some() => Want::Placed(mig.without_leases().placed()).pooled(),
-        _ => Want::Placed(mig.placed()),
+        _ if mig.leases().next().is_some() => Want::listed(mig.named()).pooled(),
+        _ => Want::listed(mig.named()),
     };
     let of_gpu = |(address, target): (&PciAddress, &Target)| {
-        Some((*address, held(observation.gpu(*address)?.mig.as_ref()?, target)))
+        let gpu = observation.gpu(*address)?;
+        Some((*address, held(gpu, gpu.mig.as_ref()?, target)))
     };
     targets.iter().filter_map(of_gpu).collect()
 }

@@ -1,7 +1,7 @@
 //! `undo`: back to the instances and the saved choice from before the last change.
 
 use super::proposal::{Basis, Proposal, configured, require_pools};
-use super::target::stored_targets;
+use super::target::Names;
 use crate::model::{Fault, FaultKind, Remedy, Request, Want};
 use crate::store::{Choice, LastChange, Loaded, State, Store};
 
@@ -28,16 +28,23 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
     // Leases come and go by themselves, so the pools of the choice decide whether those of today may stay.
     let lasting = if request.persist { Some(&choice) } else { basis.saved };
     for gpu in &basis.observation.gpus {
-        if let Some(want) = wants.get_mut(&gpu.address).filter(|want| matches!(want.fixed(), Want::Placed(_))) {
+        if let Some(want) =
+            wants.get_mut(&gpu.address).filter(|want| matches!(want.fixed(), Want::Placed(_) | Want::Listed(_)))
+        {
             let fixed = want.fixed().clone();
             *want = if lasting.is_some_and(|choice| choice.has_pool(gpu)) { fixed.pooled() } else { fixed };
         }
-        // A change of the choice alone names no GPU, and may have made a pool.
+        // A change of the choice alone names no GPU. It may have been a `forget` of names, or have made a pool.
+        if let Some((_, want)) =
+            choice.decides(gpu).filter(|(_, want)| want.has_names() && gpu.names().next().is_none())
+        {
+            wants.entry(gpu.address).or_insert_with(|| want.clone());
+        }
         if gpu.mig.iter().any(|mig| mig.leases().next().is_some()) {
             wants.entry(gpu.address).or_insert(Want::Keep);
         }
     }
-    let mut targets = stored_targets(&wants);
+    let mut targets = choice.targets(&wants, Names::Stored, basis.observation);
     lasting.into_iter().for_each(|choice| require_pools(&mut targets, choice, basis.observation));
     // To its caller that job is the last change. An undo that waits for its own reboot may be asked for again.
     if let Some(parked) = state.parked.as_ref().filter(|parked| parked.id > job && parked.target != wants) {

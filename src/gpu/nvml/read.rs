@@ -73,6 +73,7 @@ fn describe(
         // Whatever no instance has claimed.
         users: processes(users.into_values().flatten().collect()),
         allocated_to: Vec::new(),
+        instance_name: None,
     };
     Ok(Read { gpu, lists_users })
 }
@@ -120,6 +121,7 @@ fn instances(
                 compute,
                 compute_profiles,
                 lease: None,
+                name: None,
             });
         }
     }

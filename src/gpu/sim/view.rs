@@ -23,6 +23,7 @@ pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
         mig: if gpu.has_mig() { Some(mig(machine, gpu)?) } else { None },
         users: users(machine, gpu, None),
         allocated_to: Vec::new(),
+        instance_name: None,
     })
 }
 
@@ -111,6 +112,7 @@ fn instance(
     });
     Some(GpuInstance {
         lease: None,
+        name: None,
         id: instance.id,
         profile: profile.name.clone(),
         profile_id: profile.id,

@@ -1,24 +1,27 @@
-//! Orders the configured clients after the boot gate.
+//! Orders the configured clients and the bound units after the boot gate.
 //!
 //! Only `After=` is written. `Wants=` deadlocks after a failed gate, `Requires=` restarts kubelet with
 //! the gate, and ordering a socket makes a cycle.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use super::names::{DAEMON_UNIT, GATE_UNIT, is_glob};
 use super::ordering::Ordering;
-use crate::model::{OnFailure, SLURMD_UNIT, Settings};
+use crate::model::{Bindings, OnFailure, SLURMD_UNIT, Settings};
 
-const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
 /// The drop-in that keeps slurmd from starting with other devices than the controller has agreed to.
 const SLURMD_CONDITION: &str = "# Generated from /etc/migd.\n[Service]\nExecCondition=/usr/bin/migd --slurm admit\n";
 /// The drop-in that makes migd's CDI devices follow a refresh before the units that start after it.
 const FOLLOW_CDI: &str = "# Generated from /etc/migd.\n[Service]\nExecStartPost=-+/usr/bin/migd --follow-cdi\n";
 
+/// The condition that keeps a client down while the whole host is in maintenance.
+const NO_MAINTENANCE: &str = "ConditionPathExists=!/run/migd/maintenance";
+
 /// Writes drop-ins into `output`, for the units installed under `root`.
-pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<()> {
+pub fn generate(settings: &Settings, bindings: &Bindings, root: &Path, output: &Path) -> io::Result<()> {
+    super::bindings::generate(bindings, root, output)?;
     if settings.slurm.enabled {
         let folder = output.join(format!("{SLURMD_UNIT}.d"));
         fs::create_dir_all(&folder)?;
@@ -33,8 +36,7 @@ pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<(
         // Or multi-user.target would wait for a driver that comes only after kubelet.
         return std::os::unix::fs::symlink("/dev/null", output.join(GATE_UNIT));
     }
-    let folders: Vec<PathBuf> = UNIT_FOLDERS.iter().map(|base| root.join(base).join("systemd/system")).collect();
-    for (unit, lines) in drop_ins(settings, Ordering::read(&folders)) {
+    for (unit, lines) in drop_ins(settings, bindings, Ordering::under(root)) {
         let folder = output.join(format!("{unit}.d"));
         fs::create_dir_all(&folder)?;
         fs::write(folder.join("50-migd.conf"), format!("# Generated from /etc/migd.\n[Unit]\n{}\n", lines.join("\n")))?;
@@ -42,9 +44,12 @@ pub fn generate(settings: &Settings, root: &Path, output: &Path) -> io::Result<(
     Ok(())
 }
 
-fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec<String>> {
-    let clients = services(&settings.gated_units(), &ordering);
-    let holdable = services(&settings.clients.holdable(), &ordering);
+fn drop_ins(settings: &Settings, bindings: &Bindings, mut ordering: Ordering) -> BTreeMap<String, Vec<String>> {
+    let bound: BTreeSet<String> = bindings.keys().cloned().collect();
+    let clients = &services(&settings.gated_units(), &ordering) | &bound;
+    // Only its own instance holds a bound unit back.
+    let holdable = &services(&settings.clients.holdable(), &ordering) - &bound;
+    let stoppable = &services(&settings.clients.stop, &ordering) - &bound;
     let refreshers = services(&settings.clients.refresh, &ordering);
     // What systemd adds to every ordinary service that is enabled.
     ordering.add(DAEMON_UNIT, "basic.target");
@@ -65,6 +70,7 @@ fn drop_ins(settings: &Settings, mut ordering: Ordering) -> BTreeMap<String, Vec
         if settings.boot.on_failure == OnFailure::HoldClients && holdable.contains(client) {
             lines.push("AssertPathExists=/run/migd/released".to_owned());
         }
+        lines.extend(stoppable.contains(client).then(|| NO_MAINTENANCE.to_owned()));
     }
     drop_ins
 }
@@ -86,15 +92,15 @@ mod tests {
         for (name, text) in units {
             fs::write(folder.path().join(name), text).unwrap();
         }
-        drop_ins(settings, Ordering::read(&[folder.path().to_owned()]))
+        drop_ins(settings, &Bindings::new(), Ordering::read(&[folder.path().to_owned()]))
     }
 
     #[test]
     fn refresh_units_stand_between_the_gate_and_the_clients() {
         let drop_ins = generated(&Settings::default(), &[("nvsm-core.service", "")]);
-        let client = ["After=mig-ready.service", "After=nvidia-cdi-refresh.service"];
+        let client = ["After=mig-ready.service", "After=nvidia-cdi-refresh.service", NO_MAINTENANCE];
         assert_eq!(drop_ins["kubelet.service"], client);
-        assert_eq!(drop_ins["nvsm-core.service"], client);
+        assert_eq!(drop_ins["nvsm-core.service"][..2], client[..2]);
         assert_eq!(drop_ins["nvidia-cdi-refresh.service"], ["After=mig-ready.service"]);
     }
 
@@ -139,7 +145,7 @@ mod tests {
         fs::write(folder.path().join("multi-user.target.wants/trainer@0.service"), "").unwrap();
         let mut settings = Settings::default();
         settings.clients.stop = vec!["trainer@[01].service".to_owned()];
-        let drop_ins = drop_ins(&settings, Ordering::read(&[folder.path().to_owned()]));
+        let drop_ins = drop_ins(&settings, &Bindings::new(), Ordering::read(&[folder.path().to_owned()]));
         assert_eq!(drop_ins["trainer@0.service"][0], "After=mig-ready.service");
     }
 
@@ -154,7 +160,7 @@ mod tests {
             ("nv_peer_mem.service", "Before=basic.target"),
         ];
         let drop_ins = generated(&settings, &units);
-        assert_eq!(drop_ins["kubelet.service"], ["After=mig-ready.service"]);
+        assert_eq!(drop_ins["kubelet.service"], ["After=mig-ready.service", NO_MAINTENANCE]);
         for unit in ["nvidia-persistenced.service", "nv_peer_mem.service", "docker.socket"] {
             assert!(!drop_ins.contains_key(unit), "{unit}");
         }

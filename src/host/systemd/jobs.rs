@@ -25,7 +25,11 @@ pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWai
     // A live trigger undoes a stop, and a socket refuses to start once its service runs.
     units.sort_by_key(|unit| ![".socket", ".timer", ".path"].iter().any(|kind| unit.ends_with(kind)));
 
-    let waits = matches!(verb, Verb::Stop | Verb::RunHook) || !manager.gate_is_closed().await?;
+    let waits = match verb {
+        Verb::Stop | Verb::RunHook => true,
+        Verb::QueueStart => false,
+        Verb::Start | Verb::Restart => !manager.gate_is_closed().await?,
+    };
     let mut faults = Vec::new();
     for batch in units.chunks(if wait.serial { 1 } else { units.len().max(1) }) {
         faults.extend(run_batch(manager, verb, batch, waits.then_some(wait)).await?);
@@ -34,7 +38,10 @@ pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWai
         }
     }
     // A host that shuts down refuses every start, and its next boot makes up for it.
-    if matches!(verb, Verb::Start | Verb::Restart) && !faults.is_empty() && manager.is_stopping().await? {
+    if matches!(verb, Verb::Start | Verb::QueueStart | Verb::Restart)
+        && !faults.is_empty()
+        && manager.is_stopping().await?
+    {
         faults.retain(|fault| fault.kind == FaultKind::Cancelled);
     }
     Ok(faults)
@@ -148,7 +155,11 @@ async fn queue(manager: &Manager, verb: Verb, unit: &str) -> zbus::Result<OwnedO
     // Clears the start rate limit, which a few applies in a row would reach. A unit not in memory has none.
     let _ = proxy.reset_failed_unit(unit.to_owned()).await;
     // A target would also pull in units that were not running.
-    let mode = if verb == Verb::Start && unit.ends_with(".target") { "ignore-dependencies" } else { "replace" };
+    let mode = if matches!(verb, Verb::Start | Verb::QueueStart) && unit.ends_with(".target") {
+        "ignore-dependencies"
+    } else {
+        "replace"
+    };
     match verb {
         Verb::Restart | Verb::RunHook => proxy.restart_unit(unit.to_owned(), mode.to_owned()).await,
         _ => proxy.start_unit(unit.to_owned(), mode.to_owned()).await,

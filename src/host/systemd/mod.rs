@@ -1,5 +1,6 @@
 //! The host as systemd and logind present it on the system bus.
 
+mod bindings;
 mod checks;
 mod clients;
 pub mod generator;
@@ -9,13 +10,17 @@ mod manager;
 mod names;
 mod ordering;
 mod rivals;
+mod services;
 
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use zbus_systemd::login1;
 
-use super::{FailingUnit, Host, RunningUnit, UnitWait, Verb};
-use crate::model::{Fault, FaultKind, Finding, Process, Settings};
+use super::{FailingUnit, Host, RunningUnit, ServiceFailure, Starter, UnitWait, Verb};
+use crate::model::{Bindings, Fault, FaultKind, Finding, Process, ServiceState, Settings};
 use manager::Manager;
 pub use names::GATE_UNIT;
 
@@ -85,6 +90,27 @@ impl Host for SystemdHost {
             let units = manager.list(units).await?;
             Ok(units.into_iter().filter(|unit| unit.exists && !unit.loaded).map(|unit| unit.name).collect())
         })
+    }
+
+    fn binds_units(&self) -> bool {
+        true
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Result<(), Fault> {
+        self.ask(async |manager| bindings::enforce(manager, bindings).await)
+    }
+
+    fn service_states(&self, units: &[String]) -> Result<BTreeMap<String, ServiceState>, Fault> {
+        self.ask(async |manager| services::states(manager, units).await)
+    }
+
+    fn starters(&self, units: &[String]) -> Result<BTreeMap<String, Starter>, Fault> {
+        self.ask(async |manager| services::starters(manager, units).await)
+    }
+
+    fn await_services(&self, units: &[String], cancel: &AtomicBool) -> Result<Duration, ServiceFailure> {
+        let waited = self.ask(async |manager| Ok(services::await_up(manager, units, cancel).await));
+        waited.map_err(|fault| ServiceFailure { unit: None, fault })?
     }
 
     fn is_coming_up(&self, unit: &str) -> bool {

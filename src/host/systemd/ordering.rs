@@ -4,14 +4,23 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Which units start after which.
+const UNIT_FOLDERS: [&str; 5] = ["etc", "run", "usr/local/lib", "usr/lib", "lib"];
+
+/// Which units start after which, and which are started by others.
 #[derive(Default)]
 pub struct Ordering {
     after: BTreeMap<String, BTreeSet<String>>,
     files: BTreeSet<String>,
+    /// The units that are enabled, or that another unit's file pulls in.
+    wanted: BTreeSet<String>,
 }
 
 impl Ordering {
+    /// Reads the units that are installed under `root`.
+    pub fn under(root: &Path) -> Self {
+        Self::read(&UNIT_FOLDERS.map(|base| root.join(base).join("systemd/system")))
+    }
+
     /// Reads units and their drop-ins. An overridden file counts too, which errs towards seeing a cycle.
     pub fn read(folders: &[PathBuf]) -> Self {
         let mut ordering = Self::default();
@@ -22,7 +31,10 @@ impl Ordering {
                 drop_ins.for_each(|file| ordering.read_file(unit, &file));
             } else if name.ends_with(".wants") || name.ends_with(".requires") {
                 // An instance of a template has no file but its link.
-                ordering.files.extend(entries(&path).filter_map(|link| Some(link.file_name()?.to_str()?.to_owned())));
+                let links: Vec<_> =
+                    entries(&path).filter_map(|link| Some(link.file_name()?.to_str()?.to_owned())).collect();
+                ordering.files.extend(links.iter().cloned());
+                ordering.wanted.extend(links);
             } else if path.is_file() {
                 ordering.files.insert(name.to_owned());
                 ordering.read_file(name, &path);
@@ -38,10 +50,22 @@ impl Ordering {
                 match key.trim() {
                     "After" => self.add(unit, other),
                     "Before" => self.add(other, unit),
+                    "Wants" | "Requires" | "BindsTo" | "Upholds" | "Unit" | "Service" => {
+                        _ = self.wanted.insert(other.to_owned())
+                    }
                     _ => {}
                 }
             }
         }
+    }
+
+    /// Whether a service has a file here, and nothing would start it. One that another generator makes has no file here.
+    pub fn is_disabled(&self, service: &str) -> bool {
+        let stem = service.trim_end_matches(".service");
+        let file = stem.split_once('@').map_or(service.to_owned(), |(template, _)| format!("{template}@.service"));
+        let is_wanted =
+            ["service", "socket", "timer", "path"].iter().any(|kind| self.wanted.contains(&format!("{stem}.{kind}")));
+        !is_wanted && (self.files.contains(&file) || self.files.contains(service))
     }
 
     pub fn unit_files(&self) -> impl Iterator<Item = &String> {

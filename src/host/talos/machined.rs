@@ -88,7 +88,7 @@ impl Machined {
     pub async fn request(&self, verb: Verb, id: &str) -> Result<(), Fault> {
         let method = match verb {
             Verb::Stop => "/machine.MachineService/ServiceStop",
-            Verb::Start => "/machine.MachineService/ServiceStart",
+            Verb::Start | Verb::QueueStart => "/machine.MachineService/ServiceStart",
             Verb::Restart | Verb::RunHook => "/machine.MachineService/ServiceRestart",
         };
         self.call(method, ServiceRequest { id: id.to_owned() }).await

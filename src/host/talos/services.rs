@@ -51,7 +51,7 @@ fn progress(verb: Verb, service: &Service, all: &[Service]) -> Progress {
     match (verb, service.state.as_str()) {
         (Verb::Stop, "Initialized" | "Finished" | "Failed" | "Skipped") => Progress::Done,
         (Verb::Stop, _) => Progress::Pending,
-        (_, "Finished" | "Skipped") | (Verb::Start, "Running") => Progress::Done,
+        (_, "Finished" | "Skipped") | (Verb::Start | Verb::QueueStart, "Running") => Progress::Done,
         (_, "Failed") => Progress::Failed,
         // A program that exits with an error never shows as `Failed`: Talos retries it for ever.
         (_, "Waiting") if event.starts_with("Error running") => Progress::Failed,
@@ -79,7 +79,7 @@ pub async fn change(machined: &Machined, verb: Verb, ids: &[String], wait: &Unit
 async fn change_one(machined: &Machined, verb: Verb, id: &str, wait: &UnitWait<'_>) -> Result<(), Fault> {
     let (doing, failed) = match verb {
         Verb::Stop => ("stopping", format!("{id} did not stop")),
-        Verb::Start => ("starting", format!("{id} did not start")),
+        Verb::Start | Verb::QueueStart => ("starting", format!("{id} did not start")),
         Verb::Restart | Verb::RunHook => ("running", format!("{id} did not finish")),
     };
     let failure = |cause| Fault::new(FaultKind::Unit, format!("{failed}: {cause}; see `talosctl logs {id}`"));

@@ -21,6 +21,12 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::RolledBack if is_selftest => ("Ended", "the self-test early; the GPUs are as they were".to_owned()),
         JobResult::Refused if is_selftest => ("Refused", "the self-test; nothing was changed".to_owned()),
         JobResult::Degraded if is_selftest => ("Degraded", "by the self-test; see `migctl status`".to_owned()),
+        JobResult::Applied | JobResult::Degraded if report.kind == JobKind::Maintenance => {
+            ("Began", "maintenance; `migctl maintenance end` ends it".to_owned())
+        }
+        JobResult::Degraded if report.error.is_none() && !report.names.is_empty() => {
+            ("Applied", format!("{layout}, but a unit did not come up; see `migctl status`"))
+        }
         JobResult::Applied => ("Applied", format!("{layout}, and verified it")),
         JobResult::Unchanged if report.changed => ("Saved", format!("{layout}; the GPUs already had it")),
         JobResult::Unchanged => ("Unchanged:", format!("{layout} is already in place")),
@@ -34,7 +40,7 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::Unknown => ("Ended", format!("{layout} in a way that only a newer migctl knows")),
     };
     let maps = match report.result {
-        JobResult::Applied => plan::maps(&report.gpus, plan::PAST) + "\n",
+        JobResult::Applied if !report.gpus.is_empty() => plan::maps(&report.gpus, plan::PAST) + "\n",
         JobResult::Refused if !report.blockers.is_empty() && !report.gpus.is_empty() => {
             plan::maps(&report.gpus, plan::FUTURE) + "\n"
         }
@@ -42,7 +48,7 @@ pub fn outcome(report: &JobReport) -> String {
     };
     let verdict = colour(report.result).bold().apply_to(verdict);
     let headline = format!("{verdict} {rest} (job {}, {}).", report.id, text::seconds(report.seconds));
-    let acted = report.driver_changes > 0 || !report.stopped.is_empty();
+    let acted = report.driver_changes > 0 || !report.stopped.is_empty() || !report.started.is_empty();
     let details = if acted { details(report) } else { String::new() };
     format!("{maps}{}\n{details}", text::wrap(&headline, text::COLUMNS).join("\n"))
 }
@@ -54,7 +60,7 @@ pub fn record(report: &JobReport) -> String {
     out += &field("Started", &format!("{} UTC by {}", started(report), text::line(&report.requested_by)));
     out.extend(report.cancelled_by.iter().map(|by| field("Cancelled", &format!("by {}", text::line(by)))));
     out += &field("Result", &format!("{} after {}", result(report), text::seconds(report.seconds)));
-    if report.kind.is_layout_job() || report.kind == JobKind::SelfTest {
+    if report.kind.is_layout_job() || matches!(report.kind, JobKind::SelfTest | JobKind::Maintenance) {
         out += &details(report);
     }
     out += &plan::blockers(&report.blockers);
@@ -66,12 +72,17 @@ pub fn record(report: &JobReport) -> String {
 }
 
 fn details(report: &JobReport) -> String {
+    if report.kind == JobKind::Maintenance {
+        return text::list_field("Stopped", &report.stopped);
+    }
     let phases = report.phase_seconds.iter().map(|(phase, seconds)| format!("{phase} {}", text::seconds(*seconds)));
     let outage = match report.stopped.as_slice() {
         [] => "none; no unit was stopped".to_owned(),
         units => format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))),
     };
     field("Devices", &text::counts(&report.devices))
+        + &plan::names(&report.names)
+        + &text::list_field("Services", &report.started)
         + &field("Phases", &text::join(phases, ", "))
         + &field("Outage", &outage)
 }

@@ -6,7 +6,7 @@ use console::style;
 
 use super::table::Table;
 use super::text;
-use crate::model::{Counts, KnownLayout, Selector, Want};
+use crate::model::{Counts, KnownLayout, ListedInstance, Selector, Want};
 
 pub fn list(layouts: &[Arc<KnownLayout>]) -> String {
     if layouts.is_empty() {
@@ -41,6 +41,8 @@ fn selector(selector: &Selector) -> Vec<String> {
 fn want(want: &Want) -> String {
     match want {
         Want::Disabled => "MIG off".to_owned(),
+        Want::Whole(binding) => format!("MIG off, as {}", text::line(&binding.name)),
+        Want::Listed(instances) => text::join(instances.iter().map(listed), ", "),
         Want::Keep => "MIG on, instances left alone".to_owned(),
         Want::Devices(counts) if counts.is_empty() => "MIG on, no instances".to_owned(),
         Want::Devices(counts) => text::counts(counts),
@@ -52,4 +54,10 @@ fn want(want: &Want) -> String {
             text::join(placed.iter().map(|each| format!("{} at {}", each.profile, each.start)), ", ")
         }
     }
+}
+
+fn listed(instance: &ListedInstance) -> String {
+    let start = instance.start.map(|start| format!(" at {start}")).unwrap_or_default();
+    let name = instance.name().map(|name| format!(" as {}", text::line(name))).unwrap_or_default();
+    format!("{}{start}{name}", instance.profile)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use console::{Style, style};
+use console::{Style, style, truncate_str};
 
 use super::text;
 use crate::model::{PlacedInstance, ProfileName};
@@ -98,7 +98,7 @@ impl Map {
     }
 }
 
-/// The fullest name that fits. Memory goes first, since the block's width shows it.
+/// The fullest label that fits. Memory goes first, since the block's width shows it, and the instance's name last.
 fn label(instance: &PlacedInstance, room: usize) -> String {
     let PlacedInstance { profile, compute, .. } = instance;
     let short = ProfileName { memory_gb: None, ..profile.clone() };
@@ -107,6 +107,13 @@ fn label(instance: &PlacedInstance, room: usize) -> String {
         [whole] if *whole == profile.slices => String::new(),
         widths => format!(" ({})", text::join(widths.iter().map(|width| format!("{width}c")), "+")),
     };
+    if let Some(name) = instance.name.as_deref().map(text::line) {
+        let labels = [format!("{name} {profile}{split}"), format!("{name} {profile}"), format!("{name} {short}")];
+        return labels
+            .into_iter()
+            .find(|it| it.len() <= room)
+            .unwrap_or_else(|| truncate_str(&name, room, "~").into_owned());
+    }
     let names = [format!("{profile}{split}"), format!("{short}{split}"), profile.to_string()];
     names.into_iter().find(|name| name.len() <= room).unwrap_or_else(|| short.to_string())
 }

@@ -4,7 +4,10 @@ use console::{Term, style};
 
 use super::map::{Block, Map, Mark};
 use super::text::{self, field};
-use crate::model::{CheckedLayout, Fate, GpuPlan, Holding, Plan, PlannedInstance, RebootPolicy, SlurmQuestion, Step};
+use crate::model::{
+    CheckedLayout, Fate, GpuPlan, Holding, NameFate, Plan, PlannedInstance, PlannedName, RebootPolicy, SlurmQuestion,
+    Step,
+};
 
 /// Captions for the rows before and after the change.
 pub type Tense = [&'static str; 2];
@@ -15,9 +18,11 @@ pub fn plan(plan: &Plan) -> String {
     let mut out = format!("{}\n", maps(&plan.gpus, FUTURE));
     out += &field("Layout", &text::line(&plan.layout));
     out += &field("Changes", &changes(plan));
+    out += &names(&plan.names);
     out += &text::list_field("Before", &plan.units.before);
     out += &text::list_field("Stop", &plan.units.stop);
     out += &text::list_field("Refresh", &plan.units.refresh);
+    out += &text::list_field("Start", &plan.units.start);
     out += &text::list_field("After", &plan.units.after);
     let reset: Vec<u32> =
         plan.gpus.iter().filter(|gpu| plan.reset.contains(&gpu.address)).map(|gpu| gpu.index).collect();
@@ -48,6 +53,15 @@ pub fn plan(plan: &Plan) -> String {
     out + &field("Digest", &text::line(&plan.digest))
 }
 
+/// The names that do not keep their instance.
+pub fn names(names: &[PlannedName]) -> String {
+    let changing = names.iter().filter(|name| name.fate != NameFate::Kept);
+    text::list_field(
+        "Names",
+        &changing.map(|PlannedName { name, fate }| format!("{name} ({fate})")).collect::<Vec<_>>(),
+    )
+}
+
 pub fn blockers(blockers: &[Holding]) -> String {
     blockers.iter().map(|blocker| text::message_field("Blocker", &blocker.to_string())).collect()
 }
@@ -60,8 +74,15 @@ pub fn forced(overridden: &[String]) -> String {
 pub fn assertion(plan: &Plan) -> String {
     let layout = text::line(&plan.layout);
     let differing: Vec<GpuPlan> = plan.gpus.iter().filter(|gpu| !gpu.steps.is_empty()).cloned().collect();
-    if !plan.changes {
+    if !plan.differs() {
         return format!("{} {layout} is in place on {}.", style("Matches:").green().bold(), indexes(&plan.gpus));
+    }
+    if !plan.changes {
+        return format!(
+            "{}{} the instances have other names than in {layout}.",
+            names(&plan.names),
+            style("Differs:").red().bold()
+        );
     }
     let verdict = format!("{} {layout} is not in place on {}.", style("Differs:").red().bold(), indexes(&differing));
     format!("{}\n{verdict}", maps(&differing, ["now", "want"]))
@@ -124,7 +145,8 @@ fn draw(map: &mut Map, gpu: &GpuPlan, [before, after]: Tense) -> String {
     };
     let unchanged = if gpu.steps.is_empty() { ", no change" } else { "" };
     let pool = if gpu.on_demand { ", on demand" } else { "" };
-    let mut out = format!("{}{mode}{pool}{unchanged}\n", text::line(&gpu.name));
+    let name = gpu.instance_name.as_ref().map(|name| format!(", as {}", text::line(name))).unwrap_or_default();
+    let mut out = format!("{}{mode}{name}{pool}{unchanged}\n", text::line(&gpu.name));
     let blocks = |without: Fate| gpu.instances.iter().filter(|each| each.fate != without).map(block).collect();
     if gpu.instances.iter().any(|each| each.fate == Fate::Removed) {
         out += &map.row(before, gpu.memory_slices, blocks(Fate::New));

@@ -5,13 +5,14 @@ use console::{Style, Term, style};
 use super::map::{Block, Map, Mark};
 use super::table::Table;
 use super::text::{self, field};
-use super::{job, leases};
+use super::{job, leases, names};
 use crate::model::{Gpu, GpuInstance, GpuStatus, Holder, HostState, LeaseList, Placement, Process, Status};
 
 pub fn status(status: &Status, brief: bool) -> String {
     let mut out = headline(status);
     out.extend(status.problems.iter().map(|problem| text::message_field("Problem", problem)));
     out.extend(status.remedy.iter().map(|remedy| text::message_field("Next", &remedy.to_string())));
+    out += &names::notices(status);
     let gpus = text::count(status.gpus.len(), "GPU");
     let driver = status.driver_version.as_deref().map(|version| format!("{}, {gpus}", text::line(version)));
     out += &field("Driver", driver.as_deref().unwrap_or("unavailable"));
@@ -33,6 +34,9 @@ pub fn status(status: &Status, brief: bool) -> String {
     });
     out += &format!("\n{}", text::fold(present.chain(lost), ""));
     out += &map.legend();
+    if !status.names.is_empty() {
+        out += &format!("\n{}", names::table(&status.names));
+    }
     if status.leases != LeaseList::default() {
         out += &format!("\n{}", leases::list(&status.leases));
     }
@@ -102,6 +106,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
         facts
             .push(each.layout.as_deref().map_or("unmanaged".to_owned(), |name| format!("layout {}", text::line(name))));
     }
+    facts.extend(each.gpu.instance_name.as_ref().map(|name| format!("as {}", text::line(name))));
     facts.extend(each.on_demand.then(|| "on demand".to_owned()));
     if each.gpu.holders().next().is_some() {
         facts.push(style("busy").yellow().to_string());
@@ -120,7 +125,7 @@ fn block(instance: &GpuInstance) -> Block {
         false if instance.compute.is_empty() => Mark::NoCompute,
         false => Mark::Plain,
     };
-    Block { instance: instance.placed(), size: instance.placement.size, mark }
+    Block { instance: instance.named(), size: instance.placement.size, mark }
 }
 
 fn devices(gpus: &[GpuStatus]) -> String {

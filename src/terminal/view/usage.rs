@@ -33,7 +33,8 @@ pub fn warnings(usage: &Usage) -> String {
 
 /// One line for each instance.
 pub fn table(usage: &Usage) -> String {
-    let headings = [">GPU", "INSTANCE", "AT", ">USED", ">MiB", ">SM%", ">TENSOR%", ">BW%", "USER", "LEASE"];
+    let last = if usage.instances.iter().any(|instance| instance.name.is_some()) { "NAME" } else { "LEASE" };
+    let headings = [">GPU", "INSTANCE", "AT", ">USED", ">MiB", ">SM%", ">TENSOR%", ">BW%", "USER", last];
     let mut table = Table::new(headings);
     for instance in &usage.instances {
         let figures = instance.figures;
@@ -48,7 +49,7 @@ pub fn table(usage: &Usage) -> String {
             percent(figures.tensor_percent),
             percent(figures.bandwidth_percent),
             owners(instance),
-            instance.lease.as_ref().map_or(NONE.to_owned(), lease),
+            instance.lease.as_ref().map(lease).or(instance.name.as_deref().map(text::line)).unwrap_or(NONE.to_owned()),
         ]);
     }
     if usage.instances.is_empty() { String::new() } else { table.render() }
@@ -61,7 +62,11 @@ fn or_unknown(value: Option<impl ToString>) -> String {
 /// Whom its processes run as, who holds its lease, and the pods and jobs that have it. Each is one word.
 fn owners(instance: &InstanceUsage) -> String {
     let leased = instance.lease.iter().map(|lease| lease.user.clone());
-    let given = instance.allocated_to.iter().map(|holder| holder.to_string().replace(", ", "+").replace(' ', ":"));
+    let given = instance
+        .allocated_to
+        .iter()
+        .filter(|holder| holder.service().is_none())
+        .map(|holder| holder.to_string().replace(", ", "+").replace(' ', ":"));
     let names: BTreeSet<String> = instance.users.iter().filter_map(Process::owner).chain(leased).chain(given).collect();
     match (names.is_empty(), instance.users.is_empty()) {
         (true, true) => NONE.to_owned(),

@@ -10,6 +10,7 @@ use migd::store::State;
 use super::goals::{GOALS, Goal};
 use super::holders::Holders;
 use super::leases::Leases;
+use super::services::Services;
 use super::troubles::Troubles;
 use crate::world::*;
 
@@ -114,6 +115,8 @@ impl History {
             Holders::begin(world, rng, story).into_iter().for_each(|mut holders| holders.run(&mut count));
         } else if rng.u8(..6) == 0 {
             Leases::begin(world, rng, story).into_iter().for_each(|mut leases| leases.run(&mut count));
+        } else if rng.u8(..5) == 0 {
+            Services::begin(world, rng, story).into_iter().for_each(|mut services| services.run(&mut count));
         }
     }
 

@@ -10,12 +10,13 @@
 //! 8. Idle costs nothing.
 //!
 //! Each then meets some troubles, and ends by following the remedy that its status gives. One in four goes on under a
-//! scheduler, and one in eight goes on to pools and leases.
+//! scheduler, one in eight to pools and leases, and one in eight to services on named instances.
 
 mod goals;
 mod history;
 mod holders;
 mod leases;
+mod services;
 mod troubles;
 
 use std::collections::BTreeMap;
@@ -34,7 +35,8 @@ const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required
     remedy: free the disk, remedy: load the driver, lease: asked, lease: given back, lease: work, lease: an hour, \
     lease: kill, lease: power cut, lease: driver error, lease: reload, lease: full disk, lease: refuses a job, \
     lease: beside a job, lease: boot, lease: served after a wait, holders: refused, holders: forced, \
-    holders: beside a job, holders: killed, holders: repair, holders: no repair";
+    holders: beside a job, holders: killed, holders: repair, holders: no repair, services: killed, \
+    services: rolled back for one, services: some restarted, services: boot, services: repair";
 
 /// Counts how the events ended, and tells the story of the first few histories that break a promise.
 fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {

@@ -1,13 +1,16 @@
 //! Units, processes and reboots, as far as the engine can tell. The tests of the systemd host use the real thing.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use migd::gpu::sim::SimDriver;
-use migd::host::{FailingUnit, Host, OpenNode, RunningUnit, UnitWait, Verb, Work, WorkKind};
-use migd::model::{Fault, FaultKind, Grant, Process, Viewer};
+use migd::gpu::sim::machine::{Machine, UserKind};
+use migd::host::{FailingUnit, Host, OpenNode, RunningUnit, ServiceFailure, Starter, UnitWait, Verb, Work, WorkKind};
+use migd::model::{Bindings, Fault, FaultKind, Grant, Process, ServiceState, Viewer};
 
+use super::disk::MemoryDisk;
 use super::trace::Trace;
 
 /// The one unit whose stop ends only its main process.
@@ -44,11 +47,39 @@ pub struct HostState {
     pub grants: BTreeMap<u32, Grant>,
     /// The clock of the leases.
     pub elapsed: Duration,
+    /// The bindings that the last reload or boot has put in force.
+    pub bindings: Bindings,
+    /// What each bound unit was last started with.
+    pub serving: BTreeMap<String, Serving>,
+    /// The compute slices without which a bound unit fails to come up.
+    pub needs: BTreeMap<String, u32>,
+    /// The bound units that have no process on their device.
+    pub idle: BTreeSet<String>,
+}
+
+/// The devices that a bound unit found in its environment file.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Serving {
+    pub name: String,
+    pub uuids: Vec<String>,
+    /// The index of each GPU, with the start of the instance.
+    pub places: Vec<(usize, Option<u32>)>,
+}
+
+/// Where a UUID is in the simulator, and its compute slices.
+pub fn locate(machine: &Machine, uuid: &str) -> Option<(usize, Option<u32>, u32)> {
+    machine.gpus.iter().enumerate().find_map(|(index, gpu)| {
+        let devices = gpu.instances.iter().flat_map(|it| it.compute.iter().map(move |compute| (it, compute)));
+        let mut devices = devices.filter(|(it, compute)| gpu.mig_uuid(it.id, compute.id) == uuid);
+        let whole = (gpu.uuid == uuid && !gpu.enabled).then_some((index, None, 8));
+        devices.next().map(|(it, compute)| (index, Some(it.start), compute.slices)).or(whole)
+    })
 }
 
 pub struct FakeHost {
     pub trace: Arc<Trace>,
     pub sim: SimDriver,
+    pub disk: Arc<MemoryDisk>,
     pub state: Mutex<HostState>,
 }
 
@@ -63,10 +94,41 @@ impl FakeHost {
         if fails { Err(Fault::new(FaultKind::Unit, format!("cannot {effect}"))) } else { Ok(()) }
     }
 
-    fn stop(&self, name: &str) -> Result<(), Fault> {
+    /// Starts a unit as systemd does. A bound one needs its environment file, and has a process on its devices.
+    pub fn run(&self, unit: &str) {
+        let mut state = self.state();
+        let Some(name) = state.bindings.get(unit).cloned().filter(|_| !state.running.contains(unit)) else {
+            state.running.insert(unit.to_owned());
+            return;
+        };
+        let file = name.as_ref().and_then(|name| self.disk.text(&format!("/run/migd/instances/{name}.env")));
+        let (Some(name), Some(file)) = (name, file) else { return };
+        let uuids = file.lines().find_map(|line| line.strip_prefix("CUDA_VISIBLE_DEVICES=")).unwrap();
+        let uuids: Vec<String> = uuids.split(',').map(String::from).collect();
+        let found =
+            self.sim.steer(|machine| uuids.iter().map(|uuid| locate(machine, uuid)).collect::<Option<Vec<_>>>());
+        let found = found.unwrap().unwrap_or_default();
+        if found.iter().map(|(.., slices)| slices).sum::<u32>() < state.needs.get(unit).copied().unwrap_or(1) {
+            state.crashed.insert(unit.to_owned());
+            return;
+        }
+        let places: Vec<_> = found.into_iter().map(|(gpu, start, _)| (gpu, start)).collect();
+        if !state.idle.contains(unit) {
+            let pid = 1000 + state.processes.len() as u32;
+            state.processes.insert(pid, Process { unit: Some(unit.to_owned()), ..Process::new(pid) });
+            let (gpu, start) = places[0];
+            self.sim.steer(|machine| machine.add_user(gpu, start, pid, UserKind::Compute).map(drop)).unwrap().unwrap();
+        }
+        state.crashed.remove(unit);
+        state.running.insert(unit.to_owned());
+        state.serving.insert(unit.to_owned(), Serving { name, uuids, places });
+    }
+
+    pub fn stop(&self, name: &str) -> Result<(), Fault> {
         self.attempt(format!("stop {name}"))?;
         let mut state = self.state();
         state.running.remove(name);
+        state.serving.remove(name);
         let ends = |pid| state.processes.get(&pid).is_some_and(|process| unit(name).stop_ends(process));
         self.sim.steer(|machine| machine.users.retain(|user| !ends(user.pid))).unwrap();
         let running = state.running.iter().filter(|other| state.requires.get(*other).is_some_and(|it| it == name));
@@ -109,9 +171,7 @@ impl Host for FakeHost {
     fn change_units(&self, verb: Verb, units: &[String], _wait: &UnitWait<'_>) -> Vec<Fault> {
         let change = |name: &String| match verb {
             Verb::Stop => self.stop(name),
-            Verb::Start => {
-                self.attempt(format!("start {name}")).map(|()| _ = self.state().running.insert(name.clone()))
-            }
+            Verb::Start | Verb::QueueStart => self.attempt(format!("start {name}")).map(|()| self.run(name)),
             Verb::Restart | Verb::RunHook => self.attempt(format!("restart {name}")),
         };
         units.iter().filter_map(|name| change(name).err()).collect()
@@ -119,6 +179,44 @@ impl Host for FakeHost {
 
     fn reboot(&self) -> Result<(), Fault> {
         self.attempt("reboot".to_owned()).map(|()| self.state().reboot_asked = true)
+    }
+
+    fn binds_units(&self) -> bool {
+        true
+    }
+
+    fn bind(&self, bindings: &Bindings) -> Result<(), Fault> {
+        if self.state().bindings != *bindings {
+            self.attempt("reload".to_owned())?;
+            self.state().bindings.clone_from(bindings);
+        }
+        Ok(())
+    }
+
+    fn service_states(&self, units: &[String]) -> Result<BTreeMap<String, ServiceState>, Fault> {
+        let host = self.state();
+        let state = |unit| match unit {
+            _ if host.running.contains(unit) => ServiceState::Active,
+            _ if host.crashed.contains(unit) => ServiceState::Failed,
+            _ if host.installed.contains(unit) => ServiceState::Stopped,
+            _ => ServiceState::Absent,
+        };
+        Ok(units.iter().map(|unit: &String| (unit.clone(), state(unit))).collect())
+    }
+
+    fn starters(&self, units: &[String]) -> Result<BTreeMap<String, Starter>, Fault> {
+        let starter = |unit| if self.state().enabled.contains(unit) { Starter::Boot } else { Starter::Nothing };
+        Ok(units.iter().map(|unit: &String| (unit.clone(), starter(unit))).collect())
+    }
+
+    fn await_services(&self, units: &[String], cancel: &AtomicBool) -> Result<Duration, ServiceFailure> {
+        self.trace.record(format!("await {}", units.join(" ")));
+        if cancel.load(Ordering::SeqCst) {
+            return Err(ServiceFailure { unit: None, fault: Fault::new(FaultKind::Cancelled, "cancelled") });
+        }
+        let down = units.iter().find(|unit| !self.state().running.contains(*unit));
+        let failure = |unit: &String| Fault::new(FaultKind::Unit, format!("{unit} did not come up"));
+        down.map_or(Ok(Duration::ZERO), |unit| Err(ServiceFailure { unit: Some(unit.clone()), fault: failure(unit) }))
     }
 
     fn held(&self, _patterns: &[String]) -> Result<Vec<String>, Fault> {

@@ -5,6 +5,7 @@ mod driver;
 mod host;
 mod leases;
 mod scheduler;
+mod services;
 mod trace;
 
 use std::path::Path;
@@ -15,7 +16,7 @@ use std::time::Duration;
 pub use disk::{Loss, MemoryDisk};
 use driver::Traced;
 use host::FakeHost;
-pub use host::SLURMD;
+pub use host::{SLURMD, Serving, locate};
 pub use leases::*;
 use migd::config::{Document, EmptyFiles, LoadedSettings};
 use migd::engine::{ConfigFolder, Engine, Parts, Sources};
@@ -27,6 +28,7 @@ use migd::model::{
 };
 use migd::store::{Choice, Marker, Paths, StateGuard, Store};
 pub use scheduler::{FakeScheduler, Manner};
+pub use services::*;
 pub use trace::Trace;
 
 pub const KUBELET: &str = "kubelet.service";
@@ -78,7 +80,7 @@ pub fn undo() -> Request {
 }
 
 pub fn add(gpus: &[u32], profile: &str) -> Request {
-    Request { change: Change::Small(SmallChange::Add(profile.parse().unwrap())), ..on(gpus, "") }
+    Request { change: Change::Small(SmallChange::Add(profile.parse().unwrap(), None)), ..on(gpus, "") }
 }
 
 pub fn remove(gpus: &[u32], device: &str) -> Request {
@@ -113,8 +115,8 @@ impl World {
     /// A booted host with MIG off. kubelet and slurmd run; DCGM and the CDI refresh unit are only installed.
     pub fn new(spec: &str) -> Self {
         let trace = Arc::new(Trace::default());
-        let host = FakeHost { trace: trace.clone(), sim: SimDriver::in_memory(spec).unwrap(), state: Mutex::default() };
-        let disk = Arc::new(MemoryDisk::new(trace.clone()));
+        let (disk, sim) = (Arc::new(MemoryDisk::new(trace.clone())), SimDriver::in_memory(spec).unwrap());
+        let host = FakeHost { trace: trace.clone(), sim, disk: disk.clone(), state: Mutex::default() };
         let (files, orders, engine) = Default::default();
         let world = Self {
             scheduler: FakeScheduler::new(trace.clone()),
@@ -176,6 +178,9 @@ impl World {
             let _ = engine.save_unsaved_state();
         }
         let _ = engine.recover();
+        if engine.has_names() {
+            let _ = engine.tend_names(&engine.read());
+        }
         if engine.awaits_driver() && engine.read().is_ok() {
             engine.boot().unwrap();
         }
@@ -210,6 +215,8 @@ impl World {
         host.reboot_asked = false;
         host.running.clear();
         host.held.clear();
+        host.serving.clear();
+        host.bindings = self.store().bindings(&format!("boot-{}", host.boots));
     }
 
     /// Starts the daemon, and the enabled units once the gate has opened.
@@ -222,11 +229,13 @@ impl World {
     pub fn open_gate(&self) {
         let holds = self.files.loaded_settings().settings.boot.on_failure == OnFailure::HoldClients;
         let released = self.store().is_marked(Marker::Released);
-        let host = &mut *self.host.state();
+        let enabled = self.host.state().enabled.clone();
         if holds && !released {
-            host.held = host.enabled.iter().cloned().collect();
-        } else if !host.reboot_asked {
-            host.running.extend(host.enabled.iter().cloned());
+            self.host.state().held = enabled.into_iter().collect();
+        } else if !self.host.state().reboot_asked {
+            let is_paused = self.store().is_marked(Marker::Maintenance);
+            let due = enabled.iter().filter(|unit| !is_paused || ![KUBELET, SLURMD].contains(&unit.as_str()));
+            due.for_each(|unit| self.host.run(unit));
         }
     }
 

@@ -4,6 +4,7 @@ use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
 use super::mig_support::support_findings;
 use super::schedulers::scheduler_findings;
+use super::services::{drop_services, service_findings};
 use super::settings::{settings_findings, unread_findings};
 use crate::engine::client_health::failing_among;
 use crate::engine::context::Context;
@@ -47,6 +48,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
         Err(fault) => findings.push(unreadable(fault)),
     }
     findings.extend(failed_client_findings(context, &settings, &status));
+    findings.extend(service_findings(context, &status, saved));
     findings.extend(settings_findings(context));
     findings.extend(context.host.findings(&settings));
     if let Ok(observation) = reading {
@@ -170,6 +172,7 @@ fn guard_finding(context: &Context, settings: &Settings) -> Option<Finding> {
 /// The listed units that have failed, less those that the status names. No job starts a unit that it found down.
 fn failed_client_findings(context: &Context, settings: &Settings, status: &Status) -> Vec<Finding> {
     let mut failing = failing_among(context, &settings.gated_units());
+    failing.retain(|unit| status.names.iter().flat_map(|name| &name.units).all(|bound| bound.unit != unit.name));
     failing.retain(|unit| !status.problems.iter().any(|problem| problem.contains(&unit.name)));
     let finding = |unit: FailingUnit| {
         let message = format!("the client {unit}");
@@ -189,6 +192,7 @@ fn holder_findings(context: &Context, observation: &Observation, settings: &Sett
     let holders = listed.chain(open_handles(host, &observation.gpus.iter().collect::<Vec<_>>()));
     let mut others: Vec<Process> =
         holders.filter_map(|held| held.holder.process().cloned()).filter(|it| !ends_with(&clients, it)).collect();
+    drop_services(&mut others, observation);
     others.sort_by_key(|process| process.pid);
     others.dedup_by_key(|process| process.pid);
     redact(host, viewer, &mut others);
@@ -204,7 +208,9 @@ fn holder_finding(process: &Process) -> Finding {
         return Finding::warning("rival-managers", format!("{process} can change MIG instances too"), remedy);
     }
     let remedy = match process.unit.as_ref().filter(|unit| unit.ends_with(".service")) {
-        Some(unit) => format!("add {unit} to clients.extend-stop, or let it end before an apply"),
+        Some(unit) => format!(
+            "bind {unit} to its instance in the layout, add it to clients.extend-stop, or let it end before an apply"
+        ),
         None => "let it end before an apply".to_owned(),
     };
     Finding::warning("holders", format!("{process} holds a GPU and is not a configured client"), remedy)

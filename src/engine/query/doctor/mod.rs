@@ -5,6 +5,7 @@ mod layout;
 mod leases;
 mod mig_support;
 mod schedulers;
+mod services;
 mod settings;
 
 pub use host::doctor;

@@ -1,0 +1,76 @@
+//! The names that the layout's instances have now: their marks in a read of the GPUs, and their files.
+//!
+//! A bound unit requires its name's environment file. So the file exists only while the name's own devices do.
+
+use super::context::Context;
+use crate::device_files::{self, Source};
+use crate::model::{Fault, Gpu, Holder, Maintenance, Observation, ProfileName, Settings, Want};
+use crate::publish::NamedDevices;
+use crate::store::NameRecord;
+
+/// Marks each name, and its units as holders, on the devices that it still has. It replaces any earlier marks.
+pub fn mark(context: &Context, observation: &mut Observation) {
+    let mut records = context.store.names();
+    records.retain(|record| record.is_intact(&observation.gpus));
+    for gpu in &mut observation.gpus {
+        let address = gpu.address;
+        let at = |start: Option<u32>| {
+            records.iter().find(|record| record.parts.iter().any(|part| (part.address, part.start) == (address, start)))
+        };
+        gpu.instance_name = at(None).map(|record| record.name.clone());
+        for instance in gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances) {
+            instance.name = at(Some(instance.placement.start)).map(|record| record.name.clone());
+        }
+        for device in gpu.device_holders() {
+            device.allocated_to.retain(|holder| holder.service().is_none());
+            let units = at(device.start).into_iter().flat_map(|record| &record.units);
+            device.allocated_to.extend(units.cloned().map(Holder::Service));
+        }
+    }
+}
+
+/// How the names on a GPU differ from those of `want`.
+pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
+    let missing = want.bindings().into_iter().filter(|binding| gpu.names().all(|(name, _)| *name != binding.name));
+    missing.map(|binding| format!("{} has no instance", binding.name)).collect()
+}
+
+/// Whether maintenance keeps a name's units down.
+pub fn is_withheld(record: &NameRecord, maintenance: Option<&Maintenance>) -> bool {
+    !record.units.is_empty() && maintenance.is_some_and(|it| record.parts.iter().any(|part| it.covers(part.address)))
+}
+
+/// The names that should have their files on these GPUs.
+pub fn usable(context: &Context, gpus: &[Gpu]) -> Vec<NameRecord> {
+    let mut records = context.store.names();
+    let maintenance = if records.is_empty() { None } else { context.store.maintenance().map(|record| record.terms) };
+    records.retain(|record| record.is_intact(gpus) && !is_withheld(record, maintenance.as_ref()));
+    records
+}
+
+pub fn has_files(context: &Context, name: &str) -> bool {
+    device_files::exists(&context.store, Source::Layout, name)
+}
+
+pub fn remove_files(context: &Context, name: &str) -> Result<(), Fault> {
+    Ok(device_files::remove(&context.store, Source::Layout, name)?)
+}
+
+/// Gives these names their files, and removes those of any other.
+pub fn publish(context: &Context, settings: &Settings, records: &[NameRecord]) -> Result<(), Fault> {
+    device_files::sweep(&context.store, Source::Layout, records.iter().map(|record| record.name.as_str()));
+    let devices = |NameRecord { name, parts, .. }: &NameRecord| NamedDevices {
+        name: name.clone(),
+        uuids: parts.iter().flat_map(|part| part.uuids.clone()).collect(),
+        gpu_minors: parts.iter().filter_map(|part| part.gpu_minor).collect(),
+        cap_minors: parts.iter().flat_map(|part| part.cap_minors.clone()).collect(),
+        graphics: parts
+            .iter()
+            .filter(|it| it.profile.as_ref().is_none_or(ProfileName::has_graphics))
+            .map(|it| it.address)
+            .collect(),
+        lease: None,
+    };
+    let all: Vec<NamedDevices> = records.iter().map(devices).collect();
+    device_files::write(&context.store, &*(context.driver)(settings), Source::Layout, &all)
+}
