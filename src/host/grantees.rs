@@ -115,17 +115,23 @@ impl Search {
 
     /// The grants whose variables a process has. `None` during an `exec`, when it seems to have no variables at all.
     fn inherited(&self, process: &Process, stat: &Stat) -> Option<Vec<usize>> {
-        let uid = process.status().ok()?.ruid;
+        let has_owners = self.grants.iter().any(|grant| grant.owner.is_some());
+        let uid = if has_owners { process.status().ok()?.ruid } else { 0 };
         let is_candidate = self.grants.iter().any(|grant| grant.is_held_by(uid));
         let Some(bytes) = is_candidate.then(|| read(process, "environ")).flatten() else { return Some(Vec::new()) };
         if bytes.is_empty() && (stat.env_end == Some(0) || stat.env_end != stat.env_start) {
             return None;
         }
         let text = String::from_utf8_lossy(&bytes);
-        let variables: Vec<(&str, &str)> = text.split('\0').filter_map(|entry| entry.split_once('=')).collect();
+        if !text.contains("MIGD_") {
+            return Some(Vec::new());
+        }
+        let variables: BTreeSet<(&str, &str)> = text.split('\0').filter_map(|entry| entry.split_once('=')).collect();
         let has = |name: &str, value: &str| variables.contains(&(name, value));
         let held = self.positions(|grant| grant.is_held_by(uid) && grant.is_inherited(has));
-        Some(if held.is_empty() || is_setuid(process) { Vec::new() } else { held })
+        // Rootless podman leaves this process behind for good, with the variables of its first command.
+        let is_pause = has("_PODMAN_PAUSE", "1");
+        Some(if held.is_empty() || is_pause || is_setuid(process) { Vec::new() } else { held })
     }
 
     /// The grants whose CDI devices a process's container has.
