@@ -8,7 +8,7 @@ use std::process::Command;
 
 use clap::Args;
 
-use crate::model::{Fault, FaultKind, Grant, Lease, LeaseState, join};
+use crate::model::{Fault, FaultKind, Grant, Lease, LeaseState, NameStatus, Remedy, Status, join};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
 
@@ -77,13 +77,25 @@ async fn look_up(session: &Session<'_>, name: &str) -> Result<Grant, Fault> {
     if let Some(lease) = leases.iter().find(|lease| lease.is_called(name)) {
         return of_lease(lease);
     }
-    let own = leases.iter().filter(|lease| is_ours(lease));
-    let known = join(own.map(|lease| lease.name.clone().unwrap_or(lease.id.to_string())), ", ");
+    if let Some(named) = status.names.iter().find(|named| named.name == name) {
+        return of_name(named, &status);
+    }
+    let own = leases.iter().filter(|lease| is_ours(lease)).map(|it| it.name.clone().unwrap_or(it.id.to_string()));
+    let known = join(status.names.iter().map(|named| named.name.clone()).chain(own), ", ");
     let next = match known.as_str() {
         "" => "name an instance in the layout, or lease one with `migctl acquire PROFILE --name NAME`".to_owned(),
         known => format!("choose from {known}"),
     };
     Err(Fault::new(FaultKind::NoLease, format!("there is no instance or lease {name:?}; {next}")))
+}
+
+fn of_name(NameStatus { name, devices, problem, .. }: &NameStatus, status: &Status) -> Result<Grant, Fault> {
+    let maintenance = status.maintenance.as_ref().filter(|it| devices.iter().any(|device| it.covers(device.address)));
+    let maintenance = maintenance.map(|it| format!("its GPU is in {}; {}", it.describe(), Remedy::EndMaintenance));
+    match maintenance.or_else(|| problem.clone()) {
+        Some(cause) => Err(Fault::new(FaultKind::InUse, format!("nothing can start on {name}: {cause}"))),
+        None => Ok(Grant::new(None, name, devices.iter().flat_map(|device| device.uuids.clone()).collect())),
+    }
 }
 
 fn of_lease(lease: &Lease) -> Result<Grant, Fault> {

@@ -4,7 +4,7 @@
 
 use super::context::Context;
 use crate::device_files::{self, Source};
-use crate::model::{Fault, Gpu, Holder, Maintenance, Observation, ProfileName, Settings, Want};
+use crate::model::{Fault, Gpu, Grant, Holder, Maintenance, Observation, ProfileName, Settings, Want};
 use crate::publish::NamedDevices;
 use crate::store::NameRecord;
 
@@ -25,6 +25,28 @@ pub fn mark(context: &Context, observation: &mut Observation) {
             device.allocated_to.retain(|holder| holder.service().is_none());
             let units = at(device.start).into_iter().flat_map(|record| &record.units);
             device.allocated_to.extend(units.cloned().map(Holder::Service));
+        }
+    }
+}
+
+/// Adds to the users of each name's devices the processes that have its variables or its CDI device, because they lose
+/// their work with the instance although they are not on it.
+pub fn add_grantees(context: &Context, observation: &mut Observation) {
+    let mut records = context.store.names();
+    records.retain(|record| record.is_intact(&observation.gpus));
+    if records.is_empty() {
+        return;
+    }
+    let grants: Vec<Grant> = records.iter().map(|record| Grant::new(None, &record.name, record.uuids())).collect();
+    // A second search passes over the process that made the first hang.
+    let search = || context.host.grantees(&grants, None);
+    let found = search().or_else(|_| search()).inspect_err(|fault| tracing::warn!("{fault}")).unwrap_or_default();
+    for device in observation.gpus.iter_mut().flat_map(Gpu::device_holders) {
+        let own = grants.iter().zip(&found).find(|(grant, _)| device.uuid.is_some_and(|it| grant.uuids.contains(it)));
+        for pid in own.into_iter().flat_map(|(_, pids)| pids) {
+            if device.users.iter().all(|user| user.pid != *pid) {
+                device.users.push(context.host.describe(*pid));
+            }
         }
     }
 }
@@ -59,9 +81,9 @@ pub fn remove_files(context: &Context, name: &str) -> Result<(), Fault> {
 /// Gives these names their files, and removes those of any other.
 pub fn publish(context: &Context, settings: &Settings, records: &[NameRecord]) -> Result<(), Fault> {
     device_files::sweep(&context.store, Source::Layout, records.iter().map(|record| record.name.as_str()));
-    let devices = |NameRecord { name, parts, .. }: &NameRecord| NamedDevices {
+    let devices = |record @ NameRecord { name, parts, .. }: &NameRecord| NamedDevices {
         name: name.clone(),
-        uuids: parts.iter().flat_map(|part| part.uuids.clone()).collect(),
+        uuids: record.uuids(),
         gpu_minors: parts.iter().filter_map(|part| part.gpu_minor).collect(),
         cap_minors: parts.iter().flat_map(|part| part.cap_minors.clone()).collect(),
         graphics: parts

@@ -61,6 +61,7 @@ pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
     names::mark(context, observation);
+    names::add_grantees(context, observation);
     if observation.lost.iter().all(|lost| lost.address.is_some()) {
         return;
     }

@@ -1,7 +1,7 @@
 //! What the driver reports.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -316,7 +316,8 @@ impl ComputeProfile {
 
 impl GpuInstance {
     pub fn users(&self) -> impl Iterator<Item = &Process> {
-        self.compute.iter().flat_map(|compute| &compute.users)
+        let mut seen = BTreeSet::new();
+        self.compute.iter().flat_map(|compute| &compute.users).filter(move |user| seen.insert(user.pid))
     }
 
     /// Whether it is leased, or anyone holds one of its devices.

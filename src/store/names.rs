@@ -56,6 +56,10 @@ impl NamePart {
 }
 
 impl NameRecord {
+    pub fn uuids(&self) -> Vec<String> {
+        self.parts.iter().flat_map(|part| part.uuids.clone()).collect()
+    }
+
     /// Whether all its devices still exist.
     pub fn is_intact(&self, gpus: &[Gpu]) -> bool {
         self.parts.iter().all(|part| part.is_on(gpus))

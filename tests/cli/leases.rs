@@ -82,6 +82,26 @@ fn exec_and_env_give_a_leases_variables() {
 }
 
 #[test]
+fn exec_and_env_give_a_names_variables_while_it_can_be_used() {
+    let (simulated, direct) = (Simulated::new("H100"), Sim::new("H100"));
+    for host in [&simulated as &dyn Target, &direct] {
+        host.run("apply all-enabled").exits(0);
+        host.run("add 3g --name chat").exits(0);
+        let uuid = host.run("status --json").json()["names"][0]["devices"][0]["uuids"][0].clone();
+        let variables = host.run("env chat --json").exits(0).json();
+        assert_eq!([&variables["CUDA_VISIBLE_DEVICES"], &variables["MIGD_INSTANCE"]], [&uuid, &json!("chat")]);
+        host.run("exec chat -- printenv CUDA_VISIBLE_DEVICES").exits(0).prints(uuid.as_str().unwrap());
+        host.run("env asr").exits(2).complains("choose from chat");
+        host.run("maintenance begin --reason upgrade").exits(0);
+        host.run("exec chat -- true").exits(125).complains("maintenance (upgrade)");
+        host.run("maintenance end").exits(0);
+        host.run("exec chat -- true").exits(0);
+    }
+    direct.ctl("destroy 0");
+    direct.run("env chat").exits(3).complains("does not exist now");
+}
+
+#[test]
 fn a_request_that_cannot_work_is_told_what_would() {
     Simulated::new("H100").run("acquire 1g").exits(2).complains("migctl apply all-on-demand");
     let host = pool("H100");

@@ -1,4 +1,7 @@
-"""CDI devices under real podman, and the containers and processes that hold a lease. nvidia-ctk is a stand-in."""
+"""CDI devices under real podman, and the containers and processes that hold a lease or a name.
+
+nvidia-ctk is a stand-in.
+"""
 
 import json
 
@@ -34,6 +37,14 @@ def container_site(pool, gpus):
 def container(script, options="", devices=("infer",)):
     wanted = [f"--device=nvidia.com/migd={name}" for name in devices]
     return [*RUN.split(), *options.split(), *wanted, "--rootfs", "/opt/image", "sh", "-c", script]
+
+
+def start(host, command, user=None):
+    """Starts a command, and returns the first line that it prints."""
+    process = host.spawn(command, user)
+    line = process.stdout.readline()
+    assert line, process.stderr.read()
+    return line.strip()
 
 
 def test_podman_gives_a_container_its_named_lease_before_and_after_a_reboot(pool):
@@ -92,26 +103,19 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     def states():
         return [lease["state"] for lease in site.leases()]
 
-    def start(command, user=None):
-        """Runs a script that prints a PID, and returns that."""
-        process = host.spawn(command, user)
-        line = process.stdout.readline()
-        assert line, process.stderr.read()
-        return line.strip()
-
     def pretend(lease, user):
         """A process with a lease's variables, and with its device's mount in namespaces that `user` has made."""
         spec = json.loads(host.read(f"/run/cdi/migd-{lease['name']}.json"))
         mark = spec["devices"][0]["containerEdits"]["mounts"][0]["containerPath"]
         mount = f"mount -t tmpfs tmpfs /run && mkdir -p {mark} && mount -t tmpfs tmpfs {mark}"
         variables = f"$(cat /run/migd/leases/{lease['name']}.env)" if user == other else ""
-        return start(f"exec env {variables} unshare -Urm sh -c '{mount} && echo $$ && exec sleep infinity'", user)
+        return start(host, f"exec env {variables} unshare -Urm sh -c '{mount} && echo $$ && exec sleep infinity'", user)
 
     # One container has two devices, runs as a stranger, and has dropped its variables.
     infer, _ = (host.migctl(f"acquire 3g --name {name}", user=owner) for name in ("infer", "second"))
     assert "is not yours" in host.run("migctl exec infer -- true", user=other, check=False).stderr
     pretend(infer, other)
-    start(container("echo up; exec env -i sleep 1000", "--name idle --user 1234", ["infer", "second"]))
+    start(host, container("echo up; exec env -i sleep 1000", "--name idle --user 1234", ["infer", "second"]))
     for name in ("infer", "second"):
         assert "(sleep" in host.migctl(f"release {name}", code=3, user=owner)["error"]["message"]
     assert states() == ["overdue"] * 2 and "sleep" in host.out("migctl leases")
@@ -129,13 +133,66 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     # A launcher forks again and again, and the last of its descendants holds the lease across a restart of the daemon.
     launcher = "if [ $1 = 0 ]; then echo $$; exec sleep infinity; fi\nCUDA_VISIBLE_DEVICES=0 sh $0 $(($1 - 1)) &\n"
     host.write("/opt/launch", launcher)
-    worker = start("migctl run 7g -- sh /opt/launch 30", owner)
+    worker = start(host, "migctl run 7g -- sh /opt/launch 30", owner)
     host.run("systemctl restart migd")
     eventually(lambda: f"PID {worker} " in (site.leases()[0]["problem"] or ""), "the worker is named")
     host.run(f"kill {worker}")
     site.assert_empty()
 
-    # Neither a shell that has read the variables nor the migctl that it starts holds a lease.
-    host.migctl("acquire 1g --name shell", user=owner)
-    host.run('eval "$(migctl env shell)" && printenv MIGD_LEASE && migctl release shell && true', user=owner)
+    # The process that rootless podman leaves behind, which has this variable, holds nothing.
+    host.run("migctl run 1g -- sh -c '_PODMAN_PAUSE=1 sleep infinity >/dev/null 2>&1 &'", user=owner)
     site.assert_empty()
+
+    # Neither a shell that has read the variables nor the migctl that it starts holds a lease. Nor does a setuid
+    # program that waits for migctl, as sudo does.
+    host.run("install -m 4755 /usr/bin/timeout /opt/setuid")
+    host.migctl("acquire 1g --name shell", user=owner)
+    host.run(
+        'eval "$(migctl env shell)" && printenv MIGD_LEASE && /opt/setuid 60 migctl release shell && true', user=owner
+    )
+    site.assert_empty()
+
+
+LAYOUT = """version: v1
+mig-configs:
+  serve:
+    - devices: [0]
+      mig-enabled: true
+      mig-instances:
+        - {profile: 3g, name: chat}
+        - {profile: 2g, name: asr, units: [model]}
+    - {devices: [1], mig-enabled: false, name: large}
+"""
+
+
+def test_a_named_instance_is_held_by_its_idle_commands_and_containers(pool):
+    host = container_site(pool, "2xH100-80GB").host
+
+    def holders():
+        return {row["name"]: [user["command"] for user in row["users"]] for row in host.migctl("top")["instances"]}
+
+    # A unit that the job is starting finds its own instance and another, as a user who is not root.
+    service = f"Type=exec\nUser={USERS[0]}\nExecStartPre=migctl exec chat -- true"
+    host.stand_in("model.service", command="migctl exec asr -- sleep infinity", service=service, start=False)
+    host.run("systemctl enable model")
+    host.write("/etc/migd/layouts.d/serve.yaml", LAYOUT)
+    assert any("gets no driver libraries" in warning for warning in host.migctl("apply serve")["warnings"])
+    host.write("/etc/cdi/nvidia.yaml", nvidia_spec("etc"))
+    eventually(lambda: "ORIGIN=etc" in host.read("/run/cdi/migd.instance.chat.json"), "it follows")
+
+    earlier = host.out("migctl env chat")
+    command = start(host, "migctl exec chat -- sh -c 'nohup sleep infinity >/dev/null & echo $!'", USERS[1])
+    start(host, container("echo up; exec env -i tail -f /dev/null", "--name idle --user 1234", ["chat", "large"]))
+    expected = {"chat": ["sleep", "tail"], "asr": ["sleep"], "large": ["tail"]}
+    eventually(lambda: holders() == expected, "top names the holders")
+    assert f"PID {command} " in host.migctl("resize chat 2g", code=3)["error"]["message"]
+    assert "(tail" in host.migctl("apply all-1g --gpu 1", code=3)["error"]["message"]
+    host.migctl("resize asr 1g")
+    assert host.active("model") and host.show("model", "NRestarts") == "0"
+
+    host.run(f"kill {command} && {PODMAN} kill idle")
+    eventually(lambda: holders()["chat"] == [], "they have gone")
+    host.run('eval "$(migctl env chat)" && migctl resize chat 2g && true')
+    assert host.out("migctl env chat") != earlier
+    start(host, f"{earlier}\nexec sh -c 'echo up; exec sleep infinity'")
+    host.migctl("resize chat 3g")

@@ -109,6 +109,7 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         // The CDI specs take the libraries from NVIDIA's, which the `refresh` units have just written.
         naming::publish(job).unwrap_or_else(|fault| job.warn(fault));
     }
+    naming::warn_of_missing_libraries(job);
     let started = services::queue_starts(job);
     if is_ready {
         faults.extend(release_held_clients(job.context, &job.settings));

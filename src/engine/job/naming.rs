@@ -1,12 +1,13 @@
 //! What a job does to names: it binds their units, takes their files away, and gives them their new instances.
 
 use super::state::Job;
+use crate::device_files::{self, Source};
 use crate::engine::events::id;
 use crate::engine::names;
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::name_sites::{Site, sites};
 use crate::engine::request::target::Targets;
-use crate::model::{Fault, GpuRef, Observation, Want};
+use crate::model::{Fault, GpuRef, NameFate, Observation, Want};
 use crate::store::{Choice, NamePart, NameRecord};
 
 /// Whether the job has anything to do with bound units. On most hosts no job has.
@@ -76,6 +77,16 @@ pub fn publish(job: &Job<'_>) -> Result<(), Fault> {
     }
     let gpus = if job.gpus.has_no_driver() { &[] } else { &job.observation().gpus[..] };
     names::publish(job.context, &job.settings, &names::usable(job.context, gpus))
+}
+
+/// Warns once if the CDI devices of new names lack the driver's libraries. At a boot NVIDIA's spec may be yet to come.
+pub fn warn_of_missing_libraries(job: &mut Job<'_>) {
+    let new = job.report.names.iter().find(|name| name.fate == NameFate::New && !job.rules().is_fresh_start);
+    let missing = new.and_then(|new| {
+        let driver = (job.context.driver)(&job.settings);
+        device_files::missing_libraries(&job.context.store, &*driver, Source::Layout, &new.name)
+    });
+    missing.into_iter().for_each(|warning| job.warn(warning));
 }
 
 /// Takes the names off the GPUs that the saved choice no longer manages, and unbinds their units. It stops none.
