@@ -56,7 +56,7 @@
       <arg name="json" type="s" direction="out"/>
     </method>
     <!-- Like Wait, and then also until every enabled bound unit is up on its instance. Returns the status, whose
-         names show whether they are. -->
+         key serving says whether they are. -->
     <method name="WaitServing">
       <arg name="timeout_usec" type="t" direction="in"/>
       <arg name="json" type="s" direction="out"/>

@@ -37,8 +37,13 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
         Err(fault) => return state_unknown(&fault),
     };
     let mut reply = Reply::new(&status, view::status::headline(&status));
-    if serving && !status.outages().is_empty() {
-        return status.outages().iter().chain(&status.problems).fold(reply, Reply::error).code(EXIT_DIFFERS);
+    let mut outages = if serving { status.outages() } else { Vec::new() };
+    if outages.is_empty() && status.serving == Some(false) && status.state != HostState::Applying {
+        outages
+            .push("a service has been active for less than 2 s, or keeps restarting; see `migctl status`".to_owned());
+    }
+    if !outages.is_empty() {
+        return outages.iter().chain(&status.problems).fold(reply, Reply::error).code(EXIT_DIFFERS);
     }
     if status.state.is_healthy() {
         return reply;

@@ -151,10 +151,13 @@ impl Client for Local {
     async fn wait_serving(&self, timeout: Duration) -> Result<Status, Fault> {
         let began = tokio::time::Instant::now();
         self.wait(timeout).await?;
-        while began.elapsed() < timeout && !self.service.blocking(Engine::is_serving).await {
+        loop {
+            let is_serving = self.service.blocking(Engine::is_serving).await;
+            if is_serving || began.elapsed() >= timeout {
+                return Ok(Status { serving: Some(is_serving), ..self.status().await? });
+            }
             tokio::time::sleep(POLL).await;
         }
-        self.status().await
     }
 
     async fn changed(&self) -> Result<(), Fault> {

@@ -163,7 +163,7 @@ pub trait Host: Send + Sync {
     }
 
     /// Waits until services that have been started are all up, or until the first has failed. Returns for how long the
-    /// last of them has been active.
+    /// last of them has been active. With `cancel` set it looks once.
     fn await_services(&self, _units: &[String], _cancel: &AtomicBool) -> Result<Duration, ServiceFailure> {
         Ok(Duration::ZERO)
     }

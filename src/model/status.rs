@@ -42,6 +42,9 @@ pub struct Status {
     pub names: Vec<NameStatus>,
     #[serde(default)]
     pub maintenance: Option<Maintenance>,
+    /// Whether every enabled bound unit was up. Only the answer to a wait for that has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub serving: Option<bool>,
     pub job: Option<Progress>,
     /// The last job on the layout.
     pub last_job: Option<JobReport>,

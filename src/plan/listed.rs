@@ -31,6 +31,9 @@ impl Item<'_> {
     }
 }
 
+/// What is kept, then the room for each profile from the largest down.
+type Rank = (Kept, Vec<u32>);
+
 struct Search<'a> {
     board: &'a Board<'a>,
     mig: &'a Mig,
@@ -41,7 +44,7 @@ struct Search<'a> {
     /// A place for each item so far.
     places: Vec<Placement>,
     tries_left: u32,
-    best: Option<((Kept, Vec<u32>), Vec<Slot>)>,
+    best: Option<(Rank, Vec<Slot>)>,
 }
 
 /// The arrangement of `wanted` that restarts the fewest services, and then makes the fewest changes.

@@ -14,7 +14,7 @@ use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
 use crate::model::{
     CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, NameStatus,
-    Observation, Plan, Request, Settings, Status, Usage, Viewer,
+    Observation, Phase, Plan, Request, Settings, Status, Usage, Viewer,
 };
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
@@ -178,20 +178,19 @@ impl Service {
     /// Like `wait`, and then also until every enabled bound unit is up on its instance.
     pub async fn wait_serving(&self, viewer: &Viewer, pid: Option<u32>, limit: Duration) -> Served<Status> {
         let began = Instant::now();
-        let serving = async {
-            loop {
-                drop(self.wait(viewer, pid, limit.saturating_sub(began.elapsed())).await);
-                while !self.serve(viewer, Engine::is_serving).await.answer {
-                    tokio::time::sleep(SERVING_POLL).await;
-                }
-                // A job that is under way may yet roll its services back.
-                if self.view.borrow().job.is_none() {
-                    break;
-                }
+        drop(self.wait(viewer, pid, limit).await);
+        let is_serving = loop {
+            // A job that has yet to commit may still stop a service, or roll it back.
+            let is_settled = self.view.borrow().job.as_ref().is_none_or(|job| job.phase >= Phase::StartClients);
+            let is_serving = is_settled && self.serve(viewer, Engine::is_serving).await.answer;
+            if is_serving || began.elapsed() >= limit {
+                break is_serving;
             }
+            tokio::time::sleep(SERVING_POLL).await;
         };
-        let _ = timeout(limit, serving).await;
-        self.status(viewer).await
+        let mut served = self.status(viewer).await;
+        served.answer.serving = Some(is_serving);
+        served
     }
 
     /// Starts a read of the GPUs, or joins the one under way. The read updates the view even if every caller stops

@@ -62,7 +62,8 @@ fn record(name: &str, site: &Site, observation: &Observation, lasting: &Choice) 
         .filter_map(|gpu| lasting.decides(gpu))
         .any(|(_, want)| matches!(want, Want::Whole(it) if it.name == name));
     let is_among = |device: &GpuRef| gpus.iter().any(|gpu| device.matches(gpu));
-    if site.is_pending || (is_saved_whole && !lasting.gpus_named(name).all(is_among)) {
+    let is_repeated = site.places.len() > 1 && !site.is_whole();
+    if site.is_pending || is_repeated || (is_saved_whole && !lasting.gpus_named(name).all(is_among)) {
         return None;
     }
     let parts = site.places.iter().map(|(address, start)| NamePart::of(observation.gpu(*address)?, *start));

@@ -16,7 +16,7 @@ use crate::engine::job::{naming, services};
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::resolve::resolve;
 use crate::engine::request::target::Targets;
-use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, Phase, Request, Requester};
+use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, NameFate, Phase, Request, Requester};
 use crate::store::JobState;
 
 /// Runs a job to its end. An error means that no job began; otherwise `accepted` gets its id early on.
@@ -89,9 +89,14 @@ fn change(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Outcome {
     job.enter(Phase::Save);
     let before = job.choice.get().ok().flatten().cloned();
     let committed = match job.record.choice {
-        Some(_) => job.save_choice().map(drop),
-        None => job.advance(JobState::Verified),
+        Some(_) => job.save_choice(),
+        None => job.advance(JobState::Verified).map(|()| false),
     };
+    let has_renamed = job.report.names.iter().any(|name| name.fate != NameFate::Kept);
+    if job.gpus.touched.is_empty() && !has_renamed && committed == Ok(false) {
+        // It has only started units, so `undo` still means the change before it.
+        job.record.replaces = None;
+    }
     if let Err(fault) = committed {
         let is_replaced = job.choice.get().is_ok_and(|now| now != before.as_ref());
         let rollback_error = is_replaced.then(|| job.replace_choice(before)).and_then(Result::err);

@@ -59,6 +59,7 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
         allocated_usec: None,
         names: Vec::new(),
         maintenance: None,
+        serving: None,
         state,
         layout: choice.map(|choice| choice.layout.clone()),
         next_boot_layout: due.map(|due| due.name.clone()),

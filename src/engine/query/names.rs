@@ -66,8 +66,7 @@ fn services(context: &Context, units: &[String]) -> BTreeMap<String, ServiceStat
     units.iter().map(|unit| (unit.clone(), status(unit))).collect()
 }
 
-/// Whether every enabled bound unit is up on its instance. It opens no driver session, and takes a moment if one has
-/// only just become active.
+/// Whether every enabled bound unit is up on its instance. It opens no driver session, and does not wait.
 pub fn is_serving(context: &Context) -> bool {
     let bindings = SavedChoice::load(&context.store).or_empty().bindings();
     let bound: Vec<String> = bindings.iter().filter(|(_, name)| name.is_some()).map(|(unit, _)| unit.clone()).collect();
@@ -76,5 +75,5 @@ pub fn is_serving(context: &Context) -> bool {
     let units: Vec<String> = enabled.iter().map(|it| it.unit.clone()).collect();
     enabled.iter().all(|it| it.state == ServiceState::Active)
         && names.iter().all(|name| has_files(context, name))
-        && (units.is_empty() || context.host.await_services(&units, &AtomicBool::new(false)).is_ok())
+        && (units.is_empty() || context.host.await_services(&units, &AtomicBool::new(true)).is_ok())
 }

@@ -72,7 +72,7 @@ pub fn find_layout(
 pub fn brings_units(request: &Request) -> bool {
     match &request.change {
         Change::Layout(layout) => parse_document(layout).ok().flatten().is_some_and(|document| {
-            let mut layouts = document.layouts().into_iter().filter_map(|(_, layout)| layout.ok());
+            let mut layouts = document.layouts().filter_map(|(_, layout)| layout.ok());
             layouts.any(|layout| layout.entries.iter().any(|entry| entry.want.has_units()))
         }),
         Change::Small(SmallChange::Add(_, Some(binding))) => !binding.units.is_empty(),

@@ -23,7 +23,7 @@ impl Site {
         !self.is_pending && self.places == *places
     }
 
-    fn is_whole(&self) -> bool {
+    pub fn is_whole(&self) -> bool {
         self.places.iter().all(|(_, start)| start.is_none())
     }
 }

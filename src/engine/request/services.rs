@@ -110,7 +110,7 @@ impl<'a> Services<'a> {
                 }
             }
             let is_own = |user: &Process| user.unit.as_ref().is_some_and(|unit| own.contains(unit));
-            device.users.retain(|user| !is_own(user) && !(has_service && user.is_plain_container()));
+            device.users.retain(|user| !(is_own(user) || (has_service && user.is_plain_container())));
         }
         observation
     }

@@ -59,9 +59,6 @@ pub async fn await_up(manager: &Manager, units: &[String], cancel: &AtomicBool) 
     let (mut waiting, mut last_active) = (units.to_vec(), None);
     let (began, mut last_progress) = (Instant::now(), Instant::now());
     while !waiting.is_empty() {
-        if cancel.load(Ordering::SeqCst) {
-            return Err(of_wait(Fault::new(FaultKind::Cancelled, "the job was cancelled")));
-        }
         let listed = manager.list(&std::mem::take(&mut waiting)).await.map_err(of_wait)?;
         // One that waits for its turn may be ordered after another of these.
         if listed.iter().any(|unit| state(unit) == ServiceState::Starting) {
@@ -78,6 +75,9 @@ pub async fn await_up(manager: &Manager, units: &[String], cancel: &AtomicBool) 
             }
         }
         if !waiting.is_empty() {
+            if cancel.load(Ordering::SeqCst) {
+                return Err(of_wait(Fault::new(FaultKind::Cancelled, "the job was cancelled")));
+            }
             tokio::time::sleep(POLL).await;
         }
     }

@@ -95,6 +95,7 @@ fn a_rollback_stops_the_new_services_and_the_clients_that_it_had_started() {
 fn a_cancel_ends_the_wait_and_readers_see_the_new_layout_until_then() {
     let world = serving_host();
     let (before, own) = (world.services(), world.clone());
+    world.host.state().slow.insert(model("asr"));
     world.trace.before("await", 0, move || {
         for status in [own.status(), own.second_engine().status(&own.second_engine().read())] {
             assert_eq!(status.state, HostState::Ready, "{:?}", status.problems);
@@ -121,6 +122,8 @@ fn a_service_that_did_not_run_before_gives_exit_6_and_leaves_the_host_ready() {
     world.host.state().needs.clear();
     world.change(&reapply());
     assert!(world.engine().is_serving() && world.stopped_models().is_empty());
+    world.change(&undo());
+    assert_eq!((world.hardware(), world.running()), (vec!["off".to_owned()], vec![]));
 }
 
 #[test]

@@ -55,6 +55,8 @@ pub struct HostState {
     pub needs: BTreeMap<String, u32>,
     /// The bound units that have no process on their device.
     pub idle: BTreeSet<String>,
+    /// The bound units that are slow enough for a cancel to end the wait for them.
+    pub slow: BTreeSet<String>,
 }
 
 /// The devices that a bound unit found in its environment file.
@@ -211,7 +213,7 @@ impl Host for FakeHost {
 
     fn await_services(&self, units: &[String], cancel: &AtomicBool) -> Result<Duration, ServiceFailure> {
         self.trace.record(format!("await {}", units.join(" ")));
-        if cancel.load(Ordering::SeqCst) {
+        if cancel.load(Ordering::SeqCst) && units.iter().any(|unit| self.state().slow.contains(unit)) {
             return Err(ServiceFailure { unit: None, fault: Fault::new(FaultKind::Cancelled, "cancelled") });
         }
         let down = units.iter().find(|unit| !self.state().running.contains(*unit));
