@@ -3,6 +3,7 @@
 //! It runs in units of its own, because the daemon has no network and may not write Slurm's files.
 
 mod answers;
+mod bystanders;
 mod commands;
 mod conf;
 mod controller;

@@ -7,7 +7,7 @@ use super::controller::{Controller, Node};
 use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, now};
 use crate::model::{Fault, SLURMD_UNIT};
-use crate::slurm::conf::devices::Device;
+use crate::slurm::conf::devices::{Device, look_alike};
 use crate::slurm::conf::files::SlurmFiles;
 
 /// The first release whose `AutoDetect=nvml` takes a profile's name from the driver.
@@ -46,6 +46,11 @@ pub async fn is_wanted() -> bool {
 /// Whether it runs with other devices than these.
 pub async fn is_stale(devices: &[Device]) -> bool {
     Start::load().is_none_or(|start| start.devices.as_deref() != Some(devices)) && runs().await
+}
+
+/// Whether it was last started with devices that are known, and that Slurm's files would list otherwise than these.
+pub fn had_other_files(devices: &[Device]) -> bool {
+    Start::load().and_then(|start| start.devices).is_some_and(|old| !look_alike(&old, devices))
 }
 
 /// Whether the controller has heard from the slurmd that was started last.

@@ -2,9 +2,8 @@
 //!
 //! Each pass starts from what it finds, so one that is killed anywhere is finished by the next.
 
-use std::time::{Duration, Instant};
-
-use super::controller::{Drain, Jobs, Node, name_jobs};
+use super::bystanders::{self, NextNumbering};
+use super::controller::{Drain, Node};
 use super::daemons::{self, SLURMCTLD};
 use super::drain::{self, CHANGING};
 use super::memory::{Agreement, Held, Permit, Remembered, Reminder, Start, now};
@@ -26,18 +25,13 @@ pub enum Outcome {
     Waiting(String),
 }
 
-/// The pause before a slurmd that gave no numbering is asked again. Each question rewrites the files twice.
-const NUMBERING_RETRY: Duration = Duration::from_secs(60);
-
 /// What has been tried for a list of devices. A restart that did not help is not made again and again.
 #[derive(Default)]
 pub struct Attempts {
     devices: Vec<Device>,
     controller: bool,
     slurmd: bool,
-    /// How a new slurmd would number them, once that has been asked.
-    numbering: Option<Vec<String>>,
-    numbering_asked: Option<Instant>,
+    numbering: NextNumbering,
 }
 
 /// Makes one pass. Call it under the lock.
@@ -72,6 +66,8 @@ async fn is_out_of_date(snapshot: &NodeSnapshot, node: &Node) -> bool {
         || !snapshot.agrees(node)
         || !files_are_right
         || slurmd::is_stale(&snapshot.devices).await
+        // Jobs outlast a slurmd that someone has stopped.
+        || (snapshot.conf.constrains_devices && slurmd::had_other_files(&snapshot.devices))
 }
 
 /// Works on a node that is drained. Returns what it has to wait for, if anything.
@@ -81,7 +77,7 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
     let jobs = snapshot.controller().jobs(&node).await?;
     let obstacle = match snapshot.obstacle {
         Some(obstacle) => Some(obstacle.to_owned()),
-        None => jobs_in_the_way(snapshot, &node, &jobs, attempts).await?,
+        None => bystanders::awaited(snapshot, &node, &jobs, &mut attempts.numbering).await?,
     };
     if obstacle.is_some() {
         release_slurmd_for(snapshot, &jobs.ids).await?;
@@ -151,47 +147,6 @@ pub async fn release_slurmd_for(snapshot: &NodeSnapshot, jobs: &[u64]) -> Result
         Reminder::forget();
     }
     Ok(())
-}
-
-/// The jobs that Slurm would kill, or lose track of, if it heard of the new devices now.
-///
-/// It remembers a job's devices as positions in the node's list. A controller that starts with a list of another
-/// length kills each job that has one, and a dynamic node cannot be replaced under any job at all.
-async fn jobs_in_the_way(
-    snapshot: &mut NodeSnapshot,
-    node: &Node,
-    jobs: &Jobs,
-    attempts: &mut Attempts,
-) -> Result<Option<String>, Fault> {
-    let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
-    let ids = if is_replaced || node.shares_gpus() {
-        jobs.ids.clone()
-    } else if jobs.holders.is_empty() || numbers_hold(snapshot, node, jobs, attempts).await? {
-        return Ok(None);
-    } else {
-        jobs.with_devices()
-    };
-    let waiting = format!("waiting for {} to end, because Slurm cannot take the new GRES until then", name_jobs(&ids));
-    Ok((!ids.is_empty() || !jobs.holders.is_empty()).then_some(waiting))
-}
-
-/// Whether a new slurmd would have as many devices as the old, and each job's under its old number.
-async fn numbers_hold(
-    snapshot: &mut NodeSnapshot,
-    node: &Node,
-    jobs: &Jobs,
-    attempts: &mut Attempts,
-) -> Result<bool, Fault> {
-    if node.gpus().values().sum::<usize>() != snapshot.devices.len() {
-        return Ok(false);
-    }
-    let Some(old) = snapshot.numbering(node).await else { return Ok(false) };
-    if attempts.numbering.is_none() && attempts.numbering_asked.is_none_or(|asked| asked.elapsed() > NUMBERING_RETRY) {
-        attempts.numbering = snapshot.next_numbering().await?;
-        attempts.numbering_asked = Some(Instant::now());
-    }
-    let new = attempts.numbering.as_deref().unwrap_or_default();
-    Ok(jobs.holders.keys().all(|index| old.get(*index).is_some_and(|files| new.get(*index) == Some(files))))
 }
 
 /// Has a dynamic node that the controller lacks register, out of service.

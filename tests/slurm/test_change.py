@@ -60,6 +60,27 @@ def test_with_as_many_devices_as_before_the_node_returns_under_a_running_job(slu
     node.finish(job)
 
 
+@on(["local"], always=["24.11-local"])
+def test_where_devices_are_constrained_the_node_waits_for_a_job_that_could_open_a_new_one(slurm, version, kind):
+    """Only migd reads the setting here, because a test host has no cgroup plugin."""
+    node = slurm(version, kind, LARGE)
+    host = node.host
+    host.run("echo ConstrainDevices=yes >>/etc/slurm/cgroup.conf")
+    job, without_gpu = node.submit("3g.40gb"), node.submit(None)
+    assert host.migctl("apply 2g.20gb:2 --gpu 1")["warnings"] == [] and node.in_service()
+
+    (warning,) = host.migctl("apply 3g.40gb,1g.10gb --gpu 0")["warnings"]
+    assert f"waiting for Slurm job {job} to end, because ConstrainDevices" in warning and not node.in_service()
+    node.finish(job)
+    node.await_true()
+
+    assert host.migctl("apply all-on-demand --gpu 1")["warnings"] == []
+    (warning,) = host.migctl(f"apply {LARGE} --gpu 1")["warnings"]
+    assert f"waiting for Slurm job {without_gpu} to end" in warning and not node.in_service()
+    node.finish(without_gpu)
+    node.await_true()
+
+
 @on(["local"], always=["22.05-local"])
 def test_the_files_stay_as_they_were_while_a_jobs_device_would_get_another_number(slurm, version, kind):
     node = slurm(version, kind, LARGE)

@@ -63,6 +63,11 @@ pub fn look_alike(these: &[Device], those: &[Device]) -> bool {
     these.iter().map(written).eq(those.iter().map(written))
 }
 
+/// The GPU's own node among the `files` of a device.
+pub fn gpu_node(files: &str) -> &str {
+    files.split(',').next().unwrap_or_default()
+}
+
 pub fn count(devices: &[Device]) -> Counts {
     let mut counts = Counts::new();
     devices.iter().for_each(|device| *counts.entry(device.type_name.clone()).or_default() += 1);

@@ -16,6 +16,7 @@ use crate::slurm::commands::Variable;
 const OPTION_FILES: [&str; 2] = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"];
 /// Where the slurmd of a configless node keeps what the controller has sent it.
 const CACHED_GRES: &str = "/run/slurm/conf/gres.conf";
+const CACHED_CGROUP: &str = "/run/slurm/conf/cgroup.conf";
 /// Slurm's default for `BatchStartTimeout` and for `MessageTimeout`.
 const TIMEOUT_SECONDS: u16 = 10;
 /// The most files that are read through `Include`. The limit stops a file that includes itself.
@@ -33,6 +34,8 @@ pub struct SlurmFiles {
     server: Option<String>,
     /// Whether `AutoDetect=nvml` applies to this node.
     pub detects: bool,
+    /// Whether `cgroup.conf` has `ConstrainDevices=yes`.
+    pub constrains_devices: bool,
 }
 
 /// The files that have to be rewritten, with their new text.
@@ -66,14 +69,17 @@ impl SlurmFiles {
         }
         let Some(main) = TextFile::read(&settings.config)? else {
             require_configless(settings, &node, server.is_some())?;
-            return Ok(Self { node, config: Vec::new(), gres: Vec::new(), options, server, detects: true });
+            let constrains_devices = constrains_devices(Path::new(CACHED_CGROUP), "")?;
+            let (config, gres) = Default::default();
+            return Ok(Self { node, config, gres, options, server, detects: true, constrains_devices });
         };
         let cluster =
             lines(&main.text).iter().find_map(|line| line.value("ClusterName")).unwrap_or_default().to_lowercase();
         let path = folder(&settings.config).join("gres.conf");
         let gres = with_includes(TextFile::read(&path)?.unwrap_or(TextFile { path, text: String::new() }), &cluster)?;
         let detects = gres_conf::detects(&gres, &node)?;
-        Ok(Self { node, config: with_includes(main, &cluster)?, gres, options, server, detects })
+        let constrains_devices = constrains_devices(&folder(&settings.config).join("cgroup.conf"), &cluster)?;
+        Ok(Self { node, config: with_includes(main, &cluster)?, gres, options, server, detects, constrains_devices })
     }
 
     pub fn variable(&self) -> Variable<'_> {
@@ -156,6 +162,13 @@ fn require_configless(settings: &SlurmSettings, node: &str, has_server: bool) ->
         _ => return Ok(()),
     };
     Err(Fault::new(FaultKind::InvalidSettings, message))
+}
+
+fn constrains_devices(cgroup_conf: &Path, cluster: &str) -> Result<bool, Fault> {
+    let Some(main) = TextFile::read(cgroup_conf)? else { return Ok(false) };
+    let files = with_includes(main, cluster)?;
+    let value = all_lines(&files).iter().rev().find_map(|(_, line)| line.value("ConstrainDevices"));
+    Ok(value.is_some_and(|value| ["yes", "up", "true", "1"].contains(&value.to_lowercase().as_str())))
 }
 
 fn dynamic(options: &TextFile, devices: &[Device], born_drained: bool) -> Result<TextFile, Fault> {
