@@ -63,7 +63,7 @@ def test_check_mode_of_the_role_plans_with_the_new_settings(ansible, hosts):
     done = play(migd_settings=settings, migd_force=True)
     assert "force overrides this" in done
     changes = [re.findall(r"^[-+](?:GPU|trainer).*", output, re.MULTILINE) for output in (foretold, done)]
-    assert changes[0] == changes[1] and "+trainer.service: stopped for the change, then started again" in changes[0]
+    assert changes[0] == changes[1] and "+trainer.service: stopped for the change" in changes[0]
     assert host.instances() == [["3g.40gb"] * 2] and host.out("find /tmp -name 'migd-settings.*'") == ""
 
 

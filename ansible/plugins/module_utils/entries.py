@@ -16,6 +16,8 @@ KEYS = {
     "mig-devices": {"type": "raw", "aliases": ["mig_devices"]},
     "mig-instances": {"type": "list", "elements": "dict", "aliases": ["mig_instances"]},
     "on-demand": {"type": "bool", "aliases": ["on_demand"]},
+    "name": {"type": "str"},
+    "units": {"type": "list", "elements": "str"},
 }
 
 

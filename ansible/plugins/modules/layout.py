@@ -9,6 +9,7 @@ description:
   - Applies a layout through migd, which changes only what differs, verifies it and brings it back at every boot.
   - Never reboots. Where only a reboot can change the MIG mode, the task succeeds with C(reboot_required), and migd
     finishes the layout at the next boot.
+  - A service that the layout binds and that does not come up fails the task. If it ran before, migd rolls back.
   - Check mode asks migd for its plan, and fails where the plan shows that an apply would be refused.
 author: The migd project (!UNKNOWN)
 extends_documentation_fragment: migd.mig.migctl
@@ -25,8 +26,10 @@ options:
       - C(device_filter) is one or more PCI ids such as C(0x20B210DE), or parts of a product name.
       - C(mig_enabled) says whether MIG is on, and is true by default. MIG needs one of the next three keys.
       - C(mig_devices) has counts by profile, or is C(keep) to leave the instances to another tool.
-      - C(mig_instances) lists exact placements, each with C(profile), C(start) and optionally C(compute).
+      - C(mig_instances) lists instances, each with C(profile), and optionally with C(start), C(compute), a C(name) and
+        the C(units) that run on it.
       - C(on_demand) makes the room that the fixed instances leave a pool, from which users lease instances.
+      - C(name) and C(units) name the entry's GPUs together, where MIG is off.
     type: list
     elements: dict
   file:
@@ -81,6 +84,15 @@ EXAMPLES = r"""
         mig_devices: {3g.40gb: 1, 1g.10gb: 4}
     wait_idle: 2h
   register: mig
+
+- name: Give two model servers an instance each
+  migd.mig.layout:
+    name: serve
+    entries:
+      - devices: [0]
+        mig_instances:
+          - {profile: 3g, name: chat, units: [model@chat]}
+          - {profile: 2g, name: asr, units: [model@asr]}
 
 - name: Say that the MIG mode waits for a reboot, which the role migd.mig.host would have migd make
   ansible.builtin.debug:
@@ -144,7 +156,7 @@ def finish(module: AnsibleModule, report: Json, failure: Optional[str] = None, *
     if failure is not None:
         module.fail_json(msg=obstacles.with_options(failure), **keys)
     if module._diff:
-        keys["diff"] = plans.diff(report)
+        keys["diff"] = plans.diff(report, bool(keys["changed"]))
     module.exit_json(**keys)
 
 
@@ -191,8 +203,7 @@ def check(module: AnsibleModule) -> None:
     lasting = [obstacle for obstacle in found if not obstacle.may_clear]
     if lasting:
         finish(module, plan, "\n".join(obstacle.message for obstacle in lasting), error_kind=lasting[0].kind)
-    changed = plan["changes"] or plan["saves"]
-    finish(module, plan, result="planned", changed=changed, reboot_required=plan["reboot_likely"])
+    finish(module, plan, result="planned", changed=plans.changes(plan), reboot_required=plan["reboot_likely"])
 
 
 def apply(module: AnsibleModule) -> None:

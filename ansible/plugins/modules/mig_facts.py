@@ -47,10 +47,14 @@ ansible_facts:
           type: list
           elements: str
         busy:
-          description: Whether a process, a pod or a Slurm job holds any device, or a lease is held by C(migctl run).
+          description: Whether a process, a service, a pod, a Slurm job or a C(migctl run) holds any device.
           type: bool
         gpus:
           description: Each GPU with its C(index), C(address), C(uuid), C(name), C(mig), C(room) and C(on_demand).
+          type: list
+          elements: dict
+        names:
+          description: The layout's names, each with its C(devices), and its C(units) with their C(state).
           type: list
           elements: dict
         leases:
@@ -62,13 +66,13 @@ ansible_facts:
           type: list
           elements: dict
         instances:
-          description: Every MIG device of the host, with its lease or null, and the pods and Slurm jobs that hold it.
+          description: Every MIG device of the host, with its name, its lease, and its holders.
           type: list
           elements: dict
           sample:
             - {gpu: 0, address: "0000:07:00.0", profile: 3g.40gb, uuid: MIG-..., gpu_instance_id: 2,
                compute_instance_id: 0, start: 4, size: 4, sms: 42, memory_mib: 40192, users: [], allocated_to: [],
-               lease: null}
+               lease: null, name: chat}
 """
 
 from typing import Iterator
@@ -95,6 +99,7 @@ def devices(gpu: Json) -> Iterator[Json]:
                 "users": compute["users"],
                 "allocated_to": compute.get("allocated_to", []),
                 "lease": instance.get("lease"),
+                "name": instance.get("name"),
             }
 
 

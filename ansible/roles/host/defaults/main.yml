@@ -8,3 +8,4 @@ migd_wait_idle: ""
 migd_force: false
 migd_reboot: ""
 migd_reboot_timeout: 1800
+migd_serving_timeout: 900

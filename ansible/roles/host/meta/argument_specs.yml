@@ -40,3 +40,7 @@ argument_specs:
         description: Seconds to wait for the host to come back, and then again for its layout.
         type: int
         default: 1800
+      migd_serving_timeout:
+        description: Seconds to wait for every enabled service of the layout to be up, after which the host fails.
+        type: int
+        default: 900

@@ -51,3 +51,10 @@
       register: migd_verified
       failed_when: migd_verified is failed or migd_verified is changed
       when: migd_applied.reboot_required
+
+    # An apply waits only for the services that it starts, and a boot waits for none.
+    - name: Require that every service is up
+      ansible.builtin.command:
+        argv: [migctl, wait, --serving, "--timeout={{ migd_serving_timeout }}s"]
+      changed_when: false
+      when: ansible_facts.mig.names | default([]) | length > 0
