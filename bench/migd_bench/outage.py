@@ -3,6 +3,7 @@
 import json
 import statistics
 from pathlib import Path
+from typing import NamedTuple
 
 from .measures import RESPLIT
 from .rig import layout
@@ -20,25 +21,37 @@ WantedBy=multi-user.target
 """
 
 
-def stamps(unit: str) -> list[float]:
-    """When systemd began and finished stopping the unit, and began and finished starting it."""
-    shown = dict(line.split("=", 1) for line in inside(f"systemctl show {unit}").splitlines())
-    edges = ("ActiveExit", "InactiveEnter", "InactiveExit", "ActiveEnter")
-    return [int(shown[f"{edge}TimestampMonotonic"]) / 1e6 for edge in edges]
+class Stamps(NamedTuple):
+    """When systemd began and finished stopping a unit, and began and finished starting it."""
+
+    falling: float
+    down: float
+    rising: float
+    up: float
+
+
+def stamps(*units: str) -> list[Stamps]:
+    keys = [f"{edge}TimestampMonotonic" for edge in ("ActiveExit", "InactiveEnter", "InactiveExit", "ActiveEnter")]
+    blocks = inside(f"systemctl show -p {','.join(keys)} {' '.join(units)}").split("\n\n")
+    shown = (dict(line.split("=", 1) for line in block.splitlines()) for block in blocks)
+    return [Stamps(*(int(unit[key]) / 1e6 for key in keys)) for unit in shown]
+
+
+def beyond_own(units: list[Stamps], changes: list[dict[str, float]]) -> float:
+    """The units' outage, less the slowest stop, the driver's changes and the slowest start."""
+    if not all(it.down <= changes[0]["started"] and changes[-1]["ended"] <= it.rising for it in units):
+        raise SystemExit(f"a unit was not down for the whole change: {units}")
+    outage = max(it.up for it in units) - min(it.falling for it in units)
+    slowest_stop = max(it.down - it.falling for it in units)
+    slowest_start = max(it.up - it.rising for it in units)
+    return outage - slowest_stop - slowest_start - sum(it["ended"] - it["started"] for it in changes)
 
 
 def measure() -> float:
     for line in (*RESPLIT.setup, "delays baseline"):
         inside(f"{SIMCTL} {line}")
     inside(f"systemctl reset-failed {' '.join(CLIENTS)} && migctl apply -f /opt/layout.json")
-    changes = json.loads(inside(f"{SIMCTL} log"))
-    units = [stamps(name) for name in CLIENTS]
-    if not all(down <= changes[0]["started"] and changes[-1]["ended"] <= rising for _, down, rising, _ in units):
-        raise SystemExit(f"a client was not down for the whole change: {units}")
-    outage = max(up for *_, up in units) - min(falling for falling, *_ in units)
-    slowest_stop = max(down - falling for falling, down, _, _ in units)
-    slowest_start = max(up - rising for _, _, rising, up in units)
-    return outage - slowest_stop - slowest_start - float(sum(it["ended"] - it["started"] for it in changes))
+    return beyond_own(stamps(*CLIENTS), json.loads(inside(f"{SIMCTL} log")))
 
 
 def excess(driver_root: Path, runs: int) -> float:

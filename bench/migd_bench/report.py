@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import leases, outage, readers
+from . import leases, outage, readers, services
 from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, plan_filtered, time_job
 from .rig import BIN, RELEASE, SIMULATOR, Contender, run
 
@@ -36,6 +36,7 @@ def table(heading: Row, rows: list[Row]) -> str:
 class Bench:
     def __init__(self, driver_root: Path, peer: Path | None, runs: int) -> None:
         self.driver_root = driver_root
+        self.peer = peer
         self.runs = runs
         self.migd = Contender(driver_root)
         self.tools = {"migd": self.migd} | ({"mig-parted": Contender(driver_root, peer)} if peer else {})
@@ -76,6 +77,23 @@ class Bench:
         seconds = outage.excess(self.driver_root, 3 * self.runs)
         name = "Client outage beyond the slowest stop, the changes and the slowest start"
         return [[name, "at most 100 ms", f"{seconds * 1000:.0f} ms"]]
+
+    def services(self) -> list[Row]:
+        found = services.figures(self.driver_root, self.peer, self.runs)
+        hosts = (found.unnamed, found.few, found.many)
+        planning = found.many.plan - found.many.status
+        return [
+            ["Services that a resize restarts, of 56", "1", *(str(it.restarted) for it in found.resizes)],
+            ["The resized service's outage", "", *(f"{it.outage * 1000:.0f} ms" for it in found.resizes)],
+            [
+                "The same beyond its own stop, the driver's changes and its own start",
+                "at most 100 ms",
+                *(f"{it.excess * 1000:.0f} ms" for it in found.resizes),
+            ],
+            ["`migctl status` with 0, 5 and 56 services", "", ", ".join(f"{it.status * 1000:.0f} ms" for it in hosts)],
+            ["`migctl plan` with 0, 5 and 56 services", "", ", ".join(f"{it.plan * 1000:.0f} ms" for it in hosts)],
+            ["The plan's time beyond the status's, with 56", "at most 10 ms", f"{planning * 1000:.0f} ms"],
+        ]
 
     def planner(self) -> list[Row]:
         output = run("cargo", "bench", "--locked", "--bench", "planner", timeout=BUILD_SECONDS)
@@ -132,6 +150,7 @@ PARTS: dict[str, Callable[[Bench], list[Row]]] = {
         Bench.destroys,
         Bench.idle,
         Bench.outage,
+        Bench.services,
         Bench.planner,
         Bench.filters,
         Bench.scale,

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .rig import BIN, PROJECT, run
@@ -28,13 +28,16 @@ def daemon_mib(field: str) -> float:
 
 
 @contextlib.contextmanager
-def booted(driver_root: Path, gpus: str, files: dict[str, str]) -> Iterator[None]:
-    """Runs migd on `gpus`. `files` maps paths under the host's root to their text."""
+def booted(driver_root: Path, gpus: str, files: Mapping[str, str | Path]) -> Iterator[None]:
+    """Runs migd on `gpus`. `files` maps paths under the host's root to their text, or to a file to copy."""
     with tempfile.TemporaryDirectory() as folder:
         run("make", "install", f"DESTDIR={folder}", f"BIN={BIN}")
         shutil.copytree(driver_root, Path(folder, "opt/nvml-sim"))
-        for path, text in (files | {"etc/migd/config.d/bench.toml": 'driver-root = "/opt/nvml-sim"\n'}).items():
-            Path(folder, path).write_text(text)
+        for path, content in {**files, "etc/migd/config.d/bench.toml": 'driver-root = "/opt/nvml-sim"\n'}.items():
+            if isinstance(content, Path):
+                shutil.copy(content, Path(folder, path))
+            else:
+                Path(folder, path).write_text(content)
         try:
             testhost("build-root")
             testhost("boot", f"--bind-ro={folder}:/mnt")
