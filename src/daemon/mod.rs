@@ -34,6 +34,7 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
     tokio::spawn(tasks::supervise::run(service.clone(), first_job));
     tokio::spawn(tasks::lease_worker::run(service.clone()));
     tokio::spawn(tasks::cdi_watch::run(service.clone()));
+    tokio::spawn(tasks::metrics_watch::run(service.clone()));
     let outcome = loop {
         tokio::select! {
             _ = terminate.recv() => break Ok(()),

@@ -1,5 +1,6 @@
 //! The environment file and the CDI spec through which services and containers reach devices by name.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -126,11 +127,11 @@ pub fn remove(store: &Store, source: Source, name: &str) -> Result<(), StoreErro
 
 /// Removes the files of every name but these, because a stale device could lead to another's instance.
 pub fn sweep<'n>(store: &Store, source: Source, names: impl IntoIterator<Item = &'n str>) {
-    let wanted: Vec<PathBuf> = names.into_iter().flat_map(|name| source.paths(store, name)).collect();
+    let wanted: HashSet<PathBuf> = names.into_iter().flat_map(|name| source.paths(store, name)).collect();
     let mut files = store.files_in(&store.paths().cdi);
     files.retain(|path| path.file_name().is_some_and(|name| source.owns_cdi_file(&name.to_string_lossy())));
     files.extend(store.files_in(&store.paths().runtime.join(source.folder())));
-    for path in files.iter().filter(|path| !wanted.contains(path)) {
+    for path in files.iter().filter(|path| !wanted.contains(*path)) {
         let _lock = lock(store);
         store.unpublish(path).unwrap_or_else(|error| tracing::warn!("{error}"));
     }

@@ -10,7 +10,7 @@ use super::sources::{self, Sources};
 use crate::gpu::Driver;
 use crate::host::Host;
 use crate::lease::Inventory;
-use crate::model::Settings;
+use crate::model::{Settings, Status};
 use crate::scheduler::Scheduler;
 use crate::store::Store;
 
@@ -40,6 +40,8 @@ pub struct Context {
     pub inventory: Inventory,
     /// The files of `[publish]` whose last write failed, and why.
     pub unpublished: Mutex<BTreeMap<PathBuf, String>>,
+    /// The status in the metrics file, and the id of the last job that had ended by then. Writers hold its lock.
+    pub in_metrics: Mutex<Option<(Status, Option<u64>)>>,
 }
 
 impl Context {
@@ -54,6 +56,7 @@ impl Context {
             live: Live::default(),
             inventory: Inventory::default(),
             unpublished: Mutex::default(),
+            in_metrics: Mutex::default(),
         }
     }
 

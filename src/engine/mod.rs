@@ -147,6 +147,17 @@ impl Engine {
         query::publisher::publish_if_idle(&self.0, status);
     }
 
+    /// Brings the services and the running job up to date in the metrics file. It opens no session. `false` means that
+    /// the file needs a new read of the GPUs.
+    pub fn refresh_metrics(&self) -> bool {
+        query::publisher::refresh_metrics(&self.0)
+    }
+
+    /// The bound units that the metrics file shows.
+    pub fn units_in_metrics(&self) -> Vec<String> {
+        query::publisher::units_in_metrics(&self.0)
+    }
+
     /// Cancels the running job and refuses new ones.
     pub fn stop(&self) {
         self.0.live.stop();

@@ -78,8 +78,16 @@ pub fn remove_files(context: &Context, name: &str) -> Result<(), Fault> {
     Ok(device_files::remove(&context.store, Source::Layout, name)?)
 }
 
+/// Which names get their files written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Writing {
+    All,
+    /// Only those that have none, because their services are down meanwhile.
+    Missing,
+}
+
 /// Gives these names their files, and removes those of any other.
-pub fn publish(context: &Context, settings: &Settings, records: &[NameRecord]) -> Result<(), Fault> {
+pub fn publish(context: &Context, settings: &Settings, records: &[NameRecord], writing: Writing) -> Result<(), Fault> {
     device_files::sweep(&context.store, Source::Layout, records.iter().map(|record| record.name.as_str()));
     let devices = |record @ NameRecord { name, parts, .. }: &NameRecord| NamedDevices {
         name: name.clone(),
@@ -93,6 +101,7 @@ pub fn publish(context: &Context, settings: &Settings, records: &[NameRecord]) -
             .collect(),
         lease: None,
     };
-    let all: Vec<NamedDevices> = records.iter().map(devices).collect();
+    let due = records.iter().filter(|record| writing == Writing::All || !has_files(context, &record.name));
+    let all: Vec<NamedDevices> = due.map(devices).collect();
     device_files::write(&context.store, &*(context.driver)(settings), Source::Layout, &all)
 }

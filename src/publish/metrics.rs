@@ -5,21 +5,25 @@ use std::collections::BTreeMap;
 use strum::VariantArray;
 
 use super::prometheus::{MetricsPage, labels};
-use crate::model::{Counts, GpuStatus, HostState, JobReport, JobResult, LeaseList, ProfileName, Status};
+use crate::model::{
+    Counts, GpuStatus, HostState, JobKind, JobReport, JobResult, LeaseList, NameStatus, ProfileName, ServiceState,
+    ServiceStatus, Status,
+};
 
-/// The file's text. `totals` counts every job ever by its result, and `history` has the last ones.
-pub fn metrics(
-    status: &Status,
-    read_usec: Option<u64>,
-    totals: &BTreeMap<JobResult, u64>,
-    history: &[JobReport],
-) -> String {
+/// What the metrics say of jobs.
+pub struct Jobs<'a> {
+    /// Every job ever, by its result.
+    pub totals: &'a BTreeMap<JobResult, u64>,
+    /// The last ones, oldest first.
+    pub ended: &'a [JobReport],
+    /// The kind of the one under way, and when it began.
+    pub running: Option<(JobKind, u64)>,
+}
+
+/// The file's text.
+pub fn metrics(status: &Status, read_usec: Option<u64>, jobs: &Jobs<'_>) -> String {
     let mut page = MetricsPage::new("migd");
     let flag = f64::from;
-    let of_gpu = |gpu: &GpuStatus, more: &[(&str, &str)]| {
-        let (index, address) = (gpu.gpu.index.to_string(), gpu.gpu.address.to_string());
-        labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
-    };
 
     let states = HostState::VARIANTS
         .iter()
@@ -28,6 +32,8 @@ pub fn metrics(
     page.family("state", "1 for the state that the host is in.", states);
     let layout = status.layout.iter().map(|layout| (labels(&[("layout", layout)]), 1.0));
     page.family("layout_info", "The layout last saved.", layout);
+    let layouts = status.gpus.iter().filter_map(|gpu| Some((of_gpu(gpu, &[("layout", gpu.layout.as_ref()?)]), 1.0)));
+    page.family("gpu_layout_info", "The saved layout that manages a GPU.", layouts);
     let rebooting = flag(status.state == HostState::RebootRequired);
     page.single("reboot_required", "Whether a layout waits for a reboot.", rebooting);
     let drift = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(!gpu.differences.is_empty())));
@@ -42,6 +48,8 @@ pub fn metrics(
             .map(|(profile, count)| (of_gpu(gpu, &[("profile", &profile.to_string())]), f64::from(*count)))
     });
     page.family("instances", "MIG devices that exist.", instances);
+    let identified = status.gpus.iter().flat_map(identities).map(|labels| (labels, 1.0));
+    page.family("instance_info", "Each MIG device, and each whole GPU that has a name.", identified);
     let by_profile = |count: fn(&GpuStatus) -> Vec<(ProfileName, u32)>| {
         let counts = status.gpus.iter().flat_map(|gpu| count(gpu).into_iter().map(move |each| (gpu, each)));
         counts
@@ -73,17 +81,66 @@ pub fn metrics(
         let oldest = waiting.first().map(|request| (request.since_usec / 1_000_000) as f64);
         page.single("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", oldest);
     }
+    add_services(&mut page, status);
+    add_jobs(&mut page, jobs);
+    page.into_text()
+}
+
+fn add_services(page: &mut MetricsPage, status: &Status) {
+    let maintenance = status.maintenance.as_ref();
+    page.single("maintenance", "Whether any GPU is in maintenance.", f64::from(maintenance.is_some()));
+    let by_service = |holds: &dyn Fn(&NameStatus, &ServiceStatus) -> bool| {
+        let services = status.names.iter().flat_map(|name| name.units.iter().map(move |service| (name, service)));
+        services
+            .map(|(name, it)| (labels(&[("name", &name.name), ("unit", &it.unit)]), f64::from(holds(name, it))))
+            .collect::<Vec<_>>()
+    };
+    let up = by_service(&|name, service| service.state == ServiceState::Active && !name.devices.is_empty());
+    page.family("service_up", "Whether a bound unit is active, and its instance exists.", up);
+    let is_kept_down = |name: &NameStatus| {
+        maintenance.is_some_and(|it| it.is_for_whole_host() || name.devices.iter().any(|own| it.covers(own.address)))
+    };
+    let wanted = by_service(&|name, service| (service.enabled || service.state.has_failed()) && !is_kept_down(name));
+    page.family("service_wanted", "Whether a bound unit is enabled or has failed, outside maintenance.", wanted);
+}
+
+fn add_jobs(page: &mut MetricsPage, Jobs { totals, ended, running }: &Jobs<'_>) {
     let total = |result| totals.get(result).copied().unwrap_or(0) as f64;
     let jobs = JobResult::VARIANTS
         .iter()
         .filter(|result| **result != JobResult::Unknown)
         .map(|result| (labels(&[("result", result.into_str())]), total(result)));
     page.family("jobs_total", "Jobs by result.", jobs);
-    let outage = history.iter().rfind(|job| !job.stopped.is_empty()).map_or(0.0, |job| job.outage_seconds);
+    let outage = ended.iter().rfind(|job| !job.stopped.is_empty()).map_or(0.0, |job| job.outage_seconds);
     page.single("last_outage_seconds", "How long the clients were down in the last job that stopped any.", outage);
-    let started = history.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
+    let started = ended.iter().rfind(|job| job.kind.is_layout_job()).map(|job| (job.started_usec / 1_000_000) as f64);
     page.single("last_job_timestamp_seconds", "When the last job began.", started);
-    page.into_text()
+    let running = running.map(|(kind, usec)| (labels(&[("kind", &kind.to_string())]), (usec / 1_000_000) as f64));
+    page.family("running_job_timestamp_seconds", "When the job that is under way began.", running);
+}
+
+fn of_gpu(gpu: &GpuStatus, more: &[(&str, &str)]) -> String {
+    let (index, address) = (gpu.gpu.index.to_string(), gpu.gpu.address.to_string());
+    labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
+}
+
+/// The labels of each MIG device, and of the whole GPU if it has a name.
+fn identities(gpu: &GpuStatus) -> Vec<String> {
+    let identity = |name: &str, gi_id: &str, uuid: &str, profile: &str| {
+        of_gpu(gpu, &[("name", name), ("gi_id", gi_id), ("uuid", uuid), ("profile", profile)])
+    };
+    let mut all = Vec::from_iter(gpu.gpu.instance_name.iter().map(|name| identity(name, "", &gpu.gpu.uuid, "")));
+    for instance in gpu.gpu.mig.iter().flat_map(|mig| &mig.instances) {
+        let name = instance.name.as_deref().or_else(|| instance.lease.as_ref()?.name.as_deref()).unwrap_or_default();
+        for compute in &instance.compute {
+            let profile = instance.profile.with_compute(compute.slices).to_string();
+            all.push(identity(name, &instance.id.to_string(), compute.uuid.as_deref().unwrap_or_default(), &profile));
+        }
+    }
+    // Devices whose UUIDs the driver withholds would repeat a series, and node_exporter refuses such a file.
+    all.sort();
+    all.dedup();
+    all
 }
 
 /// The MIG devices that are busy, or those that are not. A profile with only the other kind has 0.

@@ -10,5 +10,5 @@ pub mod prometheus;
 pub use devices::{UsableDevice, usable_devices};
 pub use features::node_features;
 pub use gres::Gres;
-pub use metrics::metrics;
+pub use metrics::{Jobs, metrics};
 pub use named_devices::{CdiSpec, DeviceNode, NamedDevices, environment_file};

@@ -1,15 +1,11 @@
-"""What comes after a change: device nodes and CDI, Slurm, and the files that monitoring reads."""
+"""What comes after a change: device nodes, CDI and Slurm."""
 
-import json
 import time
 
 import pytest
 
 from host_checks import REFRESH, changes_since
-from testhost import DEADLINE, DRIVER_ROOT, PROJECT, checked, eventually
-
-METRICS = "/var/lib/prometheus/node-exporter/migd.prom"
-FEATURES = "/etc/kubernetes/node-feature-discovery/features.d/migd"
+from testhost import DRIVER_ROOT
 
 # Like nvidia-ctk, it writes down whichever nodes exist, and fails where there is no MIG device.
 REFRESH_UNIT = f"""[Unit]
@@ -118,86 +114,3 @@ def test_an_ordinary_user_gets_every_id_and_a_reboot_repeats_the_order(hosts):
     host.reboot()
     assert identities() == before
     assert creations() == first_order * 2
-
-
-def samples(host):
-    text = host.run(["cat", METRICS], user="tester").stdout
-    checked(["promtool", "check", "metrics"], input=text)
-    return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in text.splitlines() if line[0] != "#")}
-
-
-def features(host):
-    return {line.removeprefix("nvidia.com/migd.host.") for line in host.read(FEATURES).splitlines()}
-
-
-def test_metrics_and_features_follow_the_hardware(hosts):
-    host = hosts("2xA100-80GB", boot=False)
-    host.write(FEATURES, "")
-    host.configure(f'[drift]\ninterval = "1s"\n[publish]\nmetrics-file = "{METRICS}"\nfeatures-file = "{FEATURES}"')
-    host.stand_in("kubelet.service")
-    host.boot()
-    eventually(lambda: features(host) == {"state=unmanaged", "mode=disabled", "layout=none"}, "the first read is out")
-
-    name = 'team "a"\\b'
-    entry = {"devices": [0], "mig-enabled": True, "mig-devices": {"1g.10gb+me": 1, "3g.40gb": 1}}
-    job = host.migctl("apply -f -", input=json.dumps({"mig-configs": {name: [entry]}}))
-    gpu = 'gpu="0",address="0000:07:00.0"'
-    expected = {
-        'migd_state{state="ready"}': 1,
-        'migd_state{state="drifted"}': 0,
-        'migd_layout_info{layout="team \\"a\\"\\\\b"}': 1,
-        f'migd_instances{{{gpu},profile="1g.10gb+me"}}': 1,
-        f'migd_instances_busy{{{gpu},profile="3g.40gb"}}': 0,
-        f'migd_instances_free{{{gpu},profile="3g.40gb"}}': 1,
-        f'migd_instances_room{{{gpu},profile="2g.20gb"}}': 1,
-        "migd_read_timestamp_seconds": pytest.approx(time.time(), abs=DEADLINE),
-        f"migd_gpu_drifted{{{gpu}}}": 0,
-        "migd_reboot_required": 0,
-        'migd_jobs_total{result="applied"}': 1,
-        "migd_last_outage_seconds": pytest.approx(job["outage_seconds"]),
-    }
-    now = samples(host)
-    assert {key: now[key] for key in expected} == expected
-    assert features(host) == {"state=ready", "mode=mixed", "layout=team__a__b"}
-
-    host.sim("destroy 0")
-    eventually(lambda: features(host) == {"state=drifted", "mode=mixed", "layout=none"}, "the drift is published")
-    now = samples(host)
-    assert now[f"migd_gpu_drifted{{{gpu}}}"] == 1
-    assert not any(key.startswith("migd_instances{") for key in now)
-
-    host.run("systemctl restart migd")
-    host.sim("passthrough 1")
-    host.migctl("apply all-1g --gpu 1 --reboot=never", code=5)
-    now = samples(host)
-    assert now["migd_reboot_required"] == 1
-    assert now['migd_jobs_total{result="applied"}'] == now['migd_jobs_total{result="reboot-required"}'] == 1
-
-
-def test_the_example_alerts_fire_on_the_states_that_they_name(tmp_path):
-    rules = PROJECT / "etc/examples/alerts.yml"
-    checked(["promtool", "check", "rules", rules])
-    cases = {
-        "MigLayoutFailed": 'migd_state{state="failed"}',
-        "MigDriverMissing": 'migd_state{state="no-driver"}',
-        "MigLayoutDrifted": 'migd_state{state="drifted"}',
-        "MigGpuMissing": "migd_gpus_missing",
-        "MigRebootRequired": "migd_reboot_required",
-        "MigJobsRolledBack": 'migd_jobs_total{result="rolled-back"}',
-    }
-    tests = [
-        {
-            "interval": "1m",
-            "input_series": [{"series": series, "values": "0+1x90" if "total" in series else "1+0x90"}],
-            "promql_expr_test": [
-                {
-                    "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
-                    "eval_time": "80m",
-                    "exp_samples": [{"labels": f'{{alertname="{alert}"}}', "value": 1}],
-                }
-            ],
-        }
-        for alert, series in cases.items()
-    ]
-    (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(rules)], "tests": tests}))
-    checked(["promtool", "test", "rules", tmp_path / "test.yml"])

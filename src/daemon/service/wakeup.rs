@@ -18,8 +18,8 @@ pub enum Wakeup {
     DriverSeen(Option<String>),
     /// A read found a status that the files of `[publish]` do not show yet.
     Publish(Arc<Status>),
-    /// A lease has begun or ended, which the files of `[publish]` do not show yet.
-    LeasesChanged,
+    /// The files of `[publish]` need a new read, because a lease has begun or ended or another process has run a job.
+    Outdated,
     /// A job has ended.
     JobEnded,
     /// The drift check is due now.
@@ -41,7 +41,7 @@ struct Flags {
     driver_absent: bool,
     driver_version: Option<String>,
     publish: Option<Arc<Status>>,
-    leases_changed: bool,
+    outdated: bool,
     job_ended: bool,
     check: bool,
 }
@@ -57,7 +57,7 @@ impl Wakeups {
                 flags.driver_version = version;
             }
             Wakeup::Publish(status) => flags.publish = Some(status),
-            Wakeup::LeasesChanged => flags.leases_changed = true,
+            Wakeup::Outdated => flags.outdated = true,
             Wakeup::JobEnded => flags.job_ended = true,
             Wakeup::Check => flags.check = true,
         }
@@ -91,7 +91,7 @@ impl Wakeups {
             .or_else(|| flags.driver_version.take().map(|version| Wakeup::DriverSeen(Some(version))))
             .or_else(|| take(&mut flags.check).then_some(Wakeup::Check))
             .or_else(|| flags.publish.take().map(Wakeup::Publish))
-            .or_else(|| take(&mut flags.leases_changed).then_some(Wakeup::LeasesChanged))
+            .or_else(|| take(&mut flags.outdated).then_some(Wakeup::Outdated))
     }
 
     fn flags(&self) -> MutexGuard<'_, Flags> {

@@ -95,7 +95,7 @@ impl LeaseWorker {
                 () = self.processes.ended() => return,
                 () = sleep_until(self.publish_at.unwrap_or(self.next_turn)), if self.publish_at.is_some() => {
                     self.publish_at = None;
-                    self.service.wake(Wakeup::LeasesChanged);
+                    self.service.wake(Wakeup::Outdated);
                 }
             }
         }

@@ -2,5 +2,6 @@
 
 pub mod cdi_watch;
 pub mod lease_worker;
+pub mod metrics_watch;
 pub mod notify;
 pub mod supervise;

@@ -63,7 +63,7 @@ pub async fn run(service: Service, first_job: FirstJob) {
             Ok(Wakeup::DriverRemoved) => supervisor.driver_removed().await,
             Ok(Wakeup::DriverSeen(version)) => supervisor.saw_driver(version).await,
             Ok(Wakeup::Publish(status)) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
-            Ok(Wakeup::LeasesChanged) => supervisor.publish().await,
+            Ok(Wakeup::Outdated) => supervisor.publish().await,
             Ok(Wakeup::JobEnded) => service.lease_inbox.ask_for_turn(Depth::Restore),
             Err(_) if wake_at < check_at => supervisor.save_unsaved_state().await,
             Ok(Wakeup::Check) | Err(_) => {

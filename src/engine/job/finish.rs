@@ -10,6 +10,7 @@ use crate::engine::client_health::{failing_among, watch};
 use crate::engine::events::{self, Event};
 use crate::engine::leases;
 use crate::engine::live::Activity;
+use crate::engine::names::Writing;
 use crate::engine::query::publisher::publish;
 use crate::engine::query::status::status_at_rest;
 use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
@@ -97,7 +98,7 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         due.add(answer(job, &mut standing, is_ready));
     }
     // The gate opens next, and the bound units behind it need their files.
-    let unpublished = naming::bind(job).and(naming::publish(job)).err();
+    let unpublished = naming::bind(job).and(naming::publish(job, Writing::All)).err();
     job.services.faults.extend(unpublished);
     job.context.live.shared().final_failure = failure(job, standing.clone(), PendingUnits::default(), ending);
     job.lock.set_activity(Activity::StartingClients);
@@ -107,7 +108,7 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
     let refresh_failed = !faults.is_empty();
     if due.refresh {
         // The CDI specs take the libraries from NVIDIA's, which the `refresh` units have just written.
-        naming::publish(job).unwrap_or_else(|fault| job.warn(fault));
+        naming::publish(job, Writing::All).unwrap_or_else(|fault| job.warn(fault));
     }
     naming::warn_of_missing_libraries(job);
     let started = services::queue_starts(job);

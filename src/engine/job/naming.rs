@@ -3,7 +3,7 @@
 use super::state::Job;
 use crate::device_files::{self, Source};
 use crate::engine::events::id;
-use crate::engine::names;
+use crate::engine::names::{self, Writing};
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::name_sites::{Site, sites};
 use crate::engine::request::target::Targets;
@@ -72,12 +72,12 @@ fn record(name: &str, site: &Site, observation: &Observation, lasting: &Choice) 
 }
 
 /// Writes the files of the names whose devices the latest read shows, and removes those of the others.
-pub fn publish(job: &Job<'_>) -> Result<(), Fault> {
+pub fn publish(job: &Job<'_>, writing: Writing) -> Result<(), Fault> {
     if job.context.store.names().is_empty() && job.report.names.is_empty() {
         return Ok(());
     }
     let gpus = if job.gpus.has_no_driver() { &[] } else { &job.observation().gpus[..] };
-    names::publish(job.context, &job.settings, &names::usable(job.context, gpus))
+    names::publish(job.context, &job.settings, &names::usable(job.context, gpus), writing)
 }
 
 /// Warns once if the CDI devices of new names lack the driver's libraries. At a boot NVIDIA's spec may be yet to come.

@@ -8,7 +8,7 @@ use super::state::Job;
 use crate::engine::events::Event;
 use crate::engine::kind::Strategy;
 use crate::engine::live::Activity;
-use crate::engine::names;
+use crate::engine::names::{self, Writing};
 use crate::engine::request::services::ServicePlan;
 use crate::host::{RunningUnit, ServiceFailure, Verb};
 use crate::model::{Fault, Phase};
@@ -49,7 +49,7 @@ pub fn start_before_commit(job: &mut Job<'_>) -> Result<(), Fault> {
     job.lock.set_activity(Activity::StartingClients);
     (job.context.observer)(Event::GpusFinal);
     job.is_refreshed = !job.gpus.touched.is_empty() && refresh(job).is_empty();
-    naming::publish(job)?;
+    naming::publish(job, Writing::Missing)?;
     let started = queue_starts(job);
     start_stopped_clients(job);
     let outcome = await_up(job, started, true);

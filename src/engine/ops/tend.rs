@@ -5,7 +5,7 @@ use crate::engine::job::clients::wait_of;
 use crate::engine::job::naming;
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::live::Reading;
-use crate::engine::names;
+use crate::engine::names::{self, Writing};
 use crate::host::{Starter, Verb};
 use crate::model::{Fault, FaultKind, JobKind};
 
@@ -28,7 +28,7 @@ pub fn tend_names(context: &Context, reading: &Reading) -> Result<(), Fault> {
     job.gpus.release();
     let mut returning = names::usable(context, &job.observation().gpus);
     returning.retain(|record| !names::has_files(context, &record.name));
-    naming::publish(&job)?;
+    naming::publish(&job, Writing::Missing)?;
     let units: Vec<String> = returning.into_iter().flat_map(|record| record.units).collect();
     if units.is_empty() {
         return Ok(());

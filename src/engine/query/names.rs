@@ -39,6 +39,18 @@ pub fn name_statuses(
     units.into_iter().map(status).collect()
 }
 
+/// Asks anew how the units of some names stand.
+pub fn refresh_services(context: &Context, names: &mut [NameStatus]) {
+    let now = services(context, &units_of(names));
+    for service in names.iter_mut().flat_map(|name| &mut name.units) {
+        now.get(&service.unit).into_iter().for_each(|now| service.clone_from(now));
+    }
+}
+
+pub fn units_of(names: &[NameStatus]) -> Vec<String> {
+    names.iter().flat_map(|name| &name.units).map(|service| service.unit.clone()).collect()
+}
+
 fn problem(context: &Context, record: Option<&NameRecord>, maintenance: Option<&Maintenance>) -> Option<String> {
     match (record, maintenance) {
         (None, _) => Some("its instance does not exist now; see `migctl status`".to_owned()),

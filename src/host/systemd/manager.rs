@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, OwnedVariant};
-use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy, SocketProxy};
+use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy, SocketProxy, UnitProxy};
 
 use super::names::{GATE_UNIT, is_glob};
 use crate::model::{Fault, FaultKind};
@@ -31,7 +31,7 @@ pub struct Unit {
     pub sub_state: String,
     /// The type of its queued job, or empty.
     pub job: String,
-    path: OwnedObjectPath,
+    pub path: OwnedObjectPath,
 }
 
 impl Unit {
@@ -97,6 +97,13 @@ impl Manager {
         let get_all = || self.connection().call_method(destination, &unit.path, interface, "GetAll", body);
         let reply = despite_reexec(get_all).await;
         reply.and_then(|reply| reply.body().deserialize()).map(Properties).map_err(bus_fault)
+    }
+
+    /// The units that want a unit. It costs systemd far less than [`Self::properties`], which looks at the disk.
+    pub async fn wanted_by(&self, unit: &Unit) -> Result<Vec<String>, Fault> {
+        let builder = UnitProxy::builder(self.connection()).path(unit.path.clone());
+        let proxy = builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)?;
+        despite_reexec(|| proxy.wanted_by()).await.map_err(bus_fault)
     }
 
     pub async fn service(&self, unit: &Unit) -> Result<ServiceProxy<'static>, Fault> {

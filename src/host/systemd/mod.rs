@@ -11,6 +11,7 @@ mod names;
 mod ordering;
 mod rivals;
 mod services;
+mod unit_changes;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -23,6 +24,7 @@ use super::{FailingUnit, Host, RunningUnit, ServiceFailure, Starter, UnitWait, V
 use crate::model::{Bindings, Fault, FaultKind, Finding, Process, ServiceState, Settings};
 use manager::Manager;
 pub use names::GATE_UNIT;
+pub use unit_changes::UnitChanges;
 
 /// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
 const CHECK_INHIBITORS: u64 = 0x01;
