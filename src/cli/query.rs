@@ -37,6 +37,12 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
         Err(fault) => return state_unknown(&fault),
     };
     let mut reply = Reply::new(&status, view::status::headline(&status));
+    if serving {
+        let ignored = status.names.iter().flat_map(|name| &name.units).filter(|it| !it.enabled && !it.state.runs());
+        let ignored =
+            ignored.map(|it| format!("{} is {}, and does not count because it is not enabled", it.unit, it.state));
+        reply = reply.warnings(&ignored.collect::<Vec<_>>());
+    }
     let mut outages = if serving { status.outages() } else { Vec::new() };
     if outages.is_empty() && status.serving == Some(false) && status.state != HostState::Applying {
         outages

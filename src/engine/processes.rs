@@ -102,8 +102,8 @@ pub fn for_report(host: &dyn Host, blockers: &[Holding]) -> Vec<Holding> {
     shown
 }
 
-/// The fault of a job that these holders are in the way of.
-pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
+/// Names the holders in a job's way, with no next step.
+pub fn held_by(host: &dyn Host, blockers: &[Holding]) -> Fault {
     let shown = for_report(host, blockers);
     let fault = Fault::new(FaultKind::InUse, format!("in use by:\n  {}", join(&shown, "\n  ")));
     let mut fault = blockers.iter().fold(fault, |fault, blocker| fault.on_gpu(blocker.address));
@@ -111,10 +111,17 @@ pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
         tracing::info!("in use by {}", join(blockers, "; "));
         fault = fault.and("/proc hides other users' processes here, so only migd's journal names them");
     }
+    fault
+}
+
+/// The fault of a job that these holders are in the way of.
+pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
     let is_operators = |process: &Process| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS);
     let remedy = remedy(blockers, layout);
-    fault = fault.and(&remedy).with_remedy(remedy.clone());
-    if remedy == Remedy::AwaitIdle && shown.iter().filter_map(|blocker| blocker.holder.process()).any(is_operators) {
+    let fault = held_by(host, blockers).and(&remedy).with_remedy(remedy.clone());
+    if remedy == Remedy::AwaitIdle
+        && for_report(host, blockers).iter().filter_map(|blocker| blocker.holder.process()).any(is_operators)
+    {
         return fault
             .and("the GPU Operator's pods hold the GPU")
             .advise(Remedy::UseNodeAgent { layout: layout.to_owned() });

@@ -196,7 +196,7 @@ impl fmt::Display for Remedy {
             Self::MendScheduler => f.write_str("mend that, or go ahead with `--force` if no work holds a GPU"),
             Self::LoosenDependency => f.write_str(
                 "let these end (`--wait-idle` waits for that), give their units Wants= in place of Requires=, \
-                 BindsTo= or PartOf=, or list their units under [clients] to have them restarted",
+                 BindsTo= or PartOf=, or add their units to `extend-stop` under [clients] to have them restarted",
             ),
             Self::UnloadModule { module } => {
                 write!(f, "stop what draws on the GPU, run `modprobe -r {module}`, and apply again")

@@ -88,11 +88,6 @@ impl Request {
         matches!(self.change, Change::Small(SmallChange::Remove(_)))
     }
 
-    /// Whether it also starts the services that have failed.
-    pub fn retries_services(&self) -> bool {
-        matches!(self.change, Change::Small(SmallChange::Reapply | SmallChange::EndMaintenance))
-    }
-
     pub fn ends_maintenance(&self) -> bool {
         self.change == Change::Small(SmallChange::EndMaintenance)
     }

@@ -36,6 +36,8 @@ pub struct Answer {
     pub is_open: bool,
     /// Why no device may change unless the scheduler is steered.
     pub objection: Option<Fault>,
+    /// What a change of devices leaves for the administrator to do, unless the scheduler is steered.
+    pub chore: Option<String>,
     /// The clients that must not be stopped under its work.
     pub keep_running: Vec<String>,
     pub warnings: Vec<String>,

@@ -137,6 +137,11 @@ fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
         offered: observation.gpus.iter().filter(|_| offers_gpus).map(|gpu| gpu.address).collect(),
         is_open: objection.is_some(),
         objection,
+        chore: offers_gpus.then(|| {
+            "migd does not update this node's GRES, and slurmd can fail on the old ones; write what `migctl export -o \
+             slurm` prints and restart slurmd, or set `enabled = true` under [slurm] and run `migctl reapply`"
+                .to_owned()
+        }),
         // A new slurmd would number the devices anew, under jobs that know theirs by number.
         keep_running: Vec::from_iter(has_jobs.then(|| SLURMD_UNIT.to_owned())),
         warnings,

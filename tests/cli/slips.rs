@@ -30,6 +30,7 @@ fn a_space_between_two_gpus_is_not_taken_for_a_layout_or_a_device() {
     host.run(&format!("apply 5 -f {file} --gpu 4")).exits(2).complains("would ignore the file");
     host.run("assert all-balanced").exits(0);
 
+    host.run("apply 0").exits(2).complains("`--gpu 0` for that GPU");
     host.run("apply 5 --gpu 4").exits(0);
     host.run("assert --gpu 4 4g").exits(0);
 }

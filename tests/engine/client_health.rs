@@ -109,3 +109,13 @@ fn doctor_names_a_service_that_runs_on_an_instance_and_is_in_no_list() {
     assert_eq!(found.len(), 1, "{found:#?}");
     assert_says(&found[0].message, &[&format!("PID {pid}"), "model.service"]);
 }
+
+#[test]
+fn reapply_starts_a_client_that_has_died_since_its_restart() {
+    let world = World::with("H100", "7g");
+    world.host.state().running.remove(SLURMD);
+    world.host.state().crashed.insert(SLURMD.into());
+    assert_eq!(world.state(), HostState::Degraded);
+    world.submit(&reapply()).unwrap();
+    assert_eq!(world.state(), HostState::Ready);
+}

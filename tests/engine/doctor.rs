@@ -63,3 +63,35 @@ fn each_way_of_being_unwell_is_a_finding_with_a_remedy() {
         assert!(finding.is_some(), "{message}: {found:#?}");
     }
 }
+
+fn findings(world: &World) -> String {
+    let findings = world.engine().doctor(&world.engine().read(), &Viewer::Root);
+    format!("{findings:?}")
+}
+
+#[test]
+fn no_remedy_withdraws_a_job_that_waits_for_its_reboot() {
+    let world = World::new("A100");
+    world.submit(&Request::new("all-disabled")).unwrap();
+    world.pass_through(Default::default());
+    world.configure(|settings| settings.reboot = RebootPolicy::Never);
+    world.expect(&Request::new("7g"), JobResult::RebootRequired);
+    assert!(findings(&world).contains("reboot to finish") && !findings(&world).contains("migctl reapply"));
+}
+
+#[test]
+fn work_that_would_stop_with_a_client_is_no_configured_client() {
+    let world = World::with("H100", "7g");
+    [DCGM, "train.service"].into_iter().for_each(|unit| world.install(unit, true));
+    world.host.state().requires.insert("train.service".into(), DCGM.into());
+    world.occupy(0, Some(0));
+    assert_says(findings(&world), &["unit train.service) holds a GPU and is not a configured client"]);
+}
+
+#[test]
+fn the_status_too_warns_of_a_layout_setting_that_the_next_boot_cannot_apply() {
+    let world = World::with("H100", "7g");
+    world.configure(|settings| settings.layout = Some("prdo".into()));
+    assert_says(world.status().warnings.join("\n"), &["the next boot would fail", "prdo"]);
+    assert_eq!(findings(&world).matches("the next boot would fail").count(), 1);
+}

@@ -39,6 +39,7 @@ def test_a_job_with_no_process_keeps_its_instance_whichever_way_a_change_comes(s
     assert_all_say(said, *(f"Slurm job {job} on GPU {gpu}" for job in jobs), "State=DRAIN")
 
     forced = host.run(f"migctl apply {LARGE} --force")
+    assert "migd does not update this node's GRES" in forced.stderr
     assert all(f"Forced    Slurm job {job} on GPU {gpu}" in forced.stderr for job in jobs)
     assert len(host.migctl("history")["jobs"][-1]["forced"]) == 3
     eventually(lambda: node.doctor()["severity"] == "error", "doctor finds the devices that are gone")

@@ -6,13 +6,14 @@ use super::clients::{refresh, release_held_clients, start_clients, stop_late_cli
 use super::outcome::{Ending, Outcome};
 use super::state::Job;
 use super::{naming, services};
-use crate::engine::client_health::{failing_among, watch};
+use crate::engine::client_health::{failing_among, failing_since_restart, watch};
 use crate::engine::events::{self, Event};
 use crate::engine::leases;
 use crate::engine::live::Activity;
 use crate::engine::names::Writing;
 use crate::engine::query::publisher::publish;
 use crate::engine::query::status::status_at_rest;
+use crate::engine::request::services::Revival;
 use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
 use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits, add_units};
 
@@ -93,6 +94,14 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
     };
     if is_ready {
         due.add(PendingUnits { clients: failed_without_layout(job, standing.as_ref()), ..PendingUnits::default() });
+    }
+    if is_ready
+        && job.services.revival != Revival::None
+        && job.record.permissions.manage_clients
+        && !job.rules().is_fresh_start
+    {
+        let failed = failing_since_restart(job.context).into_iter().filter(|unit| !unit.is_looping);
+        due.add(PendingUnits { clients: failed.map(|unit| unit.name).collect(), ..PendingUnits::default() });
     }
     if job.report.result.is_success() {
         due.add(answer(job, &mut standing, is_ready));

@@ -7,7 +7,7 @@ use super::state::Job;
 use super::{naming, services};
 use crate::backoff::Backoff;
 use crate::engine::leases;
-use crate::engine::processes::in_use;
+use crate::engine::processes::{held_by, in_use};
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::name_sites::pinned;
 use crate::engine::request::target::{Targets, snapshot};
@@ -123,12 +123,15 @@ pub fn note_forced(job: &mut Job<'_>, host_plan: &HostPlan) {
     }
 }
 
-/// Why a plan cannot be carried out now. An objection's next step comes last, and also clears the way of its holders.
+/// Why a plan cannot be carried out now. Where there is an objection, only its next step is given, since no wait
+/// begins before that.
 pub fn refusal(job: &Job<'_>, host_plan: &HostPlan) -> Option<Fault> {
-    let held = (!host_plan.blockers.is_empty()).then(|| in_use(job.host(), &host_plan.blockers, &job.report.layout));
-    match (held, host_plan.objection.clone()) {
-        (Some(held), Some(objection)) => Some(Fault { details: objection.details.clone(), ..held.and(objection) }),
-        (held, objection) => held.or(objection),
+    match (&host_plan.blockers[..], host_plan.objection.clone()) {
+        ([], objection) => objection,
+        (blockers, None) => Some(in_use(job.host(), blockers, &job.report.layout)),
+        (blockers, Some(objection)) => {
+            Some(Fault { details: objection.details.clone(), ..held_by(job.host(), blockers).and(objection) })
+        }
     }
 }
 

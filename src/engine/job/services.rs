@@ -152,7 +152,8 @@ fn await_up(job: &mut Job<'_>, mut waiting: Vec<String>, may_roll_back: bool) ->
             {
                 waiting.retain(|other| *other != unit);
                 job.report.started.retain(|other| *other != unit);
-                job.services.faults.push(fault);
+                let is_rolled_back = job.record.state == JobState::RollingBack;
+                job.services.faults.push(if is_rolled_back { fault.within("after the rollback") } else { fault });
             }
             Err(ServiceFailure { fault, .. }) => return job.check_cancel().and(Err(fault)),
         }

@@ -53,7 +53,9 @@ pub fn assess(evidence: Evidence<'_>) -> Status {
     let mut warnings = warnings(&evidence, saved, observation, &departed);
     // A job that waits for the next boot comes before the setting.
     let due = evidence.due_setting.as_ref().filter(|_| evidence.state.parked.is_none());
-    warnings.extend(due.filter(|due| state.is_healthy() && due.fault.is_none()).map(|due| setting_warning(&due.name)));
+    warnings.extend(
+        due.filter(|_| state.is_healthy()).map(|due| due.failure().unwrap_or_else(|| setting_warning(&due.name))),
+    );
     missing_gpus.extend(departed);
     Status {
         allocated_usec: None,

@@ -32,6 +32,8 @@ pub struct HostPlan {
     pub veto: Option<Fault>,
     /// A scheduler's refusal that counts once the `before` units have run.
     pub objection: Option<Fault>,
+    /// What the change leaves to do in a scheduler that is not steered.
+    pub chores: Vec<String>,
     /// What `force` overrides.
     pub forced: Vec<String>,
     provisional_wants: Vec<Want>,
@@ -194,6 +196,6 @@ impl HostPlan {
     /// What may yet go wrong, such as a split that the driver may refuse.
     pub fn warnings(&self, observation: &Observation) -> Vec<String> {
         let of_gpus = self.plans.iter().filter_map(|own| Some(plan::warnings(observation.gpu(own.address)?, own)));
-        of_gpus.flatten().chain(self.services.warnings.clone()).collect()
+        of_gpus.flatten().chain(self.services.warnings.clone()).chain(self.chores.clone()).collect()
     }
 }

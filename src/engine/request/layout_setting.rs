@@ -23,6 +23,13 @@ pub struct DueSetting {
     pub fault: Option<Fault>,
 }
 
+impl DueSetting {
+    /// The warning of a setting that cannot be applied.
+    pub fn failure(&self) -> Option<String> {
+        self.fault.as_ref().map(|fault| format!("the next boot would fail to apply the `layout` setting: {fault}"))
+    }
+}
+
 /// Plans the `layout` setting, if the next boot is to apply it.
 pub fn due_setting(basis: Basis<'_>) -> Option<DueSetting> {
     let name = configured(basis).filter(|setting| !is_adopted(setting, basis.saved))?.name;

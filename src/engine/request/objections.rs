@@ -80,6 +80,9 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
                 vetoes.extend(hand_out_veto(consulted, answer, purpose.new_pools(), what, Remedy::DropPool));
                 if host_plan.disrupts() {
                     objections.extend(answer.objection.clone());
+                    host_plan
+                        .chores
+                        .extend(answer.chore.clone().filter(|_| purpose.targets.is_some() && !host_plan.stops_all));
                     let harm = consulted.scheduler.harm_to_all(&host_plan.clients);
                     harm.into_iter().for_each(|harm| block_with_all(host_plan, answer, purpose.observation, &harm));
                 }

@@ -8,10 +8,10 @@ use super::target::{Names, Target, Targets, label};
 use crate::engine::holders::Holders;
 use crate::engine::sources::Sources;
 use crate::model::{
-    Fault, FaultKind, Gpu, GpuRef, Layout, LayoutRequest, Observation, Remedy, Request, Settings, Want, digest, join,
-    lack_mig,
+    Fault, FaultKind, Gpu, GpuRef, Layout, LayoutRequest, Observation, ProfileName, Remedy, Request, Settings, Want,
+    digest, join, lack_mig,
 };
-use crate::plan;
+use crate::plan::{self, DeviceUse};
 use crate::store::{Choice, Configured, JobRecord, Permissions, State, Wants};
 
 /// A request, resolved against the GPUs and the saved choice.
@@ -53,6 +53,14 @@ pub fn for_name(basis: Basis<'_>, request: &Request, named: &LayoutRequest) -> R
     let document = parse_document(named)?;
     let layout = find_layout(basis.sources, &named.name, document.as_ref(), basis.observation)?;
     let name = layout.name.clone();
+    // Alone, a profile's id that is also a GPU's index may be meant as that GPU.
+    if let Ok(profile) = name.parse::<ProfileName>()
+        && request.gpus.is_empty()
+        && basis.observation.gpus.iter().any(|gpu| profile.id == Some(gpu.index))
+        && layout.entries.iter().all(|entry| entry.want == Want::Devices([(profile.clone(), 1)].into()))
+    {
+        plan::refuse_bare_number(&profile, &basis.observation.gpus.iter().collect::<Vec<_>>(), DeviceUse::Create)?;
+    }
     let proposal = for_layout(basis, layout, request);
     let (Some(document), Some(_)) = (document, &named.document_name) else { return proposal };
     let fitting =

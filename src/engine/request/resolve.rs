@@ -26,7 +26,8 @@ pub fn resolve(context: &Context, basis: Basis<'_>, request: &Request, state: &S
         Change::Small(SmallChange::EndMaintenance) if basis.saved.is_none() => {
             Ok(Proposal { name: "(units)".to_owned(), ..Proposal::default() })
         }
-        Change::Small(SmallChange::EndMaintenance) => for_saved(basis, request, state),
+        Change::Small(SmallChange::EndMaintenance) => for_saved(basis, request, state)
+            .map(|proposal| Proposal { name: format!("{} (maintenance ended)", proposal.name), ..proposal }),
         Change::BeginMaintenance(_) => {
             Err(Fault::new(FaultKind::InvalidArgs, "maintenance changes no GPU, so it has no plan; call `Apply`"))
         }

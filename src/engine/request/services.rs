@@ -8,7 +8,8 @@ use crate::engine::context::Context;
 use crate::engine::processes::GIVEN_TO_SERVICE;
 use crate::host::{Host, RunningUnit, Starter};
 use crate::model::{
-    Bindings, Fault, Gpu, GpuPlan, Holder, Holding, NameFate, Observation, PlannedName, Process, Request, ServiceState,
+    Bindings, Change, Fault, Gpu, GpuPlan, Holder, Holding, NameFate, Observation, PlannedName, Process, Request,
+    ServiceState, SmallChange,
 };
 use crate::store::{Choice, NameRecord};
 
@@ -17,13 +18,17 @@ use crate::store::{Choice, NameRecord};
 pub enum Revival {
     None,
     Failed,
-    /// Those that do not run. A driver reload has taken their devices away meanwhile.
+    /// Those that do not run.
     Down,
 }
 
 impl Revival {
     pub fn of(request: &Request) -> Self {
-        if request.retries_services() { Self::Failed } else { Self::None }
+        match request.change {
+            Change::Small(SmallChange::Reapply) => Self::Down,
+            Change::Small(SmallChange::EndMaintenance) => Self::Failed,
+            _ => Self::None,
+        }
     }
 }
 
@@ -160,7 +165,17 @@ impl<'a> Services<'a> {
             }
         }
         let starters = if down.is_empty() { BTreeMap::new() } else { self.host.starters(&down)? };
-        plan.start.extend(starters.into_iter().filter(|(_, starter)| *starter == Starter::Boot).map(|(unit, _)| unit));
+        for (unit, starter) in starters {
+            match starter {
+                Starter::Boot => plan.start.push(unit),
+                Starter::OtherUnit => {}
+                Starter::Nothing => {
+                    plan.warnings.push(format!(
+                        "{unit} is not enabled, so it is not started; run `systemctl enable --now {unit}`"
+                    ));
+                }
+            }
+        }
         plan.warnings.extend(self.warnings(&plan));
         Ok(plan)
     }

@@ -27,6 +27,11 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::Degraded if report.error.is_none() && !report.names.is_empty() => {
             ("Applied", format!("{layout}, but a unit did not come up; see `migctl status`"))
         }
+        JobResult::Degraded
+            if report.error.is_some() && report.rollback_error.is_none() && !report.names.is_empty() =>
+        {
+            ("Rolled back", format!("{layout}; the old layout is verified, but a unit did not come up"))
+        }
         JobResult::Applied => ("Applied", format!("{layout}, and verified it")),
         JobResult::Unchanged if report.changed => ("Saved", format!("{layout}; the GPUs already had it")),
         JobResult::Unchanged => ("Unchanged:", format!("{layout} is already in place")),
@@ -78,6 +83,8 @@ fn details(report: &JobReport) -> String {
     let phases = report.phase_seconds.iter().map(|(phase, seconds)| format!("{phase} {}", text::seconds(*seconds)));
     let outage = match report.stopped.as_slice() {
         [] => "none; no unit was stopped".to_owned(),
+        // They stay down, or an earlier job has stopped them.
+        units if report.outage_seconds == 0.0 => text::line(&units.join(", ")),
         units => format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))),
     };
     field("Devices", &text::counts(&report.devices))

@@ -6,7 +6,9 @@ use super::map::{Block, Map, Mark};
 use super::table::Table;
 use super::text::{self, field};
 use super::{job, leases, names};
-use crate::model::{Gpu, GpuInstance, GpuStatus, Holder, HostState, LeaseList, Placement, Process, Status};
+use crate::model::{
+    ComputeInstance, Gpu, GpuInstance, GpuStatus, Holder, HostState, LeaseList, Placement, Process, Status,
+};
 
 pub fn status(status: &Status, brief: bool) -> String {
     let mut out = headline(status);
@@ -119,7 +121,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
 }
 
 fn block(instance: &GpuInstance) -> Block {
-    let mark = match instance.is_held() {
+    let mark = match instance.compute.iter().any(ComputeInstance::blocks_changes) {
         _ if instance.lease.is_some() => Mark::Leased,
         true => Mark::Busy,
         false if instance.compute.is_empty() => Mark::NoCompute,

@@ -25,6 +25,10 @@ fn one_gpus_services_stay_down_through_a_change_and_a_boot_and_it_gets_no_repair
     assert!(world.services()[4].starts_with("tts 1:2g") && world.stopped_models().is_empty());
     assert!(world.status().maintenance.is_none() && world.engine().is_serving());
     world.expect(&end_maintenance(), JobResult::Unchanged);
+
+    world.change(&resize("asr", "1g"));
+    [begin_maintenance(&[]), end_maintenance(), undo()].iter().for_each(|request| drop(world.change(request)));
+    assert!(world.services()[0].starts_with("asr 0:2g"));
 }
 
 #[test]

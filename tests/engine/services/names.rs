@@ -1,14 +1,14 @@
 //! Which instance a name has, and which names are refused.
 
-use migd::model::{Binding, Change, FaultKind, HostState, JobResult, NameFate, Request, SmallChange, Viewer};
+use migd::model::{
+    Binding, Change, FaultKind, HostState, JobResult, LeaseRequest, NameFate, NameStatus, Request, SmallChange, Viewer,
+};
 
 use super::{LAYOUT, serving_host};
 use crate::world::*;
 
 fn places(world: &World) -> Vec<String> {
-    let place = |name: migd::model::NameStatus| {
-        format!("{} {}@{}", name.name, name.devices[0].gpu, name.devices[0].start.unwrap())
-    };
+    let place = |name: NameStatus| format!("{} {}@{}", name.name, name.devices[0].gpu, name.devices[0].start.unwrap());
     world.status().names.into_iter().map(place).collect()
 }
 
@@ -142,7 +142,7 @@ fn a_layout_and_a_lease_never_share_a_name() {
     let world = World::with_models("H100", &["chat"]);
     let pooled = |instances| from_file(&entry_of(0, instances).replace("mig-enabled", "on-demand: true, mig-enabled"));
     world.change(&pooled("3g:chat"));
-    let lease = |name: &str| migd::model::LeaseRequest { name: name.parse().ok(), ..request("1g") };
+    let lease = |name: &str| LeaseRequest { name: name.parse().ok(), ..request("1g") };
     assert_eq!(world.acquire(7, lease("chat")).unwrap_err().kind, FaultKind::InUse);
     world.acquire(7, lease("dev")).unwrap();
     assert_says(world.refusal(&pooled("3g:chat 1g:_dev")), &["lease 1 (dev)"]);

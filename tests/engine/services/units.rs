@@ -1,7 +1,9 @@
 //! Which services a job stops and starts, and the rollback for one that does not come back.
 
 use migd::gpu::sim::machine::{Call, Trap, UserKind};
-use migd::model::{Change, FaultKind, HostState, JobResult, Process, Request, SelfTestOptions, Severity, Viewer};
+use migd::model::{
+    Change, FaultKind, GpuRef, HostState, JobResult, Process, Request, SelfTestOptions, Severity, Viewer,
+};
 
 use super::{LAYOUT, serving_host};
 use crate::world::*;
@@ -132,7 +134,10 @@ fn a_new_name_starts_only_enabled_units_and_names_an_absent_one() {
     world.install(&model("b"), false);
     let report = world.change(&serve(&["1g:a 1g:b 1g:c"]));
     assert_eq!(world.running(), [model("a")]);
-    assert_says(report.warnings.join("\n"), &["model@c.service, which is absent"]);
+    assert_says(report.warnings.join("\n"), &["model@c.service, which is absent", "model@b.service is not enabled"]);
+    world.host.state().enabled.insert(model("b"));
+    world.change(&reapply());
+    assert_eq!(world.running(), ["a", "b"].map(model));
 }
 
 #[test]
@@ -154,7 +159,7 @@ fn the_units_of_a_name_that_has_gone_stay_down_until_it_is_back_or_they_are_disa
 #[test]
 fn forget_unbinds_and_stops_nothing_and_undo_binds_again() {
     let world = serving_host();
-    world.engine().forget(&[migd::model::GpuRef::Index(1)], "test").unwrap();
+    world.engine().forget(&[GpuRef::Index(1)], "test").unwrap();
     assert_eq!(world.host.state().bindings.len(), 3);
     assert_eq!(world.status().names.len(), 3);
     world.engine().forget(&[], "test").unwrap();

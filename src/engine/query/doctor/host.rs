@@ -13,6 +13,7 @@ use crate::engine::processes::{ends_with, open_handles, redact, runs_one_of};
 use crate::engine::query::files::Files;
 use crate::engine::query::health::departure_warning;
 use crate::engine::query::status::status_and_files;
+use crate::engine::request::stops::dependent_work;
 use crate::host::FailingUnit;
 use crate::model::{
     Fault, FaultKind, Finding, Gpu, GpuRef, HostState, Observation, Process, RebootPolicy, Remedy, Settings, Status,
@@ -39,6 +40,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
                     observation,
                     &settings,
                     files.choice.get().unwrap_or_default(),
+                    files.state.value.parked.as_ref(),
                 ));
             }
             findings.extend(reset_findings(context, observation, &settings));
@@ -183,10 +185,12 @@ fn failed_client_findings(context: &Context, settings: &Settings, status: &Statu
 
 fn holder_findings(context: &Context, observation: &Observation, settings: &Settings, viewer: &Viewer) -> Vec<Finding> {
     let host = &*context.host;
-    let clients = match host.running(&settings.clients.stoppable()) {
+    let mut clients = match host.running(&settings.clients.stoppable()) {
         Ok(clients) => clients,
         Err(fault) => return vec![Finding::error("holders", fault.message, "correct [clients] or that unit")],
     };
+    let work = dependent_work(host, &clients, &settings.clients, observation);
+    clients.retain(|client| work.iter().all(|(unit, _)| *unit != client.name));
     // The driver lists a process on an instance even where `/proc` does not show its open nodes.
     let listed = observation.gpus.iter().flat_map(Gpu::holdings);
     let holders = listed.chain(open_handles(host, &observation.gpus.iter().collect::<Vec<_>>()));

@@ -5,7 +5,7 @@ use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
 use crate::engine::request::target::{Target, label};
 use crate::model::{Finding, Gpu, GpuRef, HostState, Observation, Remedy, Settings, Status, Want, join};
-use crate::store::Choice;
+use crate::store::{Choice, JobRecord};
 
 /// The status's problems and warnings, less those that `told` already has.
 pub fn state_findings(status: &Status, told: &[&str]) -> Vec<Finding> {
@@ -28,18 +28,20 @@ pub fn layout_findings(
     observation: &Observation,
     settings: &Settings,
     saved: Option<&Choice>,
+    parked: Option<&JobRecord>,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     for gpu in &observation.gpus {
         let want = saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
         findings.extend(want.and_then(|want| misfit(gpu, want)));
-        findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
+        // The state already says to reboot, and any other remedy would withdraw the job that waits for that.
+        if parked.is_none_or(|job| !job.target.contains_key(&gpu.address)) {
+            findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
+        }
     }
     let basis = Basis { sources: &*context.sources, settings, saved, observation };
-    findings.extend(due_setting(basis).and_then(|setting| setting.fault).map(|fault| {
-        let message = format!("the next boot would fail to apply the `layout` setting: {fault}");
-        Finding::error("layout", message, Remedy::MendLayoutSetting.to_string())
-    }));
+    let failure = due_setting(basis).and_then(|setting| setting.failure());
+    findings.extend(failure.map(|message| Finding::error("layout", message, Remedy::MendLayoutSetting.to_string())));
     if findings.is_empty() {
         findings.push(Finding::ok("layout", "every GPU is usable, and can hold what is saved for it"));
     }

@@ -45,6 +45,10 @@ fn service_finding(NameStatus { name, problem, .. }: &NameStatus, service: &Serv
             let message = format!("{unit} on {name} is enabled and does not run");
             Some(Finding::warning(CHECK, message, format!("run `systemctl start {unit}`")))
         }
+        ServiceState::Stopped if !enabled => {
+            let message = format!("{unit} on {name} does not run, and no boot starts it");
+            Some(Finding::warning(CHECK, message, format!("unless that is meant, run `systemctl enable --now {unit}`")))
+        }
         _ => None,
     }
 }
