@@ -8,7 +8,7 @@ USR := $(DESTDIR)/usr
 ETC := $(DESTDIR)/etc
 UNITS := /usr/lib/systemd/system
 
-.PHONY: build demo test lint bench install packages
+.PHONY: build demo test test-guest lint bench install packages
 
 build:
 	$(CARGO) build --release --locked
@@ -25,6 +25,9 @@ DEMO_LAYOUT := -f tests/fixtures/dgx-configmap.yaml -c research
 
 test:
 	tests/run
+
+test-guest:
+	tests/guest/run
 
 lint:
 	tests/lint

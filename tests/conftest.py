@@ -10,6 +10,9 @@ pytest.register_assert_rewrite("testhost", "ansible_runner", "ways_in")
 from ansible_runner import Ansible  # noqa: E402
 from testhost import Lab, Stage  # noqa: E402
 
+# `make test-guest` names this folder, and so runs it.
+collect_ignore = ["guest"]
+
 
 @pytest.fixture(scope="session")
 def stage(tmp_path_factory):

@@ -15,7 +15,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("MIGD_BIN", PROJECT / "target/debug")).resolve()
 LAB = Path(os.environ.get("TESTHOST_DIR", "/var/tmp/migd-testhosts"))
 SCRIPT = PROJECT / "tests/testhost.sh"
-DEADLINE = 120
+DEADLINE = int(os.environ.get("TESTHOST_DEADLINE", 120))
 DRIVER_ROOT = "/opt/nvml-sim"
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
 # What every boot and shutdown logs.
@@ -55,6 +55,13 @@ def checked(command, **options):
     return done.stdout
 
 
+def words_of(command, user=None):
+    """Text goes to sh; a list is taken word for word."""
+    words = ["sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
+    become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"] if user else []
+    return become + words
+
+
 class Stage:
     """What hosts are made from. Each part is built once, when first asked for."""
 
@@ -81,14 +88,15 @@ class Lab:
     live = []
     numbers = itertools.count()
 
-    def __init__(self, stage):
-        self.stage, self.hosts = stage, []
+    def __init__(self, stage, kind=None):
+        """`kind` is a subclass of Host."""
+        self.stage, self.kind, self.hosts = stage, kind or Host, []
 
     def __call__(self, gpus="2xA100-80GB", *, migd=True, driver_root=False, boot=True, system=""):
         """`gpus` is what `simctl init` takes, or None for a host with no driver files. For `system`, see SCRIPT."""
         if system:
             checked([SCRIPT, "build-root"], env=os.environ | {"TESTHOST_SYSTEM": system})
-        host = Host(f"test-{os.getpid()}-{next(self.numbers)}", system)
+        host = self.kind(f"test-{os.getpid()}-{next(self.numbers)}", system)
         self.hosts.append(host)
         self.live.append(host)
         if migd:
@@ -178,15 +186,14 @@ class Host:
     # Commands
 
     def command(self, command, user=None):
-        """The outer command line that runs `command` inside. Text goes to sh; a list is taken word for word."""
-        words = ["sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
-        if user:
-            become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"]
-            words = become + words
-        return [str(SCRIPT), "exec", self.name, *words]
+        """The outer command line that runs `command` inside."""
+        return [str(SCRIPT), "exec", self.name, *words_of(command, user)]
+
+    def execute(self, command, user=None, *, input, timeout=DEADLINE, text=True):
+        return subprocess.run(self.command(command, user), input=input, capture_output=True, text=text, timeout=timeout)
 
     def run(self, command, *, user=None, check=True, input="", timeout=DEADLINE):
-        done = subprocess.run(self.command(command, user), input=input, capture_output=True, text=True, timeout=timeout)
+        done = self.execute(command, user, input=input, timeout=timeout)
         assert not check or done.returncode == 0, f"{command} exited {done.returncode}\n{done.stdout}{done.stderr}"
         return done
 
@@ -214,7 +221,8 @@ class Host:
         data = content.encode() if isinstance(content, str) else content
         if self.powered:
             script = f'mkdir -p "$(dirname "$0")" && cat >"$0" && chmod {mode:o} "$0"'
-            subprocess.run(self.command(["sh", "-c", script, path]), input=data, check=True, timeout=DEADLINE)
+            done = self.execute(["sh", "-c", script, path], input=data, text=False)
+            assert done.returncode == 0, done.stderr
         else:
             file = Path(f"{self.disk}{path}")
             file.parent.mkdir(parents=True, exist_ok=True)

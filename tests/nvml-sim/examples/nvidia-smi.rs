@@ -5,13 +5,16 @@ use std::process::ExitCode;
 use nvml_sim::caps::Capability;
 use nvml_sim::machine::code::{self, Code};
 use nvml_sim::machine::{Gpu, Machine, Store};
+use nvml_sim::module::Module;
 use nvml_sim::{act_out, is_root};
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
-    let store = nvml_sim::store(&std::env::current_exe().unwrap_or_default());
-    let machine = store.read(Machine::clone).map_err(|error| act_out(error.into()));
+    let program = std::env::current_exe().unwrap_or_default();
+    let store = nvml_sim::store(&program);
+    let machine =
+        Module::open(&program).and_then(|_| store.read(Machine::clone).map_err(|error| act_out(error.into())));
     let machine = match machine.and_then(|machine| machine.driver_status().map(|()| machine)) {
         Ok(machine) => machine,
         Err(code) => return complain("Failed to initialize NVML", code),

@@ -3,10 +3,9 @@
 use crate::abi::{
     ComputeInstanceInfo, GPU_PROFILE_V2, GpuInstanceInfo, GpuProfileV1, GpuProfileV2, Handle, Kind, Pointer, field,
 };
-use crate::caps::Capability;
 use crate::machine::code::{self, Code};
 use crate::machine::{Change, Failure, Gpu, Machine, Profile, ProfileNames};
-use crate::session::{at_init, capability, client};
+use crate::session::{at_init, client, show_files};
 
 const GPU_PROFILE_INDEXES: u32 = 18;
 const COMPUTE_PROFILE_INDEXES: u32 = 9;
@@ -32,7 +31,7 @@ fn create(
 ) -> Result<(), Failure> {
     let slot = device.slot()?;
     let gi = client()?.change(slot, Change::CreateGi { profile_id, placement })?;
-    capability(slot, gi, None).iter().for_each(Capability::create);
+    show_files(slot, gi, None, true);
     Ok(handle.put(Handle::new(Kind::GpuInstance, slot, gi, 0))?)
 }
 
@@ -105,7 +104,7 @@ export! {
 
     fn nvmlGpuInstanceDestroy(instance: Handle) {
         let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
-        client()?.change(slot, Change::DestroyGi { gi }).map(|_| capability(slot, gi, None).iter().for_each(Capability::destroy))
+        client()?.change(slot, Change::DestroyGi { gi }).map(|_| show_files(slot, gi, None, false))
     }
 
     fn nvmlGpuInstanceGetComputeInstanceProfileInfo(instance: Handle, index: u32, engine: u32, info: Pointer<[u32; 9]>) {
@@ -135,7 +134,7 @@ export! {
     fn nvmlGpuInstanceCreateComputeInstance(instance: Handle, profile_id: u32, handle: Pointer<Handle>) {
         let (slot, gi, _) = instance.open(Kind::GpuInstance)?;
         let ci = client()?.change(slot, Change::CreateCi { gi, profile_id })?;
-        capability(slot, gi, Some(ci)).iter().for_each(Capability::create);
+        show_files(slot, gi, Some(ci), true);
         handle.put(Handle::new(Kind::ComputeInstance, slot, gi, ci))
     }
 
@@ -175,7 +174,7 @@ export! {
         let (slot, gi, ci) = compute.open(Kind::ComputeInstance)?;
         client()?.change(slot, Change::DestroyCi { gi, ci }).map(|_| {
             at_init().retain(|it| *it != (slot, gi, ci));
-            capability(slot, gi, Some(ci)).iter().for_each(Capability::destroy);
+            show_files(slot, gi, Some(ci), false);
         })
     }
 }

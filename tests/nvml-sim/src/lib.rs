@@ -15,6 +15,7 @@ mod instances;
 #[path = "../../../src/gpu/sim/machine/mod.rs"]
 pub mod machine;
 mod mig_device;
+pub mod module;
 pub mod processes;
 mod session;
 mod topology;

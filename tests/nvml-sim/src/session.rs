@@ -10,11 +10,17 @@ use crate::caller::{driver_root, is_root, store};
 use crate::caps::Capability;
 use crate::machine::code::{self, Code};
 use crate::machine::{Call, Client, Failure, Gpu, Machine};
+use crate::module::Module;
+
+struct Init {
+    client: Arc<Client>,
+    module: Option<Module>,
+}
 
 /// One entry for each init that has not been shut down.
-static INITS: Mutex<Vec<Arc<Client>>> = Mutex::new(Vec::new());
+static INITS: Mutex<Vec<Init>> = Mutex::new(Vec::new());
 
-fn inits() -> MutexGuard<'static, Vec<Arc<Client>>> {
+fn inits() -> MutexGuard<'static, Vec<Init>> {
     INITS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -31,16 +37,21 @@ fn note_devices(machine: &Machine) {
 }
 
 pub fn client() -> Result<Arc<Client>, Code> {
-    inits().first().cloned().ok_or(code::UNINITIALIZED)
+    inits().first().map(|init| init.client.clone()).ok_or(code::UNINITIALIZED)
 }
 
 pub fn read_gpu<T>(slot: u32, look: impl FnOnce(&Gpu) -> T) -> Result<T, Failure> {
     client()?.read(|machine| machine.gpu(slot).map(look))
 }
 
-/// The files of an instance, if this driver root has any.
-pub fn capability(slot: u32, gi: u32, ci: Option<u32>) -> Option<Capability> {
-    Capability::new(&driver_root(&library_path()), read_gpu(slot, |gpu| gpu.minor).ok()?, gi, ci)
+/// Adds or removes the files of an instance, if the module or the driver root has any.
+pub fn show_files(slot: u32, gi: u32, ci: Option<u32>, exists: bool) {
+    let Ok(minor) = read_gpu(slot, |gpu| gpu.minor) else { return };
+    if let Some(module) = inits().first().and_then(|init| init.module.as_ref()) {
+        module.show_files(minor, gi, ci, exists);
+    } else if let Some(capability) = Capability::new(&driver_root(&library_path()), minor, gi, ci) {
+        if exists { capability.create() } else { capability.destroy() }
+    }
 }
 
 /// The result of another export.
@@ -62,11 +73,12 @@ fn library_path() -> PathBuf {
 export! {
     fn nvmlInit_v2() {
         let mut inits = inits();
+        let module = Module::open(&library_path())?;
         let client = match inits.first() {
-            Some(client) => client.clone(),
+            Some(init) => init.client.clone(),
             None => Arc::new(Client::init(Arc::new(store(&library_path())), is_root())?),
         };
-        inits.push(client.clone());
+        inits.push(Init { client: client.clone(), module });
         client.read(|machine| {
             if inits.len() == 1 {
                 note_devices(machine);
@@ -99,8 +111,8 @@ export! {
     }
 
     fn nvmlShutdown() {
-        let client = inits().pop().ok_or(code::UNINITIALIZED)?;
-        client.pass(Call::Shutdown, None)
+        let init = inits().pop().ok_or(code::UNINITIALIZED)?;
+        init.client.pass(Call::Shutdown, None)
     }
 
     fn nvmlSystemGetDriverVersion(text: Pointer<u8>, room: u32) {

@@ -1,0 +1,101 @@
+"""Real Slurm with ConstrainDevices=yes, which the kernel enforces with a filter on each job's cgroup."""
+
+import re
+
+from testhost import eventually
+
+SLURM_CONF = """ClusterName=test
+SlurmctldHost=guest(127.0.0.1)
+SlurmUser=slurm
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+SlurmctldPidFile=/run/slurmctld/slurmctld.pid
+ProctrackType=proctrack/cgroup
+TaskPlugin=task/cgroup
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+MessageTimeout=100
+BatchStartTimeout=300
+GresTypes=gpu
+PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:8
+NodeName=guest NodeAddr=127.0.0.1 CPUs=1 Gres={}
+"""
+LIST_OPEN_NODES = """#!/bin/sh
+for node in /dev/nvidia-caps/*; do if (: <"$node") 2>/dev/null; then echo "$node"; fi; done
+"""
+# It opens no GPU, and lists what it could open whenever the test asks.
+PATIENT_JOB = """#!/bin/sh
+until [ -e /tmp/end ]; do
+    if [ ! -e /tmp/nodes ]; then list-open-nodes >/tmp/nodes.new && mv /tmp/nodes.new /tmp/nodes; fi
+    sleep 1
+done
+"""
+
+
+def start_slurm(guest):
+    exported = guest.migctl("export -o slurm")
+    guest.write("/etc/slurm/gres.conf", "\n".join([*exported["gres_conf"], ""]))
+    guest.write("/etc/slurm/slurm.conf", SLURM_CONF.format(exported["gres"]))
+    guest.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v2\nConstrainDevices=yes\n")
+    guest.run("cp /usr/share/doc/migd/examples/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
+    # getaddrinfo answers only on a host with an address besides 127.0.0.1.
+    guest.run("ip address add 127.0.0.2/8 dev lo")
+    for unit in "munge", "slurmctld", "slurmd":
+        guest.run(f"systemctl start {unit}")
+    eventually(lambda: node(guest) == "idle", "the node is in service")
+
+
+def node(guest, field="%T"):
+    """A field of sinfo, by default the node's state."""
+    return guest.out(f"sinfo --noheader --format={field}", check=False)
+
+
+def devices(guest, profile):
+    """Slurm's type for the profile, and the capability nodes of each such instance."""
+    lines = [line for line in guest.migctl("export -o slurm")["gres_conf"] if profile in line]
+    nodes = [set(re.findall(r"/dev/nvidia-caps/nvidia-cap\d+", line)) for line in lines]
+    return re.search(r"Type=(\S+)", lines[0])[1], nodes
+
+
+def open_to_patient_job(guest):
+    guest.run("rm -f /tmp/nodes && until [ -e /tmp/nodes ]; do sleep 1; done")
+    return set(guest.read("/tmp/nodes").split())
+
+
+def test_no_job_gets_a_new_instance_while_an_older_job_can_open_it(guests):
+    guest = guests("H100-80GB")
+    guest.write("/usr/local/bin/list-open-nodes", LIST_OPEN_NODES, mode=0o755)
+    guest.write("/usr/local/bin/patient-job", PATIENT_JOB, mode=0o755)
+    guest.boot()
+    guest.migctl("apply all-3g.40gb")
+    start_slurm(guest)
+
+    def submit(kind, *words):
+        return guest.out(["sbatch", "--parsable", "--chdir=/tmp", f"--gres=gpu:{kind}:1", *words], user="tester")
+
+    def job_state(job):
+        return guest.out(f"squeue --noheader --states=all --jobs={job} --format=%T")
+
+    half, halves = devices(guest, "3g.40gb")
+    older = submit(half, "/usr/local/bin/patient-job")
+    own = open_to_patient_job(guest)
+    assert own in halves
+
+    # As many devices as before, so that Slurm itself could take the new ones at once.
+    guest.migctl("apply 3g.40gb:1,2g.20gb:1")
+
+    # The job's filter denies only the nodes that Slurm knew of at its start.
+    small, (new,) = devices(guest, "2g.20gb")
+    assert open_to_patient_job(guest) >= own | new
+    eventually(lambda: f"job {older} to end" in node(guest, "%E"), "migd waits for the older job")
+    assert "ConstrainDevices" in node(guest, "%E")
+    assert (node(guest), job_state(older)) == ("draining", "RUNNING")
+
+    guest.run("touch /tmp/end")
+
+    eventually(lambda: node(guest) == "idle" and small in node(guest, "%G"), "the node is back with the new GRES")
+    assert job_state(older) == "COMPLETED"
+    newer = submit(small, "--output=/tmp/newer", "/usr/local/bin/list-open-nodes")
+    eventually(lambda: job_state(newer) == "COMPLETED", "the newer job has run")
+    assert set(guest.read("/tmp/newer").split()) & (own | new) == new
