@@ -29,7 +29,8 @@ impl SimSession {
 
     fn look<T>(&mut self, gpu: PciAddress, at: fn(&Machine, &machine::Gpu) -> T) -> Result<T, DriverError> {
         self.run(|client| {
-            let found = slot_of(client, gpu).and_then(|slot| client.read(|all| Ok(at(all, all.gpu(slot)?))));
+            let found =
+                slot_of(client, gpu).and_then(|slot| client.read_users(slot, |all| Ok(at(all, all.gpu(slot)?))));
             found.map_err(|failure| explain(failure, &format!("measure GPU {gpu}")))
         })
     }
@@ -86,7 +87,7 @@ fn read_gpu(client: &Client, slot: u32) -> Result<Gpu, Failure> {
     client.pass(Call::GetHandle, Some(slot))?;
     let view =
         |machine: &Machine| view::gpu(machine, machine.gpu(slot)?, machine.index_of(slot)? as u32).ok_or(code::UNKNOWN);
-    let gpu = client.read(view)?;
+    let gpu = client.read_users(slot, view)?;
     client.pass(Call::GetMode, Some(slot))?;
     if gpu.mig.as_ref().is_some_and(|mig| !mig.profiles.is_empty()) {
         client.list(slot, |_, _| Ok(()))?;

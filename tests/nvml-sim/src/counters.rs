@@ -44,7 +44,7 @@ struct Query {
 fn take(device: Handle, instance: Option<u32>, sample: usize) -> Result<(), Failure> {
     let slot = device.slot()?;
     client()?.pass(Call::Sample, Some(slot))?;
-    client()?.read(|machine| {
+    client()?.read_users(slot, |machine| {
         let gpu = machine.gpu(slot)?;
         instance.map(|id| gpu.instance(id)).transpose()?;
         if !machine.can_sample(gpu, instance) {

@@ -18,7 +18,7 @@ fn memory(device: Handle) -> Result<MemoryV2, Failure> {
         return Err(code::NOT_SUPPORTED.into());
     }
     let instance = device.open(Kind::MigDevice).ok().map(|(_, gi, _)| gi);
-    let (used, branch) = client()?.read(|machine| {
+    let (used, branch) = client()?.read_users(device.parent_slot()?, |machine| {
         Ok((machine.load(machine.gpu(device.parent_slot()?)?, instance).memory_mib, machine.host.branch()))
     })?;
     let reserved = if instance.is_none() && branch >= 510 { RESERVED_MIB } else { 0 };

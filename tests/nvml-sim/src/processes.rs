@@ -45,7 +45,7 @@ fn list<T>(
 ) -> Result<(), Failure> {
     let slot = device.slot()?;
     client()?.pass(Call::ListProcesses, Some(slot))?;
-    client()?.read(|machine| {
+    client()?.read_users(slot, |machine| {
         machine.gpu(slot)?;
         let describe = |user: &User| {
             let (gi, ci) = user.on.unwrap_or((NO_ID, NO_ID));

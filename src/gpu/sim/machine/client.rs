@@ -68,6 +68,13 @@ impl Client {
         Ok(self.store.read(|machine| machine.check_session(Some(self.id)).and_then(|()| look(machine)))??)
     }
 
+    /// A read that depends on the processes on a GPU.
+    pub fn read_users<T>(&self, slot: u32, look: impl FnOnce(&Machine) -> Result<T, Code>) -> Result<T, Failure> {
+        Ok(self
+            .store
+            .read_users(slot, |machine| machine.check_session(Some(self.id)).and_then(|()| look(machine)))??)
+    }
+
     /// A read of instances or placements, which needs privilege.
     pub fn list<T>(&self, slot: u32, look: impl FnOnce(&Machine, &Gpu) -> Result<T, Code>) -> Result<T, Failure> {
         self.read(|machine| match machine.gpu(slot)? {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::{Machine, Record};
+use super::{Machine, Record, User};
 
 /// The place where a machine is kept.
 pub struct Store {
@@ -77,9 +77,20 @@ impl Store {
         self.path.as_ref().map_or(Ok(()), |path| open_shared(&path.with_extension("log"))?.set_len(0))
     }
 
+    /// Looks at the machine. Its users may include some that have ended.
     pub fn read<T>(&self, look: impl FnOnce(&Machine) -> T) -> io::Result<T> {
+        self.look(None, look)
+    }
+
+    /// The same, without the ended users of one GPU. That opens a file for each user, which most calls can spare.
+    pub fn read_users<T>(&self, slot: u32, look: impl FnOnce(&Machine) -> T) -> io::Result<T> {
+        self.look(Some(slot), look)
+    }
+
+    fn look<T>(&self, users_of: Option<u32>, look: impl FnOnce(&Machine) -> T) -> io::Result<T> {
         let mut cache = self.cache();
         self.refresh(&mut cache)?;
+        cache.machine.users.retain(|user| Some(user.slot) != users_of || self.runs(user));
         if cache.machine.boot_id != self.boot_id {
             drop(cache);
             return self.update(|machine| look(machine));
@@ -97,6 +108,7 @@ impl Store {
             machine.boot_id.clone_from(&self.boot_id);
             machine.reboot();
         }
+        machine.users.retain(|user| self.runs(user));
         machine.sessions.retain(|lease| self.is_held(*lease));
         let result = edit(machine);
         let delay = std::mem::take(&mut machine.delay);
@@ -132,6 +144,10 @@ impl Store {
         Some(self.path.as_ref()?.with_extension("leases").join(id.to_string()))
     }
 
+    fn runs(&self, user: &User) -> bool {
+        user.lease.is_none_or(|lease| self.is_held(lease))
+    }
+
     fn is_held(&self, id: u64) -> bool {
         let is_locked = |file: File| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock));
         self.lease_path(id).is_none_or(|path| File::open(path).is_ok_and(is_locked))
@@ -161,7 +177,6 @@ impl Store {
                 cache.machine = serde_json::from_str(&io::read_to_string(&file)?)?;
                 cache.source = Some((file.metadata()?.ino(), file));
             }
-            cache.machine.users.retain(|user| user.lease.is_none_or(|lease| self.is_held(lease)));
         }
         cache.machine.now = now;
         Ok(())
