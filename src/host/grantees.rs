@@ -55,6 +55,10 @@ struct Search {
     current: Arc<AtomicU32>,
     /// The grants of each mount namespace, as positions in `grants`.
     namespaces: BTreeMap<u64, Vec<usize>>,
+    /// The parents of holders that are neither migctl nor this program. Every service has the same parent.
+    other_parents: BTreeSet<i32>,
+    /// This program's PID, as `root` counts.
+    own_pid: Option<i32>,
     /// The parent of each holder, by the position of its grant and its PID.
     found: BTreeMap<(usize, u32), u32>,
 }
@@ -62,6 +66,7 @@ struct Search {
 impl Search {
     /// Looks at least twice, because a process may pass its variables to a child and exit during a look.
     fn run(mut self) -> Vec<Vec<u32>> {
+        self.own_pid = stat_of(&self.root, "self").map(|own| own.pid);
         self.look();
         let mut pauses = Backoff::new(SETTLING);
         while !self.look()
@@ -156,16 +161,21 @@ impl Search {
 
     /// Whether a process is migctl, this program, or a child of either. They may have the variables of the shell that
     /// started them, and use no device.
-    fn is_migds(&self, stat: &Stat) -> bool {
-        let stat_of = |name: &str| Process::new_with_root(self.root.join(name)).and_then(|process| process.stat()).ok();
-        let own = stat_of("self").map(|own| own.pid);
-        let is_one = |stat: &Stat| Some(stat.pid) == own || stat.comm == "migctl";
-        is_one(stat) || stat_of(&stat.ppid.to_string()).is_some_and(|parent| is_one(&parent))
+    fn is_migds(&mut self, stat: &Stat) -> bool {
+        let is_one = |stat: &Stat| Some(stat.pid) == self.own_pid || stat.comm == "migctl";
+        let parent_is_one = || stat_of(&self.root, &stat.ppid.to_string()).is_some_and(|parent| is_one(&parent));
+        let found = is_one(stat) || (!self.other_parents.contains(&stat.ppid) && parent_is_one());
+        self.other_parents.extend((!found).then_some(stat.ppid));
+        found
     }
 
     fn positions(&self, is_held: impl Fn(&Grant) -> bool) -> Vec<usize> {
         self.grants.iter().enumerate().filter(|(_, grant)| is_held(grant)).map(|(position, _)| position).collect()
     }
+}
+
+fn stat_of(root: &Path, name: &str) -> Option<Stat> {
+    Process::new_with_root(root.join(name)).and_then(|process| process.stat()).ok()
 }
 
 fn read(process: &Process, file: &str) -> Option<Vec<u8>> {

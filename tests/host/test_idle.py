@@ -1,5 +1,6 @@
 """What the daemon costs while it waits, and that it does not grow. `pytest -rP` shows the figures."""
 
+import json
 import re
 import time
 from collections import Counter
@@ -7,6 +8,7 @@ from collections import Counter
 import pytest
 
 from host_checks import MANAGER, announced_state, daemon_pid, history, memory_kib, state
+from testhost import eventually
 
 MIB = 1024
 JOBS = 2000
@@ -24,8 +26,15 @@ def cpu_seconds(host):
 
 
 def test_an_idle_daemon_uses_no_cpu_little_memory_and_no_gpu(gpu_host):
-    host = gpu_host("8xA100-80GB", layout="all-1g.10gb")
+    """With a service in the metrics file, the daemon also listens to systemd."""
+    host = gpu_host("8xA100-80GB", layout="all-1g.10gb", settings='[publish]\nmetrics-file = "/run/migd.prom"')
+    host.stand_in("chat.service")
+    instances = [{"profile": "1g.10gb", "name": "chat", "units": ["chat"]}] + [{"profile": "1g.10gb"}] * 6
+    entry = {"devices": [0], "mig-enabled": True, "mig-instances": instances}
+    host.migctl("apply -f -", input=json.dumps({"mig-configs": {"serve": [entry]}}))
     assert state(host) == announced_state(host) == "ready"
+    host.run("systemctl stop chat")
+    eventually(lambda: 'migd_service_up{name="chat",unit="chat.service"} 0' in host.read("/run/migd.prom"), "it shows")
     pid, sessions = daemon_pid(host), host.machine()["counters"]["sessions"]
 
     began, used = time.monotonic(), cpu_seconds(host)

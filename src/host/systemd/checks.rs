@@ -44,5 +44,6 @@ async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>
 async fn starts_at_boot(manager: &Manager, name: &str) -> Result<bool, Fault> {
     let units = manager.list(&[name.to_owned()]).await?;
     let Some(unit) = units.first().filter(|unit| unit.loaded) else { return Ok(false) };
-    Ok(manager.wanted_by(unit).await?.iter().any(|unit| unit.ends_with(".target")))
+    let wanted_by: Vec<String> = manager.properties(unit).await?.get("WantedBy");
+    Ok(wanted_by.iter().any(|unit| unit.ends_with(".target")))
 }

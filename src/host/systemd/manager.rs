@@ -99,11 +99,11 @@ impl Manager {
         reply.and_then(|reply| reply.body().deserialize()).map(Properties).map_err(bus_fault)
     }
 
-    /// The units that want a unit. It costs systemd far less than [`Self::properties`], which looks at the disk.
-    pub async fn wanted_by(&self, unit: &Unit) -> Result<Vec<String>, Fault> {
+    /// The units that a unit wants. It costs systemd far less than [`Self::properties`], which looks at the disk.
+    pub async fn wants(&self, unit: &Unit) -> Result<Vec<String>, Fault> {
         let builder = UnitProxy::builder(self.connection()).path(unit.path.clone());
         let proxy = builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)?;
-        despite_reexec(|| proxy.wanted_by()).await.map_err(bus_fault)
+        despite_reexec(|| proxy.wants()).await.map_err(bus_fault)
     }
 
     pub async fn service(&self, unit: &Unit) -> Result<ServiceProxy<'static>, Fault> {

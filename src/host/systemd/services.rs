@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-
 use super::manager::{Manager, Unit, bus_fault, despite_reexec};
 use crate::host::{ServiceFailure, Starter};
 use crate::model::{Fault, FaultKind, ServiceState};
@@ -15,8 +13,8 @@ const SETTLING_TIME: Duration = Duration::from_secs(2);
 /// How often systemd may restart a starting service. One that needs more is taken to loop.
 const MOST_RESTARTS: u32 = 2;
 const POLL: Duration = Duration::from_millis(100);
-/// How many units one query asks about at once. dbus-daemon lets a connection await 128 replies.
-const CALLS_AT_ONCE: usize = 8;
+/// The targets that want nearly every enabled service. Asking them spares a call for each service.
+const USUAL_TARGETS: [&str; 2] = ["multi-user.target", "default.target"];
 
 fn state(unit: &Unit) -> ServiceState {
     match unit.state.as_str() {
@@ -39,20 +37,24 @@ pub async fn states(manager: &Manager, units: &[String]) -> Result<BTreeMap<Stri
 }
 
 pub async fn starters(manager: &Manager, units: &[String]) -> Result<BTreeMap<String, Starter>, Fault> {
-    let loaded = manager.list(units).await?.into_iter().filter(|unit| unit.loaded);
-    let ask = async |unit: Unit| starter(manager, &unit).await.map(|starter| (unit.name, starter));
-    stream::iter(loaded).map(ask).buffer_unordered(CALLS_AT_ONCE).try_collect().await
+    let mut wanted = Vec::new();
+    for target in manager.list(&USUAL_TARGETS.map(String::from)).await? {
+        wanted.extend(manager.wants(&target).await?);
+    }
+    let mut starters = BTreeMap::new();
+    for unit in manager.list(units).await?.into_iter().filter(|unit| unit.loaded) {
+        let starter = if wanted.contains(&unit.name) { Starter::Boot } else { starter(manager, &unit).await? };
+        starters.insert(unit.name, starter);
+    }
+    Ok(starters)
 }
 
 async fn starter(manager: &Manager, unit: &Unit) -> Result<Starter, Fault> {
-    let has_target = |units: &[String]| units.iter().any(|other| other.ends_with(".target"));
-    if has_target(&manager.wanted_by(unit).await?) {
-        return Ok(Starter::Boot);
-    }
     let properties = manager.properties(unit).await?;
     let others = ["WantedBy", "RequiredBy", "BoundBy", "UpheldBy", "TriggeredBy"];
     let others = others.map(|key| properties.get::<Vec<String>>(key)).concat();
-    Ok(match has_target(&others) || properties.get::<String>("UnitFileState").starts_with("enabled") {
+    let is_enabled = properties.get::<String>("UnitFileState").starts_with("enabled");
+    Ok(match is_enabled || others.iter().any(|other| other.ends_with(".target")) {
         true => Starter::Boot,
         false if others.is_empty() => Starter::Nothing,
         false => Starter::OtherUnit,
