@@ -2,7 +2,6 @@
 //! that have its CDI device. Neither need be on the GPU just now.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -12,7 +11,6 @@ use std::time::Duration;
 
 use procfs::process::{Process, Stat, all_processes_with_root};
 
-use super::namespaces;
 use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, Grant};
 
@@ -151,8 +149,7 @@ impl Search {
         let is_mounted = |grant: &Grant| mounts.contains(grant.mount_point().as_str());
         let mut held = self.positions(is_mounted);
         if !held.is_empty() {
-            let hosts = File::open(self.root.join("self/ns/user")).ok()?;
-            let starter = namespaces::starter(process.open_relative("ns/user").ok()?, &hosts).ok()?;
+            let starter = starter(&String::from_utf8_lossy(&read(process, "uid_map")?), process.status().ok()?.ruid);
             held = self.positions(|grant| is_mounted(grant) && grant.is_held_by(starter));
         }
         self.namespaces.insert(namespace, held.clone());
@@ -186,4 +183,33 @@ fn read(process: &Process, file: &str) -> Option<Vec<u8>> {
 /// Whether a process is one such as `sudo`, which runs as root with the variables of whoever started it.
 fn is_setuid(process: &Process) -> bool {
     process.auxv().is_ok_and(|values| values.get(&libc::AT_UID) != values.get(&libc::AT_EUID))
+}
+
+/// The uid of whoever started a container, from its `uid_map` and the uid of one of its processes. That uid alone says
+/// little, since a container can run as any user. A rootless one maps its user's own uid in a range of one, or maps
+/// nothing. Every other container is taken for root's, so that a doubt never costs anyone a device.
+fn starter(uid_map: &str, uid: u32) -> u32 {
+    let single = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, outside, "1"] => outside.parse().ok(),
+        _ => None,
+    };
+    if uid_map.is_empty() { uid } else { uid_map.lines().find_map(single).unwrap_or(0) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::starter;
+
+    #[test]
+    fn a_container_belongs_to_the_user_whose_uid_it_maps_and_otherwise_to_root() {
+        for (uid_map, expected) in [
+            ("         0          0 4294967295\n", 0),
+            ("         0     165536      65536\n", 0),
+            ("         0       1000          1\n         1     100000      65536\n", 1000),
+            ("0 100000 1000\n1000 1000 1\n1001 101000 64536\n", 1000),
+            ("", 1234),
+        ] {
+            assert_eq!(starter(uid_map, 1234), expected, "{uid_map}");
+        }
+    }
 }

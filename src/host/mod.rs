@@ -2,7 +2,6 @@
 
 pub mod accounts;
 mod grantees;
-mod namespaces;
 mod processes;
 pub mod sandbox;
 mod standalone;
