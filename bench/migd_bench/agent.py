@@ -72,7 +72,7 @@ def main(idle_seconds: int) -> None:
         node = RealNode(plane, host, node_layer.build(stage), folder, status_seconds=10)
         stack.callback(node.close)
 
-        plane.helm("install", "--create-namespace", "migd", CHART)
+        plane.helm("install", "--create-namespace", "migd", CHART, "--set", "rollout.maxChanging=0")
         node.add_plugin()
         eventually(node.condition, "the agent runs")
         measure_changes(node, "no limit")

@@ -63,6 +63,34 @@ spec:
         + 'delete it again once the agent has stopped, or run `mig-node-agent uninstall` first'
       reason: Forbidden
 ---
+# Where nothing holds kubelet back at a boot, a device plugin may find the GPUs before they have their layout. This
+# keeps kubelet from offering them to the scheduler until the agent has recorded the new boot.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: mig-node-agent-boot
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    objectSelector:
+      matchExpressions: [{key: nvidia.com/migd.state, operator: Exists}]
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+  matchConditions:
+    - name: in-a-new-boot
+      expression: >-
+        oldObject.metadata.?annotations[?'nvidia.com/migd.boot'].orValue(object.status.nodeInfo.bootID)
+        != object.status.nodeInfo.bootID
+  validations:
+    - expression: >-
+        object.status.?allocatable.orValue({}).all(name, !name.matches('^nvidia[.]com/(gpu|mig-)')
+        || object.status.allocatable[name] in ['0', oldObject.status.?allocatable[?name].orValue('0')])
+      messageExpression: >-
+        'the GPUs may not be offered before mig-node-agent has checked their layout in this boot; mend its pod, or run '
+        + '`kubectl annotate node ' + request.name + ' nvidia.com/migd.boot-`'
+      reason: Forbidden
+---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -84,3 +112,12 @@ spec:
     selector:
       matchExpressions: [{key: nvidia.com/migd.state, operator: Exists}]
     parameterNotFoundAction: Allow
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: mig-node-agent-boot
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  policyName: mig-node-agent-boot
+  validationActions: [Deny]

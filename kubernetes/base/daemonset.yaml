@@ -50,7 +50,7 @@ spec:
             - {name: "DBUS_SYSTEM_BUS_ADDRESS", value: "unix:path=/run/dbus/system_bus_socket"}
             - {name: "MIGD_DRAIN", value: "none"}
             - {name: "MIGD_LISTEN", value: ":9402"}
-            - {name: "MIGD_MAX_CHANGING", value: "0"}
+            - {name: "MIGD_MAX_CHANGING", value: "1"}
             - {name: "MIGD_MAX_FAILURES", value: "3"}
             - {name: "WITH_REBOOT", value: "false"}
           ports:

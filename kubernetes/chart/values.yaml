@@ -31,7 +31,7 @@ withReboot: false
 
 rollout:
   # How many nodes may change at once; 0 for no limit.
-  maxChanging: 0
+  maxChanging: 1
   # How many nodes may fail at one layout before a limited rollout halts; 0 for never.
   maxFailures: 3
 

@@ -15,8 +15,8 @@ use crate::engine::{ConfigFolder, Parts};
 use crate::host::systemd::{SystemdHost, generator};
 use crate::host::uevents::{ModuleEvent, ModuleEvents};
 use crate::host::{Host, Standalone};
-use crate::model::{Fault, Settings};
-use crate::store::{Paths, RealDisk, Store};
+use crate::model::{Fault, FaultKind, Settings};
+use crate::store::{Lock, LockKind, Paths, RealDisk, Store};
 use crate::{config, device_files, gpu};
 
 /// Owns this host's NVIDIA MIG layout. Control it with migctl(1).
@@ -87,6 +87,7 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
         (None, Some(spec)) => wiring::simulation_root(spec)?,
         (None, None) => PathBuf::from("/"),
     };
+    let _only_daemon = exclude_other_daemons(&root)?;
     let may_own_name = rustix::process::geteuid().is_root() && SystemdHost::is_running()
         || std::env::var_os("DBUS_SYSTEM_BUS_ADDRESS").is_some();
     let on_bus = arguments.platform == Platform::Systemd && (arguments.simulate.is_none() || may_own_name);
@@ -106,6 +107,19 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
     let transport =
         if on_bus { Transport::SystemBus(root.join(DYNAMIC_USERS_SOCKET)) } else { Transport::Socket(socket) };
     daemon::run(service, transport, first_job).await
+}
+
+/// Takes the lock that keeps a second daemon from starting. A pod's daemon and the package's share its folder.
+fn exclude_other_daemons(root: &Path) -> Result<Option<Lock>, Fault> {
+    match Store::new(Arc::new(RealDisk), Paths::under(root)).try_lock(LockKind::Daemon) {
+        Ok(None) => Err(Fault::new(
+            FaultKind::Busy,
+            "another migd is already running on this host; stop one of the two, and on a Kubernetes node that has the \
+             migd package, install the agent's variant `host`",
+        )),
+        // A daemon that cannot write to its folder still starts, and says so in its status.
+        lock => Ok(lock.ok().flatten()),
+    }
 }
 
 fn platform_parts(platform: Platform, root: &Path) -> (Parts, FirstJob) {

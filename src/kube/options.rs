@@ -79,6 +79,14 @@ pub struct Options {
     #[arg(long, env = "MIGD_RESTORE", action = ArgAction::SetTrue, value_parser = parse_boolean)]
     pub restore: bool,
 
+    /// Record each boot on the Node, so that the admission policy keeps kubelet from offering GPUs before their layout
+    #[arg(long, env = "MIGD_GUARD_BOOT", action = ArgAction::SetTrue, value_parser = parse_boolean)]
+    pub guard_boot: bool,
+
+    /// Allow layouts with a pool, because no device plugin or DRA driver can see those GPUs
+    #[arg(long, env = "MIGD_POOLS_HIDDEN", action = ArgAction::SetTrue, value_parser = parse_boolean)]
+    pub pools_hidden: bool,
+
     /// kubelet's unit, which the agent's jobs leave running
     #[arg(long, env = "HOST_KUBELET_SYSTEMD_SERVICE", value_name = "UNIT", default_value = "kubelet.service")]
     pub kubelet_unit: String,
@@ -117,7 +125,7 @@ pub struct Options {
     #[arg(long, env = "MIGD_CORDON_DELAY", value_name = "TIME", default_value = "3s", value_parser = short_span)]
     pub cordon_delay: Duration,
 
-    /// How long a drain may keep the node cordoned
+    /// How long a drain may keep new pods off the node
     #[arg(long, env = "MIGD_DRAIN_TIMEOUT", value_name = "TIME", default_value = "24h", value_parser = long_span)]
     pub drain_timeout: Duration,
 

@@ -4,15 +4,16 @@ use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::{DeleteParams, DynamicObject, ListParams};
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use super::options::UninstallOptions;
-use crate::kube::cluster::client::{COMPONENT, Cluster, Error, call, or_gone};
+use crate::kube::cluster::client::{COMPONENT, Cluster, Error, call, items, or_gone};
 use crate::kube::cluster::cordon::Cordon;
-use crate::kube::cluster::node::{CONDITION, Edit, Node, STATE_LABEL};
+use crate::kube::cluster::node::{BOOT_ANNOTATION, CONDITION, Edit, Node, STATE_LABEL};
 use crate::kube::cluster::observed::{ALL_LABELS, HOST_STATE_LABEL};
 use crate::kube::cluster::own_node::OwnNode;
 use crate::kube::cluster::pause::Pause;
@@ -43,13 +44,13 @@ pub async fn run(options: &UninstallOptions) -> Result<(), Error> {
     call("delete the rollout's Leases", leases.delete_collection(&DeleteParams::default(), &own)).await.map(drop)
 }
 
-/// Deletes the DaemonSet and waits for its pods, which finish their changes first. The wait has a deadline, because the
-/// pod of a dead node never goes.
+/// Deletes the DaemonSet and waits for its pods, which finish their changes first. The pod of a dead node never goes,
+/// and is not waited for.
 async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<(), Error> {
     let api = cluster.within::<DaemonSet>(&options.namespace);
     or_gone(call("delete the DaemonSet", api.delete(COMPONENT, &DeleteParams::foreground())).await)?;
     let deadline = Instant::now() + options.timeout;
-    while call("read the DaemonSet", api.get_opt(COMPONENT)).await?.is_some() {
+    while an_agent_runs(cluster, &options.namespace).await? {
         if Instant::now() >= deadline {
             tracing::warn!("some agents have not stopped; their Nodes are cleared all the same");
             break;
@@ -57,6 +58,20 @@ async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<()
         sleep(POLL_INTERVAL).await;
     }
     Ok(())
+}
+
+/// Whether an agent's pod is left on a Node that the cluster still hears from.
+async fn an_agent_runs(cluster: &Cluster, namespace: &str) -> Result<bool, Error> {
+    let agents = ListParams::default().labels(&format!("app.kubernetes.io/name={COMPONENT}"));
+    for pod in call("list the agents' pods", cluster.within::<Pod>(namespace).list(&agents)).await? {
+        let Some(name) = pod.data["spec"]["nodeName"].as_str() else { continue };
+        let Some(node) = call("read a Node", cluster.nodes().get_opt(name)).await? else { continue };
+        let conditions = items(&node.data["status"]["conditions"]);
+        if !conditions.iter().any(|it| it["type"] == "Ready" && it["status"] == "Unknown") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 async fn clear(cluster: &Cluster, object: &DynamicObject) -> Result<(), Error> {
@@ -67,6 +82,7 @@ async fn clear(cluster: &Cluster, object: &DynamicObject) -> Result<(), Error> {
     let undo = |node: &Node, edit: &mut Edit| {
         Pause::of(node).inspect(|pause| pause.end(node, edit));
         Cordon::lift(node, edit);
+        edit.annotate(BOOT_ANNOTATION, None);
         ALL_LABELS.into_iter().chain([STATE_LABEL]).for_each(|key| edit.label(key, None));
     };
     match node.edit(&undo).await {

@@ -74,6 +74,8 @@ pub enum LockKind {
     Leases,
     /// Held briefly by whoever changes migd's CDI specs.
     CdiSpecs,
+    /// Held by the daemon for as long as it runs.
+    Daemon,
 }
 
 /// A state file's content, as far as it is known.
@@ -230,6 +232,7 @@ impl Store {
             LockKind::DriverShared => ("driver-lock", false),
             LockKind::Leases => ("lease-lock", true),
             LockKind::CdiSpecs => ("cdi-lock", true),
+            LockKind::Daemon => ("daemon-lock", true),
         };
         let path = self.paths.runtime.join(name);
         let created = self.disk.create_dir(&self.paths.runtime);

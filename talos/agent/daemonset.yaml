@@ -50,8 +50,9 @@ spec:
             - {name: "CONFIG_FILE", value: "/layouts/config.yaml"}
             - {name: "MIGD_ADDRESS", value: "/run/migd/migd.sock"}
             - {name: "MIGD_DRAIN", value: "none"}
+            - {name: "MIGD_GUARD_BOOT", value: "true"}
             - {name: "MIGD_LISTEN", value: ":9402"}
-            - {name: "MIGD_MAX_CHANGING", value: "0"}
+            - {name: "MIGD_MAX_CHANGING", value: "1"}
             - {name: "MIGD_MAX_FAILURES", value: "3"}
             - {name: "WITH_REBOOT", value: "false"}
           ports:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import yaml
 
-from cluster_node import DEPLOY, PLUGIN, NodeView, path_of
+from cluster_node import DEPLOY, PLUGIN, NodeView, controller, path_of
 from control_plane import KUBELET_NODE, NAMESPACE, Relay, free_ports
 from testhost import SCRIPT, checked, eventually
 
@@ -173,10 +173,11 @@ class RealNode(NodeView):
         spec = pod_spec(work, resourceClaims=[{"name": "one", "resourceClaimName": name}])
         self.plane.call("POST", "/api/v1/namespaces/default/pods", named | {"spec": spec})
 
-    def submit(self, name, resource, seconds="", labels=None, **more):
+    def submit(self, name, resource, seconds="", labels=None, is_managed=False, **more):
         """Hands the scheduler a pod that fails if it loses its device."""
         work = container("work", f"use-device {seconds}" if resource else "/pause", resource)
         pod = {"metadata": {"name": name, "labels": labels}, "spec": pod_spec(work, restartPolicy="Never", **more)}
+        pod["metadata"] |= controller(self.plane, name) if is_managed else {}
         self.plane.call("POST", "/api/v1/namespaces/default/pods", pod)
 
     def run(self, name, resource, **options):

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from cluster_node import PAUSED
+from cluster_node import BOOT, PAUSED
 from control_plane import CHART, NAMESPACE
 from real_node import HALF, LAYOUTS, SMALL, THIRD, WHOLE, layout_file, resources_of
 from testhost import eventually
@@ -15,7 +15,7 @@ OUTSIDE = {"namespace": "kube-system", "labels": {"app": "site-plugin"}, "select
 
 def install(plane, **values):
     usual = {"variant": "in-pod", "layouts": layout_file(), "pluginSelector": "app=site-plugin"}
-    usual |= {"env": {"MIGD_RETRY_INTERVAL": "1s"}, "rollout": {"maxChanging": 1}}
+    usual |= {"env": {"MIGD_RETRY_INTERVAL": "1s"}}
     (plane.folder / "values.json").write_text(json.dumps(usual | values))
     plane.helm("upgrade", "--install", "--create-namespace", "migd", CHART, "--values", "values.json")
 
@@ -58,18 +58,25 @@ def test_migctl_reaches_the_daemon_in_the_pod(served):
     assert "thirds" in served.plane.kubectl("-n", NAMESPACE, "exec", pod, "-c", "migd", "--", "migctl", "status")
 
 
-def test_an_agent_that_is_late_after_a_reboot_takes_no_gpu_from_a_pod(served):
+def test_after_a_reboot_no_gpu_is_offered_before_a_late_agent_and_none_is_taken_from_a_pod(served):
     node = served
     node.start_from("thirds")
     # kubelet cannot start the agent's pod while this volume is a file.
     node.host.run("cd /var/lib/migd && mv etc etc.away && touch etc && sync")
     node.host.power_cut()
     node.boot()
-    eventually(lambda: node.allocatable() == {WHOLE: 2}, "the plugin advertises whole GPUs")
-    node.run("early", WHOLE)
+    refusals = "journalctl -b -u kubelet --grep 'may not be offered'"
+    eventually(lambda: node.host.run(refusals, check=False).returncode == 0, "kubelet may not offer the whole GPUs")
+    node.submit("early", WHOLE)
+    eventually(lambda: "Insufficient nvidia.com/gpu" in str(node.pod("early")["status"]), "the pod gets no GPU")
+    assert node.is_ready(node.read())
+
+    # An administrator opens the node by hand.
+    node.plane.kubectl("annotate", "node", node.name, f"{BOOT}-")
+    node.await_running("early")
     node.host.run("cd /var/lib/migd && rm etc && mv etc.away etc")
     node.await_reason("GpuBusy", "pod default/early")
-    assert (node.state(), node.host.instances()) == ("pending", [[], []])
+    assert (node.state(), sorted(map(bool, node.host.instances()))) == ("pending", [False, True])
 
     # The saved layout comes back even with no request.
     node.ask(None)

@@ -131,14 +131,13 @@ def test_a_dra_claim_on_a_gpu_blocks_and_one_on_another_device_does_not(node):
     eventually(lambda: "startTime" in node.pod("unprepared")["status"], "kubelet admits the pod that has no driver")
     changes = len(node.host.changes())
     node.ask("halves")
-    node.await_reason("GpuBusy", "pod default/unprepared, whose devices are not known because kubelet does not list")
     node.await_reason("GpuBusy", "pod default/gpu-claim, whose devices are not known because it has a DRA claim")
-    assert "nic-claim" not in node.says() and len(node.host.changes()) == changes
+    assert "nic-claim" not in node.says() and "unprepared" not in node.says() and len(node.host.changes()) == changes
     driver = node.await_pod("dra")["metadata"]["uid"]
-    node.remove("gpu-claim", "unprepared")
+    node.remove("gpu-claim")
     node.await_success("halves")
     assert node.await_pod("dra")["metadata"]["uid"] != driver and node.pod("nic-claim")["status"]["phase"] == "Running"
-    node.remove("nic-claim")
+    node.remove("nic-claim", "unprepared")
     node.plane.kubectl("-n", NAMESPACE, "delete", "daemonset", "dra")
 
 
@@ -185,7 +184,7 @@ def test_a_drain_that_waits_keeps_new_pods_off(node):
     node.ask("halves")
     node.await_reason("Draining", "pod default/holder on GPU 1")
     node.submit("next", THIRD)
-    eventually(lambda: "unschedulable" in str(node.pod("next")["status"]), "the scheduler turns the pod away")
+    eventually(lambda: "untolerated taint" in str(node.pod("next")["status"]), "the scheduler turns the pod away")
     assert (node.pod("holder")["status"]["phase"], node.labels()[DEPLOY + "device-plugin"]) == ("Running", "true")
     node.remove("holder")
     node.await_success("halves")
@@ -203,15 +202,14 @@ def test_an_eviction_takes_only_blocking_pods_and_keeps_their_budget(node, site)
     budgets = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
     node.plane.call("POST", budgets, budget)
     node.submit("bystander", SMALL)
-    node.submit("plain", HALF)
-    node.submit("guarded", HALF, labels={"app": "guarded"})
+    node.submit("plain", HALF, is_managed=True)
+    node.submit("guarded", HALF, labels={"app": "guarded"}, is_managed=True)
     for name in "bystander", "plain", "guarded":
         node.await_running(name)
 
     node.ask("thirds")
     node.await_reason("Draining", "pod default/guarded is not evicted yet (Cannot evict pod as it would violate")
-    eventually(lambda: not node.pod("plain"), "the pod with no budget is evicted")
-    assert "deletionTimestamp" not in node.pod("guarded")["metadata"]
+    assert not any("deletionTimestamp" in node.pod(name)["metadata"] for name in ("plain", "guarded"))
     node.plane.call("DELETE", f"{budgets}/keep")
     node.await_success("thirds")
     assert node.workloads() == ["bystander"] and len(node.events("PodEvicted")) == 2
@@ -298,6 +296,7 @@ def test_a_leased_instance_is_not_awaited_and_is_reported_once_a_plugin_offers_i
     layouts = yaml.safe_load(layout_file({"pool": [{"1g.10gb": 7}, {"3g.40gb": 1}]}))
     layouts["mig-configs"]["pool"][1]["on-demand"] = True
     node.host.write("/etc/migd/layouts.d/pool.yaml", yaml.safe_dump(layouts))
+    node.set_agent(MIGD_POOLS_HIDDEN="true")  # This plugin sees them all the same.
     node.change_to("pool")
     uuid = node.host.migctl("acquire 2g --name infer")["uuid"]
     # Coming back from another reason, the agent judges afresh what the node advertises.

@@ -13,6 +13,8 @@ DEPLOY = "nvidia.com/gpu.deploy."
 PAUSED = "paused-for-mig-change"
 RECORD = "nvidia.com/migd.pause"
 CORDON = "nvidia.com/migd.cordon"
+BOOT = "nvidia.com/migd.boot"
+DRAIN_TAINT = {"key": "nvidia.com/migd.draining", "effect": "NoSchedule"}
 DIGEST = "nvidia.com/migd.digest"
 TAINT = {"key": "startup-taint.cluster-autoscaler.kubernetes.io/mig", "effect": "NoSchedule"}
 PLUGIN, EXPORTER, VALIDATOR = "nvidia-device-plugin-daemonset", "nvidia-dcgm-exporter", "nvidia-operator-validator"
@@ -20,9 +22,12 @@ OPERATOR_PODS = {PLUGIN: "device-plugin", EXPORTER: "dcgm-exporter", VALIDATOR: 
 CONTAINERS = [{"name": "main", "image": "none"}]
 
 
-def create_daemon_set(plane, app, deploy_label, namespace=NAMESPACE, tolerations=()):
+def create_daemon_set(plane, app, deploy_label, namespace=NAMESPACE, tolerations=(), **more):
     pod = {"nodeSelector": {DEPLOY + deploy_label: "true"}, "containers": CONTAINERS, "tolerations": list(tolerations)}
-    spec = {"selector": {"matchLabels": {"app": app}}, "template": {"metadata": {"labels": {"app": app}}, "spec": pod}}
+    spec = {
+        "selector": {"matchLabels": {"app": app}},
+        "template": {"metadata": {"labels": {"app": app}}, "spec": pod | more},
+    }
     plane.call("POST", f"/apis/apps/v1/namespaces/{namespace}/daemonsets", {"metadata": {"name": app}, "spec": spec})
 
 
@@ -33,6 +38,13 @@ def deploy(plane):
     for app, label in {**OPERATOR_PODS, "nvidia-mig-manager": "mig-manager"}.items():
         create_daemon_set(plane, app, label)
     create_daemon_set(plane, "third-party", "client", namespace="default")
+
+
+def controller(plane, name):
+    """An owner that makes a pod count as managed, and that does not replace it."""
+    owner = plane.call("POST", "/api/v1/namespaces/default/configmaps", {"metadata": {"generateName": f"{name}-"}})
+    reference = {key: owner["metadata"][key] for key in ("name", "uid")}
+    return {"ownerReferences": [reference | {"apiVersion": "v1", "kind": "ConfigMap", "controller": True}]}
 
 
 def app_of(pod):
@@ -113,7 +125,8 @@ class NodeView:
 
     def is_cordoned(self):
         node = self.read()
-        return node["spec"].get("unschedulable", False) or CORDON in node["metadata"].get("annotations", {})
+        is_closed = node["spec"].get("unschedulable", False) or DRAIN_TAINT in node["spec"].get("taints", [])
+        return is_closed or CORDON in node["metadata"].get("annotations", {})
 
     def await_released(self):
         eventually(lambda: not self.is_cordoned(), "the cordon is lifted")
@@ -172,7 +185,7 @@ class Node(NodeView):
                 self.await_pod(app)
 
     def delete(self):
-        self.plane.call("DELETE", self.path)
+        self.plane.request("DELETE", self.path)
         for pod in self.all_pods():
             self.kubelets.end(pod)
 
@@ -182,9 +195,10 @@ class Node(NodeView):
         path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/mig-node-agent/token"
         return self.plane.call("POST", path, {"spec": {"boundObjectRef": pod}})["status"]["token"]
 
-    def add_pod(self, app, namespace="default", containers=CONTAINERS):
+    def add_pod(self, app, namespace="default", containers=CONTAINERS, is_managed=False, **more):
         metadata = {"name": f"{app}-{self.name}", "labels": {"app": app}}
-        pod = {"metadata": metadata, "spec": {"nodeName": self.name, "containers": containers}}
+        metadata |= controller(self.plane, app) if is_managed else {}
+        pod = {"metadata": metadata, "spec": {"nodeName": self.name, "containers": containers, **more}}
         return self.plane.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)
 
     def run_as_kubelet(self, pod):

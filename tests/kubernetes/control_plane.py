@@ -72,9 +72,9 @@ class ControlPlane:
         eventually(self.is_ready, f"the API server is ready; see {folder}")
         (folder / "admin").write_text(self.kubeconfig(self.admin_token, self.port))
         common = "--kubeconfig=admin --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=500"
-        controllers = "daemonset,serviceaccount"
+        controllers = "daemonset,serviceaccount,garbagecollector,disruption"
         if real_kubelet:
-            controllers += ",root-ca-cert-publisher,nodelifecycle,garbagecollector,job,replicaset,disruption"
+            controllers += ",root-ca-cert-publisher,nodelifecycle,job,replicaset"
         self.serve("kube-controller-manager", f"{common} --controllers={controllers} --root-ca-file={self.ca_file}")
         self.serve("kube-scheduler", common)
 

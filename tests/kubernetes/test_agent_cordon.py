@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from cluster_node import CORDON, DIGEST, PLUGIN, STATE, path_of
+from cluster_node import CORDON, PLUGIN, REQUEST, path_of
 from testhost import BIN, eventually
 
 OLD_DEVICES = {"nvidia.com/gpu": "2"}
@@ -121,8 +121,14 @@ def test_uninstall_clears_the_node_of_a_dead_agent(node, machine):
     machine.start()
     machine.hold_next_change("all-3g.40gb")
     machine.stop_agent(signal.SIGKILL)
+    # The node is dead, so its pod never goes. No DaemonSet lies in `default`, and the other tests keep theirs.
+    pod = node.add_pod("agent")
+    node.plane.call("PATCH", path_of(pod), {"metadata": {"labels": {"app.kubernetes.io/name": "mig-node-agent"}}})
+    node.plane.call(
+        "PATCH", f"{node.path}/status", {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+    )
     command = [BIN / "mig-node-agent", "uninstall", "--namespace", "default"]
     subprocess.run(command, env={"KUBECONFIG": node.plane.folder / "admin"}, check=True, timeout=60)
     node.await_released()
     assert (node.observed(), node.condition()) == ((None, None, None), {})
-    assert not {STATE, DIGEST} & set(node.labels())
+    assert node.labels() == node.history()[0] | {REQUEST: "all-3g.40gb"}

@@ -108,4 +108,18 @@ def test_a_settled_agent_holds_one_watch_and_asks_nothing(node, machine):
     asked = node.plane.agent_requests(node.name)[before:]
     assert sorted(verb for verb, _ in asked) == ["get", "list", "list", "watch"]
     assert all(node.name in address for _, address in asked)
+    assert all("resourceVersion=0" in address for verb, address in asked if verb == "list")
     assert machine.count("sessions") == sessions + 2
+
+
+def test_a_second_daemon_refuses_to_start(machine):
+    machine.start()
+    # The package's daemon serves the bus and not the socket, so only the lock tells it of the other.
+    second = subprocess.run(
+        [BIN / "migd", "--root", machine.root, "--simulate", "H100"],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        env={"DBUS_SYSTEM_BUS_ADDRESS": f"unix:path={machine.root}/bus"},
+    )
+    assert second.returncode == 1 and "another migd is already running" in second.stderr

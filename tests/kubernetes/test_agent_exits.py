@@ -2,10 +2,13 @@
 
 import functools
 import signal
+import ssl
+from http.client import HTTPSConnection
 
 import pytest
 
 from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, VALIDATOR, path_of
+from control_plane import AGENT_USER
 from gpu_machine import OWN_PIDS
 from testhost import eventually
 
@@ -82,6 +85,63 @@ def test_an_api_error_during_the_job_does_not_resume_the_plugin(node, machine):
     machine.sim("release")
     node.await_reason("ApiError", "Leases")
     node.await_released()
+
+
+def test_neither_a_broken_watch_nor_a_full_api_server_ends_the_pause(node, machine, plane, request):
+    plugin = node.make_stuck(PLUGIN)
+    machine.start()
+    node.ask("all-3g.40gb")
+
+    def watches():
+        return sum(verb == "watch" and "/pods" in address for verb, address in plane.agent_requests(node.name))
+
+    eventually(watches, "it waits")
+    machine.relay.cut()
+    machine.relay.mend()
+    eventually(lambda: watches() == 2, "it watches again")
+    machine.stop_agent(signal.SIGKILL)
+
+    # This level serves one request at a time, and answers any other with 429 and Retry-After.
+    limited = {"nominalConcurrencyShares": 0, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+    subject = {"kind": "User", "user": {"name": AGENT_USER}}
+    rule = {
+        "verbs": ["*"],
+        "apiGroups": [""],
+        "resources": ["pods", "events"],
+        "clusterScope": True,
+        "namespaces": ["*"],
+    }
+    flow = {"matchingPrecedence": 2, "priorityLevelConfiguration": {"name": "full"}}
+    specs = {
+        "prioritylevelconfigurations": {"type": "Limited", "limited": limited},
+        "flowschemas": flow | {"rules": [{"subjects": [subject], "resourceRules": [rule]}]},
+    }
+    for kind, spec in specs.items():
+        path = f"/apis/flowcontrol.apiserver.k8s.io/v1/{kind}"
+        plane.call("POST", path, {"metadata": {"name": "full"}, "spec": spec})
+        request.addfinalizer(functools.partial(plane.request, "DELETE", f"{path}/full"))
+    token = node.token()
+    unfinished = []
+
+    def is_full():
+        """Takes the one seat with an Event whose text never comes."""
+        connection = HTTPSConnection("127.0.0.1", plane.port, context=ssl.create_default_context(cafile=plane.ca_file))
+        unfinished.append(connection)
+        headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json", "Content-Length": "2"}
+        connection.request("POST", "/api/v1/namespaces/default/events", headers=headers)
+        return plane.request("GET", "/api/v1/pods?limit=1", token=token).status_code == 429
+
+    eventually(is_full, "the level is full")
+
+    before = len(plane.agent_requests(node.name))
+    machine.start_agent()
+    eventually(lambda: str(plane.agent_requests(node.name)[before:]).count("/pods") >= 2, "the agent asks again")
+    plane.call("DELETE", f"{path}/full")
+    for connection in unfinished:
+        connection.close()
+    node.kubelets.end(plugin)
+    node.await_success("all-3g.40gb")
+    assert node.pauses() == 1 and not node.events("ApiError")
 
 
 def test_sigterm_during_the_pause_resumes_the_pods(node, machine):

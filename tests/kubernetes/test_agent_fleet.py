@@ -1,5 +1,6 @@
 """Many agents against one API server: the limit, the halt and a dead node's slot."""
 
+import itertools
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -151,6 +152,38 @@ def test_a_node_that_was_taken_for_dead_withdraws_the_failure_when_it_succeeds(p
         first.agent.send_signal(signal.SIGCONT)
     first.node.await_success("all-3g.40gb")
     eventually(lambda: leases(plane, "failure") == [], "the node withdraws its failure")
+
+
+def test_no_clock_decides_whether_a_slot_has_expired(plane, fleet):
+    (machine,) = fleet(1, MIGD_MAX_CHANGING="1")
+    name, beats = "mig-node-agent-slot-0", itertools.count()
+
+    def renew(year):
+        spec = {"renewTime": f"{year}-01-01T00:00:00.{next(beats):06}Z"}
+        plane.call("PATCH", f"{LEASES}/{name}", {"spec": spec})
+
+    spec = {"holderIdentity": "other", "leaseDurationSeconds": 4, "renewTime": "2001-01-01T00:00:00.999999Z"}
+    plane.call(
+        "POST", LEASES, {"metadata": {"name": name, "labels": {"nvidia.com/migd.rollout": "slot"}}, "spec": spec}
+    )
+    machine.node.ask("all-3g.40gb")
+    eventually(lambda: renew(2001) or str(plane.agent_requests(machine.node.name)).count("/leases") >= 4, "it waits")
+    assert (reasons([machine]), leases(plane, "failure")) == (["WaitingForSlot"], [])
+    renew(2999)
+    machine.node.await_success("all-3g.40gb")
+    assert leases(plane, "failure") == ["other"]
+
+
+def test_a_slot_and_a_failure_go_with_their_node(plane, fleet):
+    (machine,) = fleet(1, MIGD_MAX_CHANGING="1")
+    machine.sim("fault create-gi fail")
+    machine.sim("fault create-ci pause")
+    machine.node.ask("all-3g.40gb")
+    machine.sim("wait-paused 60")
+    machine.stop_agent(signal.SIGKILL)
+    assert leases(plane, "slot") == leases(plane, "failure") == [machine.node.name]
+    machine.node.delete()
+    eventually(lambda: leases(plane, "failure") + leases(plane, "slot") == [], "no Lease is left")
 
 
 def test_a_restarted_agent_frees_the_slot_that_it_held(plane, fleet):

@@ -54,6 +54,38 @@ def test_every_pod_that_follows_a_paused_label_makes_way(node, machine, request)
     assert not node.events("GpuBusy") and node.labels()[DEPLOY + "dra-driver"] == "true"
 
 
+def claim(node, name, driver):
+    """A ResourceClaim with one device of a driver, as a pod names it."""
+    claims, name = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims", f"{name}-{node.name}"
+    devices = {"requests": [{"name": "one", "exactly": {"deviceClassName": "any"}}]}
+    node.plane.call("POST", claims, {"metadata": {"name": name}, "spec": {"devices": devices}})
+    results = [{"request": "one", "driver": driver, "pool": node.name, "device": "one"}]
+    node.plane.call("PATCH", f"{claims}/{name}/status", {"status": {"allocation": {"devices": {"results": results}}}})
+    return [{"name": "one", "resourceClaimName": name}]
+
+
+@pytest.mark.node(labels={DEPLOY + key: "true" for key in ("dra-validator", "dra-driver")})
+def test_only_a_workloads_gpu_claim_blocks_and_the_dra_driver_stops_last(node, machine, request):
+    request.addfinalizer(lambda: node.plane.kubectl("delete", "daemonset", "validator", "driver"))
+    admin = claim(node, "admin", "gpu.nvidia.com")
+    create_daemon_set(node.plane, "validator", "dra-validator", "default", resourceClaims=admin)
+    create_daemon_set(node.plane, "driver", "dra-driver", "default")
+    validator, driver = node.make_stuck("validator"), node.await_pod("driver")
+    node.add_pod("network", resourceClaims=claim(node, "nic", "nic.example.com"))
+    training = node.add_pod("training", resourceClaims=claim(node, "gpu", "gpu.nvidia.com"))
+    machine.start()
+    node.ask("all-3g.40gb")
+    message = node.await_reason("GpuBusy", "training")["message"]
+    assert "network" not in message and "validator" not in message
+
+    node.kubelets.end(training)
+    eventually(lambda: "deletionTimestamp" in node.await_pod("validator")["metadata"], "the validator is told to stop")
+    assert node.labels()[DEPLOY + "dra-driver"] == "true"
+    node.kubelets.end(validator)
+    node.await_success("all-3g.40gb")
+    assert node.await_pod("driver")["metadata"]["uid"] != driver["metadata"]["uid"]
+
+
 def dra_driver(gates):
     variables = [{"name": "FEATURE_GATES", "value": gates}]
     return [CONTAINERS[0] | {"name": "gpus", "env": variables, "securityContext": {"privileged": True}}]
@@ -85,6 +117,9 @@ def test_a_tenants_labels_neither_halt_the_agent_nor_get_its_pod_deleted(node, m
 def test_leases_are_no_drift_cost_no_request_and_block_a_change_that_ends_their_pool(node, machine):
     machine.start()
     node.ask("all-on-demand")
+    node.await_reason("InvalidLayout", "has a pool on GPU 0, 1")
+    assert machine.stop_agent() == 0 and machine.count("changes") == 0
+    machine.start_agent(MIGD_POOLS_HIDDEN="true")
     node.await_success("all-on-demand")
     machine.migctl("acquire", "3g", "--name", "kept").check_returncode()
     asked = node.plane.agent_requests(node.name)

@@ -79,6 +79,21 @@ def test_an_invalid_request_fails_and_pauses_nothing(node, machine):
     assert node.await_event("InvalidLayout")["type"] == "Warning"
 
 
+def test_a_broken_file_fails_no_node_whose_layout_does_not_come_from_it(node, machine):
+    file = machine.root / "config.yaml"
+    file.write_text(layout_file("3g.40gb", 2))
+    node.ask("all-7g.80gb")
+    machine.start(CONFIG_FILE=str(file))
+    node.await_success("all-7g.80gb")
+    sessions = machine.count("sessions")
+    file.write_text("version: v1\nmig-configs: [")
+    eventually(lambda: machine.count("sessions") >= sessions + 2, "the agent plans again")
+    assert node.states() == ["pending", "success"]
+    # The file may define this one.
+    node.ask("all-3g.40gb")
+    node.await_reason("InvalidLayout", f"{file}:2:")
+
+
 def test_an_edited_config_map_is_applied(node, machine):
     volume = machine.root / "layouts"
 

@@ -1,9 +1,11 @@
 """The start-up taint, labels that stay true, and living beside the GPU Operator."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 
-from cluster_node import DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set
+from cluster_node import BOOT, DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set
 from control_plane import KUBELET_NODE, MANIFESTS
 from testhost import eventually
 
@@ -167,6 +169,26 @@ def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(
     node.await_reason("InvalidLayout")
     node.await_released()
     assert (machine.instances(), node.events("ApplyFailed")) == ([["3g.40gb"] * 2] * 2, [])
+
+
+@pytest.mark.node(labels={REQUEST: "all-3g.40gb"})
+def test_no_gpu_is_offered_in_a_new_boot_before_the_agent_has_seen_it(node, machine):
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    def report(gpus):
+        status = {"nodeInfo": {"bootID": boot}, "allocatable": {"nvidia.com/gpu": gpus}}
+        return node.plane.request("PATCH", f"{node.path}/status?dryRun=All", {"status": status})
+
+    metadata = {"annotations": {BOOT: "an-earlier-boot"}, "labels": {"nvidia.com/migd.state": "ready"}}
+    node.plane.call("PATCH", node.path, {"metadata": metadata})
+    eventually(lambda: f"kubectl annotate node {node.name} {BOOT}-" in report("2").text, "the policy refuses the GPUs")
+    assert report("0").ok
+    machine.start_agent(MIGD_GUARD_BOOT="true")
+    node.await_reason("DaemonUnreachable")
+    assert not report("2").ok
+    machine.start_daemon()
+    node.await_success("all-3g.40gb")
+    assert report("2").ok and node.read()["metadata"]["annotations"][BOOT] == boot
 
 
 @pytest.mark.node(taints=[TAINT])

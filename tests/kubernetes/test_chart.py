@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from control_plane import CHART, MANIFESTS, NAMESPACE
+from control_plane import CHART, MANIFESTS, NAMESPACE, ControlPlane
 from testhost import BIN, PROJECT, checked
 
 KUSTOMIZATIONS = {
@@ -44,6 +44,11 @@ def test_helm_and_kustomize_give_the_same_objects(plane, variant):
     assert list(annotations) == ["checksum/settings"] * (("ConfigMap", "migd-settings") in from_helm)
     assert from_helm == from_kustomize
 
+    (agent,) = from_helm["DaemonSet", "mig-node-agent"]["spec"]["template"]["spec"]["containers"]
+    variables = {it["name"]: it.get("value") for it in agent["env"]}
+    assert (variables["MIGD_MAX_CHANGING"], variables["MIGD_MAX_FAILURES"]) == ("1", "3")
+    assert ("MIGD_GUARD_BOOT" in variables) == (variant != "host")
+
 
 def test_the_chart_has_the_programs_version():
     version = subprocess.check_output([BIN / "mig-node-agent", "--version"], text=True).split()[-1]
@@ -77,3 +82,16 @@ def test_values_reach_the_pod_as_text(plane, tmp_path):
     assert {name: variables[name] for name in expected} == expected
     assert objects["ConfigMap", "migd-layouts"]["data"]["config.yaml"] == text
     assert objects["ClusterRoleBinding", "mig-node-agent-evict"]["subjects"][0]["namespace"] == NAMESPACE
+
+
+@pytest.mark.slow
+def test_an_uninstall_whose_image_never_starts_ends_and_names_the_way_out(tmp_path, request):
+    plane = ControlPlane(tmp_path)
+    request.addfinalizer(plane.stop)
+    plane.start(real_kubelet=True)  # It has the Job controller and no node, so no pod starts.
+    plane.helm("install", "--create-namespace", "migd", CHART)
+    refused = plane.run("helm", "--namespace", NAMESPACE, "uninstall", "migd", check=False)
+    assert "pass-no-hooks" in refused.stderr and "DeadlineExceeded" in refused.stderr
+    plane.helm("uninstall", "--no-hooks", "migd")
+    assert plane.helm("list", "--all", "--short") == ""
+    assert "migd-" not in plane.kubectl("-n", NAMESPACE, "get", "jobs,clusterroles,serviceaccounts", "-o", "name")

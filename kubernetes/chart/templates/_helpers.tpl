@@ -35,6 +35,7 @@ labels: {app.kubernetes.io/part-of: migd}
 {{- if eq .Values.variant "host" }}
 {{- $_ := set $all "DBUS_SYSTEM_BUS_ADDRESS" "unix:path=/run/dbus/system_bus_socket" }}
 {{- else }}
+{{- $_ := set $all "MIGD_GUARD_BOOT" "true" }}
 {{- $_ := set $all "MIGD_ADDRESS" "/run/migd/migd.sock" }}
 {{- end }}
 {{- mergeOverwrite $all (.Values.env | default dict) | toYaml }}

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{ApiResource, DynamicObject, PatchParams};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PatchParams};
 use kube::config::KubeConfigOptions;
 use kube::runtime::watcher;
 use kube::{Api, Client, Config, Resource};
@@ -120,9 +120,19 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// Whether a watch has only fallen too far behind. The watcher then lists again by itself.
+pub fn has_expired(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::WatchError(status) if status.code == 410)
+}
+
 /// A client with credentials.
 #[derive(Clone)]
-pub struct Cluster(Client);
+pub struct Cluster {
+    /// Repeats a request that the API server has no room for, after the time in its `Retry-After`.
+    patient: Client,
+    /// Repeats nothing. A disruption budget refuses an eviction with the same 429, which the agent has to see.
+    plain: Client,
+}
 
 impl Cluster {
     /// Loads the credentials. A broken KUBECONFIG is an error, never a reason to try another identity.
@@ -132,26 +142,36 @@ impl Cluster {
         } else {
             Config::incluster().map_err(|error| error.to_string())
         };
-        // Turn off the library's retries. The agent has its own, and has to see the 429 with which a disruption budget
-        // refuses an eviction.
-        let config = config.map(|mut config| {
-            config.default_retry = false;
-            config
-        });
-        let client = config.and_then(|config| Client::try_from(config).map_err(|error| error.to_string()));
-        client.map(Self).map_err(Error::Credentials)
+        let config = config.map_err(Error::Credentials)?;
+        let client = |retries| {
+            let mut config = config.clone();
+            config.default_retry = retries;
+            Client::try_from(config).map_err(|error| Error::Credentials(error.to_string()))
+        };
+        Ok(Self { patient: client(true)?, plain: client(false)? })
     }
 
     pub fn nodes(&self) -> Api<DynamicObject> {
-        Api::all_with(self.0.clone(), &ApiResource::erase::<Node>(&()))
+        Api::all_with(self.patient.clone(), &ApiResource::erase::<Node>(&()))
     }
 
     pub fn pods(&self) -> Api<DynamicObject> {
-        Api::all_with(self.0.clone(), &ApiResource::erase::<Pod>(&()))
+        Api::all_with(self.patient.clone(), &ApiResource::erase::<Pod>(&()))
     }
 
     /// The objects of one kind in a namespace.
     pub fn within<Kind: Resource<DynamicType = ()>>(&self, namespace: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.0.clone(), namespace, &ApiResource::erase::<Kind>(&()))
+        Api::namespaced_with(self.patient.clone(), namespace, &ApiResource::erase::<Kind>(&()))
+    }
+
+    /// The pods of a namespace, for evicting them.
+    pub fn evictable(&self, namespace: &str) -> Api<DynamicObject> {
+        Api::namespaced_with(self.plain.clone(), namespace, &ApiResource::erase::<Pod>(&()))
+    }
+
+    /// The ResourceClaims of a namespace, in one version of their API.
+    pub fn claims(&self, namespace: &str, version: &str) -> Api<DynamicObject> {
+        let kind = GroupVersionKind::gvk("resource.k8s.io", version, "ResourceClaim");
+        Api::namespaced_with(self.patient.clone(), namespace, &ApiResource::from_gvk(&kind))
     }
 }

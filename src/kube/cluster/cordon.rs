@@ -1,4 +1,8 @@
 //! Cordons the node, and records that in an annotation so that a restarted agent can undo it.
+//!
+//! `kubectl drain` writes nothing to a node that is cordoned already, so the agent would lift what an administrator
+//! takes for their own cordon. A wait for pods may last a day, and therefore uses a taint under the same record. The
+//! change itself needs the cordon, which the device plugin's DaemonSet tolerates.
 
 use std::time::{Duration, SystemTime};
 
@@ -39,29 +43,45 @@ impl Cordon {
         self.since.elapsed().unwrap_or_default()
     }
 
-    /// Cordons the node again if someone has lifted the cordon in the middle of a change.
+    /// Cordons the node again if someone has lifted the cordon in the middle of a change, or if only the taint closes it.
     pub fn keep(node: &Node, edit: &mut Edit) {
+        edit.drain_taint = Some(false);
         if Self::of(node).is_some() && !node.unschedulable {
             Self::set(node, false, edit);
         }
     }
 
-    /// Cordons the node.
+    /// Cordons the node, in place of the taint if it has that.
     pub fn set(node: &Node, plugin: bool, edit: &mut Edit) {
-        let new = Self { version: FORMAT_VERSION, since: SystemTime::now(), owned: false, plugin };
-        let mut record = Self::of(node).unwrap_or(new);
-        record.owned |= !node.unschedulable;
-        record.plugin |= plugin;
-        edit.unschedulable = Some(true);
-        edit.annotate(CORDON_ANNOTATION, serde_json::to_string(&record).ok());
+        let record = Self::continued(node, plugin);
+        Self { owned: record.owned || !node.unschedulable, ..record }.write(edit);
+        (edit.unschedulable, edit.drain_taint) = (Some(true), Some(false));
     }
 
-    /// Removes the record, and lifts the cordon unless someone else has set it.
+    /// Closes the node with the taint, in place of the agent's own cordon if it has that.
+    pub fn taint(node: &Node, plugin: bool, edit: &mut Edit) {
+        Self::lift(node, edit);
+        Self { owned: false, ..Self::continued(node, plugin) }.write(edit);
+        edit.drain_taint = Some(true);
+    }
+
+    /// Removes the record and the taint, and lifts the cordon unless someone else has set it.
     pub fn lift(node: &Node, edit: &mut Edit) {
         if Self::of(node).is_some_and(|record| record.owned) && !node.cordoned_by_another {
             edit.unschedulable = Some(false);
         }
+        edit.drain_taint = Some(false);
         edit.annotate(CORDON_ANNOTATION, None);
+    }
+
+    /// The Node's record, or a new one.
+    fn continued(node: &Node, plugin: bool) -> Self {
+        let new = Self { version: FORMAT_VERSION, since: SystemTime::now(), owned: false, plugin };
+        Self::of(node).map_or(new, |record| Self { plugin: record.plugin || plugin, ..record })
+    }
+
+    fn write(&self, edit: &mut Edit) {
+        edit.annotate(CORDON_ANNOTATION, serde_json::to_string(self).ok());
     }
 }
 

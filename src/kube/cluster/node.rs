@@ -15,6 +15,11 @@ pub const UPGRADE_LABEL: &str = "nvidia.com/gpu-driver-upgrade-state";
 pub const CONDITION: &str = "MigLayoutReady";
 pub const PAUSE_ANNOTATION: &str = "nvidia.com/migd.pause";
 pub const CORDON_ANNOTATION: &str = "nvidia.com/migd.cordon";
+/// The last boot in which the agent has dealt with the GPUs. In a later one, an admission policy keeps kubelet from
+/// offering them.
+pub const BOOT_ANNOTATION: &str = "nvidia.com/migd.boot";
+/// The taint that keeps new pods off while the agent waits for others to end.
+pub const DRAIN_TAINT: &str = "nvidia.com/migd.draining";
 
 /// The start of every label and annotation that the agent reads.
 const KEY_PREFIXES: [&str; 4] = [REQUEST_LABEL, UPGRADE_LABEL, "nvidia.com/migd.", "nvidia.com/gpu.deploy."];
@@ -33,6 +38,7 @@ pub struct Node {
     /// Whether a program other than the agent has written `unschedulable`.
     pub cordoned_by_another: bool,
     pub has_startup_taint: bool,
+    pub has_drain_taint: bool,
     /// Whether the GPU Operator wrote the request label itself, as its default.
     pub operator_asked: bool,
 }
@@ -46,6 +52,7 @@ impl Node {
             kept
         };
         let condition = items(&status["conditions"]).iter().find(|condition| condition["type"] == CONDITION);
+        let has_taint = |key: &str| items(&spec["taints"]).iter().any(|taint| taint["key"] == key);
         let request_field = format!("/f:metadata/f:labels/f:{}", REQUEST_LABEL.replace('/', "~1"));
         Self {
             uid: object.uid().unwrap_or_default(),
@@ -55,7 +62,8 @@ impl Node {
             allocatable: gpu_counts(&status["allocatable"]).collect(),
             unschedulable: spec["unschedulable"] == true,
             cordoned_by_another: managers(object, "/f:spec/f:unschedulable").any(|manager| manager != COMPONENT),
-            has_startup_taint: items(&spec["taints"]).iter().any(|taint| taint["key"] == startup_taint),
+            has_startup_taint: has_taint(startup_taint),
+            has_drain_taint: has_taint(DRAIN_TAINT),
             operator_asked: managers(object, &request_field).any(|manager| manager == "gpu-operator"),
         }
     }
@@ -73,9 +81,9 @@ impl Node {
         self.label(REQUEST_LABEL).filter(|name| !name.is_empty())
     }
 
-    /// Whether it has a pause or a cordon that the agent must undo.
+    /// Whether it has a pause, a cordon or a taint that the agent must undo.
     pub fn is_held(&self) -> bool {
-        [PAUSE_ANNOTATION, CORDON_ANNOTATION].iter().any(|key| self.annotation(key).is_some())
+        self.has_drain_taint || [PAUSE_ANNOTATION, CORDON_ANNOTATION].iter().any(|key| self.annotation(key).is_some())
     }
 }
 
@@ -101,6 +109,7 @@ pub struct Edit {
     annotations: BTreeMap<String, Option<String>>,
     pub unschedulable: Option<bool>,
     pub remove_startup_taint: bool,
+    pub drain_taint: Option<bool>,
 }
 
 impl Edit {
@@ -113,15 +122,22 @@ impl Edit {
     }
 
     /// A merge patch of what differs from `node`, or `None` if nothing does.
-    pub fn patch(mut self, node: &Node, other_taints: &[Value]) -> Option<Value> {
+    pub fn patch(mut self, node: &Node, taints: &[Value], startup_taint: &str) -> Option<Value> {
         self.labels.retain(|key, value| node.label(key) != value.as_deref());
         self.annotations.retain(|key, value| node.annotation(key) != value.as_deref());
         let mut spec = serde_json::Map::new();
         if let Some(unschedulable) = self.unschedulable.filter(|wanted| *wanted != node.unschedulable) {
             spec.insert("unschedulable".to_owned(), unschedulable.then_some(true).into());
         }
-        if self.remove_startup_taint && node.has_startup_taint {
-            spec.insert("taints".to_owned(), other_taints.into());
+        let mut wanted = taints.to_vec();
+        wanted.retain(|taint| !(self.remove_startup_taint && taint["key"] == startup_taint));
+        match self.drain_taint.filter(|on| *on != node.has_drain_taint) {
+            Some(true) => wanted.push(json!({ "key": DRAIN_TAINT, "effect": "NoSchedule" })),
+            Some(false) => wanted.retain(|taint| taint["key"] != DRAIN_TAINT),
+            None => {}
+        }
+        if wanted != taints {
+            spec.insert("taints".to_owned(), wanted.into());
         }
         let differs = !(self.labels.is_empty() && self.annotations.is_empty() && spec.is_empty());
         differs.then(|| json!({ "metadata": { "labels": self.labels, "annotations": self.annotations }, "spec": spec }))

@@ -2,13 +2,14 @@
 
 use futures_util::StreamExt;
 use kube::api::{DynamicObject, Patch};
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::client::{Cluster, Error, as_agent, call, items};
+use super::client::{Cluster, Error, as_agent, call, has_expired, items};
 use super::node::{Edit, Node};
 
 const WRITE_ATTEMPTS: usize = 8;
@@ -23,23 +24,31 @@ pub struct NodeWatch {
 impl NodeWatch {
     pub fn start(cluster: &Cluster, name: &str, startup_taint: &str) -> Self {
         let (sender, latest) = watch::channel(None);
-        let events = watcher::watch_object(cluster.nodes(), name).default_backoff();
+        // The API server's cache will do, because the agent reads the Node before it acts. Only a list with no pages
+        // is served from there.
+        let config = watcher::Config { page_size: None, ..watcher::Config::default().any_semantic() };
+        let events =
+            watcher::watcher(cluster.nodes(), config.fields(&format!("metadata.name={name}"))).default_backoff();
         let startup_taint = startup_taint.to_owned();
         let task = tokio::spawn(async move {
             let mut events = std::pin::pin!(events);
             while let Some(event) = events.next().await {
-                match event.map_err(|error| Error::of_watch("watch the Node", &error)) {
-                    Ok(object) => {
-                        let node = object.map(|object| Node::new(&object, &startup_taint));
-                        sender.send_if_modified(|old| std::mem::replace(old, node.clone()) != node);
-                    }
-                    Err(Error::Unauthorized) => return,
-                    // The agent then reads the Node, and so learns whether it can still work.
+                let node = match event {
+                    Ok(Event::Init | Event::InitDone) => continue,
+                    Ok(Event::InitApply(object) | Event::Apply(object)) => Some(Node::new(&object, &startup_taint)),
+                    Ok(Event::Delete(_)) => None,
+                    Err(error) if has_expired(&error) => continue,
                     Err(error) => {
-                        tracing::warn!("{error}");
+                        match Error::of_watch("watch the Node", &error) {
+                            Error::Unauthorized => return,
+                            error => tracing::warn!("{error}"),
+                        }
+                        // The agent then reads the Node, and so learns whether it can still work.
                         sender.send_replace(None);
+                        continue;
                     }
-                }
+                };
+                sender.send_if_modified(|old| std::mem::replace(old, node.clone()) != node);
             }
         });
         Self { latest, task }
@@ -69,7 +78,7 @@ pub struct OwnNode {
     name: String,
     startup_taint: String,
     version: Option<String>,
-    other_taints: Vec<Value>,
+    taints: Vec<Value>,
     known: Node,
 }
 
@@ -80,7 +89,7 @@ impl OwnNode {
             name: name.to_owned(),
             startup_taint: startup_taint.to_owned(),
             version: None,
-            other_taints: Vec::new(),
+            taints: Vec::new(),
             known: Node::default(),
         }
     }
@@ -114,7 +123,7 @@ impl OwnNode {
         for _ in 0..WRITE_ATTEMPTS {
             let mut edit = Edit::default();
             fill(&self.known, &mut edit);
-            let Some(mut patch) = edit.patch(&self.known, &self.other_taints) else { return Ok(()) };
+            let Some(mut patch) = edit.patch(&self.known, &self.taints, &self.startup_taint) else { return Ok(()) };
             patch["metadata"]["resourceVersion"] = self.version.clone().into();
             match call(action, self.api.patch(&self.name, &as_agent(), &Patch::Merge(patch))).await {
                 Ok(object) => {
@@ -147,8 +156,7 @@ impl OwnNode {
     /// Stores `object` as the Node's current state.
     pub fn keep(&mut self, object: &DynamicObject) {
         self.version = object.resource_version();
-        self.other_taints = items(&object.data["spec"]["taints"]).to_vec();
-        self.other_taints.retain(|taint| taint["key"] != *self.startup_taint);
+        self.taints = items(&object.data["spec"]["taints"]).to_vec();
         self.known = Node::new(object, &self.startup_taint);
     }
 }

@@ -10,6 +10,7 @@ use super::node::{Edit, Node, PAUSE_ANNOTATION, UPGRADE_LABEL};
 use crate::model::{JobReport, Status};
 
 pub const PLUGIN_LABEL: &str = "nvidia.com/gpu.deploy.device-plugin";
+const DRA_DRIVER_LABEL: &str = "nvidia.com/gpu.deploy.dra-driver";
 
 /// Labels that are set to paused even if they are absent. Otherwise the operator could add one, and start a pod in the
 /// middle of the change.
@@ -21,11 +22,12 @@ const OPERATOR_LABELS: [&str; 5] = [
     "nvidia.com/gpu.deploy.nvsm",
 ];
 /// Labels that are paused only where they exist: the one for third parties' DaemonSets, and the DRA stack's.
-const OPTIONAL_LABELS: [&str; 4] = [
+const OPTIONAL_LABELS: [&str; 5] = [
     "nvidia.com/gpu.deploy.client",
     "nvidia.com/gpu.deploy.dcgm-dra",
     "nvidia.com/gpu.deploy.dcgm-exporter-dra",
-    "nvidia.com/gpu.deploy.dra-driver",
+    "nvidia.com/gpu.deploy.dra-validator",
+    DRA_DRIVER_LABEL,
 ];
 const PAUSED: &str = "paused-for-mig-change";
 /// The value with which the operator's driver manager pauses a label. It appends this to any other value, after an
@@ -42,7 +44,7 @@ const UPGRADING: [&str; 6] = [
     "node-maintenance-required",
     "pod-restart-required",
 ];
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 
 /// The longest that a pause may last. It exceeds a job and its rollback under the daemon's default timeouts.
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
@@ -53,6 +55,9 @@ pub const LONGEST_PAUSE: Duration = Duration::from_secs(2 * 3600);
 pub struct Pause {
     version: u32,
     labels: BTreeSet<String>,
+    /// Those of the labels that the Node did not have, and that go with the pause. Version 1 lacks this.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    added: BTreeSet<String>,
     /// The digest of the request for which the pods were paused.
     pub request: String,
     /// The time at which the pods are resumed, whatever has happened.
@@ -69,13 +74,14 @@ impl Pause {
         let unreadable = || Self {
             version: FORMAT_VERSION,
             labels: all_labels().map(str::to_owned).collect(),
+            added: BTreeSet::new(),
             request: String::new(),
             until: SystemTime::UNIX_EPOCH,
             after_job: Some(0),
             rebooting: false,
         };
         let record = serde_json::from_str::<Self>(node.annotation(PAUSE_ANNOTATION)?).ok();
-        Some(record.filter(|record| record.version == FORMAT_VERSION).unwrap_or_else(unreadable))
+        Some(record.filter(|record| (1..=FORMAT_VERSION).contains(&record.version)).unwrap_or_else(unreadable))
     }
 
     pub fn time_left(&self) -> Option<Duration> {
@@ -97,7 +103,13 @@ impl Pause {
 
     /// Resumes the pods, and removes the record.
     pub fn end(&self, node: &Node, edit: &mut Edit) {
-        all_labels().filter(|key| self.labels.contains(*key)).for_each(|key| resume(node, key, edit));
+        for key in all_labels().filter(|key| self.labels.contains(*key)) {
+            if self.added.contains(key) && node.label(key) == Some(PAUSED) {
+                edit.label(key, None);
+            } else {
+                resume(node, key, edit);
+            }
+        }
         edit.annotate(PAUSE_ANNOTATION, None);
     }
 }
@@ -125,17 +137,27 @@ pub fn driver_upgrade(node: &Node) -> Option<String> {
 }
 
 /// Pauses the pods for a change. A label with a value other than `true` is left alone: someone else set it, and it
-/// already keeps the pod away.
-pub fn begin(node: &Node, files_digest: &str, after_job: Option<u64>, edit: &mut Edit) {
+/// already keeps the pod away. `spare_dra_driver` leaves that driver running, for pods whose claims it has yet to release.
+pub fn begin(node: &Node, files_digest: &str, after_job: Option<u64>, spare_dra_driver: bool, edit: &mut Edit) {
     let ours =
         |key: &&str| node.label(key).map_or(OPERATOR_LABELS.contains(key), |value| [RUNNING, PAUSED].contains(&value));
     let labels: BTreeSet<String> = all_labels().filter(ours).map(str::to_owned).collect();
-    for key in &labels {
+    let mut added = Pause::of(node).map(|earlier| earlier.added).unwrap_or_default();
+    added.extend(labels.iter().filter(|key| node.label(key).is_none()).cloned());
+    for key in labels.iter().filter(|key| !(spare_dra_driver && *key == DRA_DRIVER_LABEL)) {
         edit.label(key, Some(PAUSED));
     }
     let until = SystemTime::now() + LONGEST_PAUSE;
-    Pause { version: FORMAT_VERSION, labels, request: files_digest.to_owned(), until, after_job, rebooting: false }
-        .write(edit);
+    Pause {
+        version: FORMAT_VERSION,
+        labels,
+        added,
+        request: files_digest.to_owned(),
+        until,
+        after_job,
+        rebooting: false,
+    }
+    .write(edit);
 }
 
 /// Resumes pods that the operator's MIG manager left paused, with no record, before it was removed.
@@ -148,6 +170,7 @@ mod tests {
     use super::*;
 
     const VERSION_1: &str = include_str!("../../../tests/fixtures/formats/v1/pause-annotation.json");
+    const VERSION_2: &str = include_str!("../../../tests/fixtures/formats/v2/pause-annotation.json");
 
     fn read(record: &str) -> Pause {
         Pause::of(&Node { annotations: [(PAUSE_ANNOTATION.to_owned(), record.to_owned())].into(), ..Node::default() })
@@ -155,13 +178,15 @@ mod tests {
     }
 
     #[test]
-    fn a_record_of_version_1_is_read_whole() {
-        assert_eq!(serde_json::to_string(&read(VERSION_1)).unwrap(), VERSION_1.trim());
+    fn a_record_of_each_version_is_read_whole() {
+        for record in [VERSION_1, VERSION_2] {
+            assert_eq!(serde_json::to_string(&read(record)).unwrap(), record.trim());
+        }
     }
 
     #[test]
     fn a_record_of_a_later_version_has_run_out_over_every_label() {
-        let pause = read(&VERSION_1.replace(r#""version":1"#, r#""version":2"#));
+        let pause = read(&VERSION_1.replace(r#""version":1"#, r#""version":3"#));
         assert_eq!((pause.time_left(), pause.labels.len()), (None, all_labels().count()));
     }
 }

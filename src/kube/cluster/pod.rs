@@ -51,6 +51,8 @@ pub struct Pod {
     pub ended: bool,
     /// Whether it is tied to the node, as a DaemonSet's pod or a static pod is. An eviction would not move it.
     pub pinned: bool,
+    /// What an eviction would lose, if anything. `kubectl drain` refuses the same pods.
+    pub loss: Option<&'static str>,
     /// The start of its oldest running container, by the node's clock.
     pub started: Option<SystemTime>,
     /// The GPU resources of the containers that kubelet reports on.
@@ -58,8 +60,8 @@ pub struct Pod {
     /// The GPU resources of which an init container that may still run asks for more than the other containers. kubelet
     /// does not report which devices it has.
     pub init_resources: BTreeSet<String>,
-    /// Whether it has a DRA claim, of any driver.
-    pub has_claims: bool,
+    /// The names of its DRA claims, of any driver. One that has yet to be made from its template has none.
+    pub claims: Vec<Option<String>>,
     /// The ConfigMaps that it mounts whole, by folder.
     pub config_maps: BTreeMap<PathBuf, String>,
 }
@@ -92,10 +94,11 @@ impl Pod {
             leaving: object.metadata.deletion_timestamp.is_some(),
             ended: matches!(status["phase"].as_str(), Some("Succeeded" | "Failed")),
             pinned: has_owner(object, "DaemonSet") || has_owner(object, "Node"),
+            loss: loss(object),
             started: starts.filter_map(|time| humantime::parse_rfc3339(time.as_str()?).ok()).min(),
             init_resources: unreported.map(|(resource, _)| resource).collect(),
             resources: lasting.into_keys().collect(),
-            has_claims: !items(&spec["resourceClaims"]).is_empty(),
+            claims: items(&spec["resourceClaims"]).iter().map(|claim| claim_name(claim, status)).collect(),
             config_maps: config_maps(spec),
         }
     }
@@ -108,6 +111,21 @@ impl Pod {
     /// Whether the change itself stops this pod, so that it does not block the change.
     pub fn makes_way(&self) -> bool {
         matches!(self.role, Role::Client | Role::Check)
+    }
+
+    /// Whether it is in this role, and has not ended.
+    pub fn runs_as(&self, role: Role) -> bool {
+        self.role == role && !self.ended
+    }
+
+    /// Whether it is a client that cannot finish stopping without the DRA driver.
+    pub fn needs_dra_driver(&self) -> bool {
+        self.role == Role::Client && !self.claims.is_empty() && (self.leaving || !self.ended)
+    }
+
+    /// Whether `kubectl drain` would have to remove it. The others belong to the node, and never leave it.
+    pub fn is_work(&self) -> bool {
+        self.runs_as(Role::Workload) && !self.pinned
     }
 }
 
@@ -138,6 +156,19 @@ fn role(object: &DynamicObject, options: &Options) -> Role {
         "nvidia-operator-validator" => Role::Validator,
         _ => Role::Workload,
     }
+}
+
+fn loss(object: &DynamicObject) -> Option<&'static str> {
+    if !object.owner_references().iter().any(|owner| owner.controller == Some(true)) {
+        return Some("no controller would replace it");
+    }
+    let has_data = items(&object.data["spec"]["volumes"]).iter().any(|volume| volume["emptyDir"].is_object());
+    has_data.then_some("its emptyDir would be lost")
+}
+
+fn claim_name(claim: &Value, status: &Value) -> Option<String> {
+    let generated = items(&status["resourceClaimStatuses"]).iter().find(|it| it["name"] == claim["name"]);
+    generated.unwrap_or(claim)["resourceClaimName"].as_str().map(str::to_owned)
 }
 
 fn has_owner(object: &DynamicObject, kind: &str) -> bool {

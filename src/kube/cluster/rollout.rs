@@ -4,16 +4,22 @@
 //! A slot is a Lease whose name ends in a number below the limit. Names are unique, so the API server enforces the
 //! limit. A failure is a Lease too. It is written before its slot is freed, so a node that sees the free slot also sees
 //! the failure.
+//!
+//! No node's clock is compared with another's: a slot has expired once the node that wants it has seen it unchanged
+//! for its whole duration. Each Lease is owned by its Node, so that it goes when that is deleted.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use super::client::{COMPONENT, Cluster, Error, as_agent, call, or_gone};
 use super::observed::DIGEST_LABEL;
@@ -45,12 +51,22 @@ pub struct Rollout<'a> {
     /// The digest of the layout whose failure this process has recorded. It records each only once, so that a failure
     /// which an administrator has deleted stays deleted.
     reported: Option<String>,
+    /// When each version of a Lease in the last list was first seen.
+    first_seen: BTreeMap<Option<String>, Instant>,
 }
 
 impl<'a> Rollout<'a> {
     pub fn new(cluster: &Cluster, options: &'a Options) -> Self {
         let (api, is_resumed) = (cluster.within::<Lease>(options.namespace()), options.max_changing == 0);
-        Self { options, api, slot: None, is_resumed, may_have_failed: false, reported: None }
+        Self {
+            options,
+            api,
+            slot: None,
+            is_resumed,
+            may_have_failed: false,
+            reported: None,
+            first_seen: BTreeMap::new(),
+        }
     }
 
     /// Copies from `earlier` the state that cannot be read back from the Leases. It is for when the credentials are
@@ -72,7 +88,7 @@ impl<'a> Rollout<'a> {
     }
 
     /// Takes a slot for a change to the layout with this digest, or confirms the one that is held.
-    pub async fn take_slot(&mut self, layout_digest: &str) -> Result<Admission, Error> {
+    pub async fn take_slot(&mut self, layout_digest: &str, node_uid: &str) -> Result<Admission, Error> {
         if self.options.max_changing == 0 || self.renew(Some(layout_digest), self.options.slot_timeout).await? {
             return Ok(Admission::Taken);
         }
@@ -80,9 +96,9 @@ impl<'a> Rollout<'a> {
         if self.renew(Some(layout_digest), self.options.slot_timeout).await? {
             return Ok(Admission::Taken);
         }
-        if let Some(expired) = leases.iter().find(|lease| is_a(lease, SLOT) && has_expired(lease)) {
+        if let Some(expired) = leases.iter().find(|lease| is_a(lease, SLOT) && self.has_expired(lease)) {
             // Count an expired slot as a failure, so that a layout which crashes nodes also halts the rollout.
-            self.record_failure(holder(expired), digest_of(expired)).await?;
+            self.record_failure(expired).await?;
             delete(&self.api, expired).await?;
             leases = self.list().await?;
         }
@@ -95,7 +111,7 @@ impl<'a> Rollout<'a> {
             return Ok(Admission::Halted(failed));
         }
         let taken: Vec<String> = leases.iter().filter(|lease| is_a(lease, SLOT)).map(ResourceExt::name_any).collect();
-        self.take_free_slot(&taken, layout_digest).await
+        self.take_free_slot(&taken, layout_digest, node_uid).await
     }
 
     /// Extends the slot to cover a reboot, during which nothing renews it.
@@ -106,10 +122,11 @@ impl<'a> Rollout<'a> {
     /// Records that the change under the slot has failed.
     pub async fn report_failure(&mut self) -> Result<(), Error> {
         let Some(slot) = &self.slot else { return Ok(()) };
-        let layout_digest = digest_of(&*slot.lease.lock().await).to_owned();
+        let lease = slot.held.lock().await.lease.clone();
+        let layout_digest = digest_of(&lease).to_owned();
         if self.reported.as_ref() != Some(&layout_digest) {
             self.may_have_failed = true;
-            self.record_failure(&self.options.node_name, &layout_digest).await?;
+            self.record_failure(&lease).await?;
             self.reported = Some(layout_digest);
         }
         Ok(())
@@ -119,7 +136,7 @@ impl<'a> Rollout<'a> {
     pub async fn report_success(&mut self) -> Result<(), Error> {
         if let Some(slot) = &self.slot {
             // If the slot has expired, another node may have recorded a failure for this one.
-            self.may_have_failed |= has_expired(&*slot.lease.lock().await);
+            self.may_have_failed |= slot.held.lock().await.may_have_expired();
         }
         if self.may_have_failed {
             let name = failure_name(&self.options.node_name);
@@ -131,8 +148,9 @@ impl<'a> Rollout<'a> {
 
     pub async fn release(&mut self) -> Result<(), Error> {
         if let Some(slot) = &self.slot {
-            let lease = slot.lease.lock().await;
-            self.may_have_failed |= has_expired(&lease);
+            let held = slot.held.lock().await;
+            self.may_have_failed |= held.may_have_expired();
+            let lease = &held.lease;
             // Whoever takes a slot creates it anew, so the UID is still this one only if the slot is still ours.
             let ours =
                 DeleteParams::default().preconditions(Preconditions { uid: lease.uid(), resource_version: None });
@@ -142,7 +160,12 @@ impl<'a> Rollout<'a> {
         Ok(())
     }
 
-    async fn take_free_slot(&mut self, taken: &[String], layout_digest: &str) -> Result<Admission, Error> {
+    async fn take_free_slot(
+        &mut self,
+        taken: &[String],
+        layout_digest: &str,
+        node_uid: &str,
+    ) -> Result<Admission, Error> {
         let limit = usize::from(self.options.max_changing);
         let mut free: Vec<String> = (0..limit).map(|number| format!("{COMPONENT}-{SLOT}-{number}")).collect();
         free.retain(|name| !taken.contains(name));
@@ -153,6 +176,13 @@ impl<'a> Rollout<'a> {
         fastrand::shuffle(&mut free);
         for name in free.iter().take(3) {
             let mut lease = new_lease(name, SLOT, &self.options.node_name, layout_digest);
+            lease.owner_references_mut().push(OwnerReference {
+                api_version: "v1".to_owned(),
+                kind: "Node".to_owned(),
+                name: self.options.node_name.clone(),
+                uid: node_uid.to_owned(),
+                ..OwnerReference::default()
+            });
             lease.data["spec"]["leaseDurationSeconds"] = seconds(self.options.slot_timeout).into();
             // The Lease may be created although its reply is lost or a signal interrupts the call. Search for it again
             // unless a reply comes.
@@ -160,7 +190,7 @@ impl<'a> Rollout<'a> {
             let created = call("take a slot", self.api.create(&PostParams::default(), &lease)).await;
             self.is_resumed = matches!(created, Ok(_) | Err(Error::Conflict { .. }));
             match created {
-                Ok(lease) => self.slot = Some(Slot::new(&self.api, lease, self.options.slot_timeout)),
+                Ok(lease) => self.slot = Some(Slot::new(&self.api, Held::new(lease), self.options.slot_timeout)),
                 Err(Error::Conflict { .. }) => continue,
                 Err(error) => return Err(error),
             }
@@ -172,7 +202,7 @@ impl<'a> Rollout<'a> {
     /// Renews the slot, and says whether one is held.
     async fn renew(&mut self, layout_digest: Option<&str>, duration: Duration) -> Result<bool, Error> {
         let Some(slot) = &self.slot else { return Ok(false) };
-        if !renew(&self.api, &slot.lease, layout_digest, Some(duration)).await? {
+        if !renew(&self.api, &slot.held, layout_digest, Some(duration)).await? {
             (self.slot, self.may_have_failed) = (None, true);
         }
         Ok(self.slot.is_some())
@@ -183,29 +213,67 @@ impl<'a> Rollout<'a> {
         let all = ListParams::default().labels(ROLLOUT_LABEL);
         let leases = call("list the rollout's Leases", self.api.list(&all)).await?.items;
         let own = |kind| leases.iter().find(|lease| is_a(lease, kind) && holder(lease) == self.options.node_name);
-        self.may_have_failed = own(FAILURE).is_some() || own(SLOT).is_some_and(has_expired);
-        self.slot = own(SLOT).map(|lease| Slot::new(&self.api, lease.clone(), self.options.slot_timeout));
+        self.may_have_failed = own(FAILURE).is_some();
+        self.slot =
+            own(SLOT).map(|lease| Slot::new(&self.api, Held::inherited(lease.clone()), self.options.slot_timeout));
+        let versions = leases.iter().map(ResourceExt::resource_version);
+        let since = |version| self.first_seen.get(&version).copied().unwrap_or_else(Instant::now);
+        self.first_seen = versions.map(|version| (version.clone(), since(version))).collect();
         self.is_resumed = true;
         Ok(leases)
     }
 
-    async fn record_failure(&self, node: &str, layout_digest: &str) -> Result<(), Error> {
-        let name = failure_name(node);
-        let lease = Patch::Apply(new_lease(&name, FAILURE, node, layout_digest));
+    fn has_expired(&self, slot: &DynamicObject) -> bool {
+        self.first_seen.get(&slot.resource_version()).is_some_and(|since| since.elapsed() > duration_of(slot))
+    }
+
+    /// Records that the holder of a slot has failed at the slot's layout.
+    async fn record_failure(&self, slot: &DynamicObject) -> Result<(), Error> {
+        let name = failure_name(holder(slot));
+        let mut lease = new_lease(&name, FAILURE, holder(slot), digest_of(slot));
+        lease.metadata.owner_references.clone_from(&slot.metadata.owner_references);
+        let lease = Patch::Apply(lease);
         call("record a failure", self.api.patch(&name, &as_agent().force(), &lease)).await.map(drop)
+    }
+}
+
+/// The Lease of this node's slot, as last written.
+struct Held {
+    lease: DynamicObject,
+    /// When this process last wrote it. `None` if it has not, or has lost it.
+    written: Option<Instant>,
+    /// Whether a renewal has ever come late.
+    was_late: bool,
+}
+
+impl Held {
+    fn new(lease: DynamicObject) -> Self {
+        Self { lease, written: Some(Instant::now()), was_late: false }
+    }
+
+    fn inherited(lease: DynamicObject) -> Self {
+        Self { written: None, ..Self::new(lease) }
+    }
+
+    fn age(&self) -> Duration {
+        self.written.map_or(Duration::MAX, |written| written.elapsed())
+    }
+
+    fn may_have_expired(&self) -> bool {
+        self.was_late || self.age() > duration_of(&self.lease) / 2
     }
 }
 
 /// A slot that this node holds, and the task that renews it while a pass waits for a job.
 struct Slot {
-    lease: Arc<Mutex<DynamicObject>>,
+    held: Arc<Mutex<Held>>,
     renewer: JoinHandle<()>,
 }
 
 impl Slot {
-    fn new(api: &Api<DynamicObject>, lease: DynamicObject, timeout: Duration) -> Self {
-        let (api, lease) = (api.clone(), Arc::new(Mutex::new(lease)));
-        let shared = lease.clone();
+    fn new(api: &Api<DynamicObject>, held: Held, timeout: Duration) -> Self {
+        let (api, held) = (api.clone(), Arc::new(Mutex::new(held)));
+        let shared = held.clone();
         let renewer = tokio::spawn(async move {
             loop {
                 match renew(&api, &shared, None, None).await {
@@ -216,7 +284,7 @@ impl Slot {
                 tokio::time::sleep(timeout / 5).await;
             }
         });
-        Self { lease, renewer }
+        Self { held, renewer }
     }
 }
 
@@ -229,26 +297,29 @@ impl Drop for Slot {
 /// Renews a slot, with a new layout and duration where given, and says whether it is still ours.
 async fn renew(
     api: &Api<DynamicObject>,
-    lease: &Mutex<DynamicObject>,
+    held: &Mutex<Held>,
     layout_digest: Option<&str>,
     duration: Option<Duration>,
 ) -> Result<bool, Error> {
-    let mut lease = lease.lock().await;
+    let mut held = held.lock().await;
+    let lease = held.lease.clone();
     let (layout_digest, duration) =
         (layout_digest.unwrap_or(digest_of(&lease)), duration.unwrap_or(duration_of(&lease)));
     let is_unchanged = layout_digest == digest_of(&lease) && seconds(duration) == duration_of(&lease).as_secs();
-    if is_unchanged && age(&lease) < duration / 20 {
+    if is_unchanged && held.age() < duration / 20 {
         return Ok(true);
     }
     let (name, action) = (lease.name_any(), "renew a slot");
     let Some(current) = call(action, api.get_opt(&name)).await?.filter(|it| it.uid() == lease.uid()) else {
+        held.written = None;
         return Ok(false);
     };
     let patch = Patch::Merge(json!({
         "metadata": { "resourceVersion": current.resource_version(), "labels": { DIGEST_LABEL: layout_digest } },
         "spec": { "renewTime": now(), "leaseDurationSeconds": seconds(duration) },
     }));
-    *lease = call(action, api.patch(&name, &as_agent(), &patch)).await?;
+    let renewed = call(action, api.patch(&name, &as_agent(), &patch)).await?;
+    *held = Held { was_late: held.may_have_expired(), ..Held::new(renewed) };
     Ok(true)
 }
 
@@ -286,16 +357,6 @@ fn digest_of(lease: &DynamicObject) -> &str {
 
 fn duration_of(lease: &DynamicObject) -> Duration {
     Duration::from_secs(lease.data["spec"]["leaseDurationSeconds"].as_u64().unwrap_or_default())
-}
-
-/// The time since the last renewal. It compares two nodes' clocks.
-fn age(lease: &DynamicObject) -> Duration {
-    let renewed = lease.data["spec"]["renewTime"].as_str().and_then(|time| humantime::parse_rfc3339(time).ok());
-    renewed.map_or(Duration::MAX, |time| time.elapsed().unwrap_or_default())
-}
-
-fn has_expired(lease: &DynamicObject) -> bool {
-    age(lease) > duration_of(lease)
 }
 
 fn seconds(duration: Duration) -> u64 {

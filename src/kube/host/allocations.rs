@@ -51,9 +51,12 @@ impl Allocations {
 
         let unlisted = listed.as_ref().map_or_else(ToString::to_string, |_| "kubelet does not list its devices".into());
         for pod in pods.live().filter(|pod| !pod.makes_way()) {
-            // kubelet lists a claim only once its driver has prepared it, and before 1.34 not at all.
-            if pod.has_claims && !prepared.contains(&pod.key()) {
-                guesses.push((pod.key(), ANY_RESOURCE, "kubelet does not list its DRA claim".into()));
+            match pods.claims_gpu(pod) {
+                Some(true) => guesses.push((pod.key(), ANY_RESOURCE, "it has a DRA claim".into())),
+                None if !pod.claims.is_empty() && !prepared.contains(&pod.key()) => {
+                    guesses.push((pod.key(), ANY_RESOURCE, "its DRA claim cannot be read".into()));
+                }
+                _ => {}
             }
             let missing =
                 pod.resources.iter().filter(|resource| !reported.contains(&(pod.key(), resource.to_string())));
@@ -80,6 +83,11 @@ impl Allocations {
     /// Whether all of it comes from kubelet's answer, so that it is right even if the list of pods is out of date.
     pub fn is_certain(&self) -> bool {
         self.unidentified.is_empty() && self.arriving.is_empty()
+    }
+
+    /// Whether a pod holds a device of this GPU.
+    pub fn holds_gpu(&self, gpu: u32, devices: &Devices) -> bool {
+        self.holders.keys().any(|uuid| devices.get(uuid).is_some_and(|device| device.gpu == gpu))
     }
 
     /// The holder of each UUID, as a request names it.

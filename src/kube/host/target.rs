@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::config::Document;
-use crate::model::{Change, Fault, Layout, LayoutList, LayoutRequest, RebootPolicy, Request, SmallChange, digest};
+use crate::model::{Change, Fault, GpuRef, LayoutList, LayoutRequest, RebootPolicy, Request, SmallChange, digest};
 
 /// The layout that the node should have.
 pub struct Target {
@@ -15,25 +15,43 @@ pub struct Target {
     /// Changes only with the name and this layout's own entries, and is the same on every node. `None` for
     /// the saved choice, which nobody has asked for.
     pub layout_digest: Option<String>,
+    /// Whether the layout file as a whole cannot be read or parsed.
+    file_is_broken: bool,
 }
 
 impl Target {
     pub fn new(name: &str, file: Option<&Path>, text: Result<Option<String>, Fault>, host: &LayoutList) -> Self {
         let files_digest = digest(&serde_json::json!([name, text, host]));
-        let in_file = text.clone().and_then(|text| find(name, file, text.as_deref()));
+        let document = text.clone().and_then(|text| parse(name, file, text.as_deref()));
+        let file_is_broken = document.is_err();
+        let in_file = document.and_then(|document| document.and_then(|it| it.layout(name)).transpose());
         let on_host = host.layouts.iter().map(|known| &known.layout).find(|layout| layout.name == name);
         let entries = in_file.as_ref().ok().and_then(Option::as_ref).or(on_host).map(|layout| &layout.entries);
         let layout_digest = Some(digest(&(name, entries)));
         let request = in_file
             .and(text)
             .map(|document| without_reboot(Change::Layout(LayoutRequest { document, ..LayoutRequest::new(name) })));
-        Self { name: name.to_owned(), request, files_digest, layout_digest }
+        Self { name: name.to_owned(), request, files_digest, layout_digest, file_is_broken }
+    }
+
+    /// Leaves a broken file out of the request, if the layout that was applied last has this name and did not come
+    /// from the file. Any other node cannot know that the file does not define the name.
+    pub fn despite_broken_file(self, applied_digest: Option<&str>) -> Self {
+        if self.file_is_broken && self.layout_digest.as_deref() == applied_digest {
+            return Self { request: Ok(without_reboot(Change::Layout(LayoutRequest::new(&self.name)))), ..self };
+        }
+        self
+    }
+
+    /// The same layout, for only these GPUs.
+    pub fn only(self, gpus: Vec<GpuRef>) -> Self {
+        Self { request: self.request.map(|request| Request { gpus, ..request }), ..self }
     }
 
     /// The daemon's saved choice, which it calls `name`.
     pub fn saved(name: &str) -> Self {
         let request = Ok(without_reboot(Change::Small(SmallChange::Reapply)));
-        Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: None }
+        Self { name: name.to_owned(), request, files_digest: digest(&name), layout_digest: None, file_is_broken: false }
     }
 }
 
@@ -43,8 +61,8 @@ fn without_reboot(change: Change) -> Request {
     Request { reboot: Some(RebootPolicy::Never), ..change.into() }
 }
 
-/// Looks a layout up in the file's text. The daemon would find the same mistakes, but could not name the file.
-fn find(name: &str, file: Option<&Path>, text: Option<&str>) -> Result<Option<Layout>, Fault> {
+/// Parses the file's text. The daemon would find the same mistakes, but could not name the file.
+fn parse(name: &str, file: Option<&Path>, text: Option<&str>) -> Result<Option<Document>, Fault> {
     let Some((path, text)) = file.zip(text) else { return Ok(None) };
-    Document::parse_for(&path.display().to_string(), text, name)?.layout(name).transpose()
+    Document::parse_for(&path.display().to_string(), text, name).map(Some)
 }

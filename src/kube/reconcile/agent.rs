@@ -44,7 +44,11 @@ impl<'a> Session<'a> {
 
     pub async fn refresh(&mut self) -> Result<(), Error> {
         self.node.refresh().await?;
-        self.pods.refresh().await
+        self.refresh_pods().await
+    }
+
+    pub async fn refresh_pods(&mut self) -> Result<(), Error> {
+        if self.node.known().is_held() { self.pods.refresh().await } else { self.pods.refresh_from_cache().await }
     }
 }
 
@@ -84,6 +88,8 @@ pub struct Agent<'a> {
     pub last_request: Option<Option<String>>,
     /// Whether an Event has already said that the agent may not remove the taint.
     pub taint_forbidden: bool,
+    /// When the passes began to end in errors of the API server.
+    pub failing_since: Option<Instant>,
     /// Whether SIGTERM or SIGINT has arrived. No new change may start then.
     pub stopping: bool,
 }
@@ -106,6 +112,7 @@ impl<'a> Agent<'a> {
             restarted_for: None,
             last_request: None,
             taint_forbidden: false,
+            failing_since: None,
             stopping: false,
         })
     }

@@ -1,7 +1,7 @@
 //! One attempt at a change: takes a rollout slot, cordons and pauses the node, and runs the daemon's job.
 
 use super::agent::Agent;
-use super::retry::Cure;
+use super::retry::{Cure, jittered};
 use super::verdict::{Reason, Verdict};
 use crate::backoff::Backoff;
 use crate::kube::cluster::client::Error;
@@ -59,7 +59,7 @@ impl Agent<'_> {
         let queues = proposal.plan.saves && !self.api.node.known().has_startup_taint;
         let Some(digest) = target.layout_digest.as_ref().filter(|_| queues) else { return Ok(None) };
         let (name, namespace) = (&target.name, self.options.namespace());
-        let verdict = match self.api.rollout.take_slot(digest).await? {
+        let verdict = match self.api.rollout.take_slot(digest, &self.api.node.known().uid).await? {
             Admission::Taken => return Ok(None),
             Admission::Wait => {
                 let limit = self.options.max_changing;
@@ -82,15 +82,14 @@ impl Agent<'_> {
         let delay =
             Backoff::between(interval, interval * LONGEST_SLOT_DELAY_INTERVALS).after(self.attempts.slot_misses);
         self.attempts.slot_misses = self.attempts.slot_misses.saturating_add(1);
-        Ok(Some(verdict.retry_in(delay.mul_f64(0.5 + fastrand::f64()))))
+        Ok(Some(verdict.retry_in(jittered(delay))))
     }
 
     /// Starts a job that may reboot. The Node is told first: once the host is going down, the bus or the network
     /// may be gone before any reply.
     pub async fn change_with_reboot(&mut self, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
         self.api.pods.ensure_fresh().await?;
-        // These are the pods that `kubectl drain` would remove. The others belong to the node, and never leave it.
-        let working = self.api.pods.live().filter(|pod| !pod.pinned && pod.role == Role::Workload);
+        let working = self.api.pods.live().filter(|pod| pod.is_work());
         let working_pods = Some(working.map(Pod::key).collect());
         let setting = self.daemon.plan(&Request { reboot: None, ..proposal.request.clone() }).await;
         let is_always = setting.is_ok_and(|plan| plan.reboot == RebootPolicy::Always);

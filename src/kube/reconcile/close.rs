@@ -9,7 +9,7 @@ use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::node::{Edit, Node, STATE_LABEL};
 use crate::kube::cluster::pause;
-use crate::kube::cluster::pod::Role;
+use crate::kube::cluster::pod::{Pod, Role};
 use crate::kube::cluster::pods::summary;
 use crate::kube::host::allocations::Allocations;
 
@@ -21,27 +21,32 @@ impl Agent<'_> {
 
     /// Cordons the node, publishes `verdict`, and lists the pods that arrive during the cordon delay. Returns false if
     /// that had all been done already.
-    pub async fn close_node(&mut self, verdict: &Verdict) -> Result<bool, Error> {
+    async fn close_node(&mut self, verdict: &Verdict) -> Result<bool, Error> {
         if self.is_closed() {
             return Ok(false);
         }
         self.waits = Waits::default();
-        let (has_plugin, observed) = (self.api.pods.has_plugin(), &self.observed);
-        let cordon = |node: &Node, edit: &mut Edit| {
-            observed.write(node, edit);
-            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
-            Cordon::set(node, has_plugin || !node.allocatable.is_empty(), edit);
-        };
-        self.api.node.edit(&cordon).await?;
+        self.close_with(Cordon::set).await?;
         self.publish(verdict).await?;
         // The scheduler sees the cordon a little later, and binds a pod some time after it has chosen the node.
         if self.cordon().is_some_and(|cordon| cordon.plugin) {
             sleep(self.options.cordon_delay).await;
             self.api.node.refresh().await?;
-            self.api.pods.refresh().await?;
         }
+        self.api.pods.refresh().await?;
         self.waits.cordon_settled = true;
         Ok(true)
+    }
+
+    /// Keeps new pods off the node, with [`Cordon::set`] or [`Cordon::taint`].
+    pub async fn close_with(&mut self, close: fn(&Node, bool, &mut Edit)) -> Result<(), Error> {
+        let (has_plugin, observed) = (self.api.pods.has_plugin(), &self.observed);
+        let write = |node: &Node, edit: &mut Edit| {
+            observed.write(node, edit);
+            edit.label(STATE_LABEL, node.request().map(|_| PENDING));
+            close(node, has_plugin || !node.allocatable.is_empty(), edit);
+        };
+        self.api.node.edit(&write).await
     }
 
     /// Takes the next step towards a cordoned node on which no client of the GPUs runs.
@@ -77,19 +82,26 @@ impl Agent<'_> {
     /// Pauses the clients' labels, and records the digest of the request and the layout files. The digest is empty if
     /// the clients are only being restarted.
     pub async fn write_pause(&mut self, files_digest: &str, after_job: Option<u64>) -> Result<(), Error> {
-        let observed = &self.observed;
+        let (observed, spare_dra_driver) = (&self.observed, self.dra_driver_is_needed());
         let begin = |node: &Node, edit: &mut Edit| {
             observed.write(node, edit);
             edit.label(STATE_LABEL, node.request().map(|_| PENDING));
-            pause::begin(node, files_digest, after_job, edit);
+            pause::begin(node, files_digest, after_job, spare_dra_driver, edit);
         };
         self.api.node.edit(&begin).await
+    }
+
+    /// Whether some clients have claims. They stop first, because they would stay Terminating without the driver.
+    fn dra_driver_is_needed(&self) -> bool {
+        self.api.pods.named(Pod::needs_dra_driver).is_some()
     }
 
     /// Waits for the paused pods to stop, and returns those that still run at the timeout. A new request ends the wait
     /// early.
     async fn await_clients(&mut self) -> Result<Option<String>, Error> {
         let deadline = Instant::now() + self.options.pod_timeout;
+        let holders_first = self.dra_driver_is_needed();
+        let is_awaited = |pod: &Pod| if holders_first { pod.needs_dra_driver() } else { pod.runs_as(Role::Client) };
         let (node, watch) = (&mut self.api.node, &mut self.api.watch);
         let request = node.known().request().map(str::to_owned);
         let superseded = async {
@@ -101,10 +113,10 @@ impl Agent<'_> {
             Err(Error::Superseded)
         };
         tokio::select! {
-            gone = self.api.pods.gone(Role::Client) => gone?,
+            gone = self.api.pods.gone(is_awaited) => gone?,
             error = superseded => return error,
             () = sleep_until(deadline) => {}
         }
-        Ok(self.api.pods.running(Role::Client))
+        Ok(self.api.pods.named(is_awaited))
     }
 }

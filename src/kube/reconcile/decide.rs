@@ -7,14 +7,15 @@ use super::retry::Cure;
 use super::verdict::{PENDING, Reason, Verdict};
 use crate::kube::cluster::client::{Error, call};
 use crate::kube::cluster::node::{REQUEST_LABEL, STATE_LABEL};
-use crate::kube::cluster::observed::Observed;
+use crate::kube::cluster::observed::{DIGEST_LABEL, Observed};
 use crate::kube::cluster::pause;
 use crate::kube::cluster::pod::Role;
 use crate::kube::devices::{devices_of, digest_without_leases};
 use crate::kube::host::allocations::Allocations;
 use crate::kube::host::proposal::Proposal;
 use crate::kube::host::target::Target;
-use crate::model::{Fault, FaultKind, HostState, JobResult, Status, join};
+use crate::kube::options::Drain;
+use crate::model::{Fault, FaultKind, GpuRef, HostState, JobResult, Status, join};
 
 impl Agent<'_> {
     /// Takes one step. `None` means that another pass is due at once.
@@ -94,7 +95,7 @@ impl Agent<'_> {
             let text = self.read_config_map().await?;
             self.files.compare(&name, text);
         }
-        Ok(Some(self.files.target(&name)))
+        Ok(Some(self.files.target(&name).despite_broken_file(self.api.node.known().label(DIGEST_LABEL))))
     }
 
     /// The layout file's text in the ConfigMap that it is mounted from, if the agent may read that.
@@ -121,6 +122,28 @@ impl Agent<'_> {
         let is_wiped =
             has_drifted && drifted.flat_map(|gpu| &gpu.gpu.mig).all(|mig| mig.without_leases().devices().is_empty());
         status.layout.as_deref().filter(|_| self.options.restore && is_wiped).map(Target::saved)
+    }
+
+    /// The saved layout for the wiped GPUs that are free, where pods have taken others.
+    async fn to_restore_beside_pods(&mut self, status: &Status) -> Result<Option<Target>, Error> {
+        let Some(saved) = self.to_restore(status) else { return Ok(None) };
+        let (allocations, devices) = (self.allocations(status).await?, devices_of(status));
+        let wiped = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty()).map(|gpu| gpu.gpu.index);
+        let (taken, free): (Vec<u32>, Vec<u32>) = wiped.partition(|gpu| allocations.holds_gpu(*gpu, &devices));
+        Ok((!taken.is_empty() && !free.is_empty()).then(|| saved.only(free.into_iter().map(GpuRef::Index).collect())))
+    }
+
+    /// Which pod holds which device now.
+    async fn allocations(&mut self, status: &Status) -> Result<Allocations, Error> {
+        let devices = devices_of(status);
+        self.api.pods.read_claims().await?;
+        let allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
+        if allocations.is_certain() {
+            return Ok(allocations);
+        }
+        self.api.pods.ensure_fresh().await?;
+        self.api.pods.read_claims().await?;
+        Ok(Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices))
     }
 
     /// The verdict while a job or a reboot is under way. Nothing else is decided until it has ended.
@@ -151,6 +174,10 @@ impl Agent<'_> {
         if std::mem::take(&mut self.attempts.restoring) {
             (self.attempts.succeeded, self.attempts.just_succeeded) = (false, false);
         }
+        if let Some(free) = self.to_restore_beside_pods(status).await? {
+            self.attempts.restoring = true;
+            return self.pursue(&free, status).await;
+        }
         let verdict = self.pursue(target, status).await?;
         let must_wait =
             |it: &Verdict| matches!(it.reason, InvalidLayout | OperatorDefault | WaitingForSlot | RolloutHalted);
@@ -166,16 +193,20 @@ impl Agent<'_> {
             Ok(request) => request.clone(),
             Err(fault) => return Ok(Some(Verdict::new(Reason::InvalidLayout, &fault.message))),
         };
-        let (devices, kubelet_unit) = (devices_of(status), &self.options.kubelet_unit);
-        let mut allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
-        if !allocations.is_certain() {
-            self.api.pods.ensure_fresh().await?;
-            allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices);
-        }
+        let (allocations, kubelet_unit) = (self.allocations(status).await?, &self.options.kubelet_unit);
         let proposal = match Proposal::new(&mut self.daemon, request, kubelet_unit, allocations).await {
             Ok(proposal) => proposal,
             Err(fault) => return Ok(Some(self.unplannable(fault, status))),
         };
+        let pools = join(proposal.plan.gpus.iter().filter(|gpu| gpu.on_demand).map(|gpu| gpu.index), ", ");
+        if !pools.is_empty() && !self.options.pools_hidden && target.layout_digest.is_some() {
+            let message = format!(
+                "layout {} has a pool on GPU {pools}, and a device plugin would hand its leased instances to pods; ask \
+                 for a layout without the pool, or hide those GPUs from the plugin and set MIGD_POOLS_HIDDEN=true",
+                target.name
+            );
+            return Ok(Some(Verdict::new(Reason::InvalidLayout, message)));
+        }
 
         // Only an apply clears these states, or withdraws another layout that waits for a reboot.
         let stuck = matches!(status.state, HostState::RebootRequired | HostState::Failed | HostState::Degraded);
@@ -224,6 +255,10 @@ impl Agent<'_> {
         match ended.filter(|(_, fault)| ![FaultKind::NoDriver, FaultKind::PlanChanged].contains(&fault.kind)) {
             Some((job, fault)) if !self.may_reboot_after(job) => Ok(Some(self.failed_job(fault))),
             _ if self.stopping => Ok(Some(Verdict::stopped())),
+            Some(_) if self.options.drain != Drain::None && !self.attempts.reboot_ahead => {
+                self.attempts.reboot_ahead = true;
+                Ok(None)
+            }
             Some(_) => self.change_with_reboot(proposal).await,
             None => self.change(target, status, proposal).await,
         }

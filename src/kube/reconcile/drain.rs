@@ -6,6 +6,7 @@ use super::agent::Agent;
 use super::retry::Cure;
 use super::verdict::{Reason, Verdict};
 use crate::kube::cluster::client::Error;
+use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::pod::{Pod, Role};
 use crate::kube::cluster::pods::summary;
 use crate::kube::host::proposal::Proposal;
@@ -18,8 +19,8 @@ pub struct Blocked {
     names: String,
     /// The pods among them that are known to block, and may be evicted, by UID.
     evictable: BTreeMap<String, Pod>,
-    /// Something blocks that no eviction removes.
-    has_others: bool,
+    /// Why evictions would not clear the way, or would lose something.
+    no_eviction: Option<String>,
 }
 
 impl Agent<'_> {
@@ -30,7 +31,8 @@ impl Agent<'_> {
             .pods
             .look_up(blockers.iter().filter_map(|blocker| blocker.holder.process()?.pod.clone()).collect())
             .await?;
-        if self.options.drain == Drain::Evict && !blockers.is_empty() && self.cordon().is_some() {
+        let evicts = self.options.drain == Drain::Evict && !blockers.is_empty() && self.cordon().is_some();
+        if evicts || self.attempts.reboot_ahead {
             self.api.pods.ensure_fresh().await?;
         }
 
@@ -57,10 +59,18 @@ impl Agent<'_> {
                 None => {}
             }
         }
+        let in_reboot = pods.live().filter(|pod| self.attempts.reboot_ahead && pod.is_work());
+        found.extend(in_reboot.map(|pod| (format!("pod {}, which the reboot would end", pod.key()), Some(pod))));
+
         let evictable = found.iter().map(|(_, pod)| pod.filter(|pod| !pod.pinned));
+        let no_eviction = evictable.clone().find_map(|pod| match pod {
+            None => Some("nothing is evicted while something blocks that cannot be".to_owned()),
+            Some(pod) if pod.leaving => None,
+            Some(pod) => Some(format!("nothing is evicted until pod {} has gone, because {}", pod.key(), pod.loss?)),
+        });
         Ok(summary(found.iter().map(|(name, _)| name.clone())).map(|names| Blocked {
             names,
-            has_others: evictable.clone().any(|pod| pod.is_none()),
+            no_eviction,
             evictable: evictable.flatten().map(|pod| (pod.uid.clone(), pod.clone())).collect(),
         }))
     }
@@ -79,10 +89,20 @@ impl Agent<'_> {
         if let Some(verdict) = self.await_slot(target, proposal).await? {
             return Ok(Some(verdict));
         }
-        let mut verdict = self.waiting(Reason::Draining, message);
-        if self.close_node(&verdict).await? {
-            return Ok(None);
+        // Pods that were paused come back under the cordon, because the taint would keep them away.
+        let is_tainted = self.api.node.known().has_drain_taint && self.cordon().is_some();
+        if !(is_tainted || self.pause().is_some() || self.has_just_resumed()) {
+            self.waits.cordon_settled = false;
+            return match self.close_with(Cordon::taint).await {
+                Err(Error::Forbidden { cause, .. }) => {
+                    let next = "give the agent its own service account, or set MIGD_DRAIN=none";
+                    let message = format!("{message}; the agent may not taint the node to drain it ({cause}); {next}");
+                    Ok(Some(self.waiting(Reason::GpuBusy, message)))
+                }
+                closed => closed.and(self.api.pods.refresh().await).map(|()| None),
+            };
         }
+        let mut verdict = self.waiting(Reason::Draining, message);
         if self.cordon().is_some_and(|cordon| cordon.age() > self.options.drain_timeout) {
             let waited = humantime::format_duration(self.options.drain_timeout);
             let message = format!("these did not go within MIGD_DRAIN_TIMEOUT, {waited}: {}", blocked.names);
@@ -90,38 +110,52 @@ impl Agent<'_> {
         }
         if self.options.drain == Drain::Evict {
             // An eviction that cannot clear the way would end a pod for nothing.
-            let held_back = match blocked.has_others {
-                true => Some("nothing is evicted while something blocks that cannot be".to_owned()),
-                false => self.evict(target, blocked).await?,
+            let held_back = match &blocked.no_eviction {
+                Some(why) => Some(why.clone()),
+                None => self.evict(target, blocked).await?,
             };
             verdict.message.extend(held_back.map(|why| format!("; {why}")));
         }
         Ok(Some(verdict))
     }
 
-    /// Evicts the blocking pods, and says which ones the API server holds back.
+    /// Evicts the blocking pods, and says which ones the API server holds back. It evicts none unless a dry run allows
+    /// each of them.
     async fn evict(&mut self, target: &Target, blocked: &Blocked) -> Result<Option<String>, Error> {
-        let mut refused = Vec::new();
-        for pod in blocked.evictable.values().filter(|pod| !pod.leaving) {
-            match self.api.pods.evict(pod).await {
-                Ok(()) => {
-                    self.monitor.update(|health| health.evictions = health.evictions.saturating_add(1));
-                    self.event(Reason::PodEvicted, &format!("evicted pod {} for layout {}", pod.key(), target.name))
-                        .await;
+        for dry_run in [true, false] {
+            let mut refused = Vec::new();
+            for pod in blocked.evictable.values().filter(|pod| !pod.leaving) {
+                match self.api.pods.evict(pod, dry_run).await {
+                    Ok(()) if !dry_run => {
+                        self.monitor.update(|health| health.evictions = health.evictions.saturating_add(1));
+                        let message = format!("evicted pod {} for layout {}", pod.key(), target.name);
+                        self.event(Reason::PodEvicted, &message).await;
+                    }
+                    Ok(()) | Err(Error::NotFound { .. }) => {}
+                    Err(error) => refused.push(refusal(pod, error)?),
                 }
-                Err(
-                    Error::TooManyRequests { cause, .. }
-                    | Error::Unavailable { cause, .. }
-                    | Error::Rejected { cause, .. },
-                ) => {
-                    refused.push(format!("pod {} is not evicted yet ({cause})", pod.key()));
-                }
-                Err(Error::Forbidden { cause, .. }) => {
-                    refused.push(format!("the agent may not evict ({cause}); install it with kubernetes/evict"));
-                }
-                Err(error) => return Err(error),
+            }
+            if !refused.is_empty() {
+                return Ok(summary(refused));
             }
         }
-        Ok(summary(refused))
+        Ok(None)
     }
+}
+
+/// Says why the API server has not evicted a pod. An error that is not about the eviction is passed on.
+fn refusal(pod: &Pod, error: Error) -> Result<String, Error> {
+    let cause = match error {
+        // An admission policy, or a namespace that is being deleted, gives the same code as RBAC.
+        Error::Forbidden { cause, .. } if cause.contains("cannot create resource") => {
+            return Ok(format!("the agent may not evict ({cause}); install it with kubernetes/evict"));
+        }
+        Error::Forbidden { cause, .. }
+        | Error::TooManyRequests { cause, .. }
+        | Error::Unavailable { cause, .. }
+        | Error::Rejected { cause, .. } => cause,
+        Error::Conflict { .. } => "it or its budget has just changed".to_owned(),
+        error => return Err(error),
+    };
+    Ok(format!("pod {} is not evicted yet ({cause})", pod.key()))
 }

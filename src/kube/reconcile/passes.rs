@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::agent::{Agent, Session};
+use super::retry::jittered;
 use super::verdict::{Reason, Verdict};
 use crate::backoff::Backoff;
 use crate::kube::cluster::client::Error;
@@ -77,7 +78,9 @@ impl Agent<'_> {
     /// Takes steps until there is a verdict, and publishes it.
     async fn settle(&mut self, mut knowledge: Knowledge) -> Result<Verdict, Error> {
         loop {
-            let published = match self.pass(knowledge).await {
+            let passed = self.pass(knowledge).await;
+            self.failing_since.take_if(|_| passed.is_ok());
+            let published = match passed {
                 Ok(Some(verdict)) => self.publish(&verdict).await.map(|()| Some(verdict)),
                 Err(error) if self.must_report(&error).await => {
                     self.publish(&Verdict::new(Reason::ApiError, error.to_string())).await?;
@@ -107,12 +110,14 @@ impl Agent<'_> {
     }
 
     /// Whether an error has to be published on the Node, which also ends a pause. A temporary error is not. One that
-    /// needs an administrator is, and so is one that would keep the pods paused after the job has ended.
+    /// needs an administrator is, and so is one that has kept the pods paused for the pod timeout with no job.
     async fn must_report(&mut self, error: &Error) -> bool {
+        let has_lasted = self.failing_since.get_or_insert_with(Instant::now).elapsed() > self.options.pod_timeout;
         match self.pause() {
             _ if matches!(error, Error::Superseded) => false,
             None => error.needs_person() && !self.api.node.known().uid.is_empty(),
             Some(pause) if pause.time_left().is_none() => true,
+            Some(_) if !(error.needs_person() || has_lasted || self.stopping) => false,
             Some(pause) => !pause.rebooting && !self.daemon.status().await.is_ok_and(|status| status.job.is_some()),
         }
     }
@@ -139,7 +144,7 @@ impl Agent<'_> {
                 news = self.api.watch.differs_from(self.api.node.known()) => news?,
                 edit = self.files.edited() => return edit.map(|()| Knowledge::Stale).map_err(Error::Inotify),
                 () = self.daemon.changed() => return Ok(self.after_host_news().await),
-                gone = self.api.pods.gone(rival.unwrap_or(Role::Manager)), if rival.is_some() => {
+                gone = self.api.pods.gone(|pod| rival.is_some_and(|role| pod.runs_as(role))), if rival.is_some() => {
                     return gone.map(|()| Knowledge::Stale);
                 }
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return Ok(Knowledge::Current),
@@ -148,7 +153,7 @@ impl Agent<'_> {
             let before = self.api.node.known().clone();
             self.api.node.refresh().await?;
             if *self.api.node.known() != before {
-                self.api.pods.refresh().await?;
+                self.api.refresh_pods().await?;
                 return Ok(Knowledge::Current);
             }
         }
@@ -166,7 +171,7 @@ impl Agent<'_> {
         if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
     }
 
-    /// Waits after an error of the API server: a tenth of the retry interval at first, and at most three intervals.
+    /// Waits after an error of the API server: about a tenth of the retry interval at first, and at most three intervals.
     async fn recover(&mut self, error: &Error, earlier_errors: u32) {
         tracing::warn!("{error}");
         self.monitor.update(|health| {
@@ -174,7 +179,7 @@ impl Agent<'_> {
             health.api_errors = health.api_errors.saturating_add(1);
         });
         let interval = self.options.retry_interval;
-        sleep(Backoff::between(interval / 10, interval * 3).after(earlier_errors)).await;
+        sleep(jittered(Backoff::between(interval / 10, interval * 3).after(earlier_errors))).await;
         if matches!(error, Error::Unauthorized) {
             // kubelet's certificate rotates on disk.
             match Session::open(self.options).await {

@@ -10,9 +10,10 @@ use tokio::time::Instant;
 
 use super::agent::{Agent, Waits};
 use super::verdict::{Reason, Verdict};
+use crate::host::{Host, Standalone};
 use crate::kube::cluster::client::{COMPONENT, Error, call};
 use crate::kube::cluster::cordon::Cordon;
-use crate::kube::cluster::node::{CONDITION, Edit, Node, STATE_LABEL};
+use crate::kube::cluster::node::{BOOT_ANNOTATION, CONDITION, Edit, Node, STATE_LABEL};
 use crate::kube::cluster::pause::{self, Pause};
 use crate::kube::cluster::pod::Role;
 
@@ -62,21 +63,27 @@ impl Agent<'_> {
         let uncordon = self.may_uncordon(reason).await?;
         let lifted = self.cordon().filter(|_| uncordon);
 
+        let boot = self.boot_to_record(reason);
         let (observed, reboot_timeout) = (&self.observed, self.options.reboot_timeout);
         let write = |node: &Node, edit: &mut Edit| {
             observed.write(node, edit);
             if reason != Reason::ConflictingManager {
                 edit.label(STATE_LABEL, node.request().map(|_| reason.state()));
             }
+            if matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin) && node.request().is_some() {
+                pause::resume_all(node, edit);
+            }
             if let Some(pause) = &ended {
                 pause.end(node, edit);
             } else if let Some(pause) = Pause::of(node).filter(|_| reason == Reason::Rebooting) {
                 pause.for_reboot(reboot_timeout).write(edit);
             }
-            if matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin) && node.request().is_some() {
-                pause::resume_all(node, edit);
+            edit.annotate(BOOT_ANNOTATION, boot.clone());
+            if uncordon {
+                Cordon::lift(node, edit);
+            } else if !(reason == Reason::Draining && node.has_drain_taint) {
+                Cordon::keep(node, edit);
             }
-            if uncordon { Cordon::lift(node, edit) } else { Cordon::keep(node, edit) }
         };
         // `success` is true only for the allocatable that was checked, and kubelet may have written another since.
         let checked = (reason == Reason::LayoutVerified).then(|| self.api.node.known().allocatable.clone());
@@ -89,6 +96,23 @@ impl Agent<'_> {
             self.waits = Waits::default();
         }
         Ok(())
+    }
+
+    /// The value of the boot annotation. This boot is recorded once the agent has read the GPUs, and has either closed
+    /// the node or come to a result.
+    fn boot_to_record(&self, reason: Reason) -> Option<String> {
+        use Reason::*;
+        if !self.options.guard_boot || matches!(reason, NoLayout | ConflictingManager | ConflictingDraDriver) {
+            return None;
+        }
+        let is_undecided = matches!(
+            reason,
+            Applying | Rebooting | WaitingForDriver | DriverUpgrade | DaemonUnreachable | ApiError | AgentStopped
+        );
+        if is_undecided || self.devices.is_none() {
+            return self.api.node.known().annotation(BOOT_ANNOTATION).map(str::to_owned);
+        }
+        Standalone.boot_id().ok()
     }
 
     /// Deletes the pods in a role. If the API server refuses, that is reported as an Event and the agent goes on. After

@@ -29,13 +29,20 @@ impl Agent<'_> {
         if self.cordon().is_none() || reason.keeps_cordon() {
             return Ok(false);
         }
+        // No GPU changes under the taint.
+        if self.api.node.known().has_drain_taint {
+            return Ok(true);
+        }
         if matches!(reason, Reason::LayoutVerified | Reason::DevicesNotAdvertised) || !self.expects_plugin() {
             return Ok(true);
         }
-        // If the pause was undone right after it began, the plugin's pod may be deleted only now. Wait for the cordon
-        // delay.
-        let is_unsettled = self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay);
-        Ok(!(is_unsettled || self.gap(Expect::NothingWrong).await?.is_some()) || self.plugin_is_late())
+        // If the pause was undone right after it began, the plugin's pod may be deleted only now.
+        Ok(!(self.has_just_resumed() || self.gap(Expect::NothingWrong).await?.is_some()) || self.plugin_is_late())
+    }
+
+    /// Whether the pause ended less than the cordon delay ago, so that its pods may still be going or coming.
+    pub fn has_just_resumed(&self) -> bool {
+        self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay)
     }
 
     /// Whether the node advertises GPUs through a plugin that the agent can neither pause nor restart.

@@ -10,6 +10,11 @@ use crate::backoff::Backoff;
 /// The longest delay after a failure, in retry intervals. It is about 21 minutes by default.
 const LONGEST_DELAY_INTERVALS: u32 = 128;
 
+/// A random time around `delay`, so that the nodes of a fleet do not all come back at once.
+pub fn jittered(delay: Duration) -> Duration {
+    delay.mul_f64(0.5 + fastrand::f64())
+}
+
 /// What lets a failed request be tried again, apart from a new request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cure {
@@ -39,6 +44,8 @@ pub struct Attempts {
     pub just_succeeded: bool,
     /// Whether the attempt under way is for the saved layout, because the request cannot be met yet.
     pub restoring: bool,
+    /// Whether the change has turned out to need a reboot, for which the node has to be drained.
+    pub reboot_ahead: bool,
     /// How often the agent has found no free slot.
     pub slot_misses: u32,
 }
@@ -54,7 +61,7 @@ impl Attempts {
     /// Notes a failure, and adds the time of the next attempt to its verdict.
     pub fn fail(&mut self, mut verdict: Verdict, cure: Cure, interval: Duration) -> Verdict {
         self.failures = self.failures.saturating_add(1);
-        self.succeeded = false;
+        (self.succeeded, self.reboot_ahead) = (false, false);
         let delay = Backoff::between(interval, interval * LONGEST_DELAY_INTERVALS).after(self.failures);
         if cure != Cure::Reboot {
             verdict.message += &format!("; next attempt in {}", humantime::format_duration(delay));
@@ -66,6 +73,7 @@ impl Attempts {
 
     pub fn forget_failures(&mut self) {
         self.failures = 0;
+        self.reboot_ahead = false;
         self.last_failure = None;
     }
 
