@@ -1,5 +1,7 @@
 """Waiting for the pods in the way, and evicting them: the cordon and the budgets stay the administrator's."""
 
+import functools
+
 import pytest
 
 from cluster_node import DRAIN_TAINT, PLUGIN, path_of
@@ -70,6 +72,29 @@ def test_no_pod_is_evicted_in_vain_nor_one_that_kubectl_drain_refuses(node, mach
     node.plane.call("DELETE", budget)
     node.await_success("all-3g.40gb")
     assert len(node.events("PodEvicted")) == 2
+
+
+@pytest.mark.slow
+def test_only_a_missing_permission_is_blamed_on_the_manifests(node, machine, plane, request):
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/eviction"]}
+    check = {"expression": "false", "message": "not today", "reason": "Forbidden"}
+    specs = {
+        "validatingadmissionpolicies": {"matchConstraints": {"resourceRules": [rule]}, "validations": [check]},
+        "validatingadmissionpolicybindings": {"policyName": "no-eviction", "validationActions": ["Deny"]},
+    }
+    for kind, spec in specs.items():
+        path = f"/apis/admissionregistration.k8s.io/v1/{kind}"
+        plane.call("POST", path, {"metadata": {"name": "no-eviction"}, "spec": spec})
+        request.addfinalizer(functools.partial(plane.call, "DELETE", f"{path}/no-eviction"))
+    pod = node.add_pod("holder", is_managed=True)
+    machine.run_on_gpu(pod, "0")
+    machine.start(MIGD_DRAIN="evict")
+    node.ask("all-3g.40gb")
+    node.await_reason("Draining", "install it with kubernetes/evict")
+    eviction = path_of(pod) + "/eviction?dryRun=All", {"metadata": {"name": pod["metadata"]["name"]}}
+    eventually(lambda: plane.request("POST", *eviction).status_code == 403, "the policy is in force")
+    request.getfixturevalue("may_evict")
+    assert "kubernetes/evict" not in node.await_reason("Draining", "not today")["message"]
 
 
 def test_a_reboot_waits_for_the_drain_of_pods_that_have_no_gpu(node, machine, may_evict):
