@@ -7,6 +7,7 @@ use crate::engine::request::layout_setting::is_adopted;
 use crate::engine::request::lookup::find_layout;
 use crate::engine::request::name_rules;
 use crate::engine::request::proposal::{self, Basis, configured};
+use crate::engine::request::target::Targets;
 use crate::engine::saved::SavedChoice;
 use crate::model::{Fault, FaultKind, GpuRef, Layout, Observation, Request};
 use crate::store::{Choice, Marker};
@@ -57,18 +58,25 @@ pub fn adopt_setting(job: &mut Job<'_>, saved: Option<&Choice>) -> Result<(), Fa
         // The setting has yet to be applied in full, so the next boot tries it again.
         choice.configured = saved.and_then(|saved| saved.configured.clone());
     }
-    let mut host_plan = job.plan(&proposal.targets)?.all_fit()?;
+    // The plan needs the choice's bindings, or a unit that has started before them would be in the way.
+    let earlier = std::mem::replace(&mut job.record.choice, proposal.choice);
+    require_reachable(job, &proposal.targets).inspect_err(|_| job.record.choice = earlier)?;
+    job.report.warnings.extend(proposal.warnings);
+    job.record.target = proposal.wants;
+    Fault::combine(&unreachable).map_or(Ok(()), Err)
+}
+
+/// Fails if a target does not fit, or if a holder is in its way.
+fn require_reachable(job: &mut Job<'_>, targets: &Targets) -> Result<(), Fault> {
+    let mut host_plan = job.plan(targets)?.all_fit()?;
     // On Talos a new setting restarts the daemon under running pods. Only a held device that must go counts here.
     if host_plan.disrupts() && job.context.store.is_marked(Marker::Booted) && schedulers::ask(job, Whom::Unasked)? {
-        host_plan = job.plan(&proposal.targets)?.all_fit()?;
+        host_plan = job.plan(targets)?.all_fit()?;
     }
     if host_plan.plans.iter().any(|plan| !plan.blockers.is_empty()) {
         return Err(in_use(job.host(), &host_plan.blockers, &job.report.layout));
     }
-    job.report.warnings.extend(proposal.warnings);
-    job.record.target = proposal.wants;
-    job.record.choice = proposal.choice;
-    Fault::combine(&unreachable).map_or(Ok(()), Err)
+    Ok(())
 }
 
 /// Takes the GPUs that are dead or absent out of a layout. An index beyond the host names no GPU, and stays.
