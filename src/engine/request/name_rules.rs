@@ -6,7 +6,7 @@ use super::proposal::{Basis, Proposal};
 use crate::engine::context::Context;
 use crate::engine::leases;
 use crate::host::Starter;
-use crate::model::{Binding, Change, Fault, FaultKind, Remedy, Request, SmallChange, Want, join};
+use crate::model::{Binding, Change, Fault, FaultKind, Remedy, Request, ServiceState, SmallChange, Want, join};
 use crate::store::Choice;
 
 /// Refuses names and units that cannot work, and notes in the proposal's choice the units that lose their name.
@@ -41,6 +41,28 @@ pub fn settle(context: &Context, basis: Basis<'_>, request: &Request, proposal: 
         }
         _ => Ok(()),
     }
+}
+
+/// Refuses to bind a unit that systemd does not have. One that is bound already may be masked for a while, and a boot
+/// job only warns, since the unit may be installed later in that boot.
+pub fn refuse_absent_units(context: &Context, saved: Option<&Choice>, proposal: &Proposal) -> Result<(), Fault> {
+    let bound = saved.map(Choice::bindings).unwrap_or_default();
+    let wanted = proposal.wants.values().flat_map(Want::bindings).flat_map(|binding| &binding.units);
+    let new: Vec<String> = wanted.filter(|unit| !matches!(bound.get(*unit), Some(Some(_)))).cloned().collect();
+    if new.is_empty() {
+        return Ok(());
+    }
+    let mut states = context.host.service_states(&new)?;
+    states.retain(|_, state| *state == ServiceState::Absent);
+    if states.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "systemd has no unit {}, or it is masked or an alias; give the unit's own name, or install it and run \
+         `systemctl daemon-reload`",
+        join(states.keys(), ", ")
+    );
+    Err(Fault::new(FaultKind::InvalidLayout, message))
 }
 
 /// A unit that was retired earlier, and that nothing starts any more, is no longer migd's concern.

@@ -34,6 +34,9 @@ pub fn resolve(context: &Context, basis: Basis<'_>, request: &Request, state: &S
         Change::Small(SmallChange::Remove(device)) => for_remove(basis, request, device),
     }?;
     name_rules::settle(context, basis, request, &mut proposal)?;
+    if !request.hardware_only && request.change != Change::Small(SmallChange::Undo) {
+        name_rules::refuse_absent_units(context, basis.saved, &proposal)?;
+    }
     if let Some(parked) = &state.parked {
         let base = proposal.choice.as_ref().or(basis.saved).cloned().unwrap_or_default();
         let rest = remainder(parked, |address| proposal.targets.contains_key(&address), &base, basis.observation);

@@ -129,15 +129,22 @@ fn a_service_that_did_not_run_before_gives_exit_6_and_leaves_the_host_ready() {
 }
 
 #[test]
-fn a_new_name_starts_only_enabled_units_and_names_an_absent_one() {
+fn a_new_name_starts_only_enabled_units_and_an_absent_one_is_refused() {
     let world = World::with_models("H100", &["a"]);
     world.install(&model("b"), false);
-    let report = world.change(&serve(&["1g:a 1g:b 1g:c"]));
+    assert_says(world.refusal(&serve(&["1g:a 1g:b 1g:c"])), &["no unit model@c.service"]);
+    assert_eq!(world.hardware(), ["off"]);
+    let report = world.change(&serve(&["1g:a 1g:b"]));
     assert_eq!(world.running(), [model("a")]);
-    assert_says(report.warnings.join("\n"), &["model@c.service, which is absent", "model@b.service is not enabled"]);
+    assert_says(report.warnings.join("\n"), &["model@b.service is not enabled"]);
     world.host.state().enabled.insert(model("b"));
     world.change(&reapply());
     assert_eq!(world.running(), ["a", "b"].map(model));
+
+    world.host.stop(&model("b")).unwrap();
+    world.host.state().installed.remove(&model("b"));
+    let report = world.change(&serve(&["2g:a 1g:b"]));
+    assert_says(report.warnings.join("\n"), &["model@b.service, which is absent"]);
 }
 
 #[test]
