@@ -2,11 +2,13 @@
 //!
 //! Messages and journal lines are free text, so every string is searched, and taking out too much is the lesser harm.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use glob::Pattern;
 use serde_json::Value;
+
+use crate::model::ProfileName;
 
 /// The keys that describe a process.
 const PROCESS_KEYS: [&str; 5] = ["command", "unit", "container", "pod", "holder"];
@@ -22,6 +24,11 @@ const UNIT_ENDINGS: [&str; 5] = [".service", ".scope", ".socket", ".timer", ".pa
 /// How the units of migd, NVIDIA and the bus begin. Advice names them, and they say nothing of a site.
 const PUBLIC_UNITS: [&str; 7] = ["migd.", "migd-", "mig-ready.", "mig-node-agent.", "nvidia-", "dbus.", "dbus-"];
 
+/// What follows an instance's name in the journal, and in what a small change is called.
+const AFTER_NAME: [&str; 5] = [" is MIG-", " is GPU-", " added)", " resized)", " removed)"];
+/// What stands for the reason that was given for maintenance.
+const REASON: &str = "<reason>";
+
 /// The names that a report must not hold.
 #[derive(Debug, Default)]
 pub struct Names {
@@ -33,6 +40,8 @@ pub fn redact(report: &mut Value, names: &Names) {
     let hosts = names.hosts.iter().map(|name| (name.clone(), "<host>"));
     let mut words: Vec<_> = hosts.chain(names.users.iter().map(|name| (name.clone(), "<user>"))).collect();
     take_processes(report, &mut words);
+    let instances = instance_names(report);
+    words.extend(instances.iter().map(|name| (name.clone(), "<name>")));
     words.retain(|(word, _)| !word.is_empty());
     // Longest first, so that a host's short name does not split its full one.
     words.sort_by(|a, b| (b.0.len(), &b.0).cmp(&(a.0.len(), &a.0)));
@@ -40,7 +49,12 @@ pub fn redact(report: &mut Value, names: &Names) {
     let lists = report["settings"]["clients"].as_object().into_iter().flat_map(|lists| lists.values());
     let listed = lists.filter_map(Value::as_array).flatten().filter_map(Value::as_str);
     let clients = listed.map(str::to_owned).collect();
-    Redactor { words, clients, units: BTreeMap::new(), uuids: BTreeMap::new() }.visit(report, false);
+    if let Some(Value::String(reason)) = report.pointer_mut("/status/maintenance/reason")
+        && !reason.is_empty()
+    {
+        REASON.clone_into(reason);
+    }
+    Redactor { words, instances, clients, units: BTreeMap::new(), uuids: BTreeMap::new() }.visit(report, false);
 }
 
 /// Leaves only each process's PID. A scheduler's name for a user also stands alone in messages, so it joins `words`.
@@ -64,9 +78,21 @@ fn take_processes(value: &mut Value, words: &mut Vec<(String, &str)>) {
     }
 }
 
+/// The names that instances have now, and the earlier ones that the history or the journal speaks of.
+fn instance_names(report: &Value) -> BTreeSet<String> {
+    let list = |pointer| report.pointer(pointer).and_then(Value::as_array).into_iter().flatten();
+    let present = list("/status/names").filter_map(|named| named["name"].as_str());
+    let texts = list("/history").map(|job| &job["layout"]).chain(list("/journal")).filter_map(Value::as_str);
+    let earlier = texts.flat_map(|text| AFTER_NAME.iter().filter_map(|words| text.split_once(words)));
+    let earlier = earlier.filter_map(|(before, _)| before.rsplit([' ', '(']).next());
+    present.chain(earlier.filter(|word| word.parse::<ProfileName>().is_err())).map(str::to_owned).collect()
+}
+
 struct Redactor {
     /// Each with what stands in its place.
     words: Vec<(String, &'static str)>,
+    /// The names of instances. They stand under the key `name`, as the hardware's own do.
+    instances: BTreeSet<String>,
     /// The units and patterns in the settings, which stay.
     clients: Vec<String>,
     /// The number of each other unit.
@@ -82,7 +108,10 @@ impl Redactor {
             Value::String(text) => *text = text.split_inclusive('\n').map(|line| self.line(line)).collect(),
             Value::Array(items) => items.iter_mut().for_each(|item| self.visit(item, false)),
             Value::Object(fields) => {
-                fields.iter_mut().for_each(|(key, it)| self.visit(it, PLAIN_KEYS.contains(&key.as_str())))
+                for (key, it) in fields {
+                    let is_instance = key == "name" && it.as_str().is_some_and(|name| self.instances.contains(name));
+                    self.visit(it, PLAIN_KEYS.contains(&key.as_str()) && !is_instance);
+                }
             }
             _ => {}
         }
@@ -91,6 +120,7 @@ impl Redactor {
     fn line(&mut self, line: &str) -> String {
         let mut line = self.without_units_and_ids(line);
         line = replace(&line, lease_name, |_| "<lease>".to_owned());
+        line = replace(&line, maintenance_reason, |_| REASON.to_owned());
         line = replace(&line, pod_name, |_| "<pod>".to_owned());
         line = replace(&line, lease_user, |_| "<user>".to_owned());
         line = replace(&line, account, |_| "<user>".to_owned());
@@ -194,9 +224,18 @@ fn lease_user(text: &str, at: usize) -> Option<Range<usize>> {
 /// What stands in brackets after `PID 12`. A process chooses its own name, so only the line's last bracket closes them.
 fn process_details(text: &str, at: usize) -> Option<Range<usize>> {
     let number = text[at..].strip_prefix("PID ")?;
-    let details = number.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(" (")?;
-    let start = text.len() - details.len();
-    Some(start..start + details.rfind(')').unwrap_or(details.trim_end().len()))
+    Some(to_last_bracket(text, number.trim_start_matches(|c: char| c.is_ascii_digit()).strip_prefix(" (")?))
+}
+
+/// Where in `text` its ending `rest` lies, up to the last closing bracket.
+fn to_last_bracket(text: &str, rest: &str) -> Range<usize> {
+    let start = text.len() - rest.len();
+    start..start + rest.rfind(')').unwrap_or(rest.trim_end().len())
+}
+
+/// What stands in brackets after `maintenance`. It is free text, so only the line's last bracket closes them.
+fn maintenance_reason(text: &str, at: usize) -> Option<Range<usize>> {
+    Some(to_last_bracket(text, text[at..].strip_prefix("maintenance (")?))
 }
 
 /// A pod's `namespace/name`. Findings and the journal name pods that no list in the report has.
@@ -258,6 +297,7 @@ mod tests {
                 "lease 3 (merger) of cy, 1g.10gb at 0: released by di; lease 4 of cy".into(),
                 "lease 3 (<lease>) of <user>, 1g.10gb at 0: released by <user>; lease 4 of <user>",
             ),
+            ("in maintenance (for (a) bank), so wait".into(), "in maintenance (<reason>), so wait"),
             ("GPU Board Serial Number: 1652922012345".into(), "GPU Board Serial Number: <serial>"),
             ("H100.lab.example, h100 and h1000".into(), "<host>, <host> and h1000"),
             ("by uid 0 (root, logged in as cy), PID 5".into(), "by uid 0 (<user>), PID 5"),
@@ -277,6 +317,18 @@ mod tests {
             json!({"settings": {"clients": {"stop": ["kubelet.service", "nvsm*.service"]}}, "stopped": stopped})
         };
         assert_eq!(redacted(report("merger.timer")), report("<unit-1>"));
+    }
+
+    #[test]
+    fn the_names_of_instances_go_even_if_they_are_no_more() {
+        let report = |[now, removed, old]: [&str; 3]| {
+            json!({
+                "status": {"names": [{"name": now}], "gpus": [{"name": "NVIDIA H100"}]},
+                "history": [{"layout": format!("2g ({removed} removed)")}, {"layout": "2g,1g.10gb (1g.10gb added)"}],
+                "journal": [format!("migd[4]: {old} is MIG-"), format!("{old} has to move")],
+            })
+        };
+        assert_eq!(redacted(report(["chat", "asr", "merger"])), report(["<name>"; 3]));
     }
 
     #[test]
