@@ -133,12 +133,16 @@ impl Checkpoint {
     }
 
     /// Builds the request that restores the saved placements. GPUs are matched by UUID.
-    pub async fn request(&self, client: &dyn Client, mode_only: bool) -> Result<Request, Fault> {
-        let snapshot = Snapshot::take(client).await?;
+    pub async fn request(&self, client: &dyn Client, mode_only: bool, persist: bool) -> Result<Request, Fault> {
+        let mut snapshot = Snapshot::take(client).await?;
+        if !persist {
+            // Only a saved layout binds units, and the one that is saved goes on doing so.
+            snapshot.bindings.iter_mut().for_each(|binding| binding.units.clear());
+        }
         let entries = self.mig_state.devices.iter().flatten().map(|saved| saved.entry(&snapshot, mode_only));
         let layout = Layout { name: LAYOUT_NAME.to_owned(), entries: entries.collect::<Result<_, _>>()? };
         let document = Some(config::render(&[layout], Format::Json)?);
-        Ok(LayoutRequest { document, mode_only, ..LayoutRequest::new(LAYOUT_NAME) }.into())
+        Ok(Request { persist, ..LayoutRequest { document, mode_only, ..LayoutRequest::new(LAYOUT_NAME) }.into() })
     }
 }
 

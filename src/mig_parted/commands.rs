@@ -112,17 +112,10 @@ impl Command {
                 let hooks = Hooks::load(hooks_file.as_deref(), &session.endpoint)?.for_restore(&file, mode_only);
                 let saved = checkpoint::Checkpoint::read(&file)?;
                 let client = session.client().await?;
-                let request = saved.request(&*client, mode_only).await?;
+                let request = saved.request(&*client, mode_only, !no_persist).await?;
                 // A restore never reboots. If a reboot is needed, the job's result says so.
                 let reboot = Some(RebootPolicy::Never);
-                let request = Request {
-                    persist: !no_persist,
-                    manage_clients: !no_manage_clients,
-                    reboot,
-                    wait_idle,
-                    force,
-                    ..request
-                };
+                let request = Request { manage_clients: !no_manage_clients, reboot, wait_idle, force, ..request };
                 let ending = hooks.around(&*client, &request, job::run(session, &*client, &request)).await;
                 Ok(ending.reply())
             }

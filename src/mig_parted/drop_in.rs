@@ -140,7 +140,8 @@ async fn restore(session: &Session<'_>, matches: &ArgMatches) -> Result<Reply, F
     let saved = Checkpoint::read(&path)?;
     let hooks = load_hooks(session, matches)?.for_restore(&path, mode_only);
     let client = session.client().await?;
-    let request = Request { force: flags::is_forced(matches), ..saved.request(&*client, mode_only).await? };
+    let request =
+        Request { force: flags::is_forced(matches), ..saved.request(&*client, mode_only, hooks.is_packaged()).await? };
     let command = MigctlCommand::new(&*client, "restore").await.option("-f", Some(&path));
     let command = command.switch("-m", mode_only).option("-k", own_hooks_file(&hooks, matches));
     change(session, &*client, request, &hooks, command, "MIG configuration restored successfully").await
