@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("testhost", "ansible_runner", "ways_in")
+pytest.register_assert_rewrite("testhost", "host_checks", "ansible_runner", "ways_in")
 
 from ansible_runner import Ansible  # noqa: E402
 from testhost import Lab, Stage  # noqa: E402
@@ -62,7 +62,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.pluginmanager.hasplugin("xdist"):
         return
     for item in items:
-        if item.path.parent.name not in ("host", "kubelet", "slurm"):
+        if item.path.parent.name not in ("host", "kubelet", "services", "slurm"):
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
         elif "module_hosts" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))

@@ -14,6 +14,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 BIN = Path(os.environ.get("MIGD_BIN", PROJECT / "target/debug")).resolve()
 LAB = Path(os.environ.get("TESTHOST_DIR", "/var/tmp/migd-testhosts"))
+TOOLS = Path(os.environ.get("MIGD_TOOLS", Path.home() / ".cache/migd-tools"))
 SCRIPT = PROJECT / "tests/testhost.sh"
 DEADLINE = int(os.environ.get("TESTHOST_DEADLINE", 120))
 DRIVER_ROOT = "/opt/nvml-sim"

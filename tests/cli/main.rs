@@ -5,6 +5,7 @@ mod harness;
 mod input;
 mod jobs;
 mod leases;
+mod names;
 mod output;
 mod plan_all;
 mod plan_settings;

@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("host_checks")
-
 
 @pytest.fixture
 def gpu_host(hosts):

@@ -1,13 +1,11 @@
 """A test host with pools, device nodes and eight users."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
-from testhost import DEADLINE, DRIVER_ROOT, eventually
+from testhost import DEADLINE, DRIVER_ROOT, TOOLS, eventually
 
-PROGRAMS = Path(os.environ.get("MIGD_TOOLS", Path.home() / ".cache/migd-tools")) / "leases"
+PROGRAMS = TOOLS / "leases"
 USERS = [f"user{number}" for number in range(8)]
 CAPS = f"{DRIVER_ROOT}/dev/nvidia-caps"
 MANAGER = "org.nvidia.Mig1 /org/nvidia/Mig1 org.nvidia.Mig1"
