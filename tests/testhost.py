@@ -125,6 +125,7 @@ class Host:
         self.disk.mkdir(parents=True)
         self.simctl = "simctl"
         self.powered = False
+        self.nspawn_options = []
         self.write("/usr/local/bin/note-event", NOTE_EVENT, mode=0o755)
 
     def add_driver(self, layer, gpus, driver_root):
@@ -144,7 +145,7 @@ class Host:
     def boot(self, wait=True):
         layers = ":".join(map(str, self.layers))
         settings = {"TESTHOST_LAYERS": layers, "TESTHOST_SYSTEM": self.system}
-        checked([SCRIPT, "boot", self.name], env=os.environ | settings)
+        checked([SCRIPT, "boot", self.name, *self.nspawn_options], env=os.environ | settings)
         self.powered = True
         self.wait_boot(finished=wait)
 

@@ -99,7 +99,7 @@ impl<'e> Holders<'e> {
             match answer {
                 Ok(answer) => {
                     remember(context, name, &answer.allocated);
-                    consulted.is_closed |= matches!(question, Question::Close(_));
+                    consulted.is_closed |= matches!(question, Question::Close(_)) && answer.refusal.is_none();
                     consulted.answer = Some(Ok(answer));
                 }
                 // A closed node gets no new work, so the last answer still has every holder.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::Finding;
+use super::{Fault, Finding};
 
 /// The unit of Slurm's node daemon.
 pub const SLURMD_UNIT: &str = "slurmd.service";
@@ -62,8 +62,10 @@ impl SlurmQuestion {
 pub struct SlurmAnswer {
     /// From the UUID of a device to the job that has it.
     pub allocated: BTreeMap<String, String>,
-    /// Whether any job runs on the node, with a GPU or without.
-    pub has_jobs: bool,
+    /// The name of the jobs that run on the node, with a GPU or without, if any does.
+    pub running: Option<String>,
+    /// Why the integration could not tell Slurm of other devices, if it could not.
+    pub refusal: Option<Fault>,
     /// Whether the controller has GPU GRES for the node.
     pub offers_gpus: bool,
     /// The node's name, if the controller may start a job on it now.

@@ -38,6 +38,10 @@ pub struct Answer {
     pub objection: Option<Fault>,
     /// What a change of devices leaves for the administrator to do, unless the scheduler is steered.
     pub chore: Option<String>,
+    /// Why no device may change even if the scheduler is steered. It has then not closed the node.
+    pub refusal: Option<Fault>,
+    /// The name of its work on the node, where it knows of work that has no device and no process.
+    pub running: Option<String>,
     /// The clients that must not be stopped under its work.
     pub keep_running: Vec<String>,
     pub warnings: Vec<String>,

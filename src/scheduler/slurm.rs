@@ -127,7 +127,7 @@ fn ask_unit(site: Site<'_>, question: SlurmQuestion, wait: &UnitWait<'_>) -> Res
 }
 
 fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
-    let SlurmAnswer { allocated, has_jobs, offers_gpus, in_service_as, warnings, findings } = answer;
+    let SlurmAnswer { allocated, running, refusal, offers_gpus, in_service_as, warnings, findings } = answer;
     let objection = in_service_as.filter(|_| offers_gpus).map(|node| {
         let message = "this Slurm node is in service, and would go on offering the old devices";
         Fault::new(FaultKind::Vetoed, message).advise(Remedy::DrainSlurmNode { node })
@@ -143,7 +143,9 @@ fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
                 .to_owned()
         }),
         // A new slurmd would number the devices anew, under jobs that know theirs by number.
-        keep_running: Vec::from_iter(has_jobs.then(|| SLURMD_UNIT.to_owned())),
+        keep_running: Vec::from_iter(running.as_ref().map(|_| SLURMD_UNIT.to_owned())),
+        running,
+        refusal,
         warnings,
         findings,
     }

@@ -3,6 +3,7 @@
 use super::controller::{Drain, Jobs, Node, name_jobs};
 use super::daemons;
 use super::drain::{self, CHANGING};
+use super::refusal::refusal;
 use super::snapshot::NodeSnapshot;
 use super::update::release_slurmd_for;
 use crate::model::{Fault, Finding, SlurmAnswer};
@@ -12,19 +13,25 @@ pub const CHECK: &str = "slurm";
 
 /// Changes nothing in Slurm.
 pub async fn read(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
-    let Some(node) = snapshot.node().await? else {
+    let node = snapshot.node().await?;
+    let refusal = refusal(snapshot, node.as_ref()).await?;
+    let Some(node) = node else {
         let finding =
             Finding::warning(CHECK, "this dynamic node has not registered with Slurm", "systemctl start slurmd");
-        return Ok(SlurmAnswer { findings: vec![finding], ..SlurmAnswer::default() });
+        return Ok(SlurmAnswer { findings: vec![finding], refusal, ..SlurmAnswer::default() });
     };
     let jobs = snapshot.controller().jobs(&node).await?;
-    Ok(SlurmAnswer { findings: vec![finding(snapshot, &node)?], ..allocations(snapshot, &node, &jobs).await })
+    let findings = vec![finding(snapshot, &node, refusal.as_ref())?];
+    Ok(SlurmAnswer { findings, refusal, ..allocations(snapshot, &node, &jobs).await })
 }
 
-/// Drains the node, unless its files could not be rewritten afterwards.
-pub async fn drain(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
+/// Drains the node, unless Slurm could not be told of other devices afterwards.
+pub async fn drain(snapshot: &mut NodeSnapshot) -> Result<SlurmAnswer, Fault> {
     let node = snapshot.node().await?;
-    snapshot.conf.check_writable()?;
+    if let refusal @ Some(_) = refusal(snapshot, node.as_ref()).await? {
+        return Ok(SlurmAnswer { refusal, ..read(snapshot).await? });
+    }
+    snapshot.conf.rehearse()?;
     let Some(mut node) = node else { return Ok(SlurmAnswer::default()) };
     snapshot.note_running_slurmd(&node).await?;
     let was_drained = node.is_drained();
@@ -56,15 +63,16 @@ pub fn standing(
     numbering: Option<Vec<String>>,
 ) -> SlurmAnswer {
     let mut answer = SlurmAnswer {
-        has_jobs: !jobs.ids.is_empty(),
+        running: (!jobs.ids.is_empty()).then(|| name_jobs(&jobs.ids)),
         offers_gpus: !node.gpus().is_empty(),
         in_service_as: (node.drain().is_none() && node.responds()).then(|| name.to_owned()),
         ..SlurmAnswer::default()
     };
-    if jobs.holders.is_empty() && !node.shares_gpus() {
+    if jobs.holders.is_empty() && !node.has_unplaced_shares() {
         return answer;
     }
-    let is_usable = |files: &Vec<String>| !node.shares_gpus() && jobs.holders.keys().all(|index| *index < files.len());
+    let is_usable =
+        |files: &Vec<String>| !node.has_unplaced_shares() && jobs.holders.keys().all(|index| *index < files.len());
     answer.allocated = match numbering.filter(is_usable) {
         Some(files) => {
             let held = jobs.holders.iter().filter_map(|(index, job)| {
@@ -83,7 +91,7 @@ pub fn standing(
     answer
 }
 
-fn finding(snapshot: &NodeSnapshot, node: &Node) -> Result<Finding, Fault> {
+fn finding(snapshot: &NodeSnapshot, node: &Node, refusal: Option<&Fault>) -> Result<Finding, Fault> {
     let name = &snapshot.conf.node;
     let is_migds = node.drain() == Some(Drain::Migd);
     let remedy = match is_migds {
@@ -105,6 +113,13 @@ fn finding(snapshot: &NodeSnapshot, node: &Node) -> Result<Finding, Fault> {
     Ok(match snapshot.conf.edits(&snapshot.devices)?.files().next() {
         Some(file) => Finding::error(CHECK, format!("{} does not describe the GPUs", file.path.display()), remedy),
         None if is_migds => Finding::warning(CHECK, format!("migd keeps {name} drained"), remedy),
-        None => Finding::ok(CHECK, format!("Slurm's GRES for {name} are its GPUs")),
+        None => match refusal {
+            Some(refusal) => Finding::warning(
+                CHECK,
+                format!("a change of the GPUs of {name} would be refused"),
+                refusal.message.clone(),
+            ),
+            None => Finding::ok(CHECK, format!("Slurm's GRES for {name} are its GPUs")),
+        },
     })
 }

@@ -20,7 +20,7 @@ pub struct NextNumbering {
 
 /// Names the jobs that have to end before Slurm hears of the new devices, and says why.
 pub async fn awaited(
-    snapshot: &mut NodeSnapshot,
+    snapshot: &NodeSnapshot,
     node: &Node,
     jobs: &Jobs,
     next: &mut NextNumbering,
@@ -38,13 +38,13 @@ pub async fn awaited(
 /// It remembers a job's devices as positions in the node's list. A controller that starts with a list of another
 /// length kills each job that has one, and a dynamic node cannot be replaced under any job at all.
 async fn harmed(
-    snapshot: &mut NodeSnapshot,
+    snapshot: &NodeSnapshot,
     node: &Node,
     jobs: &Jobs,
     next: &mut NextNumbering,
 ) -> Result<Option<Vec<u64>>, Fault> {
     let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
-    let ids = if is_replaced || node.shares_gpus() {
+    let ids = if is_replaced || node.has_unplaced_shares() {
         jobs.ids.clone()
     } else if jobs.holders.is_empty() || numbers_hold(snapshot, node, jobs, next).await? {
         return Ok(None);
@@ -56,12 +56,12 @@ async fn harmed(
 
 /// Whether a new slurmd would have as many devices as the old, and each job's under its old number.
 async fn numbers_hold(
-    snapshot: &mut NodeSnapshot,
+    snapshot: &NodeSnapshot,
     node: &Node,
     jobs: &Jobs,
     next: &mut NextNumbering,
 ) -> Result<bool, Fault> {
-    if node.gpus().values().sum::<usize>() != snapshot.devices.len() {
+    if node.device_count() != snapshot.devices.len() {
         return Ok(false);
     }
     let Some(old) = snapshot.numbering(node).await else { return Ok(false) };

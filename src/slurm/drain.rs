@@ -3,13 +3,19 @@
 //! Call all of it under the lock.
 
 use super::controller::{Controller, Drain, Node, SILENT};
-use super::memory::{Agreement, Remembered};
+use super::memory::{Agreement, PendingReboot, Remembered};
 use crate::model::Fault;
 
 pub const CHANGING: &str = "the MIG layout is changing";
 
 /// Keeps the node out of service: as migd, or else under the reason that someone else gave.
 pub async fn keep(controller: &Controller<'_>, node: &Node, why: &str) -> Result<(), Fault> {
+    if node.drain().is_none() {
+        PendingReboot::forget();
+        if node.awaits_reboot() {
+            PendingReboot { reason: node.reason.clone() }.save()?;
+        }
+    }
     match note_other_reason(node)? {
         Some(reason) => controller.drain_as(node, &reason).await,
         None => controller.drain(node, why).await,
@@ -20,7 +26,7 @@ pub async fn keep(controller: &Controller<'_>, node: &Node, why: &str) -> Result
 pub async fn lift(controller: &Controller<'_>, node: &Node) -> Result<Option<String>, Fault> {
     let Some(reason) = note_other_reason(node)? else {
         if node.drain().is_some() {
-            controller.resume().await?;
+            reopen(controller, node).await?;
             // It takes jobs only once slurmd has answered again.
             controller.await_node(async |node| node.is_some_and(Node::responds)).await;
             tracing::info!("resumed {} with Gres={}", controller.node, node.gres);
@@ -36,6 +42,24 @@ pub async fn lift(controller: &Controller<'_>, node: &Node) -> Result<Option<Str
     }
     remember(None)?;
     Ok(stays_out.then_some(reason))
+}
+
+/// Whether Slurm has to reboot the node before migd's drain is lifted. A request that came during that drain may have
+/// been one for `ASAP`, whose own drain Slurm does not show.
+pub fn lasts_until_reboot(node: &Node) -> bool {
+    node.is_rebooting() || (node.awaits_reboot() && PendingReboot::load().is_none())
+}
+
+/// Takes back migd's own drain. `RESUME` would also cancel a reboot, so only a node that is down gets it.
+async fn reopen(controller: &Controller<'_>, node: &Node) -> Result<(), Fault> {
+    if node.is_down() && !node.awaits_reboot() {
+        return controller.resume().await;
+    }
+    controller.undrain().await?;
+    if let Some(pending) = PendingReboot::load().filter(|pending| node.awaits_reboot() && !pending.reason.is_empty()) {
+        controller.set(&[format!("Reason={}", pending.reason)]).await?;
+    }
+    Ok(())
 }
 
 /// Stores and returns the reason of a drain that is not migd's to lift, so that it is known if Slurm overwrites it.

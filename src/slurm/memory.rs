@@ -1,5 +1,6 @@
 //! What the steps remember from one run to the next.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
@@ -13,7 +14,7 @@ use crate::slurm::conf::devices::Device;
 use crate::slurm::conf::text_file::{failure, folder};
 use crate::store::{Format, Paths, RealDisk, Record, Store, StoreError};
 
-const LOCK: &str = "/run/migd/slurm/lock";
+pub const RUNTIME_FOLDER: &str = "/run/migd/slurm";
 /// How long a step waits for the lock. It is longer than another step can take.
 const LOCK_DEADLINE: Duration = Duration::from_secs(10 * 60);
 
@@ -57,6 +58,27 @@ pub struct Reminder {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Permit {}
 
+/// The reason of a reboot that was pending when migd drained the node, which replaced that reason.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PendingReboot {
+    pub reason: String,
+}
+
+/// A note that the controller did not survive the files for some devices, so that they are not tried again unasked.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejected {
+    pub devices: Vec<Device>,
+    pub message: String,
+}
+
+/// What `scontrol` can set on a node. It is stored from before a dynamic node is deleted until the new one has it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    /// By the keys of `scontrol update`.
+    pub values: BTreeMap<String, String>,
+    pub partitions: BTreeSet<String>,
+}
+
 /// Gives each type its file, in the runtime folder.
 macro_rules! records {
     ($($record:ty: $file:literal),+) => {$(
@@ -74,6 +96,8 @@ records! {
     Numbering: "slurm/numbering.json",
     Held: "slurm/held.json",
     Reminder: "slurm/reminder.json",
+    PendingReboot: "slurm/pending-reboot.json",
+    Rejected: "slurm/rejected.json",
     Permit: "slurm/permit.json"
 }
 
@@ -83,6 +107,15 @@ impl Format for Agreement {
 }
 
 impl Record for Agreement {
+    const OUTLASTS_BOOT: bool = true;
+}
+
+impl Format for Attributes {
+    const FILE: &str = "slurm-node.json";
+    const VERSION: u32 = 1;
+}
+
+impl Record for Attributes {
     const OUTLASTS_BOOT: bool = true;
 }
 
@@ -138,7 +171,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Fault> {
 
 /// Lets one step at a time change the node, until the file is dropped.
 pub async fn lock() -> Result<File, Fault> {
-    let path = Path::new(LOCK);
+    let path = &Path::new(RUNTIME_FOLDER).join("lock");
     let opened = fs::create_dir_all(folder(path))
         .and_then(|()| File::options().append(true).create(true).mode(0o600).open(path));
     let file = opened.map_err(|error| failure("lock", path, error))?;
@@ -183,6 +216,9 @@ mod tests {
         assert_eq!(read_fixture::<Start>(), Start { devices: Some(agreement.devices), time: 1_790_000_000 });
         assert_eq!(read_fixture::<Numbering>().files, ["/dev/nvidia0"]);
         assert_eq!(read_fixture::<Reminder>().due, 1_790_000_010);
+        assert_eq!(read_fixture::<PendingReboot>().reason, "new kernel");
+        assert_eq!(read_fixture::<Rejected>().devices[0].files, "/dev/nvidia0");
+        assert_eq!(read_fixture::<Attributes>().values["Weight"], "7");
         assert_eq!((read_fixture(), read_fixture()), (Held {}, Permit {}));
     }
 }

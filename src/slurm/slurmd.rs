@@ -12,12 +12,23 @@ use crate::slurm::conf::files::SlurmFiles;
 
 /// The first release whose `AutoDetect=nvml` takes a profile's name from the driver.
 const TRUE_NAMES_SINCE: [u32; 3] = [23, 2, 6];
+/// The first release whose controller takes another count of devices from `scontrol reconfigure`.
+const RECONFIGURES_SINCE: [u32; 3] = [23, 11, 0];
 
 /// Whether slurmd works out a profile's name from its memory.
 pub async fn makes_up_names(conf: &SlurmFiles) -> Result<bool, Fault> {
+    is_older_than(conf, TRUE_NAMES_SINCE).await
+}
+
+/// Whether a controller of slurmd's release has to be restarted for another count of devices.
+pub async fn needs_controller_restart(conf: &SlurmFiles) -> Result<bool, Fault> {
+    is_older_than(conf, RECONFIGURES_SINCE).await
+}
+
+async fn is_older_than(conf: &SlurmFiles, release: [u32; 3]) -> Result<bool, Fault> {
     let printed = run(conf.variable(), "slurmd", &["-V"]).await.checked()?;
     let version = printed.split_whitespace().last().unwrap_or_default().split(['.', '-']);
-    Ok(version.map_while(|number| number.parse::<u32>().ok()).lt(TRUE_NAMES_SINCE))
+    Ok(version.map_while(|number| number.parse::<u32>().ok()).lt(release))
 }
 
 /// The files of each device, in the order in which a slurmd that started now would number them. That order differs

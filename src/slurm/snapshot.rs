@@ -1,17 +1,26 @@
 //! What every step starts from: Slurm's files and the GPUs, freshly read.
 
+use std::time::Instant;
+
 use super::controller::{Controller, Drain, Node};
-use super::memory::{Agreement, Numbering, Remembered, Start};
+use super::memory::{Agreement, Numbering, RUNTIME_FOLDER, Remembered, Start};
 use super::slurmd;
 use crate::engine::{Engine, busy};
 use crate::model::{Fault, FaultKind, GpuStatus, HostState, SlurmSettings, Status};
 use crate::slurm::conf::devices::{Device, Naming, count, devices, look_alike};
 use crate::slurm::conf::files::SlurmFiles;
-use crate::slurm::conf::text_file::TextFile;
+use crate::slurm::conf::text_file::{TURN_DEADLINE, failure};
 
 const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
 const DETECTS_LEASES: &str =
     "AutoDetect=nvml would offer leased instances; take it out of gres.conf, or apply a layout without `on-demand`";
+
+/// Which of Slurm's files are written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Written {
+    All,
+    OnlyGresConf,
+}
 
 /// Slurm's files and the GPUs at one moment.
 pub struct NodeSnapshot {
@@ -49,42 +58,41 @@ impl NodeSnapshot {
     }
 
     /// Writes the files as they should be for the devices. Says whether the node's `Gres=` is right in them now.
-    pub fn write_files(&mut self) -> Result<bool, Fault> {
-        self.conf = SlurmFiles::read(&self.settings)?;
-        let edits = self.conf.edits(&self.devices)?;
-        edits.gres.iter().try_for_each(|file| file.save())?;
-        let is_right = match edits.node.as_ref().map(|file| file.save()) {
-            // A slurm.conf that is mounted read-only is changed at its source.
-            Some(Err(fault)) if !self.conf.is_dynamic() => {
-                tracing::debug!("{fault}");
-                false
-            }
-            saved => saved.transpose().map(|_| !edits.needs_person)?,
-        };
-        self.conf = SlurmFiles::read(&self.settings)?;
-        Ok(is_right)
+    pub async fn write_files(&mut self) -> Result<bool, Fault> {
+        self.write_files_for(&self.devices.clone(), Written::All).await
     }
 
-    /// How a slurmd would number the devices. The files are written for the question, and then put back: a slurmd
-    /// that has to start under the running jobs needs the old ones.
-    pub async fn next_numbering(&mut self) -> Result<Option<Vec<String>>, Fault> {
-        self.conf = SlurmFiles::read(&self.settings)?;
-        let edits = self.conf.edits(&self.devices)?;
-        let with_old =
-            |new: &TextFile| Some((self.conf.files().find(|old| old.path == new.path)?.clone(), new.clone()));
-        let swaps: Vec<(TextFile, TextFile)> = edits.files().filter_map(with_old).collect();
-        let numbering = match self.write_files() {
-            Ok(_) => Ok(slurmd::numbering(&self.conf, &self.devices).await),
-            Err(fault) => Err(fault),
-        };
-        for (old, new) in swaps {
-            // Or someone else's edit of a moment ago would be lost.
-            if TextFile::read(&old.path)? == Some(new) {
-                old.save()?;
+    /// The same for any devices.
+    pub async fn write_files_for(&mut self, devices: &[Device], written: Written) -> Result<bool, Fault> {
+        let is_shared = SlurmFiles::read(&self.settings)?.has_unnamed_lines();
+        let others = if is_shared { self.controller().other_gpu_nodes().await? } else { String::new() };
+        self.write_beside(devices, &others, written)
+    }
+
+    /// Writes the files for the old devices again. It asks no controller, since the node has lines of its own by now.
+    pub fn put_back_files(&mut self, old: &[Device]) -> Result<(), Fault> {
+        self.write_beside(old, "", Written::All).map(drop)
+    }
+
+    /// It reads the files again for as long as other nodes change them meanwhile.
+    fn write_beside(&mut self, devices: &[Device], others: &str, written: Written) -> Result<bool, Fault> {
+        let began = Instant::now();
+        while began.elapsed() < TURN_DEADLINE {
+            let saved = save(&SlurmFiles::read(&self.settings)?, devices, others, written)?;
+            if let Some(is_right) = saved {
+                self.conf = SlurmFiles::read(&self.settings)?;
+                return Ok(is_right);
             }
         }
-        self.conf = SlurmFiles::read(&self.settings)?;
-        numbering
+        Err(failure("write", &self.settings.config, "something else keeps changing Slurm's files"))
+    }
+
+    /// How a slurmd would number the devices. It is asked about a draft, because a slurmd that has to start under the
+    /// running jobs needs the old files, and other nodes may read them.
+    pub async fn next_numbering(&self) -> Result<Option<Vec<String>>, Fault> {
+        let folder =
+            tempfile::tempdir_in(RUNTIME_FOLDER).map_err(|error| failure("write", RUNTIME_FOLDER.as_ref(), error))?;
+        Ok(slurmd::numbering(&self.conf.draft(&self.devices, folder.path())?, &self.devices).await)
     }
 
     pub fn controller(&self) -> Controller<'_> {
@@ -135,5 +143,23 @@ impl NodeSnapshot {
             Start { devices: self.agrees(node).then(|| self.devices.clone()), time: 0 }.save()?;
         }
         Ok(())
+    }
+}
+
+/// Saves the edits, and says whether the node's `Gres=` is right now. `None` if a file has changed since it was read.
+fn save(conf: &SlurmFiles, devices: &[Device], others: &str, written: Written) -> Result<Option<bool>, Fault> {
+    let edits = conf.edits_beside(devices, others)?;
+    for file in &edits.gres {
+        if !conf.save(file)? {
+            return Ok(None);
+        }
+    }
+    match edits.node.as_ref().filter(|_| written == Written::All).map_or(Ok(true), |file| conf.save(file)) {
+        // A slurm.conf that is mounted read-only is changed at its source.
+        Err(fault) if !conf.is_dynamic() => {
+            tracing::debug!("{fault}");
+            Ok(Some(false))
+        }
+        saved => Ok(saved?.then_some(!edits.needs_person)),
     }
 }

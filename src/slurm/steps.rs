@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::answers;
 use super::daemons;
-use super::memory::{Held, Permit, Remembered, Start, lock, write_json};
+use super::memory::{Held, Permit, Rejected, Remembered, Start, lock, write_json};
 use super::snapshot::NodeSnapshot;
 use super::unsteered;
 use super::update::{Attempts, Outcome, update};
@@ -25,8 +25,9 @@ pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Faul
         let mut snapshot = NodeSnapshot::read(engine).await?;
         match question {
             SlurmQuestion::Read | SlurmQuestion::Check => answers::read(&snapshot).await,
-            SlurmQuestion::Drain => answers::drain(&snapshot).await,
+            SlurmQuestion::Drain => answers::drain(&mut snapshot).await,
             SlurmQuestion::Update => {
+                Rejected::forget();
                 let outcome = update(&mut snapshot, &mut Attempts::default()).await?;
                 if matches!(outcome, Outcome::Waiting(_)) {
                     daemons::start_follower().await?;
@@ -85,7 +86,7 @@ pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
     let agreed = NodeSnapshot::read(engine).await.ok().filter(|snapshot| {
         snapshot.obstacle.is_none()
             && snapshot.was_agreed()
-            && snapshot.conf.edits(&snapshot.devices).is_ok_and(|edits| edits.files().next().is_none())
+            && snapshot.conf.needs_edits(&snapshot.devices) == Ok(false)
     });
     match &agreed {
         Some(snapshot) => {

@@ -32,7 +32,7 @@ pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
         None => None,
     };
 
-    let (offered, true_gres) = (node.gpus().values().sum::<usize>(), gres_value(&devices, &node.gres));
+    let (offered, true_gres) = (node.device_count(), gres_value(&devices, &node.gres));
     let difference = format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres);
     let remedy =
         "set `enabled = true` under [slurm]; or drain the node, and write what `migctl export -o slurm` prints";

@@ -4,14 +4,15 @@
 
 use super::bystanders::{self, NextNumbering};
 use super::controller::{Drain, Node};
-use super::daemons::{self, SLURMCTLD};
 use super::drain::{self, CHANGING};
-use super::memory::{Agreement, Held, Permit, Remembered, Reminder, Start, now};
-use super::slurmd;
-use super::snapshot::NodeSnapshot;
+use super::memory::{Agreement, Held, Permit, Rejected, Remembered, Reminder, Start, now};
+use super::refusal::{SHARES, has_shares};
+use super::snapshot::{NodeSnapshot, Written};
+use super::{dynamic, reload, slurmd};
 use crate::model::Fault;
 use crate::slurm::conf::devices::{Device, gres_value};
 
+const REBOOT: &str = "Slurm has been asked to reboot the node";
 const UNREGISTERED: &str = "slurmd has to register the new devices; see `systemctl status slurmd`";
 
 /// How a pass left the node.
@@ -44,7 +45,7 @@ pub async fn update(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Res
     match snapshot.node().await? {
         None => match snapshot.obstacle {
             Some(obstacle) => return Ok(Outcome::Waiting(obstacle.to_owned())),
-            None => create(snapshot).await?,
+            None => dynamic::create(snapshot).await?,
         },
         Some(node) => {
             drain::note_other_reason(&node)?;
@@ -75,8 +76,8 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
     // Read again, since a job may have started before the drain.
     let Some(node) = snapshot.node().await? else { return Ok(Some(CHANGING.to_owned())) };
     let jobs = snapshot.controller().jobs(&node).await?;
-    let obstacle = match snapshot.obstacle {
-        Some(obstacle) => Some(obstacle.to_owned()),
+    let obstacle = match obstacle(snapshot, &node).await? {
+        Some(obstacle) => Some(obstacle),
         None => bystanders::awaited(snapshot, &node, &jobs, &mut attempts.numbering).await?,
     };
     if obstacle.is_some() {
@@ -87,21 +88,25 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
         if attempts.controller {
             return Ok(Some("the node registers with other GRES than slurmd's options have".to_owned()));
         }
-        slurmd::hold().await?;
-        snapshot.controller().delete().await?;
-        create(snapshot).await?;
+        dynamic::replace(snapshot, &node).await?;
         attempts.controller = true;
         return Ok(None);
     }
-    let is_rewritten = snapshot.conf.edits(&snapshot.devices)?.files().next().is_some();
+    let is_rewritten = snapshot.conf.needs_edits(&snapshot.devices)?;
+    let reload = reload::by_hand(snapshot).await?;
     let set_gres =
         format!("set Gres={} for {} in slurm.conf", gres_value(&snapshot.devices, &node.gres), snapshot.conf.node);
-    if !snapshot.write_files()? {
+    if !snapshot.write_files().await? {
         release_slurmd_for(snapshot, &jobs.ids).await?;
-        return Ok(Some(format!("{set_gres} on this node and on the controller, then restart slurmctld")));
+        return Ok(Some(format!("{set_gres} on this node and on the controller, then {reload}")));
     }
-    if !snapshot.agrees(&node) && !attempts.controller && snapshot.conf.is_read_by_the_only_controller() {
-        attempts.controller = restart_controller(snapshot).await?;
+    if !snapshot.agrees(&node)
+        && !attempts.controller
+        && !has_shares(snapshot, &node)
+        && reload::is_possible(snapshot).await
+    {
+        reload::reload(snapshot).await?;
+        attempts.controller = true;
     }
     // A controller that has been restarted may show the old devices until slurmd registers, and is slow to ask it to.
     let is_due = is_rewritten || !attempts.slurmd || node.slurmd_start.is_none() || Held::load().is_some();
@@ -111,25 +116,28 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
     }
     let is_refused =
         snapshot.node().await?.is_some_and(|node| slurmd::has_registered(&node) && !snapshot.agrees(&node));
-    Ok(is_refused.then(|| format!("{set_gres} on the controller, then restart slurmctld")))
+    Ok(is_refused.then(|| format!("{set_gres} on the controller, then {reload}")))
 }
 
-/// Restarts the controller, and says whether there is one on this host.
-async fn restart_controller(snapshot: &NodeSnapshot) -> Result<bool, Fault> {
-    if !daemons::is_active(SLURMCTLD).await {
-        return Ok(false);
+/// Why Slurm cannot be told of the devices, whatever jobs run. A change is refused for most of this, but not a boot.
+async fn obstacle(snapshot: &NodeSnapshot, node: &Node) -> Result<Option<String>, Fault> {
+    if let Some(obstacle) = snapshot.obstacle {
+        return Ok(Some(obstacle.to_owned()));
     }
-    // Or the new controller would have the old slurmd register.
-    slurmd::hold().await?;
-    tracing::info!("restarting {SLURMCTLD}");
-    daemons::restart(SLURMCTLD).await?;
-    snapshot.controller().await_node(async |node| node.is_some()).await;
-    Ok(true)
+    let needs_edits = snapshot.conf.needs_edits(&snapshot.devices)?;
+    let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
+    if has_shares(snapshot, node) && (needs_edits || is_replaced) {
+        return Ok(Some(SHARES.to_owned()));
+    }
+    if is_replaced {
+        return dynamic::loss(&snapshot.controller(), node).await;
+    }
+    Ok(Rejected::load().filter(|it| needs_edits && it.devices == snapshot.devices).map(|it| it.message))
 }
 
 /// Starts a slurmd that is held, if there are jobs. None can end without it, and the controller would never hear of
 /// those that a reboot has ended.
-pub async fn release_slurmd_for(snapshot: &NodeSnapshot, jobs: &[u64]) -> Result<(), Fault> {
+pub async fn release_slurmd_for(snapshot: &mut NodeSnapshot, jobs: &[u64]) -> Result<(), Fault> {
     let is_due = Reminder::load().is_some_and(|reminder| reminder.due < now().as_secs()) && slurmd::runs().await;
     if jobs.is_empty() || !(is_due || Held::load().is_some()) {
         return Ok(());
@@ -137,7 +145,7 @@ pub async fn release_slurmd_for(snapshot: &NodeSnapshot, jobs: &[u64]) -> Result
     // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
     if Start::load().is_none() {
         if snapshot.obstacle.is_none() {
-            snapshot.conf.edits(&snapshot.devices)?.gres.iter().try_for_each(|file| file.save())?;
+            snapshot.write_files_for(&snapshot.devices.clone(), Written::OnlyGresConf).await?;
         }
         // A controller that has just booted too overlooks the first registration, and is slow to ask for another.
         Reminder { due: now().as_secs() + snapshot.conf.batch_grace_seconds() }.save()?;
@@ -149,20 +157,12 @@ pub async fn release_slurmd_for(snapshot: &NodeSnapshot, jobs: &[u64]) -> Result
     Ok(())
 }
 
-/// Has a dynamic node that the controller lacks register, out of service.
-async fn create(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
-    if !slurmd::is_wanted().await {
-        return Ok(());
-    }
-    snapshot.write_files()?;
-    snapshot.conf.options_for_creation(&snapshot.devices)?.iter().try_for_each(|options| options.save())?;
-    slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await?;
-    snapshot.write_files().map(drop)
-}
-
 /// Resumes a node that is true, or else says in its drain reason what it waits for.
 async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Outcome, Fault> {
     let Some(mut node) = snapshot.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
+    if let Err(fault) = dynamic::restore(&snapshot.controller(), &node).await {
+        why = why.or(Some(fault.message));
+    }
     if why.is_none() && Held::load().is_some() {
         slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await?;
         node = snapshot.node().await?.unwrap_or(node);
@@ -172,6 +172,8 @@ async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Ou
         let is_true = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
         if !snapshot.agrees(&node) || (is_migds && !is_true().await) {
             why = Some(UNREGISTERED.to_owned());
+        } else if is_migds && drain::lasts_until_reboot(&node) {
+            why = Some(REBOOT.to_owned());
         }
     }
     if let Some(why) = why {

@@ -86,24 +86,34 @@ def on(kinds, always=()):
     )
 
 
+def boot_host(lab, version, name, nspawn_options=()):
+    """A host with Slurm's programs, and none of them running."""
+    host = lab("2xA100-80GB", driver_root=True, boot=False, system=SYSTEMS[version])
+    host.nspawn_options = nspawn_options
+    host.write("/etc/hostname", f"{name}\n")
+    host.write("/etc/hosts", f"127.0.0.1 localhost {name}\n")
+    host.write("/etc/tmpfiles.d/nvidia.conf", DEVICES)
+    host.write("/etc/ld.so.conf.d/nvidia.conf", f"{DRIVER_ROOT}/usr/lib\n")
+    host.write("/etc/systemd/system/address.service", ADDRESS_UNIT)
+    host.write("/etc/systemd/system/driver-proc.service", PROC_UNIT)
+    host.write("/etc/systemd/system/controller.service", CONTROLLER_UNIT)
+    host.write("/etc/systemd/system/slurmctld.service.d/test.conf", "[Service]\nRuntimeDirectory=slurmctld\n")
+    host.boot()
+    host.write("/etc/slurm/cgroup.conf", f"CgroupPlugin={'cgroup/v1' if version == '22.05' else 'disabled'}\n")
+    host.sim("caps")
+    return host
+
+
 class Cluster:
     """One node, set up for `layout` as an administrator would have. `kind` is `local`, `remote` or `dynamic`."""
+
+    name = NODE
 
     def __init__(self, lab, version, kind, layout=SMALL, *, autodetect=False, integrated=True):
         self.kind = kind
         self.controller = "slurmctld.service" if kind == "local" else "controller.service"
-        host = self.host = lab("2xA100-80GB", driver_root=True, boot=False, system=SYSTEMS[version])
-        host.write("/etc/hostname", f"{NODE}\n")
-        host.write("/etc/hosts", f"127.0.0.1 localhost {NODE}\n")
-        host.write("/etc/tmpfiles.d/nvidia.conf", DEVICES)
-        host.write("/etc/ld.so.conf.d/nvidia.conf", f"{DRIVER_ROOT}/usr/lib\n")
-        host.write("/etc/slurm/cgroup.conf", f"CgroupPlugin={'cgroup/v1' if version == '22.05' else 'disabled'}\n")
-        host.write("/etc/systemd/system/address.service", ADDRESS_UNIT)
-        host.write("/etc/systemd/system/driver-proc.service", PROC_UNIT)
-        host.write("/etc/systemd/system/controller.service", CONTROLLER_UNIT)
-        host.write("/etc/systemd/system/slurmctld.service.d/test.conf", "[Service]\nRuntimeDirectory=slurmctld\n")
-        host.boot()
-        host.sim("caps")
+        self.version = version
+        host = self.host = boot_host(lab, version, NODE)
         host.migctl(f"apply {layout}")
         exported = host.migctl("export -o slurm")
         host.write(
@@ -122,7 +132,7 @@ class Cluster:
 
     def node(self):
         """The node's state flags, its drain reason and its GPU counts. All are empty if the controller has none."""
-        text = self.host.run(f"scontrol show node {NODE}", check=False).stdout
+        text = self.host.run(f"scontrol show node {self.name}", check=False).stdout
 
         def field(pattern):
             return "".join(re.findall(rf"(?m)^ +{pattern}", text))
@@ -163,7 +173,35 @@ class Cluster:
     def set_remote_gres(self, gres=None):
         gres = gres or self.host.migctl("export -o slurm")["gres"]
         self.host.write(REMOTE_CONF, SETTINGS + NODE_LINE.format(gres))
-        self.host.run(f"systemctl restart {self.controller}")
+        self.reload_controller()
+
+    def reload_controller(self):
+        """What migd tells a person to do."""
+        self.host.run(f"systemctl restart {self.controller}" if self.version == "22.05" else "scontrol reconfigure")
+
+    def set_up_anew(self, gres, gres_conf, gres_types="gpu"):
+        """Gives a node with a local controller other GRES, as an administrator would."""
+        self.host.run("systemctl stop slurmd slurmctld && rm -r /var/lib/slurm/slurmctld/*")
+        self.host.write(GRES_CONF, gres_conf)
+        self.host.write(SLURM_CONF, SETTINGS.replace("=gpu\n", f"={gres_types}\n") + NODE_LINE.format(gres))
+        self.host.run("systemctl start slurmctld slurmd")
+        self.await_service()
+
+    def assert_refuses(self, words, layout=LARGE):
+        """`plan`, `doctor` and `apply` all say these words, and nothing has been touched."""
+        host = self.host
+
+        def state():
+            files = host.out(f"cat {GRES_CONF} {SLURM_CONF} {OPTIONS}")
+            return host.changes(), files, self.node(), host.out(f"systemctl show -p MainPID slurmd {self.controller}")
+
+        before = state()
+        assert words in host.migctl(f"plan {layout}", code=None)["refusal"]["message"]
+        finding = self.doctor()
+        assert finding["severity"] != "ok" and words in f"{finding['message']} {finding['remedy']}"
+        job = host.migctl(f"apply {layout}", code=3)
+        assert job["result"] == "refused" and words in job["error"]["message"]
+        assert state() == before
 
     def do_as_told(self):
         """What the administrator of a remote controller does on reading the drain reason."""

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from cluster import GRES_CONF, LARGE, NODE, OPTIONS, REMOTE_CONF, SLURM_CONF, SMALL, on
 from testhost import eventually
 
@@ -13,10 +15,12 @@ def test_one_command_goes_to_large_instances_and_one_goes_back(slurm, version, k
     node = slurm(version, kind)
     host = node.host
     files = {path: host.read(path) for path in (GRES_CONF, SLURM_CONF, OPTIONS)}
+    started = host.show(node.controller, "InvocationID")
     assert host.migctl(f"apply {LARGE}")["warnings"] == []
     assert node.in_service() and node.offered() == {"3g.40gb": 4}
     assert node.srun("3g.40gb") and not node.srun("1g.10gb")
     assert host.read(GRES_CONF).startswith("# Ours\n")
+    assert (host.show(node.controller, "InvocationID") != started) == ((version, kind) == ("22.05", "local"))
 
     assert host.migctl(f"apply {SMALL}")["warnings"] == []
     assert node.in_service() and node.offered() == {"1g.10gb": 14}
@@ -60,6 +64,7 @@ def test_with_as_many_devices_as_before_the_node_returns_under_a_running_job(slu
     node.finish(job)
 
 
+@pytest.mark.slow
 @on(["local"], always=["24.11-local"])
 def test_where_devices_are_constrained_the_node_waits_for_a_job_that_could_open_a_new_one(slurm, version, kind):
     """Only migd reads the setting here, because a test host has no cgroup plugin."""
@@ -97,7 +102,7 @@ def test_the_files_stay_as_they_were_while_a_jobs_device_would_get_another_numbe
 """,
     )
     assert f"waiting for Slurm job {job} to end" in host.migctl("apply shifted")["warnings"][0]
-    eventually(lambda: {path: host.read(path) for path in files} == files, "the old files are back")
+    assert {path: host.read(path) for path in files} == files
     node.finish(job)
     node.await_true()
     assert node.srun("7g.80gb")

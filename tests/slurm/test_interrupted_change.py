@@ -16,7 +16,8 @@ step() {
 }
 command="${0##*/} $*"
 case "$command" in
-"scontrol update"* | "scontrol delete"* | "systemctl stop"* | "systemctl restart"*) [ -e /run/stop-at ] ;;
+"scontrol update"* | "scontrol delete"* | "scontrol reconfigure") [ -e /run/stop-at ] ;;
+"systemctl stop"* | "systemctl restart"*) [ -e /run/stop-at ] ;;
 *) false ;;
 esac && grep -q migd-slurm /proc/self/cgroup || exec "/usr/bin/${0##*/}" "$@"
 step before

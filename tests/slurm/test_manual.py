@@ -93,8 +93,6 @@ def test_files_that_migd_cannot_make_true_refuse_the_change_or_say_what_to_set(s
         assert host.changes() == changes and node.in_service()
         return message
 
-    host.write(GRES_CONF, gres_conf.replace("Name=gpu", "NodeName=gpu[01-02] Name=gpu"))
-    assert "give gpu01 lines of its own" in refusal()
     host.write(GRES_CONF, "AutoDetect=nvidia\n")
     assert "AutoDetect=nvml" in refusal()
     host.write(GRES_CONF, gres_conf)
@@ -102,7 +100,7 @@ def test_files_that_migd_cannot_make_true_refuse_the_change_or_say_what_to_set(s
     assert "slurm.node" in refusal()
     host.configure("")
     host.run("mount --bind -o ro /etc/slurm /etc/slurm")
-    assert f"cannot write {GRES_CONF}" in refusal()
+    node.assert_refuses(f"cannot write {GRES_CONF}")
     host.run("umount /etc/slurm")
     host.write(GRES_CONF, "# No GPU yet\n")
     host.run(f"mount --bind -o ro {GRES_CONF} {GRES_CONF}")
@@ -117,6 +115,7 @@ def test_files_that_migd_cannot_make_true_refuse_the_change_or_say_what_to_set(s
     host.write("/etc/slurm/nodes.conf", nodes("gpu:nvidia_a100_1g.10gb:14"), mode=0o664)
     host.write("/tmp/expected", nodes("gpu:nvidia_a100_3g.40gb:4"))
     host.write(SLURM_CONF, SETTINGS + "Include /etc/slurm/nodes.conf\n")
+    host.run("scontrol reconfigure")
     assert host.migctl(f"apply {LARGE}")["warnings"] == [] and node.in_service()
     assert host.out("cmp /tmp/expected /etc/slurm/nodes.conf && stat -c %a /etc/slurm/nodes.conf") == "664"
 

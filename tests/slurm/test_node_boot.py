@@ -78,7 +78,7 @@ def test_a_node_that_was_down_for_silence_returns_as_slurm_would_have_it(slurm, 
     node = slurm(version, kind)
     host = node.host
     for policy, layout, flags in ((0, LARGE, {"DOWN"}), (2, SMALL, {"IDLE"})):
-        host.run(f"echo ReturnToService={policy} >>/etc/slurm/slurm.conf")
+        host.run(f"echo ReturnToService={policy} >>/etc/slurm/slurm.conf && scontrol reconfigure")
         host.run(["scontrol", "update", "NodeName=gpu01", "State=DOWN", "Reason=Not responding"])
         host.migctl(f"apply {layout}")
         eventually(lambda flags=flags: node.node()[0] == flags, f"the node is {flags}")

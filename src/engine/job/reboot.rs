@@ -132,6 +132,9 @@ fn running_work(job: &mut Job<'_>) -> Option<String> {
     if let Some(holder) = scheduled.chain(&job.reboot_terms.named_holders).next() {
         return Some(format!("{holder}, which holds a device"));
     }
+    if let Some(work) = job.holders.answers().find_map(|(_, answer)| answer.running.clone()) {
+        return Some(work);
+    }
     if let Some(pod) = job.reboot_terms.working_pods.iter().flatten().next() {
         return Some(format!("pod {}; drain the node", pod.escape_debug()));
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::state::Job;
 use crate::engine::holders::Consulted;
 use crate::model::{Fault, Holding, Phase, join};
-use crate::scheduler::{Question, Update};
+use crate::scheduler::{Answer, Question, Update};
 
 /// The bounds on the pause before a waiting job asks about a closed node again, which is a tenth of its wait so far.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -52,7 +52,8 @@ pub fn ask(job: &mut Job<'_>, whom: Whom) -> Result<bool, Fault> {
     job.check_cancel().map(|()| true)
 }
 
-/// Closes the node of each steered scheduler, and says whether there is one. One that cannot be asked vetoes the job.
+/// Closes the node of each steered scheduler, and says whether there is one. One that cannot be asked, or that
+/// refuses, vetoes the job.
 pub fn close(job: &mut Job<'_>) -> Result<bool, Fault> {
     let steered = job.holders.schedulers().iter().filter(|it| it.is_steered);
     let names = join(steered.map(|it| it.scheduler.name()), " and ");
@@ -65,7 +66,9 @@ pub fn close(job: &mut Job<'_>) -> Result<bool, Fault> {
     job.while_waiting(|job| put(job, |it| it.is_steered.then_some(close)));
     job.check_cancel()?;
     let steered = job.holders.schedulers().iter().filter(|it| it.is_steered && !job.holders.force);
-    Fault::combine(steered.filter_map(|it| it.answer.as_ref()?.as_ref().err())).map_or(Ok(true), Err)
+    let answers = steered.filter_map(|it| it.answer.as_ref());
+    let vetoes = answers.filter_map(|answer| answer.as_ref().map_or_else(Some, |answer| answer.refusal.as_ref()));
+    Fault::combine(vetoes).map_or(Ok(true), Err)
 }
 
 /// Asks again while a job waits with its driver session closed: always where the node is open, and else if that is due.
@@ -97,7 +100,11 @@ pub fn update(job: &mut Job<'_>) {
     let has_changed = !job.gpus.touched.is_empty();
     let is_due = |it: &&Consulted<'_>| {
         // One that has just vetoed the job would only keep it waiting once more.
-        let has_vetoed = it.answer.as_ref().is_some_and(Result::is_err) && !has_changed;
+        let vetoes = |answer: &Result<Answer, Fault>| match answer {
+            Ok(answer) => answer.refusal.is_some() && !it.is_closed,
+            Err(_) => true,
+        };
+        let has_vetoed = it.answer.as_ref().is_some_and(vetoes) && !has_changed;
         it.scheduler.steering_units(&job.settings).is_some()
             && (it.is_closed || has_changed || job.report.kind.is_layout_job())
             && !has_vetoed

@@ -87,6 +87,7 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
                     harm.into_iter().for_each(|harm| block_with_all(host_plan, answer, purpose.observation, &harm));
                 }
             }
+            Ok(answer) if host_plan.disrupts() => objections.extend(answer.refusal.clone()),
             _ => {}
         }
     }

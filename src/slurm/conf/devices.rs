@@ -104,10 +104,23 @@ impl Entry<'_> {
         self.name.eq_ignore_ascii_case("gpu")
     }
 
-    /// Slurm's numbers for the devices that are in use.
-    pub fn indexes(&self) -> impl Iterator<Item = usize> {
-        numbers(self.details.strip_prefix("IDX:").unwrap_or_default()).filter_map(|number| number.parse().ok())
+    /// Slurm's numbers for the devices that are in use, on a node that has `devices`.
+    ///
+    /// Slurm 24.11 writes shares as `1/4,0/4`, for each device of the entry's type. Those positions are Slurm's
+    /// numbers only if they cover the node.
+    pub fn indexes(&self, devices: usize) -> Box<dyn Iterator<Item = usize> + '_> {
+        if let Some(ranges) = self.details.strip_prefix("IDX:") {
+            return Box::new(numbers(ranges).filter_map(|number| number.parse().ok()));
+        }
+        let covers = self.details.matches('/').count() == devices;
+        let is_used = move |share: &str| covers && share.split_once('/').is_some_and(|(used, _)| used != "0");
+        Box::new(self.details.split(',').enumerate().filter(move |(_, share)| is_used(share)).map(|(index, _)| index))
     }
+}
+
+/// Whether GRES of this name are shares of a GPU.
+pub fn is_share(name: &str) -> bool {
+    ["shard", "mps"].iter().any(|share| name.eq_ignore_ascii_case(share))
 }
 
 pub fn gres_entries(list: &str) -> impl Iterator<Item = Entry<'_>> {
@@ -147,9 +160,11 @@ mod tests {
         assert_eq!(counts, Counts::from([("a100".into(), 2), ("1g.10gb+me".into(), 1), (String::new(), 3)]));
         assert!(gpu_counts("(null)").is_empty() && gpu_counts("gpu:(null):0(IDX:N/A)").is_empty());
         let used: Vec<usize> = gres_entries("gpu:a:3(IDX:0-1,5),gpu:b:0(IDX:N/A)")
-            .flat_map(|it| it.indexes().collect::<Vec<_>>())
+            .flat_map(|it| it.indexes(6).collect::<Vec<_>>())
             .collect();
         assert_eq!(used, [0, 1, 5]);
+        let shared = gres_entries("shard:(null):1(0/4,1/4)").next().unwrap();
+        assert_eq!((Vec::from_iter(shared.indexes(2)), shared.indexes(3).count()), (vec![1], 0));
     }
 
     #[test]

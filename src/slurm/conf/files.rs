@@ -1,13 +1,15 @@
 //! How Slurm is set up on this host, and which of its files have to change for a list of devices.
 
 use std::ffi::{OsStr, OsString};
+use std::fs;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use super::devices::Device;
 use super::gres_conf;
 use super::node_line;
-use super::syntax::{all_lines, lines};
+use super::syntax::{all_lines, ended, lines};
 use super::text_file::{TextFile, bytes, failure, folder};
 use crate::model::{Fault, FaultKind, SlurmSettings};
 use crate::slurm::commands::Variable;
@@ -43,8 +45,8 @@ pub struct Edits {
     pub gres: Vec<TextFile>,
     /// The file with the node's `Gres=`.
     pub node: Option<TextFile>,
-    /// Whether an administrator has to correct the node's `Gres=`. migd does not if other nodes share its line, or if
-    /// it has no line.
+    /// Whether an administrator has to correct the node's `Gres=`. migd does not if it has no line, or shares one that
+    /// lists addresses.
     pub needs_person: bool,
 }
 
@@ -113,8 +115,29 @@ impl SlurmFiles {
         u64::from(start) + u64::from(message.min(TIMEOUT_SECONDS)) + 1
     }
 
+    /// Whether `gres.conf` gives out this node's GPUs in shares.
+    pub fn has_shares(&self) -> bool {
+        gres_conf::has_shares(&self.gres, &self.node)
+    }
+
+    /// Whether a GPU line stands for every node that reads it.
+    pub fn has_unnamed_lines(&self) -> bool {
+        gres_conf::has_unnamed_lines(&self.gres, &self.node)
+    }
+
+    /// Whether some file has to be rewritten for these devices.
+    pub fn needs_edits(&self, devices: &[Device]) -> Result<bool, Fault> {
+        Ok(self.edits(devices)?.files().next().is_some())
+    }
+
+    /// The edits if no other node had a GPU. That tells which files have to change, and is never saved.
     pub fn edits(&self, devices: &[Device]) -> Result<Edits, Fault> {
-        let gres = gres_conf::edits(&self.gres, &self.node, if self.detects { &[] } else { devices })?;
+        self.edits_beside(devices, "")
+    }
+
+    /// The edits that keep the lines of `others`, which lists the other nodes that have GPUs.
+    pub fn edits_beside(&self, devices: &[Device], others: &str) -> Result<Edits, Fault> {
+        let gres = gres_conf::edits(&self.gres, &self.node, if self.detects { &[] } else { devices }, others);
         let node = match &self.options {
             Some(options) => Some(dynamic(options, devices, false)?),
             None => node_line::in_config(&self.config, &self.node, devices),
@@ -123,17 +146,56 @@ impl SlurmFiles {
         Ok(Edits { gres, needs_person: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
     }
 
-    /// Every file that `edits` may change, with its present text.
-    pub fn files(&self) -> impl Iterator<Item = &TextFile> {
-        self.gres.iter().chain(&self.config).chain(&self.options)
+    /// Saves one of the edits. It does not, and returns false, if someone has changed the file since it was read.
+    pub fn save(&self, new: &TextFile) -> Result<bool, Fault> {
+        match self.gres.iter().chain(&self.config).find(|old| old.path == new.path) {
+            Some(old) => new.save_over(old),
+            None => new.save().map(|()| true),
+        }
     }
 
-    /// Fails if `gres.conf` or slurmd's options could not be rewritten. `slurm.conf` is not checked, because its edit
-    /// can be left to an administrator.
-    pub fn check_writable(&self) -> Result<(), Fault> {
-        let edits = self.edits(&[])?;
-        let first_lines = self.gres.first().filter(|_| !self.detects && edits.gres.is_empty());
-        edits.gres.iter().chain(first_lines).chain(&self.options).try_for_each(TextFile::check_writable)
+    /// Fails if `gres.conf` or slurmd's options may not be rewritten. `slurm.conf` is not checked, because its edit can
+    /// be left to an administrator.
+    pub fn check_access(&self) -> Result<(), Fault> {
+        self.changing_gres()?.iter().chain(&self.options).try_for_each(TextFile::check_access)
+    }
+
+    /// The same, by trying all that can be tried without a change.
+    pub fn rehearse(&self) -> Result<(), Fault> {
+        let gres = self.changing_gres()?;
+        gres.iter().try_for_each(TextFile::rehearse_lock)?;
+        gres.iter().chain(&self.options).try_for_each(TextFile::rehearse_save)
+    }
+
+    /// The files of `gres.conf` that other devices would change.
+    fn changing_gres(&self) -> Result<Vec<TextFile>, Fault> {
+        let mut files = self.edits(&[])?.gres;
+        files.extend(self.gres.first().filter(|_| !self.detects && files.is_empty()).cloned());
+        Ok(files)
+    }
+
+    /// Writes into an empty folder the files as they would be for `devices`, so that slurmd can be asked about them.
+    pub fn draft(&self, devices: &[Device], into: &Path) -> Result<Self, Fault> {
+        let edits = self.edits(devices)?;
+        let edited = |old: &TextFile| edits.files().find(|new| new.path == old.path).unwrap_or(old).clone();
+        let as_one = |files: &[TextFile], name: &str| {
+            let files: Vec<TextFile> = files.iter().map(edited).collect();
+            let text = all_lines(&files).into_iter().map(|(file, line)| ended(file.text[line.at].to_owned())).collect();
+            Vec::from_iter((!files.is_empty()).then(|| TextFile { path: into.join(name), text }))
+        };
+        let (config, gres) = (as_one(&self.config, "slurm.conf"), as_one(&self.gres, "gres.conf"));
+        let write = || {
+            config.iter().chain(&gres).try_for_each(|file| fs::write(&file.path, bytes(&file.text)))?;
+            // slurmd looks for its other files beside slurm.conf.
+            let Some(main) = self.config.first() else { return Ok(()) };
+            fs::read_dir(folder(&main.path))?.try_for_each(|entry| {
+                let (link, target) = entry.map(|entry| (into.join(entry.file_name()), entry.path()))?;
+                if link.exists() { Ok(()) } else { symlink(target, link) }
+            })
+        };
+        write().map_err(|error| failure("write", into, error))?;
+        let (node, server) = (self.node.clone(), self.server.clone());
+        Ok(Self { node, config, gres, options: self.options.as_ref().map(edited), server, ..*self })
     }
 
     /// slurmd's options, changed so that a new dynamic node registers as drained.

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::devices::Device;
-use super::syntax::{Line, all_lines, contains, expand, lines};
+use super::devices::{Device, gpu_node, is_share};
+use super::syntax::{Line, all_lines, contains, ended, expand, lines, without};
 use super::text_file::TextFile;
 use crate::model::{Fault, FaultKind};
 
 /// The keys on a GPU's line that are copied to the lines of its instances.
 const CARRIED_KEYS: [&str; 4] = ["Cores", "CPUs", "Flags", "AutoDetect"];
-/// The start of a comment line that keeps those keys for a GPU that has no device at present.
+/// The start of a comment line that keeps what the site wrote of a device that does not exist at present.
 const UNUSED: &str = "#migd-unused ";
 
 /// Whether slurmd finds this node's GPUs through NVML.
@@ -19,60 +19,187 @@ pub fn detects(files: &[TextFile], node: &str) -> Result<bool, Fault> {
     // A line that names the node overrides one that applies to all nodes.
     settings.sort_by_key(|line| line.pair("NodeName").is_some());
     match settings.iter().rev().find_map(|line| line.value("AutoDetect")).map(str::to_lowercase).as_deref() {
-        Some("nvml") => Ok(true),
-        Some("nvidia") => {
-            Err(unusable("AutoDetect=nvidia sees no MIG device; write AutoDetect=nvml in gres.conf".into()))
-        }
+        // `full` tries NVML first.
+        Some("nvml" | "full") => Ok(true),
+        Some("nvidia") => Err(Fault::new(
+            FaultKind::InvalidSettings,
+            "AutoDetect=nvidia sees no MIG device; write AutoDetect=nvml in gres.conf",
+        )),
         _ => Ok(false),
     }
 }
 
+/// Whether a line gives out this node's GPUs in shares.
+pub fn has_shares(files: &[TextFile], node: &str) -> bool {
+    all_lines(files).iter().any(|(_, line)| applies(line, node) && line.value("Name").is_some_and(is_share))
+}
+
+/// Whether a GPU line names no node, and so stands for every node that reads it.
+pub fn has_unnamed_lines(files: &[TextFile], node: &str) -> bool {
+    own_lines(files, node).iter().any(|own| own.line.pair("NodeName").is_none())
+}
+
 /// The files that have to change so that the node has a line for each of `devices`, and no other for a GPU.
-pub fn edits(files: &[TextFile], node: &str, devices: &[Device]) -> Result<Vec<TextFile>, Fault> {
-    let parsed: Vec<Vec<Line<'_>>> = files.iter().map(|file| lines(&file.text)).collect();
-    let is_own = |line: &&Line<'_>| {
+///
+/// `others` lists the other nodes that have GPUs. Each of them goes on reading what it read before.
+pub fn edits(files: &[TextFile], node: &str, devices: &[Device], others: &str) -> Vec<TextFile> {
+    let own = own_lines(files, node);
+    let active = own.iter().filter(|own| own.is_active);
+    let listed: BTreeSet<_> =
+        active.flat_map(|own| paths(&own.line).into_iter().map(|files| (type_of(&own.line), files))).collect();
+    if listed == devices.iter().map(|device| (device.type_name.clone(), device.files.clone())).collect() {
+        return Vec::new();
+    }
+    let separated = replaced(files, &own, |own| separate(own, node, others));
+    let edited = with_devices(&separated, node, devices);
+    edited.into_iter().zip(files).filter(|(new, old)| new != *old).map(|(new, _)| new).collect()
+}
+
+/// A GPU line that applies to this node, or one that migd has commented out.
+struct OwnLine<'t> {
+    file: &'t TextFile,
+    /// Its byte range in the file.
+    at: std::ops::Range<usize>,
+    /// Its text without the mark of a comment. The offsets in `line` count from here.
+    text: &'t str,
+    line: Line<'t>,
+    is_active: bool,
+}
+
+impl OwnLine<'_> {
+    fn has_links(&self) -> bool {
+        self.line.pair("Links").or(self.line.pair("Link")).is_some()
+    }
+
+    /// Whether it has something that the lines of other devices cannot take over.
+    fn is_precious(&self) -> bool {
+        self.has_links() || self.text.contains('#')
+    }
+
+    /// Its text as a comment. A line that backslashes have joined becomes one, with its comments at the end.
+    fn commented_out(&self) -> String {
+        if self.text.trim_end().lines().count() == 1 {
+            return ended(format!("{UNUSED}{}", self.text));
+        }
+        let comments = self.text.lines().filter_map(|part| Some(&part[part.find('#')?..]));
+        let words: Vec<&str> = self.line.pairs.iter().map(|pair| pair.text).chain(comments).collect();
+        format!("{UNUSED}{}\n", words.join(" "))
+    }
+}
+
+fn own_lines<'t>(files: &'t [TextFile], node: &str) -> Vec<OwnLine<'t>> {
+    let of_file = |file: &'t TextFile| {
+        lines(&file.text).into_iter().filter_map(move |Line { at, .. }| {
+            let whole = &file.text[at.clone()];
+            let text = whole.strip_prefix(UNUSED).unwrap_or(whole);
+            Some(OwnLine { file, at, text, line: lines(text).pop()?, is_active: text == whole })
+        })
+    };
+    let is_own = |OwnLine { line, .. }: &OwnLine<'_>| {
         applies(line, node)
             && line.value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu"))
             && !paths(line).is_empty()
     };
-    let own: Vec<&Line<'_>> = parsed.iter().flatten().filter(is_own).collect();
-    let type_of = |line: &Line<'_>| line.value("Type").unwrap_or_default().to_lowercase();
-    let listed: BTreeSet<_> =
-        own.iter().flat_map(|line| paths(line).into_iter().map(|files| (type_of(line), files))).collect();
-    if listed == devices.iter().map(|device| (device.type_name.clone(), device.files.clone())).collect() {
-        return Ok(Vec::new());
-    }
-    if let Some(names) = own.iter().filter_map(|line| line.value("NodeName")).find(|names| expand(names).len() > 1) {
-        return Err(unusable(format!("gres.conf has one GPU line for all of {names}; give {node} lines of its own")));
-    }
-    let unused = |file, line: &Line<'_>| commented_out(file, line).filter(|line| is_own(&line));
-    let kept: Vec<Line<'_>> = all_lines(files).iter().filter_map(|(file, line)| unused(*file, line)).collect();
-    let old: Vec<&Line<'_>> = own.into_iter().chain(&kept).collect();
-    // Other nodes may read the same file, so the new lines name this node, unless an old GPU line had no `NodeName=`.
-    let is_named = old.iter().all(|line| line.pair("NodeName").is_some());
-    let mut new_lines =
-        Some(lines_for(devices, &old, &if is_named { format!("NodeName={node} ") } else { String::new() }));
+    files.iter().flat_map(of_file).filter(is_own).collect()
+}
 
-    let mut edits = Vec::new();
-    for (file, lines) in files.iter().zip(&parsed) {
-        let mut text = String::new();
-        for line in lines {
-            match is_own(&line) || unused(file, line).is_some() {
-                true => text.extend(new_lines.take()),
-                false => text.push_str(&file.text[line.at.clone()]),
-            }
+/// The files, with what `new` gives in the place of each of the lines.
+fn replaced<'t>(files: &[TextFile], own: &[OwnLine<'t>], mut new: impl FnMut(&OwnLine<'t>) -> String) -> Vec<TextFile> {
+    let edit = |file: &TextFile| {
+        let (mut text, mut copied) = (String::new(), 0);
+        for own in own.iter().filter(|own| std::ptr::eq(own.file, file)) {
+            text = text + &file.text[copied..own.at.start] + &new(own);
+            copied = own.at.end;
         }
-        if let Some(new_lines) = new_lines.take_if(|_| old.is_empty()) {
-            text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'));
-            text.push_str(&new_lines);
-        }
-        edits.extend((text != file.text).then(|| file.with_text(text)));
+        file.with_text(text + &file.text[copied..])
+    };
+    files.iter().map(edit).collect()
+}
+
+/// Makes of a line that stands for other nodes too one for them and one for this node.
+fn separate(own: &OwnLine<'_>, node: &str, others: &str) -> String {
+    let rest = own.line.value("NodeName").map_or_else(|| others.to_owned(), |names| without(names, node));
+    if rest.is_empty() {
+        return own.file.text[own.at.clone()].to_owned();
     }
-    Ok(edits)
+    let of = |names: &str| match own.line.pair("NodeName") {
+        Some(pair) => ended([&own.text[..pair.value_at.start], names, &own.text[pair.value_at.end..]].concat()),
+        None => ended(format!("NodeName={names} {}", own.text)),
+    };
+    if own.is_active { of(&rest) + &of(node) } else { format!("{UNUSED}{}", of(node)) }
+}
+
+/// The files with a line for each device. A precious line stays in its place, as a comment while it is not true.
+fn with_devices(files: &[TextFile], node: &str, devices: &[Device]) -> Vec<TextFile> {
+    let own = own_lines(files, node);
+    // `Links` has a number for each device of the node, so it holds only for the list that it was written for.
+    let linked: BTreeSet<String> = own.iter().filter(|own| own.has_links()).flat_map(|own| paths(&own.line)).collect();
+    let links_hold = linked == devices.iter().map(|device| device.files.clone()).collect();
+    let mut unlisted: Vec<&Device> = devices.iter().collect();
+    let mut kept = Vec::new();
+    for own in own.iter().filter(|own| own.is_precious()) {
+        let revived = if links_hold || !own.has_links() { revive(own, &mut unlisted) } else { None };
+        kept.push(revived.unwrap_or_else(|| own.commented_out()));
+    }
+    // Other nodes may read the same file, so the new lines name this node, unless an old GPU line had no `NodeName=`.
+    let is_named = own.iter().all(|own| own.line.pair("NodeName").is_some());
+    let prefix = if is_named { format!("NodeName={node} ") } else { String::new() };
+    let (mut new_lines, mut kept) = (Some(lines_for(&unlisted, devices, &own, &prefix)), kept.into_iter());
+    let mut edited = replaced(files, &own, |own| {
+        new_lines.take().into_iter().chain(own.is_precious().then(|| kept.next()).flatten()).collect()
+    });
+    if let Some((file, new_lines)) = edited.first_mut().zip(new_lines) {
+        file.text = ended(std::mem::take(&mut file.text)) + &new_lines;
+    }
+    edited
+}
+
+/// A line's text with the type of its devices, if all of them are among `unlisted`. They are taken from there.
+fn revive(own: &OwnLine<'_>, unlisted: &mut Vec<&Device>) -> Option<String> {
+    let paths = paths(&own.line);
+    let type_at = |files: &String| Some(unlisted.iter().find(|device| device.files == *files)?.type_name.clone());
+    let type_name = type_at(paths.first()?)?;
+    if !paths.iter().all(|files| type_at(files).as_ref() == Some(&type_name)) {
+        return None;
+    }
+    unlisted.retain(|device| !paths.contains(&device.files));
+    let mut text = own.text.to_owned();
+    match own.line.pair("Type") {
+        _ if type_of(&own.line) == type_name => {}
+        Some(pair) => text.replace_range(pair.value_at.clone(), &type_name),
+        None => text.insert_str(own.line.end_of_words, &format!(" Type={type_name}")),
+    }
+    Some(ended(text))
+}
+
+/// Writes a line for each of `unlisted`, with the carried keys of its GPU's `old` lines. A GPU that has none of
+/// `devices` gets a comment line with those keys.
+fn lines_for(unlisted: &[&Device], devices: &[Device], old: &[OwnLine<'_>], prefix: &str) -> String {
+    let mut carried = BTreeMap::new();
+    let (active, unused): (Vec<_>, Vec<_>) = old.iter().partition(|own| own.is_active);
+    for OwnLine { line, .. } in active.into_iter().chain(unused) {
+        let pairs: String = CARRIED_KEYS.iter().filter_map(|key| Some(format!(" {}", line.pair(key)?.text))).collect();
+        for files in paths(line) {
+            carried.entry(gpu_node(&files).to_owned()).or_insert(pairs.clone());
+        }
+    }
+    let mut text = String::new();
+    for Device { type_name, files, .. } in unlisted {
+        let key = if files.contains(',') { "MultipleFiles" } else { "File" };
+        let pairs = carried.get(gpu_node(files)).map_or("", String::as_str);
+        text += &format!("{prefix}Name=gpu Type={type_name} {key}={files}{pairs}\n");
+    }
+    carried.retain(|gpu, pairs| !pairs.is_empty() && devices.iter().all(|device| gpu_node(&device.files) != gpu));
+    text.extend(carried.iter().map(|(gpu, pairs)| format!("{UNUSED}{prefix}Name=gpu File={gpu}{pairs}\n")));
+    text
 }
 
 fn applies(line: &Line<'_>, node: &str) -> bool {
     line.value("NodeName").is_none_or(|names| contains(names, node))
+}
+
+fn type_of(line: &Line<'_>) -> String {
+    line.value("Type").unwrap_or_default().to_lowercase()
 }
 
 /// The device nodes of each device on a line.
@@ -81,36 +208,6 @@ fn paths(line: &Line<'_>) -> Vec<String> {
         Some(files) => vec![expand(files).join(",")],
         None => expand(line.value("File").or(line.value("Files")).unwrap_or_default()),
     }
-}
-
-fn commented_out<'t>(file: &'t TextFile, line: &Line<'_>) -> Option<Line<'t>> {
-    lines(file.text[line.at.clone()].strip_prefix(UNUSED)?).pop()
-}
-
-/// Writes a line for each device, with the carried keys of its GPU's `old` lines. A GPU with no device left gets a
-/// comment line with those keys.
-fn lines_for(devices: &[Device], old: &[&Line<'_>], prefix: &str) -> String {
-    let gpu_of = |files: &str| files.split(',').next().unwrap_or_default().to_owned();
-    let mut carried = BTreeMap::new();
-    for line in old {
-        let pairs: String = CARRIED_KEYS.iter().filter_map(|key| Some(format!(" {}", line.pair(key)?.text))).collect();
-        for files in paths(line) {
-            carried.entry(gpu_of(&files)).or_insert(pairs.clone());
-        }
-    }
-    let mut text = String::new();
-    for Device { type_name, files, .. } in devices {
-        let key = if files.contains(',') { "MultipleFiles" } else { "File" };
-        let pairs = carried.get(&gpu_of(files)).map_or("", String::as_str);
-        text += &format!("{prefix}Name=gpu Type={type_name} {key}={files}{pairs}\n");
-    }
-    carried.retain(|gpu, pairs| !pairs.is_empty() && devices.iter().all(|device| gpu_of(&device.files) != *gpu));
-    text.extend(carried.iter().map(|(gpu, pairs)| format!("{UNUSED}{prefix}Name=gpu File={gpu}{pairs}\n")));
-    text
-}
-
-fn unusable(message: String) -> Fault {
-    Fault::new(FaultKind::InvalidSettings, message)
 }
 
 #[cfg(test)]
@@ -122,43 +219,63 @@ mod tests {
         [TextFile { path: "gres.conf".into(), text: text.to_owned() }]
     }
 
-    fn edited(text: &str) -> Result<Option<String>, Fault> {
-        let devices = [sample("small", "/dev/nvidia0,/c1,/c2"), sample("a100", "/dev/nvidia1")];
-        Ok(edits(&file(text), "n1", &devices)?.pop().map(|file| file.text))
+    fn edited_for(text: &str, devices: &[Device], others: &str) -> String {
+        edits(&file(text), "n1", devices, others).pop().map_or(text.to_owned(), |file| file.text)
+    }
+
+    fn edited(text: &str) -> String {
+        edited_for(text, &[sample("small", "/dev/nvidia0,/c1,/c2"), sample("a100", "/dev/nvidia1")], "")
     }
 
     #[test]
     fn only_this_nodes_gpu_lines_change() {
         let (before, after) = ("# caf\u{e9}\r\nNodeName=n[2-3] Name=gpu File=/dev/nvidia0\n", "Name=nic File=/dev/x");
-        let new = edited(&format!("{before}nodename=n1 name=GPU \\\n File=/dev/nvidia[0-1] Cores=0-7\n{after}"))
-            .unwrap()
-            .unwrap();
+        let new = edited(&format!("{before}nodename=n1 name=GPU \\\n File=/dev/nvidia[0-1] Cores=0-7\n{after}"));
         let own = "NodeName=n1 Name=gpu Type=small MultipleFiles=/dev/nvidia0,/c1,/c2 Cores=0-7\n\
                    NodeName=n1 Name=gpu Type=a100 File=/dev/nvidia1 Cores=0-7\n";
         assert_eq!(new, format!("{before}{own}{after}"));
-        assert_eq!(edited(&new), Ok(None));
-        assert!(edited("# none yet").unwrap().unwrap().starts_with("# none yet\nNodeName=n1 Name=gpu Type=small "));
+        assert_eq!(edited(&new), new);
+        assert!(edited("# none yet").starts_with("# none yet\nNodeName=n1 Name=gpu Type=small "));
     }
 
     #[test]
     fn a_gpu_keeps_its_cores_through_a_layout_in_which_it_has_no_device() {
-        let first =
-            edited("Name=gpu File=/dev/nvidia0 Cores=0-3\nName=gpu File=/dev/nvidia1 Cores=4-7\n").unwrap().unwrap();
-        let pooled = edits(&file(&first), "n1", &[]).unwrap();
-        assert!(pooled[0].text.lines().all(|line| line.starts_with('#')), "{pooled:?}");
-        assert_eq!(edits(&pooled, "n1", &[]), Ok(Vec::new()));
-        assert_eq!(edited(&pooled[0].text), Ok(Some(first)));
+        let first = edited("Name=gpu File=/dev/nvidia0 Cores=0-3\nName=gpu File=/dev/nvidia1 Cores=4-7\n");
+        let pooled = edited_for(&first, &[], "");
+        assert!(pooled.lines().all(|line| line.starts_with('#')), "{pooled:?}");
+        assert_eq!(edited_for(&pooled, &[], ""), pooled);
+        assert_eq!(edited(&pooled), first);
     }
 
     #[test]
-    fn a_line_shared_with_other_nodes_is_refused() {
-        assert!(edited("NodeName=n[1-2] Name=gpu File=/dev/nvidia0").unwrap_err().message.contains("n[1-2]"));
+    fn the_other_nodes_keep_a_line_that_they_shared() {
+        let new = "NodeName=n[0,2-3] Name=gpu File=/dev/nvidia[0-1] Cores=0\n\
+                   NodeName=n1 Name=gpu Type=a File=/dev/nvidia0 Cores=0\n\
+                   #migd-unused NodeName=n1 Name=gpu File=/dev/nvidia1 Cores=0\n";
+        for (names, others) in [("NodeName=n[0-3] ", "n9"), ("", "n[0,2-3]")] {
+            let old = format!("{names}Name=gpu File=/dev/nvidia[0-1] Cores=0");
+            assert_eq!(edited_for(&old, &[sample("a", "/dev/nvidia0")], others), new);
+        }
+    }
+
+    #[test]
+    fn links_and_comments_come_back_with_their_devices() {
+        let whole = [sample("a100", "/dev/nvidia0"), sample("a100", "/dev/nvidia1")];
+        let old = "Name=gpu Type=A100 File=/dev/nvidia0 Links=-1,2 # left\r\n# between\n\
+                   Name=gpu Type=a100 File=/dev/nvidia1 Links=2,-1\n";
+        let split = edited(old);
+        assert!(split.lines().all(|line| line.starts_with('#') || !line.contains("Links")), "{split}");
+        assert_eq!(edited_for(&edited_for(&split, &[], ""), &whole, ""), old);
+
+        let joined = edited("Name=gpu \\ # both\n File=/dev/nvidia[0-1] # of them");
+        assert_eq!(edited_for(&joined, &whole, ""), "Name=gpu File=/dev/nvidia[0-1] Type=a100 # both # of them\n");
     }
 
     #[test]
     fn the_nodes_own_detection_beats_the_general_one() {
         let detects = |text| detects(&file(text), "n1");
         assert_eq!(detects("AutoDetect=NVML\nNodeName=n2 AutoDetect=off"), Ok(true));
+        assert_eq!(detects("AutoDetect=full"), Ok(true));
         assert_eq!(detects("NodeName=n[1-2] AutoDetect=off\nAutoDetect=nvml"), Ok(false));
         assert!(detects("AutoDetect=nvidia").is_err());
     }

@@ -3,14 +3,17 @@
 use std::ops::Range;
 
 use super::devices::{Device, count, gpu_counts, gres_value};
-use super::syntax::{Line, all_lines, contains, expand, lines};
+use super::syntax::{Line, all_lines, contains, ended, lines, without};
 use super::text_file::TextFile;
 
 /// The option that makes the controller create a dynamic node as drained. It is removed once the node exists.
 const BORN_DRAINED: &str = "State=DRAIN Reason=migd ";
+/// The keys that list a value for each node of their line.
+const LISTS: [&str; 4] = ["NodeAddr", "NodeHostname", "BcastAddr", "Port"];
 const KEY: &str = "gres=";
 
-/// The file that holds the node's `Gres=`, as it would be for `devices`. `None` if the node has no line of its own.
+/// The file that holds the node's `Gres=`, as it would be for `devices`. It is taken out of a line that it shares
+/// with other nodes. `None` if it has no line, or if that one also lists the nodes' addresses.
 pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<TextFile> {
     let mut inherited = "";
     for (file, line) in all_lines(files) {
@@ -22,12 +25,22 @@ pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<T
             continue;
         }
         let old = line.value("Gres").unwrap_or(inherited);
+        if gpu_counts(old) == count(devices) {
+            return Some(file.clone());
+        }
         let mut text = file.text.clone();
         match line.pair("Gres") {
-            _ if gpu_counts(old) == count(devices) => {}
-            _ if expand(names.value).len() > 1 => return None,
             Some(pair) => text.replace_range(pair.value_at.clone(), &gres_value(devices, old)),
             None => text.insert_str(line.end_of_words, &format!(" Gres={}", gres_value(devices, old))),
+        }
+        let others = without(names.value, node);
+        if !others.is_empty() {
+            if LISTS.iter().any(|key| line.value(key).is_some_and(|value| value.contains([',', '[', '-']))) {
+                return None;
+            }
+            let (before, after) = (line.at.start..names.value_at.start, names.value_at.end..line.at.end);
+            text.replace_range(names.value_at.clone(), node);
+            text.insert_str(line.at.start, &ended([&file.text[before], &others, &file.text[after]].concat()));
         }
         return Some(file.with_text(text));
     }
@@ -118,10 +131,11 @@ mod tests {
                 "NodeName=DEFAULT Gres=nic:1\r\nNodeName=n1 Gres=gpu:a:1,nic:1 # x\r\n",
             ),
             ("NodeName=n[1-4] Gres=gpu:a", "NodeName=n[1-4] Gres=gpu:a"),
+            ("NodeName=n[1-4] Gres=gpu:7", "NodeName=n[2-4] Gres=gpu:7\nNodeName=n1 Gres=gpu:a:1"),
         ] {
             assert_eq!(edited(old).as_deref(), Some(new));
         }
-        assert_eq!(edited("NodeName=n[1-4] Gres=gpu:7"), None);
+        assert_eq!(edited("NodeName=n[1-4] NodeAddr=ib[1-4] Gres=gpu:7"), None);
         assert_eq!(edited("#NodeName=n1\nNodeName=n10"), None);
     }
 

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::text_file::TextFile;
+use crate::model::join;
 
 /// The most names that a list is expanded to. It is far more than a cluster has, and still fits in memory.
 const MOST_NAMES: usize = 1 << 20;
@@ -75,6 +76,12 @@ pub fn all_lines(files: &[TextFile]) -> Vec<(&TextFile, Line<'_>)> {
     let mut found = Vec::new();
     read(&mut files.iter(), &mut found);
     found
+}
+
+/// The text, with a line break at its end unless it is empty.
+pub fn ended(mut text: String) -> String {
+    text.extend((!text.is_empty() && !text.ends_with('\n')).then_some('\n'));
+    text
 }
 
 fn before_comment(line: &str) -> &str {
@@ -178,6 +185,34 @@ fn expand_one(mut pattern: &str) -> Vec<String> {
     names.into_iter().map(|name| name + pattern).collect()
 }
 
+/// A list with one name taken out. Only the part that had the name is written anew.
+pub fn without(list: &str, name: &str) -> String {
+    let rest = |pattern: &str| match matches(pattern, name) {
+        true => abridge(expand_one(pattern).iter().map(String::as_str).filter(|other| *other != name)),
+        false => pattern.to_owned(),
+    };
+    join(split_list(list).map(rest).filter(|pattern| !pattern.is_empty()), ",")
+}
+
+/// Writes names as a list such as `gpu[01,03-04],login`, in their order.
+pub fn abridge<'n>(names: impl IntoIterator<Item = &'n str>) -> String {
+    let parts = |name: &'n str| name.split_at(name.trim_end_matches(|letter: char| letter.is_ascii_digit()).len());
+    let names: Vec<(&str, &str)> = names.into_iter().map(parts).collect();
+    let number = |digits: &str| digits.parse::<u32>().ok().map(u64::from);
+    let is_alike = |a: &(&str, &str), b: &(&str, &str)| a.0 == b.0 && number(a.1).and(number(b.1)).is_some();
+    let follows =
+        |a: &(&str, &str), b: &(&str, &str)| a.1.len() == b.1.len() && number(a.1).map(|a| a + 1) == number(b.1);
+    let range = |run: &[(&str, &str)]| match run {
+        [(_, first), .., (_, last)] => format!("{first}-{last}"),
+        _ => run.iter().map(|(_, digits)| *digits).collect(),
+    };
+    let pattern = |group: &[(&str, &str)]| match group {
+        [(prefix, _), _, ..] => format!("{prefix}[{}]", join(group.chunk_by(follows).map(range), ",")),
+        _ => group.iter().flat_map(|(prefix, digits)| [*prefix, *digits]).collect(),
+    };
+    join(names.chunk_by(is_alike).map(pattern), ",")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -212,6 +247,10 @@ mod tests {
             let names = expand(&list);
             proptest::prop_assert_eq!(contains(&list, &name), names.contains(&name));
             proptest::prop_assert!(names.iter().all(|name| contains(&list, name)));
+            for gone in &names {
+                let rest: Vec<String> = names.iter().filter(|name| *name != gone).cloned().collect();
+                proptest::prop_assert_eq!(expand(&without(&list, gone)), rest);
+            }
         }
 
         #[test]

@@ -1,9 +1,10 @@
 //! Reads and replaces files that are not migd's own.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
@@ -11,6 +12,10 @@ use rustix::io::Errno;
 use crate::model::{Fault, FaultKind};
 
 const LARGEST_FILE_BYTES: u64 = 16 << 20;
+/// The file that migd locks while it replaces another in the same folder, which other nodes may have mounted too.
+const LOCK_FILE: &str = ".migd.lock";
+/// How long a node waits for its turn at files that nodes share.
+pub const TURN_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A file's content, with one character for each byte, so that a comment in any encoding survives an edit.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,14 +44,46 @@ impl TextFile {
         replace(&self.path, &bytes(&self.text)).inspect(|()| tracing::info!("rewrote {}", self.path.display()))
     }
 
-    /// Checks that `save` would work, by doing all of it but the rename. A file that is itself a read-only mount fails
-    /// only at the rename, so that is checked separately.
-    pub fn check_writable(&self) -> Result<(), Fault> {
-        let staged = match access(&self.path, Access::WRITE_OK) {
-            Err(Errno::ROFS) => Err(Errno::ROFS.into()),
-            _ => stage(&real_path(&self.path), &bytes(&self.text)),
+    /// Saves it in the place of `old`. It does not, and returns false, if someone has changed the file since.
+    pub fn save_over(&self, old: &Self) -> Result<bool, Fault> {
+        let _lock = lock_beside(&self.path).map_err(|error| failure("write", &self.path, error))?;
+        let is_as_read = Self::read(&self.path)?.map(|now| now.text).unwrap_or_default() == old.text;
+        if is_as_read { self.save().map(|()| true) } else { Ok(false) }
+    }
+
+    /// Checks that the file and its folder may be written. It writes nothing, so that any reader may ask.
+    pub fn check_access(&self) -> Result<(), Fault> {
+        let real = real_path(&self.path);
+        // A file that is itself a read-only mount cannot be replaced.
+        let allowed = match access(&real, Access::WRITE_OK) {
+            Err(Errno::ROFS) => Err(Errno::ROFS),
+            _ => access(folder(&real), Access::WRITE_OK),
         };
-        staged.map(drop).map_err(|error| failure("write", &self.path, error))
+        allowed.map_err(|error| failure("write", &self.path, error))
+    }
+
+    /// Checks that `save` would work, by doing all of it but the rename.
+    pub fn rehearse_save(&self) -> Result<(), Fault> {
+        stage(&real_path(&self.path), &bytes(&self.text)).map(drop).map_err(|error| failure("write", &self.path, error))
+    }
+
+    /// Checks that `save_over` would get its lock.
+    pub fn rehearse_lock(&self) -> Result<(), Fault> {
+        lock_beside(&self.path).map(drop).map_err(|error| failure("lock", &self.path, error))
+    }
+}
+
+fn lock_beside(path: &Path) -> io::Result<File> {
+    let path = folder(&real_path(path)).join(LOCK_FILE);
+    let (file, began) = (File::options().append(true).create(true).mode(0o600).open(&path)?, Instant::now());
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) if began.elapsed() < TURN_DEADLINE => {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            Err(error) => return Err(io::Error::other(format!("{}: {error}", path.display()))),
+        }
     }
 }
 
