@@ -1,8 +1,9 @@
 //! The steps before a change: what Slurm has given away, and the drain.
 
-use super::controller::{Drain, Jobs, Node, name_jobs};
+use super::controller::{Jobs, name_jobs};
 use super::daemons;
 use super::drain::{self, CHANGING};
+use super::node::{Drain, Node};
 use super::refusal::refusal;
 use super::snapshot::NodeSnapshot;
 use super::update::release_slurmd_for;

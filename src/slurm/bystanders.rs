@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::conf::devices::{Device, gpu_node};
-use super::controller::{Jobs, Node, name_jobs};
+use super::controller::{Jobs, name_jobs};
 use super::memory::{Remembered, Start};
+use super::node::Node;
 use super::snapshot::NodeSnapshot;
 use crate::model::Fault;
 

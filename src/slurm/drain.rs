@@ -2,8 +2,9 @@
 //!
 //! Call all of it under the lock.
 
-use super::controller::{Controller, Drain, Node, SILENT};
+use super::controller::Controller;
 use super::memory::{Agreement, PendingReboot, Remembered};
+use super::node::{Drain, Node, SILENT};
 use crate::model::Fault;
 
 pub const CHANGING: &str = "the MIG layout is changing";

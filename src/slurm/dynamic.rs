@@ -1,7 +1,8 @@
 //! Replaces a dynamic node, which is the only way to give it other GRES, and keeps what others have set on it.
 
-use super::controller::{Controller, Node};
+use super::controller::Controller;
 use super::memory::{Attributes, Remembered};
+use super::node::Node;
 use super::slurmd;
 use super::snapshot::NodeSnapshot;
 use crate::model::Fault;

@@ -11,6 +11,7 @@ mod daemons;
 mod drain;
 mod dynamic;
 mod memory;
+mod node;
 mod refusal;
 mod reload;
 mod slurmd;

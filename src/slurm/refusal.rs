@@ -1,6 +1,6 @@
 //! Why no device of this node may change: migd could not tell Slurm of it without harm to what is not migd's.
 
-use super::controller::Node;
+use super::node::Node;
 use super::snapshot::NodeSnapshot;
 use super::{dynamic, reload};
 use crate::model::{Fault, FaultKind};

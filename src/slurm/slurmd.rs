@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::commands::run;
-use super::controller::{Controller, Node};
+use super::controller::Controller;
 use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, now};
+use super::node::Node;
 use crate::model::{Fault, SLURMD_UNIT};
 use crate::slurm::conf::devices::{Device, look_alike};
 use crate::slurm::conf::files::SlurmFiles;

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
-use super::controller::{Controller, Drain, Node};
+use super::controller::Controller;
 use super::memory::{Agreement, Numbering, RUNTIME_FOLDER, Remembered, Start};
+use super::node::{Drain, Node};
 use super::slurmd;
 use crate::engine::{Engine, busy};
 use crate::model::{Fault, FaultKind, GpuStatus, HostState, SlurmSettings, Status};

@@ -1,7 +1,8 @@
 //! How a node stands where the integration is off. migd writes none of Slurm's files there, so it accepts any set-up.
 
 use super::answers::{CHECK, standing};
-use super::controller::{Controller, Node};
+use super::controller::Controller;
+use super::node::Node;
 use super::slurmd;
 use crate::engine::{Engine, busy};
 use crate::model::{Fault, FaultKind, Finding, Gpu, HostState, ProfileName, SlurmAnswer};

@@ -3,9 +3,9 @@
 //! Each pass starts from what it finds, so one that is killed anywhere is finished by the next.
 
 use super::bystanders::{self, NextNumbering};
-use super::controller::{Drain, Node};
 use super::drain::{self, CHANGING};
 use super::memory::{Agreement, Held, Permit, Rejected, Remembered, Reminder, Start, now};
+use super::node::{Drain, Node};
 use super::refusal::{SHARES, has_shares};
 use super::snapshot::{NodeSnapshot, Written};
 use super::{dynamic, reload, slurmd};
