@@ -27,7 +27,8 @@ merge() {
     mount -t tmpfs tmpfs "$scratch"
     mkdir "$scratch"/{upper,work,merged}
     MERGED=$scratch/merged
-    mount -t overlay overlay -o "lowerdir=$1,upperdir=$scratch/upper,workdir=$scratch/work" "$MERGED"
+    # xino gives every file the same device number. setfiles passes over a file with another.
+    mount -t overlay overlay -o "xino=on,lowerdir=$1,upperdir=$scratch/upper,workdir=$scratch/work" "$MERGED"
     mount -t proc proc "$MERGED/proc"
 }
 
