@@ -125,7 +125,7 @@ impl Agent<'_> {
     }
 
     /// The saved layout for the wiped GPUs that are free, where pods have taken others.
-    async fn to_restore_beside_pods(&mut self, status: &Status) -> Result<Option<Target>, Error> {
+    async fn restorable_beside_pods(&mut self, status: &Status) -> Result<Option<Target>, Error> {
         let Some(saved) = self.to_restore(status) else { return Ok(None) };
         let (allocations, devices) = (self.allocations(status).await?, devices_of(status));
         let wiped = status.gpus.iter().filter(|gpu| !gpu.differences.is_empty()).map(|gpu| gpu.gpu.index);
@@ -174,7 +174,7 @@ impl Agent<'_> {
         if std::mem::take(&mut self.attempts.restoring) {
             (self.attempts.succeeded, self.attempts.just_succeeded) = (false, false);
         }
-        if let Some(free) = self.to_restore_beside_pods(status).await? {
+        if let Some(free) = self.restorable_beside_pods(status).await? {
             self.attempts.restoring = true;
             return self.pursue(&free, status).await;
         }

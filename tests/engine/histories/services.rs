@@ -1,8 +1,8 @@
 //! A part of a history: services come to run on named instances. Each assertion begins with the promise that it checks:
 //!
-//! - S1: a service starts on its own instance or not at all.
-//! - S2: a service is stopped only when its own instance changes.
-//! - S3: if a service that ran does not come back, the change is rolled back and the service runs as before.
+//! 1. a service starts on its own instance or not at all.
+//! 2. a service is stopped only when its own instance changes.
+//! 3. if a service that ran does not come back, the change is rolled back and the service runs as before.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -138,17 +138,20 @@ impl<'a> Services<'a> {
             let was_changed = log.iter().any(|it| own.places.contains(&(it.gpu, it.start)));
             let was_asked = sizes.get(&name[..]) != self.sizes.get(&name[..]) || !kept.contains(name);
             let is_planned = plan.as_ref().is_ok_and(|plan| plan.names.iter().any(|it| it.name == *name));
-            assert!(!stopped.contains(name) || (is_planned && was_asked), "S2: {name}");
-            assert!(!was_changed || loses_power || stopped.contains(name), "S1: {name}'s instance changed under it");
+            assert!(!stopped.contains(name) || (is_planned && was_asked), "promise 2: {name}");
+            assert!(
+                !was_changed || loses_power || stopped.contains(name),
+                "promise 1: {name}'s instance changed under it"
+            );
         }
         let is_doomed = before.contains_key(&model("a")) && sizes.get("a").is_some_and(|(_, slices)| *slices < 2);
         let is_new = self.world.saved().map(|it| it.entries) != saved.map(|it| it.entries);
-        assert!(!(is_doomed && is_new), "S3: the change stands");
+        assert!(!(is_doomed && is_new), "promise 3: the change stands");
         if is_new {
             self.earlier = Some(std::mem::replace(&mut self.sizes, sizes));
         } else if !loses_power {
             let places = |all: BTreeMap<String, Serving>| all.into_values().map(|it| it.places).collect::<Vec<_>>();
-            assert_eq!(places(self.world.serving()), places(before), "S3: the services are not as they were");
+            assert_eq!(places(self.world.serving()), places(before), "promise 3: the services are not as they were");
         }
         if result.is_none() || (!is_new && result.is_some_and(|result| result != JobResult::Refused)) {
             self.earlier = None;
@@ -167,7 +170,7 @@ impl<'a> Services<'a> {
     fn assert_none_lost_its_instance(&self, before: &BTreeMap<String, Serving>) {
         for (unit, own) in self.world.serving() {
             let place = self.world.machine(|it| locate(it, &own.uuids[0])).map(|(gpu, start, _)| (gpu, start));
-            assert_eq!(place, Some(own.places[0]), "S1: {unit}, which had {:?}", before.get(&unit));
+            assert_eq!(place, Some(own.places[0]), "promise 1: {unit}, which had {:?}", before.get(&unit));
         }
     }
 
@@ -186,7 +189,7 @@ impl<'a> Services<'a> {
             self.world.engine().boot().unwrap();
         }
         self.world.open_gate();
-        assert_eq!(self.world.services(), before, "S1: a name has moved");
+        assert_eq!(self.world.services(), before, "promise 1: a name has moved");
         "services: boot"
     }
 

@@ -171,12 +171,12 @@ impl Store {
 
     fn refresh(&self, cache: &mut Cache) -> io::Result<()> {
         let now = (self.clock)();
-        if let Some(path) = &self.path {
-            if cache.source.as_ref().map(|(inode, _)| *inode) != Some(fs::metadata(path)?.ino()) {
-                let file = File::open(path)?;
-                cache.machine = serde_json::from_str(&io::read_to_string(&file)?)?;
-                cache.source = Some((file.metadata()?.ino(), file));
-            }
+        if let Some(path) = &self.path
+            && cache.source.as_ref().map(|(inode, _)| *inode) != Some(fs::metadata(path)?.ino())
+        {
+            let file = File::open(path)?;
+            cache.machine = serde_json::from_str(&io::read_to_string(&file)?)?;
+            cache.source = Some((file.metadata()?.ino(), file));
         }
         cache.machine.now = now;
         Ok(())
