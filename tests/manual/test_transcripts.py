@@ -25,6 +25,9 @@ def test_the_tutorial(hosts, tmp_path):
     host.stand_in("train.service", command="simctl run 1 at=4 -- sleep infinity")
     page.run_until(host, "### After a reboot")
     host.reboot()
+    page.run_until(host, "### Give a service")
+    host.stand_in("chat.service")
+    host.run("systemctl start train.service")
     page.run_until(host)
 
 
