@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
-use procfs::process::{Process, Stat, all_processes_with_root};
+use procfs::process::{Process, Stat, StatFlags, all_processes_with_root};
 
 use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, Grant};
@@ -100,9 +100,9 @@ impl Search {
     fn examine(&mut self, process: &Process) -> Option<()> {
         let pid = process.pid.unsigned_abs();
         let stat = process.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'))?;
-        // A kernel thread has no memory of its own.
+        // A kernel thread has no memory of its own, and an exiting process has none left.
         if stat.vsize == 0 {
-            return Some(());
+            return (stat.flags & StatFlags::PF_KTHREAD.bits() != 0).then_some(());
         }
         let mut held = self.mounted(process).unwrap_or_default();
         let Some(inherited) = self.inherited(process, &stat) else {
@@ -116,13 +116,18 @@ impl Search {
         process.is_alive().then_some(())
     }
 
-    /// The grants whose variables a process has. `None` during an `exec`, when it seems to have no variables at all.
+    /// The grants whose variables a process has. `None` during an `exec` or an exit, which cut the read short.
     fn inherited(&self, process: &Process, stat: &Stat) -> Option<Vec<usize>> {
         let has_owners = self.grants.iter().any(|grant| grant.owner.is_some());
         let uid = if has_owners { process.status().ok()?.ruid } else { 0 };
         let is_candidate = self.grants.iter().any(|grant| grant.is_held_by(uid));
-        let Some(bytes) = is_candidate.then(|| read(process, "environ")).flatten() else { return Some(Vec::new()) };
-        if bytes.is_empty() && (stat.env_end == Some(0) || stat.env_end != stat.env_start) {
+        if !is_candidate {
+            return Some(Vec::new());
+        }
+        // The kernel gives no bounds where this user may not read the variables, and at the start of an `exec`.
+        let length = stat.env_end.filter(|end| *end != 0).zip(stat.env_start).map(|(end, start)| end.abs_diff(start));
+        let Some(bytes) = read(process, "environ") else { return length.is_none().then(Vec::new) };
+        if length != Some(bytes.len() as u64) {
             return None;
         }
         let text = String::from_utf8_lossy(&bytes);

@@ -5,6 +5,8 @@ nvidia-ctk is a stand-in.
 
 import json
 
+import pytest
+
 from pool_host import PROGRAMS, USERS
 from testhost import DRIVER_ROOT, eventually
 
@@ -12,6 +14,8 @@ LIBRARY = f"{DRIVER_ROOT}/usr/lib/libnvidia-ml.so.1"
 # A test host has no overlay or network to offer, and may not load device filters.
 PODMAN = "podman --storage-driver=vfs --network-backend=cni"
 RUN = f"{PODMAN} run --rm --network=none --cgroups=disabled"
+# Each process starts the next and exits, as many times as its argument says.
+LAUNCHER = "if [ $1 = 0 ]; then echo $$; exec sleep infinity; fi\nCUDA_VISIBLE_DEVICES=0 sh $0 $(($1 - 1)) &\n"
 
 
 def nvidia_spec(origin):
@@ -131,8 +135,7 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     site.assert_empty()
 
     # A launcher forks again and again, and the last of its descendants holds the lease across a restart of the daemon.
-    launcher = "if [ $1 = 0 ]; then echo $$; exec sleep infinity; fi\nCUDA_VISIBLE_DEVICES=0 sh $0 $(($1 - 1)) &\n"
-    host.write("/opt/launch", launcher)
+    host.write("/opt/launch", LAUNCHER)
     worker = start(host, "migctl run 7g -- sh /opt/launch 30", owner)
     host.run("systemctl restart migd")
     eventually(lambda: f"PID {worker} " in (site.leases()[0]["problem"] or ""), "the worker is named")
@@ -196,3 +199,14 @@ def test_a_named_instance_is_held_by_its_idle_commands_and_containers(pool):
     assert host.out("migctl env chat") != earlier
     start(host, f"{earlier}\nexec sh -c 'echo up; exec sleep infinity'")
     host.migctl("resize chat 3g")
+
+
+@pytest.mark.slow
+def test_no_exit_or_exec_during_the_search_ends_a_lease(pool):
+    site = container_site(pool, "H100-80GB")
+    site.host.write("/opt/launch", LAUNCHER)
+    for forks in [30, 100, 300] * 20:
+        worker = start(site.host, f"migctl run 7g -- sh /opt/launch {forks}", USERS[0])
+        assert site.leases()
+        site.host.run(f"kill {worker}")
+        eventually(lambda: not site.leases(), "the lease has ended")
