@@ -84,6 +84,9 @@ pub struct Agent<'a> {
     pub job: Option<u64>,
     /// A digest of the devices and the job for which the GPUs' clients were last restarted.
     pub restarted_for: Option<String>,
+    /// That job alone. The API cuts a container's start to the second, so a client that was restarted after the job can
+    /// seem older than it.
+    pub restarted_after: Option<u64>,
     /// The request of the pass before; `None` before the first.
     pub last_request: Option<Option<String>>,
     /// Whether an Event has already said that the agent may not remove the taint.
@@ -110,6 +113,7 @@ impl<'a> Agent<'a> {
             waits: Waits::default(),
             job: None,
             restarted_for: None,
+            restarted_after: None,
             last_request: None,
             taint_forbidden: false,
             failing_since: None,

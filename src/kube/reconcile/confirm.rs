@@ -35,12 +35,12 @@ impl Agent<'_> {
             let message = format!("restarting the GPUs' clients, which are older than layout {layout}");
             let step = self.pause_clients("", Some(last_job), &allocations, message).await?;
             if step.as_ref().is_some_and(|verdict| !verdict.reason.keeps_pause()) {
-                self.restarted_for = hardware;
+                (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
             }
             return Ok(step);
         }
         if self.pause().is_some() {
-            self.restarted_for = hardware;
+            (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
         }
 
         if let Some(verdict) = self.advertised_lease(status).await {
@@ -84,7 +84,8 @@ impl Agent<'_> {
     /// host. It would go on advertising what it found then.
     async fn has_stale_clients(&self, status: &Status) -> bool {
         // A job that release 0.1.0 stored in the history has no time of change, so the job's end is used.
-        let changed = status.last_job.as_ref().filter(|job| job.driver_changes > 0).map(|job| {
+        let job = status.last_job.as_ref().filter(|job| self.restarted_after != Some(job.id));
+        let changed = job.filter(|job| job.driver_changes > 0).map(|job| {
             let end =
                 Duration::from_micros(job.started_usec) + Duration::try_from_secs_f64(job.seconds).unwrap_or_default();
             SystemTime::UNIX_EPOCH + job.changed_usec.map_or(end, Duration::from_micros)
