@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Runs the real nvidia-mig-parted and migctl side by side on simulated GPUs, and prints where they differ.
 
-Exits with 1 if a difference is not one of those that docs/mig-parted.md explains.
+Exits with 1 if a difference is not one of those that docs/guides/mig-parted.md explains.
 """
 
 import argparse

@@ -2,7 +2,7 @@
   "http://www.freedesktop.org/standards/dbus/1.0/introspect.dtd">
 <node>
   <!-- The object /org/nvidia/Mig1. Anyone may read. A change needs root or the polkit action named.
-       Options, errors and JSON keys are in docs/dbus.md. -->
+       Options, errors and JSON keys are in docs/reference/dbus.md. -->
   <interface name="org.nvidia.Mig1">
     <!-- Validates the request, then returns a job that outlives its caller. With the option "wait" it replies
          at the job's end, and a failure is an error. Needs org.nvidia.mig1.apply. -->

@@ -1,4 +1,4 @@
-"""What the node agent costs the API server and its node, with its default settings. See docs/kubernetes.md.
+"""What the node agent costs the API server and its node, with its default settings. See docs/guides/kubernetes.md.
 
 Usage, as root: PYTHONPATH=bench:tests:tests/kubernetes:tests/kubelet python -m migd_bench.agent [IDLE-SECONDS]
 """

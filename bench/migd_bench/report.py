@@ -1,4 +1,4 @@
-"""Builds, measures and prints the tables of docs/performance.md."""
+"""Builds, measures and prints the tables of docs/reference/performance.md."""
 
 import argparse
 import os

@@ -12,7 +12,7 @@ pub enum Event {
     Finished(Box<JobReport>, Box<Status>),
 }
 
-/// The journal's `MESSAGE_ID`s. They must never change: docs/failures.md and the catalog list them.
+/// The journal's `MESSAGE_ID`s. They must never change: docs/reference/failures.md and the catalog list them.
 pub mod id {
     pub const JOB_STARTED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c01";
     pub const JOB_SUCCEEDED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c02";

@@ -2,7 +2,7 @@
 
 use crate::model::Lease;
 
-/// Journal `MESSAGE_ID`s. They are a promise: docs/leases.md and the catalog list them.
+/// Journal `MESSAGE_ID`s. They are a promise: docs/reference/leases.md and the catalog list them.
 const BEGAN: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c10";
 const ENDED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c11";
 const TROUBLED: &str = "8f3c5a0e6d1b4f27a9c4e2b7d0a61c12";

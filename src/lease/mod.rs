@@ -1,4 +1,4 @@
-//! Leases and their queue. docs/leases.md has the promises, and docs/architecture.md the stages.
+//! Leases and their queue. docs/reference/leases.md has the promises, and docs/development/architecture.md the stages.
 //!
 //! All work happens in turns under the lease lock. A turn ends what is over, brings back what is absent, and then
 //! serves the queue. Nothing here waits for room: the caller takes another turn when its [`Outlook`] says so.

@@ -29,7 +29,7 @@ pub struct Terms {
     pub expires_usec: Option<u64>,
 }
 
-/// The state of a lease's instance. docs/architecture.md has the diagram.
+/// The state of a lease's instance. docs/development/architecture.md has the diagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {

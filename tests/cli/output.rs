@@ -148,13 +148,13 @@ fn every_command_has_examples_a_man_page_and_completions() {
     Ran::from(plain(MIGCTL).arg("generate-docs").arg(folder.path()).output().unwrap()).exits(0);
     let read = |path: &str| fs::read_to_string(folder.path().join(path)).unwrap();
     let completions = ["migctl.bash", "_migctl", "migctl.fish"].map(|name| read(&format!("completions/{name}")));
-    let manual = include_str!("../../docs/migctl.md");
+    let manual = include_str!("../../docs/reference/migctl.md");
     let names = commands();
     assert!(names.len() >= 17, "{names:?}");
     for name in names {
         assert!(read(&format!("man/migctl-{name}.1")).contains(".SH EXAMPLES"), "{name} has no example");
         assert!(completions.iter().all(|script| script.contains(&name)), "{name} is not completed");
-        assert!(manual.contains(&format!("`{name}")), "{name} is not in docs/migctl.md");
+        assert!(manual.contains(&format!("`{name}")), "{name} is not in docs/reference/migctl.md");
     }
     for (name, synopsis) in [("run", "<PROFILE> \\-\\- <COMMAND>"), ("selftest", "\\-\\-gpu <GPUS>")] {
         let page = read(&format!("man/migctl-{name}.1"));

@@ -93,7 +93,7 @@ def check_the_manuals_join(folder, host, now):
     series = {f'DCGM_FI_DEV_FB_USED{{instance="a:9400",{labels}}}': f"{mib}+0x2" for labels, mib in used.items()}
     series['DCGM_FI_DEV_FB_USED{instance="b:9400",gpu="1"}'] = "5+0x2"
     series |= {key.replace("{", '{instance="a:9100",'): "1+0x2" for key in now if "instance_info" in key}
-    query = re.search(r"```promql\n(.*?)```", (PROJECT / "docs/monitoring.md").read_text(), re.DOTALL)[1]
+    query = re.search(r"```promql\n(.*?)```", (PROJECT / "docs/reference/monitoring.md").read_text(), re.DOTALL)[1]
     expected = {"chat": 300, "asr": 200, "large": 11}
     check_query(folder, series, query, {f'{{host="a",name="{name}"}}': mib for name, mib in expected.items()})
 

@@ -11,7 +11,7 @@ def test_only_times_and_elided_lines_may_differ():
 
 
 def test_the_tutorial(hosts, tmp_path):
-    page = Page("tutorial.md")
+    page = Page("guides/tutorial.md")
     laptop = hosts(gpus=None)
     page.save_listings(laptop)
     page.run_until(laptop, "## On a real host")
@@ -36,7 +36,7 @@ def test_the_worked_failure(hosts):
     host.migctl("apply all-balanced")
     host.sim("gpu 3 lost=true")
     host.reboot()
-    page = Page("failures.md")
+    page = Page("reference/failures.md")
     page.run_until(host, "## Host states")
     host.reboot()
     assert host.migctl("status")["state"] == "ready"

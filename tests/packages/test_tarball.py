@@ -1,4 +1,4 @@
-"""The tarball, by the very commands that docs/install.md gives."""
+"""The tarball, by the very commands that docs/guides/install.md gives."""
 
 import re
 
@@ -8,7 +8,7 @@ from testhost import PROJECT
 
 
 def documented_commands(heading):
-    section = (PROJECT / "docs/install.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    section = (PROJECT / "docs/guides/install.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
     commands = re.findall(r"^    sudo (.*)", section, re.MULTILINE)
     assert commands
     return "\n".join(commands).replace("x86_64", "$(uname -m)")
@@ -24,6 +24,7 @@ def test_the_tarball_installs_quietly_and_gates_clients_at_the_next_boot(bare_ho
     assert host.migctl("wait", code=None)["state"] == "unmanaged"
     assert host.changes() == []
     assert host.exists("/usr/share/doc/migd/CHANGELOG.md")
+    assert host.exists("/usr/share/doc/migd/docs/guides/slurm.md")
     assert host.out("systemctl list-units --failed --plain --no-legend") == ""
 
     host.migctl("apply all-1g.10gb")

@@ -169,7 +169,7 @@ fn the_proven_geometries_cover_every_board() {
 }
 
 #[test]
-#[ignore = "takes minutes even when optimised; docs/planner.md has the command"]
+#[ignore = "takes minutes even when optimised; docs/development/planner.md has the command"]
 fn exhaustive() {
     const SAMPLES: u64 = 20_000;
     every_pair("A30", true);

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from host_checks import HOLD
 from testhost import PROJECT, eventually
 
-MANUAL = (PROJECT / "docs/services.md").read_text()
+MANUAL = (PROJECT / "docs/guides/services.md").read_text()
 THREE, TWO, ONE, WIDE = "3g.40gb", "2g.20gb", "1g.10gb", "1g.20gb"
 
 

@@ -1,4 +1,4 @@
-"""The files and commands of docs/services.md, and those of docs/dbus.md that wait for a job."""
+"""The files and commands of docs/guides/services.md, and those of docs/reference/dbus.md that wait for a job."""
 
 import re
 
@@ -28,7 +28,7 @@ def test_the_commands(models):
     assert len(commands) >= 7 and "MIG-" in printed
     assert site.serving() == OWN | {"asr": (0, ONE)}
 
-    script = re.search(r"(?m)^    job=.*\n.*Job Wait$", (PROJECT / "docs/dbus.md").read_text())[0]
+    script = re.search(r"(?m)^    job=.*\n.*Job Wait$", (PROJECT / "docs/reference/dbus.md").read_text())[0]
     report = reply(host.out(script.replace("busctl --timeout", "busctl -j --timeout")))
     assert (report["result"], host.instances(), site.serving()) == ("applied", [[ONE] * 7] * 2, {})
 

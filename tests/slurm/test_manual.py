@@ -12,7 +12,7 @@ from testhost import PROJECT, eventually
 def test_the_timer_gives_small_instances_by_day_and_large_ones_by_night(slurm, version, kind):
     node = slurm(version, kind)
     host = node.host
-    manual = (PROJECT / "docs/slurm.md").read_text()
+    manual = (PROJECT / "docs/guides/slurm.md").read_text()
     for path, text in re.findall(r"In `(/etc/systemd/system/\S+)`:\n\n((?:    .*\n|\n)+)", manual):
         host.write(path, textwrap.dedent(text))
     host.run("systemctl enable --now mig-by-hour.timer")

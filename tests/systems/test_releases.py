@@ -101,7 +101,7 @@ def test_an_inhibitor_holds_the_reboot_and_without_it_there_is_exactly_one(host)
 
 def test_the_documented_polkit_rule_lets_a_group_apply(host):
     suffix = "pkla" if host.system == "debian-11" else "rules"
-    manual = (PROJECT / "docs/dbus.md").read_text()
+    manual = (PROJECT / "docs/reference/dbus.md").read_text()
     path, rule = re.search(rf"`(/etc/polkit-1/\S+\.{suffix})`:\n\n((?:    .*\n)+)", manual).groups()
     host.write(path, textwrap.dedent(rule))
     host.run("groupadd gpu-admins && systemctl restart polkit.service")

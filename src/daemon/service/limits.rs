@@ -1,4 +1,5 @@
-//! Limits on the calls of users other than root. A call past a limit is refused at once. docs/dbus.md lists them.
+//! Limits on the calls of users other than root. A call past a limit is refused at once.
+//! docs/reference/dbus.md lists them.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -1,6 +1,6 @@
 //! The last part of a history: the host gets pools, and users come and go among faults and jobs.
 //!
-//! Each assertion begins with the number of its promise in docs/leases.md.
+//! Each assertion begins with the number of its promise in docs/reference/leases.md.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;

@@ -1,4 +1,4 @@
-//! The boards that can be simulated. `docs/simulator.md` gives the source of each.
+//! The boards that can be simulated. `docs/development/simulator.md` gives the source of each.
 
 use std::sync::LazyLock;
 
