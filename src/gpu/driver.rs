@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Fault, FaultKind, Figures, Gpu, GpuInstance, Observation, PciAddress, Remedy, Step};
+use crate::model::{
+    Access, Fault, FaultKind, Figures, Gpu, GpuInstance, GuardedGpu, Observation, PciAddress, Remedy, Step,
+};
 
 /// The time between two samples of the performance counters. NVML asks for more than 100 ms.
 pub const SAMPLE_WINDOW: Duration = Duration::from_millis(110);
@@ -43,6 +45,22 @@ pub trait Driver: Send + Sync {
 
     /// Removes the `/dev/nvidia-caps` nodes of an instance that has gone, because the next one gets its minors.
     fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError>;
+
+    /// Makes the missing `/dev/nvidia-caps` nodes of one new instance. Opens no session.
+    fn create_instance_nodes(&self, _gpu: &Gpu, _instance: &GpuInstance) -> Result<(), DriverError> {
+        Ok(())
+    }
+
+    /// Makes exactly this access true, for every process of the host and also after this one has ended. Opens no
+    /// session. A driver without device nodes has nothing to guard.
+    fn enforce_access(&self, _access: &Access) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Asks the kernel whether a user with no lease can open what `pools` guard, and what they leave open.
+    fn check_access(&self, _pools: &[GuardedGpu]) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// Where the host has a node of the driver, given its name under `/dev`, if it has it.
     fn device_node(&self, name: &str) -> Option<PathBuf>;

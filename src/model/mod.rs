@@ -1,5 +1,6 @@
 //! Profiles, layouts, GPU state and outcomes: plain data, with no I/O.
 
+mod access;
 mod address;
 mod caller;
 mod duration;
@@ -31,6 +32,7 @@ mod text;
 mod usage;
 mod words;
 
+pub use access::*;
 pub use address::*;
 pub use caller::*;
 pub use duration::parse_duration;

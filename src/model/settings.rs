@@ -199,8 +199,8 @@ pub struct PublishSettings {
     pub status_file: Option<PathBuf>,
 }
 
-/// The limits on users other than root. Each holds only if it is set.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// The rules of leases. Each limit is on users other than root, and holds only if it is set.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct LeaseSettings {
     /// Compute slices at once, waiting requests included.
@@ -209,6 +209,14 @@ pub struct LeaseSettings {
     /// The longest lease, and the length of one that names none.
     #[serde(serialize_with = "humantime_serde::serialize", deserialize_with = "duration_unless_empty")]
     pub max_time: Option<Duration>,
+    /// Whether only its owner may open a lease's devices.
+    pub private: bool,
+}
+
+impl Default for LeaseSettings {
+    fn default() -> Self {
+        Self { max_slices_per_user: None, max_time: None, private: true }
+    }
 }
 
 /// Reads a value that a later file may unset with an empty string.
