@@ -22,11 +22,13 @@ pub struct GuardedGpu {
 
 /// The devices that one lease opens to its owner. One with no minors keeps the lease's containers admitted while its
 /// devices are away.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Opening {
     pub lease: u64,
     pub name: Option<String>,
     pub uid: u32,
+    /// The owner's name, by which `/etc/subuid` lists their subordinate uids. Looking it up could block on the network.
+    pub user: String,
     pub cap_minors: Vec<u32>,
     /// The GPUs that it has whole.
     pub gpu_minors: Vec<u32>,
