@@ -99,7 +99,7 @@ if [ "$1" -eq 0 ]; then /usr/share/migd-mig-parted/setup remove || :; fi
 if [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
 
 %files
-%license LICENSE
+%license LICENSE THIRD-PARTY-NOTICES
 %dir /etc/migd
 %dir /etc/migd/config.d
 %dir /etc/migd/layouts.d

@@ -10,6 +10,7 @@ from built import Image, build
 from testhost import DRIVER_ROOT, PROJECT, checked
 
 VERSION = tomllib.loads((PROJECT / "Cargo.toml").read_text())["package"]["version"]
+NOTICES = "usr/share/doc/migd/THIRD-PARTY-NOTICES"
 
 
 def test_the_package_sources_carry_the_crates_version():
@@ -24,6 +25,13 @@ def test_no_package_depends_on_a_driver(package_layer):
     assert len(needs) == 4
     for text in needs:
         assert "libc" in text and "nvidia" not in text and "cuda" not in text
+
+
+def test_every_package_with_programs_has_the_notices_of_their_crates(package_layer):
+    folder = package_layer / "srv/packages"
+    listers = {"migd_*.deb": ["dpkg-deb", "--contents"], "migd-[0-9]*.rpm": ["rpm", "-qpl"], "*.tar.gz": ["tar", "-tf"]}
+    for pattern, lister in listers.items():
+        assert f"{NOTICES}\n" in checked([*lister, next(folder.glob(pattern))]), pattern
 
 
 def test_an_upgrade_of_all_rpms_does_not_replace_nvidia_mig_manager(package_layer):
@@ -54,6 +62,7 @@ def test_the_image_runs_its_programs_and_opens_a_mounted_driver(tmp_path_factory
     (archive,) = folder.glob("migd-image-*.tar")
     image = Image(archive, folder / "root")
     assert image.entry["annotations"]["org.opencontainers.image.ref.name"] == f"migd:{VERSION}"
+    assert (image.root / NOTICES).read_text() == (PROJECT / "THIRD-PARTY-NOTICES").read_text()
 
     def inside(*command):
         script = 'mount -t proc proc "$0/proc" && exec chroot "$0" "$@"'

@@ -30,6 +30,7 @@ def test_every_file_is_plain_and_under_usr_local(talos_image):
     rootfs = talos_image.root / "rootfs"
     paths = list(rootfs.rglob("*"))
     assert rootfs / "usr/local/lib/containers/migd/usr/bin/migd" in paths
+    assert rootfs / "usr/local/lib/containers/migd/usr/share/doc/migd/THIRD-PARTY-NOTICES" in paths
     for path in paths:
         mode = path.lstat().st_mode
         assert stat.S_ISLNK(mode) or (stat.S_ISDIR(mode) or stat.S_ISREG(mode)) and not mode & 0o002, path
