@@ -53,7 +53,7 @@ install: $(BIN)/migd
 	install -Dm644 -t $(USR)/share/dbus-1/system-services dbus/org.nvidia.Mig1.service
 	install -Dm644 -t $(USR)/share/dbus-1/interfaces dbus/org.nvidia.Mig1.xml
 	install -Dm644 -t $(USR)/share/polkit-1/actions dbus/org.nvidia.mig1.policy
-	install -Dm644 -t $(USR)/share/doc/migd README.md CHANGELOG.md THIRD-PARTY-NOTICES
+	install -Dm644 -t $(USR)/share/doc/migd README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md THIRD-PARTY-NOTICES
 	for page in $(wildcard docs/*/*); do install -Dm644 $$page $(USR)/share/doc/migd/$$page || exit; done
 	install -Dm644 -t $(USR)/share/doc/migd/examples $(wildcard etc/examples/*)
 	install -Dm644 -t $(USR)/share/man/man8 systemd/migd.8

@@ -1,6 +1,6 @@
 //! Jobs, rollback and recovery. Everything here blocks, and nothing knows D-Bus or an output format.
 //!
-//! docs/development/architecture.md follows one apply through these modules.
+//! docs/development/jobs.md follows one apply through these modules.
 
 mod client_health;
 mod context;

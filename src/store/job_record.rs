@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::choice::{Choice, Wants};
 use crate::model::JobKind;
 
-/// The state of a stored job. docs/development/architecture.md has the diagram.
+/// The state of a stored job. docs/development/jobs.md has the diagram.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum JobState {

@@ -34,7 +34,7 @@ def test_the_sandbox_scores_what_the_manual_says(gpu_host):
     score = re.search(r"exposure level for migd.service: ([\d.]+)", host.out("systemd-analyze security migd.service"))[
         1
     ]
-    assert f"exposure of {score} " in (PROJECT / "docs/development/architecture.md").read_text()
+    assert f"exposure of {score} " in (PROJECT / "SECURITY.md").read_text()
     confinement = host.read(f"/proc/{daemon_pid(host)}/status")
     assert "NoNewPrivs:\t1" in confinement and "Seccomp:\t2" in confinement
 

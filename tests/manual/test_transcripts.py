@@ -36,8 +36,8 @@ def test_the_worked_failure(hosts):
     host.migctl("apply all-balanced")
     host.sim("gpu 3 lost=true")
     host.reboot()
-    page = Page("reference/failures.md")
-    page.run_until(host, "## Host states")
+    page = Page("guides/troubleshooting.md")
+    page.run_until(host, "## A job has rolled back")
     host.reboot()
     assert host.migctl("status")["state"] == "ready"
     host.sim("fault create-gi fail nth=2")

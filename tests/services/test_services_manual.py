@@ -1,12 +1,13 @@
-"""The files and commands of docs/guides/services.md, and those of docs/reference/dbus.md that wait for a job."""
+"""The files and commands of docs/guides/services.md, and the user data of docs/guides/images.md."""
 
 import re
 
 from host_checks import failed_units
-from model_host import MANUAL, ONE, THREE, TWO, listing, reply
+from model_host import MANUAL, ONE, THREE, TWO, listing
 from testhost import PROJECT, TOOLS
 
 UNIT = "/etc/systemd/system/model@.service"
+IMAGES = (PROJECT / "docs/guides/images.md").read_text()
 OWN = {"chat": (0, THREE), "asr": (0, TWO)}
 # With no other datasource, cloud-init asks no metadata service. Its other modules need disks or a network.
 CLOUD_SETTINGS = """datasource_list: [NoCloud]
@@ -28,10 +29,6 @@ def test_the_commands(models):
     assert len(commands) >= 7 and "MIG-" in printed
     assert site.serving() == OWN | {"asr": (0, ONE)}
 
-    script = re.search(r"(?m)^    job=.*\n.*Job Wait$", (PROJECT / "docs/reference/dbus.md").read_text())[0]
-    report = reply(host.out(script.replace("busctl --timeout", "busctl -j --timeout")))
-    assert (report["result"], host.instances(), site.serving()) == ("applied", [[ONE] * 7] * 2, {})
-
 
 def test_a_first_boot_that_cloud_init_sets_up(models):
     site = models()
@@ -39,7 +36,7 @@ def test_a_first_boot_that_cloud_init_sets_up(models):
     host.layers.append(TOOLS / "cloud-init")
     host.write("/etc/cloud/cloud.cfg.d/99-test.cfg", CLOUD_SETTINGS)
     host.write("/var/lib/cloud/seed/nocloud/meta-data", "instance-id: first\n")
-    host.write("/var/lib/cloud/seed/nocloud/user-data", re.search(r"(?s)#cloud-config\n.*?(?=```)", MANUAL)[0])
+    host.write("/var/lib/cloud/seed/nocloud/user-data", re.search(r"(?s)#cloud-config\n.*?(?=```)", IMAGES)[0])
     host.write(UNIT, listing(UNIT))
     # migd comes late, so that it finds that service on a GPU that is not yet its own.
     host.write("/etc/systemd/system/migd.service.d/late.conf", "[Unit]\nAfter=model@chat.service\n")

@@ -1,4 +1,4 @@
-//! migd's simulated GPUs behind NVML's C interface. See `docs/development/simulator.md`.
+//! migd's simulated GPUs behind NVML's C interface. See `tests/nvml-sim/README.md`.
 //!
 //! Every export has the contract of its namesake in `nvml.h`: pointers are null, or valid for what it writes there.
 

@@ -1,4 +1,4 @@
-//! Sets up, steers and inspects the simulated machine. See `docs/development/simulator.md`.
+//! Sets up, steers and inspects the simulated machine. See `tests/nvml-sim/README.md`.
 
 mod edits;
 mod kernel;

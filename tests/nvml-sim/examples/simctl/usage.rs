@@ -2,7 +2,7 @@
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-pub const USAGE: &str = "usage: simctl COMMAND; docs/development/simulator.md has the keys
+pub const USAGE: &str = "usage: simctl COMMAND; tests/nvml-sim/README.md has the keys
   init SPEC|@REPORT [KEY=VALUE...] | boards | show | log | caps | pci DIR | modules DIR
   set KEY=VALUE... | delays baseline|none|KEY=SECONDS... | reboot | reload
   gpu GPUS KEY=VALUE... | profile GPUS NAME KEY=VALUE... | passthrough GPUS [off|KEY=VALUE...] | add SPEC | remove GPUS
