@@ -90,7 +90,8 @@ fn a_terminal_gets_colour_unless_no_color_is_set() {
         script.envs([("TERM", "xterm"), ("SHELL", "/bin/sh"), ("MIGCTL", MIGCTL)]);
         Ran::from(script.output().unwrap()).exits(0).prints("1g.6gb").out
     };
-    assert!(on_terminal("").contains("\x1b[32m"));
+    let coloured = on_terminal("");
+    assert!(coloured.contains("\x1b[32m") && !coloured.contains("u001b"), "{coloured}");
     assert!(!on_terminal("NO_COLOR=1").contains('\x1b'));
 }
 

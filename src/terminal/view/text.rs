@@ -32,9 +32,9 @@ pub fn for_terminal(output: &str, is_styled: bool) -> String {
     shown
 }
 
-/// Whether text starts with the code for plain, bold, dim or a basic colour.
+/// Whether text starts with the code for plain, bold, dim, reverse video or a basic colour.
 fn starts_with_style(text: &str) -> bool {
-    matches!(text.as_bytes(), [0x1b, b'[', b'0'..=b'2', b'm', ..] | [0x1b, b'[', b'3', b'1'..=b'7', b'm', ..])
+    matches!(text.as_bytes(), [0x1b, b'[', b'0'..=b'2' | b'7', b'm', ..] | [0x1b, b'[', b'3', b'1'..=b'7', b'm', ..])
 }
 
 /// Text that starts at column `indent` and stays to the right of it. Only a terminal has it wrapped, so that
