@@ -49,7 +49,7 @@
     <method name="Usage">
       <arg name="json" type="s" direction="out"/>
     </method>
-    <!-- The status, once this boot's layout has been dealt with and no job is changing a GPU.
+    <!-- The status, once the boot job has ended and no job is changing a GPU.
          The state is "applying" only if the time ran out. -->
     <method name="Wait">
       <arg name="timeout_usec" type="t" direction="in"/>

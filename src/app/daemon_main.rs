@@ -37,10 +37,10 @@ struct Arguments {
     /// are in use
     #[arg(long)]
     no_restore: bool,
-    /// Run one step of the Slurm integration, for its units
+    /// Run one step of the Slurm integration; the migd-slurm units run this
     #[arg(long, value_enum, value_name = "STEP", hide = true, exclusive = true)]
     slurm: Option<slurm_main::Step>,
-    /// Bring migd's CDI devices in line with NVIDIA's spec, for the unit that writes that
+    /// Update migd's CDI devices from NVIDIA's spec; nvidia-cdi-refresh.service runs this
     #[arg(long, hide = true, exclusive = true)]
     follow_cdi: bool,
 }
@@ -160,7 +160,7 @@ async fn watch_module(service: Service) {
         }
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;
-    tracing::warn!("cannot hear of driver reloads ({error}); only the drift check will notice one");
+    tracing::warn!("cannot watch for driver reloads ({error}); only the drift check will notice one");
 }
 
 fn generate(output: Option<PathBuf>) -> ExitCode {

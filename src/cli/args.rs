@@ -105,8 +105,8 @@ impl GlobalArgs {
 pub enum Command {
     /// Give the GPUs a layout, verify it, and keep it across boots
     ///
-    /// Only what differs is changed. Client units are stopped for the change and started again. After a failure or
-    /// Ctrl-C the old layout comes back. On a terminal, migctl asks before any reboot.
+    /// migd changes only what differs. It stops the client units for the change, and starts them again. After a failure
+    /// or Ctrl-C it restores the old layout. On a terminal, migctl asks before any reboot.
     Apply(ApplyArgs),
     #[command(flatten)]
     Small(small_change::Command),
@@ -163,7 +163,8 @@ pub enum Command {
     },
     /// Watch each instance's memory, utilisation, user and lease
     ///
-    /// Needs no root, and gives way to any job. Off a terminal, and with --json, it prints once. A figure that the
+    /// Needs no root, and shows no figures while a job runs. Into a pipe, or with --json, it prints once. A figure that
+    /// the
     /// driver does not report is shown as ?, and utilisation is reported only from Hopper on. The arrow keys scroll,
     /// and q quits.
     Top(TopArgs),
@@ -189,7 +190,7 @@ pub enum Command {
         #[arg(short = 'n', long, value_name = "COUNT", conflicts_with = "job")]
         last: Option<usize>,
     },
-    /// Wait until the layout has been dealt with at this boot
+    /// Wait until the boot job has applied the layout, or has failed
     ///
     /// Also waits for a job that is changing a GPU. Exits with 0 if the state is then ready or unmanaged, and
     /// otherwise with 1.
@@ -202,7 +203,7 @@ pub enum Command {
         #[arg(long, value_name = "DURATION", default_value = "20m", value_parser = parse_duration)]
         timeout: Duration,
     },
-    /// Roll back the running job, or withdraw one that awaits a reboot
+    /// Roll back the running job, or cancel one that waits for a reboot
     #[command(after_help = "Examples:\n  migctl cancel")]
     Cancel,
     /// Stop managing GPUs, and leave them as they are
@@ -214,7 +215,7 @@ pub enum Command {
     /// Clear the failed state, and allow a layout another reboot
     #[command(after_help = "Examples:\n  migctl reset-failed && migctl apply all-balanced")]
     ResetFailed,
-    /// Check the host for whatever would get in a job's way
+    /// Check the host for problems that would block or break a job
     ///
     /// Each finding comes with a remedy. Exits with 1 if any is an error; warnings alone give 0.
     #[command(
@@ -225,13 +226,13 @@ pub enum Command {
         #[arg(long, value_name = "DIR")]
         settings: Option<PathBuf>,
     },
-    /// Prove migd on this host's own GPUs, and put them back as they were
+    /// Test migd on this host's GPUs, and then restore their instances
     ///
     /// Makes and destroys every profile at every placement, tries the compute splits, checks that the driver refuses
     /// what the planner refuses, and times each kind of call. Client units are stopped meanwhile. It never reboots.
     /// Exits with 0 if every check passes, and with 1 if one fails.
     Selftest(SelfTestArgs),
-    /// Write all that a bug report needs as one JSON file
+    /// Write a JSON file to attach to a bug report
     ///
     /// Changes nothing, and works with no daemon or no driver. Without --full it holds no UUID, serial number, host
     /// name, user name or command line. `--simulate @FILE` replays the host in it.

@@ -12,7 +12,7 @@ use crate::terminal::view;
 /// Refuses a folder that is not like `/etc/migd`. Every settings file is optional, so a mistyped folder would pass.
 pub fn require_settings_folder(dir: &Path) -> Result<(), Fault> {
     let refuse = |what: &str| {
-        let message = format!("{} {what}; name the one that holds config.toml or config.d", dir.display());
+        let message = format!("{} {what}; name the folder that holds config.toml or config.d", dir.display());
         Err(Fault::new(FaultKind::InvalidArgs, message))
     };
     if !dir.is_dir() {

@@ -54,7 +54,7 @@ pub async fn forget(session: &Session<'_>, gpus: &[GpuRef]) -> Result<Reply, Fau
 pub async fn reset_failed(session: &Session<'_>) -> Result<Reply, Fault> {
     let _agent = PasswordAgent::start(&session.endpoint).await;
     session.client().await?.reset_failed().await?;
-    Ok(done("Cleared the failed state and the reboot guard."))
+    Ok(done("Cleared the failed state. migd may reboot again for a layout that needs it."))
 }
 
 fn done(text: &str) -> Reply {

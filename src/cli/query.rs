@@ -40,7 +40,7 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
     if serving {
         let ignored = status.names.iter().flat_map(|name| &name.units).filter(|it| !it.enabled && !it.state.runs());
         let ignored =
-            ignored.map(|it| format!("{} is {}, and does not count because it is not enabled", it.unit, it.state));
+            ignored.map(|it| format!("{} is {}, but is not enabled, so migd does not wait for it", it.unit, it.state));
         reply = reply.warnings(&ignored.collect::<Vec<_>>());
     }
     let mut outages = if serving { status.outages() } else { Vec::new() };
@@ -60,7 +60,7 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
     }
     if status.state == HostState::Applying {
         let waited = humantime::format_duration(timeout);
-        reply = reply.error(format!("the layout is not settled after {waited}; see `migctl status`"));
+        reply = reply.error(format!("migd has not finished applying the layout after {waited}; see `migctl status`"));
     }
     status.problems.iter().fold(reply, Reply::error).code(EXIT_DIFFERS)
 }

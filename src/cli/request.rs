@@ -38,7 +38,7 @@ pub struct LayoutArgs {
     selected_config: Option<String>,
     #[command(flatten)]
     only: GpuArgs,
-    /// Only whether MIG is on or off, not the instances
+    /// Consider only whether MIG is on or off, not the instances
     #[arg(short, long)]
     mode_only: bool,
 }
@@ -49,7 +49,7 @@ pub struct ChangeArgs {
     /// Never reset a GPU; a mode that needs it stays pending
     #[arg(short, long)]
     skip_reset: bool,
-    /// Whether to reboot if nothing else works; alone it means if-idle
+    /// Whether to reboot if a mode change needs it; the bare flag means if-idle
     #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "if-idle")]
     #[arg(value_parser = PossibleValuesParser::new(RebootPolicy::VARIANTS).try_map(|word| word.parse::<RebootPolicy>()))]
     reboot: Option<RebootPolicy>,
@@ -142,7 +142,7 @@ pub fn refuse_spaced_gpus(matches: &ArgMatches) -> Result<(), Fault> {
         if follows_gpu && word.split(',').all(|part| part.parse::<GpuList>().is_ok()) {
             let named = join(gpus.iter().map(|(_, gpu)| gpu), ",");
             let message = format!(
-                "{word} after `--gpu {named}` could be another GPU, or an argument of its own; write \
+                "{word} after `--gpu {named}` could be another GPU, or a separate argument; write \
                  `--gpu {named},{word}` for the first, or put {word} before --gpu for the second"
             );
             return Err(Fault::new(FaultKind::InvalidArgs, message));

@@ -15,7 +15,7 @@ use crate::terminal::{job, view};
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
-  migctl selftest --gpu 0                      Say what it takes, ask, and test
+  migctl selftest --gpu 0                      Show the plan, ask, and test
   migctl selftest --gpu 0,1 --mode --yes       Also turn MIG off and on
   migctl --simulate H100 selftest --gpu 0 -y   See a passing run")]
 pub struct SelfTestArgs {
@@ -25,7 +25,7 @@ pub struct SelfTestArgs {
     /// Also test changes of the MIG mode on GPUs where MIG is on
     #[arg(long)]
     mode: bool,
-    /// Do not ask
+    /// Do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
     /// Wait this long for the processes, leases, pods and Slurm jobs that hold the GPUs
@@ -36,7 +36,7 @@ pub struct SelfTestArgs {
 pub async fn run(session: &Session<'_>, args: SelfTestArgs) -> Result<Reply, Fault> {
     let gpus = GpuList::merge(&args.gpus);
     if gpus.is_empty() {
-        let message = "a self-test destroys instances, so it wants its GPUs by name, as in --gpu 0-7";
+        let message = "a self-test destroys instances, so list the GPUs to test, as in --gpu 0-7";
         return Err(Fault::new(FaultKind::InvalidArgs, message));
     }
     let change = Change::SelfTest(SelfTestOptions { mode: args.mode });

@@ -33,17 +33,17 @@ pub struct JobArgs {
 pub enum Command {
     /// Add one MIG device, and touch no other
     ///
-    /// It goes on the first GPU that has room: of those named, or else of the managed ones that have MIG on. What that
-    /// GPU then holds is saved. Where there is no room, the refusal says what would fit.
+    /// migd picks the first GPU that has room, among those of --gpu, or else among the managed GPUs that have MIG on.
+    /// It saves that GPU's new layout. If there is no room, it says what would fit.
     #[command(after_help = "\
 Examples:
   migctl add 1g --gpu 1                 One more 1g on GPU 1
   migctl add 3g.40gb --dry-run          See where it would go
   migctl add 2g --name asr --unit model@asr")]
     Add {
-        /// The device's profile, such as 1g, 3g.40gb or 1c.3g.40gb, or its least memory, such as 20gb
+        /// The device's profile, such as 1g, 3g.40gb or 1c.3g.40gb, or a minimum memory size, such as 20gb
         profile: NewDevice,
-        /// Gives it /run/migd/instances/NAME.env and the CDI device nvidia.com/migd=NAME
+        /// Name the instance, which creates /run/migd/instances/NAME.env and the CDI device nvidia.com/migd=NAME
         #[arg(long)]
         name: Option<String>,
         /// Bind this service to it; may be given several times
@@ -56,13 +56,13 @@ Examples:
     },
     /// Remove one MIG device, and touch no other
     ///
-    /// Of several with that profile, one that has no name and no holder goes. The units of a name that goes stop, and stay
-    /// down. What its GPU then holds is saved.
+    /// Given a profile, migd picks a device that has no name and is not in use. If you remove a named instance, its
+    /// services stop and stay down. migd saves the GPU's new layout.
     #[command(after_help = "\
 Examples:
   migctl remove asr                     The instance of that name
   migctl remove 1g --gpu 1              One 1g fewer on GPU 1
-  migctl remove \"$CUDA_VISIBLE_DEVICES\"   That very device, by its UUID")]
+  migctl remove \"$CUDA_VISIBLE_DEVICES\"   The device with this UUID")]
     Remove {
         /// The device's name, its profile, or its UUID as `migctl status` lists it
         #[arg(value_name = "NAME|PROFILE|UUID")]
@@ -74,8 +74,8 @@ Examples:
     },
     /// Give a named instance another profile, and touch no other
     ///
-    /// Only its own units restart. If one that ran does not come back, the old instance does. Where there is no room,
-    /// the refusal says what would fit.
+    /// Only that instance's services restart. If a running service then fails to start, migd restores the old instance.
+    /// If there is no room, it says what would fit.
     #[command(after_help = "\
 Examples:
   migctl resize chat 4g --dry-run       See what would stop
@@ -83,12 +83,12 @@ Examples:
     Resize {
         /// The instance's name, as `migctl status` lists it
         name: String,
-        /// Its new profile, such as 4g or 3g.40gb, or its least memory, such as 40gb
+        /// Its new profile, such as 4g or 3g.40gb, or a minimum memory size, such as 40gb
         profile: NewDevice,
         #[command(flatten)]
         job: JobArgs,
     },
-    /// Keep the GPUs' units down for a while, as for a driver upgrade
+    /// Stop the GPUs' services for a while, such as for a driver upgrade
     #[command(subcommand)]
     #[command(after_help = "\
 Examples:
@@ -97,7 +97,7 @@ Examples:
     Maintenance(MaintenanceCommand),
     /// Return to the instances and the saved layout from before the last change
     ///
-    /// The instances come back at their old places. An undo is a change too, so a second one redoes the first.
+    /// migd recreates the instances at their old placements. A second undo reverses the first.
     #[command(after_help = "\
 Examples:
   migctl undo --dry-run                 See what would come back
@@ -108,12 +108,12 @@ Examples:
     },
     /// Bring each GPU back to its own saved layout
     ///
-    /// Also tries again the units that failed after an earlier job. It needs no layout file, and no name.
+    /// Also restarts the units that failed after an earlier job. It needs no layout file or name.
     #[command(after_help = "\
 Examples:
   migctl reapply --dry-run              See what differs from the saved layout
-  migctl reapply                        Mend that on every GPU
-  migctl reapply --gpu 3                Or on one")]
+  migctl reapply                        Repair every GPU
+  migctl reapply --gpu 3                Repair one GPU")]
     Reapply {
         #[command(flatten)]
         only: GpuArgs,
@@ -124,7 +124,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 pub enum MaintenanceCommand {
-    /// Stop the bound units of these GPUs, and with all GPUs the clients too
+    /// Stop the services on these GPUs; without --gpu, stop the clients too
     ///
     /// They stay down across reboots. Those GPUs get no repairs and no new leases. An apply still works, and starts no
     /// unit there.
@@ -132,7 +132,7 @@ pub enum MaintenanceCommand {
     Begin {
         #[command(flatten)]
         only: GpuArgs,
-        /// Why, for `migctl status` to show
+        /// The reason, which `migctl status` shows
         #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
         reason: String,
         /// Go ahead although kubelet or Slurm has work on the node, or cannot be asked

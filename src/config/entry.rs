@@ -108,7 +108,7 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
         && !enabled
         && let Some(node) = given("on-demand")
     {
-        return Err(node.at.mistake("a GPU has no pool while mig-enabled is false; set that to true, or remove this"));
+        return Err(node.at.mistake("a pool needs MIG, but mig-enabled is false; set that to true, or remove this"));
     }
     let (node, want) = match (given("mig-devices"), given("mig-instances")) {
         (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
@@ -126,7 +126,7 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
     };
     match want {
         Want::Keep if on_demand => {
-            Err(node.at.mistake("keep leaves the instances to another tool, which a pool cannot; list the fixed ones"))
+            Err(node.at.mistake("a pool cannot have `mig-devices: keep`; list its fixed instances instead"))
         }
         _ if on_demand => Ok(want.pooled()),
         _ if enabled => Ok(want),

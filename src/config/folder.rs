@@ -62,7 +62,7 @@ pub fn broken_link(path: &Path) -> Option<String> {
     let link = path.ancestors().find(|path| path.is_symlink() && !path.exists())?;
     Some(format!(
         "{} is a link to {}, which migd cannot reach (the daemon's sandbox hides /home, /root, /tmp and /var/tmp); \
-         put what it points to in the link's place",
+         replace the link with a copy of its target",
         shown(link),
         shown(&fs::read_link(link).ok()?)
     ))
@@ -79,7 +79,7 @@ pub fn first_few(warnings: impl IntoIterator<Item = String>) -> Vec<String> {
     let mut few: Vec<String> = warnings.by_ref().take(MAX_WARNINGS).collect();
     match warnings.count() {
         0 => {}
-        more => few.push(format!("there are {more} more warnings of this kind; mend these to see them")),
+        more => few.push(format!("there are {more} more warnings of this kind; fix those above to see them")),
     }
     few
 }

@@ -51,16 +51,17 @@ fn parse_item(item: &str) -> Result<(ProfileName, u32), String> {
         profile.parse().map_err(|error: ParseError| format!("{} is not {}", quoted(profile), error.expected))?;
     if profile.id.is_some() && item.contains(':') {
         return Err(format!(
-            "to nvidia-smi {} is a place, and to migd a count; repeat the id for a count, as in {profile},{profile}, \
-             or give places under `mig-instances` in a file",
+            "{} is ambiguous: nvidia-smi reads a placement there, and migd a count; repeat the id for a count, as in \
+             {profile},{profile}, or give placements under `mig-instances` in a file",
             quoted(item)
         ));
     }
     match small_number(count) {
         None => Err(format!("{} is not a count; write it as {profile}:2", quoted(count))),
         Some(0) => Err(format!(
-            "to nvidia-smi {} is one instance at place 0, and to migd a count of none; write {profile} for one, or \
-             leave it out for none (all-enabled has no instances). Places go under `mig-instances` in a file",
+            "{} is ambiguous: nvidia-smi reads one instance at placement 0, and migd a count of zero; write {profile} \
+             for one, or leave it out for none (all-enabled has no instances). Placements go under \
+             `mig-instances` in a file",
             quoted(item)
         )),
         Some(count) => Ok((profile, count)),

@@ -69,7 +69,8 @@ pub fn load_layouts_with(dir: &Path, empty_files: EmptyFiles) -> LayoutList {
     let Loader { mut list, defined_in, .. } = loader;
     // A broken definition replaces too: the administrator no longer wants the earlier one.
     list.layouts.retain(|known| known.file.as_deref() == defined_in.get(&known.layout.name).map(|file| &**file));
-    let no_file = |path: &_| format!("{} is ignored, as it is no plain file; move it away", shown(Path::new(path)));
+    let no_file =
+        |path: &_| format!("{} is ignored, because it is not a regular file; move it away", shown(Path::new(path)));
     let ignored = listing.copies.iter().map(folder::copy_warning).chain(listing.others.iter().map(no_file));
     LayoutList { warnings: [folder::first_few(ignored), folder::first_few(list.warnings)].concat(), ..list }
 }

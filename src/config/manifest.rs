@@ -23,7 +23,9 @@ struct Nesting {
 impl Nesting {
     fn enter(self, holder: &Node) -> Result<Self, Mistake> {
         if self.depth == MAX_TEXTS {
-            return Err(holder.at.mistake(format!("more than {MAX_TEXTS} texts lie inside one another; use fewer")));
+            return Err(holder.at.mistake(format!(
+                "YAML is embedded in strings more than {MAX_TEXTS} levels deep; pass the inner document"
+            )));
         }
         Ok(Self { depth: self.depth + 1, is_quoted: self.is_quoted || !matches!(holder.value, Value::Block(_)) })
     }

@@ -13,7 +13,7 @@ pub fn blame(text: &str, mistake: Mistake) -> Mistake {
     let foreign = |(index, line): (usize, &str)| {
         let cause = match line.trim_start() {
             rest if rest.starts_with("```") => "this is a Markdown fence; remove it and the closing one",
-            rest if rest.starts_with("//") => "// starts no comment here; remove the line, or start it with #",
+            rest if rest.starts_with("//") => "// is not a comment in this format; remove the line, or start it with #",
             _ => return None,
         };
         let column = line.chars().take_while(|character| character.is_whitespace()).count() + 1;

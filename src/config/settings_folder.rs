@@ -87,7 +87,7 @@ fn read_files(dir: &Path, drop_ins: &Listing) -> Vec<File> {
         files.push(match metadata {
             // Opening a pipe would block for ever. A link to /dev/null is the usual way to mask a file.
             Some(metadata) if !metadata.is_file() && path.canonicalize().is_ok_and(|it| it != *"/dev/null") => {
-                (name, refusal("is no plain file; replace or remove it"))
+                (name, refusal("is not a regular file; replace or remove it"))
             }
             _ => (name, files::read_file(path, KIND)),
         });

@@ -31,7 +31,7 @@ pub fn check(name: &str, allow_pattern: bool) -> Result<(), String> {
         || unit.len() > MAX_NAME_BYTES
         || !unit.bytes().all(is_allowed)
     {
-        return refuse("is not a unit name; give one name to a string, such as \"kubelet.service\"");
+        return refuse("is not a unit name; write one name in each string, such as \"kubelet.service\"");
     }
     // Absent units are skipped, so a misspelt type would silently leave the client running.
     if let Some((stem, suffix)) = name.rsplit_once('.')

@@ -55,7 +55,8 @@ pub fn find(dir: &Path, drop_ins: &Listing, layouts: &Listing) -> Vec<Unread> {
 
 /// The stored last good settings of a later release.
 pub fn later_version(path: &Path) -> Unread {
-    let warning = format!("{} is ignored, as a later migd wrote it; upgrade migd, or remove the file", shown(path));
+    let warning =
+        format!("{} is ignored, because a newer migd wrote it; upgrade migd, or remove the file", shown(path));
     Unread { warning, is_settings: false }
 }
 

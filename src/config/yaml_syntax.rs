@@ -135,7 +135,7 @@ fn map(children: &[Node]) -> Result<Value, Mistake> {
             _ => {
                 return Err(key
                     .at
-                    .mistake("a list or map stands where a key should; if this is a template, render it first"));
+                    .mistake("expected a key, found a list or a map; if this is a template, render it first"));
             }
         };
         fields.push(Field { key: name, at: key.at, node: node.clone() });

@@ -75,9 +75,7 @@ impl Context {
         let folder = self.store.paths().state.display();
         match self.store.is_state_in_memory() {
             Ok(false) => None,
-            Ok(true) => {
-                Some(format!("{folder} is in memory, so the next boot would not know that it has had its reboot"))
-            }
+            Ok(true) => Some(format!("{folder} is in memory, so migd would forget the reboot, and could loop")),
             Err(error) => Some(error.to_string()),
         }
     }

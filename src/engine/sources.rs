@@ -36,7 +36,7 @@ pub fn in_force(loaded: LoadedSettings) -> Settings {
 pub fn reboot_ban(loaded: &LoadedSettings) -> Option<String> {
     let unread = loaded.unread.iter().find(|unread| unread.is_settings).map(|unread| &unread.warning);
     let cause = loaded.fault.as_ref().map(|fault| &fault.message).or(unread)?;
-    Some(format!("settings that it has not read may forbid that ({cause})"))
+    Some(format!("it could not read some settings, which might forbid a reboot ({cause})"))
 }
 
 /// `/etc/migd`.

@@ -18,7 +18,7 @@ impl Host for Standalone {
     }
 
     fn change_units(&self, _verb: Verb, units: &[String], _wait: &UnitWait<'_>) -> Vec<Fault> {
-        let unmanaged = |unit| format!("{unit} is out of reach without a service manager; start it by hand");
+        let unmanaged = |unit| format!("migd cannot start {unit} without a service manager; start it by hand");
         units.iter().map(|unit| Fault::new(FaultKind::Unit, unmanaged(unit))).collect()
     }
 

@@ -152,7 +152,8 @@ impl SavedGpu {
         let found = gpus.iter().filter(|gpu| device.matches(gpu)).find_map(|gpu| Some((gpu, gpu.mig.as_ref()?)));
         let (gpu, mig) = found.ok_or_else(|| {
             invalid(format!(
-                "the checkpoint names {:?}, which is no MIG GPU of this host; to copy a layout, use `export` and `apply`",
+                "the checkpoint names {:?}, which is not a MIG-capable GPU on this host; to copy a layout, use \
+                 `export` and `apply`",
                 self.uuid
             ))
         })?;

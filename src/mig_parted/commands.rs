@@ -58,7 +58,7 @@ Examples:
         /// A checkpoint from migctl or nvidia-mig-parted; - is standard input
         #[arg(short, long, alias = "checkpoint-file")]
         file: PathBuf,
-        /// Only whether MIG is on or off, not the instances
+        /// Restore only whether MIG is on or off, not the instances
         #[arg(short, long)]
         mode_only: bool,
         /// Run this nvidia-mig-parted hooks file around the change

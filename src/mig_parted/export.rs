@@ -51,7 +51,7 @@ pub async fn export(
     with_names: bool,
 ) -> Result<Reply, Fault> {
     if !filter.is_empty() && !matches!(format, ExportFormat::Env) {
-        return Err(Fault::new(FaultKind::InvalidArgs, "--gpu and --profile narrow only `-o env`; add that"));
+        return Err(Fault::new(FaultKind::InvalidArgs, "--gpu and --profile work only with `-o env`; add that"));
     }
     let snapshot = Snapshot::take(&*session.client().await?).await?;
     let gpus = &snapshot.gpus;

@@ -101,7 +101,7 @@ pub fn command() -> Command {
         Command::new(name).about(about).args(options.iter().map(Flag::option)).args(switches.iter().map(Flag::switch))
     };
     Command::new(PROGRAM)
-        .about("Partition NVIDIA GPUs with MIG: migd's stand-in for the tool of this name")
+        .about("Partition NVIDIA GPUs with MIG: migd's replacement for nvidia-mig-parted")
         .version(concat!("version ", env!("CARGO_PKG_VERSION"), " (migd)"))
         .disable_version_flag(true)
         .args_override_self(true)

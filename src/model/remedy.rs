@@ -134,14 +134,14 @@ impl fmt::Display for Remedy {
             Self::MendSettings => f.write_str("correct the settings file, and check it with `migctl doctor`"),
             Self::MendLayoutSetting => f.write_str("correct the `layout` setting, or the layout that it names"),
             Self::ApplySetting { layout, after_reset } => {
-                let first = if *after_reset { "mend the cause, run `migctl reset-failed`, and then " } else { "" };
+                let first = if *after_reset { "fix the cause, run `migctl reset-failed`, and then " } else { "" };
                 write!(f, "{first}run `migctl apply {}`", shell_word(layout))
             }
             Self::MendClients { units } => {
                 let list = |separator| join(units.iter().map(|unit| shell_word(unit)), separator);
                 write!(
                     f,
-                    "see `journalctl -u {}`, mend the cause, and run `systemctl restart {}`",
+                    "see `journalctl -u {}`, fix the cause, and run `systemctl restart {}`",
                     list(" -u "),
                     list(" ")
                 )
@@ -167,7 +167,8 @@ impl fmt::Display for Remedy {
             Self::DrainPods { layout } => write!(
                 f,
                 "let the pods end (`--wait-idle` waits for that), or run `kubectl drain --ignore-daemonsets` on the \
-                 node; `--force` goes ahead at their cost\nmig-node-agent spares the pods whose devices stay:\n  {}",
+                 node; `--force` goes ahead, and may harm them\n\
+                 with mig-node-agent, pods on unchanged instances keep running:\n  {}",
                 label_command("", layout)
             ),
             Self::Relabel { node, layout } => {
@@ -175,7 +176,7 @@ impl fmt::Display for Remedy {
             }
             Self::AwaitSlurmJobs => f.write_str(
                 "let Slurm's jobs end (`--wait-idle` waits for that), or end them with `scancel`; \
-                 `--force` goes ahead at their cost",
+                 `--force` goes ahead, and may harm them",
             ),
             Self::DrainSlurmNode { node } => write!(
                 f,
@@ -190,16 +191,16 @@ impl fmt::Display for Remedy {
                 "stop these services first, or let migd do so: use `migctl apply` without `--no-manage-clients`",
             ),
             Self::FreeInstance => f.write_str(
-                "let these end (`--wait-idle` waits for that), or give the name a `start` at another instance",
+                "let these end (`--wait-idle` waits for that), or set `start` to put the name on another instance",
             ),
             Self::EndMaintenance => f.write_str("run `migctl maintenance end` once that is over"),
-            Self::MendScheduler => f.write_str("mend that, or go ahead with `--force` if no work holds a GPU"),
+            Self::MendScheduler => f.write_str("fix that, or go ahead with `--force` if no work holds a GPU"),
             Self::LoosenDependency => f.write_str(
                 "let these end (`--wait-idle` waits for that), give their units Wants= in place of Requires=, \
                  BindsTo= or PartOf=, or add their units to `extend-stop` under [clients] to have them restarted",
             ),
             Self::UnloadModule { module } => {
-                write!(f, "stop what draws on the GPU, run `modprobe -r {module}`, and apply again")
+                write!(f, "stop the display server, run `modprobe -r {module}`, and apply again")
             }
             Self::ListLayouts => f.write_str("`migctl layouts` lists them"),
             Self::PlanAgain => f.write_str("look at `migctl plan` again"),

@@ -16,7 +16,7 @@ pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
     if mig.enabled {
         if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_)) {
-            found.extend(mig.leases().map(|lease| format!("{lease} is in no pool")));
+            found.extend(mig.leases().map(|lease| format!("{lease} is on a GPU that should have no pool")));
         }
         let mig = &*mig.without_leases();
         let board = Board::new(mig);

@@ -41,7 +41,7 @@ pub fn explain_compute(devices: &Counts, existing: &[GpuInstance]) -> Fault {
     let advice = "ask for fewer or narrower compute instances";
     Fault::new(
         FaultKind::DoesNotFit,
-        format!("{devices} does not fit on the driver's places (start:size): {places}; {advice}"),
+        format!("{devices} does not fit on the driver's placements (start:size): {places}; {advice}"),
     )
 }
 

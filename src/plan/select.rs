@@ -54,7 +54,7 @@ pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Se
             }
             overlapping.extend(matched.overlaps.then_some(gpu.index));
         } else if last.want.has_names() && !last.want.enabled() {
-            let advice = "migd manages only GPUs that do, so take it out of `devices`";
+            let advice = "migd manages only GPUs with MIG, so take it out of `devices`";
             return Err(refuse(format!("gives a name to {}, which does not support MIG; {advice}", describe(gpu))));
         } else if last.want.enabled() {
             let (gpu, advice) = (describe(gpu), gpu.mig_prerequisite().unwrap_or("take it out of `devices`"));

@@ -97,7 +97,7 @@ impl Scheduler for Slurm {
             Update::Now => match update_now(site) {
                 Ok(answer) => return answer.warnings,
                 Err(fault) => {
-                    Some(format!("the Slurm node is not up to date, so {SLURM_FOLLOWER_UNIT} goes on: {fault}"))
+                    Some(format!("the Slurm node is not up to date, so {SLURM_FOLLOWER_UNIT} keeps trying: {fault}"))
                 }
             },
         };

@@ -107,7 +107,7 @@ pub fn siblings(gpu: &Gpu) -> Vec<Case> {
             let before = first(rig.hold(&both)?);
             for set in [&both[..1], &both] {
                 expect(first(rig.hold(set)?) == before, || {
-                    "changing the second changed the first's ids or UUID".to_owned()
+                    "changing the second instance changed the first instance's ids or UUID".to_owned()
                 })?;
             }
             Ok(())
@@ -128,7 +128,9 @@ pub fn uuids(gpu: &Gpu) -> Vec<Case> {
                 let made = rig.hold(std::slice::from_ref(&instance))?.mig.unwrap_or_default().instances;
                 Outcome::Ok(made.into_iter().flat_map(|it| it.compute).map(|it| it.uuid).collect::<Vec<_>>())
             };
-            expect(make()? == make()?, || "made again, it has another UUID; do not store MIG UUIDs".to_owned())
+            expect(make()? == make()?, || {
+                "it has another UUID after being recreated; do not store MIG UUIDs".to_owned()
+            })
         })
     })
 }

@@ -53,7 +53,11 @@ const INSTANCE_RULES: [Rule; 16] = [
         claim: "the driver makes the splits that the planner accepts",
         cases: compute::splits,
     },
-    Rule { name: "compute-limits", claim: "a full GPU instance takes no more", cases: compute::limits },
+    Rule {
+        name: "compute-limits",
+        claim: "a full GPU instance refuses another compute instance",
+        cases: compute::limits,
+    },
     Rule {
         name: "compute-alignment",
         claim: "compute instances are aligned only after Ampere",

@@ -85,7 +85,7 @@ pub fn standing(
         None => {
             answer
                 .warnings
-                .push("Slurm does not tell which devices its jobs have here, so all count as busy".to_owned());
+                .push("Slurm does not report which devices its jobs have here, so all count as busy".to_owned());
             devices.iter().map(|device| (device.uuid.clone(), name_jobs(&jobs.ids))).collect()
         }
     };
@@ -97,10 +97,10 @@ fn finding(snapshot: &NodeSnapshot, node: &Node, refusal: Option<&Fault>) -> Res
     let is_migds = node.drain() == Some(Drain::Migd);
     let remedy = match is_migds {
         true => format!("see the drain reason, {:?}, and `journalctl -u migd-slurm`", node.reason),
-        false => "`migctl reapply` mends the GPUs, and `systemctl start migd-slurm` tells Slurm of them".to_owned(),
+        false => "restore the GPUs with `migctl reapply`, or update Slurm with `systemctl start migd-slurm`".to_owned(),
     };
     if let Some(obstacle) = snapshot.obstacle {
-        let message = format!("Slurm cannot be told of the GPUs of {name}");
+        let message = format!("migd cannot update Slurm's GRES for {name}");
         return Ok(Finding::error(CHECK, message, obstacle));
     }
     if !snapshot.agrees(node) {
@@ -120,7 +120,7 @@ fn finding(snapshot: &NodeSnapshot, node: &Node, refusal: Option<&Fault>) -> Res
                 format!("a change of the GPUs of {name} would be refused"),
                 refusal.message.clone(),
             ),
-            None => Finding::ok(CHECK, format!("Slurm's GRES for {name} are its GPUs")),
+            None => Finding::ok(CHECK, format!("Slurm's GRES for {name} match its GPUs")),
         },
     })
 }

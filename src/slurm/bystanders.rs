@@ -31,7 +31,7 @@ pub async fn awaited(
         return Ok(waiting(&ids, "Slurm cannot take the new GRES until then"));
     }
     let ids = unconstrained(snapshot, node, jobs).await;
-    Ok(waiting(&ids, "ConstrainDevices keeps no running job off a new device").filter(|_| !ids.is_empty()))
+    Ok(waiting(&ids, "ConstrainDevices would not deny a running job the new devices").filter(|_| !ids.is_empty()))
 }
 
 /// The jobs that Slurm would kill, or lose track of, if it heard of the new devices now.

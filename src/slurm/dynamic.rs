@@ -17,7 +17,7 @@ pub async fn loss(controller: &Controller<'_>, node: &Node) -> Result<Option<Str
         }
         None => return Ok(None),
     };
-    Ok(Some(format!("the dynamic node {name} has to be deleted for other GRES, and would lose {loss}")))
+    Ok(Some(format!("the dynamic node {name} has to be deleted to change its GRES, and would lose {loss}")))
 }
 
 /// Deletes the node, and has it register anew.

@@ -8,7 +8,7 @@ use crate::model::{Fault, FaultKind};
 /// The reason and the next step where Slurm counts shares. A controller that remembers a job with a share may crash at
 /// every start once the devices under it have changed.
 pub const SHARES: &str = "Slurm gives out this node's GPUs as shard or mps, which migd cannot carry over to other \
-    devices; take those out of its Gres= and of gres.conf, and have the controller read that";
+    devices; take those out of its Gres= and of gres.conf, and reconfigure the controller";
 const UNREAD_EDITS: &str = "migd would restart slurmctld, which has not read the last changes to slurm.conf; \
     have it read them first, with `scontrol reconfigure` or a restart";
 

@@ -30,7 +30,7 @@ pub async fn reload(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
     slurmd::hold().await?;
     let Err(fault) = take_files(snapshot).await else { return Ok(()) };
     let message =
-        format!("slurmctld failed with the new GRES: {fault}; mend what its journal names, and run `migctl reapply`");
+        format!("slurmctld failed with the new GRES: {fault}; fix the error in its journal, and run `migctl reapply`");
     let noted = Rejected { devices: snapshot.devices.clone(), message: message.clone() }.save();
     let old = Start::load().and_then(|start| start.devices).or_else(|| Some(Agreement::load()?.devices));
     let put_back = old.map_or(Ok(()), |old| snapshot.put_back_files(&old));

@@ -94,7 +94,7 @@ pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
             Start::note(Some(&snapshot.devices))?;
         }
         None => {
-            tracing::info!("{SLURM_FOLLOWER_UNIT} starts slurmd, once it has seen the node at the controller");
+            tracing::info!("{SLURM_FOLLOWER_UNIT} starts slurmd, once the controller answers");
             Held {}.save()?;
         }
     }
@@ -106,8 +106,8 @@ fn describe(outcome: &Outcome) -> Option<String> {
     match outcome {
         Outcome::Agreed => None,
         Outcome::LeftDrained(reason) => {
-            Some(format!("the Slurm node stays out of service for {reason:?}, which is not migd's to lift"))
+            Some(format!("the Slurm node stays out of service for {reason:?}, because migd did not drain it"))
         }
-        Outcome::Waiting(why) => Some(format!("the Slurm node stays drained, and returns by itself afterwards: {why}")),
+        Outcome::Waiting(why) => Some(format!("the Slurm node stays drained, and migd will resume it later: {why}")),
     }
 }

@@ -44,7 +44,7 @@ pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
     } else if (1..devices.len()).contains(&offered) {
         Some(Finding::warning(CHECK, difference, remedy))
     } else {
-        Some(Finding::ok(CHECK, format!("Slurm offers no device of {name} that is gone")))
+        Some(Finding::ok(CHECK, format!("every device that Slurm offers on {name} exists")))
     };
     Ok(SlurmAnswer { findings: Vec::from_iter(finding), ..standing(&name, &node, &jobs, &devices, numbering) })
 }

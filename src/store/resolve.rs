@@ -84,7 +84,8 @@ fn link_target(found: &OwnedFd, name: &OsStr) -> io::Result<Option<PathBuf>> {
         return Ok(None);
     }
     if ![0, rustix::process::geteuid().as_raw()].contains(&stat.st_uid) {
-        let cause = format!("{} is a link of uid {}, which migd does not follow", name.display(), stat.st_uid);
+        let cause =
+            format!("{} is a link that uid {} owns, and migd follows only root's links", name.display(), stat.st_uid);
         return Err(io::Error::new(ErrorKind::InvalidData, cause));
     }
     Ok(Some(OsString::from_vec(readlinkat(found, "", Vec::new())?.into_bytes()).into()))

@@ -93,7 +93,7 @@ pub async fn run(session: &Session<'_>, client: &dyn Client, request: &Request) 
         tokio::select! {
             report = client.follow(id, &show) => return report.map_err(|fault| JobError::Lost { id, fault }),
             () = interrupts.next() => meter.say(&match client.cancel(Some(id)).await {
-                Ok(()) => format!("Cancelling job {id}, unless it is too far along, and waiting for its end."),
+                Ok(()) => format!("Cancelling job {id} if that is still possible, and waiting for it to end."),
                 Err(fault) if fault.kind == FaultKind::NoDaemon => return Err(JobError::Lost { id, fault }),
                 Err(fault) => format!("Job {id} goes on: {}", text::lines(&fault.message)),
             }),

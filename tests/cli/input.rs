@@ -17,7 +17,7 @@ fn a_profile_id_works_in_a_layout_and_each_gpu_reads_it_its_own_way() {
     assert_eq!(devices(1), json!({"1g.10gb": 2, "3g.40gb": 1}));
     host.run("add 4g --gpu 1").exits(2).complains("no room");
     assert_eq!(host.run("export -o env --profile 19").exits(0).out.lines().count(), 3);
-    host.run("plan 19:0,14:2").exits(2).complains("is a place");
+    host.run("plan 19:0,14:2").exits(2).complains("reads a placement");
     host.run("plan 77").exits(2).complains("no profile with the id 77").complains("9 (3g.20gb)");
 
     let entry = |keys: &str| format!("mig-configs: {{a: [{{devices: all, mig-enabled: true, {keys}}}]}}");

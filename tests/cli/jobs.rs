@@ -66,7 +66,7 @@ fn another_terminal_sees_the_job_is_refused_its_own_and_cancels() {
     let host = Daemon::new("H100-80GB");
     let apply = paused_apply(&host, &host.sim, "--json");
     host.run("status").exits(1).prints("applying").prints("all-1g: set-instances");
-    host.run("wait --timeout 10ms").exits(1).complains("not settled");
+    host.run("wait --timeout 10ms").exits(1).complains("not finished applying");
     assert_eq!(host.run("apply all-2g --json").exits(3).json()["error"]["kind"], "Busy");
 
     let mut cancel = host.command("cancel").spawn().unwrap();

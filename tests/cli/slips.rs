@@ -8,7 +8,7 @@ const ONE_LAYOUT: &str = "mig-configs: {one: [{devices: all, mig-enabled: true, 
 fn an_inline_item_that_asks_for_nothing_destroys_nothing() {
     let host = Simulated::new("H100");
     host.run("apply all-balanced").exits(0);
-    host.run("apply 4g.40gb:0").exits(2).complains("one instance at place 0").complains("a count of none");
+    host.run("apply 4g.40gb:0").exits(2).complains("one instance at placement 0").complains("a count of zero");
     host.run("apply 4g.40gb:0,3g.40gb").exits(2).complains("write 4g.40gb for one");
     for with_empty_variable in ["3g,", ",3g", "3g,,1g"] {
         host.run(&format!("apply {with_empty_variable}")).exits(2).complains("a comma has no profile beside it");
@@ -27,7 +27,7 @@ fn a_space_between_two_gpus_is_not_taken_for_a_layout_or_a_device() {
         host.run(&format!("{command} --gpu 4 5")).exits(2).complains("`--gpu 4,5`").complains("put 5 before --gpu");
     }
     host.run("run 1g --gpu 4 5 -- true").exits(125).complains("`--gpu 4,5`");
-    host.run(&format!("apply 5 -f {file} --gpu 4")).exits(2).complains("would ignore the file");
+    host.run(&format!("apply 5 -f {file} --gpu 4")).exits(2).complains("cannot be combined with a file");
     host.run("assert all-balanced").exits(0);
 
     host.run("apply 0").exits(2).complains("`--gpu 0` for that GPU");

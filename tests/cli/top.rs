@@ -95,7 +95,7 @@ fn gpus_are_taken_as_they_are_printed_and_each_has_its_own_layout() {
     for range in ["3-1", "0-4000000000"] {
         host.run(&format!("status --gpu {range}")).exits(2).complains("such as 0-3");
     }
-    host.run("selftest --gpu all --yes").exits(2).complains("by name");
+    host.run("selftest --gpu all --yes").exits(2).complains("list the GPUs");
 }
 
 #[test]

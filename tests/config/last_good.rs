@@ -63,5 +63,5 @@ fn a_damaged_store_is_replaced_and_a_later_one_is_named_and_left() {
     assert_eq!(with_stored(&STORED[..40]).to_store.unwrap().to_json(), STORED);
     let later = with_stored(r#"{"version": 2, "layers": []}"#);
     assert_eq!((later.to_store, later.fault), (None, None));
-    assert!(later.unread[0].warning.contains("a later migd wrote it"));
+    assert!(later.unread[0].warning.contains("a newer migd wrote it"));
 }

@@ -123,7 +123,7 @@ fn doctor_finds_a_running_client_that_has_dropped_out_and_both_its_remedies_work
     etc.write(SITE, "clients.stop = ['slurmd', 'kubelet']");
     assert_eq!(complaints(&world), "");
     world.install(DCGM, true);
-    assert_says(complaints(&world), &["nvidia-dcgm.service runs, but has dropped out of `stop`", "extend-stop"]);
+    assert_says(complaints(&world), &["nvidia-dcgm.service runs, but is not in `stop`", "extend-stop"]);
     for (remedy, layout, stops) in [("", "1g", true), ("clients.stop = []", "2g", false)] {
         etc.write(SITE, &format!("clients.extend-stop = ['slurmd', 'kubelet']\n{remedy}"));
         assert_eq!(complaints(&world), "");

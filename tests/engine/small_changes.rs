@@ -108,7 +108,7 @@ fn a_drifted_gpu_is_saved_as_it_is_and_another_tools_is_refused() {
 
     world.expect(&from_file("{devices: [1], mig-enabled: true, mig-devices: keep}"), JobResult::Unchanged);
     for request in [add(&[1], "1g"), remove(&[1], "2g"), remove(&[], &uuid(&world, 1, 0, 0))] {
-        assert_says(world.refusal(&request), &["another tool's"]);
+        assert_says(world.refusal(&request), &["another tool manages"]);
     }
 }
 

@@ -266,7 +266,7 @@ def test_a_cancel_ends_the_before_unit_ahead_of_the_after_unit(gpu_host):
     assert [unit for unit, _ in steps(host, began)] == ["drain.service"] * 2 + ["resume.service"] * 2
 
 
-@pytest.mark.parametrize(("order", "cause"), [("", "failed"), (f"After={GATE}", "waits its turn")])
+@pytest.mark.parametrize(("order", "cause"), [("", "failed"), (f"After={GATE}", "is ordered after")])
 def test_a_before_unit_vetoes_while_the_gate_is_shut(gpu_host, order, cause):
     host = gpu_host(settings='[clients]\nbefore = ["veto"]', boot=False)
     host.stand_in("veto.service", command="false", unit=order, service="Type=oneshot", start=False)

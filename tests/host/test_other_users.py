@@ -86,7 +86,7 @@ def test_root_follows_no_link_and_opens_no_fifo_in_a_collectors_folder(gpu_host)
     host.run(f"rm -r {COLLECTOR}/own && ln -s /var/lib/private-folder {COLLECTOR}/own", user="tester")
     host.migctl(f"apply {next(layouts)}")
     assert host.out("ls -A /var/lib/private-folder") == ""
-    assert any("own is a link of uid 1000" in entry["MESSAGE"] for entry in host.journal("-u", "migd.service"))
+    assert any("own is a link that uid 1000" in entry["MESSAGE"] for entry in host.journal("-u", "migd.service"))
 
 
 def test_under_hidepid_a_user_learns_only_of_its_own_processes(gpu_host):

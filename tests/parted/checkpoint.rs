@@ -63,7 +63,7 @@ fn a_bad_checkpoint_changes_nothing() {
     for (good, bad, words) in [
         ("\"v1\"", "\"v2\"", "version \"v2\" is unknown"),
         ("MigState", "State", "not a checkpoint"),
-        ("GPU-", "GPU-0", "no MIG GPU of this host"),
+        ("GPU-", "GPU-0", "not a MIG-capable GPU"),
         ("\"MigMode\":1", "\"MigMode\":2", "must be 0 or 1"),
         ("2,\"Placement", "40,\"Placement", "no ProfileID 40"),
         ("2,\"Eng", "40,\"Eng", "compute ProfileID 40"),

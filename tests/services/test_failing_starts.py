@@ -14,8 +14,8 @@ FAILURES = {
     "fails": ("Type=notify", "exit 1", "failed with exit-code"),
     "times-out": ("Type=notify\nTimeoutStartSec=3s", "exec sleep infinity", "failed with timeout"),
     "dies": ("", "sleep 1; exit 1", "failed with exit-code"),
-    "loops": ("Restart=always", "sleep 0.3; exit 1", "again and again"),
-    "loops-slowly": ("Type=notify\nRestart=always\nRestartSec=1h\nTimeoutStartSec=3s", "exit 1", "again and again"),
+    "loops": ("Restart=always", "sleep 0.3; exit 1", "keeps failing"),
+    "loops-slowly": ("Type=notify\nRestart=always\nRestartSec=1h\nTimeoutStartSec=3s", "exit 1", "keeps failing"),
 }
 
 

@@ -82,7 +82,7 @@ def test_a_layout_edited_under_its_name_is_applied(node):
     [
         ('layuot = "all-3g.40gb"', "layuot"),
         (layout("no-such-layout"), "no-such-layout"),
-        (layout("all-3g.40gb") + '[clients]\nstop = ["kubelet"]', "only ext-* services"),
+        (layout("all-3g.40gb") + '[clients]\nstop = ["kubelet"]', "only for ext-* services"),
     ],
 )
 def test_a_bad_config_is_reported_and_costs_neither_the_service_nor_the_layout(node, settings, cause):

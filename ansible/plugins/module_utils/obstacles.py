@@ -42,7 +42,7 @@ def of_plan(plan: Dict[str, Any], waits: bool) -> List[Obstacle]:
 
 def _in_use(blockers: List[Dict[str, Any]]) -> str:
     can_force = all(blocker.get("kind") in SCHEDULED_KINDS for blocker in blockers)
-    steps = "end that work or set `wait_idle`" + ("; `force: true` goes ahead at its cost" if can_force else "")
+    steps = "end that work or set `wait_idle`" + ("; `force: true` overrides this check" if can_force else "")
     return f"in use by {', '.join(map(_holder, blockers))}; {steps}"
 
 

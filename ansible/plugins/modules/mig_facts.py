@@ -12,7 +12,7 @@ author: The migd project (!UNKNOWN)
 extends_documentation_fragment: migd.mig.migctl
 options:
   wait:
-    description: First wait this long, such as C(10m), for migd to deal with the layout at this boot.
+    description: First wait this long, such as C(10m), for migd's boot job to end.
     type: str
 """
 

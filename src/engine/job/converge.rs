@@ -161,7 +161,7 @@ impl Pass<'_, '_> {
             still.into_iter().for_each(|address| self.fail(address, fault.clone()));
         } else if host.has_nvswitch() && !fabric_manager_runs(host) {
             return format!(
-                "the reset failed ({error}); GPUs that an NVSwitch links reset only all together, unless Fabric Manager runs"
+                "the reset failed ({error}); without Fabric Manager, GPUs on an NVSwitch can only be reset together"
             );
         } else if error.kind == DriverErrorKind::InUse {
             self.held.extend(still);
@@ -179,12 +179,15 @@ impl Pass<'_, '_> {
             Some(module) => {
                 let fault = mismatch(&format!(", because the {module} module holds the GPU"));
                 let remedy = Remedy::UnloadModule { module };
-                (GpuFailureKind::Mode, fault.and(format!("to do without a reboot, {remedy}")).with_remedy(remedy))
+                (GpuFailureKind::Mode, fault.and(format!("to avoid a reboot, {remedy}")).with_remedy(remedy))
             }
             None => {
-                let hint = "it may be a kernel module, a monitor that comes and goes, or a daemon that belongs in \
+                let hint = "it may be a kernel module, a monitor that polls, or a daemon that belongs in \
                             clients.extend-stop-for-mode";
-                (GpuFailureKind::HeldUnseen, mismatch(", because something unseen holds the GPU").and(hint))
+                (
+                    GpuFailureKind::HeldUnseen,
+                    mismatch(", because something that migd cannot see holds the GPU").and(hint),
+                )
             }
         }
     }

@@ -33,9 +33,8 @@ fn check(job: &mut Job<'_>, host_plan: HostPlan, request: &Request) -> Result<Ho
         return Err(veto);
     }
     if request.expect_plan.as_ref().is_some_and(|expected| *expected != host_plan.digest()) {
-        return Err(
-            Fault::new(FaultKind::PlanChanged, "the plan is no longer the expected one").advise(Remedy::PlanAgain)
-        );
+        return Err(Fault::new(FaultKind::PlanChanged, "the plan has changed, and no longer has the expected digest")
+            .advise(Remedy::PlanAgain));
     }
     job.planned_changes = host_plan.plans.iter().map(|plan| plan.steps.len()).sum();
     job.report_plans(&host_plan);

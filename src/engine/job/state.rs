@@ -227,7 +227,7 @@ impl<'e> Job<'e> {
         } else if self.choice_to_save().is_some() {
             self.replace_choice(Some(choice))?;
         } else if let Err(fault) = self.replace_choice(Some(choice)) {
-            self.warn(format!("the next boot may put the instances at other places: {fault}"));
+            self.warn(format!("the next boot may give the instances other placements: {fault}"));
         }
         Ok(is_new)
     }

@@ -116,7 +116,7 @@ fn take_over(job: &mut Job<'_>, saved: Option<&Choice>) -> Option<JobRecord> {
         Action::RollForward if was_requested => {
             let remembered = job.guard().remember_change(&interrupted);
             job.warn_unless(remembered);
-            record_interrupted(job, &interrupted, "after it had verified its layout, which stands");
+            record_interrupted(job, &interrupted, "after it had verified its layout, which is kept");
             set_parked(job, interrupted.still_parked.map(|rest| *rest));
         }
         Action::StayParked | Action::AwaitReboot => {}

@@ -91,7 +91,7 @@ fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault
     let fault = |device: GpuRef| match lost(&device) {
         Some(lost) => lost.address.into_iter().fold(Fault::new(FaultKind::Driver, lost.to_string()), Fault::on_gpu),
         None => {
-            let message = format!("GPU {device} is missing or cannot be read; mend it, or take it out of the layout");
+            let message = format!("GPU {device} is missing or cannot be read; repair it, or take it out of the layout");
             Fault::new(FaultKind::Driver, message)
         }
     };

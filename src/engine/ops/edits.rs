@@ -153,7 +153,7 @@ fn end(job: &mut Job<'_>, failure: Option<Failure>) -> Result<(), Fault> {
 fn units_failure(units: PendingUnits) -> Option<Failure> {
     let refresh = units.refresh.then(|| "the `refresh` units".to_owned());
     let names = join(refresh.iter().chain(&units.clients).chain(&units.after), ", ");
-    let message = format!("these have yet to be started: {names}");
+    let message = format!("these units have not been restarted yet: {names}");
     (!units.is_empty()).then(|| Failure { cause: FailureCause::Units, message, gpus: Vec::new(), units })
 }
 
@@ -188,7 +188,7 @@ fn identify(device: &GpuRef, saved: &Choice, observation: &Observation) -> Resul
         Some(address) => Ok(GpuRef::Address(address)),
         None if saved.knows(device) => Ok(device.clone()),
         None => {
-            let message = format!("there is no GPU {device}, and the saved layout knows none by that name");
+            let message = format!("there is no GPU {device} on this host or in the saved layout");
             Err(Fault::new(FaultKind::InvalidArgs, message).advise(Remedy::ListGpus))
         }
     }

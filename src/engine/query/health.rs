@@ -121,7 +121,9 @@ fn problems(
         (Some(job), _) if job.state == JobState::Rebooting => {
             add(HostState::RebootRequired, format!("the host is rebooting to finish {:?}", job.layout));
         }
-        (Some(job), _) => add(HostState::Degraded, format!("job {} was interrupted, and has yet to be ended", job.id)),
+        (Some(job), _) => {
+            add(HostState::Degraded, format!("job {} was interrupted, and has not been recovered yet", job.id))
+        }
         (None, Some(job)) => add(HostState::RebootRequired, format!("{:?} needs a reboot to finish", job.layout)),
         (None, None) => {}
     }
@@ -163,7 +165,7 @@ pub fn setting_warning(layout: &str) -> String {
 pub fn departure_warning(departed: &[GpuRef]) -> Option<String> {
     let (gone, remedy) = (join(departed, ", "), Remedy::Forget { gpus: departed.to_vec() });
     (!departed.is_empty())
-        .then(|| format!("these GPUs had a saved layout and are gone: {gone}; if that is meant, {remedy}"))
+        .then(|| format!("these GPUs had a saved layout and are gone: {gone}; if you removed them, {remedy}"))
 }
 
 /// The next step of an unhealthy host. Each one mends its cause or shows the next, so following them ends in a

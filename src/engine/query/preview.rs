@@ -67,7 +67,7 @@ pub fn plan(
     {
         proposal
             .warnings
-            .push(format!("on the GPUs in {}, no service starts until that ends", record.terms.describe()));
+            .push(format!("on the GPUs in {}, no service starts until the maintenance ends", record.terms.describe()));
     }
     proposal.warnings.extend(host_plan.warnings(&observation).into_iter().chain(holders.warnings()));
     proposal.warnings.extend(ignored::warnings(sources, host, &request.keep_running));

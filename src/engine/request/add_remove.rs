@@ -79,8 +79,8 @@ pub fn for_resize(basis: Basis<'_>, request: &Request, name: &str, device: &NewD
             let mut rest = mig.clone();
             rest.instances.retain(|instance| instance.id != old.id);
             let message = format!(
-                "there is no room for {name} as {profile} beside the other instances of GPU {}. It can be {}. For more, \
-                 remove or shrink another, or apply a layout, which may move some",
+                "there is no room for {name} as {profile} beside the other instances of GPU {}. It can be {}. For a \
+                 larger profile, remove or shrink another instance, or apply a layout, which may move instances",
                 gpu.index,
                 join(plan::room(&rest).keys(), ", ")
             );
@@ -131,7 +131,7 @@ pub fn for_remove(basis: Basis<'_>, request: &Request, name: &InstanceName) -> R
         return Err(fault.advise(Remedy::Release { leases: vec![lease.id] }));
     }
     if let (Some(own), InstanceName::Profile(_)) = (&at.name, name) {
-        let message = format!("every {name} there has a name; to remove one, give that: `migctl remove {own}`");
+        let message = format!("every {name} there has a name; remove one by its name: `migctl remove {own}`");
         return Err(Fault::new(FaultKind::InvalidArgs, message).on_gpu(gpu.address));
     }
     let mut instances = mig.named();
@@ -179,7 +179,7 @@ fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'
         let gpu = gpu.ok_or_else(|| refuse(format!("there is no GPU {device} that can be read")))?;
         let place = label(observation, gpu.address);
         if want(gpu) == Some(&Want::Keep) {
-            return Err(refuse(format!("{place} is saved with `keep`, so its instances are another tool's")));
+            return Err(refuse(format!("{place} is saved with `keep`, so another tool manages its instances")));
         }
         let lacks_mig = || match gpu.mig_prerequisite() {
             Some(advice) => Fault::new(FaultKind::InvalidArgs, format!("{place} does not support MIG; {advice}")),
@@ -266,7 +266,10 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, new
     let mut warnings = Vec::new();
     if request.persist && !drift.is_empty() {
         let place = label(basis.observation, gpu.address);
-        warnings.push(format!("{place} differed from its saved layout ({}); it is saved as it is", drift.join("; ")));
+        warnings.push(format!(
+            "{place} differed from its saved layout ({}); migd saves what it holds now",
+            drift.join("; ")
+        ));
     }
     let mut choice = Choice { configured: configured(basis), ..saved.with_gpu(gpu, &layout, &want) };
     choice.placements.insert(gpu.address, instances);
@@ -297,10 +300,10 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault
         } else if mig.leases().next().is_some() {
             message += &format!("; some of it is leased, and {}", Remedy::ListLeases);
         } else if gpu.names().next().is_some() {
-            message += "; a layout that lists all the names may move some and make room";
+            message += "; a layout that lists all the names can make room by moving instances";
         } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
             let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
-            message += &format!("; to move some and make room, {remedy}");
+            message += &format!("; to make room by moving instances, {remedy}");
         }
     }
     let has_room = |gpu: &Gpu, mig: &Mig| {

@@ -67,7 +67,7 @@ impl Choice {
             let trouble = match in_its_place {
                 None => "is missing; if it is gone for good",
                 Some(gpu) if gpu.mig.is_none() && managing().any(needs_mig) => {
-                    "no longer supports MIG; if that is meant"
+                    "no longer supports MIG; if you intend that"
                 }
                 Some(_) => continue,
             };

@@ -49,8 +49,8 @@ pub fn find_layout(
     match (config::parse_inline(name), document) {
         (Some(Ok(inline)), Some(_)) => {
             let message = format!(
-                "the file has no layout named {name:?}, and as an inline layout that would ignore the file; name one of \
-                 the file's layouts, or leave the file out to apply {}",
+                "the file has no layout named {name:?}, and an inline layout cannot be combined with a file; name one \
+                 of the file's layouts, or leave the file out to apply {}",
                 inline.name
             );
             return Err(Fault::new(FaultKind::UnknownLayout, message));

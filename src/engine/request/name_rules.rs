@@ -31,9 +31,9 @@ pub fn settle(context: &Context, basis: Basis<'_>, request: &Request, proposal: 
     };
     let refuse = |message: &str| Err(Fault::new(FaultKind::InvalidLayout, message));
     match asks_for_units && !request.hardware_only {
-        true if !request.persist => refuse("only a saved layout binds units; leave out --no-persist, or the `units`"),
+        true if !request.persist => refuse("`units` needs a saved layout; leave out --no-persist, or the `units`"),
         true if !context.host.binds_units() => {
-            refuse("`units` needs systemd, and migd manages no units here; leave them out, and the names still work")
+            refuse("`units` needs systemd, and migd manages no units here; remove `units`, since names work without it")
         }
         true if request.steered && !request.force => {
             let message = "kubelet would hand out the instances to which the layout binds units";

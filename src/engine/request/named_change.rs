@@ -13,7 +13,7 @@ pub fn find<'a>(basis: Basis<'a>, name: &str) -> Result<(&'a Gpu, &'a Mig, &'a G
     let named =
         || basis.observation.gpus.iter().flat_map(|gpu| gpu.names().map(move |(name, start)| (name, gpu, start)));
     if let Some((_, gpu, start)) = named().find(|(own, ..)| *own == name) {
-        let whole = || refuse(format!("{name} has whole GPUs, and no instance; edit its layout, and apply that"));
+        let whole = || refuse(format!("{name} names whole GPUs, not a MIG instance; edit its layout, and apply that"));
         let instance = start.and_then(|start| gpu.instance_at(start));
         return gpu.mig.as_ref().zip(instance).map(|(mig, instance)| (gpu, mig, instance)).ok_or_else(whole);
     }
@@ -58,7 +58,9 @@ pub fn place_beside(
     let want = Want::listed(staying.into_iter().map(ListedInstance::from).chain([new]));
     let plan = plan::plan_gpu(gpu, &if has_pool { want.pooled() } else { want }, &[])?;
     if plan.instances.iter().any(|it| it.lease.is_some() && it.fate == Fate::Removed) {
-        return Err(Fault::new(FaultKind::DoesNotFit, "a lease has its room").advise(Remedy::ListLeases));
+        return Err(
+            Fault::new(FaultKind::DoesNotFit, "a lease occupies the slices that this needs").advise(Remedy::ListLeases)
+        );
     }
     Ok((!plan.provisional).then(|| plan.fixed_outcome()))
 }

@@ -137,7 +137,7 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
             .iter()
             .any(|it| wants.get(&it.address).is_some_and(Want::is_pool) && !saved.has_pool(it)) =>
         {
-            warnings.push("only a saved layout makes a pool, and this one is not saved".to_owned());
+            warnings.push("a pool needs a saved layout, and this layout is not being saved".to_owned());
         }
         None => {}
     }

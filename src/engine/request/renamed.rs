@@ -44,7 +44,10 @@ impl Renames {
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|(saved, now)| {
-            format!("this driver calls the saved profile {saved} {now}, so that is used; write {now} in your layouts")
+            format!(
+                "this driver has renamed the saved profile {saved} to {now}, so migd uses the new name; write \
+                 {now} in your layouts"
+            )
         })
     }
 

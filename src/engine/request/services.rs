@@ -216,10 +216,12 @@ impl<'a> Services<'a> {
 
     fn warnings(&self, plan: &ServicePlan) -> Vec<String> {
         let moved = plan.names.iter().filter(|name| name.fate == NameFate::Moved);
-        let moved = moved.map(|PlannedName { name, .. }| format!("{name} has to move to another place to make room"));
+        let moved = moved.map(|PlannedName { name, .. }| format!("{name} has to move to other slices to make room"));
         let retired = plan.leaving.keys().filter(|unit| self.bindings.get(*unit) == Some(&None));
         moved
-            .chain(retired.map(|unit| format!("{unit} stops and stays down, because no name has it any more")))
+            .chain(retired.map(|unit| {
+                format!("{unit} stops and stays down, because the layout no longer binds it to an instance")
+            }))
             .collect()
     }
 }

@@ -31,7 +31,10 @@ async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>
         if !lists("After", GATE_UNIT) && !lists("Before", DAEMON_UNIT) {
             let message =
                 format!("{} is not ordered after {GATE_UNIT}, so it may start before the layout", client.name);
-            warn(message, "systemctl daemon-reload; if this stays, the unit is ordered before migd".to_owned());
+            warn(
+                message,
+                "systemctl daemon-reload; if this warning remains, the unit is ordered before migd".to_owned(),
+            );
         }
         if ["Wants", "Requires", "BindsTo"].iter().any(|key| lists(key, GATE_UNIT) || lists(key, DAEMON_UNIT)) {
             let message = format!("{} pulls in migd or its gate, which can deadlock or restart it", client.name);

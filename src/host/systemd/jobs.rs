@@ -104,7 +104,7 @@ pub async fn run_batch(
             let Some((unit, job)) = jobs.iter().find(|(unit, _)| **unit == state.name) else { continue };
             let cause = match result_of(job) {
                 None if !state.job.is_empty() && Instant::now() < deadline => {
-                    format!("it waits its turn behind {GATE_UNIT}, which waits for this job")
+                    format!("it is ordered after {GATE_UNIT}, which waits for this job")
                 }
                 None if !state.job.is_empty() => format!("it is still {} after {limit}", state.state),
                 _ if verb == Verb::Stop && state.is_up() => "something started it again".to_owned(),

@@ -120,7 +120,7 @@ async fn look(manager: &Manager, unit: &Unit, began: Instant, last_progress: Ins
     let is_late = |since: Instant| since.elapsed() > limit;
     Ok(Start::Failed(match state {
         _ if restarts > MOST_RESTARTS || (state == ServiceState::Restarting && is_late(began)) => {
-            "it fails and is restarted again and again".to_owned()
+            "it keeps failing and restarting".to_owned()
         }
         _ if state.runs() => return Ok(Start::UnderWay),
         _ if (is_queued || unit.state == "deactivating") && !is_late(last_progress) => return Ok(Start::UnderWay),

@@ -75,8 +75,9 @@ pub struct Machined {
 impl Machined {
     /// A client that connects at its first call.
     pub fn new(socket: &Path) -> Result<Self, Fault> {
-        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))
-            .map_err(|error| Fault::new(FaultKind::Unit, format!("{} is no socket path: {error}", socket.display())))?;
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).map_err(|error| {
+            Fault::new(FaultKind::Unit, format!("{} is not a socket path: {error}", socket.display()))
+        })?;
         Ok(Self { socket: socket.to_owned(), channel: endpoint.connect_lazy() })
     }
 

@@ -70,7 +70,10 @@ impl Host for TalosHost {
     fn running(&self, patterns: &[String]) -> Result<Vec<RunningUnit>, Fault> {
         let stoppable = |name: String| {
             if !name.starts_with(EXTENSION) {
-                let message = format!("Talos stops only ext-* services, so not {name}; take it out of [clients]");
+                let message = format!(
+                    "migd cannot stop {name}, because Talos allows that only for ext-* services; \
+                     take it out of [clients]"
+                );
                 return Err(Fault::new(FaultKind::Unit, message));
             }
             Ok(RunningUnit::new(name))

@@ -86,8 +86,9 @@ impl Adoption {
             self.record.layout = Some(name.clone());
             return;
         };
-        self.warnings
-            .push(format!("the old selection {name:?} is not carried over, as {reason}; `migctl apply` takes it"));
+        self.warnings.push(format!(
+            "the old selection {name:?} is not carried over, as {reason}; to use it, run `migctl apply`"
+        ));
     }
 
     fn carry_layouts(&mut self, root: &Path) {
@@ -96,7 +97,8 @@ impl Adoption {
         if let Some(file) =
             present.iter().find(|known| known.layout.name == *name).and_then(|known| known.file.as_ref())
         {
-            self.warnings.push(format!("{file} also defines {name:?}; check with `migctl layouts` which one counts"));
+            self.warnings
+                .push(format!("{file} also defines {name:?}; check with `migctl layouts` which definition wins"));
         }
         if let Some(text) = self.request.document.clone() {
             self.write(LAYOUTS, text);

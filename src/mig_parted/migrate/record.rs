@@ -164,7 +164,7 @@ fn sync_folder(path: &Path) -> io::Result<()> {
 fn failure(verb: &str, path: &Path, error: &io::Error) -> Fault {
     let (kind, advice) = match error.kind() {
         io::ErrorKind::PermissionDenied => (FaultKind::NoPermission, "run this as root"),
-        _ => (FaultKind::Storage, "mend that and run this again"),
+        _ => (FaultKind::Storage, "fix that and run this again"),
     };
     Fault::new(kind, format!("cannot {verb} {}: {error}; {advice}", path.display()))
 }

@@ -88,7 +88,7 @@ impl Scheduler for Kubelet {
         let advertised = listing.as_ref().map_or_else(|| checkpoint.advertised(), |it| it.advertised.clone());
         let offered = holders.offered(observation, &advertised);
         let unknown =
-            |pod| format!("kubelet does not tell which device {pod} has, so all that it could have count as held");
+            |pod| format!("kubelet does not report which device {pod} has, so every possible device counts as held");
         Ok(Answer {
             is_open: !offered.is_empty(),
             offered,
@@ -130,7 +130,7 @@ impl Scheduler for Kubelet {
 fn finding(answers: bool, gone: usize) -> Finding {
     match (answers, gone) {
         (false, _) => Finding::ok(CHECK, "kubelet has no PodResources socket open, so its checkpoint file is read"),
-        (true, 0) => Finding::ok(CHECK, "kubelet answers, and offers no device that is gone"),
+        (true, 0) => Finding::ok(CHECK, "kubelet answers, and every device that it offers exists"),
         (true, _) => Finding::error(
             CHECK,
             format!("kubelet offers devices that are gone: {gone}"),

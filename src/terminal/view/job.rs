@@ -42,7 +42,7 @@ pub fn outcome(report: &JobReport) -> String {
         JobResult::Degraded => ("Degraded", format!("while applying {layout}; see `migctl status`")),
         JobResult::Failed => ("Failed", format!("to apply {layout} everywhere; see `migctl status`")),
         JobResult::Interrupted => ("Interrupted", format!("while applying {layout}; see `migctl status`")),
-        JobResult::Unknown => ("Ended", format!("{layout} in a way that only a newer migctl knows")),
+        JobResult::Unknown => ("Ended", format!("{layout} with a result that this migctl is too old to know")),
     };
     let maps = match report.result {
         JobResult::Applied if !report.gpus.is_empty() => plan::maps(&report.gpus, plan::PAST) + "\n",

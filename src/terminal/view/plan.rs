@@ -44,7 +44,7 @@ pub fn plan(plan: &Plan) -> String {
                 "An apply drains the Slurm node and waits for Slurm's jobs among these; --wait-idle waits for all."
             }
             true => "An apply is refused while these hold their devices; --wait-idle waits for them.",
-            false => "An apply first runs the Before units, which may drain these. It is refused only if any is left.",
+            false => "An apply first runs the Before units, which may drain these. It is refused only if one remains.",
         };
         out += &field("", outlook);
     }

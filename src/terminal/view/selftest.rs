@@ -23,7 +23,7 @@ pub fn intention(plan: &Plan) -> String {
     out += &text::field(
         "MIG mode",
         &gpus(|gpu| gpu.changes_mode())
-            .map_or("stays on; --mode tests it too, where that cannot cost a reboot".to_owned(), |gpus| {
+            .map_or("stays on; --mode tests it too, unless that could need a reboot".to_owned(), |gpus| {
                 format!("turn it on and off on {gpus}, with a reset if that is needed; never reboot")
             }),
     );

@@ -130,7 +130,7 @@ fn a_name_or_a_unit_that_occurs_twice_is_refused() {
         (serve(&["1g:3g"]), "reads as a profile"),
         (serve(&["1g:20gb"]), "reads as a size"),
         (serve(&["1g:_MIG-5f1c0a52-7d3e-4b19-9c60-2e8a41b7d903"]), "reads as a UUID"),
-        (Request { persist: false, ..serve(&LAYOUT) }, "only a saved layout binds units"),
+        (Request { persist: false, ..serve(&LAYOUT) }, "`units` needs a saved layout"),
         (Request { steered: true, ..serve(&["7g:chat"]) }, "kubelet would hand out"),
     ] {
         assert_says(world.refusal(&request), &[words]);

@@ -96,7 +96,11 @@ fn file_findings(context: &Context, files: &Files) -> Vec<Finding> {
     }
     findings.push(match store.try_lock(LockKind::NoJob) {
         Ok(_) => Finding::ok("permissions", "migd may take its lock"),
-        Err(error) => Finding::warning("permissions", format!("this user can only read: {error}"), "use sudo to apply"),
+        Err(error) => Finding::warning(
+            "permissions",
+            format!("this user can read the state, but not change it: {error}"),
+            "use sudo to apply",
+        ),
     });
     findings
 }
@@ -108,7 +112,7 @@ fn driver_findings(observation: &Observation) -> Vec<Finding> {
     findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();
     findings.push(if cold.is_empty() {
-        Finding::ok("persistence", "no GPU has persistence off")
+        Finding::ok("persistence", "persistence mode is not off on any GPU")
     } else {
         let message =
             format!("persistence is off on GPU {}, so each use of the driver starts slowly", join(cold, ", "));
@@ -151,7 +155,7 @@ fn reset_findings(context: &Context, observation: &Observation, settings: &Setti
             "the GPUs are passed through to this machine, which often rules out a reset",
             format!("expect a reboot for a mode change; `reboot` is \"{}\"", settings.reboot),
         ),
-        Ok(()) => Finding::ok("reset", "nvidia-smi is there to reset a GPU"),
+        Ok(()) => Finding::ok("reset", "nvidia-smi is installed, so migd can reset a GPU"),
     };
     let module = match context.host.holding_module() {
         Some(module) => Finding::warning(
@@ -159,7 +163,7 @@ fn reset_findings(context: &Context, observation: &Observation, settings: &Setti
             format!("the {module} module holds the GPUs, so a mode change takes a reboot"),
             format!("modprobe -r {module}, or load it with modeset=0"),
         ),
-        None => Finding::ok("nvidia-drm", "the nvidia_drm module is not seen to hold a GPU"),
+        None => Finding::ok("nvidia-drm", "the nvidia_drm module does not appear to hold a GPU"),
     };
     [reset, module].into_iter().chain(guard_finding(context, settings)).collect()
 }

@@ -25,7 +25,7 @@ pub fn scheduler_findings(
                 findings.extend(pool_finding(consulted, answer, observation, saved));
             }
             Some(Err(fault)) => {
-                findings.push(Finding::error(&check, fault.cause(), "mend that, or every change is refused"));
+                findings.push(Finding::error(&check, fault.cause(), "fix that; until then migd refuses every change"));
             }
             None => {}
         }
@@ -42,7 +42,7 @@ fn holder_finding(consulted: &Consulted<'_>, answer: &Answer) -> Option<Finding>
 /// A scheduler that migd steers is never told of a pool's GPU.
 fn pool_finding(it: &Consulted<'_>, answer: &Answer, observation: &Observation, saved: &Choice) -> Option<Finding> {
     let is_offered = observation.gpus.iter().any(|gpu| saved.has_pool(gpu) && answer.offered.contains(&gpu.address));
-    let message = format!("a pool lies beside {}, which would hand out leased instances too", it.scheduler.name());
-    let remedy = "keep that GPU from it, or apply a layout without `on-demand`";
+    let message = format!("this host has a pool, and {} would hand out its leased instances too", it.scheduler.name());
+    let remedy = "hide that GPU from the scheduler, or apply a layout without `on-demand`";
     (is_offered && !it.is_steered).then(|| Finding::warning("pools", message, remedy))
 }

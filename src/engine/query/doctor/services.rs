@@ -18,7 +18,11 @@ pub fn service_findings(context: &Context, status: &Status, saved: &Choice) -> V
     let starters = if retired.is_empty() { None } else { context.host.starters(&retired).ok() };
     for (unit, _) in starters.into_iter().flatten().filter(|(_, starter)| *starter != Starter::Nothing) {
         let remedy = format!("bind it to a name again, or run `systemctl disable {unit}`");
-        findings.push(Finding::warning(CHECK, format!("{unit} stays down, because no name has it any more"), remedy));
+        findings.push(Finding::warning(
+            CHECK,
+            format!("{unit} stays down, because the layout no longer binds it to an instance"),
+            remedy,
+        ));
     }
     if findings.is_empty() && status.names.iter().any(|name| !name.units.is_empty()) {
         findings.push(Finding::ok(CHECK, "no bound unit has failed"));
@@ -42,12 +46,16 @@ fn service_finding(NameStatus { name, problem, .. }: &NameStatus, service: &Serv
             Some(Finding::error(CHECK, format!("{unit} on {name} has failed"), remedy.to_string()))
         }
         ServiceState::Stopped if *enabled && problem.is_none() => {
-            let message = format!("{unit} on {name} is enabled and does not run");
+            let message = format!("{unit} on {name} is enabled, but is not running");
             Some(Finding::warning(CHECK, message, format!("run `systemctl start {unit}`")))
         }
         ServiceState::Stopped if !enabled => {
-            let message = format!("{unit} on {name} does not run, and no boot starts it");
-            Some(Finding::warning(CHECK, message, format!("unless that is meant, run `systemctl enable --now {unit}`")))
+            let message = format!("{unit} on {name} is not running, and is not enabled");
+            Some(Finding::warning(
+                CHECK,
+                message,
+                format!("unless you intend that, run `systemctl enable --now {unit}`"),
+            ))
         }
         _ => None,
     }

@@ -37,8 +37,11 @@ fn dropped_finding(host: &dyn Host, DroppedUnit { list, unit }: &DroppedUnit) ->
         "refresh" | "before" | "after" => (!host.present(units).ok()?.is_empty(), "is installed"),
         _ => (!host.running(units).ok()?.is_empty(), "runs"),
     };
-    let message = format!("{unit} {state}, but has dropped out of `{list}`, which a settings file replaces");
-    let remedy = format!("write `extend-{list}` for `{list}` in that file; to leave the unit out, also `{list} = []`");
+    let message = format!("{unit} {state}, but is not in `{list}`, because a settings file replaces the default list");
+    let remedy = format!(
+        "change `{list}` to `extend-{list}` in that file; to leave the unit out on purpose, also \
+         write `{list} = []`"
+    );
     matters.then(|| Finding::warning("clients", message, remedy))
 }
 
