@@ -5,6 +5,7 @@
 mod apply;
 mod boot;
 mod cancel;
+mod cdi;
 mod choice;
 mod client_health;
 mod clients;

@@ -1,6 +1,5 @@
 //! Leases: their terms, their queue, jobs beside them, and a fault at every step.
 
-mod cdi;
 mod faults;
 mod held;
 mod jobs;

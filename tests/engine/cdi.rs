@@ -1,14 +1,13 @@
-//! What a named lease's CDI device takes from NVIDIA's spec.
+//! What a CDI device takes from NVIDIA's spec.
 
 use serde_json::{Value, json};
 
-use super::pool;
 use crate::world::*;
 
 const VOID: &str = "NVIDIA_VISIBLE_DEVICES=void";
 
 fn spec(world: &World) -> Value {
-    serde_json::from_str(&world.disk.text("/run/cdi/migd-infer.json").unwrap()).unwrap()
+    serde_json::from_str(&world.disk.text("/run/cdi/migd.instance.infer.json").unwrap()).unwrap()
 }
 
 fn nvidias(devices: Value, edits: Value) -> String {
@@ -17,11 +16,11 @@ fn nvidias(devices: Value, edits: Value) -> String {
 
 #[test]
 fn a_device_takes_the_common_edits_of_the_spec_whose_files_are_there() {
-    let world = pool("H100");
-    let lease = world.acquire(7, named("1g", "infer")).unwrap();
+    let world = World::new("H100");
+    world.change(&serve(&["1g:_infer"]));
     let alone = spec(&world);
     assert_eq!(alone["containerEdits"], json!({"env": [VOID]}));
-    assert_eq!(alone["devices"][0]["containerEdits"]["env"], json!([format!("MIGD_LEASE={}", lease.id)]));
+    assert_eq!(alone["devices"][0]["containerEdits"]["env"], json!(["MIGD_INSTANCE=infer"]));
 
     let mounts = |path: &str| json!([{"hostPath": path, "containerPath": "/usr/lib/libcuda.so"}]);
     world.disk.put("/etc/cdi/a.yaml", "cdiVersion: 0.5.0\nkind: other.example/card\ncontainerEdits: {env: [A=1]}\n");
@@ -42,10 +41,10 @@ fn only_an_integrated_gpus_entry_adds_its_nodes() {
     let nodes = |names: &[&str]| Value::from_iter(names.iter().map(|name| json!({"path": format!("/dev/{name}")})));
     let device = |name: &str, names: &[&str]| json!({"name": name, "containerEdits": {"deviceNodes": nodes(names)}});
     let edits = |devices: &dyn Fn(&str) -> Value| {
-        let world = pool("H100");
+        let world = World::new("H100");
         let gpu = format!("nvidia{}", world.machine(|machine| machine.gpu(0).unwrap().minor));
         world.disk.put("/run/cdi/nvidia.yaml", &nvidias(devices(&gpu), json!({})));
-        world.acquire(7, named("1g", "infer")).unwrap();
+        world.change(&serve(&["1g:_infer"]));
         (spec(&world)["containerEdits"]["deviceNodes"].clone(), gpu)
     };
     let (jetson, gpu) = edits(&|gpu| {
