@@ -12,6 +12,7 @@ mod cli;
 pub mod config;
 mod daemon;
 mod device_files;
+mod device_filter;
 #[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]

@@ -17,7 +17,7 @@ use crate::host::uevents::{ModuleEvent, ModuleEvents};
 use crate::host::{Host, Standalone};
 use crate::model::{Fault, FaultKind, Settings};
 use crate::store::{Lock, LockKind, Paths, RealDisk, Store};
-use crate::{config, device_files, gpu};
+use crate::{config, device_files, device_filter, gpu};
 
 /// Owns this host's NVIDIA MIG layout. Control it with migctl(1).
 #[derive(Parser)]
@@ -43,6 +43,12 @@ struct Arguments {
     /// Update migd's CDI devices from NVIDIA's spec; nvidia-cdi-refresh.service runs this
     #[arg(long, hide = true, exclusive = true)]
     follow_cdi: bool,
+    /// Let the container that is described on standard input open a lease's devices, for the lease's CDI device
+    #[arg(long, value_name = "LEASE", hide = true, exclusive = true)]
+    admit_container: Option<u64>,
+    /// Remove the device filter that keeps leases private, and exit. Stop the daemon first
+    #[arg(long, exclusive = true)]
+    remove_filter: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -74,11 +80,25 @@ pub fn migd() -> ExitCode {
         } else if arguments.follow_cdi {
             let store = Store::new(Arc::new(RealDisk), Paths::under(Path::new("/")));
             device_files::follow_nvidia(&store).map(|()| ExitCode::SUCCESS).map_err(|error| error.to_string())
+        } else if let Some(lease) = arguments.admit_container {
+            // A failed hook would stop the container, which needs no admission if it runs as root or as the owner.
+            device_filter::admit(lease, std::io::stdin().lock())
+                .unwrap_or_else(|error| tracing::warn!("a container is not admitted to lease {lease}: {error}"));
+            Ok(ExitCode::SUCCESS)
+        } else if arguments.remove_filter {
+            remove_filter().map(|()| ExitCode::SUCCESS)
         } else {
             serve(arguments).await.map(|()| ExitCode::SUCCESS).map_err(|fault| fault.message)
         };
         outcome.inspect_err(|message| tracing::error!("{message}")).unwrap_or(ExitCode::FAILURE)
     })
+}
+
+fn remove_filter() -> Result<(), String> {
+    if !rustix::process::geteuid().is_root() {
+        return Err("only root can remove the device filter; use sudo".to_owned());
+    }
+    device_filter::remove().map_err(|error| error.to_string())
 }
 
 async fn serve(arguments: Arguments) -> Result<(), Fault> {

@@ -8,15 +8,17 @@ use crate::engine::{ConfigFolder, DriverFactory, Parts};
 use crate::gpu::Driver;
 use crate::gpu::nvml::NvmlDriver;
 use crate::gpu::sim::SimDriver;
+use crate::host::systemd::SystemdHost;
 use crate::host::{Host, Simulated};
 use crate::model::{Fault, FaultKind, Settings};
 use crate::scheduler;
 use crate::store::{Paths, RealDisk, Store};
 
-/// An engine on the host's own driver.
+/// An engine on the host's own driver. It may filter the host's devices only with the host's own files and systemd.
 pub fn real(root: &Path, paths: Paths, host: Arc<dyn Host>, defaults: Settings) -> Parts {
+    let is_the_hosts_own = root == Path::new("/") && host.binds_units() && SystemdHost::is_running();
     Parts {
-        driver: nvml(|driver| driver),
+        driver: nvml(if is_the_hosts_own { NvmlDriver::guarding_the_host } else { |driver| driver }),
         host,
         sources: Box::new(ConfigFolder::new(root, &paths, defaults, EmptyFiles::Broken)),
         schedulers: scheduler::all(root),

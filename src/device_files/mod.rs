@@ -73,6 +73,9 @@ pub fn write(store: &Store, driver: &dyn Driver, source: Source, all: &[NamedDev
         let own = devices.gpu_minors.iter().map(|minor| format!("nvidia{minor}")).chain(caps).map(node);
         let graphics = devices.graphics.iter().flat_map(|gpu| driver.graphics_nodes(*gpu)).map(node).filter(is_there);
         let mut spec = CdiSpec::new(devices, &own.chain(graphics).collect::<Vec<_>>(), &control);
+        if let Some(lease) = devices.lease.filter(|_| driver.admits_containers()) {
+            spec.admit_containers(lease);
+        }
         nvidias.iter().for_each(|nvidias| spec.follow(nvidias));
         let [environment, cdi] = source.paths(store, &devices.name);
         store.publish(&cdi, &spec.text())?;

@@ -94,6 +94,10 @@ pub fn read_marked<E>(context: &Context, mut read: impl FnMut() -> Result<Observ
 /// Keeps a read for placing leases, if the host has a pool.
 pub fn remember(context: &Context, observation: &Observation, saved: &Choice) {
     context.inventory.replace(if saved.has_any_pool() { &observation.gpus } else { &[] });
+    if let Ok(ledger) = ledger(context) {
+        // A lease is refused, and `doctor` speaks, where this fails.
+        let _ = lease::enforce_access(&site(context, &context.usable_settings(), Claimed::All), saved, &ledger);
+    }
 }
 
 /// Tells the ledger of the instances that a job's read shows to be gone.

@@ -33,18 +33,8 @@ pub trait Driver: Send + Sync {
     /// Whether a reset can be tried at all. Touches no GPU.
     fn can_reset(&self) -> Result<(), DriverError>;
 
-    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances that are not leased, and removes those of
-    /// instances that are gone. Opens no session.
+    /// Makes the missing `/dev/nvidia-caps` nodes of the observed instances. Opens no session.
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError>;
-
-    /// Makes an instance's nodes one user's alone. After an error, others may be able to open them.
-    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError>;
-
-    /// Whether that can be tried at all. Touches no GPU.
-    fn can_give_device_nodes(&self) -> Result<(), DriverError>;
-
-    /// Removes the `/dev/nvidia-caps` nodes of an instance that has gone, because the next one gets its minors.
-    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError>;
 
     /// Makes the missing `/dev/nvidia-caps` nodes of one new instance. Opens no session.
     fn create_instance_nodes(&self, _gpu: &Gpu, _instance: &GpuInstance) -> Result<(), DriverError> {
@@ -60,6 +50,11 @@ pub trait Driver: Send + Sync {
     /// Asks the kernel whether a user with no lease can open what `pools` guard, and what they leave open.
     fn check_access(&self, _pools: &[GuardedGpu]) -> Result<(), Fault> {
         Ok(())
+    }
+
+    /// Whether a container has to be admitted to its lease by `migd --admit-container`.
+    fn admits_containers(&self) -> bool {
+        false
     }
 
     /// Where the host has a node of the driver, given its name under `/dev`, if it has it.

@@ -1,5 +1,7 @@
 //! Users: their names, for the history and the journal, and which processes and groups are theirs.
 
+use std::ops::RangeInclusive;
+
 use nix::unistd::{Uid, User};
 use procfs::process::Process;
 
@@ -34,4 +36,50 @@ pub fn start_time_of(pid: u32, uid: u32) -> Option<u64> {
 /// A process of `uid`. There is none if it has gone, and its PID is now another user's.
 fn process_of(pid: u32, uid: u32) -> Option<Process> {
     Process::new(pid.try_into().ok()?).ok().filter(|process| process.uid().is_ok_and(|owner| owner == uid))
+}
+
+/// What `/etc/passwd` and `/etc/subuid` say. Unlike a lookup, reading them never waits for the network.
+pub struct LocalAccounts {
+    passwd: String,
+    subuid: String,
+}
+
+impl LocalAccounts {
+    pub fn read() -> Self {
+        let read = |path| String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned();
+        Self { passwd: read("/etc/passwd"), subuid: read("/etc/subuid") }
+    }
+
+    /// The system accounts under which NVIDIA's services run. Debian calls nvidia-persistenced's `nvpd`.
+    pub fn nvidias(&self) -> impl Iterator<Item = u32> {
+        let own = self.passwd.lines().filter(|line| line.starts_with("nvidia-") || line.starts_with("nvpd:"));
+        own.filter_map(|line| line.split(':').nth(2)?.parse().ok()).filter(|uid| *uid < FIRST_PERSON)
+    }
+
+    /// A user's own uid, and then the subordinate ones that their rootless containers run as.
+    pub fn uids_of(&self, uid: u32, name: &str) -> Vec<RangeInclusive<u32>> {
+        let number = uid.to_string();
+        let range = |line: &str| {
+            let rest = [name, &number].iter().find_map(|owner| line.strip_prefix(owner)?.strip_prefix(':'))?;
+            let (first, count) = rest.split_once(':')?;
+            let (first, count): (u32, u32) = (first.parse().ok()?, count.parse().ok()?);
+            Some(first..=first.checked_add(count.checked_sub(1)?)?)
+        };
+        [uid..=uid].into_iter().chain(self.subuid.lines().filter_map(range)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::LocalAccounts;
+
+    #[test]
+    fn only_whole_lines_of_the_user_and_only_system_accounts_count() {
+        let accounts = LocalAccounts {
+            passwd: "nvidia-dcgm:x:998:1::/:\nnvidia-fan:x:1001:1::/:\nnvpd:x:105:1::/:\nnvpdx:x:106:1::/:\n".into(),
+            subuid: "ada:100:10\nadam:200:10\n7:300:1\n70:400:1\nada:500:0\nada:4294967295:2\nada:x\n".into(),
+        };
+        assert_eq!(accounts.nvidias().collect::<Vec<_>>(), [998, 105]);
+        assert_eq!(accounts.uids_of(7, "ada"), [7..=7, 100..=109, 300..=300]);
+    }
 }

@@ -199,6 +199,11 @@ pub trait Host: Send + Sync {
         false
     }
 
+    /// Whether the bus lacks polkit, without which only root may take a lease.
+    fn lacks_polkit(&self) -> bool {
+        false
+    }
+
     /// Checks of the service manager's set-up, for `migctl doctor`.
     fn findings(&self, _settings: &Settings) -> Vec<Finding> {
         Vec::new()

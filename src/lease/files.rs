@@ -2,9 +2,9 @@
 
 use super::site::Site;
 use crate::device_files::{self, Source};
-use crate::model::{Fault, Lease};
+use crate::model::{Access, Fault, GuardedGpu, Lease, Opening};
 use crate::publish::NamedDevices;
-use crate::store::{LeaseRecord, Stage};
+use crate::store::{Choice, LeaseRecord, Ledger, Stage};
 
 /// Writes the files of those leases that have a name and an instance.
 pub fn write<'r>(site: &Site<'_>, records: impl IntoIterator<Item = &'r LeaseRecord>) -> Result<(), Fault> {
@@ -19,14 +19,11 @@ pub fn with_warning(site: &Site<'_>, mut lease: Lease) -> Lease {
     lease
 }
 
-/// Takes away whatever leads to a lease's instance: its files and its device nodes. What stays is logged.
+/// Takes away whatever leads to a lease's instance: its files. What stays is logged.
 pub fn remove(site: &Site<'_>, record: &LeaseRecord) {
     if let Some(name) = &record.terms.name {
         let removed = device_files::remove(site.store, Source::Lease, &name.to_string());
         removed.unwrap_or_else(|error| tracing::warn!("{error}"));
-    }
-    if let Some(device) = &record.device {
-        site.driver.remove_device_nodes(&device.cap_minors).unwrap_or_else(|error| tracing::warn!("{error}"));
     }
 }
 
@@ -45,5 +42,31 @@ fn named_devices(record: &LeaseRecord) -> Option<NamedDevices> {
         gpu_minors: device.gpu_minor.into_iter().collect(),
         cap_minors: device.cap_minors.clone(),
         graphics: Vec::from_iter(terms.profile.has_graphics().then_some(terms.address)),
+    })
+}
+
+/// Opens each lease's devices to its owner, and closes the rest of the pools.
+pub fn enforce_access(site: &Site<'_>, choice: &Choice, ledger: &Ledger) -> Result<(), Fault> {
+    let gpus = site.inventory.gpus();
+    if gpus.is_empty() && choice.has_any_pool() && site.settings.private {
+        return Ok(());
+    }
+    let pools = gpus.iter().filter(|gpu| site.settings.private && choice.has_pool(gpu));
+    let opening = |record: &LeaseRecord| Opening {
+        lease: record.terms.id,
+        name: record.terms.name.as_ref().map(ToString::to_string),
+        uid: record.terms.uid,
+        user: record.terms.user.clone(),
+        cap_minors: record
+            .device
+            .iter()
+            .filter(|_| record.stage == Stage::Made)
+            .flat_map(|it| it.cap_minors.clone())
+            .collect(),
+        gpu_minors: Vec::new(),
+    };
+    site.driver.enforce_access(&Access {
+        pools: pools.filter_map(|gpu| GuardedGpu::of(gpu, |instance| instance.lease.is_none())).collect(),
+        openings: ledger.leases.iter().map(opening).collect(),
     })
 }

@@ -92,19 +92,20 @@ fn obstacle(turn: &Turn<'_>, record: &LeaseRecord, gpu: &Gpu) -> Option<String> 
 fn complete(turn: &mut Turn<'_>, record: &LeaseRecord, gpu: &Gpu) -> Result<Lease, Fault> {
     let (id, address) = (record.terms.id, gpu.address);
     let on_gpu = |fault: Fault| fault.within(format_args!("GPU {}", gpu.index)).on_gpu(address);
+    turn.enforce_access()?;
     let made = turn.change(address, &missing_steps(record, gpu)).and_then(|()| turn.read(address));
     let gpu = made.map_err(|error| on_gpu(error.into()))?;
     let instance = view::instance_of(record, &gpu).filter(|instance| !instance.compute.is_empty());
-    let mut device = instance.map(|instance| LeasedDevice::of(&gpu, instance)).filter(|device| device.uuid.is_some());
-    let (Some(instance), Some(device)) = (instance, &mut device) else {
+    let device = instance.map(|instance| LeasedDevice::of(&gpu, instance)).filter(|device| device.uuid.is_some());
+    let (Some(instance), Some(device)) = (instance, &device) else {
         let message = "the driver reported success, and has no such device; look for NVRM lines in `dmesg`";
         return Err(on_gpu(Fault::new(FaultKind::Driver, message)));
     };
-    let given = turn.site.driver.give_device_nodes(&gpu, instance, record.terms.uid);
-    device.exposure = given.err().map(|error| format!("other users may be able to open this instance: {error}"));
+    turn.site.driver.create_instance_nodes(&gpu, instance)?;
     let made =
         LeaseRecord { stage: Stage::Made, device: Some(device.clone()), problem: None, retry: None, ..record.clone() };
     turn.edit(id, |lease| lease.clone_from(&made));
+    turn.enforce_access()?;
     files::write(turn.site, [&made])?;
     turn.save()?;
     Ok(view::lease(&made))

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use crate::model::{Fault, Observation, ProcessId};
 use crate::store::{LeaseLock, Ledger};
+pub use files::enforce_access;
 pub use inventory::Inventory;
 pub use order::{Order, Receipt, Wanted};
 pub use site::{Claimed, Site};
@@ -68,6 +69,9 @@ pub fn take_turn(
     }
     if let Some(orders) = orders {
         queue::serve(&mut turn, orders);
+    }
+    if turn.has_changed {
+        let _ = turn.enforce_access();
     }
     turn.save()?;
     // Damage to that file would otherwise show only at the next boot, when nothing can mend it.

@@ -137,6 +137,10 @@ impl<'t> Turn<'t> {
 
     // The driver
 
+    pub fn enforce_access(&self) -> Result<(), Fault> {
+        files::enforce_access(self.site, self.choice.as_ref().map_err(Fault::clone)?, &self.ledger)
+    }
+
     /// A fresh read of one GPU.
     pub fn read(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
         let mut gpu = self.call(|session| session.observe_gpu(address))?;

@@ -95,6 +95,13 @@ impl CdiSpec {
         Self { cdi_version: CDI_VERSION.to_owned(), kind: CDI_KIND.to_owned(), devices, container_edits: common }
     }
 
+    /// Has the container's runtime admit it to a lease, once it has its cgroup and before its command starts.
+    pub fn admit_containers(&mut self, lease: u64) {
+        let arguments = ["migd", "--admit-container", &lease.to_string()].map(str::to_owned);
+        let hook = json!({ "hookName": "createRuntime", "path": "/usr/bin/migd", "args": arguments, "timeout": 60 });
+        self.devices.iter_mut().for_each(|device| device.container_edits.add("hooks", [hook.clone()]));
+    }
+
     /// Takes from another spec all that is not particular to one instance.
     pub fn follow(&mut self, other: &Self) {
         let number = |version: &&str| version.split('.').map(|part| part.parse().unwrap_or(0)).collect::<Vec<u32>>();

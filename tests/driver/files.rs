@@ -84,29 +84,3 @@ fn nodes_follow_the_device_minor_or_the_error_names_the_missing_privilege() {
     assert_eq!((fs::metadata(node(147)).unwrap().mode() & 0o777, node(148).exists()), (0o400, false));
     assert_eq!(sim.counter("sessions"), 1);
 }
-
-#[test]
-fn the_nodes_of_destroyed_instances_go_and_all_others_stay() {
-    let sim = Sim::new("H100");
-    sim.ctl("caps");
-    sim.ctl("mode 0 on");
-    let driver = nvml(&sim);
-    let observation = driver.open().unwrap().observe().unwrap();
-    // The first half was made after the read, as a lease can be. The second is gone, and minor 1 is no instance's.
-    let access = sim.root().join("proc/driver/nvidia/capabilities/gpu1/mig/gi1/access");
-    fs::create_dir_all(access.parent().unwrap()).unwrap();
-    fs::write(access, "").unwrap();
-    let node = |minor: u32| sim.root().join(format!("dev/nvidia-caps/nvidia-cap{minor}"));
-    let minors = [1, 147, 156, 157];
-    fs::create_dir(sim.root().join("dev/nvidia-caps")).unwrap();
-    for minor in minors {
-        fs::write(node(minor), "").unwrap();
-    }
-
-    let parameters = sim.root().join("proc/driver/nvidia/params");
-    for (modify, left) in [(0, [true; 4]), (1, [true, true, false, false])] {
-        fs::write(&parameters, format!("ModifyDeviceFiles: {modify}\n")).unwrap();
-        driver.create_device_nodes(&observation).unwrap();
-        assert_eq!(minors.map(|minor| node(minor).exists()), left);
-    }
-}

@@ -9,7 +9,7 @@ PROGRAMS = TOOLS / "leases"
 USERS = [f"user{number}" for number in range(8)]
 CAPS = f"{DRIVER_ROOT}/dev/nvidia-caps"
 MANAGER = "org.nvidia.Mig1 /org/nvidia/Mig1 org.nvidia.Mig1"
-# No driver is behind a simulated node, so an open that the kernel allows ends in ENXIO.
+# No driver is behind a simulated node, so an open that the device filter allows ends in ENXIO.
 OPEN = """import errno, os, sys
 for path in sys.argv[1:]:
     try:
@@ -18,7 +18,7 @@ for path in sys.argv[1:]:
         if error.errno == errno.ENXIO:
             print(os.path.basename(path))
         else:
-            assert error.errno == errno.EACCES, error
+            assert error.errno == errno.EPERM, error
 """
 
 
@@ -73,10 +73,10 @@ class PoolHost:
         return set(self.host.out(["python3", "-IS", "-c", OPEN, *paths], user=user).split())
 
     def assert_empty(self):
-        """In the end there is no lease, request, instance, node or file."""
+        """In the end there is no lease, request, instance or file, and no user can open a node."""
         eventually(lambda: not any(self.host.instances()), "every instance has gone")
         eventually(lambda: self.host.migctl("leases") == {"leases": [], "waiting": []}, "the ledger is empty")
-        assert not any(self.host.instances()) and self.nodes() == set()
+        assert not any(self.host.instances()) and self.openable(USERS[0]) == set()
         assert self.host.out("find /run/migd/leases /run/cdi -type f -name 'migd*' -o -name '*.env'", check=False) == ""
         assert self.host.migctl("status")["state"] == "ready"
 

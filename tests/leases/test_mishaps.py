@@ -57,7 +57,7 @@ def test_at_every_driver_call_nothing_leaks_and_the_named_lease_stays(pool, mish
         run.communicate(timeout=DEADLINE)
         eventually(is_whole, f"only the named lease is left after {step}")
         eventually(lambda: host.migctl("status", code=None)["state"] == "ready", f"the host is ready after {step}")
-        assert site.nodes() == site.openable(USERS[0]) == site.nodes_of(site.leases()[0]["uuid"]), step
+        assert site.openable(USERS[0]) == site.nodes_of(site.leases()[0]["uuid"]), step
         assert site.openable(USERS[1]) == set()
 
 

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use procfs::{Devices, FromRead};
@@ -21,7 +21,11 @@ pub struct Minors {
 
 impl Minors {
     pub fn new(root: &DriverRoot) -> Self {
-        Self { file: root.proc().join("driver/nvidia-caps/mig-minors"), table: OnceCell::new() }
+        Self { file: Self::file(root), table: OnceCell::new() }
+    }
+
+    pub fn file(root: &DriverRoot) -> PathBuf {
+        root.proc().join("driver/nvidia-caps/mig-minors")
     }
 
     /// The minor of an instance's node. `gpu` is the device minor, not the index.
@@ -33,11 +37,13 @@ impl Minors {
         rest.lines().next()?.parse().ok()
     }
 
-    /// Each instance that one GPU can have, as its folder under `mig/`, with its minor.
-    pub fn all_of(&self, gpu: u32) -> Vec<(&str, u32)> {
-        let prefix = format!("gpu{gpu}/");
-        let rows = self.table().lines().filter_map(|line| line.strip_prefix(&prefix)?.split_once("/access "));
-        rows.filter_map(|(folder, minor)| Some((folder, minor.parse().ok()?))).collect()
+    /// Each instance that any GPU can have: the GPU's minor, the instance's folder under `mig/`, and its minor.
+    pub fn rows(&self) -> impl Iterator<Item = (u32, &str, u32)> {
+        self.table().lines().filter_map(|line| {
+            let (gpu, rest) = line.strip_prefix("gpu")?.split_once('/')?;
+            let (folder, minor) = rest.split_once("/access ")?;
+            Some((gpu.parse().ok()?, folder, minor.parse().ok()?))
+        })
     }
 
     fn table(&self) -> &str {
@@ -47,30 +53,26 @@ impl Minors {
 
 /// A node, as the kernel module asks for it.
 pub struct Node {
-    pub minor: u32,
-    /// The file in `/proc` that says so.
-    pub access: PathBuf,
-    pub mode: u32,
-    pub owner: u32,
+    minor: u32,
+    mode: u32,
     /// False where the administrator manages the nodes, as with `NVreg_ModifyDeviceFiles=0`.
-    pub modify: bool,
+    modify: bool,
 }
 
 impl Node {
     /// Reads the instance's `access` file, as nvidia-modprobe does. The defaults are the driver's.
     fn new(minor: u32, folder: &Path) -> Self {
-        let access = folder.join("access");
-        let text = fs::read_to_string(&access).unwrap_or_default();
+        let text = fs::read_to_string(folder.join("access")).unwrap_or_default();
         let value = |key| text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse::<u32>().ok());
         let mode = value("DeviceFileMode:").map_or(0o444, |mode| mode & 0o777);
-        Self { minor, access, mode, owner: 0, modify: value("DeviceFileModify:").is_none_or(|modify| modify == 1) }
+        Self { minor, mode, modify: value("DeviceFileModify:").is_none_or(|modify| modify == 1) }
     }
 }
 
 /// The nodes of a GPU instance and of its compute instances.
 pub fn nodes_of(proc: &Path, gpu: &Gpu, gi: &GpuInstance) -> Vec<Node> {
     let Some(minor) = gpu.minor else { return Vec::new() };
-    let folder = proc.join(format!("driver/nvidia/capabilities/gpu{minor}/mig/gi{}", gi.id));
+    let folder = instances_folder(proc, minor).join(format!("gi{}", gi.id));
     let of_compute = |ci: &ComputeInstance| Some(Node::new(ci.cap_minor?, &folder.join(format!("ci{}", ci.id))));
     gi.cap_minor
         .map(|minor| Node::new(minor, &folder))
@@ -79,16 +81,46 @@ pub fn nodes_of(proc: &Path, gpu: &Gpu, gi: &GpuInstance) -> Vec<Node> {
         .collect()
 }
 
+fn instances_folder(proc: &Path, gpu: u32) -> PathBuf {
+    proc.join(format!("driver/nvidia/capabilities/gpu{gpu}/mig"))
+}
+
 pub fn create_nodes(root: &DriverRoot, observation: &Observation) -> Result<(), DriverError> {
     let (proc, mut nodes) = (root.proc(), Vec::new());
     for gpu in &observation.gpus {
-        let unleased = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| instance.lease.is_none());
-        nodes.extend(unleased.flat_map(|instance| nodes_of(&proc, gpu, instance)));
+        let instances = gpu.mig.iter().flat_map(|mig| &mig.instances);
+        nodes.extend(instances.flat_map(|instance| nodes_of(&proc, gpu, instance)));
     }
-    if nodes.is_empty() { Ok(()) } else { create_all(root, &nodes) }
+    create_all(root, &nodes)
+}
+
+/// Makes a node world-readable again if an earlier release gave it to `owner`, and told the module to leave it so.
+pub fn undo_file_mode(root: &DriverRoot, minor: u32, owner: u32) -> Result<(), DriverError> {
+    let found = fs::symlink_metadata(root.dev().join(node_name(minor)));
+    if !found.is_ok_and(|node| (node.mode() & 0o777, node.uid()) == (0o400, owner)) {
+        return Ok(());
+    }
+    let table = Minors::new(root);
+    let Some((gpu, folder, _)) = table.rows().find(|row| row.2 == minor) else { return Ok(()) };
+    let folder = instances_folder(&root.proc(), gpu).join(folder);
+    if !Node::new(minor, &folder).modify {
+        let access = folder.join("access");
+        fs::write(&access, "DeviceFileModify: 1\n").map_err(|error| DriverError {
+            kind: DriverErrorKind::Other,
+            message: format!("cannot write {}: {error}; give migd a writable /proc", access.display()),
+        })?;
+    }
+    create_all(root, &[Node::new(minor, &folder)])
+}
+
+fn node_name(minor: u32) -> String {
+    format!("nvidia-caps/nvidia-cap{minor}")
 }
 
 pub fn create_all(root: &DriverRoot, nodes: &[Node]) -> Result<(), DriverError> {
+    if nodes.is_empty() {
+        return Ok(());
+    }
     let dev = root.dev();
     let made = major(root).and_then(|major| nodes.iter().try_for_each(|node| create_linked(&dev, major, node)));
     made.map_err(|error| DriverError {
@@ -112,10 +144,10 @@ pub fn major(root: &DriverRoot) -> io::Result<u32> {
 }
 
 fn create_linked(dev: &Path, major: u32, node: &Node) -> io::Result<()> {
-    let name = format!("nvidia-caps/nvidia-cap{}", node.minor);
+    let name = node_name(node.minor);
     if node.modify {
         create_folder(&dev.join("nvidia-caps"))?;
-        create(&dev.join(&name), makedev(major, node.minor), node)?;
+        create(&dev.join(&name), makedev(major, node.minor), node.mode)?;
     }
     // With systemd's cgroup driver, runc grants a device by this name, and a reload of systemd revokes any other.
     let (link, target) = (dev.join(format!("char/{major}:{}", node.minor)), Path::new("..").join(&name));
@@ -135,18 +167,16 @@ fn create_folder(folder: &Path) -> io::Result<()> {
     fs::set_permissions(folder, Permissions::from_mode(0o755))
 }
 
-fn create(node: &Path, device: u64, &Node { mode, owner, .. }: &Node) -> io::Result<()> {
+fn create(node: &Path, device: u64, mode: u32) -> io::Result<()> {
     let found = fs::symlink_metadata(node).ok();
-    let right = found
-        .as_ref()
-        .filter(|found| found.file_type().is_char_device() && (found.rdev(), found.uid()) == (device, owner));
+    let right =
+        found.as_ref().filter(|found| found.file_type().is_char_device() && (found.rdev(), found.uid()) == (device, 0));
     if right.is_none() {
         // The major number can change when the driver is loaded again, and an earlier owner may have left an ACL.
         if found.is_some() {
             fs::remove_file(node)?;
         }
         unless_made(mknodat(CWD, node, FileType::CharacterDevice, Mode::empty(), device).map_err(io::Error::from))?;
-        lchown(node, Some(owner), None)?;
     }
     match right {
         Some(found) if found.mode() & 0o777 == mode => Ok(()),

@@ -1,4 +1,4 @@
-//! The NVML boundary: all of migd's `unsafe` code, as safe calls that give NVML's own codes.
+//! The NVML boundary: its `unsafe` code, as safe calls that give NVML's own codes.
 //!
 //! nvml-wrapper loads and initialises the library. The calls go through its raw table, because the safe layer lacks
 //! most of MIG, drops placements and does not retry process lists.

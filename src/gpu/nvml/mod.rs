@@ -1,5 +1,6 @@
 //! The real driver. NVML is open only in a child process, so a hang or a crash in it cannot take migd along.
 
+mod access;
 mod caps;
 mod change;
 mod child;
@@ -8,7 +9,6 @@ mod containers;
 mod ffi;
 mod hangs;
 mod lost;
-mod private;
 mod process;
 mod profiles;
 mod read;
@@ -16,7 +16,6 @@ mod reset;
 mod root;
 mod session;
 mod sockets;
-mod stale_nodes;
 mod usage;
 mod users;
 mod wire;
@@ -26,6 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use access::Guard;
 pub use child::run_if_child;
 use connection::Launcher;
 use hangs::Hangs;
@@ -33,13 +33,16 @@ use root::DriverRoot;
 use session::NvmlSession;
 
 use super::{Driver, DriverError, Session};
-use crate::model::{Gpu, GpuInstance, Observation, PciAddress};
+use crate::device_filter::FilterError;
+use crate::model::{Access, Fault, Gpu, GpuInstance, GuardedGpu, Observation, PciAddress};
 
 /// The driver that calls NVML. It remembers which GPUs hang, so keep one for as long as the settings stay the same.
 #[derive(Debug, Clone)]
 pub struct NvmlDriver {
     launcher: Launcher,
     hangs: Hangs,
+    /// `None` unless this process is the one that decides who may open the host's devices.
+    guard: Option<Arc<Guard>>,
 }
 
 impl NvmlDriver {
@@ -55,7 +58,13 @@ impl NvmlDriver {
                 stop: None,
             },
             hangs: Hangs::default(),
+            guard: None,
         }
+    }
+
+    /// Lets the driver put a device filter on the root cgroup. Without this it never touches one, and guards no pool.
+    pub fn guarding_the_host(self) -> Self {
+        Self { guard: Some(Arc::default()), ..self }
     }
 
     /// Finds processes in the host's `/proc`. This is for a daemon in a PID namespace of its own, from which the kernel
@@ -89,21 +98,28 @@ impl Driver for NvmlDriver {
     }
 
     fn create_device_nodes(&self, observation: &Observation) -> Result<(), DriverError> {
-        // A node that stays keeps no client from its instance, so it fails no job.
-        stale_nodes::remove(&self.launcher.root, observation).unwrap_or_else(|error| tracing::warn!("{error}"));
         caps::create_nodes(&self.launcher.root, observation)
     }
 
-    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError> {
-        private::give(&self.launcher.root, gpu, instance, uid)
+    fn create_instance_nodes(&self, gpu: &Gpu, instance: &GpuInstance) -> Result<(), DriverError> {
+        let root = &self.launcher.root;
+        caps::create_all(root, &caps::nodes_of(&root.proc(), gpu, instance))
     }
 
-    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
-        private::check(&self.launcher.root)
+    fn enforce_access(&self, access: &Access) -> Result<(), Fault> {
+        match &self.guard {
+            Some(guard) => guard.enforce(&self.launcher.root, access),
+            None if access.pools.is_empty() => Ok(()),
+            None => Err(FilterError::NotTheHost.into()),
+        }
     }
 
-    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError> {
-        private::remove(&self.launcher.root, minors)
+    fn check_access(&self, pools: &[GuardedGpu]) -> Result<(), Fault> {
+        self.guard.as_ref().ok_or(FilterError::NotTheHost)?.check(&self.launcher.root, pools)
+    }
+
+    fn admits_containers(&self) -> bool {
+        self.guard.is_some()
     }
 
     fn device_node(&self, name: &str) -> Option<PathBuf> {

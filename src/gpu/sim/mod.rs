@@ -14,7 +14,7 @@ use machine::{Client, Machine, Store};
 use session::SimSession;
 
 use super::{Driver, DriverError, Session};
-use crate::model::{Fault, FaultKind, Gpu, GpuInstance, Observation, PciAddress, ProfileName, Remedy};
+use crate::model::{Fault, FaultKind, Observation, PciAddress, ProfileName, Remedy};
 
 /// The driver of a simulated machine. Clones share the machine.
 #[derive(Clone)]
@@ -85,18 +85,6 @@ impl Driver for SimDriver {
 
     /// Simulated GPUs have no device nodes.
     fn create_device_nodes(&self, _: &Observation) -> Result<(), DriverError> {
-        Ok(())
-    }
-
-    fn give_device_nodes(&self, _: &Gpu, _: &GpuInstance, _: u32) -> Result<(), DriverError> {
-        Ok(())
-    }
-
-    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
-        Ok(())
-    }
-
-    fn remove_device_nodes(&self, _: &[u32]) -> Result<(), DriverError> {
         Ok(())
     }
 

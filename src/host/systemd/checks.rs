@@ -1,6 +1,8 @@
 //! What `migctl doctor` asks of systemd.
 
-use super::manager::Manager;
+use zbus::fdo::DBusProxy;
+
+use super::manager::{Manager, bus_fault};
 use super::names::{DAEMON_UNIT, GATE_UNIT};
 use super::rivals;
 use crate::model::{Fault, Finding, Settings};
@@ -13,6 +15,14 @@ pub async fn run(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>,
     }
     findings.extend(rivals::findings(manager, settings).await?);
     Ok(findings)
+}
+
+/// Whether polkit runs, or the bus can start it.
+pub async fn has_polkit(manager: &Manager) -> Result<bool, Fault> {
+    let bus = DBusProxy::new(manager.connection()).await.map_err(bus_fault)?;
+    let (running, startable) =
+        tokio::try_join!(bus.list_names(), bus.list_activatable_names()).map_err(|error| bus_fault(error.into()))?;
+    Ok(running.iter().chain(&startable).any(|name| name.as_str() == "org.freedesktop.PolicyKit1"))
 }
 
 async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {

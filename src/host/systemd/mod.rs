@@ -181,6 +181,10 @@ impl Host for SystemdHost {
         self.ask(preparing).unwrap_or(false)
     }
 
+    fn lacks_polkit(&self) -> bool {
+        self.ask(async |manager| checks::has_polkit(manager).await).is_ok_and(|has| !has)
+    }
+
     fn findings(&self, settings: &Settings) -> Vec<Finding> {
         self.ask(async |manager| checks::run(manager, settings).await)
             .unwrap_or_else(|fault| vec![Finding::error("systemd", fault.message, "start dbus.service")])

@@ -197,7 +197,7 @@ impl<'a> Leases<'a> {
     fn hear_answers(&mut self) {
         self.asked.retain_mut(|receipt| match receipt.answer.try_recv() {
             Ok(Ok(lease)) => {
-                let given = format!("give {} at {} to {}", lease.gpu, lease.start, lease.uid);
+                let given = format!("give lease {} to {}", lease.id, lease.uid);
                 assert!(self.world.trace.only(&["give"]).contains(&given), "1: its nodes are not its owner's");
                 self.told.push(lease);
                 false

@@ -20,7 +20,7 @@ fn a_lease_changes_one_instance_and_leaves_no_job_behind() {
     let lease = world.acquire(8, bound("20gb")).unwrap();
     assert_eq!((lease.profile.to_string(), lease.pid, lease.state), ("1g.20gb".into(), Some(8), LeaseState::Active));
     assert!(lease.uuid.as_ref().unwrap().starts_with("MIG-"));
-    assert_eq!(world.trace.only(&["give"]), [format!("give {} at {} to 8", lease.gpu, lease.start)]);
+    assert!(world.trace.only(&["give"]).contains(&format!("give lease {} to 8", lease.id)));
     assert_eq!((world.actions().len(), world.trace.count("open"), world.trace.count("read")), (2, 1, 2));
     assert_eq!(world.trace.count("disk sync /var"), 0, "a lease that no reboot brings back waits for no disk");
     assert_eq!(world.state(), HostState::Ready);
@@ -29,7 +29,7 @@ fn a_lease_changes_one_instance_and_leaves_no_job_behind() {
     assert_eq!((outlook.pause, outlook.processes.len()), (None, 1), "only the process's end calls for a turn");
     world.exit(8);
     world.turn();
-    assert_eq!((world.leases().len(), world.trace.count("take nodes")), (1, 1));
+    assert_eq!(world.leases().len(), 1);
     assert_eq!(world.hardware().concat().matches('@').count(), 1);
     assert_eq!(world.engine().history().unwrap().len(), jobs);
     assert!(world.machine(|machine| machine.sessions.is_empty()));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use migd::gpu::sim::SimDriver;
 use migd::gpu::{Driver, DriverError, Session};
-use migd::model::{Gpu, GpuInstance, Observation, PciAddress, Step};
+use migd::model::{Access, Fault, Gpu, Observation, PciAddress, Step};
 
 use super::Trace;
 
@@ -31,18 +31,11 @@ impl Driver for Traced<SimDriver> {
         self.0.create_device_nodes(observation)
     }
 
-    fn give_device_nodes(&self, gpu: &Gpu, instance: &GpuInstance, uid: u32) -> Result<(), DriverError> {
-        self.1.record(format!("give {} at {} to {uid}", gpu.index, instance.placement.start));
-        self.0.give_device_nodes(gpu, instance, uid)
-    }
-
-    fn can_give_device_nodes(&self) -> Result<(), DriverError> {
-        self.0.can_give_device_nodes()
-    }
-
-    fn remove_device_nodes(&self, minors: &[u32]) -> Result<(), DriverError> {
-        self.1.record("take nodes".to_owned());
-        self.0.remove_device_nodes(minors)
+    fn enforce_access(&self, access: &Access) -> Result<(), Fault> {
+        for opening in access.openings.iter().filter(|opening| !opening.cap_minors.is_empty()) {
+            self.1.record(format!("give lease {} to {}", opening.lease, opening.uid));
+        }
+        self.0.enforce_access(access)
     }
 
     fn device_node(&self, name: &str) -> Option<PathBuf> {

@@ -1,5 +1,6 @@
 //! The doctor's findings about pools and leases.
 
+use super::privacy::privacy_findings;
 use crate::engine::context::Context;
 use crate::engine::leases::{show_losses, trouble};
 use crate::engine::query::files::Files;
@@ -33,16 +34,6 @@ pub fn lease_findings(
             _ => None,
         });
     }
-    let saved = files.choice.or_empty();
-    if !observation.gpus.iter().any(|gpu| saved.has_pool(gpu)) {
-        return findings;
-    }
-    let unable = (context.driver)(settings).can_give_device_nodes().err();
-    let exposure = unable.map(|error| format!("leased instances cannot be made private: {error}"));
-    let exposure = exposure.or_else(|| leases.iter().find_map(|it| Some(format!("{it}: {}", it.warnings.first()?))));
-    findings.push(match exposure {
-        Some(message) => Finding::warning("privacy", message, "mend that, or trust every user with every instance"),
-        None => Finding::ok("privacy", "each leased instance is private to its owner"),
-    });
+    findings.extend(privacy_findings(context, observation, settings, files.choice.or_empty()));
     findings
 }

@@ -4,6 +4,7 @@ mod host;
 mod layout;
 mod leases;
 mod mig_support;
+mod privacy;
 mod schedulers;
 mod services;
 mod settings;
