@@ -21,7 +21,7 @@ Requires: (dbus or dbus-1 or dbus-broker)
 Requires(post): coreutils systemd
 Requires(preun): systemd
 Requires(postun): systemd
-Suggests: polkit
+Recommends: polkit
 
 %description
 migd partitions NVIDIA GPUs into Multi-Instance GPU (MIG) instances. It changes
@@ -74,6 +74,8 @@ if [ "$1" -eq 0 ]; then
         # The agent may take 16 minutes to stop. Neither this script nor the daemon's stop waits for it.
         systemctl stop --no-block --job-mode=ignore-dependencies mig-node-agent.service || :
         systemctl stop migd.service migd-slurm.service || :
+        # The kernel would keep it until the next boot, with nobody to open a pool's devices again.
+        /usr/bin/migd --remove-filter || :
     fi
 fi
 
