@@ -131,7 +131,7 @@ fn a_driver_with_other_compute_rules_is_caught() {
 
 #[test]
 fn a_driver_whose_instances_do_not_stay_put_is_caught() {
-    assert_red("A30", quirk(Quirk::RandomUuids), "uuids", "1g.6gb at 0: made again");
+    assert_red("A30", quirk(Quirk::RandomUuids), "uuids", "1g.6gb at 0: it has another UUID");
     assert_red("A30", quirk(Quirk::ForgetsInstances), "sessions", "1g.6gb at 0: a new session finds nothing");
     assert_red("A30", quirk(Quirk::DisturbsSiblings), "siblings", "1g.6gb at 0 holds no compute instance");
     let with_neighbour = |machine: &mut Machine| {
