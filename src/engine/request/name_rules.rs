@@ -125,10 +125,12 @@ fn refuse_repeats(Basis { saved, observation, .. }: Basis<'_>, proposal: &Propos
                 *is_whole && *is_other_whole && other == binding
             };
             if let Some((.., first)) = seen.insert(word, found).filter(|other| !is_same(other)) {
-                let message = format!(
-                    "the {} {} would occur twice, on {first} and on {place}; change one, or put %g in it for the GPU's index",
-                    word.0, word.1
-                );
+                let detail = if first == place {
+                    format!(" on {place}; choose another, or see `migctl status` for the instance that has it")
+                } else {
+                    format!(", on {first} and on {place}; change one, or put %g in it for the GPU's index")
+                };
+                let message = format!("the {} {} would occur twice{detail}", word.0, word.1);
                 return Err(Fault::new(FaultKind::InvalidLayout, message));
             }
         }

@@ -124,6 +124,7 @@ fn a_name_or_a_unit_that_occurs_twice_is_refused() {
         (serve(&["1g:a 1g:a"]), "the name \"a\" occurs twice"),
         (serve(&["1g:a", "1g:a"]), "the name a would occur twice, on GPU 0 and on GPU 1"),
         (from_file(&entry_of(0, "1g:a").replace("[0]", "all")), "put %g in it"),
+        (add_named("1g", "chat", &[]), "the name chat would occur twice on GPU 0; choose"),
         (serve(&["1g:tts"]), "the name tts would occur twice"),
         (add_named("1g", "other", &["chat"]), "the unit model@chat.service would occur twice"),
         (from_file(twice), "has the name x twice"),

@@ -112,7 +112,7 @@ fn driver_findings(observation: &Observation) -> Vec<Finding> {
     findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();
     findings.push(if cold.is_empty() {
-        Finding::ok("persistence", "persistence mode is not off on any GPU")
+        Finding::ok("persistence", "no GPU has persistence mode turned off")
     } else {
         let message =
             format!("persistence is off on GPU {}, so each use of the driver starts slowly", join(cold, ", "));
