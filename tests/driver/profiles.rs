@@ -10,7 +10,8 @@ fn the_naming_rule_gives_the_drivers_names_on_every_board() {
     let spec = BOARDS.iter().map(|board| board.key.as_str()).collect::<Vec<_>>().join(",");
     let sim = Sim::new(&spec);
     let named = nvml(&sim).open().unwrap().observe().unwrap();
-    assert_eq!(named.gpus.iter().flat_map(|gpu| &gpu.mig).map(|mig| mig.profiles.len()).sum::<usize>(), 127);
+    let listed: usize = BOARDS.iter().map(|board| board.profiles.len()).sum();
+    assert_eq!(named.gpus.iter().flat_map(|gpu| &gpu.mig).map(|mig| mig.profiles.len()).sum::<usize>(), listed);
     for names in ["never", "while-on"] {
         sim.ctl(&format!("set profile-names={names}"));
         assert_eq!(nvml(&sim).open().unwrap().observe().unwrap(), named);
