@@ -22,6 +22,7 @@ class Guest(Host):
         self.root = checked([SCRIPT, "build-root"], env=os.environ | {"TESTHOST_SYSTEM": system}).strip()
         self.layers += [HERE / "layer", checked([MACHINE, "build-module", self.root]).strip()]
         self.selinux = False
+        self.kernel_words = []
         self.earlier_reboots = 0
 
     def add_driver(self, layer, gpus, driver_root):
@@ -37,7 +38,7 @@ class Guest(Host):
             layers = ":".join(map(str, [self.disk, *self.layers]))
             labels = {"GUEST_SELINUX": "1"} if self.selinux else {}
             checked([MACHINE, "make-disks", self.root, self.folder, layers], env=os.environ | labels)
-        words = ["security=selinux", "enforcing=0"] if self.selinux else []
+        words = self.kernel_words + (["security=selinux", "enforcing=0"] if self.selinux else [])
         ours, theirs = socket.socketpair()
         with theirs, open(self.folder / "console.log", "a") as console:
             # QEMU ends with this process, however that ends.
