@@ -1,7 +1,9 @@
 """Leases for services, across reboots."""
 
+import re
+
 from pool_host import PROGRAMS, USERS
-from testhost import DRIVER_ROOT
+from testhost import DRIVER_ROOT, PROJECT
 
 SERVE = """#!/usr/bin/python3 -IS
 import os, signal, socket
@@ -38,3 +40,17 @@ def test_a_notify_service_runs_under_its_own_user_and_comes_back_after_a_reboot(
     assert_served()
     host.run(["systemctl", "stop", *accounts])
     site.assert_empty()
+
+
+def test_the_manuals_unit_takes_a_named_lease_and_reads_its_variables(pool):
+    site = pool("H100-80GB")
+    host = site.host
+    manual = "".join(page.read_text() for page in PROJECT.glob("docs/*/*.md"))
+    (unit,) = re.findall(r"```ini\n([^`]*ExecStartPre=migctl acquire[^`]*EnvironmentFile=[^`]*)```", manual)
+    host.write("/opt/infer/serve", SERVE, mode=0o755)
+    host.write("/etc/systemd/system/infer.service", f"{unit}[Service]\nType=notify\nUser={USERS[0]}\n")
+
+    for verb in "start", "restart":
+        host.run(f"systemctl {verb} infer")
+        (lease,) = site.leases()
+        assert (lease["user"], lease["uuid"]) == (USERS[0], host.show("infer", "StatusText"))
