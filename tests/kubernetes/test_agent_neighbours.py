@@ -121,6 +121,9 @@ def test_leases_are_no_drift_cost_no_request_and_block_a_change_that_ends_their_
     assert machine.stop_agent() == 0 and machine.count("changes") == 0
     machine.start_agent(MIGD_POOLS_HIDDEN="true")
     node.await_success("all-on-demand")
+    assert "private = false" in machine.migctl("acquire", "3g").stderr
+    (machine.root / "etc/migd/config.d").mkdir(exist_ok=True)
+    (machine.root / "etc/migd/config.d/leases.toml").write_text("[leases]\nprivate = false\n")
     machine.migctl("acquire", "3g", "--name", "kept").check_returncode()
     asked = node.plane.agent_requests(node.name)
     for _ in range(3):

@@ -87,6 +87,23 @@ def test_a_node_that_nvidias_tools_make_during_a_grant_is_never_open_and_outlive
     assert site.nodes() == nodes and site.openable(OTHER) == set()
 
 
+def test_a_pools_gpu_is_closed_only_while_its_mig_is_off(pool):
+    host = pool().host
+    host.migctl("apply all-disabled --gpu 1")
+    pooled, plain = (f"/opt/nvidia{gpu['minor']}" for gpu in host.machine()["gpus"])
+    host.run(f"for node in {pooled} {plain}; do mknod -m 666 $node c 195 ${{node#*nvidia}}; done")
+
+    def readable():
+        """It opens nothing, since that major may be a real driver's."""
+        return set(host.out(f"find {pooled} {plain} -readable", user=OTHER).split())
+
+    assert readable() == {pooled, plain}
+    host.sim("mode 0 off")
+    host.run("systemctl restart migd")
+    eventually(lambda: readable() == {plain}, "the pool's GPU is closed")
+    assert privacy(host)[0] == "ok"
+
+
 def test_a_lease_with_an_earlier_releases_file_modes_is_taken_over(pool):
     site = pool("H100-80GB")
     host = site.host

@@ -1,6 +1,6 @@
 """Install, upgrade and removal, by dpkg and by rpm, on hosts with real systemd."""
 
-from testhost import PROJECT, eventually
+from testhost import DRIVER_ROOT, PROJECT, eventually
 
 AGENT = "mig-node-agent.service"
 UNITS = "migd.service mig-ready.service"
@@ -120,6 +120,24 @@ def test_removal_leaves_the_instances_and_clients_still_start(bare_host, manager
     assert host.migctl("wait", code=1)["state"] == "drifted"
     host.reboot()
     assert host.instances() == LARGE
+
+
+def test_the_device_filter_outlasts_an_upgrade_and_goes_with_the_package(hosts, package_layer, manager):
+    host = hosts("H100", migd=False, driver_root=True, boot=False)
+    host.layers.append(package_layer)
+    host.boot()
+    host.sim("caps")
+    manager.install(host)
+    assert "polkit" in host.out("dpkg-query -Wf '${Recommends}' migd || rpm -q --recommends migd")
+    host.run("migctl apply all-on-demand && migctl acquire 1g --name infer")
+
+    def readable():
+        return host.out(f"find {DRIVER_ROOT}/dev/nvidia-caps -type c -readable", user="tester").split()
+
+    manager.install(host, release=2)
+    assert readable() == []
+    manager.remove(host)
+    assert len(readable()) == 2
 
 
 def test_a_config_map_sent_by_busctl_outlasts_a_reboot_and_a_purge_leaves_nothing_else(bare_host):
