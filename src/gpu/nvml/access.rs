@@ -43,14 +43,12 @@ impl Guard {
         if in_force.as_ref().is_some_and(|(last, last_numbers)| last == access && *last_numbers == numbers) {
             return Ok(());
         }
-        let is_first = in_force.take().is_none_or(|(last, _)| last.pools.is_empty());
+        let known = in_force.take().map(|(last, _)| last.openings).unwrap_or_default();
         if access.pools.is_empty() {
             device_filter::remove()?;
         } else {
             device_filter::install(&numbers.rules(access))?;
-            if is_first {
-                undo_file_modes(root, access);
-            }
+            access.openings.iter().filter(|it| !known.contains(it)).for_each(|it| undo_file_modes(root, it));
         }
         *in_force = Some((access.clone(), numbers));
         Ok(())
@@ -120,12 +118,10 @@ impl Numbers {
     }
 }
 
-/// Takes over the leases that a release without the filter has granted.
-fn undo_file_modes(root: &DriverRoot, access: &Access) {
-    for opening in &access.openings {
-        let undone = opening.cap_minors.iter().try_for_each(|minor| caps::undo_file_mode(root, *minor, opening.uid));
-        undone.unwrap_or_else(|error| tracing::warn!("{error}"));
-    }
+/// Takes over a lease, if a release without the filter has granted it.
+fn undo_file_modes(root: &DriverRoot, opening: &Opening) {
+    let undone = opening.cap_minors.iter().try_for_each(|minor| caps::undo_file_mode(root, *minor, opening.uid));
+    undone.unwrap_or_else(|error| tracing::warn!("{error}"));
 }
 
 fn gpu(minor: u32) -> Device {
