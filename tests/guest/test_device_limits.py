@@ -2,25 +2,13 @@
 
 import re
 
+from slurm_settings import slurm_settings
 from testhost import eventually
 
-SLURM_CONF = """ClusterName=test
-SlurmctldHost=guest(127.0.0.1)
-SlurmUser=slurm
-StateSaveLocation=/var/lib/slurm/slurmctld
-SlurmdSpoolDir=/var/lib/slurm/slurmd
-SlurmctldPidFile=/run/slurmctld/slurmctld.pid
-ProctrackType=proctrack/cgroup
-TaskPlugin=task/cgroup
-MpiDefault=none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-MessageTimeout=100
-BatchStartTimeout=300
-GresTypes=gpu
-PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:8
-NodeName=guest NodeAddr=127.0.0.1 CPUs=1 Gres={}
-"""
+SETTINGS = slurm_settings(
+    "guest", ProctrackType="proctrack/cgroup", TaskPlugin="task/cgroup", MessageTimeout=100, BatchStartTimeout=300
+)
+SLURM_CONF = SETTINGS + "NodeName=guest NodeAddr=127.0.0.1 CPUs=1 Gres={}\n"
 LIST_OPEN_NODES = """#!/bin/sh
 for node in /dev/nvidia-caps/*; do if (: <"$node") 2>/dev/null; then echo "$node"; fi; done
 """
