@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from slurm_settings import slurm_settings
 from testhost import DRIVER_ROOT, eventually
 
 NODE = "gpu01"
@@ -17,24 +18,13 @@ REMOTE_CONF = "/srv/controller/slurm.conf"
 SYSTEMS = {"22.05": "debian-12", "24.11": "debian-13"}
 SMALL, LARGE = "all-1g.10gb", "all-3g.40gb"
 
-SETTINGS = f"""ClusterName=test
-SlurmctldHost={NODE}(127.0.0.1)
-SlurmUser=slurm
-StateSaveLocation=/var/lib/slurm/slurmctld
-SlurmdSpoolDir=/var/lib/slurm/slurmd
-SlurmctldPidFile=/run/slurmctld/slurmctld.pid
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-MpiDefault=none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0
-MessageTimeout=5
-BatchStartTimeout=2
-MaxNodeCount=4
-GresTypes=gpu
-PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:8
-"""
+SETTINGS = slurm_settings(
+    NODE,
+    SchedulerParameters="batch_sched_delay=0,sched_min_interval=0",
+    MessageTimeout=5,
+    BatchStartTimeout=2,
+    MaxNodeCount=4,
+)
 NODE_LINE = f"NodeName={NODE} NodeAddr=127.0.0.1 CPUs=1 Gres={{}} Feature=fast # bought in May\n"
 
 # getaddrinfo answers only on a host with an address besides 127.0.0.1.
@@ -123,12 +113,15 @@ class Cluster:
         host.write(SLURM_CONF, settings)
         host.write(REMOTE_CONF, settings)
         if kind == "dynamic":
-            host.write(OPTIONS, f"SLURMD_OPTIONS=\"-Z --conf 'CPUs=1 Gres={exported['gres']} Feature=fast'\"\n")
+            self.register_dynamically(exported["gres"])
         units = f"address driver-proc munge {self.controller} slurmd"
         host.run(f"ldconfig && SYSTEMCTL_SKIP_SYSV=1 systemctl enable --now {units}")
         self.await_service()
         if integrated:
             host.run(f"cp {EXAMPLES}/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
+
+    def register_dynamically(self, gres):
+        self.host.write(OPTIONS, f"SLURMD_OPTIONS=\"-Z --conf 'CPUs=1 Gres={gres} Feature=fast'\"\n")
 
     def node(self):
         """The node's state flags, its drain reason and its GPU counts. All are empty if the controller has none."""

@@ -129,6 +129,18 @@ def test_shards_refuse_a_change_and_the_controller_stays_up_if_it_is_forced(slur
 
 
 @pytest.mark.slow
+@on(["local"], always=["24.11-local"])
+def test_mps_refuses_a_change(slurm, version, kind):
+    node = slurm(version, kind, "all-disabled")
+    lines = [f"Name=gpu Type={WHOLE} File={gpu}\nName=mps Count=100 File={gpu}\n" for gpu in whole_gpus(node)]
+    node.set_up_anew(f"gpu:{WHOLE}:2,mps:200", "".join(lines), "gpu,mps")
+    node.await_rest()
+    node.host.run("srun --immediate=20 --gres=mps:50 true")
+    eventually(lambda: node.node()[0] == {"IDLE"}, "the job has ended")
+    node.assert_refuses("shard or mps")
+
+
+@pytest.mark.slow
 @on(["local"], always=["22.05-local", "24.11-local"])
 def test_a_controller_that_cannot_take_the_files_is_not_left_down(slurm, version, kind):
     node = slurm(version, kind)

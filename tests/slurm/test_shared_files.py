@@ -36,7 +36,7 @@ class Member(Cluster):
 
 
 @pytest.mark.slow
-@on(["local"], always=["22.05-local", "24.11-local"])
+@on(["local", "dynamic"], always=["22.05-local", "24.11-local"])
 def test_two_nodes_change_their_layouts_at_once_and_no_node_loses_a_device(hosts, tmp_path, version, kind):
     tmp_path.chmod(0o755)
     nodes = first, second = [Member(hosts, version, name, tmp_path) for name in ("gpu01", "gpu02")]
@@ -46,7 +46,11 @@ def test_two_nodes_change_their_layouts_at_once_and_no_node_loses_a_device(hosts
     for_all, for_range = exported["gres_conf"]
     first.host.write(GRES_CONF, f"{for_all}\nNodeName=gpu[01-03] {for_range}\n")
     settings = SETTINGS.replace("(127.0.0.1)", "")
-    first.host.write(SLURM_CONF, f"{settings}NodeName=gpu[01-03] CPUs=1 Gres={exported['gres']}\n")
+    static = "gpu03" if kind == "dynamic" else "gpu[01-03]"
+    first.host.write(SLURM_CONF, f"{settings}NodeName={static} CPUs=1 Gres={exported['gres']}\n")
+    if kind == "dynamic":
+        for node in nodes:
+            node.register_dynamically(exported["gres"])
     first.start("slurmctld slurmd")
     second.start("slurmd")
 
