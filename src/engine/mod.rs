@@ -17,6 +17,7 @@ mod ops;
 mod processes;
 mod query;
 mod reading;
+mod reboot_terms;
 mod request;
 mod saved;
 mod sources;

@@ -157,6 +157,9 @@ pub struct Plan {
     pub reboot_likely: bool,
     /// The policy that an apply would follow.
     pub reboot: RebootPolicy,
+    /// For a request with `working-pods`, what would hold a reboot once the pods have gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reboot_obstacle: Option<String>,
     pub warnings: Vec<String>,
     /// Pass it as `expect-plan` to apply these very changes or none.
     pub digest: String,

@@ -9,7 +9,6 @@ pub mod naming;
 pub mod outcome;
 pub mod prepare;
 pub mod reboot;
-pub mod reboot_terms;
 pub mod rollback;
 pub mod schedulers;
 pub mod service_progress;

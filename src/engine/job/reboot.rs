@@ -8,9 +8,8 @@ use super::gpu_failures::{GpuFailureKind, GpuFailures};
 use super::state::Job;
 use crate::engine::context::Context;
 use crate::engine::events::id;
-use crate::engine::processes::{all_users, redact};
-use crate::host::{Work, WorkKind};
-use crate::model::{Fault, FaultKind, JobResult, Mig, Process, RebootPolicy, Remedy, Viewer, join};
+use crate::engine::processes::all_users;
+use crate::model::{Fault, FaultKind, JobResult, RebootPolicy, Remedy};
 use crate::store::{JobRecord, JobState};
 
 /// After this long, a reboot that logind accepted is taken not to be coming.
@@ -97,50 +96,9 @@ fn objection(job: &mut Job<'_>, failed: &GpuFailures) -> Option<String> {
         RebootPolicy::IfIdle if failed.any(GpuFailureKind::HeldUnseen) => {
             return Some("it cannot see what holds the GPU, and `reboot` is not \"always\"".to_owned());
         }
-        RebootPolicy::IfIdle => {
-            if let Some(work) = running_work(job) {
-                return Some(format!("work is running: {work}"));
-            }
-        }
-        RebootPolicy::Always => {}
+        RebootPolicy::IfIdle | RebootPolicy::Always => {}
     }
-    if let Some(reason) = job.context.guard_would_be_lost() {
-        return Some(reason);
-    }
-    match job.host().inhibitors() {
-        Ok(inhibitors) if inhibitors.is_empty() => None,
-        Ok(inhibitors) => Some(format!("shutdown is inhibited by {}", join(inhibitors, ", "))),
-        Err(fault) => Some(fault.message),
-    }
-}
-
-/// Names one piece of work that a reboot would end, if there is any.
-fn running_work(job: &mut Job<'_>) -> Option<String> {
-    let host = job.host();
-    let name = |mut process: Process| {
-        redact(host, &Viewer::Anyone, [&mut process]);
-        process.to_string()
-    };
-    let migs = job.observation().gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
-    if let Some(lease) = migs.flat_map(Mig::leases).find(|lease| lease.pid.is_some()) {
-        return Some(lease.to_string());
-    }
-    if let Some(process) = all_users(&mut job.gpus.observation).next() {
-        return Some(name(process.clone()));
-    }
-    let scheduled = job.holders.answers().flat_map(|(_, answer)| answer.allocated.values().flatten());
-    if let Some(holder) = scheduled.chain(&job.reboot_terms.named_holders).next() {
-        return Some(format!("{holder}, which holds a device"));
-    }
-    if let Some(work) = job.holders.answers().find_map(|(_, answer)| answer.running.clone()) {
-        return Some(work);
-    }
-    if let Some(pod) = job.reboot_terms.working_pods.iter().flatten().next() {
-        return Some(format!("pod {}; drain the node", pod.escape_debug()));
-    }
-    let Work { process, kind } = host.work().into_iter().find(|work| !job.reboot_terms.overlooks(work))?;
-    Some(match kind {
-        WorkKind::Login(uid) => format!("{}, from a login of uid {uid}", name(process)),
-        _ => name(process),
-    })
+    let user = all_users(&mut job.gpus.observation).next().cloned();
+    let answers: Vec<_> = job.holders.answers().map(|(_, answer)| answer).collect();
+    job.reboot_terms.obstacle(job.context, job.observation(), user, &answers)
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::time::{Instant, SystemTime};
 
 use super::gpus::Gpus;
-use super::reboot_terms::RebootTerms;
 use super::service_progress::ServiceProgress;
 use crate::engine::context::Context;
 use crate::engine::events::{self, Event};
@@ -14,6 +13,7 @@ use crate::engine::kind::{Rules, rules};
 use crate::engine::live::Activity;
 use crate::engine::lock::JobLock;
 use crate::engine::processes::for_report;
+use crate::engine::reboot_terms::RebootTerms;
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::objections::{Purpose, add_objections};
 use crate::engine::request::services::{Revival, Services};

@@ -3,8 +3,8 @@
 use super::recover::recover;
 use crate::engine::context::Context;
 use crate::engine::holders::Holders;
-use crate::engine::job::reboot_terms::RebootTerms;
 use crate::engine::job::state::Job;
+use crate::engine::reboot_terms::RebootTerms;
 use crate::engine::request::proposal;
 use crate::engine::request::services::Revival;
 use crate::engine::{ignored, leases};

@@ -5,14 +5,15 @@ use std::collections::BTreeSet;
 use crate::engine::context::Context;
 use crate::engine::holders::Holders;
 use crate::engine::ignored;
-use crate::engine::processes::redact_holdings;
+use crate::engine::processes::{all_users, redact_holdings};
+use crate::engine::reboot_terms::RebootTerms;
 use crate::engine::request::host_plan::HostPlan;
 use crate::engine::request::objections::{Purpose, add_objections};
 use crate::engine::request::proposal::{self, Basis, Proposal};
 use crate::engine::request::resolve::resolve;
 use crate::engine::request::services::{Revival, Services};
 use crate::engine::sources::Sources;
-use crate::model::{Change, Fault, Holder, Observation, Plan, PlannedUnits, Request, Settings, Viewer, join};
+use crate::model::{Change, Fault, Holder, Observation, Plan, PlannedUnits, Process, Request, Settings, Viewer, join};
 use crate::store::{Choice, State};
 
 pub fn plan(
@@ -73,6 +74,11 @@ pub fn plan(
     proposal.warnings.extend(ignored::warnings(sources, host, &request.keep_running));
     redact_holdings(host, viewer, &mut host_plan.blockers);
     host_plan.plans.iter_mut().for_each(|plan| redact_holdings(host, viewer, &mut plan.blockers));
+    let reboot_obstacle = RebootTerms::after_drain(&settings, request).and_then(|terms| {
+        let is_client = |user: &Process| host_plan.clients.iter().any(|unit| user.unit.as_ref() == Some(&unit.name));
+        let user = all_users(&mut observation).find(|user| user.pod.is_none() && !is_client(user)).cloned();
+        terms.obstacle(context, &observation, user, &[])
+    });
     let reset = host_plan.resetting(&observation);
     Ok(Plan {
         layout: proposal.name,
@@ -84,6 +90,7 @@ pub fn plan(
         reboot_likely: reset.iter().any(|gpu| gpu.virtualized)
             || (!reset.is_empty() && host.holding_module().is_some()),
         reboot: request.reboot.unwrap_or(settings.reboot),
+        reboot_obstacle,
         warnings: proposal.warnings,
         digest: host_plan.digest(),
         names: host_plan.services.names,
