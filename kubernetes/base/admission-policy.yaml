@@ -87,8 +87,34 @@ spec:
         object.status.?allocatable.orValue({}).all(name, !name.matches('^nvidia[.]com/(gpu|mig-)')
         || object.status.allocatable[name] in ['0', oldObject.status.?allocatable[?name].orValue('0')])
       messageExpression: >-
-        'the GPUs may not be offered before mig-node-agent has checked their layout in this boot; mend its pod, or run '
+        'the GPUs may not be offered before mig-node-agent has found their layout in this boot; see its pod and '
+        + 'the condition MigLayoutReady, or run '
         + '`kubectl annotate node ' + request.name + ' nvidia.com/migd.boot-`'
+      reason: Forbidden
+---
+# The same for the devices that NVIDIA's DRA driver offers. kubelet removes its earlier ResourceSlices when it starts.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: mig-node-agent-boot-dra
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  failurePolicy: Ignore
+  paramKind: {apiVersion: v1, kind: Node}
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [resource.k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [resourceslices]}
+  matchConditions:
+    - name: gpus-of-this-node
+      expression: object.spec.driver == 'gpu.nvidia.com' && object.spec.?nodeName.orValue('') == params.metadata.name
+  validations:
+    - expression: >-
+        params.metadata.?annotations[?'nvidia.com/migd.boot'].orValue(params.status.nodeInfo.bootID)
+        == params.status.nodeInfo.bootID
+      messageExpression: >-
+        'the GPUs may not be offered before mig-node-agent has found their layout in this boot; see its pod and '
+        + 'the condition MigLayoutReady, or run '
+        + '`kubectl annotate node ' + params.metadata.name + ' nvidia.com/migd.boot-`'
       reason: Forbidden
 ---
 apiVersion: admissionregistration.k8s.io/v1
@@ -121,3 +147,16 @@ metadata:
 spec:
   policyName: mig-node-agent-boot
   validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: mig-node-agent-boot-dra
+  labels: {app.kubernetes.io/part-of: migd}
+spec:
+  policyName: mig-node-agent-boot-dra
+  validationActions: [Deny]
+  paramRef:
+    selector:
+      matchExpressions: [{key: nvidia.com/migd.state, operator: Exists}]
+    parameterNotFoundAction: Allow

@@ -6,6 +6,8 @@ daemonsets:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
     - {key: startup-taint.cluster-autoscaler.kubernetes.io/mig, operator: Exists}
+    # A change that a boot has cut short needs the driver too.
+    - {key: nvidia.com/migd.draining, operator: Exists}
 # The operator sends a driver only to nodes that Node Feature Discovery has labelled.
 node-feature-discovery:
   worker:

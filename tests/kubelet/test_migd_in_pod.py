@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from cluster_node import BOOT, PAUSED
+from cluster_node import PAUSED
 from control_plane import CHART, NAMESPACE
 from real_node import HALF, LAYOUTS, SMALL, THIRD, WHOLE, layout_file, resources_of
 from testhost import eventually
@@ -71,17 +71,19 @@ def test_after_a_reboot_no_gpu_is_offered_before_a_late_agent_and_none_is_taken_
     eventually(lambda: "Insufficient nvidia.com/gpu" in str(node.pod("early")["status"]), "the pod gets no GPU")
     assert node.is_ready(node.read())
 
-    # An administrator opens the node by hand.
-    node.plane.kubectl("annotate", "node", node.name, f"{BOOT}-")
-    node.await_running("early")
+    # kubelet gives a pod that names its node a device straight from the plugin, whatever the Node offers.
+    node.run("direct", WHOLE, nodeName=node.name)
     node.host.run("cd /var/lib/migd && rm etc && mv etc.away etc")
-    node.await_reason("GpuBusy", "pod default/early")
+    node.await_reason("GpuBusy", "pod default/direct")
     assert (node.state(), sorted(map(bool, node.host.instances()))) == ("pending", [False, True])
+    assert "nodeName" not in node.pod("early")["spec"]
 
     # The saved layout comes back even with no request.
     node.ask(None)
-    node.remove("early")
+    node.remove("direct")
     node.await_reason("LayoutVerified", "layout thirds")
+    assert "nodeName" not in node.pod("early")["spec"]
+    node.remove("early")
     assert node.allocatable() == resources_of(LAYOUTS["thirds"])
 
 

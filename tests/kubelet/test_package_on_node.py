@@ -10,7 +10,7 @@ import time
 import pytest
 import yaml
 
-from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, path_of
+from cluster_node import DEPLOY, PAUSED, PLUGIN, RECORD, STATE, is_closed, path_of
 from control_plane import MANIFESTS, NAMESPACE
 from real_node import HALF, LAYOUTS, LONG_RUN, SMALL, THIRD, WHOLE, allocatable, container, layout_file, resources_of
 from testhost import eventually
@@ -96,9 +96,12 @@ def test_a_long_job_and_a_restart_of_the_agent_harm_no_bystander(node):
 
     versions = node.versions[since:]
     assert kubelet_run(node) == kubelet and all(map(node.is_ready, versions))
-    assert all(it["spec"].get("unschedulable") for it in versions if PAUSED in it["metadata"]["labels"].values())
-    open_to_pods = [allocatable(it) for it in versions if not it["spec"].get("unschedulable")]
-    assert all(it in [resources_of(LAYOUTS[name]) for name in ("halves", "thirds")] for it in open_to_pods)
+    assert all(is_closed(it) for it in versions if PAUSED in it["metadata"]["labels"].values())
+    open_to_pods = [allocatable(it) for it in versions if not is_closed(it)]
+    old, new = (resources_of(LAYOUTS[name]) for name in ("halves", "thirds"))
+    # The plugin comes back to an open node, and registers its resources one by one.
+    since_change = itertools.dropwhile(lambda it: it == old, open_to_pods)
+    assert all(it.items() <= new.items() for it in since_change)
     assert_bystanders_run(node)
 
 

@@ -14,7 +14,7 @@ PAUSED = "paused-for-mig-change"
 RECORD = "nvidia.com/migd.pause"
 CORDON = "nvidia.com/migd.cordon"
 BOOT = "nvidia.com/migd.boot"
-DRAIN_TAINT = {"key": "nvidia.com/migd.draining", "effect": "NoSchedule"}
+OWN_TAINT = {"key": "nvidia.com/migd.draining", "effect": "NoSchedule"}
 DIGEST = "nvidia.com/migd.digest"
 TAINT = {"key": "startup-taint.cluster-autoscaler.kubernetes.io/mig", "effect": "NoSchedule"}
 PLUGIN, EXPORTER, VALIDATOR = "nvidia-device-plugin-daemonset", "nvidia-dcgm-exporter", "nvidia-operator-validator"
@@ -56,6 +56,10 @@ def path_of(pod):
     return "/api/v1/namespaces/{namespace}/pods/{name}".format(**pod["metadata"])
 
 
+def is_closed(node):
+    return node["spec"].get("unschedulable", False) or OWN_TAINT in node["spec"].get("taints", [])
+
+
 class Kubelets:
     """Ends each pod that is asked to end, and keeps every version of every Node."""
 
@@ -75,7 +79,8 @@ class Kubelets:
         if process := self.processes.pop(pod["metadata"]["uid"], None):
             process.kill()
             process.wait()
-        self.plane.request("DELETE", path_of(pod), {"gracePeriodSeconds": 0})
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod["metadata"]["uid"]}}
+        self.plane.request("DELETE", path_of(pod), options)
 
 
 class NodeView:
@@ -125,8 +130,7 @@ class NodeView:
 
     def is_cordoned(self):
         node = self.read()
-        is_closed = node["spec"].get("unschedulable", False) or DRAIN_TAINT in node["spec"].get("taints", [])
-        return is_closed or CORDON in node["metadata"].get("annotations", {})
+        return is_closed(node) or CORDON in node["metadata"].get("annotations", {})
 
     def await_released(self):
         eventually(lambda: not self.is_cordoned(), "the cordon is lifted")
@@ -201,11 +205,11 @@ class Node(NodeView):
         pod = {"metadata": metadata, "spec": {"nodeName": self.name, "containers": containers, **more}}
         return self.plane.call("POST", f"/api/v1/namespaces/{namespace}/pods", pod)
 
-    def run_as_kubelet(self, pod):
-        """Reports the pod's container as started now."""
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    def run_as_kubelet(self, pod, since=None):
+        """Reports the pod's container as started, by default now."""
+        started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(since))
         container = {**CONTAINERS[0], "imageID": "", "ready": True, "restartCount": 0}
-        status = {"containerStatuses": [container | {"state": {"running": {"startedAt": now}}}]}
+        status = {"containerStatuses": [container | {"state": {"running": {"startedAt": started}}}]}
         self.plane.call("PATCH", path_of(pod) + "/status", {"status": status})
 
     def advertise(self, devices):

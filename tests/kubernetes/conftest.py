@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from cluster_node import Kubelets, Node, deploy
-from control_plane import ControlPlane
+from control_plane import MANIFESTS, ControlPlane
 from gpu_machine import Machine
 from testhost import DRIVER_ROOT
 
@@ -44,6 +44,13 @@ def machine(node, stage, tmp_path_factory):
     machine = Machine(node, tmp_path_factory.mktemp("node"), stage.driver / DRIVER_ROOT[1:])
     yield machine
     machine.close()
+
+
+@pytest.fixture
+def may_evict(plane):
+    plane.kubectl("apply", "-f", MANIFESTS / "evict/rbac.yaml")
+    yield
+    plane.kubectl("delete", "-f", MANIFESTS / "evict/rbac.yaml")
 
 
 def pytest_configure(config):

@@ -6,7 +6,7 @@ import secrets
 import socket
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import requests
@@ -38,7 +38,6 @@ class ControlPlane:
         self.admin_token, self.kubelet_token = secrets.token_hex(), secrets.token_hex()
         self.ca_file = folder / "certs/apiserver.crt"
         self.etcd_port, self.peer_port, self.port = free_ports(3)
-        self.url = f"https://127.0.0.1:{self.port}"
         self.local = threading.local()
 
     def start(self, real_kubelet=False):
@@ -59,17 +58,7 @@ class ControlPlane:
             f"--data-dir=etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
             f"--listen-peer-urls=http://127.0.0.1:{self.peer_port}",
         )
-        self.serve(
-            "kube-apiserver",
-            f"--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={self.port} "
-            "--endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.0.0.0/24 "
-            "--service-account-key-file=sa.key --service-account-signing-key-file=sa.key "
-            "--service-account-issuer=https://localhost --token-auth-file=tokens.csv --authorization-mode=Node,RBAC "
-            "--enable-admission-plugins=NodeRestriction --kubelet-preferred-address-types=Hostname "
-            f"--disable-admission-plugins={'' if real_kubelet else 'TaintNodesByCondition'} "
-            "--allow-privileged --audit-policy-file=audit.json --audit-log-path=audit.log",
-        )
-        eventually(self.is_ready, f"the API server is ready; see {folder}")
+        self.serve_api(self.port, real_kubelet)
         (folder / "admin").write_text(self.kubeconfig(self.admin_token, self.port))
         common = "--kubeconfig=admin --leader-elect=false --secure-port=0 --kube-api-qps=500 --kube-api-burst=500"
         controllers = "daemonset,serviceaccount,garbagecollector,disruption"
@@ -78,8 +67,34 @@ class ControlPlane:
         self.serve("kube-controller-manager", f"{common} --controllers={controllers} --root-ca-file={self.ca_file}")
         self.serve("kube-scheduler", common)
 
+    def serve_api(self, port, real_kubelet=False):
+        """Starts an API server, of which a cluster may have several."""
+        self.serve(
+            "kube-apiserver",
+            f"--etcd-servers=http://127.0.0.1:{self.etcd_port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
+            f"--secure-port={port} "
+            "--endpoint-reconciler-type=none --cert-dir=certs --service-cluster-ip-range=10.0.0.0/24 "
+            "--service-account-key-file=sa.key --service-account-signing-key-file=sa.key "
+            "--service-account-issuer=https://localhost --token-auth-file=tokens.csv --authorization-mode=Node,RBAC "
+            "--enable-admission-plugins=NodeRestriction --kubelet-preferred-address-types=Hostname "
+            f"--disable-admission-plugins={'' if real_kubelet else 'TaintNodesByCondition'} "
+            "--allow-privileged --audit-policy-file=audit.json --audit-log-path=audit.log",
+        )
+        eventually(lambda: self.is_ready(port), f"the API server is ready; see {self.folder}")
+
+    @contextmanager
+    def second_api_server(self):
+        """Gives the port of a new API server. Its cache of changes begins now."""
+        (port,) = free_ports(1)
+        self.serve_api(port)
+        try:
+            yield port
+        finally:
+            with self.servers.pop() as server:
+                server.kill()
+
     def serve(self, program, flags):
-        with open(self.folder / f"{program}.log", "w") as log:
+        with open(self.folder / f"{program}.log", "a") as log:
             command = [TOOLS / program, *flags.split()]
             self.servers.append(subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log))
 
@@ -88,10 +103,10 @@ class ControlPlane:
             server.kill()
             server.wait()
 
-    def is_ready(self):
+    def is_ready(self, port):
         assert all(server.poll() is None for server in self.servers), f"a server ended; see {self.folder}"
         with suppress(OSError):
-            return self.request("GET", "/readyz").ok
+            return self.request("GET", "/readyz", port=port).ok
 
     def kubeconfig(self, token, port, address="127.0.0.1"):
         ca = subprocess.check_output(["base64", "-w0", self.ca_file], text=True)
@@ -121,7 +136,7 @@ class ControlPlane:
     def helm(self, *arguments):
         return self.run("helm", "--namespace", NAMESPACE, *arguments).stdout
 
-    def request(self, method, path, body=None, token=None, stream=False):
+    def request(self, method, path, body=None, token=None, stream=False, port=None):
         if not hasattr(self.local, "session"):
             self.local.session = requests.Session()
             self.local.session.trust_env = False
@@ -130,7 +145,8 @@ class ControlPlane:
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
         options = {"headers": headers, "verify": str(self.ca_file), "stream": stream, "timeout": None if stream else 60}
-        return self.local.session.request(method, self.url + path, json=body, **options)
+        url = f"https://127.0.0.1:{port or self.port}{path}"
+        return self.local.session.request(method, url, json=body, **options)
 
     def call(self, method, path, body=None):
         response = self.request(method, path, body)
@@ -150,11 +166,15 @@ class ControlPlane:
 
         threading.Thread(target=follow, daemon=True).start()
 
-    def agent_requests(self, node):
-        """What the agent of a node has asked, from the audit log."""
+    def audited(self, node, stage):
+        """The audit log's entries for the agent of a node."""
         lines = (self.folder / "audit.log").read_text().split("\n")[:-1]
         entries = [json.loads(line) for line in lines if f'node-name":["{node}"]' in line]
-        return [(it["verb"], it["requestURI"]) for it in entries if it["stage"] == "RequestReceived"]
+        return [it for it in entries if it["stage"] == stage]
+
+    def agent_requests(self, node):
+        """What the agent of a node has asked."""
+        return [(it["verb"], it["requestURI"]) for it in self.audited(node, "RequestReceived")]
 
 
 class Relay:

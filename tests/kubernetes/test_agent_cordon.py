@@ -6,10 +6,12 @@ import time
 
 import pytest
 
-from cluster_node import CORDON, PLUGIN, REQUEST, path_of
-from testhost import BIN, eventually
+from cluster_node import CORDON, OWN_TAINT, PLUGIN, REQUEST, path_of
+from control_plane import KUBELET_NODE
+from testhost import BIN, PROJECT, eventually
 
 OLD_DEVICES = {"nvidia.com/gpu": "2"}
+NO_DEVICES = {"nvidia.com/gpu": "0"}
 NEW_DEVICES = {"nvidia.com/gpu": "0", "nvidia.com/mig-3g.40gb": "4"}
 
 
@@ -20,38 +22,55 @@ def gpu_pod(node, name):
     return node.plane.call("POST", "/api/v1/namespaces/default/pods", pod)
 
 
-def test_a_cordon_that_was_there_before_stays(node, machine):
-    node.plane.kubectl("cordon", node.name)
-    machine.start()
-    node.ask("all-3g.40gb")
-    node.await_reason("LayoutVerified")
-    assert node.read()["spec"]["unschedulable"] and CORDON not in node.read()["metadata"].get("annotations", {})
-
-
-def test_a_cordon_that_is_lifted_during_the_job_comes_back(node, machine):
-    node.plane.kubectl("cordon", node.name)
+def test_an_administrators_drain_during_the_job_stays_through_the_next_change_too(node, machine):
     machine.start()
     machine.hold_next_change("all-3g.40gb")
-    node.plane.kubectl("uncordon", node.name)
-    eventually(lambda: node.read()["spec"].get("unschedulable"), "the agent cordons the node itself")
+    node.plane.kubectl("drain", node.name, "--ignore-daemonsets")
+    machine.sim("release")
+    node.await_reason("LayoutVerified")
+    assert node.read()["spec"] == {"unschedulable": True}
+    node.await_pod(PLUGIN)
+    node.ask("all-7g.80gb")
+    node.await_reason("LayoutVerified", "all-7g.80gb")
+    assert node.read()["spec"] == {"unschedulable": True}
+    assert CORDON not in node.read()["metadata"].get("annotations", {})
+
+
+def test_a_taint_that_is_removed_during_the_job_comes_back(node, machine):
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    node.plane.kubectl("taint", "node", node.name, OWN_TAINT["key"] + "-")
+    eventually(lambda: node.taints() == [OWN_TAINT], "the agent taints the node again")
     machine.sim("release")
     node.await_success("all-3g.40gb")
+    assert not any(it["spec"].get("unschedulable") for it in node.versions)
 
 
-@pytest.mark.parametrize("how", ["cordon again", "remove the record"])
-def test_a_cordon_that_is_taken_over_stays(node, machine, how):
-    machine.start()
-    machine.hold_next_change("all-3g.40gb")
-    machine.stop_agent(signal.SIGKILL)
-    if how == "cordon again":
+@pytest.mark.parametrize("taken_over", [False, True])
+def test_an_earlier_releases_cordon_is_lifted_unless_it_was_taken_over(node, machine, taken_over):
+    record = (PROJECT / "tests/fixtures/formats/v1/cordon-annotation.json").read_text()
+    left = {"metadata": {"annotations": {CORDON: record}}, "spec": {"unschedulable": True}}
+    node.plane.call("PATCH", f"{node.path}?fieldManager=mig-node-agent", left)
+    if taken_over:
         node.plane.kubectl("uncordon", node.name)
         node.plane.kubectl("cordon", node.name)
-    else:
-        node.plane.kubectl("annotate", "node", node.name, f"{CORDON}-")
+    machine.start()
+    eventually(lambda: CORDON not in node.read()["metadata"].get("annotations", {}), "the record goes")
+    assert node.read()["spec"] == ({"unschedulable": True} if taken_over else {})
+
+
+@pytest.mark.node(name=KUBELET_NODE)
+def test_credentials_that_cannot_taint_cordon_the_node_and_lift_only_their_own_cordon(node, machine):
+    machine.use_token(node.plane.kubelet_token)
+    machine.start()
+    machine.hold_next_change("all-3g.40gb")
+    assert node.read()["spec"] == {"unschedulable": True}
     machine.sim("release")
-    machine.start_agent()
-    node.await_reason("LayoutVerified")
-    assert node.read()["spec"]["unschedulable"]
+    node.await_success("all-3g.40gb")
+    node.plane.kubectl("cordon", node.name)
+    node.ask("all-7g.80gb")
+    node.await_reason("LayoutVerified", "all-7g.80gb")
+    assert node.read()["spec"] == {"unschedulable": True}
 
 
 def test_the_pause_waits_for_a_late_arrival_and_yields_to_it(node, machine):
@@ -81,12 +100,16 @@ def test_a_plugin_that_does_not_come_back_fails_the_request_until_it_does(node, 
     node.await_success("all-3g.40gb")
 
 
-def test_success_is_not_written_to_a_node_that_has_just_lost_its_devices(node, machine):
+def test_the_taint_goes_with_the_old_devices_and_success_waits_for_the_new(node, machine):
     node.advertise(OLD_DEVICES)
     settings = {"MIGD_CORDON_DELAY": "100ms", "MIGD_PLUGIN_SELECTOR": "none"}
     machine.start(**settings)
     node.ask("all-3g.40gb")
     node.await_reason("WaitingForPlugin")
+    machine.await_polls(2)
+    assert (node.taints(), node.pods(PLUGIN)) == ([OWN_TAINT], [])
+    node.advertise(NO_DEVICES)
+    node.await_pod(PLUGIN)
     machine.stop_agent(signal.SIGKILL)
     time.sleep(1)  # A pod's start is told in whole seconds, and this one must count as later than the change.
     node.run_as_kubelet(node.await_pod(PLUGIN))

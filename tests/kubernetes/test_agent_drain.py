@@ -1,22 +1,16 @@
 """Waiting for the pods in the way, and evicting them: the cordon and the budgets stay the administrator's."""
 
 import functools
+import signal
 
 import pytest
 
-from cluster_node import DRAIN_TAINT, PLUGIN, path_of
-from control_plane import KUBELET_NODE, MANIFESTS
+from cluster_node import OWN_TAINT, PLUGIN, path_of
+from control_plane import KUBELET_NODE
 from gpu_machine import OWN_PIDS
 from testhost import eventually
 
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
-
-
-@pytest.fixture
-def may_evict(plane):
-    plane.kubectl("apply", "-f", MANIFESTS / "evict/rbac.yaml")
-    yield
-    plane.kubectl("delete", "-f", MANIFESTS / "evict/rbac.yaml")
 
 
 def guard(node, pod):
@@ -35,7 +29,7 @@ def test_a_node_that_an_administrator_drains_during_the_wait_stays_closed(node, 
     machine.start(MIGD_DRAIN="wait")
     node.ask("all-3g.40gb")
     node.await_reason("Draining", "holder")
-    assert node.taints() == [DRAIN_TAINT] and not node.read()["spec"].get("unschedulable")
+    assert node.taints() == [OWN_TAINT] and not node.read()["spec"].get("unschedulable")
     node.plane.kubectl("drain", node.name, "--ignore-daemonsets")
     node.await_reason("LayoutVerified")
     assert node.read()["spec"] == {"unschedulable": True}
@@ -74,6 +68,41 @@ def test_no_pod_is_evicted_in_vain_nor_one_that_kubectl_drain_refuses(node, mach
     assert len(node.events("PodEvicted")) == 2
 
 
+def test_a_pod_that_has_just_gone_or_been_replaced_does_not_count_as_evicted(node, machine, may_evict):
+    pods = [node.add_pod(app, is_managed=True) for app in ("gone", "replaced")]
+    for pod in pods:
+        machine.run_on_gpu(pod, "0")
+    machine.start(MIGD_DRAIN="wait")
+    node.ask("all-3g.40gb")
+    node.await_reason("Draining")
+    machine.stop_agent(signal.SIGKILL)
+
+    # The agent lists the pods and then reads the GPUs. Meanwhile both pods go, ahead of their processes.
+    before = len(node.plane.audited(node.name, "ResponseComplete"))
+    machine.sim("fault init pause")
+    machine.start_agent(MIGD_DRAIN="evict")
+    machine.sim("wait-paused 60")
+
+    def answers(address):
+        entries = node.plane.audited(node.name, "ResponseComplete")[before:]
+        return sorted(it["responseStatus"]["code"] for it in entries if address in it["requestURI"])
+
+    eventually(lambda: answers("/pods?"), "the agent has listed the pods")
+    processes = [node.kubelets.processes.pop(pod["metadata"]["uid"]) for pod in pods]
+    for pod in pods:
+        node.kubelets.end(pod)
+    successor = node.add_pod("replaced", is_managed=True)
+    machine.sim("release")
+    eventually(lambda: len(answers("/eviction")) >= 2, "the agent asks to evict both")
+    for process in processes:
+        process.kill()
+        process.wait()
+    node.await_success("all-3g.40gb")
+    assert answers("/eviction") == [404, 409]
+    assert "has just changed" in str(node.events("Draining")) and not node.events("PodEvicted")
+    assert [pod["metadata"] for pod in node.pods("replaced")] == [successor["metadata"]]
+
+
 @pytest.mark.slow
 def test_only_a_missing_permission_is_blamed_on_the_manifests(node, machine, plane, request):
     rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/eviction"]}
@@ -100,11 +129,10 @@ def test_only_a_missing_permission_is_blamed_on_the_manifests(node, machine, pla
 def test_a_reboot_waits_for_the_drain_of_pods_that_have_no_gpu(node, machine, may_evict):
     machine.sim("passthrough all")
     budget = guard(node, node.add_pod("database", is_managed=True))
-    machine.start(OWN_PIDS, WITH_REBOOT="true", MIGD_DRAIN="evict", MIGD_CORDON_DELAY="500ms")
+    machine.start(OWN_PIDS, WITH_REBOOT="true", MIGD_DRAIN="evict", MIGD_CORDON_DELAY="1s")
     node.ask("all-3g.40gb")
     assert "which the reboot would end" in node.await_reason("Draining", "is not evicted yet")["message"]
-    eventually(lambda: node.taints() == [DRAIN_TAINT], "the taint takes the cordon's place")
-    assert node.states() == ["pending"] and not node.read()["spec"].get("unschedulable")
+    assert (node.states(), node.taints()) == (["pending"], [OWN_TAINT])
     node.await_pod(PLUGIN)
     node.plane.call("DELETE", budget)
     eventually(lambda: "rebooting" in node.states(), "the agent lets the daemon reboot")

@@ -87,6 +87,34 @@ def test_an_api_error_during_the_job_does_not_resume_the_plugin(node, machine):
     node.await_released()
 
 
+def test_a_watch_that_has_expired_lists_again_and_ends_no_pause(node, machine, plane):
+    plugin = node.make_stuck(PLUGIN)
+    machine.start()
+    node.ask("all-3g.40gb")
+
+    def asked(verb, resource, since=0):
+        return [it for how, it in plane.agent_requests(node.name)[since:] if how == verb and f"/{resource}?" in it]
+
+    eventually(lambda: asked("watch", "pods"), "it waits")
+    # The agent comes back to an API server that has started since, and knows nothing of the versions that it has seen.
+    machine.agent.send_signal(signal.SIGSTOP)
+    machine.relay.cut()
+    node.label({"example.com/beat": "1"})
+    with plane.second_api_server() as machine.relay.target:
+        before = len(plane.agent_requests(node.name))
+        machine.relay.mend()
+        machine.agent.send_signal(signal.SIGCONT)
+        for resource in "nodes", "pods":
+            eventually(lambda it=resource: len(asked("watch", it, before)) == 2, f"it watches the {resource} anew")
+            refused = plane.request("GET", asked("watch", resource, before)[0], port=machine.relay.target)
+            assert refused.json()["object"]["code"] == 410
+        node.kubelets.end(plugin)
+        node.await_success("all-3g.40gb")
+        assert node.pauses() == 1 and not node.events("ApiError")
+        node.ask("a-typo")
+        node.await_reason("InvalidLayout")
+
+
 def test_neither_a_broken_watch_nor_a_full_api_server_ends_the_pause(node, machine, plane, request):
     plugin = node.make_stuck(PLUGIN)
     machine.start()

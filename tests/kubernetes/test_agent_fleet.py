@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cluster_node import DIGEST, PAUSED, REQUEST, TAINT, Node
+from cluster_node import DIGEST, PAUSED, REQUEST, TAINT, Node, is_closed
 from control_plane import NAMESPACE
 from gpu_machine import Machine
 from testhost import DRIVER_ROOT, eventually
@@ -56,7 +56,7 @@ def most_at_once(machines):
     versions = [it for machine in machines for it in machine.node.versions]
     out, most = set(), 0
     for node in sorted(versions, key=lambda it: int(it["metadata"]["resourceVersion"])):
-        is_out = node["spec"].get("unschedulable") or PAUSED in node["metadata"]["labels"].values()
+        is_out = is_closed(node) or PAUSED in node["metadata"]["labels"].values()
         (out.add if is_out else out.discard)(node["metadata"]["name"])
         most = max(most, len(out))
     return most

@@ -54,8 +54,9 @@ def test_a_silent_reset_gives_one_reboot_and_success(node, host):
     eventually(lambda: host.active("kubelet.service"), "kubelet runs")
 
 
-def test_a_pod_that_a_drain_would_remove_holds_the_reboot(node, host):
+def test_a_pod_that_a_drain_would_remove_holds_even_a_reboot_that_is_always_allowed(node, host):
     host.sim("passthrough all reset=ignored")
+    host.configure('reboot = "always"')
     start_agent(node, host)
     pod = node.add_pod("etl")
     node.ask("all-3g.40gb")
@@ -64,6 +65,22 @@ def test_a_pod_that_a_drain_would_remove_holds_the_reboot(node, host):
     node.kubelets.end(pod)
     node.await_success("all-3g.40gb")
     assert host.reboots() == 1
+
+
+def test_no_pod_is_evicted_for_a_reboot_that_the_host_would_hold(node, host, may_evict):
+    host.sim("passthrough all reset=ignored")
+    host.run("systemd-run --unit=backup systemd-inhibit --what=shutdown --who=backup sleep 1d")
+    host.run("systemd-run --unit=shell --slice=user-1000.slice --uid=1000 sleep 1d")
+    eventually(lambda: "backup" in host.out("systemd-inhibit --list"), "the inhibitor is held")
+    start_agent(node, host, MIGD_DRAIN="evict", MIGD_CORDON_DELAY="100ms")
+    node.add_pod("etl", is_managed=True)
+    node.ask("all-3g.40gb")
+    for unit, cause in ("shell", "from a login of uid 1000"), ("backup", "shutdown is inhibited"):
+        assert "nothing is evicted" in node.await_reason("Draining", cause)["message"]
+        assert node.pods("etl")
+        host.run(f"systemctl stop {unit}")
+    node.await_success("all-3g.40gb")
+    assert (len(node.events("PodEvicted")), host.reboots()) == (1, 1)
 
 
 def test_a_reboot_that_does_not_help_fails_and_is_not_repeated(node, host):

@@ -1,8 +1,10 @@
 """Living beside a driver upgrade, the rest of the GPU Operator's pods, DRA, tenants and leases."""
 
+import time
+
 import pytest
 
-from cluster_node import CONTAINERS, DEPLOY, PAUSED, create_daemon_set
+from cluster_node import CONTAINERS, DEPLOY, PAUSED, PLUGIN, STATE, create_daemon_set
 from control_plane import NAMESPACE
 from testhost import eventually
 
@@ -136,3 +138,20 @@ def test_leases_are_no_drift_cost_no_request_and_block_a_change_that_ends_their_
     assert (node.pauses(), node.observed()) == (1, ("ready", "enabled", "all-on-demand"))
     machine.migctl("release", "kept").check_returncode()
     node.await_success("all-7g.80gb")
+
+
+def test_a_lease_restarts_no_plugin_that_only_seems_older_than_the_job(node, machine):
+    def await_pass():
+        node.label({STATE: "failed"})
+        eventually(lambda: node.state() == "success", "the agent puts the label right")
+
+    machine.start(MIGD_POOLS_HIDDEN="true")
+    before_job = time.time()
+    node.ask("all-on-demand")
+    node.await_success("all-on-demand")
+    # The API cuts a start to the second, which can put it before the job's last change.
+    node.run_as_kubelet(node.await_pod(PLUGIN), since=before_job)
+    await_pass()
+    machine.migctl("acquire", "1g", "--name", "new").check_returncode()
+    await_pass()
+    assert node.pauses() == 1

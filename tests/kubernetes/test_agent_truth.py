@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from cluster_node import BOOT, DEPLOY, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set
+from cluster_node import BOOT, DEPLOY, OWN_TAINT, PLUGIN, REQUEST, STATE, TAINT, VALIDATOR, create_daemon_set, is_closed
 from control_plane import KUBELET_NODE, MANIFESTS
 from testhost import eventually
 
+THIS_BOOT = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 OTHER_TAINT = {"key": "example.com/other", "effect": "PreferNoSchedule"}
 
 
@@ -19,7 +20,7 @@ def test_the_taint_goes_only_once_the_layout_is_verified(node, machine):
     machine.start()
     machine.sim("wait-paused 60")
     assert node.events("ApplyFailed") and node.condition()["status"] == "False"
-    assert (node.taints(), node.pods(PLUGIN)) == ([OTHER_TAINT, TAINT], [])
+    assert (node.taints(), node.pods(PLUGIN)) == ([OTHER_TAINT, TAINT, OWN_TAINT], [])
     machine.sim("release")
     node.await_event("TaintRemoved")
     node.await_success("all-3g.40gb")
@@ -132,7 +133,9 @@ def test_a_pod_without_privilege_is_told_so(node, machine):
     assert node.taints() == [TAINT]
 
 
-def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine):
+@pytest.mark.parametrize("asked, reason", [("all-3g.40gb", "LayoutVerified"), ("a-typo", "InvalidLayout")])
+def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine, asked, reason):
+    """As on Talos, the daemon restores the layout itself and nothing holds kubelet back."""
     machine.install_gpus("2xH100")
     machine.start()
     node.ask("all-3g.40gb")
@@ -145,12 +148,16 @@ def test_pods_that_started_before_the_boot_job_are_restarted_once(node, machine)
     machine.sim("reboot")
     (machine.root / "run/migd/booted").unlink()
     node.run_as_kubelet(plugin)
-    machine.start()
+    node.plane.call("PATCH", node.path, {"metadata": {"annotations": {BOOT: "an-earlier-boot"}}})
+    node.ask(asked)
+    machine.start(MIGD_GUARD_BOOT="true")
     for app, old in [(PLUGIN, plugin), (VALIDATOR, validator)]:
         uid = old["metadata"]["uid"]
         eventually(lambda app=app, uid=uid: node.await_pod(app)["metadata"]["uid"] != uid, f"{app} is new")
-    node.await_success("all-3g.40gb")
+    node.await_reason(reason)
+    node.await_released()
     assert node.pauses() == 2
+    assert is_closed(next(it for it in node.versions if it["metadata"].get("annotations", {}).get(BOOT) == THIS_BOOT))
 
 
 def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(node, machine):
@@ -172,23 +179,48 @@ def test_wiped_gpus_get_their_saved_layout_back_while_the_request_cannot_be_met(
 
 
 @pytest.mark.node(labels={REQUEST: "all-3g.40gb"})
-def test_no_gpu_is_offered_in_a_new_boot_before_the_agent_has_seen_it(node, machine):
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-
+def test_no_gpu_is_offered_in_a_new_boot_before_the_layout_is_back(node, machine):
     def report(gpus):
-        status = {"nodeInfo": {"bootID": boot}, "allocatable": {"nvidia.com/gpu": gpus}}
+        status = {"allocatable": {"nvidia.com/gpu": gpus}}
         return node.plane.request("PATCH", f"{node.path}/status?dryRun=All", {"status": status})
 
-    metadata = {"annotations": {BOOT: "an-earlier-boot"}, "labels": {"nvidia.com/migd.state": "ready"}}
-    node.plane.call("PATCH", node.path, {"metadata": metadata})
-    eventually(lambda: f"kubectl annotate node {node.name} {BOOT}-" in report("2").text, "the policy refuses the GPUs")
-    assert report("0").ok
-    machine.start_agent(MIGD_GUARD_BOOT="true")
-    node.await_reason("DaemonUnreachable")
-    assert not report("2").ok
-    machine.start_daemon()
+    def publish(driver="gpu.nvidia.com", on=node.name):
+        pool = {"name": on, "generation": 1, "resourceSliceCount": 1}
+        spec = {"driver": driver, "nodeName": on, "pool": pool, "devices": [{"name": "gpu-0"}]}
+        path = "/apis/resource.k8s.io/v1/resourceslices?dryRun=All"
+        return node.plane.request("POST", path, {"metadata": {"name": on}, "spec": spec})
+
+    def is_withheld():
+        return all(f"kubectl annotate node {node.name} {BOOT}-" in it.text for it in (report("2"), publish()))
+
+    machine.install_gpus("2xH100")
+    machine.start()
     node.await_success("all-3g.40gb")
-    assert report("2").ok and node.read()["metadata"]["annotations"][BOOT] == boot
+    machine.stop_agent()
+    machine.daemon.terminate()
+    machine.daemon.wait()
+    machine.sim("reboot")
+    (machine.root / "run/migd/booted").unlink()
+    node.plane.call("PATCH", node.path, {"metadata": {"annotations": {BOOT: "an-earlier-boot"}}})
+    node.plane.call("PATCH", f"{node.path}/status", {"status": {"nodeInfo": {"bootID": THIS_BOOT}}})
+    eventually(is_withheld, "the policies refuse the GPUs")
+    assert report("0").ok and publish("nic.example.com").ok and publish(on="another-node").ok
+
+    machine.start_agent(MIGD_GUARD_BOOT="true", MIGD_RESTORE="true")
+    node.await_reason("DaemonUnreachable")
+    assert is_withheld()
+    machine.sim("busy 0")
+    machine.start_daemon("--no-restore")
+    node.await_reason("GpuBusy", "the node offers no GPU")
+    assert is_withheld()
+    machine.sim("fault create-gi fail times=forever")
+    machine.sim("idle 0")
+    node.await_event("ApplyFailed")
+    assert is_withheld()
+    machine.sim("clear-faults")
+    node.await_success("all-3g.40gb")
+    assert node.read()["metadata"]["annotations"][BOOT] == THIS_BOOT
+    eventually(lambda: report("2").ok and publish().ok, "the GPUs may be offered")
 
 
 @pytest.mark.node(taints=[TAINT])

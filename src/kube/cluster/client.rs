@@ -59,6 +59,11 @@ impl Error {
         matches!(self, Self::Forbidden { .. } | Self::Rejected { .. } | Self::NotFound { .. })
     }
 
+    /// Whether the credentials are kubelet's, which may change their Node but not its taints.
+    pub fn forbids_taints(&self) -> bool {
+        matches!(self, Self::Forbidden { cause, .. } if cause.contains("not allowed to modify taints"))
+    }
+
     fn new(action: &'static str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
             let cause = root_cause(error).to_string();

@@ -1,8 +1,8 @@
-//! Cordons the node, and records that in an annotation so that a restarted agent can undo it.
+//! Keeps new pods off the node, and records that in an annotation so that a restarted agent can undo it.
 //!
-//! `kubectl drain` writes nothing to a node that is cordoned already, so the agent would lift what an administrator
-//! takes for their own cordon. A wait for pods may last a day, and therefore uses a taint under the same record. The
-//! change itself needs the cordon, which the device plugin's DaemonSet tolerates.
+//! The agent's cordon is a taint of its own. `kubectl drain` writes nothing to a node that is `unschedulable` already,
+//! so an agent that set that field would later lift what an administrator takes for their own cordon. Only credentials
+//! that cannot taint use the field, as earlier releases did.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,16 +12,17 @@ use super::node::{CORDON_ANNOTATION, Edit, Node};
 
 const FORMAT_VERSION: u32 = 1;
 
-/// The record of a cordon. It is written to the Node in the same patch as `unschedulable`.
+/// The record of a cordon. It is written to the Node in the same patch as the taint, and stays until the change has
+/// ended. The taint goes earlier, because it keeps the device plugin away too.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Cordon {
     version: u32,
     #[serde(with = "humantime_serde")]
     since: SystemTime,
-    /// Whether the agent set `unschedulable` itself. If not, the node was cordoned already, and stays cordoned.
+    /// Whether the agent set `unschedulable` itself. If not, it leaves that field alone.
     owned: bool,
-    /// Whether the node had a device plugin, which has to be back before the cordon is lifted.
+    /// Whether the node had a device plugin, which has to be back before the record goes.
     pub plugin: bool,
 }
 
@@ -34,43 +35,56 @@ impl Cordon {
         Some(record.filter(|record| record.version == FORMAT_VERSION).unwrap_or(unreadable))
     }
 
-    /// Whether the node is cordoned, and on record as such.
+    /// Whether the node is closed, and on record as such.
     pub fn is_in_force(node: &Node) -> bool {
-        node.unschedulable && Self::of(node).is_some()
+        (node.has_own_taint || node.unschedulable) && Self::of(node).is_some()
+    }
+
+    /// Whether there is a taint or an `unschedulable` for the agent to remove.
+    pub fn closes(node: &Node) -> bool {
+        node.has_own_taint || Self::of(node).is_some_and(|record| record.owned)
     }
 
     pub fn age(&self) -> Duration {
         self.since.elapsed().unwrap_or_default()
     }
 
-    /// Cordons the node again if someone has lifted the cordon in the middle of a change, or if only the taint closes it.
+    /// Closes the node again if it has been opened in the middle of a change.
     pub fn keep(node: &Node, edit: &mut Edit) {
-        edit.drain_taint = Some(false);
-        if Self::of(node).is_some() && !node.unschedulable {
+        if Self::of(node).is_some() {
             Self::set(node, false, edit);
         }
     }
 
-    /// Cordons the node, in place of the taint if it has that.
+    /// Closes the node by whichever means the credentials allow.
     pub fn set(node: &Node, plugin: bool, edit: &mut Edit) {
+        if !edit.cannot_taint {
+            return Self::taint(node, plugin, edit);
+        }
         let record = Self::continued(node, plugin);
         Self { owned: record.owned || !node.unschedulable, ..record }.write(edit);
-        (edit.unschedulable, edit.drain_taint) = (Some(true), Some(false));
+        edit.unschedulable = Some(true);
     }
 
-    /// Closes the node with the taint, in place of the agent's own cordon if it has that.
+    /// Closes the node with the taint.
     pub fn taint(node: &Node, plugin: bool, edit: &mut Edit) {
-        Self::lift(node, edit);
-        Self { owned: false, ..Self::continued(node, plugin) }.write(edit);
-        edit.drain_taint = Some(true);
+        Self::continued(node, plugin).write(edit);
+        edit.own_taint = Some(true);
     }
 
-    /// Removes the record and the taint, and lifts the cordon unless someone else has set it.
-    pub fn lift(node: &Node, edit: &mut Edit) {
-        if Self::of(node).is_some_and(|record| record.owned) && !node.cordoned_by_another {
+    /// Lets pods in again, and keeps the record. An `unschedulable` that someone else has set stays.
+    pub fn open(node: &Node, edit: &mut Edit) {
+        edit.own_taint = Some(false);
+        let Some(record) = Self::of(node) else { return };
+        if record.owned && !node.cordoned_by_another {
             edit.unschedulable = Some(false);
         }
-        edit.drain_taint = Some(false);
+        Self { owned: false, ..record }.write(edit);
+    }
+
+    /// Lets pods in again, and removes the record.
+    pub fn lift(node: &Node, edit: &mut Edit) {
+        Self::open(node, edit);
         edit.annotate(CORDON_ANNOTATION, None);
     }
 

@@ -18,8 +18,8 @@ pub const CORDON_ANNOTATION: &str = "nvidia.com/migd.cordon";
 /// The last boot in which the agent has dealt with the GPUs. In a later one, an admission policy keeps kubelet from
 /// offering them.
 pub const BOOT_ANNOTATION: &str = "nvidia.com/migd.boot";
-/// The taint that keeps new pods off while the agent waits for others to end.
-pub const DRAIN_TAINT: &str = "nvidia.com/migd.draining";
+/// The taint that keeps new pods off during a change, and while the agent waits for others to end.
+pub const OWN_TAINT: &str = "nvidia.com/migd.draining";
 
 /// The start of every label and annotation that the agent reads.
 const KEY_PREFIXES: [&str; 4] = [REQUEST_LABEL, UPGRADE_LABEL, "nvidia.com/migd.", "nvidia.com/gpu.deploy."];
@@ -38,7 +38,7 @@ pub struct Node {
     /// Whether a program other than the agent has written `unschedulable`.
     pub cordoned_by_another: bool,
     pub has_startup_taint: bool,
-    pub has_drain_taint: bool,
+    pub has_own_taint: bool,
     /// Whether the GPU Operator wrote the request label itself, as its default.
     pub operator_asked: bool,
 }
@@ -63,7 +63,7 @@ impl Node {
             unschedulable: spec["unschedulable"] == true,
             cordoned_by_another: managers(object, "/f:spec/f:unschedulable").any(|manager| manager != COMPONENT),
             has_startup_taint: has_taint(startup_taint),
-            has_drain_taint: has_taint(DRAIN_TAINT),
+            has_own_taint: has_taint(OWN_TAINT),
             operator_asked: managers(object, &request_field).any(|manager| manager == "gpu-operator"),
         }
     }
@@ -83,7 +83,7 @@ impl Node {
 
     /// Whether it has a pause, a cordon or a taint that the agent must undo.
     pub fn is_held(&self) -> bool {
-        self.has_drain_taint || [PAUSE_ANNOTATION, CORDON_ANNOTATION].iter().any(|key| self.annotation(key).is_some())
+        self.has_own_taint || [PAUSE_ANNOTATION, CORDON_ANNOTATION].iter().any(|key| self.annotation(key).is_some())
     }
 }
 
@@ -109,10 +109,16 @@ pub struct Edit {
     annotations: BTreeMap<String, Option<String>>,
     pub unschedulable: Option<bool>,
     pub remove_startup_taint: bool,
-    pub drain_taint: Option<bool>,
+    pub own_taint: Option<bool>,
+    /// Whether the API server has said that these credentials cannot change taints.
+    pub cannot_taint: bool,
 }
 
 impl Edit {
+    pub fn new(cannot_taint: bool) -> Self {
+        Self { cannot_taint, ..Self::default() }
+    }
+
     pub fn label(&mut self, key: &str, value: Option<&str>) {
         self.labels.insert(key.to_owned(), value.map(str::to_owned));
     }
@@ -131,9 +137,9 @@ impl Edit {
         }
         let mut wanted = taints.to_vec();
         wanted.retain(|taint| !(self.remove_startup_taint && taint["key"] == startup_taint));
-        match self.drain_taint.filter(|on| *on != node.has_drain_taint) {
-            Some(true) => wanted.push(json!({ "key": DRAIN_TAINT, "effect": "NoSchedule" })),
-            Some(false) => wanted.retain(|taint| taint["key"] != DRAIN_TAINT),
+        match self.own_taint.filter(|on| *on != node.has_own_taint) {
+            Some(true) => wanted.push(json!({ "key": OWN_TAINT, "effect": "NoSchedule" })),
+            Some(false) => wanted.retain(|taint| taint["key"] != OWN_TAINT),
             None => {}
         }
         if wanted != taints {

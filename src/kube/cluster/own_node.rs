@@ -79,6 +79,7 @@ pub struct OwnNode {
     startup_taint: String,
     version: Option<String>,
     taints: Vec<Value>,
+    cannot_taint: bool,
     known: Node,
 }
 
@@ -90,6 +91,7 @@ impl OwnNode {
             startup_taint: startup_taint.to_owned(),
             version: None,
             taints: Vec::new(),
+            cannot_taint: false,
             known: Node::default(),
         }
     }
@@ -121,7 +123,7 @@ impl OwnNode {
         let action = "change the Node";
         let request = self.known.request().map(str::to_owned);
         for _ in 0..WRITE_ATTEMPTS {
-            let mut edit = Edit::default();
+            let mut edit = Edit::new(self.cannot_taint);
             fill(&self.known, &mut edit);
             let Some(mut patch) = edit.patch(&self.known, &self.taints, &self.startup_taint) else { return Ok(()) };
             patch["metadata"]["resourceVersion"] = self.version.clone().into();
@@ -131,6 +133,7 @@ impl OwnNode {
                     return Ok(());
                 }
                 Err(Error::Conflict { .. }) => self.refresh().await?,
+                Err(error) if error.forbids_taints() && !self.cannot_taint => self.cannot_taint = true,
                 Err(error) => return Err(error),
             }
             if self.known.request() != request.as_deref() || !holds(&self.known) {

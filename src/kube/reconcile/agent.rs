@@ -63,6 +63,8 @@ pub struct Waits {
     pub plugin: Option<Instant>,
     /// When it resumed the paused pods.
     pub resumed: Option<Instant>,
+    /// When it opened the node after that, so that they could come back.
+    pub opened: Option<Instant>,
 }
 
 /// The state that every step of a pass works on.
@@ -78,6 +80,8 @@ pub struct Agent<'a> {
     pub devices: Option<Devices>,
     /// On a host with a pool, the digest of the last read without its leases.
     pub digest_without_leases: Option<String>,
+    /// Whether, at the last read, a GPU differed from its saved layout.
+    pub lacks_saved_layout: bool,
     pub attempts: Attempts,
     pub waits: Waits,
     /// The job that this process started and has not seen end.
@@ -109,6 +113,7 @@ impl<'a> Agent<'a> {
             observed: Observed::default(),
             devices: None,
             digest_without_leases: None,
+            lacks_saved_layout: false,
             attempts: Attempts::default(),
             waits: Waits::default(),
             job: None,

@@ -8,12 +8,12 @@ use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::observed::Observed;
 use crate::kube::cluster::pause;
-use crate::kube::cluster::pod::{Pod, Role};
+use crate::kube::cluster::pod::Role;
 use crate::kube::cluster::pods::summary;
 use crate::kube::cluster::rollout::{Admission, FAILURE, ROLLOUT_LABEL};
 use crate::kube::host::proposal::Proposal;
 use crate::kube::host::target::Target;
-use crate::model::{Fault, FaultKind, JobReport, JobResult, RebootPolicy, Request, Status};
+use crate::model::{Fault, FaultKind, JobResult, Request, Status};
 
 /// The longest delay between two looks for a free slot, in retry intervals. It is 80 s by default.
 const LONGEST_SLOT_DELAY_INTERVALS: u32 = 8;
@@ -85,27 +85,7 @@ impl Agent<'_> {
         Ok(Some(verdict.retry_in(jittered(delay))))
     }
 
-    /// Starts a job that may reboot. The Node is told first: once the host is going down, the bus or the network
-    /// may be gone before any reply.
-    pub async fn change_with_reboot(&mut self, proposal: &Proposal) -> Result<Option<Verdict>, Error> {
-        self.api.pods.ensure_fresh().await?;
-        let working = self.api.pods.live().filter(|pod| pod.is_work());
-        let working_pods = Some(working.map(Pod::key).collect());
-        let setting = self.daemon.plan(&Request { reboot: None, ..proposal.request.clone() }).await;
-        let is_always = setting.is_ok_and(|plan| plan.reboot == RebootPolicy::Always);
-        let reboot = Some(if is_always { RebootPolicy::Always } else { RebootPolicy::IfIdle });
-        self.api.rollout.extend_for_reboot().await?;
-        self.publish(&self.rebooting()).await?;
-        Ok(self.start_job(&Request { reboot, working_pods, ..proposal.request.clone() }).await)
-    }
-
-    /// Whether a job that was not allowed to reboot should be followed by one that is.
-    pub fn may_reboot_after(&self, job: &JobReport) -> bool {
-        let is_first_job = self.pause().is_some_and(|pause| !pause.rebooting && pause.time_left().is_some());
-        self.options.with_reboot && job.reboot_helps && is_first_job
-    }
-
-    async fn start_job(&mut self, request: &Request) -> Option<Verdict> {
+    pub async fn start_job(&mut self, request: &Request) -> Option<Verdict> {
         match self.daemon.apply(request).await {
             Ok(job) => self.job = Some(job),
             Err(fault) if matches!(fault.kind, FaultKind::Busy | FaultKind::NoDaemon | FaultKind::PlanChanged) => {

@@ -1,6 +1,7 @@
 //! The steps after the GPUs hold the layout: restarts the clients that started before the last change, and waits for
 //! the plugin.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, SystemTime};
 
 use super::agent::Agent;
@@ -18,31 +19,9 @@ impl Agent<'_> {
     /// Takes the next step on a node whose GPUs hold the layout. The layout counts as verified once the node advertises
     /// it.
     pub async fn confirm(&mut self, layout: &str, status: &Status) -> Result<Option<Verdict>, Error> {
-        let last_job = status.last_job.as_ref().map_or(0, |job| job.id);
-        let hardware = Some(digest(&(&self.devices, last_job)));
-        // Forget a restart that was for other devices. They may come back, as when a lease ends, and then need a
-        // restart again.
-        self.restarted_for.take_if(|earlier| Some(&*earlier) != hardware.as_ref());
-        let must_restart = match self.pause() {
-            _ if self.stopping => false,
-            // The restart was cut short.
-            Some(pause) => pause.after_job.is_some() && self.api.pods.running(Role::Client).is_some(),
-            None => self.restarted_for != hardware && self.has_stale_clients(status).await,
-        };
-        if must_restart {
-            self.api.pods.ensure_fresh().await?;
-            let allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices_of(status));
-            let message = format!("restarting the GPUs' clients, which are older than layout {layout}");
-            let step = self.pause_clients("", Some(last_job), &allocations, message).await?;
-            if step.as_ref().is_some_and(|verdict| !verdict.reason.keeps_pause()) {
-                (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
-            }
+        if let ControlFlow::Break(step) = self.restart_stale_clients(layout, status).await? {
             return Ok(step);
         }
-        if self.pause().is_some() {
-            (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
-        }
-
         if let Some(verdict) = self.advertised_lease(status).await {
             return Ok(Some(verdict));
         }
@@ -66,6 +45,39 @@ impl Agent<'_> {
              mixed if the layout has several profiles"
         );
         Ok(Some(self.waiting(Reason::DevicesNotAdvertised, message)))
+    }
+
+    /// Takes the next step of a restart of the clients, or lets the pass go on if none is due.
+    pub async fn restart_stale_clients(
+        &mut self,
+        layout: &str,
+        status: &Status,
+    ) -> Result<ControlFlow<Option<Verdict>>, Error> {
+        let last_job = status.last_job.as_ref().map_or(0, |job| job.id);
+        let hardware = Some(digest(&(&self.devices, last_job)));
+        // Forget a restart that was for other devices. They may come back, as when a lease ends, and then need a
+        // restart again.
+        self.restarted_for.take_if(|earlier| Some(&*earlier) != hardware.as_ref());
+        let must_restart = match self.pause() {
+            _ if self.stopping => false,
+            // The restart was cut short.
+            Some(pause) => pause.after_job.is_some() && self.api.pods.running(Role::Client).is_some(),
+            None => self.restarted_for != hardware && self.has_stale_clients(status).await,
+        };
+        if must_restart {
+            self.api.pods.ensure_fresh().await?;
+            let allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices_of(status));
+            let message = format!("restarting the GPUs' clients, which are older than layout {layout}");
+            let step = self.pause_clients("", Some(last_job), &allocations, message).await?;
+            if step.as_ref().is_some_and(|verdict| !verdict.reason.keeps_pause()) {
+                (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
+            }
+            return Ok(ControlFlow::Break(step));
+        }
+        if self.pause().is_some() {
+            (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));
+        }
+        Ok(ControlFlow::Continue(()))
     }
 
     /// The verdict if the plugin offers pods a leased instance. It is retried, because the plugin will advertise a

@@ -35,6 +35,7 @@ impl Agent<'_> {
         self.observed = status.as_ref().map(Observed::of).unwrap_or_default();
         self.devices = status.as_ref().ok().filter(|status| status.driver_version.is_some()).map(devices_of);
         self.digest_without_leases = status.as_ref().ok().and_then(digest_without_leases);
+        self.lacks_saved_layout = status.iter().flat_map(|status| &status.gpus).any(|gpu| !gpu.differences.is_empty());
 
         if let Some(verdict) = self.under_way(status.as_ref().ok()).or(rival) {
             return Ok(Some(verdict));
@@ -168,7 +169,7 @@ impl Agent<'_> {
     }
 
     /// Takes the next step towards the target. While the target has to wait, GPUs that lost their instances at a boot
-    /// get the saved layout back.
+    /// get the saved layout back, and the plugin is made to advertise it.
     async fn pursue_or_restore(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {
         use Reason::*;
         if std::mem::take(&mut self.attempts.restoring) {
@@ -181,11 +182,17 @@ impl Agent<'_> {
         let verdict = self.pursue(target, status).await?;
         let must_wait =
             |it: &Verdict| matches!(it.reason, InvalidLayout | OperatorDefault | WaitingForSlot | RolloutHalted);
-        let Some(saved) = self.to_restore(status).filter(|_| verdict.as_ref().is_some_and(must_wait)) else {
+        if !verdict.as_ref().is_some_and(must_wait) {
+            return Ok(verdict);
+        }
+        if let Some(saved) = self.to_restore(status) {
+            self.attempts.restoring = true;
+            return self.pursue(&saved, status).await;
+        }
+        let Some(held) = status.layout.as_deref().filter(|_| status.state == HostState::Ready) else {
             return Ok(verdict);
         };
-        self.attempts.restoring = true;
-        self.pursue(&saved, status).await
+        Ok(self.restart_stale_clients(held, status).await?.break_value().unwrap_or(verdict))
     }
 
     async fn pursue(&mut self, target: &Target, status: &Status) -> Result<Option<Verdict>, Error> {

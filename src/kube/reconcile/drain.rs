@@ -89,9 +89,11 @@ impl Agent<'_> {
         if let Some(verdict) = self.await_slot(target, proposal).await? {
             return Ok(Some(verdict));
         }
-        // Pods that were paused come back under the cordon, because the taint would keep them away.
-        let is_tainted = self.api.node.known().has_drain_taint && self.cordon().is_some();
-        if !(is_tainted || self.pause().is_some() || self.has_just_resumed()) {
+        // Nothing is evicted while the node is open, because a pod's replacement could come back to it.
+        if self.cordon().is_some() && self.awaits_paused_pods() {
+            return Ok(Some(Verdict::new(Reason::Draining, message).retry_in(self.poll_interval())));
+        }
+        if !(self.api.node.known().has_own_taint && self.cordon().is_some()) {
             self.waits.cordon_settled = false;
             return match self.close_with(Cordon::taint).await {
                 Err(Error::Forbidden { cause, .. }) => {
@@ -110,10 +112,14 @@ impl Agent<'_> {
         }
         if self.options.drain == Drain::Evict {
             // An eviction that cannot clear the way would end a pod for nothing.
-            let held_back = match &blocked.no_eviction {
-                Some(why) => Some(why.clone()),
-                None => self.evict(target, blocked).await?,
-            };
+            let mut held_back = blocked.no_eviction.clone();
+            if held_back.is_none() {
+                let obstacle = self.reboot_obstacle(proposal).await;
+                held_back = obstacle.map(|why| format!("nothing is evicted while migd would not reboot: {why}"));
+            }
+            if held_back.is_none() {
+                held_back = self.evict(target, blocked).await?;
+            }
             verdict.message.extend(held_back.map(|why| format!("; {why}")));
         }
         Ok(Some(verdict))

@@ -9,6 +9,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::agent::{Agent, Waits};
+use super::reopen::CordonStep;
 use super::verdict::{Reason, Verdict};
 use crate::host::{Host, Standalone};
 use crate::kube::cluster::client::{COMPONENT, Error, call};
@@ -58,10 +59,10 @@ impl Agent<'_> {
             self.delete_pods(Role::StandalonePlugin).await?;
         }
         if ended.is_some() {
-            (self.waits.resumed, self.waits.plugin) = (Some(Instant::now()), None);
+            (self.waits.resumed, self.waits.opened, self.waits.plugin) = (Some(Instant::now()), None, None);
         }
-        let uncordon = self.may_uncordon(reason).await?;
-        let lifted = self.cordon().filter(|_| uncordon);
+        let step = self.cordon_step(reason).await?;
+        let lifted = self.cordon().filter(|_| step == CordonStep::Lift);
 
         let boot = self.boot_to_record(reason);
         let (observed, reboot_timeout) = (&self.observed, self.options.reboot_timeout);
@@ -79,16 +80,20 @@ impl Agent<'_> {
                 pause.for_reboot(reboot_timeout).write(edit);
             }
             edit.annotate(BOOT_ANNOTATION, boot.clone());
-            if uncordon {
-                Cordon::lift(node, edit);
-            } else if !(reason == Reason::Draining && node.has_drain_taint) {
-                Cordon::keep(node, edit);
+            match step {
+                CordonStep::Keep => Cordon::keep(node, edit),
+                CordonStep::Open => Cordon::open(node, edit),
+                CordonStep::Lift => Cordon::lift(node, edit),
             }
         };
         // `success` is true only for the allocatable that was checked, and kubelet may have written another since.
         let checked = (reason == Reason::LayoutVerified).then(|| self.api.node.known().allocatable.clone());
         self.api.node.edit_while(&|node| checked.as_ref().is_none_or(|it| *it == node.allocatable), &write).await?;
 
+        if step == CordonStep::Open {
+            self.waits.cordon_settled = false;
+            self.waits.opened.get_or_insert_with(Instant::now);
+        }
         if let Some(cordon) = lifted {
             self.monitor.update(|health| health.last_cordon = cordon.age());
         }
@@ -98,8 +103,8 @@ impl Agent<'_> {
         Ok(())
     }
 
-    /// The value of the boot annotation. This boot is recorded once the agent has read the GPUs, and has either closed
-    /// the node or come to a result.
+    /// The value of the boot annotation. This boot is recorded once the agent has found the GPUs with their saved
+    /// layout, and has either closed the node or come to a result.
     fn boot_to_record(&self, reason: Reason) -> Option<String> {
         use Reason::*;
         if !self.options.guard_boot || matches!(reason, NoLayout | ConflictingManager | ConflictingDraDriver) {
@@ -109,10 +114,21 @@ impl Agent<'_> {
             reason,
             Applying | Rebooting | WaitingForDriver | DriverUpgrade | DaemonUnreachable | ApiError | AgentStopped
         );
-        if is_undecided || self.devices.is_none() {
+        if is_undecided || self.devices.is_none() || self.lacks_saved_layout {
             return self.api.node.known().annotation(BOOT_ANNOTATION).map(str::to_owned);
         }
         Standalone.boot_id().ok()
+    }
+
+    /// What to add to a message while the boot policy withholds the GPUs, and no change is under way.
+    fn boot_note(&self, reason: Reason) -> &'static str {
+        let recorded = self.api.node.known().annotation(BOOT_ANNOTATION);
+        let is_withheld = recorded.is_some_and(|old| Standalone.boot_id().is_ok_and(|boot| boot != old));
+        if is_withheld && self.lacks_saved_layout && !reason.keeps_cordon() {
+            "; since its boot the node offers no GPU, until they hold a layout"
+        } else {
+            ""
+        }
     }
 
     /// Deletes the pods in a role. If the API server refuses, that is reported as an Event and the agent goes on. After
@@ -134,7 +150,8 @@ impl Agent<'_> {
     /// agent from repeating an Event.
     async fn set_condition(&mut self, verdict: &Verdict) -> Result<(), Error> {
         let (status, reason) = (verdict.reason.condition_status(), verdict.reason.to_string());
-        let message = shorten(&verdict.message);
+        let whole = verdict.message.clone() + self.boot_note(verdict.reason);
+        let message = shorten(&whole);
         let old = &self.api.node.known().condition;
         if old["status"] == status && old["reason"] == reason && old["message"].as_str().unwrap_or("") == message {
             return Ok(());
@@ -145,7 +162,7 @@ impl Agent<'_> {
             "lastTransitionTime": since, "lastHeartbeatTime": now(),
         });
         self.api.node.set_condition(condition).await?;
-        self.event(verdict.reason, &verdict.message).await;
+        self.event(verdict.reason, message).await;
         Ok(())
     }
 
@@ -153,9 +170,9 @@ impl Agent<'_> {
         let key = &self.options.startup_taint;
         match self.api.node.edit(&|_, edit| edit.remove_startup_taint = true).await {
             Ok(()) => self.event(Reason::TaintRemoved, &format!("removed the taint {key}")).await,
-            Err(Error::Forbidden { cause, .. }) if !self.taint_forbidden => {
+            Err(ref error @ Error::Forbidden { ref cause, .. }) if !self.taint_forbidden => {
                 self.taint_forbidden = true;
-                let why = if cause.contains("not allowed to modify taints") {
+                let why = if error.forbids_taints() {
                     "the agent uses kubelet's credentials, which cannot change taints"
                 } else {
                     "the agent may not remove it"

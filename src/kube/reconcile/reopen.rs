@@ -1,4 +1,4 @@
-//! The end of a change: the node gets new pods again only once it advertises the devices that exist.
+//! The end of a change: the node gets new pods again only once it advertises no device that is gone.
 
 use std::time::Duration;
 
@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::agent::Agent;
 use super::verdict::Reason;
 use crate::kube::cluster::client::Error;
+use crate::kube::cluster::cordon::Cordon;
 use crate::kube::cluster::pause::{PLUGIN_LABEL, RUNNING};
 use crate::kube::host::advertised::{Advertised, looks_like};
 use crate::scheduler::kubelet::pod_resources::KubeletError;
@@ -23,26 +24,44 @@ pub enum Expect {
     WholeLayout,
 }
 
+/// What a verdict does with the agent's cordon.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CordonStep {
+    Keep,
+    /// The paused pods may come back, and the change goes on.
+    Open,
+    Lift,
+}
+
 impl Agent<'_> {
-    /// Whether the cordon may be lifted when a verdict with this reason is published.
-    pub async fn may_uncordon(&mut self, reason: Reason) -> Result<bool, Error> {
-        if self.cordon().is_none() || reason.keeps_cordon() {
-            return Ok(false);
+    /// What becomes of the cordon when a verdict with this reason is published.
+    pub async fn cordon_step(&mut self, reason: Reason) -> Result<CordonStep, Error> {
+        if self.cordon().is_none() || matches!(reason, Reason::LayoutVerified | Reason::DevicesNotAdvertised) {
+            return Ok(CordonStep::Lift);
         }
-        // No GPU changes under the taint.
-        if self.api.node.known().has_drain_taint {
-            return Ok(true);
+        let must_be_closed = reason.keeps_pause() || (reason == Reason::Draining && !self.awaits_paused_pods());
+        if must_be_closed || (Cordon::closes(self.api.node.known()) && !self.is_safe_to_open().await?) {
+            return Ok(CordonStep::Keep);
         }
-        if matches!(reason, Reason::LayoutVerified | Reason::DevicesNotAdvertised) || !self.expects_plugin() {
-            return Ok(true);
-        }
-        // If the pause was undone right after it began, the plugin's pod may be deleted only now.
-        Ok(!(self.has_just_resumed() || self.gap(Expect::NothingWrong).await?.is_some()) || self.plugin_is_late())
+        Ok(if reason.keeps_cordon() { CordonStep::Open } else { CordonStep::Lift })
     }
 
-    /// Whether the pause ended less than the cordon delay ago, so that its pods may still be going or coming.
-    pub fn has_just_resumed(&self) -> bool {
-        self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay)
+    /// Whether the scheduler is offered only devices that a pod would get. That holds too while the plugin is away,
+    /// once the Node offers none.
+    async fn is_safe_to_open(&mut self) -> Result<bool, Error> {
+        if !self.expects_plugin() {
+            return Ok(true);
+        }
+        let has_gap = self.gap(Expect::NothingWrong).await?.is_some();
+        // If the pause was undone right after it began, the plugin's pod may be deleted only now.
+        let has_just_resumed = self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay);
+        Ok(!(has_gap || (has_just_resumed && self.api.pods.has_plugin())) || self.plugin_is_late())
+    }
+
+    /// Whether pods that were paused have yet to get their time on an open node. The taint keeps them away.
+    pub fn awaits_paused_pods(&self) -> bool {
+        let is_due = self.waits.opened.is_none_or(|time| time.elapsed() < self.options.cordon_delay);
+        self.pause().is_some() || (self.waits.resumed.is_some() && is_due)
     }
 
     /// Whether the node advertises GPUs through a plugin that the agent can neither pause nor restart.

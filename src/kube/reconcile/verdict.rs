@@ -77,7 +77,7 @@ impl Reason {
         matches!(self, Self::PausingClients | Self::Applying | Self::Rebooting)
     }
 
-    /// Whether the node stays cordoned. Under any other reason, the cordon goes as soon as that is safe.
+    /// Whether the cordon's record stays. Under any other reason, the cordon goes as soon as that is safe.
     pub fn keeps_cordon(self) -> bool {
         self.keeps_pause() || matches!(self, Self::Draining | Self::WaitingForPlugin)
     }
