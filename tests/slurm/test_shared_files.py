@@ -36,7 +36,7 @@ class Member(Cluster):
 
 
 @pytest.mark.slow
-@on(["local", "dynamic"], always=["22.05-local", "24.11-local"])
+@on(["local", "dynamic"], always=["22.05-local", "24.11-local", "24.11-dynamic"])
 def test_two_nodes_change_their_layouts_at_once_and_no_node_loses_a_device(hosts, tmp_path, version, kind):
     tmp_path.chmod(0o755)
     nodes = first, second = [Member(hosts, version, name, tmp_path) for name in ("gpu01", "gpu02")]
