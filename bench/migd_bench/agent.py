@@ -1,4 +1,6 @@
-"""What the node agent costs the API server and its node, with its default settings. See docs/guides/kubernetes.md.
+"""What the node agent costs the API server and its node, with its default settings.
+
+docs/reference/performance.md has the figures.
 
 Usage, as root: PYTHONPATH=bench:tests:tests/kubernetes:tests/kubelet python -m migd_bench.agent [IDLE-SECONDS]
 """

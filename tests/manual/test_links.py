@@ -1,4 +1,4 @@
-"""Every link in a Markdown file, and every page that code, units and messages name, exists."""
+"""Every page of the manual is short and listed, and every link to a page leads somewhere."""
 
 import re
 import subprocess
@@ -51,3 +51,9 @@ def test_every_page_that_a_file_names_exists():
     }
     assert len(named) > 20
     assert sorted((file, page) for file, page in named if not (PROJECT / page).exists()) == []
+
+
+def test_every_page_is_short_and_listed_in_the_readme():
+    pages = set((PROJECT / "docs").rglob("*.md"))
+    assert pages - {target for target, _ in links(PROJECT / "README.md")} == set()
+    assert [page.name for page in pages if len(page.read_text().split()) > 2500] == []
