@@ -75,7 +75,7 @@ pub struct Options {
     #[arg(long, env = "WITH_REBOOT", action = ArgAction::SetTrue, value_parser = parse_boolean)]
     pub with_reboot: bool,
 
-    /// Bring back the saved layout after a boot; for a daemon that runs with --no-restore
+    /// Restore the saved layout after a boot; for a daemon that runs with --no-restore
     #[arg(long, env = "MIGD_RESTORE", action = ArgAction::SetTrue, value_parser = parse_boolean)]
     pub restore: bool,
 
@@ -100,7 +100,7 @@ pub struct Options {
     #[arg(long, env = "MIGD_PLUGIN_SELECTOR", value_name = "KEY=VALUE,...", value_parser = selector)]
     pub plugin_selector: Option<Selector>,
 
-    /// What to do about pods that hold a device which has to go
+    /// What to do about pods that hold a device which must be destroyed
     #[arg(long, env = "MIGD_DRAIN", value_name = "MODE", default_value = "none")]
     pub drain: Drain,
 
@@ -141,11 +141,11 @@ pub struct Options {
     #[arg(long, env = "MIGD_REBOOT_TIMEOUT", value_name = "TIME", default_value = "20m", value_parser = short_span)]
     pub reboot_timeout: Duration,
 
-    /// How long a silent node keeps its slot in a rollout
+    /// How long a node keeps its slot in a rollout without renewing it
     #[arg(long, env = "MIGD_SLOT_TIMEOUT", value_name = "TIME", default_value = "5m", value_parser = short_span)]
     pub slot_timeout: Duration,
 
-    /// How often a waiting request asks the daemon again; a failed one backs off from twice this
+    /// How often a waiting request asks the daemon again; a failed request is first retried after twice this time
     #[arg(long, env = "MIGD_RETRY_INTERVAL", value_name = "TIME", default_value = "10s", value_parser = short_span)]
     pub retry_interval: Duration,
 }

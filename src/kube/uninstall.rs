@@ -52,7 +52,7 @@ async fn stop_agents(cluster: &Cluster, options: &UninstallOptions) -> Result<()
     let deadline = Instant::now() + options.timeout;
     while an_agent_runs(cluster, &options.namespace).await? {
         if Instant::now() >= deadline {
-            tracing::warn!("some agents have not stopped; their Nodes are cleared all the same");
+            tracing::warn!("some agents have not stopped; their Nodes are cleaned up anyway");
             break;
         }
         sleep(POLL_INTERVAL).await;

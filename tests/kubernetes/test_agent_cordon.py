@@ -131,7 +131,7 @@ def test_a_drain_ends_with_its_timeout_or_with_the_agent(node, machine):
     machine.sim("busy 0 pid=4000123")
     machine.start(MIGD_DRAIN="evict")
     node.ask("all-3g.40gb")
-    node.await_reason("Draining", "nothing is evicted while something blocks that cannot be")
+    node.await_reason("Draining", "nothing is evicted, because another blocker")
     assert machine.stop_agent() == 0
     assert not node.is_cordoned()
 

@@ -40,7 +40,7 @@ impl Escalation {
                 (None, miss.and(format!("a reboot may help; migd does not reboot because {reason}")))
             }
             Self::Spent => {
-                let spent = "a reboot did not help before, so there is no other until the cause is mended";
+                let spent = "an earlier reboot did not help, so migd will not reboot again until you fix the cause";
                 (None, miss.and(spent).advise(Remedy::ResetFailed))
             }
         }

@@ -62,7 +62,7 @@ impl Allocations {
                 pod.resources.iter().filter(|resource| !reported.contains(&(pod.key(), resource.to_string())));
             let missing = missing.map(|resource| (pod.key(), resource.as_str(), unlisted.clone()));
             let in_init = pod.init_resources.iter();
-            let in_init = in_init.map(|resource| (pod.key(), resource.as_str(), "its init container has one".into()));
+            let in_init = in_init.map(|resource| (pod.key(), resource.as_str(), "its init container has a GPU".into()));
             let unknown: Vec<_> = missing.chain(in_init).collect();
             if pod.admitted {
                 guesses.extend(unknown);

@@ -65,14 +65,14 @@ impl Agent<'_> {
                 let limit = self.options.max_changing;
                 Verdict::new(
                     Reason::WaitingForSlot,
-                    format!("layout {name} waits its turn; {limit} may change at once"),
+                    format!("layout {name} waits for a slot in the rollout; {limit} may change at once"),
                 )
             }
             Admission::Halted(nodes) => Verdict::new(
                 Reason::RolloutHalted,
                 format!(
-                    "the rollout of layout {name} has halted, because it failed on {}; mend those nodes or the layout, \
-                     or go on regardless with `kubectl -n {namespace} delete lease -l {ROLLOUT_LABEL}={FAILURE}`",
+                    "the rollout of layout {name} has halted, because it failed on {}; fix those nodes or the layout, \
+                     or continue anyway with `kubectl -n {namespace} delete lease -l {ROLLOUT_LABEL}={FAILURE}`",
                     summary(nodes).unwrap_or_default()
                 ),
             ),
@@ -127,7 +127,7 @@ impl Agent<'_> {
                     self.failed_job(report.fault().unwrap_or_else(unexplained));
                 }
             }
-            Err(fault) => tracing::warn!("lost sight of job {job}: {fault}"),
+            Err(fault) => tracing::warn!("cannot follow job {job} any longer: {fault}"),
         }
     }
 

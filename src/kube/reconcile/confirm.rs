@@ -67,7 +67,7 @@ impl Agent<'_> {
         if must_restart {
             self.api.pods.ensure_fresh().await?;
             let allocations = Allocations::new(&self.kubelet.pods().await, &self.api.pods, &devices_of(status));
-            let message = format!("restarting the GPUs' clients, which are older than layout {layout}");
+            let message = format!("restarting the GPUs' clients, which started before layout {layout} was applied");
             let step = self.pause_clients("", Some(last_job), &allocations, message).await?;
             if step.as_ref().is_some_and(|verdict| !verdict.reason.keeps_pause()) {
                 (self.restarted_for, self.restarted_after) = (hardware, Some(last_job));

@@ -224,7 +224,8 @@ impl Agent<'_> {
             return self.confirm(&target.name, status).await;
         }
         if just_succeeded {
-            let message = "the layout was applied and is already gone; stop whatever else manages MIG on this node";
+            let message = "the layout was applied, but the GPUs have changed again; stop whatever else manages MIG on \
+                           this node";
             return Ok(Some(self.fail(Reason::ApplyFailed, message, Cure::Time)));
         }
         self.attempt(target, status, &proposal).await

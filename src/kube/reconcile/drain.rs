@@ -64,7 +64,7 @@ impl Agent<'_> {
 
         let evictable = found.iter().map(|(_, pod)| pod.filter(|pod| !pod.pinned));
         let no_eviction = evictable.clone().find_map(|pod| match pod {
-            None => Some("nothing is evicted while something blocks that cannot be".to_owned()),
+            None => Some("nothing is evicted, because another blocker cannot be evicted".to_owned()),
             Some(pod) if pod.leaving => None,
             Some(pod) => Some(format!("nothing is evicted until pod {} has gone, because {}", pod.key(), pod.loss?)),
         });
@@ -160,7 +160,7 @@ fn refusal(pod: &Pod, error: Error) -> Result<String, Error> {
         | Error::TooManyRequests { cause, .. }
         | Error::Unavailable { cause, .. }
         | Error::Rejected { cause, .. } => cause,
-        Error::Conflict { .. } => "it or its budget has just changed".to_owned(),
+        Error::Conflict { .. } => "the pod or its disruption budget has just changed".to_owned(),
         error => return Err(error),
     };
     Ok(format!("pod {} is not evicted yet ({cause})", pod.key()))

@@ -49,7 +49,7 @@ impl Health {
     /// Fails only for a fault that a restart would fix. An outage of the API server must not restart every agent.
     fn liveness(&self) -> Result<(), &str> {
         let is_stuck = self.busy_since.is_some_and(|since| since.elapsed() > LONGEST_PASS);
-        if is_stuck { Err("a pass has outlasted all its deadlines") } else { Ok(()) }
+        if is_stuck { Err("the agent is stuck: its current pass has exceeded all its deadlines") } else { Ok(()) }
     }
 
     fn metrics(&self) -> String {
@@ -64,7 +64,11 @@ impl Health {
         let jobs = jobs.map(|(result, count)| (labels(&[("result", result)]), count.into()));
         page.family("jobs_total", "Jobs that this agent started, by result.", jobs);
         page.single("evictions_total", "Pods evicted.", f64::from(self.evictions));
-        page.single("api_errors_total", "Passes that an error of the API server ended.", f64::from(self.api_errors));
+        page.single(
+            "api_errors_total",
+            "Passes that ended with an error from the API server.",
+            f64::from(self.api_errors),
+        );
         let cordon = self.last_cordon.as_secs_f64();
         page.single("last_cordon_seconds", "How long the last change kept the node cordoned.", cordon);
         page.into_text()

@@ -125,7 +125,7 @@ impl Agent<'_> {
         let recorded = self.api.node.known().annotation(BOOT_ANNOTATION);
         let is_withheld = recorded.is_some_and(|old| Standalone.boot_id().is_ok_and(|boot| boot != old));
         if is_withheld && self.lacks_saved_layout && !reason.keeps_cordon() {
-            "; since its boot the node offers no GPU, until they hold a layout"
+            "; the node offers no GPU until the layout is restored after its reboot"
         } else {
             ""
         }

@@ -34,7 +34,7 @@ impl Agent<'_> {
         let stays_on_gpu = |pod: &&Pod| pod.pinned && !pod.makes_way() && !pod.resources.is_empty();
         let holder = self.api.pods.live().find(stays_on_gpu).filter(|_| request.reboot != Some(RebootPolicy::Always));
         if let Some(pod) = holder {
-            return Some(format!("pod {} holds a device, and belongs to the node", pod.key()));
+            return Some(format!("pod {} holds a device, and a drain would not remove it", pod.key()));
         }
         self.daemon.plan(&request).await.map_or_else(|fault| Some(fault.message), |plan| plan.reboot_obstacle)
     }
