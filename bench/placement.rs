@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use migd::gpu::Driver;
 use migd::gpu::sim::SimDriver;
-use migd::model::{GpuProfile, Mig, Placement, Want};
-use migd::plan::{Occupant, Offer, Pool, Tenure, place_lease, plan_gpu};
+use migd::model::{DeviceProfile, GpuProfile, Mig, Placement, Want};
+use migd::plan::{Occupant, Offers, Pool, Tenure, place_lease, plan_gpu};
 
 const GPUS: usize = 8;
 const SLICES: f64 = 8.0 * GPUS as f64;
@@ -121,16 +121,12 @@ impl Board {
     fn migd(&self, held: &[(Request, Place)], profile: usize) -> Option<Place> {
         let mut pools: Vec<Pool> = (0..GPUS).map(|_| Pool::new(&self.mig, Vec::new())).collect();
         for (request, (gpu, placement)) in held {
-            let profile = self.profiles[request.profile].name.clone();
-            pools[*gpu].occupants.push(Occupant {
-                profile,
-                placement: *placement,
-                tenure: Tenure::Passing,
-                since_usec: None,
-            });
+            let profile = DeviceProfile::Instance(self.profiles[request.profile].name.clone());
+            pools[*gpu].occupants.push(Occupant { profile, placement: *placement, tenure: Tenure::Passing, serial: 0 });
         }
-        let offers: Vec<Offer> = (0..GPUS).map(|gpu| (gpu, self.profiles[profile].name.clone())).collect();
-        place_lease(&pools, &offers).map(|spot| (spot.pool, spot.placement))
+        let offers: Offers =
+            (0..GPUS).map(|gpu| (gpu, DeviceProfile::Instance(self.profiles[profile].name.clone()))).collect();
+        place_lease(&mut pools, &[offers])?.pop().map(|spot| (spot.pool, spot.placement))
     }
 
     fn repack(&self, held: &[(Request, ())], profile: usize, known: &mut HashMap<Counts, usize>) -> Option<()> {

@@ -73,23 +73,41 @@
     <method name="Doctor">
       <arg name="json" type="s" direction="out"/>
     </method>
-    <!-- Leases an instance of a profile ("3g") or a size ("20gb") from a pool, and returns the lease.
+    <!-- Leases devices from a pool ("3g", "20gb", "3g,1g:2" or "gpu:2"), and returns the lease.
          Needs org.nvidia.mig1.lease. A caller that leaves the bus leaves the queue. Options:
            name (s)       gives it an environment file and a CDI device; its owner gets the same lease again
            gpus (as)      only these GPUs
            for (s or t)   how long it lasts, as "2h" or in microseconds
-           wait (s or t)  how long to queue for room; the default is not to
+           wait (s or t)  how long to queue for room, or "forever"; the default is not to
+           user (s)       the owner, if that is not the caller; needs org.nvidia.mig1.apply
            bind (b)       it ends with the caller's process, and does not come back after a reboot -->
     <method name="Acquire">
       <arg name="profile" type="s" direction="in"/>
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
-    <!-- Ends the lease of this name or id. Another user's needs org.nvidia.mig1.apply. -->
+    <!-- Ends the lease, or removes the waiting request, of this name or id. Another user's needs
+         org.nvidia.mig1.apply. -->
     <method name="Release">
       <arg name="lease" type="s" direction="in"/>
     </method>
-    <!-- The leases, and the requests that wait. It does not call the driver. -->
+    <!-- The same, and it stops the lease's work: SIGTERM now, and SIGKILL after the grace setting. -->
+    <method name="ForceRelease">
+      <arg name="lease" type="s" direction="in"/>
+    </method>
+    <!-- Makes a lease last this long from now, and returns it. Another user's needs org.nvidia.mig1.apply. -->
+    <method name="Extend">
+      <arg name="lease" type="s" direction="in"/>
+      <arg name="duration_usec" type="t" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- Each user's GPU-hours, leases and mean wait between two times since the epoch. An end of 0 is now. -->
+    <method name="Accounting">
+      <arg name="since_usec" type="t" direction="in"/>
+      <arg name="until_usec" type="t" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <!-- The leases, the requests that wait, what is free and the caller's quota. It does not call the driver. -->
     <method name="ListLeases">
       <arg name="json" type="s" direction="out"/>
     </method>
@@ -121,7 +139,8 @@
     <signal name="Changed"/>
     <!-- ListLeases would now give another answer. -->
     <signal name="LeasesChanged"/>
-    <!-- Sent only to the caller of a waiting Acquire, whenever its place in the queue changes. The first is 1. -->
+    <!-- Sent only to the caller of a waiting Acquire, with its place in the queue. The first is 1. Beyond the
+         tenth, it is sent only when the place has halved or doubled. -->
     <signal name="Queued">
       <arg name="position" type="u"/>
     </signal>

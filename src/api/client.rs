@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::model::{
-    CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan, Progress,
-    Request, Settings, Status, Usage,
+    Accounting, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest, Plan,
+    Progress, Request, Settings, Status, Usage,
 };
 
 /// The requests that migd serves.
@@ -63,12 +63,19 @@ pub trait Client: Send + Sync {
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault>;
 
-    /// Leases an instance. `on_queued` is called with each new position in the queue. Dropping the future withdraws the
+    /// Leases devices. `on_queued` is called with each new position in the queue. Dropping the future withdraws the
     /// request.
     async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault>;
 
-    /// Ends the lease of this name or id. If the driver keeps its instance, it stays listed as `releasing`.
-    async fn release(&self, lease: &str) -> Result<(), Fault>;
+    /// Ends the lease or removes the waiting request of this name or id. With `force`, the lease's work is stopped. If
+    /// the driver keeps an instance, that stays listed as `releasing`.
+    async fn release(&self, lease: &str, force: bool) -> Result<(), Fault>;
+
+    /// Makes a lease last this long from now.
+    async fn extend(&self, lease: &str, duration: Duration) -> Result<Lease, Fault>;
+
+    /// Each user's use of the pools in a period, which ends now unless it says otherwise.
+    async fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault>;
 
     async fn leases(&self) -> Result<LeaseList, Fault>;
 

@@ -7,9 +7,9 @@ use zbus::Variant;
 
 use super::arguments::{CallOptions, OptionValue};
 use super::options::{decode_gpus, entries, invalid, microseconds, shown};
-use crate::model::{Fault, LeaseRequest, ParseError, parse_duration};
+use crate::model::{Fault, LeaseRequest, ParseError, parse_duration, parse_wait};
 
-const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b)";
+const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b), user (s)";
 /// The most bytes in one argument, which is far above any profile, lease name, GPU or duration.
 const LONGEST_WORD: usize = 256;
 
@@ -21,8 +21,9 @@ pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Va
         ("for", request.duration.map(|duration| microseconds(duration).into())),
         ("wait", (!request.wait.is_zero()).then(|| microseconds(request.wait).into())),
         ("bind", request.bind.then(|| true.into())),
+        ("user", request.user.clone().map(Into::into)),
     ];
-    (request.profile.to_string(), options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
+    (request.demand.to_string(), options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
 }
 
 /// Reads the arguments of `Acquire`. An ignored option could leave a lease that never ends, so an unknown one is
@@ -33,8 +34,11 @@ pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequ
         let decoded = match (key, &value) {
             ("name", OptionValue::Text(name)) => parse(name).map(|name| request.name = Some(name)),
             ("gpus", OptionValue::List(gpus)) => decode_gpus(gpus).map(|gpus| request.gpus = gpus),
-            ("for", value) => duration(value).map(|duration| request.duration = Some(duration)),
-            ("wait", value) => duration(value).map(|duration| request.wait = duration),
+            ("user", OptionValue::Text(user)) => {
+                check_lease_word(user).map(|user| request.user = Some(user.to_owned()))
+            }
+            ("for", value) => duration(value, parse_duration).map(|duration| request.duration = Some(duration)),
+            ("wait", value) => duration(value, parse_wait).map(|duration| request.wait = duration),
             ("bind", OptionValue::Flag(on)) => {
                 request.bind = *on;
                 Ok(())
@@ -59,10 +63,10 @@ fn parse<T: std::str::FromStr<Err = ParseError>>(text: &str) -> Result<T, Fault>
     check_lease_word(text)?.parse().map_err(|error: ParseError| invalid(error.to_string()))
 }
 
-fn duration(value: &OptionValue<'_>) -> Result<Duration, Fault> {
+fn duration(value: &OptionValue<'_>, parse: fn(&str) -> Result<Duration, ParseError>) -> Result<Duration, Fault> {
     match value {
         OptionValue::Number(usec) => Ok(Duration::from_micros(*usec)),
-        OptionValue::Text(text) => parse_duration(check_lease_word(text)?).map_err(|error| invalid(error.to_string())),
+        OptionValue::Text(text) => parse(check_lease_word(text)?).map_err(|error| invalid(error.to_string())),
         _ => Err(invalid("give a time such as \"2h\" (s), or microseconds (t)")),
     }
 }

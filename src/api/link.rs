@@ -94,7 +94,8 @@ impl Link {
         let mut signals = futures_util::stream::select(
             MessageStream::for_match_rule(owner.arg(0, BUS_NAME).build()?, &connection, None).await?,
             MessageStream::for_match_rule(own.build()?, &connection, None).await?,
-        );
+        )
+        .left_stream();
 
         let manager = manager_at(&connection, OBJECT_PATH).await?;
         let json_errors = manager_at(&connection, JSON_ERRORS_PATH).await?;
@@ -102,12 +103,19 @@ impl Link {
         let (host_news, host) = watch::channel(HostNews::Changed);
         let queue = watch::Sender::new(0);
         let (job_news, queue_news) = (jobs.clone(), queue.clone());
+        let mut not_yet_queued = Some(connection.clone());
         let drain = tokio::spawn(async move {
             while let Some(Ok(signal)) = signals.next().await {
                 match signal.header().member().map(|member| member.as_str()) {
                     Some("Changed") => _ = host_news.send(HostNews::Changed),
                     Some("JobFinished") => _ = job_news.send(JobNews::Finished),
-                    Some("Queued") => _ = signal.body().deserialize().map(|position| queue_news.send(position)),
+                    Some("Queued") => {
+                        _ = signal.body().deserialize().map(|position| queue_news.send(position));
+                        // Drop the match rules. Otherwise each change of a lease would wake every command that waits.
+                        if let Some(connection) = not_yet_queued.take() {
+                            signals = MessageStream::from(connection).right_stream();
+                        }
+                    }
                     Some("PropertiesChanged") => {
                         _ = changed_progress(&signal).map(|news| job_news.send(JobNews::Progress(news)))
                     }

@@ -21,6 +21,7 @@ pub trait Manager {
     fn plan_self_test(&self, gpus: Vec<String>, options: Options<'_>) -> zbus::Result<String>;
     fn list_layouts(&self) -> zbus::Result<String>;
     fn list_leases(&self) -> zbus::Result<String>;
+    fn accounting(&self, since_usec: u64, until_usec: u64) -> zbus::Result<String>;
     fn history(&self) -> zbus::Result<String>;
     fn doctor(&self) -> zbus::Result<String>;
     fn settings(&self) -> zbus::Result<String>;

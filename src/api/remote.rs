@@ -17,8 +17,8 @@ use super::options::{encode_request, microseconds};
 use super::selftest::encode_selftest;
 use super::{BUS_NAME, Client, JOB_INTERFACE, JSON_ERRORS_JOBS_PATH, Options, job_id, job_path};
 use crate::model::{
-    Change, CheckedLayout, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease, LeaseList, LeaseRequest,
-    Plan, Progress, Request, Settings, Status, Usage,
+    Accounting, Change, CheckedLayout, FOREVER, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease,
+    LeaseList, LeaseRequest, Plan, Progress, Request, Settings, Status, Usage,
 };
 
 /// How long `follow` waits for a daemon that has gone to come back.
@@ -133,6 +133,11 @@ impl Remote {
 /// Waits for a call that returns JSON, and parses that.
 async fn json<T: DeserializeOwned>(link: &Link, call: impl Future<Output = zbus::Result<String>>) -> Result<T, Fault> {
     parse(&link.answer(CALL_TIMEOUT, call).await?)
+}
+
+/// Whether a request that may wait should be sent again after this fault.
+fn is_passing(fault: &Fault, was_queued: bool) -> bool {
+    fault.kind == FaultKind::Busy || (fault.kind == FaultKind::NoDaemon && was_queued)
 }
 
 /// Refuses text that D-Bus cannot carry.
@@ -280,18 +285,27 @@ impl Client for Remote {
                 on_queued(position);
             };
             match self.acquire_once(&request, queued).await {
-                // A daemon that restarts forgets its queue, so the request joins the new one.
-                Err(fault) if fault.kind == FaultKind::NoDaemon && was_queued && began.elapsed() < wait => {
+                // After a restart of the daemon, the request is sent again and gets its old place.
+                Err(fault) if is_passing(&fault, was_queued) && began.elapsed() < wait => {
                     tokio::time::sleep(RECHECK).await;
-                    request.wait = wait.saturating_sub(began.elapsed());
+                    request.wait = if wait == FOREVER { wait } else { wait.saturating_sub(began.elapsed()) };
                 }
                 answer => return parse(&answer?),
             }
         }
     }
 
-    async fn release(&self, lease: &str) -> Result<(), Fault> {
-        self.change("Release", &lease).await
+    async fn release(&self, lease: &str, force: bool) -> Result<(), Fault> {
+        self.change(if force { "ForceRelease" } else { "Release" }, &lease).await
+    }
+
+    async fn extend(&self, lease: &str, duration: Duration) -> Result<Lease, Fault> {
+        parse(&self.change::<_, String>("Extend", &(lease, microseconds(duration))).await?)
+    }
+
+    async fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault> {
+        let link = self.link().await?;
+        json(&link, link.json_errors.accounting(since_usec, until_usec.map_or(0, |until| until.max(1)))).await
     }
 
     async fn leases(&self) -> Result<LeaseList, Fault> {

@@ -56,7 +56,8 @@ impl Connector for Connections {
 }
 
 fn direct(root: Option<&Path>) -> Local {
-    Local::new(direct_parts(root))
+    let client = Local::new(direct_parts(root));
+    if root.is_none() { client.passing_leases_on() } else { client }
 }
 
 fn direct_parts(root: Option<&Path>) -> Parts {

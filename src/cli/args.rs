@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use super::accounting::UsageArgs;
 use super::apply::ApplyArgs;
 use super::exec::ExecArgs;
-use super::lease::{AcquireArgs, RunArgs};
+use super::lease::{AcquireArgs, ExtendArgs, ReleaseArgs, RunArgs};
 use super::preview::{AssertArgs, PlanArgs};
 use super::report::ReportArgs;
 use super::request::{GpuArgs, parse_duration};
@@ -110,25 +111,22 @@ pub enum Command {
     Apply(ApplyArgs),
     #[command(flatten)]
     Small(small_change::Command),
-    /// Run a command on an instance of its own, which ends with it
+    /// Run a command on instances or whole GPUs of its own, which end with it
     ///
-    /// The instance comes from a pool, such as `migctl apply all-on-demand` makes. migctl then becomes the command,
+    /// The devices come from a pool, such as `migctl apply all-on-demand` makes. migctl then becomes the command,
     /// with CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES and MIGD_LEASE set.
     Run(RunArgs),
-    /// Lease an instance until it is released, across reboots
+    /// Lease instances or whole GPUs until they are released, across reboots
     ///
     /// Asking again for the same name and profile gives the same lease. Exits with 2 for what no pool could ever
     /// hold, and with 3 if there is no room now or the quota is used up.
     Acquire(AcquireArgs),
-    /// End a lease, and destroy its instance
+    /// End a lease, or remove a waiting request from the queue
     ///
-    /// Its owner may, and so may whoever may apply. Exits with 3 while a process or a container has the instance.
-    #[command(after_help = "Examples:\n  migctl release infer\n  migctl release 12")]
-    Release {
-        /// The lease's name or id
-        #[arg(value_name = "NAME|ID")]
-        lease: String,
-    },
+    /// Its owner may, and so may whoever may apply. Exits with 3 while a process or a container holds the lease.
+    Release(ReleaseArgs),
+    /// Give a lease more time
+    Extend(ExtendArgs),
     /// Run a command on a named instance, or on a lease of yours
     ///
     /// migctl becomes the command, with the variables that `migctl env` prints. The instance is held until the command
@@ -141,9 +139,15 @@ pub enum Command {
         #[arg(value_name = "NAME|ID")]
         name: String,
     },
-    /// List who holds which lease, and who waits
+    /// List who holds which lease, who waits, and what is free
     #[command(after_help = "Examples:\n  migctl leases\n  migctl leases --json | jq -r '.leases[].uuid'")]
-    Leases,
+    Leases {
+        /// Only your own leases and requests
+        #[arg(long)]
+        mine: bool,
+    },
+    /// Show how many GPU-hours each user has leased, and how long they waited
+    Usage(UsageArgs),
     /// Show what apply would do, and change nothing
     Plan(PlanArgs),
     /// Exit with 0 if the GPUs hold a layout, and with 1 if not

@@ -74,13 +74,16 @@ pub fn refusal(fault: &Fault) -> Reply {
 async fn look_up(session: &Session<'_>, name: &str) -> Result<Grant, Fault> {
     let status = session.client().await?.status().await?;
     let leases = &status.leases.leases;
-    if let Some(lease) = leases.iter().find(|lease| lease.is_called(name)) {
+    if let Some(lease) = leases.iter().filter(|lease| !lease.has_ended()).find(|lease| lease.is_called(name)) {
         return of_lease(lease);
     }
     if let Some(named) = status.names.iter().find(|named| named.name == name) {
         return of_name(named, &status);
     }
-    let own = leases.iter().filter(|lease| is_ours(lease)).map(|it| it.name.clone().unwrap_or(it.id.to_string()));
+    let own = leases
+        .iter()
+        .filter(|lease| is_ours(lease) && !lease.has_ended())
+        .map(|it| it.name.clone().unwrap_or(it.id.to_string()));
     let known = join(status.names.iter().map(|named| named.name.clone()).chain(own), ", ");
     let next = match known.as_str() {
         "" => "name an instance in the layout, or lease one with `migctl acquire PROFILE --name NAME`".to_owned(),

@@ -1,4 +1,4 @@
-//! `migctl run`, `acquire`, `release` and `leases`.
+//! `migctl run`, `acquire`, `release`, `extend` and `leases`.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -9,40 +9,48 @@ use serde_json::json;
 use super::exec::{self, become_command};
 use super::request::{GpuArgs, parse_duration};
 use crate::api::Endpoint;
-use crate::model::{Fault, FaultKind, Grant, Lease, LeaseName, LeaseProfile, LeaseRequest, LeaseState};
+use crate::model::{self, Demand, Fault, FaultKind, Grant, Lease, LeaseName, LeaseRequest};
 use crate::terminal::password::PasswordAgent;
 use crate::terminal::reply::{Reply, tell};
 use crate::terminal::session::Session;
 use crate::terminal::view;
 
 #[derive(Args)]
-struct InstanceArgs {
-    /// A profile such as 1g.10gb or 3g, or a size: 20gb as in profile names, or 20GiB of real memory
-    profile: LeaseProfile,
+struct LeaseArgs {
+    /// A profile such as 1g.10gb or 3g; a size, as 20gb in profile names or 20GiB of real memory; several, as 1g:2 or
+    /// 3g,1g; or whole GPUs, as gpu or gpu:2
+    profile: Demand,
     #[command(flatten)]
     only: GpuArgs,
-    /// Queue for up to this long if there is no room
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    /// Queue for up to this long, or forever, if there is no room or the quota is used up
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| model::parse_wait(text).map_err(|it| it.to_string()))]
     wait: Option<Duration>,
+    /// Give the lease /run/migd/leases/NAME.env and the CDI device nvidia.com/migd=NAME
+    #[arg(long)]
+    name: Option<LeaseName>,
+    /// How long the lease lasts, if nothing ends it sooner
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
+    duration: Option<Duration>,
 }
 
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
   migctl run 20gb -- python train.py
-  migctl run 7g --wait 2h -- ./benchmark
+  migctl run gpu:2 --wait forever -- torchrun --nproc-per-node 2 train.py
+  migctl run 1g
 
 Exit status:
   125  There is no lease; the message says why
   126  The command cannot be executed
   127  The command is not found
   Any other is the command's own.")]
-#[command(override_usage = "migctl run [OPTIONS] <PROFILE> -- <COMMAND>...")]
+#[command(override_usage = "migctl run [OPTIONS] <PROFILE> [-- <COMMAND>...]")]
 pub struct RunArgs {
     #[command(flatten)]
-    instance: InstanceArgs,
-    /// The command and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    lease: LeaseArgs,
+    /// The command and its arguments; the default is $SHELL
+    #[arg(trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -53,57 +61,90 @@ Examples:
   migctl acquire 20gb --for 4h --wait 10m")]
 pub struct AcquireArgs {
     #[command(flatten)]
-    instance: InstanceArgs,
-    /// Gives it /run/migd/leases/NAME.env and the CDI device nvidia.com/migd=NAME
-    #[arg(long)]
-    name: Option<LeaseName>,
-    /// End it after this long
-    #[arg(long = "for", value_name = "DURATION", value_parser = parse_duration)]
-    duration: Option<Duration>,
+    lease: LeaseArgs,
+    /// Make this user the owner, under that user's limits. It takes the right to apply
+    #[arg(long, value_hint = clap::ValueHint::Username)]
+    user: Option<String>,
 }
 
-impl InstanceArgs {
+#[derive(Args)]
+#[command(after_help = "Examples:\n  migctl release infer\n  migctl release 12 --force")]
+pub struct ReleaseArgs {
+    /// The name or the id of a lease, or of a waiting request
+    #[arg(value_name = "NAME|ID")]
+    lease: String,
+    /// Stop the lease's work: SIGTERM now, and SIGKILL after the `grace` setting
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  migctl extend 12 4h")]
+pub struct ExtendArgs {
+    /// The lease's name or id
+    #[arg(value_name = "NAME|ID")]
+    lease: String,
+    /// How long it is to last from now, within the `max-time` setting
+    #[arg(value_parser = parse_duration)]
+    duration: Duration,
+}
+
+impl LeaseArgs {
     fn request(self) -> LeaseRequest {
-        LeaseRequest { gpus: self.only.gpus(), wait: self.wait.unwrap_or_default(), ..LeaseRequest::new(self.profile) }
+        let Self { profile, only, wait, name, duration } = self;
+        LeaseRequest { gpus: only.gpus(), wait: wait.unwrap_or_default(), name, duration, ..LeaseRequest::new(profile) }
     }
 }
 
-/// Leases an instance for this process, and becomes the command. It returns only on a failure.
-pub async fn run(session: &Session<'_>, RunArgs { instance, command }: RunArgs) -> Reply {
+/// Leases devices for this process, and becomes the command. It returns only on a failure.
+pub async fn run(session: &Session<'_>, RunArgs { lease, mut command }: RunArgs) -> Reply {
     if matches!(session.endpoint, Endpoint::Direct { .. }) {
         let message = "only the daemon can tell when a command has ended; leave out --direct, or use `migctl acquire`";
         return exec::refusal(&Fault::new(FaultKind::InvalidArgs, message));
     }
-    match obtain(session, &LeaseRequest { bind: true, ..instance.request() }).await {
+    match obtain(session, &LeaseRequest { bind: true, ..lease.request() }).await {
         Ok(lease) => {
             Reply::new(&(), "").warnings(&lease.warnings).send(false);
+            if command.is_empty() {
+                tell(&format!("This shell has lease {}: {}. Exit the shell to end it.", lease.id, lease.places()));
+                command.push(std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into()));
+            }
             become_command(&command, &Grant::of_lease(&lease))
         }
         Err(fault) => exec::refusal(&fault),
     }
 }
 
-pub async fn acquire(
-    session: &Session<'_>,
-    AcquireArgs { instance, name, duration }: AcquireArgs,
-) -> Result<Reply, Fault> {
-    let lease = obtain(session, &LeaseRequest { name, duration, ..instance.request() }).await?;
+pub async fn acquire(session: &Session<'_>, AcquireArgs { lease, user }: AcquireArgs) -> Result<Reply, Fault> {
+    let lease = obtain(session, &LeaseRequest { user, ..lease.request() }).await?;
     Ok(Reply::new(&lease, view::leases::granted(&lease)).warnings(&lease.warnings))
 }
 
-pub async fn release(session: &Session<'_>, lease: &str) -> Result<Reply, Fault> {
+pub async fn release(session: &Session<'_>, ReleaseArgs { lease, force }: ReleaseArgs) -> Result<Reply, Fault> {
     let client = session.client().await?;
-    let find = async || client.leases().await.unwrap_or_default().leases.into_iter().find(|it| it.is_called(lease));
-    with_password_if_refused(session, || client.release(lease)).await?;
-    let problem = find().await.filter(|left| left.state == LeaseState::Releasing).and_then(|left| left.problem);
-    let rest = if problem.is_some() { ", but its instance has yet to go" } else { "" };
-    let warnings: Vec<String> = problem.into_iter().collect();
-    let text = view::text::line(&format!("Released lease {lease}{rest}."));
-    Ok(Reply::new(&json!({ "result": "done", "warnings": warnings }), text).warnings(&warnings))
+    let before = client.leases().await.unwrap_or_default();
+    with_password_if_refused(session, || client.release(&lease, force)).await?;
+    let id = before.leases.iter().find(|it| it.is_called(&lease)).map(|it| it.id);
+    let after = client.leases().await.unwrap_or_default().leases;
+    let warnings: Vec<String> = after.into_iter().filter(|it| Some(it.id) == id).filter_map(|it| it.problem).collect();
+    let text = match (id, warnings.is_empty()) {
+        (None, _) if !before.waiting.is_empty() => format!("Removed request {lease} from the queue."),
+        (_, true) => format!("Released lease {lease}."),
+        (_, false) => format!("Released lease {lease}, but its instance has yet to go."),
+    };
+    Ok(Reply::new(&json!({ "result": "done", "warnings": warnings }), view::text::line(&text)).warnings(&warnings))
 }
 
-pub async fn list(session: &Session<'_>) -> Result<Reply, Fault> {
-    let list = session.client().await?.leases().await?;
+pub async fn extend(session: &Session<'_>, ExtendArgs { lease, duration }: ExtendArgs) -> Result<Reply, Fault> {
+    let client = session.client().await?;
+    let lease = with_password_if_refused(session, || client.extend(&lease, duration)).await?;
+    Ok(Reply::new(&lease, view::leases::granted(&lease)))
+}
+
+pub async fn list(session: &Session<'_>, is_mine: bool) -> Result<Reply, Fault> {
+    let (mut list, own) = (session.client().await?.leases().await?, rustix::process::geteuid().as_raw());
+    list.leases.retain(|lease| !is_mine || lease.uid == own);
+    list.waiting.retain(|request| !is_mine || request.uid == own);
     Ok(Reply::new(&list, view::leases::list(&list)))
 }
 
@@ -112,7 +153,7 @@ pub async fn list(session: &Session<'_>) -> Result<Reply, Fault> {
 async fn obtain(session: &Session<'_>, request: &LeaseRequest) -> Result<Lease, Fault> {
     let show = |position: u32| {
         if !session.json {
-            tell(&format!("Waiting for {}: number {position} in the queue. Ctrl-C leaves it.", request.profile));
+            tell(&format!("Waiting for {}: number {position} in the queue. Ctrl-C leaves it.", request.demand));
         }
     };
     let client = session.client().await?;

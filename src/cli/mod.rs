@@ -1,5 +1,6 @@
 //! migctl's commands. Each returns one [`Reply`].
 
+mod accounting;
 mod apply;
 mod args;
 mod check_settings;
@@ -53,8 +54,10 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Exec(args) => Ok(exec::exec(session, args).await),
         Command::Env { name } => exec::env(session, &name).await,
         Command::Acquire(args) => lease::acquire(session, args).await,
-        Command::Release { lease } => lease::release(session, &lease).await,
-        Command::Leases => lease::list(session).await,
+        Command::Release(args) => lease::release(session, args).await,
+        Command::Extend(args) => lease::extend(session, args).await,
+        Command::Leases { mine } => lease::list(session, mine).await,
+        Command::Usage(args) => accounting::run(session, args).await,
         Command::Plan(args) => preview::plan(session, args).await,
         Command::Assert(args) => preview::assert(session, args).await,
         Command::Status { brief, only } => Ok(query::status(session, brief, &only.gpus()).await),

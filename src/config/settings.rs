@@ -81,6 +81,8 @@ impl Layers {
     pub fn finish(self) -> (Settings, Vec<DroppedUnit>) {
         let Self { mut settings, mut extensions, dropped } = self;
         settings.slurm.types.extend(extensions.remove("types").unwrap_or_default());
+        let restart = [std::mem::take(&mut settings.leases.restart), extensions.remove("restart").unwrap_or_default()];
+        settings.leases.restart = full_names(&restart.concat());
         for (list, units) in settings.clients.lists_mut() {
             let added = full_names(&extensions.remove(list).unwrap_or_default());
             *units = [full_names(units), added].concat();

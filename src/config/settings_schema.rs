@@ -9,7 +9,7 @@ use serde_json::Value as Json;
 use super::printable::is_printable;
 use super::tree::{Field, Mistake, Node, Value};
 use super::{parse_inline, suggest, unit_name};
-use crate::model::{DriftAction, OnFailure, RebootPolicy, Settings};
+use crate::model::{DriftAction, LeaseName, NO_LIMIT, OnFailure, OnOverdue, RebootPolicy, Settings, UserSettings};
 
 /// The shortest time in a setting. Less is a slip such as `5ms` for `5m`, which would keep a core busy or fail every
 /// job.
@@ -48,11 +48,24 @@ fn check_table(node: &Node, table: &str, schema: &Json) -> Result<(), Mistake> {
     for field in node.fields() {
         match schema.get(&*field.key) {
             None => return Err(unknown_key(field, schema)),
+            Some(_) if (table, &*field.key) == ("leases", "users") => check_users(&field.node)?,
             Some(inner @ Json::Object(_)) => check_table(&field.node, &field.key, inner)?,
             Some(_) => check_value(table, field.key.trim_start_matches(EXTEND), &field.node)?,
         }
     }
     Ok(())
+}
+
+/// Checks `[leases.users]`, whose keys are the names of users.
+fn check_users(users: &Node) -> Result<(), Mistake> {
+    let schema = serde_json::to_value(UserSettings::default()).unwrap_or_default();
+    let expected = "a table for each user, written as [leases.users.NAME]";
+    for node in [users].into_iter().chain(users.fields().iter().map(|user| &user.node)) {
+        if !matches!(node.value, Value::Map(_)) {
+            return Err(node.expected(expected));
+        }
+    }
+    users.fields().iter().try_for_each(|user| check_table(&user.node, "leases", &schema))
 }
 
 /// The mistake of a key that its table lacks. TOML puts a key into whichever table was opened last, so a known key
@@ -84,7 +97,16 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
         ("", "reboot") => node.parse::<RebootPolicy>("a word in quotes").map(drop),
         ("boot", "on-failure") => node.parse::<OnFailure>("a word in quotes").map(drop),
         ("drift", "action") => node.parse::<DriftAction>("a word in quotes").map(drop),
-        ("publish" | "leases", _) if node.text() == Some("") => Ok(()),
+        ("publish", _) | ("leases", "max-time" | "max-slices-per-user") if node.text() == Some("") => Ok(()),
+        ("leases", "max-time" | "max-slices-per-user") if node.text() == Some(NO_LIMIT) => Ok(()),
+        ("leases", "max-slices-per-user") if node.text().is_some_and(|text| text.trim().parse::<u32>().is_err()) => {
+            Err(node.expected("a number of slices, of which a GPU has 7, or \"none\""))
+        }
+        ("leases", "on-overdue") => node.parse::<OnOverdue>("a word in quotes").map(drop),
+        ("leases", "names") if matches!(node.value, Value::List(_)) => {
+            node.items().iter().try_for_each(|name| name.parse::<LeaseName>("a lease name in quotes").map(drop))
+        }
+        ("leases", "restart") => check_units(node, false),
         ("", "driver-root") | ("publish", _) | ("slurm", "config") => check_path(node),
         ("slurm", "node") => match node.text() {
             Some(name) if name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it)) => Ok(()),
@@ -94,10 +116,12 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
         ("clients", "refresh" | "before" | "after") => check_units(node, false),
         ("slurm", "types") if !matches!(node.value, Value::List(_)) => Err(node.expected("a list of names")),
         ("drift", "interval") => duration(node).map(drop),
-        ("timeouts", _) | ("boot", "driver-timeout") | ("leases", "max-time") => match duration(node)?.is_zero() {
-            true => Err(node.expected("a time above zero, such as \"2m\"")),
-            false => Ok(()),
-        },
+        ("timeouts", _) | ("boot", "driver-timeout") | ("leases", "max-time" | "grace") => {
+            match duration(node)?.is_zero() {
+                true => Err(node.expected("a time above zero, such as \"2m\"")),
+                false => Ok(()),
+            }
+        }
         _ => Ok(()),
     }
 }

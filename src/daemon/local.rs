@@ -6,16 +6,16 @@ use async_trait::async_trait;
 
 use crate::api::{Client, Remote};
 use crate::daemon::service::handle::Service;
-use crate::daemon::service::lease_inbox::{LOCK_POLL, TURN_TIMEOUT, no_turn};
+use crate::daemon::service::lease_watch::{LEASE_TIMEOUT, LeaseWatch, lease_timeout};
 use crate::engine::{Engine, Parts, WaitRole};
-use crate::host::accounts::{describe_user, user_name};
-use crate::lease::{Depth, Order, Wanted};
+use crate::host::accounts::{describe_user, find_user, user_name};
+use crate::lease::queue::Wanted;
 use crate::model::{
-    Account, CheckedLayout, Fault, FaultKind, Finding, GpuRef, HostState, JobReport, LayoutList, Lease, LeaseList,
-    LeaseRequest, Plan, Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
+    Account, Accounting, CheckedLayout, Fault, FaultKind, Finding, GpuRef, HostState, JobReport, LayoutList, Lease,
+    LeaseList, LeaseRequest, Plan, Progress, RebootPolicy, Request, Requester, Settings, Status, Usage, Viewer,
 };
 
-/// The pause between two reads of the host's state or of the queue. A job in another process sends this one no signal.
+/// The pause between two reads of the host's state. A job in another process sends this one no signal.
 const POLL: Duration = Duration::from_millis(250);
 /// The deadline of a read. It can be long, because each driver call has its own deadline and no bus times this caller
 /// out.
@@ -29,13 +29,15 @@ pub struct Local {
     service: Service,
     /// The running daemon, if it reads the GPUs for this process.
     reader: Option<Remote>,
+    /// Whether a daemon on the bus would have the same leases.
+    passes_leases_on: bool,
 }
 
 impl Local {
     pub fn new(parts: Parts) -> Self {
         let service = Service::new(parts);
         service.view.send_modify(|view| view.booted = true);
-        Self { service, reader: None }
+        Self { service, reader: None, passes_leases_on: false }
     }
 
     /// Makes a running daemon do all reads of the GPUs. A user who may not take the driver lock could otherwise have a
@@ -49,32 +51,48 @@ impl Local {
         self.service.changing(Engine::end_leases_that_are_over).await;
     }
 
-    /// Serves the lease queue again and again, until this order has been answered.
-    async fn order(
+    /// Lets a running daemon serve the calls about leases, since it owns their queue.
+    pub fn passing_leases_on(self) -> Self {
+        Self { passes_leases_on: true, ..self }
+    }
+
+    async fn lease_daemon(&self) -> Option<Remote> {
+        let daemon = if self.passes_leases_on { Remote::connect(None, false).await.ok()? } else { return None };
+        daemon.is_running().await.then_some(daemon)
+    }
+
+    /// Owns the queue whenever something has changed, until this call has been answered.
+    async fn ask(
         &self,
+        by: Account,
         wanted: Wanted,
         wait: Duration,
         on_queued: &(dyn Fn(u32) + Send + Sync),
-    ) -> Result<Lease, Fault> {
-        let uid = rustix::process::geteuid().as_raw();
-        let by = Account { uid, user: user_name(uid).unwrap_or(uid.to_string()), pid: Some(std::process::id()) };
-        let (order, mut receipt) = Order::new(wanted, by);
-        let (began, mut orders) = (tokio::time::Instant::now(), vec![order]);
-        while began.elapsed() < wait.saturating_add(TURN_TIMEOUT) {
-            let turn = move |engine: &Engine| (engine.serve_leases(&mut orders, Depth::Due), orders);
-            let (outcome, left) = self.service.changing(turn).await;
+    ) -> Result<Option<Lease>, Fault> {
+        let (mut receipt, mut watch) = (self.service.engine.lease_keeper().ask(by, wanted), LeaseWatch::default());
+        let began = tokio::time::Instant::now();
+        while began.elapsed() < wait.saturating_add(LEASE_TIMEOUT) {
+            let outlook = self.service.changing(Engine::settle_leases).await;
             if let Ok(answer) = receipt.answer.try_recv() {
+                receipt.confirm();
                 return answer;
             }
-            let pause = if outcome?.is_some() { POLL } else { LOCK_POLL };
             if receipt.position.has_changed().unwrap_or(false) {
                 on_queued(*receipt.position.borrow_and_update());
             }
-            orders = left;
-            tokio::time::sleep(pause).await;
+            watch.next(&self.service, &outlook).await;
         }
-        Err(no_turn())
+        Err(lease_timeout().and("If a daemon owns these leases, leave out --direct"))
     }
+}
+
+fn own_account() -> Account {
+    let uid = rustix::process::geteuid().as_raw();
+    Account { uid, user: user_name(uid).unwrap_or(uid.to_string()), pid: Some(std::process::id()) }
+}
+
+fn no_answer() -> Fault {
+    Fault::new(FaultKind::NoLease, "the lease has just ended; try again")
 }
 
 /// The request with `never` as its default for a reboot. With no daemon to finish the job, only an explicit option
@@ -197,21 +215,45 @@ impl Client for Local {
     }
 
     async fn acquire(&self, request: &LeaseRequest, on_queued: &(dyn Fn(u32) + Send + Sync)) -> Result<Lease, Fault> {
-        self.order(Wanted::Acquire(request.clone()), request.wait, on_queued).await
+        if let Some(daemon) = self.lease_daemon().await {
+            return daemon.acquire(request, on_queued).await;
+        }
+        let mut owner = own_account();
+        if let Some(user) = &request.user {
+            (owner.uid, owner.user) = find_user(user)?;
+        }
+        self.ask(owner, Wanted::Acquire(request.clone()), request.wait, on_queued).await?.ok_or_else(no_answer)
     }
 
     /// Ends anyone's lease, since this process may write the ledger.
-    async fn release(&self, lease: &str) -> Result<(), Fault> {
-        self.order(Wanted::Release { lease: lease.to_owned(), of_anyone: true }, Duration::ZERO, &|_| ())
-            .await
-            .map(drop)
+    async fn release(&self, lease: &str, force: bool) -> Result<(), Fault> {
+        if let Some(daemon) = self.lease_daemon().await {
+            return daemon.release(lease, force).await;
+        }
+        let wanted = Wanted::Release { lease: lease.to_owned(), is_admin: true, force };
+        self.ask(own_account(), wanted, Duration::ZERO, &|_| ()).await.map(drop)
+    }
+
+    async fn extend(&self, lease: &str, duration: Duration) -> Result<Lease, Fault> {
+        if let Some(daemon) = self.lease_daemon().await {
+            return daemon.extend(lease, duration).await;
+        }
+        let by = own_account();
+        let wanted = Wanted::Extend { lease: lease.to_owned(), is_admin: by.uid == 0, duration };
+        self.ask(by, wanted, Duration::ZERO, &|_| ()).await?.ok_or_else(no_answer)
     }
 
     async fn leases(&self) -> Result<LeaseList, Fault> {
+        if let Some(daemon) = self.lease_daemon().await {
+            return daemon.leases().await;
+        }
         self.end_leases_that_are_over().await;
-        let list = self.service.leases(&VIEWER).await?.answer;
-        // There may be no daemon that watches the instances, so read the GPUs to find out whether one has gone.
-        Ok(if list.leases.is_empty() { list } else { self.status().await?.leases })
+        // No daemon watches the devices, so read the GPUs to find out what is free, and whether one has gone.
+        self.service.blocking(|engine| engine.leases(Some(&own_account()), &VIEWER, engine.read().ok().as_ref())).await
+    }
+
+    async fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault> {
+        Ok(self.service.accounting(&VIEWER, since_usec, until_usec).await?.answer)
     }
 
     async fn doctor(&self) -> Result<Vec<Finding>, Fault> {

@@ -29,6 +29,7 @@ pub async fn run(service: Service, transport: Transport, first_job: FirstJob) ->
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let mut hangup = listen(SignalKind::hangup())?;
 
+    service.engine.lease_keeper().reside();
     let mut serving = pin!(bus::serve::start(&service, transport).await?);
     tokio::spawn(tasks::notify::run(service.clone()));
     tokio::spawn(tasks::supervise::run(service.clone(), first_job));

@@ -9,7 +9,7 @@ use super::live::Live;
 use super::sources::{self, Sources};
 use crate::gpu::Driver;
 use crate::host::Host;
-use crate::lease::Inventory;
+use crate::lease::Keeper;
 use crate::model::{Settings, Status};
 use crate::scheduler::Scheduler;
 use crate::store::Store;
@@ -37,7 +37,7 @@ pub struct Context {
     pub sources: Box<dyn Sources>,
     pub observer: Observer,
     pub live: Live,
-    pub inventory: Inventory,
+    pub keeper: Keeper,
     /// The files of `[publish]` whose last write failed, and why.
     pub unpublished: Mutex<BTreeMap<PathBuf, String>>,
     /// The status in the metrics file, and the id of the last job that had ended by then. Writers hold its lock.
@@ -54,7 +54,7 @@ impl Context {
             sources,
             observer,
             live: Live::default(),
-            inventory: Inventory::default(),
+            keeper: Keeper::default(),
             unpublished: Mutex::default(),
             in_metrics: Mutex::default(),
         }

@@ -2,12 +2,14 @@
 
 use crate::model::{HostState, JobReport, Progress, Status};
 
-/// Something that has happened in the running job.
+/// Something that has happened in the running job, or to the leases.
 #[derive(Debug, Clone)]
 pub enum Event {
     Progress(Progress),
     /// The GPUs are final, though clients may still be starting.
     GpusFinal,
+    /// A lease or the queue has changed.
+    LeasesChanged,
     /// The report is stored and the lock is free. The status is from the job's last read.
     Finished(Box<JobReport>, Box<Status>),
 }

@@ -25,10 +25,11 @@ mod sources;
 use std::path::PathBuf;
 
 use crate::device_files;
-use crate::lease::{Depth, Order, Outlook};
+use crate::lease::queue::Scope;
+use crate::lease::{Keeper, Outlook, Work};
 use crate::model::{
-    Change, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation, Plan, Request,
-    Requester, Settings, Status, Usage, Viewer,
+    Account, Accounting, Change, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation,
+    Plan, Request, Requester, Settings, Status, Usage, Viewer,
 };
 use crate::store::{History, Marker, State};
 use context::Context;
@@ -79,10 +80,33 @@ impl Engine {
         ops::edits::reset_failed(&self.0, &by.into())
     }
 
-    /// Takes one turn at the leases, in which it answers the orders that need not wait. `None` means that another
-    /// has the turn, so that this one has to be asked for again.
-    pub fn serve_leases(&self, orders: &mut Vec<Order>, depth: Depth) -> Result<Option<Outlook>, Fault> {
-        leases::serve(&self.0, Some(orders), depth)
+    // Leases
+
+    /// Where calls about leases are handed in. They are answered by `step_leases` or `settle_leases`.
+    pub fn lease_keeper(&self) -> &Keeper {
+        &self.0.keeper
+    }
+
+    /// Takes one step of the queue. The caller has to run the work, on any threads.
+    pub fn step_leases(&self) -> (Vec<Work>, Outlook) {
+        leases::advance(&self.0)
+    }
+
+    /// Takes steps of the queue and runs their work on this thread, until it has to wait.
+    pub fn settle_leases(&self) -> Outlook {
+        leases::settle(&self.0, Scope::All)
+    }
+
+    /// Gives up the queue as the daemon stops.
+    pub fn leave_leases(&self) {
+        leases::leave(&self.0);
+    }
+
+    /// The folders with the files that a step of the queue reads.
+    pub fn lease_folders(&self) -> Vec<PathBuf> {
+        let paths = self.0.store.paths();
+        let settings = paths.choice.parent().into_iter().flat_map(|etc| [etc.to_owned(), etc.join("config.d")]);
+        settings.chain([paths.state.clone(), paths.runtime.clone()]).collect()
     }
 
     // What the daemon does unasked
@@ -230,9 +254,19 @@ impl Engine {
         query::names::is_serving(&self.0)
     }
 
-    /// Who holds what, and who waits. It opens no session.
-    pub fn leases(&self) -> Result<LeaseList, Fault> {
-        Ok(leases::list(&self.0)?)
+    /// Who holds what, who waits and what is free, with the quota of the user `by`. It opens no session.
+    pub fn leases(
+        &self,
+        by: Option<&Account>,
+        viewer: &Viewer,
+        read: Option<&Observation>,
+    ) -> Result<LeaseList, Fault> {
+        query::leases::list(&self.0, by, viewer, read)
+    }
+
+    /// Each user's use of the pools in a period.
+    pub fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault> {
+        query::leases::accounting(&self.0, since_usec, until_usec)
     }
 
     /// Where NVIDIA's CDI spec may lie.

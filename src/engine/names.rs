@@ -4,9 +4,11 @@
 
 use super::context::Context;
 use crate::device_files::{self, Source};
-use crate::model::{Fault, Gpu, Grant, Holder, Maintenance, Observation, ProfileName, Settings, Want};
+use crate::model::{
+    Fault, Gpu, GpuInstance, Grant, Holder, Maintenance, Observation, Process, ProfileName, Settings, Want,
+};
 use crate::publish::NamedDevices;
-use crate::store::NameRecord;
+use crate::store::{Choice, NameRecord};
 
 /// Marks each name, and its units as holders, on the devices that it still has. It replaces any earlier marks.
 pub fn mark(context: &Context, observation: &mut Observation) {
@@ -31,19 +33,37 @@ pub fn mark(context: &Context, observation: &mut Observation) {
 
 /// Adds to the users of each name's devices the processes that have its variables or its CDI device, because they lose
 /// their work with the instance although they are not on it.
-pub fn add_grantees(context: &Context, observation: &mut Observation) {
+///
+/// The same goes for an instance in a pool that is neither saved nor leased, as after damage to the ledger. If the search
+/// fails, each of these devices counts as held.
+pub fn add_grantees(context: &Context, observation: &mut Observation, saved: &Choice) {
     let mut records = context.store.names();
     records.retain(|record| record.is_intact(&observation.gpus));
-    if records.is_empty() {
+    let mut grants: Vec<Grant> = records.iter().map(|record| Grant::new(None, &record.name, record.uuids())).collect();
+    for gpu in observation.gpus.iter().filter(|gpu| saved.has_pool(gpu)) {
+        let is_saved = |it: &GpuInstance| {
+            saved.placements.get(&gpu.address).into_iter().flatten().any(|own| own.unnamed() == it.placed())
+        };
+        let strays = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|it| it.lease.is_none() && !is_saved(it));
+        grants.extend(strays.flat_map(|it| &it.compute).filter_map(|it| it.uuid.clone()).map(Grant::of_lost_lease));
+    }
+    if grants.is_empty() {
         return;
     }
-    let grants: Vec<Grant> = records.iter().map(|record| Grant::new(None, &record.name, record.uuids())).collect();
     // A second search passes over the process that made the first hang.
-    let search = || context.host.grantees(&grants, None);
-    let found = search().or_else(|_| search()).inspect_err(|fault| tracing::warn!("{fault}")).unwrap_or_default();
+    let search = || context.host.grantees(&grants, &[]);
+    let found = search().or_else(|_| search());
     for device in observation.gpus.iter_mut().flat_map(Gpu::device_holders) {
-        let own = grants.iter().zip(&found).find(|(grant, _)| device.uuid.is_some_and(|it| grant.uuids.contains(it)));
-        for pid in own.into_iter().flat_map(|(_, pids)| pids) {
+        let Some(own) = grants.iter().position(|grant| device.uuid.is_some_and(|it| grant.uuids.contains(it))) else {
+            continue;
+        };
+        let Ok(found) = &found else {
+            device
+                .users
+                .push(Process { command: Some("unknown: a read of /proc hangs".to_owned()), ..Process::new(0) });
+            continue;
+        };
+        for pid in found.get(own).into_iter().flatten() {
             if device.users.iter().all(|user| user.pid != *pid) {
                 device.users.push(context.host.describe(*pid));
             }

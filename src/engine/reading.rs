@@ -46,7 +46,7 @@ pub fn read(context: &Context) -> Reading {
                 let mut observation = leases::read_marked(context, || session.observe())?;
                 drop(session);
                 let saved = SavedChoice::load(&context.store);
-                leases::remember(context, &observation, saved.or_empty());
+                leases::show_read(context, &observation, saved.or_empty());
                 complete(context, &mut observation, saved.or_empty());
                 drop(lock);
                 name_owners(&*context.host, &mut observation);
@@ -61,7 +61,7 @@ pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
     names::mark(context, observation);
-    names::add_grantees(context, observation);
+    names::add_grantees(context, observation, saved);
     if observation.lost.iter().all(|lost| lost.address.is_some()) {
         return;
     }

@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::processes::redact;
 use crate::host::{Host, Work, WorkKind};
-use crate::model::{Holder, Mig, Observation, Process, RebootPolicy, Request, Requester, Settings, Viewer, join};
+use crate::model::{Gpu, Holder, Observation, Process, RebootPolicy, Request, Requester, Settings, Viewer, join};
 use crate::scheduler::Answer;
 
 /// When a job may reboot, and which of the host's work does not count against that.
@@ -80,8 +80,7 @@ impl RebootTerms {
             redact(host, &Viewer::Anyone, [&mut process]);
             process.to_string()
         };
-        let migs = observation.gpus.iter().filter_map(|gpu| gpu.mig.as_ref());
-        if let Some(lease) = migs.flat_map(Mig::leases).find(|lease| lease.pid.is_some()) {
+        if let Some(lease) = observation.gpus.iter().flat_map(Gpu::leases).find(|lease| lease.pid.is_some()) {
             return Some(lease.to_string());
         }
         if let Some(process) = gpu_user {

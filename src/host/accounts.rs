@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use nix::unistd::{Uid, User};
 use procfs::process::Process;
 
+use crate::model::{Fault, FaultKind};
+
 /// Distributions keep the uids below this one for the system's own accounts.
 pub const FIRST_PERSON: u32 = 1000;
 
@@ -21,6 +23,15 @@ pub fn describe_user(uid: u32, pid: Option<u32>) -> String {
 /// The name of an account. It may block on the network.
 pub fn user_name(uid: u32) -> Option<String> {
     Some(User::from_uid(Uid::from_raw(uid)).ok()??.name)
+}
+
+/// The uid and the name of an account that is given by either. It may block on the network.
+pub fn find_user(word: &str) -> Result<(u32, String), Fault> {
+    let by_uid = || User::from_uid(Uid::from_raw(word.parse().ok()?)).ok()?;
+    let unknown = format!("there is no user {word:?} on this host; give a name or a uid that `id` knows");
+    let user =
+        User::from_name(word).ok().flatten().or_else(by_uid).ok_or(Fault::new(FaultKind::InvalidArgs, unknown))?;
+    Ok((user.uid.as_raw(), user.name))
 }
 
 /// The supplementary groups of a process of `uid`.

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
-use procfs::process::{Process, Stat, StatFlags, all_processes_with_root};
+use procfs::process::{FDTarget, Process, Stat, StatFlags};
 
 use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, Grant};
@@ -22,15 +22,15 @@ const SETTLING: Duration = Duration::from_millis(300);
 /// The PID at which each search that missed its deadline still hangs. Later searches pass over those.
 static HANGING: Mutex<Vec<Weak<AtomicU32>>> = Mutex::new(Vec::new());
 
-/// For each grant, the PIDs that hold it, without those whose parent does. `caller` does not count.
-pub fn find(root: &Path, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+/// For each grant, the PIDs that hold it, without those whose parent does. The `ignored` PIDs do not count.
+pub fn find(root: &Path, grants: &[Grant], ignored: &[u32]) -> Result<Vec<Vec<u32>>, Fault> {
     let hanging = || HANGING.lock().unwrap_or_else(PoisonError::into_inner);
     hanging().retain(|search| search.strong_count() > 0);
     let stuck: Vec<u32> = hanging().iter().filter_map(Weak::upgrade).map(|pid| pid.load(Ordering::Relaxed)).collect();
     let search = Search {
         root: root.to_owned(),
         grants: grants.to_vec(),
-        seen: stuck.into_iter().chain(caller).collect(),
+        seen: stuck.into_iter().chain(ignored.iter().copied()).collect(),
         ..Search::default()
     };
     let (current, (sender, answer)) = (Arc::downgrade(&search.current), mpsc::channel());
@@ -82,15 +82,12 @@ impl Search {
     /// Examines the processes that are new. Says whether each of them stayed long enough for that.
     fn look(&mut self) -> bool {
         let mut is_complete = true;
-        for process in all_processes_with_root(&self.root).into_iter().flatten() {
-            let Ok(process) = process else {
-                is_complete = false;
-                continue;
-            };
-            let pid = process.pid.unsigned_abs();
+        let entries = std::fs::read_dir(&self.root).into_iter().flatten().flatten();
+        for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()) {
             if self.seen.insert(pid) {
                 self.current.store(pid, Ordering::Relaxed);
-                is_complete &= self.examine(&process).is_some();
+                let process = Process::new_with_root(self.root.join(pid.to_string())).ok();
+                is_complete &= process.and_then(|process| self.examine(&process)).is_some();
             }
         }
         is_complete
@@ -110,6 +107,7 @@ impl Search {
             return None;
         };
         held.extend(inherited);
+        held.extend(self.opened(process));
         if !held.is_empty() && !self.is_migds(&stat) {
             self.found.extend(held.into_iter().map(|grant| ((grant, pid), stat.ppid.unsigned_abs())));
         }
@@ -134,12 +132,29 @@ impl Search {
         if !text.contains("MIGD_") {
             return Some(Vec::new());
         }
-        let variables: BTreeSet<(&str, &str)> = text.split('\0').filter_map(|entry| entry.split_once('=')).collect();
-        let has = |name: &str, value: &str| variables.contains(&(name, value));
-        let held = self.positions(|grant| grant.is_held_by(uid) && grant.is_inherited(has));
+        let variables: BTreeMap<&str, &str> = text.split('\0').filter_map(|entry| entry.split_once('=')).collect();
+        let held =
+            self.positions(|grant| grant.is_held_by(uid) && grant.is_inherited(|name| variables.get(name).copied()));
         // Rootless podman leaves this process behind for good, with the variables of its first command.
-        let is_pause = has("_PODMAN_PAUSE", "1");
+        let is_pause = variables.contains_key("_PODMAN_PAUSE");
         Some(if held.is_empty() || is_pause || is_setuid(process) { Vec::new() } else { held })
+    }
+
+    /// The grants of which a process has a node open.
+    fn opened(&self, process: &Process) -> Vec<usize> {
+        let uid = process.uid().ok();
+        let counts = |grant: &Grant| !grant.nodes.is_empty() && grant.owner.is_none_or(|owner| Some(owner) == uid);
+        if !self.grants.iter().any(counts) {
+            return Vec::new();
+        }
+        let targets = process.fd().into_iter().flatten().flatten().map(|fd| fd.target);
+        let paths = targets.filter_map(|target| {
+            if let FDTarget::Path(path) = target { path.into_os_string().into_string().ok() } else { None }
+        });
+        let paths: Vec<String> = paths.collect();
+        self.positions(|grant| {
+            counts(grant) && grant.nodes.iter().any(|node| paths.iter().any(|path| path.ends_with(node)))
+        })
     }
 
     /// The grants whose CDI devices a process's container has.

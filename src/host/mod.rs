@@ -4,6 +4,7 @@ pub mod accounts;
 mod grantees;
 mod processes;
 pub mod sandbox;
+mod signals;
 mod standalone;
 pub mod systemd;
 #[cfg(feature = "talos")]
@@ -18,7 +19,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
-use crate::model::{Bindings, Fault, FaultKind, Finding, Grant, Process, ServiceState, Settings, Viewer};
+use crate::model::{Bindings, Fault, FaultKind, Finding, Grant, Process, ProcessId, ServiceState, Settings, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
 pub use work::{Work, WorkKind};
@@ -234,6 +235,34 @@ pub trait Host: Send + Sync {
         processes::start_time(pid)
     }
 
+    /// Whether a process is stopped, as after Ctrl-Z.
+    fn is_stopped(&self, pid: u32) -> bool {
+        processes::is_stopped(pid)
+    }
+
+    /// The start of a process's command line.
+    fn command_line(&self, pid: u32) -> Option<String> {
+        processes::command_line(pid)
+    }
+
+    /// Sends SIGTERM or SIGKILL to `families` with their descendants, and to the processes `on_device`. Returns those
+    /// that got it.
+    fn stop_processes(
+        &self,
+        families: &[ProcessId],
+        on_device: &[u32],
+        ignored: &[u32],
+        is_kill: bool,
+    ) -> Vec<ProcessId> {
+        signals::stop(families, on_device, ignored, is_kill)
+    }
+
+    /// The microseconds since the boot, which no change to the wall clock moves.
+    fn uptime_usec(&self) -> u64 {
+        let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+        Duration::try_from(time).map_or(0, |since| since.as_micros() as u64)
+    }
+
     /// The clock that leases expire by, in microseconds since the epoch.
     fn now_usec(&self) -> u64 {
         SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
@@ -245,9 +274,9 @@ pub trait Host: Send + Sync {
     }
 
     /// For each grant, the processes that inherited its variables or whose container has its CDI device. A process
-    /// stands for its descendants. Neither `caller` nor migctl counts.
-    fn grantees(&self, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
-        grantees::find(self.proc_root(), grants, caller)
+    /// stands for its descendants. Neither the `ignored` PIDs nor migctl count.
+    fn grantees(&self, grants: &[Grant], ignored: &[u32]) -> Result<Vec<Vec<u32>>, Fault> {
+        grantees::find(self.proc_root(), grants, ignored)
     }
 
     /// The processes that a reboot would end for good: Slurm steps, pods, containers, and those of logins.

@@ -1,6 +1,7 @@
 //! Who a process is, from `/proc`. Processes come and go, so one that cannot be read is passed over.
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::path::Path;
 
 use procfs::process::{FDTarget, all_processes_with_root};
@@ -23,6 +24,18 @@ pub fn start_time(pid: u32) -> Option<u64> {
     let stat = procfs::process::Process::new(pid.try_into().ok()?).ok()?.stat().ok()?;
     // A process whose first thread has exited looks like a zombie too.
     (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat.starttime)
+}
+
+pub fn is_stopped(pid: u32) -> bool {
+    let stat = pid.try_into().ok().and_then(|pid| procfs::process::Process::new(pid).ok()?.stat().ok());
+    stat.is_some_and(|stat| stat.state == 'T')
+}
+
+pub fn command_line(pid: u32) -> Option<String> {
+    const MOST_BYTES: u64 = 256;
+    let mut bytes = Vec::new();
+    std::fs::File::open(format!("/proc/{pid}/cmdline")).ok()?.take(MOST_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).replace('\0', " ").trim_end().to_owned()).filter(|line| !line.is_empty())
 }
 
 pub(super) fn read(process: &procfs::process::Process) -> Process {

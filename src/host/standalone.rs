@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Host, OpenNode, RunningUnit, UnitWait, Verb, Work};
-use crate::model::{Fault, FaultKind, Grant, Process, Viewer};
+use crate::model::{Fault, FaultKind, Grant, Process, ProcessId, Viewer};
 
 /// A container or an image build: real processes, but no unit and no way to reboot.
 pub struct Standalone;
@@ -59,8 +59,13 @@ impl Host for Simulated {
         Vec::new()
     }
 
-    fn grantees(&self, grants: &[Grant], _caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+    fn grantees(&self, grants: &[Grant], _ignored: &[u32]) -> Result<Vec<Vec<u32>>, Fault> {
         Ok(vec![Vec::new(); grants.len()])
+    }
+
+    /// The processes on a simulated GPU are not real ones, so only a lease's own are stopped.
+    fn stop_processes(&self, families: &[ProcessId], _: &[u32], ignored: &[u32], is_kill: bool) -> Vec<ProcessId> {
+        Standalone.stop_processes(families, &[], ignored, is_kill)
     }
 
     fn work(&self) -> Vec<Work> {

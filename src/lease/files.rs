@@ -2,71 +2,51 @@
 
 use super::site::Site;
 use crate::device_files::{self, Source};
-use crate::model::{Access, Fault, GuardedGpu, Lease, Opening};
+use crate::model::{Fault, Lease, ProfileName};
 use crate::publish::NamedDevices;
-use crate::store::{Choice, LeaseRecord, Ledger, Stage};
+use crate::store::{Device, LeaseRecord, Ledger};
 
-/// Writes the files of those leases that have a name and an instance.
-pub fn write<'r>(site: &Site<'_>, records: impl IntoIterator<Item = &'r LeaseRecord>) -> Result<(), Fault> {
-    let all: Vec<NamedDevices> = records.into_iter().filter_map(named_devices).collect();
-    device_files::write(site.store, &*site.driver, Source::Lease, &all)
+/// The named leases whose files have been written. `None` while it is not known what the folders hold.
+#[derive(Default)]
+pub struct NamedFiles(Option<Vec<NamedDevices>>);
+
+impl NamedFiles {
+    /// Gives each named lease that has its devices its files, and removes all others.
+    pub fn follow(&mut self, site: &Site, ledger: &Ledger) -> Result<(), Fault> {
+        let wanted: Vec<NamedDevices> = ledger.leases.iter().filter_map(named_devices).collect();
+        let written = self.0.take();
+        if written
+            .as_ref()
+            .is_none_or(|written| written.iter().any(|old| wanted.iter().all(|new| new.name != old.name)))
+        {
+            device_files::sweep(&site.store, Source::Lease, wanted.iter().map(|devices| devices.name.as_str()));
+        }
+        let new: Vec<NamedDevices> =
+            wanted.iter().filter(|it| !written.iter().flatten().any(|old| old == *it)).cloned().collect();
+        device_files::write(&site.store, &*site.driver, Source::Lease, &new)?;
+        self.0 = Some(wanted);
+        Ok(())
+    }
 }
 
 /// A lease as its owner is told of it, with what its CDI device lacks.
-pub fn with_warning(site: &Site<'_>, mut lease: Lease) -> Lease {
-    let missing = |name| device_files::missing_libraries(site.store, &*site.driver, Source::Lease, name);
+pub fn with_warning(site: &Site, mut lease: Lease) -> Lease {
+    let missing = |name| device_files::missing_libraries(&site.store, &*site.driver, Source::Lease, name);
     lease.warnings.extend(lease.name.as_deref().and_then(missing));
     lease
 }
 
-/// Takes away whatever leads to a lease's instance: its files. What stays is logged.
-pub fn remove(site: &Site<'_>, record: &LeaseRecord) {
-    if let Some(name) = &record.terms.name {
-        let removed = device_files::remove(site.store, Source::Lease, &name.to_string());
-        removed.unwrap_or_else(|error| tracing::warn!("{error}"));
-    }
-}
-
-/// Takes away the files that outlived their leases.
-pub fn sweep(site: &Site<'_>, records: &[LeaseRecord]) {
-    let all: Vec<NamedDevices> = records.iter().filter_map(named_devices).collect();
-    device_files::sweep(site.store, Source::Lease, all.iter().map(|devices| devices.name.as_str()));
-}
-
-fn named_devices(record: &LeaseRecord) -> Option<NamedDevices> {
-    let (terms, device) = (&record.terms, record.device.as_ref().filter(|_| record.stage == Stage::Made)?);
+fn named_devices(lease: &LeaseRecord) -> Option<NamedDevices> {
+    let name = lease.name.as_ref().filter(|_| lease.is_granted && lease.has_all_devices())?.to_string();
+    let identities = || lease.devices.iter().filter_map(Device::made);
+    let graphics =
+        lease.devices.iter().filter(|device| device.profile.instance().is_none_or(ProfileName::has_graphics));
     Some(NamedDevices {
-        name: terms.name.as_ref()?.to_string(),
-        lease: Some(terms.id),
-        uuids: device.uuid.iter().cloned().collect(),
-        gpu_minors: device.gpu_minor.into_iter().collect(),
-        cap_minors: device.cap_minors.clone(),
-        graphics: Vec::from_iter(terms.profile.has_graphics().then_some(terms.address)),
-    })
-}
-
-/// Opens each lease's devices to its owner, and closes the rest of the pools.
-pub fn enforce_access(site: &Site<'_>, choice: &Choice, ledger: &Ledger) -> Result<(), Fault> {
-    let gpus = site.inventory.gpus();
-    if gpus.is_empty() && choice.has_any_pool() && site.settings.private {
-        return Ok(());
-    }
-    let pools = gpus.iter().filter(|gpu| site.settings.private && choice.has_pool(gpu));
-    let opening = |record: &LeaseRecord| Opening {
-        lease: record.terms.id,
-        name: record.terms.name.as_ref().map(ToString::to_string),
-        uid: record.terms.uid,
-        user: record.terms.user.clone(),
-        cap_minors: record
-            .device
-            .iter()
-            .filter(|_| record.stage == Stage::Made)
-            .flat_map(|it| it.cap_minors.clone())
-            .collect(),
-        gpu_minors: Vec::new(),
-    };
-    site.driver.enforce_access(&Access {
-        pools: pools.filter_map(|gpu| GuardedGpu::of(gpu, |instance| instance.lease.is_none())).collect(),
-        openings: ledger.leases.iter().map(opening).collect(),
+        name,
+        lease: Some(lease.id),
+        uuids: identities().map(|identity| identity.uuid.clone()).collect(),
+        gpu_minors: identities().filter_map(|identity| identity.gpu_minor).collect(),
+        cap_minors: identities().flat_map(|identity| identity.cap_minors.clone()).collect(),
+        graphics: graphics.map(|device| device.address).collect(),
     })
 }

@@ -14,8 +14,8 @@ macro_rules! log {
             migd_lease = $lease.id,
             migd_user = $lease.user,
             migd_uid = $lease.uid,
-            migd_gpu = %$lease.address,
-            "{}, {} at {} on GPU {}: {}", $lease, $lease.profile, $lease.start, $lease.gpu, $what
+            migd_gpu = %$lease.device.address,
+            "{}, {}: {}", $lease, $lease.places(), $what
         )
     };
 }

@@ -7,6 +7,21 @@ use super::ParseError;
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 const EXPECTED: &str = "a duration of at most a year, such as 90s, 10m or 1h30m";
 
+/// The wait that has no end. On D-Bus it is the largest number of microseconds.
+pub const FOREVER: Duration = Duration::from_micros(u64::MAX);
+
+pub fn in_usec(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// Reads how long a request waits: a duration, or `forever`.
+pub fn parse_wait(text: &str) -> Result<Duration, ParseError> {
+    if text.trim().eq_ignore_ascii_case("forever") {
+        return Ok(FOREVER);
+    }
+    parse_duration(text).map_err(|error| ParseError { expected: format!("{}, or forever", error.expected), ..error })
+}
+
 /// Reads a duration, with its units in any case. A bare number is seconds, as in systemd.
 pub fn parse_duration(text: &str) -> Result<Duration, ParseError> {
     let (word, lower) = (text.trim(), text.trim().to_ascii_lowercase());

@@ -72,6 +72,12 @@ pub struct Gpu {
     /// The name that a layout has given the whole GPU. The engine fills it in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance_name: Option<String>,
+    /// The lease that has the whole GPU. The engine fills it in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Lease>,
+    /// Whether its pool has had MIG turned off for a lease, and has yet to need it again. The engine fills it in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_off_for_leases: bool,
 }
 
 impl Gpu {
@@ -80,11 +86,17 @@ impl Gpu {
         holders(&self.users, &self.allocated_to)
     }
 
+    /// The leases of the GPU and of its instances that have not ended.
+    pub fn leases(&self) -> impl Iterator<Item = &Lease> {
+        self.lease.iter().chain(self.mig.iter().flat_map(Mig::leases))
+    }
+
     /// Every holder of the GPU or of one of its devices: processes, leases and allocations.
     pub fn holdings(&self) -> Vec<Holding> {
         let mut all: Vec<Holding> = self.holders().map(|holder| self.holding(None, holder)).collect();
+        all.extend(self.lease.as_ref().map(Lease::holding));
         for instance in self.mig.iter().flat_map(|mig| &mig.instances) {
-            all.extend(instance.lease.as_ref().map(Lease::holding));
+            all.extend(instance.live_lease().map(Lease::holding));
             all.extend(instance.compute.iter().flat_map(|compute| self.holdings_of(instance, compute)));
         }
         all
@@ -199,14 +211,15 @@ impl Mig {
     /// The GPU as a layout sees it.
     pub fn without_leases(&self) -> Cow<'_, Self> {
         let mut mig = Cow::Borrowed(self);
-        if self.leases().next().is_some() {
+        if self.instances.iter().any(|instance| instance.lease.is_some()) {
             mig.to_mut().instances.retain(|instance| instance.lease.is_none());
         }
         mig
     }
 
+    /// The leases that have not ended.
     pub fn leases(&self) -> impl Iterator<Item = &Lease> {
-        self.instances.iter().filter_map(|instance| instance.lease.as_ref())
+        self.instances.iter().filter_map(GpuInstance::live_lease)
     }
 
     /// This GPU's full name for a device, if it offers the profile. A name without memory takes the one with the least.
@@ -320,9 +333,14 @@ impl GpuInstance {
         self.compute.iter().flat_map(|compute| &compute.users).filter(move |user| seen.insert(user.pid))
     }
 
+    /// Its lease, unless that has ended and the instance is only left over.
+    pub fn live_lease(&self) -> Option<&Lease> {
+        self.lease.as_ref().filter(|lease| !lease.has_ended())
+    }
+
     /// Whether it is leased, or anyone holds one of its devices.
     pub fn is_held(&self) -> bool {
-        self.lease.is_some() || self.compute.iter().any(ComputeInstance::is_held)
+        self.live_lease().is_some() || self.compute.iter().any(ComputeInstance::is_held)
     }
 
     pub fn placed(&self) -> PlacedInstance {

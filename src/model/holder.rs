@@ -12,7 +12,7 @@ use super::{PciAddress, Process};
 #[serde(from = "FlatHolder", into = "FlatHolder")]
 pub enum Holder {
     Process(Process),
-    /// `id` is `None` for a lease that is already released, because releasing it again would not help.
+    /// `id` is `None` in the history of a version that did not store it.
     Lease {
         id: Option<u64>,
         name: String,

@@ -172,6 +172,21 @@ impl Want {
         matches!(self, Self::Pool(_))
     }
 
+    /// Whether it asks for any instance.
+    pub fn has_instances(&self) -> bool {
+        match self.fixed() {
+            Self::Disabled | Self::Whole(_) | Self::Keep => false,
+            Self::Devices(counts) => counts.values().any(|count| *count > 0),
+            Self::Placed(instances) => !instances.is_empty(),
+            _ => true,
+        }
+    }
+
+    /// Whether it is met by a GPU whose MIG is off for leases. The next lease of an instance turns MIG on again.
+    pub fn may_stay_off(&self, gpu: &Gpu) -> bool {
+        gpu.is_off_for_leases && self.is_pool() && !self.has_instances()
+    }
+
     /// What it asks for apart from a pool.
     pub fn fixed(&self) -> &Self {
         if let Self::Pool(fixed) = self { fixed.fixed() } else { self }

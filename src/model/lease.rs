@@ -1,108 +1,44 @@
-//! Leases: instances that users hold for a while, and the requests for them.
+//! Leases, which are devices that users hold for a while, as clients see them.
 
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, IntoStaticStr};
 
-use super::{GpuRef, Holder, Holding, MemorySize, ParseError, PciAddress, ProfileName};
+use super::{Holder, Holding, ParseError, PciAddress, ProfileName, join, with_counts};
 
-const LONGEST_NAME: usize = 63;
+/// The word for a whole GPU, where a profile would stand.
+pub const WHOLE_GPU: &str = "gpu";
 
-/// The kind of instance that a request asks for.
-#[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
-pub enum LeaseProfile {
-    Named(ProfileName),
-    Memory(MemorySize),
+/// What a leased device is.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, SerializeDisplay, DeserializeFromStr)]
+pub enum DeviceProfile {
+    Instance(ProfileName),
+    /// A whole GPU, with MIG off.
+    #[default]
+    Whole,
 }
 
-impl fmt::Display for LeaseProfile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Named(profile) => profile.fmt(f),
-            Self::Memory(size) => size.fmt(f),
-        }
+impl DeviceProfile {
+    pub fn instance(&self) -> Option<&ProfileName> {
+        if let Self::Instance(profile) = self { Some(profile) } else { None }
     }
 }
 
-impl FromStr for LeaseProfile {
+impl fmt::Display for DeviceProfile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.instance().map_or(WHOLE_GPU.to_owned(), ToString::to_string).fmt(f)
+    }
+}
+
+impl FromStr for DeviceProfile {
     type Err = ParseError;
 
     fn from_str(text: &str) -> Result<Self, ParseError> {
-        if let Some(size) = MemorySize::parse(text) {
-            return size.map(Self::Memory);
-        }
-        let expected = "a profile such as 1g.10gb or 3g, or a size such as 20gb; `migctl profiles` lists the profiles";
-        let profile: ProfileName = text.parse().map_err(|_| ParseError::new(text, expected))?;
-        match profile.compute_slices {
-            None => Ok(Self::Named(profile)),
-            Some(_) => Err(ParseError::new(text, format!("a whole instance; ask for {}", profile.gpu_instance()))),
-        }
+        if text == WHOLE_GPU { Ok(Self::Whole) } else { text.parse().map(Self::Instance) }
     }
-}
-
-/// A lease's name. It is safe as a file name and as a CDI device name, and is never taken for an id.
-#[derive(Debug, Clone, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
-pub struct LeaseName(String);
-
-impl fmt::Display for LeaseName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-impl FromStr for LeaseName {
-    type Err = ParseError;
-
-    fn from_str(text: &str) -> Result<Self, ParseError> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric();
-        let is_valid = text.len() <= LONGEST_NAME
-            && text.chars().all(|c| is_plain(c) || "._-".contains(c))
-            && text.starts_with(is_plain)
-            && text.ends_with(is_plain);
-        if !is_valid {
-            let shown: String = text.chars().take(LONGEST_NAME + 1).collect();
-            let rule = "letters, digits, `.`, `_` and `-`, with a letter or a digit at each end";
-            return Err(ParseError::new(&shown, format!("a lease name: at most {LONGEST_NAME} {rule}")));
-        }
-        if text.chars().all(|c| c.is_ascii_digit()) {
-            return Err(ParseError::new(text, format!("a lease name, since a number is an id; try job-{text}")));
-        }
-        Ok(Self(text.to_owned()))
-    }
-}
-
-/// A request for a lease.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct LeaseRequest {
-    pub profile: LeaseProfile,
-    pub name: Option<LeaseName>,
-    /// If not empty, only these GPUs will do.
-    pub gpus: Vec<GpuRef>,
-    /// How long the lease lasts. `None` follows `leases.max-time`.
-    pub duration: Option<Duration>,
-    /// How long to wait for room.
-    pub wait: Duration,
-    /// The lease ends with the caller's process.
-    pub bind: bool,
-}
-
-impl LeaseRequest {
-    pub fn new(profile: LeaseProfile) -> Self {
-        Self { profile, name: None, gpus: Vec::new(), duration: None, wait: Duration::ZERO, bind: false }
-    }
-}
-
-/// The user behind a request about leases, as the kernel reports it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Account {
-    pub uid: u32,
-    /// The user's name, or the uid where there is none.
-    pub user: String,
-    pub pid: Option<u32>,
 }
 
 /// Where a lease stands.
@@ -110,10 +46,10 @@ pub struct Account {
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case", const_into_str)]
 pub enum LeaseState {
-    /// Its instance is being made.
+    /// Its devices are being made.
     Starting,
     Active,
-    /// Its time is up or its process has exited, and it ends once its instance is idle.
+    /// Its time is up or its process has exited, and it ends once nothing holds it.
     Overdue,
     /// It has ended, and the driver has yet to destroy its instance.
     Releasing,
@@ -122,6 +58,30 @@ pub enum LeaseState {
     /// A word that a later release added.
     #[serde(other)]
     Unknown,
+}
+
+/// One device of a lease.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeaseDevice {
+    pub profile: DeviceProfile,
+    pub gpu: u32,
+    pub address: PciAddress,
+    pub start: u32,
+    pub uuid: Option<String>,
+}
+
+impl LeaseDevice {
+    /// The instance and its place, such as `3g.40gb at 4`. `None` for a whole GPU.
+    fn instance(&self) -> Option<String> {
+        self.profile.instance().map(|profile| format!("{profile} at {}", self.start))
+    }
+}
+
+impl fmt::Display for LeaseDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = self.instance().map_or("all of".to_owned(), |instance| format!("{instance} on"));
+        write!(f, "{part} GPU {}", self.gpu)
+    }
 }
 
 /// A lease, as clients see it.
@@ -133,11 +93,14 @@ pub struct Lease {
     pub uid: u32,
     /// The process that it ends with, if there is one.
     pub pid: Option<u32>,
-    pub profile: ProfileName,
-    pub gpu: u32,
-    pub address: PciAddress,
-    pub start: u32,
-    pub uuid: Option<String>,
+    /// The command line of that process. Only the list of leases has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The first of `devices`. In a read of the GPUs, it is the device that the lease is marked on.
+    #[serde(flatten)]
+    pub device: LeaseDevice,
+    #[serde(default)]
+    pub devices: Vec<LeaseDevice>,
     pub since_usec: u64,
     pub expires_usec: Option<u64>,
     pub state: LeaseState,
@@ -152,16 +115,25 @@ impl Lease {
         word.parse() == Ok(self.id) || self.name.as_deref() == Some(word)
     }
 
-    /// The lease as the holder of its instance.
+    /// Whether its instance is only left over, so that a job may destroy it.
+    pub fn has_ended(&self) -> bool {
+        self.state == LeaseState::Releasing
+    }
+
+    /// The lease as the holder of its device.
     pub fn holding(&self) -> Holding {
-        let holder = match (self.state, &self.problem) {
-            (LeaseState::Releasing, Some(problem)) => {
-                Holder::Lease { id: None, name: format!("the released {self} ({problem})") }
-            }
-            _ => Holder::Lease { id: Some(self.id), name: self.to_string() },
-        };
-        let instance = Some(format!("{} at {}", self.profile, self.start));
-        Holding { gpu: self.gpu, address: self.address, instance, holder, reason: None }
+        let (device, holder) = (&self.device, Holder::Lease { id: Some(self.id), name: self.to_string() });
+        Holding { gpu: device.gpu, address: device.address, instance: device.instance(), holder, reason: None }
+    }
+
+    /// The profiles of its devices, such as `3g.40gb,1g.10gb:2`.
+    pub fn profiles(&self) -> String {
+        with_counts(&Vec::from_iter(self.devices.iter().map(|device| &device.profile)))
+    }
+
+    /// Each device with its place.
+    pub fn places(&self) -> String {
+        join(&self.devices, ", ")
     }
 }
 
@@ -177,6 +149,9 @@ impl fmt::Display for Lease {
 /// A request in the queue.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WaitingRequest {
+    /// The id that its lease will have.
+    #[serde(default)]
+    pub id: u64,
     /// From 1.
     pub position: u32,
     pub profile: String,
@@ -185,8 +160,8 @@ pub struct WaitingRequest {
     pub uid: u32,
     pub pid: Option<u32>,
     pub since_usec: u64,
-    /// When it gives up.
-    pub until_usec: u64,
+    /// When it gives up, if ever.
+    pub until_usec: Option<u64>,
 }
 
 /// Who holds what, and who waits.
@@ -195,4 +170,27 @@ pub struct WaitingRequest {
 pub struct LeaseList {
     pub leases: Vec<Lease>,
     pub waiting: Vec<WaitingRequest>,
+    /// What the pools have free. Only the list of leases has it, and only on a host with a pool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free: Option<Vec<FreeDevices>>,
+    /// The caller's share and limits. Only the list of leases has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quota: Option<Quota>,
+}
+
+/// How many more devices of one profile fit, if no other profile is taken.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FreeDevices {
+    pub profile: DeviceProfile,
+    pub count: u32,
+}
+
+/// One user's share, and the limits on it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    pub uid: u32,
+    /// In sevenths of a GPU.
+    pub slices: u32,
+    pub max_slices: Option<u32>,
+    pub max_time_usec: Option<u64>,
 }

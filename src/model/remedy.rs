@@ -109,6 +109,8 @@ pub enum Remedy {
     ListJobs,
     ListGpus,
     ListLeases,
+    /// Leases are in the way, and requests wait for their room.
+    AwaitLeases,
     ListProcesses,
     /// Tell the maintainers that the driver differs from what migd expects.
     SendReport,
@@ -158,6 +160,9 @@ impl fmt::Display for Remedy {
                 let commands = join(leases.iter().map(|id| format!("`migctl release {id}`")), ", ");
                 write!(f, "let the leases end, or end them with {commands}")
             }
+            Self::AwaitLeases => f.write_str(
+                "use `--wait-idle`, which holds the queue back; a released lease would go to the next request",
+            ),
             Self::GiveUp { lease } => write!(f, "run `migctl release {lease}`"),
             Self::Apply { layout, gpu } => write!(f, "run `migctl apply {layout} --gpu {gpu}`"),
             Self::Remove { profile } => write!(f, "run `migctl remove {profile}`"),

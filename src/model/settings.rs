@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
-use super::{ParseError, SLURMD_UNIT, SlurmSettings};
+use super::{LeaseSettings, ParseError, SLURMD_UNIT, SlurmSettings};
 
 /// All settings. `etc/config.toml` describes each.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,38 +196,6 @@ pub struct PublishSettings {
     pub features_file: Option<PathBuf>,
     /// What `migctl status --json` prints.
     pub status_file: Option<PathBuf>,
-}
-
-/// The rules of leases. Each limit is on users other than root, and holds only if it is set.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct LeaseSettings {
-    /// Compute slices at once, waiting requests included.
-    #[serde(deserialize_with = "unless_empty")]
-    pub max_slices_per_user: Option<u32>,
-    /// The longest lease, and the length of one that names none.
-    #[serde(serialize_with = "humantime_serde::serialize", deserialize_with = "duration_unless_empty")]
-    pub max_time: Option<Duration>,
-    /// Whether only its owner may open a lease's devices.
-    pub private: bool,
-}
-
-impl Default for LeaseSettings {
-    fn default() -> Self {
-        Self { max_slices_per_user: None, max_time: None, private: true }
-    }
-}
-
-/// Reads a value that a later file may unset with an empty string.
-fn unless_empty<'de, D: Deserializer<'de>, T: DeserializeOwned>(value: D) -> Result<Option<T>, D::Error> {
-    match serde_json::Value::deserialize(value)? {
-        value if value == "" => Ok(None),
-        value => serde_json::from_value(value).map_err(serde::de::Error::custom),
-    }
-}
-
-fn duration_unless_empty<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
-    Ok(unless_empty::<D, humantime_serde::Serde<Duration>>(value)?.map(humantime_serde::Serde::into_inner))
 }
 
 const MINUTE: Duration = Duration::from_secs(60);

@@ -73,7 +73,7 @@ pub struct GpuStatus {
 impl GpuStatus {
     /// Whether leases come from this GPU, or some are left on it.
     pub fn has_pool(&self) -> bool {
-        self.on_demand || self.gpu.mig.as_ref().is_some_and(|mig| mig.leases().next().is_some())
+        self.on_demand || self.gpu.leases().next().is_some()
     }
 }
 
@@ -89,7 +89,7 @@ impl Status {
         self.lost_gpus.retain(|lost| only.iter().any(|device| device.matches_lost(lost)));
         let present = self.gpus.iter().map(|each| each.gpu.address);
         let shown: Vec<_> = present.chain(self.lost_gpus.iter().filter_map(|lost| lost.address)).collect();
-        self.leases.leases.retain(|lease| shown.contains(&lease.address));
+        self.leases.leases.retain(|lease| lease.devices.iter().any(|device| shown.contains(&device.address)));
         self.names.retain(|name| name.devices.is_empty() || name.devices.iter().any(|it| shown.contains(&it.address)));
         Ok(self)
     }

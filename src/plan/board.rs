@@ -93,6 +93,11 @@ pub struct Load {
 }
 
 impl Load {
+    /// The load with these memory slices taken, and nothing else.
+    pub fn covering(self, placement: Placement) -> Self {
+        self.with(&Units::default(), placement)
+    }
+
     fn with(mut self, units: &Units, placement: Placement) -> Self {
         self.memory |= bits(placement);
         self.units.iter_mut().zip(units).for_each(|(used, more)| *used += more);

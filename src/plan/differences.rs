@@ -13,7 +13,8 @@ pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
         let unsupported = "MIG should be on, but this GPU does not support it";
         return if want.enabled() { vec![unsupported.to_owned()] } else { Vec::new() };
     };
-    let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().collect();
+    let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().filter(|_| !want.may_stay_off(gpu)).collect();
+    found.extend(gpu.lease.iter().filter(|_| !want.is_pool()).map(|lease| format!("{lease} is in no pool")));
     if mig.enabled {
         if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_)) {
             found.extend(mig.leases().map(|lease| format!("{lease} is on a GPU that should have no pool")));

@@ -23,19 +23,23 @@ pub use board::room;
 pub use compute::warnings;
 pub use differences::differences;
 pub use generated::{generated_layout, generated_layouts};
-pub use lease::{Occupant, Offer, Pool, Spot, Tenure, place_lease, places_to_reserve};
+pub use lease::{Occupant, Offers, Pool, Spot, Tenure, place_after, place_lease};
 pub use misfit::spell;
 pub use names::profile_to_add;
 pub use select::{Selection, select};
 
-use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Mig, PlacedInstance, Want};
+use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Lease, Mig, PlacedInstance, Want};
 use board::{Board, Slot};
 
 /// The least disruptive steps that bring one GPU to `want`. `hints` are saved placements.
 ///
 /// Busy instances in the way are no error: they are the plan's `blockers`.
 pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
-    plan(gpu, want, hints).map_err(|fault| fault.within(names::describe(gpu)))
+    let mut plan = plan(gpu, want, hints).map_err(|fault| fault.within(names::describe(gpu)))?;
+    if plan.enabled_after || !plan.on_demand {
+        plan.blockers.extend(gpu.lease.as_ref().map(Lease::holding));
+    }
+    Ok(plan)
 }
 
 fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
@@ -49,7 +53,10 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
         };
     };
     let on_demand = want.is_pool();
-    if !mig.enabled && mig.profiles.is_empty() && has_instances(want) {
+    if want.may_stay_off(gpu) {
+        return Ok(GpuPlan { on_demand, ..steps::towards(gpu, mig, false, &[]) });
+    }
+    if !mig.enabled && mig.profiles.is_empty() && want.has_instances() {
         return Ok(GpuPlan { provisional: true, on_demand, ..steps::towards(gpu, mig, true, &[]) });
     }
     let unleased = mig.without_leases();
@@ -62,22 +69,15 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
     Ok(GpuPlan { on_demand, instance_name, ..steps::towards(gpu, mig, want.enabled(), &target) })
 }
 
-fn has_instances(want: &Want) -> bool {
-    match want.fixed() {
-        Want::Disabled | Want::Whole(_) | Want::Keep => false,
-        Want::Devices(counts) => counts.values().any(|count| *count > 0),
-        Want::Placed(instances) => !instances.is_empty(),
-        _ => true,
-    }
-}
-
 /// The instances that are to exist, apart from the leased ones.
 fn slots(board: &Board, mig: &Mig, want: &Want, hints: &[PlacedInstance]) -> Result<Vec<Slot>, Fault> {
     match want {
         Want::Keep => Ok(Slot::existing(mig)),
         Want::Pool(fixed) => slots(board, mig, fixed, hints),
         Want::Placed(instances) => exactly(board, mig, instances),
-        Want::Devices(counts) if has_instances(want) => arrange(board, mig, &names::resolve_all(board, counts)?, hints),
+        Want::Devices(counts) if want.has_instances() => {
+            arrange(board, mig, &names::resolve_all(board, counts)?, hints)
+        }
         Want::Listed(instances) => listed::arrange(board, mig, instances, hints),
         Want::Devices(_) | Want::Disabled | Want::Whole(_) => Ok(Vec::new()),
         Want::Fill(profile) => arrange(board, mig, &names::fill(board, profile)?, hints),

@@ -1,7 +1,7 @@
 //! The fixed instances of a pool, placed around its leases.
 
 use super::board::{Board, Slot};
-use crate::model::{Fault, GpuInstance, Mig};
+use crate::model::{Fault, GpuInstance, Lease, Mig};
 
 /// The fixed instances that `arrange` finds, with the leases that stay beside them. A lease is left out only if the
 /// fixed instances need its room.
@@ -14,8 +14,9 @@ pub fn around_leases(mig: &Mig, arrange: impl Fn(&Board) -> Result<Vec<Slot>, Fa
     let mut leased: Vec<&GpuInstance> = mig.instances.iter().filter(|instance| instance.lease.is_some()).collect();
     beside(&leased).or_else(|_: Fault| {
         let (mut best, mut staying) = (beside(&[])?, Vec::new());
-        // Those that will end by themselves give way first.
-        leased.sort_by_key(|it| it.lease.as_ref().map(|lease| (lease.pid.is_some(), lease.expires_usec.is_some())));
+        // Those that have ended give way first, and then those that will end by themselves.
+        let ends = |lease: &Lease| (lease.has_ended(), lease.pid.is_some(), lease.expires_usec.is_some());
+        leased.sort_by_key(|instance| instance.lease.as_ref().map(ends));
         for instance in leased {
             staying.push(instance);
             match beside(&staying) {

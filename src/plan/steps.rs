@@ -31,7 +31,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         };
         let slot = unbuilt.iter().position(is_it).map(|position| unbuilt.remove(position));
         if slot.is_none() {
-            plan.blockers.extend(lease.map(Lease::holding));
+            plan.blockers.extend(existing.live_lease().map(Lease::holding));
         }
         let Resplit { surplus, missing, .. } = resplit_towards(existing, slot.map(|slot| &slot.instance));
         for compute in &surplus {
@@ -48,7 +48,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
             None => plan.steps.push(Step::DestroyInstance { profile: profile.clone(), start }),
             Some(slot) => to_fill.push((slot, fate, missing)),
         }
-        let busy = lease.is_some() || existing.compute.iter().any(ComputeInstance::blocks_changes);
+        let busy = existing.live_lease().is_some() || existing.compute.iter().any(ComputeInstance::blocks_changes);
         let lease = lease.map(|lease| lease.id);
         plan.instances.push(PlannedInstance { instance, size: existing.placement.size, fate, busy, lease });
     }

@@ -72,7 +72,7 @@ pub fn metrics(status: &Status, read_usec: Option<u64>, jobs: &Jobs<'_>) -> Stri
         let pools = status.gpus.iter().map(|gpu| (of_gpu(gpu, &[]), flag(gpu.on_demand)));
         page.family("gpu_on_demand", "Whether a GPU's free room is a pool.", pools);
         let leases = status.leases.leases.iter().map(|lease| {
-            let (gpu, profile) = (lease.gpu.to_string(), lease.profile.to_string());
+            let (gpu, profile) = (lease.device.gpu.to_string(), lease.profiles());
             labels(&[("gpu", &gpu), ("profile", &profile), ("user", &lease.user), ("state", lease.state.into_str())])
         });
         page.family("leases", "Leases that are held.", tally(leases));
@@ -148,7 +148,7 @@ fn devices(gpu: &GpuStatus, busy: bool) -> Vec<(ProfileName, u32)> {
     let mut counts = Counts::new();
     for instance in gpu.gpu.mig.iter().flat_map(|mig| &mig.instances) {
         for compute in &instance.compute {
-            let is_busy = instance.lease.is_some() || compute.is_held();
+            let is_busy = instance.live_lease().is_some() || compute.is_held();
             *counts.entry(instance.profile.with_compute(compute.slices)).or_default() += u32::from(is_busy == busy);
         }
     }

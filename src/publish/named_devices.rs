@@ -15,7 +15,7 @@ const NVIDIA_KIND: &str = "nvidia.com/gpu";
 const NO_OTHER_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES=void";
 
 /// The devices that a lease has, or that a layout has given a name.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NamedDevices {
     pub name: String,
     pub lease: Option<u64>,

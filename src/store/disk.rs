@@ -34,7 +34,7 @@ pub trait Disk: Send + Sync {
 }
 
 /// A lock on a file, which is free again once this is dropped.
-pub type Lock = Box<dyn Send>;
+pub type Lock = Box<dyn Send + Sync>;
 
 /// The host's file system. It follows no link that another user made and opens only regular files, because some
 /// folders, such as node_exporter's, belong to that user.

@@ -64,7 +64,7 @@ impl StoreError {
         matches!(self, Self::LaterVersion { .. })
     }
 
-    pub(super) fn is_damage(&self) -> bool {
+    pub fn is_damage(&self) -> bool {
         matches!(self, Self::Damaged { .. })
     }
 }

@@ -70,8 +70,12 @@ pub enum LockKind {
     DriverAlone,
     /// The driver lock, shared by any number of readers.
     DriverShared,
-    /// The lease lock, held while leases are served, or by a job while no lease may begin.
-    Leases,
+    /// The lease lock, held exclusively by a job while no lease may begin.
+    LeasesAlone,
+    /// The lease lock, shared while leases are placed or have a driver session.
+    LeasesShared,
+    /// Held by the process that owns the ledger and the queue.
+    Ledger,
     /// Held briefly by whoever changes migd's CDI specs.
     CdiSpecs,
     /// Held by the daemon for as long as it runs.
@@ -230,7 +234,9 @@ impl Store {
             LockKind::NoJob => ("lock", false),
             LockKind::DriverAlone => ("driver-lock", true),
             LockKind::DriverShared => ("driver-lock", false),
-            LockKind::Leases => ("lease-lock", true),
+            LockKind::LeasesAlone => ("lease-lock", true),
+            LockKind::LeasesShared => ("lease-lock", false),
+            LockKind::Ledger => ("ledger-lock", true),
             LockKind::CdiSpecs => ("cdi-lock", true),
             LockKind::Daemon => ("daemon-lock", true),
         };

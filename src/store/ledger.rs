@@ -1,8 +1,10 @@
-//! The leases, in two files.
+//! The leases and their queue, in three files.
 //!
 //! `ledger.json` in the runtime folder has the full state of every lease. It can end with the boot, because no instance
-//! survives one. `leases.json` in the state folder has only the terms of the leases that the next boot restores.
+//! survives one. `queue.json` beside it has the waiting requests, so that a long queue does not slow every reader of
+//! the ledger. `leases.json` in the state folder has only the leases that the next boot restores.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -11,143 +13,109 @@ use super::disk::Lock;
 use super::error::StoreError;
 use super::files::{LockKind, Store};
 use super::format::Format;
-use crate::model::{Gpu, GpuInstance, GpuRef, LeaseName, LeaseProfile, PciAddress, Placement, ProcessId, ProfileName};
+use super::lease_record::{Device, LeaseRecord, Spare, Waiter};
+use super::ledger_v1::OldFile;
+use super::usage::Charge;
+use crate::model::{PciAddress, Share};
 
-/// A lease's terms: its owner, its GPU and placement, and its time.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
-    pub id: u64,
-    pub name: Option<LeaseName>,
-    pub uid: u32,
-    pub user: String,
-    pub address: PciAddress,
-    /// The GPU's index when it was last seen.
-    pub gpu: u32,
-    pub profile: ProfileName,
-    pub placement: Placement,
-    pub since_usec: u64,
-    pub expires_usec: Option<u64>,
-}
+/// How many ids one synced write sets aside. A lease that no reboot brings back then waits for no disk, and a power
+/// cut still cannot make an id repeat.
+const IDS_PER_WRITE: u64 = 100;
 
-/// The state of a lease's instance. docs/development/architecture.md has the diagram.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Stage {
-    /// The instance is being created, and the owner has not been told yet. After a crash it is destroyed.
-    Creating,
-    Made,
-    /// The instance does not exist, and has to be created again.
-    Absent,
-    /// The instance is being created again. After a crash that is finished.
-    Restoring,
-    /// The instance may still exist, and has to be destroyed.
-    Destroying,
-}
-
-/// A lease in this boot.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LeaseRecord {
-    #[serde(flatten)]
-    pub terms: Terms,
-    /// The process whose exit ends the lease.
-    pub process: Option<ProcessId>,
-    pub stage: Stage,
-    pub device: Option<LeasedDevice>,
-    /// Why its last step failed, or what keeps its instance busy.
-    pub problem: Option<String>,
-    pub retry: Option<Retry>,
-}
-
-/// The UUID and the device numbers of a lease's instance.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LeasedDevice {
-    pub uuid: Option<String>,
-    pub gpu_minor: Option<u32>,
-    pub cap_minors: Vec<u32>,
-    /// Why other users may be able to open it.
-    pub exposure: Option<String>,
-}
-
-/// When to try a lease's next step again.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Retry {
-    pub tries: u32,
-    pub at_usec: u64,
-    /// The processes in the way. When one ends, the step is tried at once.
-    pub awaited: Vec<ProcessId>,
-}
-
-/// A request that waits for room.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Waiter {
-    /// The process that will answer it: the daemon, or a migctl that works without one.
-    pub keeper: ProcessId,
-    /// The request's number within that process.
-    pub ticket: u64,
-    pub profile: LeaseProfile,
-    pub name: Option<LeaseName>,
-    pub gpus: Vec<GpuRef>,
-    pub uid: u32,
-    pub user: String,
-    pub pid: Option<u32>,
-    pub since_usec: u64,
-    pub until_usec: u64,
-    /// How many later requests have been served ahead of it.
-    pub overtaken: u32,
-}
-
-/// This boot's leases and their queue.
+/// This boot's leases.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     pub boot_id: String,
+    /// The wall clock's time at the boot, as the times in this file count. If the clock steps, they all move with it.
+    /// Version 1 has none.
+    pub booted_usec: Option<u64>,
     pub last_id: u64,
+    /// How often a request has been given a place, and how many spares have been struck off.
+    pub placed: u64,
+    pub struck: u64,
     pub leases: Vec<LeaseRecord>,
-    pub waiting: Vec<Waiter>,
+    pub spares: Vec<Spare>,
+    /// The GPUs whose MIG was turned off for a lease, so that this is no drift.
+    pub mig_off: BTreeSet<PciAddress>,
+    /// The monitors that are being restarted. After a crash they are started.
+    pub stopped_units: Vec<String>,
+    /// The use that the files of `usage` have yet to get.
+    pub charges: Vec<Charge>,
 }
 
+/// The requests that wait, in order of arrival.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Lasting {
-    last_id: u64,
-    leases: Vec<Terms>,
+pub struct Waiting {
+    pub boot_id: String,
+    pub requests: Vec<Waiter>,
+}
+
+/// What the next boot gets.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lasting {
+    /// No id up to this one is given out again.
+    pub last_id: u64,
+    pub leases: Vec<LeaseRecord>,
 }
 
 impl Format for Ledger {
     const FILE: &str = "ledger.json";
+    const VERSION: u32 = 2;
+
+    fn parse(text: &str, version: u32) -> serde_json::Result<Self> {
+        if version > 1 {
+            return serde_json::from_str(text);
+        }
+        let old: OldFile = serde_json::from_str(text)?;
+        let (boot_id, last_id, (leases, spares)) = (old.boot_id.clone(), old.last_id(), old.leases());
+        Ok(Self { boot_id, last_id, leases, spares, ..Self::default() })
+    }
+}
+
+impl Format for Waiting {
+    const FILE: &str = "queue.json";
     const VERSION: u32 = 1;
 }
 
 impl Format for Lasting {
     const FILE: &str = "leases.json";
-    const VERSION: u32 = 1;
-}
+    const VERSION: u32 = 2;
 
-impl LeaseRecord {
-    pub fn new(terms: Terms, process: Option<ProcessId>, stage: Stage) -> Self {
-        Self { terms, process, stage, device: None, problem: None, retry: None }
-    }
-}
-
-impl LeasedDevice {
-    pub fn of(gpu: &Gpu, instance: &GpuInstance) -> Self {
-        let minors = instance.compute.iter().map(|compute| compute.cap_minor);
-        Self {
-            uuid: instance.compute.first().and_then(|compute| compute.uuid.clone()),
-            gpu_minor: gpu.minor,
-            cap_minors: [instance.cap_minor].into_iter().chain(minors).flatten().collect(),
-            exposure: None,
+    fn parse(text: &str, version: u32) -> serde_json::Result<Self> {
+        if version > 1 {
+            return serde_json::from_str(text);
         }
+        serde_json::from_str(text).map(|old: OldFile| Self { last_id: old.last_id(), leases: old.leases().0 })
     }
 }
 
 impl Ledger {
     pub fn is_empty(&self) -> bool {
-        self.leases.is_empty() && self.waiting.is_empty()
+        self.leases.is_empty() && self.spares.is_empty() && self.stopped_units.is_empty() && self.charges.is_empty()
     }
 
-    /// The terms of the leases that a reboot is to bring back.
-    pub fn lasting(&self) -> Vec<Terms> {
-        let lasting = self.leases.iter().filter(|lease| lease.process.is_none() && lease.stage != Stage::Destroying);
-        lasting.map(|lease| lease.terms.clone()).collect()
+    pub fn lease(&self, id: u64) -> Option<&LeaseRecord> {
+        self.leases.iter().find(|lease| lease.id == id)
+    }
+
+    /// The devices of the leases, and the spares.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.leases.iter().flat_map(|lease| &lease.devices).chain(self.spares.iter().map(|spare| &spare.device))
+    }
+
+    pub fn devices_mut(&mut self) -> impl Iterator<Item = &mut Device> {
+        let spares = self.spares.iter_mut().map(|spare| &mut spare.device);
+        self.leases.iter_mut().flat_map(|lease| &mut lease.devices).chain(spares)
+    }
+
+    /// What a user's leases take together.
+    pub fn share_of(&self, uid: u32) -> Share {
+        self.leases.iter().filter(|lease| lease.owner.uid == uid).map(LeaseRecord::share).sum()
+    }
+
+    pub fn lasting(&self) -> Lasting {
+        let leases = self.leases.iter().filter_map(LeaseRecord::after_reboot).collect();
+        Lasting { last_id: self.last_id.checked_next_multiple_of(IDS_PER_WRITE).unwrap_or(u64::MAX), leases }
     }
 }
 
@@ -162,10 +130,28 @@ impl Store {
         &self,
         boot_id: impl FnOnce() -> String,
     ) -> (Result<Ledger, StoreError>, Option<StoreError>) {
-        match self.read_file::<Ledger>(&self.ledger_path()) {
+        match self.read_file::<Ledger>(&self.runtime_path::<Ledger>()) {
             Err(error) if error.is_damage() => (self.ledger_from(None, boot_id), Some(error)),
             found => (found.and_then(|found| self.ledger_from(found, boot_id)), None),
         }
+    }
+
+    /// The requests that wait beside a ledger. If their file is damaged, they join the queue anew.
+    pub fn waiting(&self, ledger: &Ledger) -> Result<Vec<Waiter>, StoreError> {
+        if ledger.booted_usec.is_none() {
+            let old =
+                self.text(&self.runtime_path::<Ledger>()).and_then(|it| serde_json::from_str::<OldFile>(&it).ok());
+            return Ok(old.filter(|old| old.boot_id == ledger.boot_id).map(OldFile::waiting).unwrap_or_default());
+        }
+        match self.read_file::<Waiting>(&self.runtime_path::<Waiting>()) {
+            Err(error) if error.is_damage() => Ok(Vec::new()),
+            found => Ok(found?.filter(|it| it.boot_id == ledger.boot_id).unwrap_or_default().requests),
+        }
+    }
+
+    /// What `leases.json` holds, if it can be read.
+    pub fn lasting(&self) -> Option<Lasting> {
+        self.read_file(&self.lasting_path()).ok().map(Option::unwrap_or_default)
     }
 
     fn ledger_from(&self, found: Option<Ledger>, boot_id: impl FnOnce() -> String) -> Result<Ledger, StoreError> {
@@ -178,12 +164,11 @@ impl Store {
             return Ok(ledger);
         }
         let Lasting { last_id, leases } = lasting()?.unwrap_or_default();
-        let leases = leases.into_iter().map(|terms| LeaseRecord::new(terms, None, Stage::Absent)).collect();
-        Ok(Ledger { boot_id, last_id, leases, waiting: Vec::new() })
+        Ok(Ledger { boot_id, last_id, leases, ..Ledger::default() })
     }
 
-    fn ledger_path(&self) -> PathBuf {
-        self.paths().runtime.join(Ledger::FILE)
+    fn runtime_path<T: Format>(&self) -> PathBuf {
+        self.paths().runtime.join(T::FILE)
     }
 
     fn lasting_path(&self) -> PathBuf {
@@ -191,38 +176,35 @@ impl Store {
     }
 }
 
-/// Holds the lease lock, which allows changing leases and their instances. One thread of one process holds it at a
-/// time.
-pub struct LeaseLock<'s> {
-    store: &'s Store,
+/// The right to write the files of the leases. One process has it at a time: the daemon for as long as it runs, and
+/// otherwise a command that works without one.
+pub struct LedgerLock {
+    store: Store,
     _lock: Lock,
 }
 
-impl<'s> LeaseLock<'s> {
-    /// Takes the lock without waiting. `None` means that another holds it.
-    pub fn try_acquire(store: &'s Store) -> Result<Option<Self>, StoreError> {
-        Ok(store.try_lock(LockKind::Leases)?.map(|lock| Self { store, _lock: lock }))
+impl LedgerLock {
+    /// Takes the lock without waiting. `None` means that another process holds it.
+    pub fn try_acquire(store: &Store) -> Result<Option<Self>, StoreError> {
+        Ok(store.try_lock(LockKind::Ledger)?.map(|lock| Self { store: store.clone(), _lock: lock }))
     }
 
-    /// Writes `ledger.json`.
     pub fn save(&self, ledger: &Ledger) -> Result<(), StoreError> {
-        self.store.write_file(&self.store.ledger_path(), ledger)
+        self.store.write_file(&self.store.runtime_path::<Ledger>(), ledger)
     }
 
-    /// Makes the lasting leases durable, unless their file has them already.
-    pub fn save_lasting(&self, ledger: &Ledger) -> Result<(), StoreError> {
-        let (path, leases) = (self.store.lasting_path(), ledger.lasting());
-        match self.store.read_file::<Lasting>(&path) {
-            Ok(found) if found.as_ref().map_or(&[][..], |found| &found.leases) == leases => Ok(()),
-            Err(error) if !error.is_damage() => Err(error),
-            _ => self.store.write_file(&path, &Lasting { last_id: ledger.last_id, leases }),
-        }
+    pub fn save_waiting(&self, waiting: &Waiting) -> Result<(), StoreError> {
+        self.store.write_file(&self.store.runtime_path::<Waiting>(), waiting)
+    }
+
+    pub fn save_lasting(&self, lasting: &Lasting) -> Result<(), StoreError> {
+        self.store.write_file(&self.store.lasting_path(), lasting)
     }
 
     /// Empties `leases.json` if it is damaged and this boot has no ledger to rewrite it from.
     pub fn discard_damage(&self, boot_id: &str) -> Result<(), StoreError> {
         match self.store.ledger(|| boot_id.to_owned()) {
-            Err(error) if error.is_damage() => self.save_lasting(&Ledger::default()),
+            Err(error) if error.is_damage() => self.save_lasting(&Lasting::default()),
             _ => Ok(()),
         }
     }

@@ -193,3 +193,10 @@ pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
 pub fn signal(child: &Child, signal: Signal) {
     kill_process(Pid::from_child(child), signal).unwrap();
 }
+
+/// A host whose leases are not private, because only a test host can have a device filter.
+pub fn open_to_all(spec: &str) -> Sim {
+    let sim = Sim::new(spec);
+    std::fs::write(sim.root().join("etc/migd/config.d/leases.toml"), "leases.private = false").unwrap();
+    sim
+}

@@ -5,8 +5,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Daemon, Ran, Simulated, Target, signal, until};
-use crate::support::Sim;
+use crate::harness::{Daemon, Ran, Simulated, Target, open_to_all, signal, until};
 
 fn pool(spec: &'static str) -> Simulated {
     let host = Simulated::new(spec);
@@ -26,16 +25,20 @@ fn run_becomes_its_command_and_the_next_command_ends_the_lease() {
     host.run("run 7g echo --json --help").exits(0).prints("--json --help");
     host.run("run 1g -- no-such-program").exits(127).complains("no-such-program");
     host.run("run 1g -- ./dgx-configmap.yaml").exits(126);
-    for refused in ["run 9g -- true", "run large -- true", "run 1g", "run 1g --wait soon -- true"] {
+    for refused in
+        ["run 9g -- true", "run large -- true", "run gpu,1g -- true", "run 1g:0 -- true", "run 1g --wait soon -- true"]
+    {
         host.run(refused).exits(125);
     }
-    assert_eq!(host.run("leases --json").json(), json!({"leases": [], "waiting": []}));
+    Ran::of(host.command("run gpu").env("SHELL", "/usr/bin/env").spawn().unwrap()).exits(0).prints("DEVICES=GPU-");
+    let list = host.run("leases --json").json();
+    assert_eq!([&list["leases"], &list["waiting"]], [&json!([]); 2]);
     assert_eq!(host.run("status --json").json()["gpus"][0]["devices"], json!({}));
 }
 
 #[test]
 fn a_named_lease_shows_wherever_the_state_does() {
-    let (simulated, direct) = (Simulated::new("H100"), Sim::new("H100"));
+    let (simulated, direct) = (Simulated::new("H100"), open_to_all("H100"));
     for host in [&simulated as &dyn Target, &direct] {
         host.run("apply all-on-demand").exits(0);
         let lease = host.run("acquire 3g --name infer --for 2h --json").exits(0).json();
@@ -59,7 +62,7 @@ fn a_named_lease_shows_wherever_the_state_does() {
 
 #[test]
 fn exec_and_env_give_a_leases_variables() {
-    let (simulated, direct) = (Simulated::new("H100"), Sim::new("H100"));
+    let (simulated, direct) = (Simulated::new("H100"), open_to_all("H100"));
     for host in [&simulated as &dyn Target, &direct] {
         host.run("apply all-on-demand").exits(0);
         host.run("env infer").exits(2).complains("migctl acquire");
@@ -83,7 +86,7 @@ fn exec_and_env_give_a_leases_variables() {
 
 #[test]
 fn exec_and_env_give_a_names_variables_while_it_can_be_used() {
-    let (simulated, direct) = (Simulated::new("H100"), Sim::new("H100"));
+    let (simulated, direct) = (Simulated::new("H100"), open_to_all("H100"));
     for host in [&simulated as &dyn Target, &direct] {
         host.run("apply all-enabled").exits(0);
         host.run("add 3g --name chat").exits(0);
@@ -118,11 +121,11 @@ fn a_request_that_cannot_work_is_told_what_would() {
 
 #[test]
 fn a_daemon_on_a_socket_watches_the_holder_and_keeps_the_queue_across_its_restart() {
-    let mut daemon = Daemon::new("A30");
+    let mut daemon = Daemon::on(open_to_all("A30"));
     daemon.run("apply all-on-demand").exits(0);
     let count = |daemon: &Daemon, key: &str| daemon.run("leases --json").json()[key].as_array().map(Vec::len);
     let mut holder = daemon.command("run 4g -- cat").stdin(Stdio::piped()).spawn().unwrap();
-    until("it holds its lease", || daemon.run("leases").out.contains("PID") && daemon.sim.instances(0).len() == 1);
+    until("it holds its lease", || daemon.run("leases").out.contains("cat") && daemon.sim.instances(0).len() == 1);
     let impatient = daemon.command("run 1g --wait 1m -- true").spawn().unwrap();
     until("one waits", || count(&daemon, "waiting") == Some(1));
     let patient = daemon.command("run 2g --wait 1m -- printenv MIGD_LEASE").spawn().unwrap();
@@ -135,13 +138,13 @@ fn a_daemon_on_a_socket_watches_the_holder_and_keeps_the_queue_across_its_restar
     holder.kill().unwrap();
     holder.wait().unwrap();
     daemon.start();
-    Ran::of(patient).exits(0).prints("2").complains("number 2 in the queue");
+    Ran::of(patient).exits(0).prints("3").complains("number 2 in the queue");
     until("every instance has gone", || daemon.sim.instances(0).is_empty());
 }
 
 #[test]
 fn asking_again_neither_extends_a_lease_nor_returns_one_that_is_ending() {
-    let daemon = Daemon::new("H100");
+    let daemon = Daemon::on(open_to_all("H100"));
     daemon.run("apply all-on-demand").exits(0);
     daemon.run("acquire 1g --name lasting").exits(0);
     daemon.run("acquire 1g --name lasting --for 1h").exits(0).complains("keeps its time");
@@ -160,7 +163,7 @@ fn asking_again_neither_extends_a_lease_nor_returns_one_that_is_ending() {
 
 #[test]
 fn damage_to_the_files_or_to_an_instance_is_mended_or_named() {
-    let daemon = Daemon::new("H100");
+    let daemon = Daemon::on(open_to_all("H100"));
     daemon.run("apply all-on-demand").exits(0);
     daemon.run("acquire 3g --name infer").exits(0);
     let lasting = daemon.sim.root().join("var/lib/migd/leases.json");
@@ -168,7 +171,7 @@ fn damage_to_the_files_or_to_an_instance_is_mended_or_named() {
     std::fs::write(&lasting, &whole[..60]).unwrap();
     until("it is written again", || daemon.run("status").code == Some(0) && std::fs::read(&lasting).unwrap() == whole);
 
-    let sim = Sim::new("H100");
+    let sim = open_to_all("H100");
     sim.run("apply all-on-demand").exits(0);
     sim.run("acquire 3g --name infer").exits(0);
     sim.ctl("destroy 0");
@@ -196,4 +199,47 @@ fn other_commands_speak_truly_of_pools_and_keep_lease_names_out_of_reports() {
     host.run("apply all-7g").exits(3);
     assert!(!host.run("report").exits(0).out.contains("secret-project"));
     host.run("report --full").prints("secret-project");
+}
+
+#[test]
+fn commands_without_a_daemon_share_one_queue_in_its_order() {
+    let host = pool("A30");
+    let count = |key: &str| host.run("leases --json").json()[key].as_array().map(Vec::len);
+    host.run("acquire 4g --name first").exits(0);
+    let mut waiters = Vec::new();
+    for name in ["removed", "second", "third"] {
+        waiters.push(host.command(&format!("acquire 4g --wait forever --name {name}")).spawn().unwrap());
+        until("it waits", || count("waiting") == Some(waiters.len()));
+    }
+    host.run("leases").prints("WAITING").prints("third").prints("Free").prints("nothing");
+    host.run("release removed").exits(0).prints("Removed request");
+    Ran::of(waiters.remove(0)).exits(4).complains("removed this request");
+    for name in ["first", "second"] {
+        host.run(&format!("release {name}")).exits(0);
+        Ran::of(waiters.remove(0)).exits(0);
+    }
+}
+
+#[test]
+fn extend_and_usage_say_what_they_did_or_what_would_work() {
+    let host = pool("2xH100");
+    host.run("usage").exits(0).prints("No lease was held");
+    host.run("acquire gpu:2 --name train --for 1h").exits(0).prints("all of GPU 1");
+    host.run("extend train 50h").exits(0);
+    let list = host.run("leases --mine").exits(0).prints("gpu:2").prints("2d2h").prints("you hold 14 slices");
+    assert!(list.out.lines().all(|line| line.len() <= 80), "{}", list.out);
+    host.run("extend train soon").exits(2).complains("such as 90s");
+    host.run("extend other 1h").exits(2).complains("migctl leases");
+    host.run("acquire 1g --user no-such-user").exits(2).complains("that `id` knows");
+    host.run("acquire 1g --wait always").exits(2).complains("or forever");
+    host.run("release train").exits(0);
+    host.run("usage --since 2020-01").exits(0).prints("GPU-HOURS").prints("####");
+    let user = &host.run("usage --json").json()["users"][0];
+    assert!(
+        user["gpu_hours"].as_f64() > Some(0.0) && user["leases"] == 1 && user["mean_wait_seconds"] == 0.0,
+        "{user}"
+    );
+    assert_eq!(host.run("usage --since 2020-01-01 --until 2020-02-01 --json").json()["users"], json!([]));
+    host.run("usage --since yesterday").exits(2).complains("such as 12h or 30d");
+    host.run("usage --until 40d").exits(2).complains("ends before it begins");
 }

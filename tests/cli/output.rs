@@ -157,7 +157,7 @@ fn every_command_has_examples_a_man_page_and_completions() {
         assert!(completions.iter().all(|script| script.contains(&name)), "{name} is not completed");
         assert!(manual.contains(&format!("`{name}")), "{name} is not in docs/reference/migctl.md");
     }
-    for (name, synopsis) in [("run", "<PROFILE> \\-\\- <COMMAND>"), ("selftest", "\\-\\-gpu <GPUS>")] {
+    for (name, synopsis) in [("run", "<PROFILE> [\\-\\- <COMMAND>"), ("selftest", "\\-\\-gpu <GPUS>")] {
         let page = read(&format!("man/migctl-{name}.1"));
         assert!(page.split(".SH DESCRIPTION").next().unwrap().contains(synopsis), "{page}");
     }

@@ -1,6 +1,6 @@
 //! Profiles, sizes and durations, as other tools spell them.
 
-use crate::harness::{Daemon, Simulated, Target};
+use crate::harness::{Daemon, Simulated, Target, open_to_all};
 
 /// The profile that a lease gets.
 fn leased(host: &impl Target, wanted: &str) -> String {
@@ -11,7 +11,7 @@ fn leased(host: &impl Target, wanted: &str) -> String {
 
 #[test]
 fn a_kubernetes_resource_names_a_profile() {
-    let host = Daemon::new("H100");
+    let host = Daemon::on(open_to_all("H100"));
     host.run("apply nvidia.com/mig-3g.40gb,mig-1g.10gb:2").exits(0);
     host.run("add nvidia.com/mig-1g.10gb.me").exits(0);
     host.run("remove mig-1g.10gb").exits(0);
@@ -23,7 +23,7 @@ fn a_kubernetes_resource_names_a_profile() {
 
 #[test]
 fn a_size_in_binary_units_is_real_memory_and_one_in_gb_is_a_name() {
-    let host = Daemon::new("H200");
+    let host = Daemon::on(open_to_all("H200"));
     host.run("apply all-on-demand").exits(0);
     for (wanted, profile) in [
         ("18gb", "1g.18gb"),
@@ -45,7 +45,7 @@ fn a_size_in_binary_units_is_real_memory_and_one_in_gb_is_a_name() {
 
 #[test]
 fn add_takes_a_size_and_each_gpu_reads_it_its_own_way() {
-    let host = Daemon::new("A30,H100");
+    let host = Daemon::on(open_to_all("A30,H100"));
     host.run("apply all-enabled").exits(0);
     host.run("add 20gb").exits(0).prints("4g.24gb added");
     host.run("add 20gb").exits(0).prints("1g.20gb added");

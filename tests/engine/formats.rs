@@ -4,9 +4,11 @@ use std::path::Path;
 
 use migd::gpu::sim::machine::{Call, Trap};
 use migd::model::{
-    Fate, FaultKind, HostState, JobKind, JobResult, Phase, Progress, Remedy, Request, Severity, Status, Viewer,
+    Fate, FaultKind, HostState, JobKind, JobResult, Lease, Phase, Progress, Remedy, Request, Severity, Status, Viewer,
 };
-use migd::store::{FailureCause, Format, History, JobState, LastChange, Reboots, State};
+use migd::store::{
+    FailureCause, Format, History, JobState, LastChange, Lasting, Ledger, Reboots, State, UsageDay, Waiting,
+};
 use serde_json::Value;
 
 use crate::world::*;
@@ -173,22 +175,54 @@ fn a_saved_pool_and_its_leases_come_back() {
     world.disk.put("/var/lib/migd/leases.json", &fixture("leases.json"));
     world.reboot();
     assert_eq!(world.hardware(), ["2g.20gb@0 3g.40gb@4", "1g.10gb@6"]);
-    let json = |text: String| serde_json::from_str::<Value>(&text).unwrap();
-    let extra = world.acquire(7, request("1g")).unwrap();
-    world.release(7, extra.id.to_string()).unwrap();
-    let written = json(world.disk.text("/var/lib/migd/leases.json").unwrap());
-    assert_eq!((extra.id, &written["leases"]), (3, &json(fixture("leases.json"))["leases"]));
+    let terms = |lease: &Lease| (lease.id, lease.name.clone(), lease.uid, lease.expires_usec);
+    let expected = [(1, Some("infer".to_owned()), 1000, None), (2, None, 1001, Some(1_800_003_600_000_000))];
+    assert_eq!(Vec::from_iter(world.leases().iter().map(terms)), expected);
+    assert!(world.acquire(7, request("1g")).unwrap().id > 2);
     world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
     assert_eq!(
         parse(world.disk.text(CHOICE).unwrap()),
         parse(fixture_of(2, "selected.toml").replace("version = 2", "version = 3"))
     );
+}
 
-    world.disk.put("/run/migd/ledger.json", &fixture("ledger.json"));
-    let mut held = json(fixture("ledger.json"));
-    held.as_object_mut().unwrap().remove("version");
-    assert_eq!(serde_json::to_value(world.store().ledger(|| "boot-0".to_owned()).unwrap()).unwrap(), held);
+#[test]
+fn the_first_ledger_keeps_its_leases_and_its_queue() {
+    let world = World::new("2xH100");
+    world.disk.put(CHOICE, &fixture_of(2, "selected.toml"));
+    world.disk.put("/var/lib/migd/leases.json", &fixture("leases.json"));
+    world.reboot();
+    world.machine(|machine| machine.create(1, "2g.20gb", Some(4), None)).unwrap();
+    let mut text = fixture("ledger.json").replace("boot-0", "boot-1");
+    for (gpu, start, old) in [(0, 0, "MIG-44a4a637"), (1, 6, "MIG-9c450b7f"), (1, 4, "MIG-be5e2581")] {
+        let now = world.engine().read().unwrap().gpus[gpu].instance_at(start).unwrap().compute[0].uuid.clone();
+        let at = text.find(old).unwrap();
+        text.replace_range(at..at + 40, &now.unwrap());
+    }
+    world.disk.put("/run/migd/ledger.json", &text);
+    world.restart();
+    world.trace.clear();
+    world.step();
+    let list = world.lease_list(0);
+    assert_eq!(Vec::from_iter(list.leases.iter().map(|it| (it.id, it.pid))), [(1, None), (2, None), (3, Some(1002))]);
+    assert_eq!((world.actions(), world.state(), list.waiting[0].uid), (vec![], HostState::Ready, 1003));
+    let _again = world.queue(1003, on_gpu(1, waiting("7g")));
+    assert_eq!(Vec::from_iter(world.lease_list(0).waiting.iter().map(|it| it.id)), [list.waiting[0].id]);
+}
+
+#[test]
+fn the_files_of_leases_are_read_whole() {
+    fn assert_whole<T: Format>(name: &str) {
+        let text = fixture_of(T::VERSION, name);
+        let mut held: Value = serde_json::from_str(&text).unwrap();
+        held.as_object_mut().unwrap().remove("version");
+        assert_eq!(serde_json::to_value(T::parse(&text, T::VERSION).unwrap()).unwrap(), held, "{name}");
+    }
+    assert_whole::<Ledger>("ledger.json");
+    assert_whole::<Lasting>("leases.json");
+    assert_whole::<Waiting>("queue.json");
+    assert_whole::<UsageDay>("usage.json");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use zbus::Connection;
@@ -43,6 +43,10 @@ struct Credentials {
 /// A connection for asking the bus about callers. On the main connection the answers would queue behind other calls,
 /// and large requests would pile up in memory before the limits could refuse them.
 static ENQUIRIES: OnceCell<Connection> = OnceCell::const_new();
+
+/// The questions that polkit may have open at a time. The bus allows a connection 128 calls that await their replies. A
+/// question that prompts for a password takes no permit, since that would hold up the others.
+static POLKIT_CALLS: Semaphore = Semaphore::const_new(32);
 
 /// The sender of one call.
 pub struct Caller<'a> {
@@ -121,8 +125,14 @@ impl<'a> Caller<'a> {
         let refusal = |cause: &str| {
             format!("{} is not authorized ({cause}); use sudo, or have a polkit rule allow {action}", self.bare_name())
         };
-        let limit = if interactive { PROMPT_TIMEOUT } else { ANSWER_TIMEOUT };
-        let cause = match timeout(limit, self.ask_polkit(action, interactive)).await {
+        let mut answer = {
+            let _permit = POLKIT_CALLS.acquire().await;
+            timeout(ANSWER_TIMEOUT, self.ask_polkit(action, false)).await
+        };
+        if interactive && matches!(&answer, Ok(Ok(answer)) if answer.is_challenge) {
+            answer = timeout(PROMPT_TIMEOUT, self.ask_polkit(action, true)).await;
+        }
+        let cause = match answer {
             Ok(Ok(answer)) if answer.is_authorized => return Ok(()),
             Ok(Ok(answer)) if answer.is_challenge => {
                 return Err(BusError::needs_prompt(refusal("it takes a password")));

@@ -15,6 +15,7 @@ use crate::daemon::service::handle::Service;
 use crate::daemon::service::limits::Permit;
 use crate::daemon::service::queries::Served;
 use crate::engine::brings_units;
+use crate::lease::queue::Wanted;
 use crate::model::{HostState, RebootPolicy, Request, Viewer};
 
 /// How long a property waits for the daemon's first read before it answers `applying`.
@@ -251,7 +252,41 @@ impl Manager {
         #[zbus(connection)] connection: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        lease_calls::release(&self.0, api::check_lease_word(lease)?, connection, &header).await.map(drop)
+        lease_calls::release(&self.0, lease, false, connection, &header).await
+    }
+
+    async fn force_release(
+        &self,
+        lease: &str,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        lease_calls::release(&self.0, lease, true, connection, &header).await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn extend(
+        &self,
+        lease: &str,
+        duration_usec: u64,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let (lease, duration) = (api::check_lease_word(lease)?, Duration::from_micros(duration_usec));
+        let wanted = |is_admin| Wanted::Extend { lease: lease.to_owned(), is_admin, duration };
+        Ok(json(&lease_calls::change(&self.0, wanted, connection, &header).await?))
+    }
+
+    #[zbus(out_args("json"))]
+    async fn accounting(
+        &self,
+        since_usec: u64,
+        until_usec: u64,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<JsonReply, BusError> {
+        let caller = Caller::admit(&self.0, connection, &header).await?;
+        Ok(self.0.accounting(&caller.viewer(), since_usec, Some(until_usec).filter(|until| *until != 0)).await?.into())
     }
 
     async fn cancel(
@@ -322,7 +357,7 @@ impl Manager {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<JsonReply, BusError> {
         let caller = Caller::admit(&self.0, connection, &header).await?;
-        Ok(self.0.leases(&caller.viewer()).await?.into())
+        Ok(self.0.leases(&caller.viewer(), caller.account().await.ok()).await?.into())
     }
 
     #[zbus(property)]

@@ -1,14 +1,17 @@
-//! `Acquire` and `Release`: checks the caller's rights, and waits for the lease worker's answer.
+//! The calls that change leases: checks the caller's rights, and waits for the queue's answer.
 
+use tokio::time::timeout;
 use zbus::Connection;
 use zbus::message::Header;
 
 use super::access::{self, Caller};
-use super::departure::departure;
-use crate::api::{BUS_NAME, BusError, OBJECT_PATH};
-use crate::daemon::service::handle::Service;
-use crate::daemon::service::lease_inbox::{TURN_TIMEOUT, no_turn};
-use crate::lease::{Depth, Receipt, Wanted};
+use super::departure::{departure, is_present};
+use crate::api::{BUS_NAME, BusError, OBJECT_PATH, check_lease_word};
+use crate::daemon::service::handle::{ANSWER_TIMEOUT, FOR_EVER, Service};
+use crate::daemon::service::lease_watch::{LEASE_TIMEOUT, lease_timeout};
+use crate::host::accounts;
+use crate::lease::Receipt;
+use crate::lease::queue::Wanted;
 use crate::model::{Fault, FaultKind, Lease, LeaseRequest, Viewer};
 
 pub async fn acquire(
@@ -16,38 +19,62 @@ pub async fn acquire(
     request: LeaseRequest,
     connection: &Connection,
     header: &Header<'_>,
-) -> Result<Lease, BusError> {
+) -> Result<Option<Lease>, BusError> {
     let caller = Caller::admit(service, connection, header).await?;
-    let (allowed, account) = tokio::join!(caller.require(access::LEASE), caller.account());
+    let action = if request.user.is_some() { access::APPLY } else { access::LEASE };
+    let (allowed, account) = tokio::join!(caller.require(action), caller.account());
     allowed?;
     // Stop counting this call against the user's limits. It may wait for long, and the queue has limits of its own.
     drop(caller);
-    let limit = request.wait.saturating_add(TURN_TIMEOUT);
-    let receipt = service.lease_inbox.order(Wanted::Acquire(request), account?);
-    let answer = tokio::select! {
+    let mut owner = account?;
+    if let Some(user) = request.user.clone() {
+        let slow = |_| Fault::new(FaultKind::Busy, "the directory of users does not answer; try again");
+        let found = timeout(ANSWER_TIMEOUT, service.blocking(move |_| accounts::find_user(&user))).await;
+        (owner.uid, owner.user) = found.map_err(slow)??;
+    }
+    let (limit, is_bound) = (request.wait.saturating_add(LEASE_TIMEOUT), request.bind);
+    let mut receipt = service.engine.lease_keeper().ask(owner, Wanted::Acquire(request));
+    let left = || Fault::new(FaultKind::Cancelled, "the caller has left, or the bus cannot say that it has not");
+    let lease = tokio::select! {
         biased;
-        answer = follow(receipt, connection, header) => return Ok(answer?),
-        () = departure(connection, header) => Fault::new(FaultKind::Cancelled, "the caller has left"),
-        () = tokio::time::sleep(limit) => no_turn(),
+        answer = follow(&mut receipt, connection, header) => answer?,
+        () = departure(connection, header) => return Err(left().into()),
+        () = tokio::time::sleep(limit), if limit < FOR_EVER => return Err(lease_timeout().into()),
     };
-    // The receipt has been dropped, so the next turn takes the request out of the queue.
-    service.lease_inbox.ask_for_turn(Depth::Due);
-    Err(answer.into())
+    // A lease that is bound to a process ends with that. Any other would stay for ever.
+    if !is_bound && !is_present(connection, header).await {
+        return Err(left().into());
+    }
+    receipt.confirm();
+    Ok(lease)
 }
 
-/// Ends a lease. Its owner may, and so may whoever may apply a layout.
 pub async fn release(
     service: &Service,
     lease: &str,
+    force: bool,
     connection: &Connection,
     header: &Header<'_>,
-) -> Result<Lease, BusError> {
+) -> Result<(), BusError> {
+    let lease = check_lease_word(lease)?;
+    let wanted = |is_admin| Wanted::Release { lease: lease.to_owned(), is_admin, force };
+    change(service, wanted, connection, header).await.map(drop)
+}
+
+/// Acts on a lease. Its owner may, and so may whoever may apply a layout. `wanted` is told whether the caller has that
+/// right.
+pub async fn change(
+    service: &Service,
+    wanted: impl Fn(bool) -> Wanted,
+    connection: &Connection,
+    header: &Header<'_>,
+) -> Result<Option<Lease>, BusError> {
     let caller = Caller::admit(service, connection, header).await?;
     let account = caller.account().await?;
-    let ask = async |of_anyone| {
-        let receipt =
-            service.lease_inbox.order(Wanted::Release { lease: lease.to_owned(), of_anyone }, account.clone());
-        tokio::time::timeout(TURN_TIMEOUT, follow(receipt, connection, header)).await.map_err(|_| no_turn())?
+    let ask = async |is_admin| {
+        let mut receipt = service.engine.lease_keeper().ask(account.clone(), wanted(is_admin));
+        receipt.confirm();
+        timeout(LEASE_TIMEOUT, follow(&mut receipt, connection, header)).await.map_err(|_| lease_timeout())?
     };
     match ask(caller.viewer() == Viewer::Root).await {
         Err(refusal) if refusal.kind == FaultKind::AccessDenied => {
@@ -59,7 +86,7 @@ pub async fn release(
 }
 
 /// Waits for the answer. Meanwhile it sends `Queued` to this caller, and to no other, for each new position.
-async fn follow(mut receipt: Receipt, connection: &Connection, header: &Header<'_>) -> Result<Lease, Fault> {
+async fn follow(receipt: &mut Receipt, connection: &Connection, header: &Header<'_>) -> Result<Option<Lease>, Fault> {
     loop {
         tokio::select! {
             biased;

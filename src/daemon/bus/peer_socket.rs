@@ -19,7 +19,8 @@ use zbus::fdo::ConnectionCredentials;
 
 use crate::host::accounts::groups_of;
 
-const CONNECTIONS_OF_A_USER: usize = 64;
+/// A user may have 200 requests in the queue of leases.
+const CONNECTIONS_OF_A_USER: usize = 208;
 /// The most bytes that a user may have in transit: requests that have not fully arrived, and answers that have not been
 /// read.
 const BYTES_OF_A_USER: usize = 8 << 20;

@@ -23,8 +23,9 @@ use crate::api::{BUS_NAME, DYNAMIC_UIDS, JOBS_PATH, JSON_ERRORS_JOBS_PATH, JSON_
 use crate::daemon::service::handle::{ANSWER_TIMEOUT, Service};
 use crate::model::{Fault, FaultKind};
 
-/// The most connections to the dynamic users' socket. Further ones wait until one of these has closed.
-const MOST_DYNAMIC_PEERS: usize = 256;
+/// The most connections to the dynamic users' socket. It is above the length of the queue of leases. Further ones
+/// wait until one of these has closed.
+const MOST_DYNAMIC_PEERS: usize = 1280;
 
 /// Where the daemon takes calls.
 #[derive(Debug, Clone)]

@@ -36,7 +36,7 @@ impl Shown {
 pub async fn send(service: &Service, connection: &Connection) -> zbus::Result<()> {
     let emitter = SignalEmitter::new(connection, OBJECT_PATH)?;
     let (mut view, mut finished) = (service.view.subscribe(), service.finished.subscribe());
-    let mut leases = service.lease_inbox.changes.subscribe();
+    let mut leases = service.lease_changes.subscribe();
     let mut shown = Shown::of(&view.borrow());
     loop {
         let end = tokio::select! {

@@ -7,14 +7,12 @@ use std::time::Duration;
 use tokio::sync::{RwLock, broadcast, watch};
 
 use super::followed_label::LabelRecord;
-use super::lease_inbox::LeaseInbox;
 use super::limits::Limits;
 use super::snapshot::Snapshots;
 use super::usage::LatestUsage;
 use super::view::View;
 use super::wakeup::{Wakeup, Wakeups};
 use crate::engine::{Engine, Event, Parts};
-use crate::lease::Depth;
 use crate::model::JobResult;
 
 /// How long a call waits for the engine. It is under the 25 s after which most D-Bus clients give up.
@@ -35,7 +33,8 @@ pub struct Inner {
     pub(crate) snapshots: Snapshots,
     pub(crate) latest_usage: LatestUsage,
     pub(crate) limits: Limits,
-    pub(crate) lease_inbox: LeaseInbox,
+    /// Is sent a value whenever a lease or the queue changes.
+    pub(crate) lease_changes: watch::Sender<()>,
     pub(crate) label_record: Arc<LabelRecord>,
     /// Every call that may change something holds this lock for reading. A stop takes it for writing, and so waits for
     /// them all.
@@ -55,11 +54,17 @@ impl Service {
         let view = watch::Sender::new(View::default());
         let finished = broadcast::Sender::new(64);
         let wakeups = Arc::new(Wakeups::default());
+        let lease_changes = watch::Sender::new(());
         let observer = {
+            let lease_changes = lease_changes.clone();
             let (view, finished, wakeups) = (view.clone(), finished.clone(), wakeups.clone());
             move |event: Event| {
                 let end = match &event {
                     Event::Finished(report, _) => Some((report.id, report.result)),
+                    Event::LeasesChanged => {
+                        lease_changes.send_replace(());
+                        None
+                    }
                     _ => None,
                 };
                 view.send_modify(|view| view.take(event));
@@ -77,7 +82,7 @@ impl Service {
             snapshots: Snapshots::default(),
             latest_usage: LatestUsage::default(),
             limits: Limits::default(),
-            lease_inbox: LeaseInbox::default(),
+            lease_changes,
             wakeups,
             at_work: RwLock::default(),
         }))
@@ -106,8 +111,8 @@ impl Service {
         let had_job = self.view.borrow().job.is_some() || self.view.borrow().rebooting;
         self.engine.stop();
         self.view.send_modify(|view| view.stopping = true);
-        self.lease_inbox.ask_for_turn(Depth::Due);
         drop(self.at_work.write().await);
+        self.blocking(Engine::leave_leases).await;
         had_job
     }
 }

@@ -14,7 +14,8 @@ pub const SMALL_REQUEST_BYTES: usize = 16 << 10;
 const CALLS_PER_SECOND: f64 = 20.0;
 const BURST_CALLS: f64 = 250.0;
 const ONE_USER: Load = Load { calls: 250, bytes: 3 << 20 };
-const ALL_USERS: Load = Load { calls: 500, bytes: 4 << 20 };
+/// After a restart, every request of a full queue of leases calls again at once.
+const ALL_USERS: Load = Load { calls: 1280, bytes: 4 << 20 };
 /// How many users' call rates are kept. Beyond this number, idle users are dropped.
 const REMEMBERED_USERS: usize = 1024;
 

@@ -2,7 +2,7 @@
 
 pub mod followed_label;
 pub mod handle;
-pub mod lease_inbox;
+pub mod lease_watch;
 pub mod limits;
 pub mod queries;
 pub mod requests;

@@ -13,8 +13,8 @@ use super::view::View;
 use super::wakeup::Wakeup;
 use crate::engine::{Engine, Reading, WaitRole};
 use crate::model::{
-    CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList, LeaseList, NameStatus,
-    Observation, Phase, Plan, Request, Settings, Status, Usage, Viewer,
+    Account, Accounting, CheckedLayout, ComputeInstance, Fault, FaultKind, Finding, HostState, JobReport, LayoutList,
+    LeaseList, NameStatus, Observation, Phase, Plan, Request, Settings, Status, Usage, Viewer,
 };
 
 /// How long `wait` gives a job to start its clients. Without a limit it would deadlock with a client that waits for the
@@ -122,8 +122,19 @@ impl Service {
         Ok(self.serve(viewer, redacted).await)
     }
 
-    pub async fn leases(&self, viewer: &Viewer) -> Result<Served<LeaseList>, Fault> {
-        let Served { answer, permit } = self.serve(viewer, Engine::leases).await;
+    pub async fn leases(&self, viewer: &Viewer, by: Option<Account>) -> Result<Served<LeaseList>, Fault> {
+        let own = viewer.clone();
+        let Served { answer, permit } = self.serve(viewer, move |engine| engine.leases(by.as_ref(), &own, None)).await;
+        Ok(Served { answer: answer?, permit })
+    }
+
+    pub async fn accounting(
+        &self,
+        viewer: &Viewer,
+        since: u64,
+        until: Option<u64>,
+    ) -> Result<Served<Accounting>, Fault> {
+        let Served { answer, permit } = self.serve(viewer, move |engine| engine.accounting(since, until)).await;
         Ok(Served { answer: answer?, permit })
     }
 
@@ -211,7 +222,13 @@ impl Service {
         {
             return Ok(recent);
         }
-        timeout(limit, self.read()).await.map_err(|_| too_slow())
+        let generation = self.view.borrow().generation;
+        let read = async {
+            // A read that was under way may have begun before the caller's own lease did.
+            let joined = self.read().await;
+            if joined.stamp.0 < generation { self.read().await } else { joined }
+        };
+        timeout(limit, read).await.map_err(|_| too_slow())
     }
 
     async fn recent_snapshot(&self, viewer: &Viewer) -> Option<Arc<Snapshot>> {
@@ -259,7 +276,6 @@ impl Service {
             reading = engine.read();
             status = engine.status(&reading);
         }
-        self.lease_inbox.notice(&reading, &status);
         let status = Arc::new(status);
         let is_current = |view: &View| view.generation == before.0 && view.job.is_none() && status.job.is_none();
         let mut generation = before.0;

@@ -51,6 +51,7 @@ impl View {
                 }
                 self.job = Some(progress);
             }
+            Event::LeasesChanged => self.generation += 1,
             Event::GpusFinal => (self.gpus_final, self.gpus_final_at) = (true, Some(Instant::now())),
             Event::Finished(report, status) => {
                 let done_at = self.gpus_final_at.take();

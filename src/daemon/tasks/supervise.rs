@@ -9,7 +9,7 @@ use crate::backoff::Backoff;
 use crate::daemon::service::handle::{FOR_EVER, Service};
 use crate::daemon::service::wakeup::Wakeup;
 use crate::engine::Engine;
-use crate::lease::Depth;
+use crate::lease::queue::Event;
 use crate::model::{DriftAction, Fault, FaultKind, HostState, JobReport, PublishSettings, Remedy};
 
 /// The first pause between checks while the daemon waits for something that sends no event: a driver that arrives in a
@@ -64,7 +64,7 @@ pub async fn run(service: Service, first_job: FirstJob) {
             Ok(Wakeup::DriverSeen(version)) => supervisor.saw_driver(version).await,
             Ok(Wakeup::Publish(status)) => service.blocking(move |engine| engine.publish_if_idle(&status)).await,
             Ok(Wakeup::Outdated) => supervisor.publish().await,
-            Ok(Wakeup::JobEnded) => service.lease_inbox.ask_for_turn(Depth::Restore),
+            Ok(Wakeup::JobEnded) => service.engine.lease_keeper().post(Event::Exited),
             Err(_) if wake_at < check_at => supervisor.save_unsaved_state().await,
             Ok(Wakeup::Check) | Err(_) => {
                 supervisor.check().await;

@@ -249,5 +249,6 @@ impl Pass<'_, '_> {
 }
 
 fn mode_is_wrong(gpu: &Gpu, want: &Want) -> bool {
-    gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled() || mig.pending != want.enabled())
+    let differs = gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled() || mig.pending != want.enabled());
+    differs && !want.may_stay_off(gpu)
 }

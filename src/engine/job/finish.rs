@@ -8,12 +8,12 @@ use super::state::Job;
 use super::{naming, services};
 use crate::engine::client_health::{failing_among, failing_since_restart, watch};
 use crate::engine::events::{self, Event};
-use crate::engine::leases;
 use crate::engine::live::Activity;
 use crate::engine::names::Writing;
 use crate::engine::query::publisher::publish;
 use crate::engine::query::status::status_at_rest;
 use crate::engine::request::services::Revival;
+use crate::lease::queue::Scope;
 use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
 use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits, add_units};
 
@@ -28,8 +28,7 @@ pub fn finish(mut job: Job<'_>, outcome: Outcome) -> JobReport {
     if job.report.result != JobResult::Rebooting {
         stop_late_clients(&mut job);
         if !job.gpus.lost_driver() && !job.observation().gpus.is_empty() {
-            leases::remember(context, job.observation(), job.saved());
-            leases::restore(context, &job.settings).into_iter().for_each(|warning| job.warn(warning));
+            job.gpus.update_leases(Scope::Restoring).into_iter().for_each(|warning| job.warn(warning));
         }
         failure = bring_back(&mut job, failure, ending);
     }

@@ -12,8 +12,9 @@ use crate::engine::names;
 use crate::engine::processes::name_users;
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};
+use crate::lease::queue::Scope;
 use crate::model::{Allocations, Fault, FaultKind, Gpu, Observation, PciAddress, Settings, Step};
-use crate::store::{Choice, LeaseLock, Lock, LockKind};
+use crate::store::{Choice, Lock, LockKind};
 
 /// What a job has seen of the driver as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,10 +35,10 @@ pub struct Gpus<'e> {
     session: LazySession,
     // After the session, so that it is closed before a reader may open one.
     lock: Option<Lock>,
-    lease_lock: Option<LeaseLock<'e>>,
+    lease_lock: Option<Lock>,
     /// Whether the job is stored, so that leases know which GPUs to leave alone.
     is_job_stored: bool,
-    /// How long a reader's session, or a turn at the leases, may last.
+    /// How long a reader's session, or one of the leases, may last.
     reader_timeout: Duration,
     /// The latest read that succeeded.
     pub observation: Observation,
@@ -46,6 +47,8 @@ pub struct Gpus<'e> {
     health: DriverHealth,
     /// The GPUs on which a change was tried.
     pub touched: BTreeSet<PciAddress>,
+    /// The places whose instances it has destroyed. An ended lease that had one has no claim on the next instance there.
+    destroyed: BTreeSet<(PciAddress, u32)>,
     /// The holders that the driver does not know of. Every read shows them.
     allocations: Allocations,
 }
@@ -64,6 +67,7 @@ impl<'e> Gpus<'e> {
             error: None,
             health: DriverHealth::Unread,
             touched: BTreeSet::new(),
+            destroyed: BTreeSet::new(),
             allocations: Allocations::new(),
         }
     }
@@ -86,8 +90,8 @@ impl<'e> Gpus<'e> {
         self.context.live.update(|shared| shared.reading = Some(reading.clone()));
         self.error = reading.as_ref().err().cloned();
         let mut now = reading?;
-        if let Some(lock) = &self.lease_lock {
-            leases::note_losses(self.context, lock, &now);
+        if self.lease_lock.is_some() && self.destroyed.is_empty() {
+            leases::note_losses(self.context, &now);
         }
         now.gpus.iter_mut().for_each(|gpu| gpu.set_allocations(&self.allocations));
         if self.health == DriverHealth::Faltered && self.instances_vanished(&now) {
@@ -132,7 +136,16 @@ impl<'e> Gpus<'e> {
 
     pub fn change(&mut self, address: PciAddress, step: &Step, meanwhile: &mut dyn FnMut()) -> Result<(), DriverError> {
         self.touched.insert(address);
-        self.call(|session| session.change_while(address, step, meanwhile))
+        self.call(|session| session.change_while(address, step, meanwhile))?;
+        if let Step::DestroyInstance { start, .. } = step {
+            self.destroyed.insert((address, *start));
+        }
+        Ok(())
+    }
+
+    /// Has the leases follow this job's changes. Returns a warning for each lease that lacks a device.
+    pub fn update_leases(&self, scope: Scope) -> Vec<String> {
+        leases::follow_job(self.context, &self.observation, &self.touched, &self.destroyed, scope)
     }
 
     pub fn reset(&mut self, addresses: &[PciAddress]) -> Result<(), DriverError> {
@@ -196,7 +209,14 @@ impl<'e> Gpus<'e> {
         if !self.is_job_stored {
             self.lock_out_leases();
         }
-        leases::read_marked(self.context, || self.call(|session| session.observe()))
+        let mut observation = leases::read_marked(self.context, || self.call(|session| session.observe()))?;
+        for gpu in &mut observation.gpus {
+            for instance in gpu.mig.iter_mut().flat_map(|mig| &mut mig.instances) {
+                let is_replaced = self.destroyed.contains(&(gpu.address, instance.placement.start));
+                instance.lease.take_if(|lease| is_replaced && lease.has_ended());
+            }
+        }
+        Ok(observation)
     }
 
     fn call<T>(&mut self, call: impl FnOnce(&mut dyn Session) -> Result<T, DriverError>) -> Result<T, DriverError> {

@@ -127,7 +127,16 @@ pub fn note_forced(job: &mut Job<'_>, host_plan: &HostPlan) {
 pub fn refusal(job: &Job<'_>, host_plan: &HostPlan) -> Option<Fault> {
     match (&host_plan.blockers[..], host_plan.objection.clone()) {
         ([], objection) => objection,
-        (blockers, None) => Some(in_use(job.host(), blockers, &job.report.layout)),
+        (blockers, None) => {
+            let has_queue = leases::list(job.context).is_ok_and(|list| !list.waiting.is_empty());
+            let fault = in_use(job.host(), blockers, &job.report.layout);
+            Some(match fault.details.remedy {
+                Some(Remedy::Release { .. }) if has_queue => {
+                    held_by(job.host(), blockers).and(Remedy::AwaitLeases).with_remedy(Remedy::AwaitLeases)
+                }
+                _ => fault,
+            })
+        }
         (blockers, Some(objection)) => {
             Some(Fault { details: objection.details.clone(), ..held_by(job.host(), blockers).and(objection) })
         }

@@ -11,6 +11,7 @@ use crate::engine::live::Activity;
 use crate::engine::names::{self, Writing};
 use crate::engine::request::services::ServicePlan;
 use crate::host::{RunningUnit, ServiceFailure, Verb};
+use crate::lease::queue::Scope;
 use crate::model::{Fault, Phase};
 use crate::store::{DueServices, JobState, MaintenanceRecord, add_units};
 
@@ -45,6 +46,7 @@ pub fn start_before_commit(job: &mut Job<'_>) -> Result<(), Fault> {
     stop_late_clients(job);
     job.advance(JobState::StartingServices)?;
     job.gpus.release();
+    job.gpus.update_leases(Scope::Nothing);
     job.context.live.shared().final_failure.clone_from(&job.lock.guard.state().failure);
     job.lock.set_activity(Activity::StartingClients);
     (job.context.observer)(Event::GpusFinal);

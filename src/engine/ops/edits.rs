@@ -16,7 +16,7 @@ use crate::engine::processes::in_use;
 use crate::engine::request::parked::{cancellations, remainder};
 use crate::engine::request::target::stored_targets;
 use crate::model::{
-    Fault, FaultKind, Gpu, GpuRef, Holding, JobKind, Lease, Mig, Observation, Phase, Remedy, Requester, join,
+    Fault, FaultKind, Gpu, GpuRef, Holding, JobKind, Lease, Observation, Phase, Remedy, Requester, join,
 };
 use crate::store::{Choice, Failure, FailureCause, JobRecord, Marker, NamePart, PendingUnits, State};
 
@@ -100,8 +100,8 @@ fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[GpuRef]) -> Result<(), 
         job.observe().or_else(|fault| if fault.kind == FaultKind::NoDriver { Ok(()) } else { Err(fault) })?;
     }
     let is_named = |gpu: &&Gpu| GpuRef::selects(devices, gpu);
-    let named = job.observation().gpus.iter().filter(is_named).filter_map(|gpu| gpu.mig.as_ref());
-    let blockers: Vec<Holding> = named.flat_map(Mig::leases).map(Lease::holding).collect();
+    let named = job.observation().gpus.iter().filter(is_named);
+    let blockers: Vec<Holding> = named.flat_map(Gpu::leases).map(Lease::holding).collect();
     if blockers.is_empty() { Ok(()) } else { Err(in_use(job.host(), &blockers, "")) }
 }
 
@@ -109,7 +109,7 @@ fn refuse_to_strand_leases(job: &mut Job<'_>, devices: &[GpuRef]) -> Result<(), 
 /// Held clients start if the GPUs hold the saved choice.
 pub fn reset_failed(context: &Context, by: &Requester) -> Result<(), Fault> {
     let mut job = begin(context, JobKind::ResetFailed, by)?;
-    leases::discard_damage(context, &job.settings)?;
+    leases::discard_damage(context)?;
     context.store.unwatch_clients()?;
     let mut down = PendingUnits::default();
     if job.guard().reset()? {

@@ -1,8 +1,8 @@
 //! The settings and the stored files, as one query sees them.
 
 use crate::engine::context::Context;
+use crate::engine::leases;
 use crate::engine::saved::SavedChoice;
-use crate::lease;
 use crate::model::{Fault, LeaseList, Settings};
 use crate::store::{History, Loaded, Reboots, State, StoreError};
 
@@ -29,7 +29,7 @@ impl Files {
             state,
             history: context.store.load(),
             reboots_error: context.store.load::<Reboots>().unreadable,
-            leases: ledger.map(|ledger| lease::list(&ledger, &*context.host)),
+            leases: ledger.and_then(|ledger| leases::list_of(context, &ledger)),
             ledger_damage,
         }
     }

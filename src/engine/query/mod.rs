@@ -3,6 +3,7 @@
 pub mod doctor;
 mod files;
 pub mod health;
+pub mod leases;
 pub mod names;
 pub mod plan_each;
 pub mod preview;

@@ -161,8 +161,9 @@ impl HostPlan {
         }
     }
 
+    /// Whether any GPU has a step, or would lose its pool under a lease of all of it, which takes none.
     pub fn changes(&self) -> bool {
-        self.plans.iter().any(|plan| !plan.steps.is_empty())
+        self.plans.iter().any(|plan| !plan.steps.is_empty() || !plan.blockers.is_empty())
     }
 
     /// Whether a client would notice. Cancelling a pending mode is the one change that none does.

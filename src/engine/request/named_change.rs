@@ -57,7 +57,7 @@ pub fn place_beside(
 ) -> Result<Option<Vec<PlacedInstance>>, Fault> {
     let want = Want::listed(staying.into_iter().map(ListedInstance::from).chain([new]));
     let plan = plan::plan_gpu(gpu, &if has_pool { want.pooled() } else { want }, &[])?;
-    if plan.instances.iter().any(|it| it.lease.is_some() && it.fate == Fate::Removed) {
+    if plan.instances.iter().any(|it| it.lease.is_some() && it.busy && it.fate == Fate::Removed) {
         return Err(
             Fault::new(FaultKind::DoesNotFit, "a lease occupies the slices that this needs").advise(Remedy::ListLeases)
         );

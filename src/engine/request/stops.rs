@@ -67,7 +67,7 @@ pub fn dependent_work(
             clients.iter().find(|unit| Some(&unit.name) == holding.holder.service() && !unit.stops_with.is_empty())?;
         Some(as_work(unit, holding))
     });
-    let leases = observation.gpus.iter().flat_map(|gpu| &gpu.mig).flat_map(|mig| mig.leases());
+    let leases = observation.gpus.iter().flat_map(Gpu::leases);
     let leased = leases.filter_map(|lease| Some((host.describe(lease.pid?), lease.holding())));
     let processes = observation.gpus.iter().flat_map(Gpu::holdings).filter_map(|holding| match &holding.holder {
         Holder::Process(process) => Some((process.clone(), holding)),

@@ -54,11 +54,16 @@ pub fn stored_targets(wants: &Wants) -> Targets {
 /// What the GPUs of `targets` hold now, exactly and with their names. Instances that a target leaves to another tool are left out.
 pub fn snapshot(observation: &Observation, targets: &Targets) -> Wants {
     let held = |gpu: &Gpu, mig: &Mig, target: &Target| match target.want {
+        _ if gpu.is_off_for_leases => Want::Placed(Vec::new()).pooled(),
+        _ if gpu.lease.is_some() => Want::Disabled.pooled(),
         _ if !mig.enabled => {
             gpu.instance_name.as_ref().map_or(Want::Disabled, |name| Want::Whole(Binding::new(name).into()))
         }
         Want::Keep => Want::Keep,
-        _ if mig.leases().next().is_some() => Want::listed(mig.named()).pooled(),
+        // Leases may begin beside a job that keeps the pool.
+        _ if target.want.is_pool() || mig.instances.iter().any(|it| it.lease.is_some()) => {
+            Want::listed(mig.named()).pooled()
+        }
         _ => Want::listed(mig.named()),
     };
     let of_gpu = |(address, target): (&PciAddress, &Target)| {

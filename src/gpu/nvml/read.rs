@@ -74,6 +74,8 @@ fn describe(
         users: processes(users.into_values().flatten().collect()),
         allocated_to: Vec::new(),
         instance_name: None,
+        lease: None,
+        is_off_for_leases: false,
     };
     Ok(Read { gpu, lists_users })
 }

@@ -24,6 +24,8 @@ pub fn gpu(machine: &Machine, gpu: &machine::Gpu, index: u32) -> Option<Gpu> {
         users: users(machine, gpu, None),
         allocated_to: Vec::new(),
         instance_name: None,
+        lease: None,
+        is_off_for_leases: false,
     })
 }
 

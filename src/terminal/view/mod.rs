@@ -1,5 +1,6 @@
 //! Model values as text for people. Maps and tables fit 80 columns, and colour never carries meaning alone.
 
+pub mod accounting;
 pub mod doctor;
 pub mod job;
 pub mod layouts;

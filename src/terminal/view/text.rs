@@ -18,6 +18,26 @@ pub fn time(usec: u64) -> String {
     humantime::format_rfc3339_seconds(time).to_string().replace('T', " ").replace('Z', "")
 }
 
+/// A time in UTC, without its seconds.
+pub fn minute(usec: u64) -> String {
+    let time = time(usec);
+    time.rsplit_once(':').map_or(time.clone(), |(minute, _)| minute.to_owned())
+}
+
+/// A length of time in its two largest units, such as `45s`, `12m`, `3h20m` or `2d4h`.
+pub fn rough_time(usec: u64) -> String {
+    let seconds = usec.saturating_add(500_000) / 1_000_000;
+    let (minutes, hours) = (seconds / 60, seconds / 3600);
+    let with_rest =
+        |first: String, rest: u64, unit: &str| if rest == 0 { first } else { format!("{first}{rest}{unit}") };
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{minutes}m"),
+        3600..86400 => with_rest(format!("{hours}h"), minutes % 60, "m"),
+        _ => with_rest(format!("{}d", hours / 24), hours % 24, "h"),
+    }
+}
+
 /// Finished output, with nothing left in it that a terminal would obey but line breaks, tabs and, if it `is_styled`,
 /// migctl's own styles. The output may be JSON, so a character is spelt as JSON spells it, which keeps its value.
 pub fn for_terminal(output: &str, is_styled: bool) -> String {

@@ -34,7 +34,8 @@ const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required
     cancel in mid-job, damage and kill, remedy: reapply, remedy: forget, remedy: reset-failed, remedy: reboot, \
     remedy: free the disk, remedy: load the driver, lease: asked, lease: given back, lease: work, lease: an hour, \
     lease: kill, lease: power cut, lease: driver error, lease: reload, lease: full disk, lease: refuses a job, \
-    lease: beside a job, lease: boot, lease: served after a wait, holders: refused, holders: forced, \
+    lease: beside a job, lease: boot, lease: served after a wait, lease: asked for GPUs, lease: clock step, \
+    lease: fork, lease: stopped, lease: restart, lease: sick GPU, holders: refused, holders: forced, \
     holders: beside a job, holders: killed, holders: repair, holders: no repair, services: killed, \
     services: rolled back for one, services: some restarted, services: boot, services: repair";
 

@@ -1,7 +1,6 @@
 //! A kill, a power cut, a reload, a driver error and a disk error, ahead of every effect of every step of a lease.
 
 use migd::gpu::sim::machine::{Call, Effect, Machine, Trap};
-use migd::lease::Depth;
 use migd::model::{HostState, LeaseState};
 
 use super::pool;
@@ -24,7 +23,8 @@ const STEPS: [Step; 5] = [
         |world| _ = world.acquire(7, bound("3g")).unwrap(),
         |world| {
             world.exit(7);
-            world.try_turn(Depth::Due).ok().map(|_| false)
+            world.step();
+            Some(false)
         },
     ),
     (
@@ -57,18 +57,20 @@ fn at_every_point(count: &str, plant: impl Fn(&World, usize), mend: impl Fn(&Wor
             world.clear_faults();
             mend(&world);
             world.exit(7);
-            world.try_turn(Depth::Restore).unwrap();
+            world.step();
             world.pass(60);
 
             let scene = format!("{name} at {point}: {:?} {:#?}", world.trace.only(&[""]), world.leases());
             let leases = world.leases();
-            let mut leased: Vec<_> =
-                leases.iter().map(|it| (it.start, format!("{}@{}", it.profile, it.start))).collect();
+            let mut leased: Vec<_> = leases
+                .iter()
+                .map(|it| (it.device.start, format!("{}@{}", it.device.profile, it.device.start)))
+                .collect();
             leased.sort();
             let leased: Vec<String> = leased.into_iter().map(|(_, instance)| instance).collect();
             assert_eq!(world.hardware(), [leased.join(" ")], "{scene}");
             assert!(leases.iter().all(|it| it.state == LeaseState::Active && it.pid.is_none()), "{scene}");
-            assert_eq!((leases[0].id, leases[0].start), (bystander.id, bystander.start), "{scene}");
+            assert_eq!((leases[0].id, leases[0].device.start), (bystander.id, bystander.device.start), "{scene}");
             assert!(told.is_none_or(|exists| exists == (leases.len() == 2)), "{scene}");
             let files = ["/run/migd/leases/own.env", "/run/cdi/migd-own.json"];
             assert_eq!(files.map(|file| world.disk.text(file).is_some()), [leases.len() == 2; 2], "{scene}");
@@ -120,6 +122,33 @@ fn a_disk_error_leaks_no_instance_and_loses_no_lease() {
         world.trace.before("disk", point, move || disk.fail_next());
     };
     at_every_point("disk", fail, |world| _ = world.restart());
+}
+
+#[test]
+fn a_kill_or_a_power_cut_during_a_change_of_mode_leaks_nothing() {
+    let there_and_back = |world: &World| {
+        world.acquire(7, bound("gpu:2")).unwrap();
+        world.exit(7);
+        world.acquire(8, bound("7g:2")).unwrap();
+    };
+    let clean = pool("2xH100");
+    there_and_back(&clean);
+    for (point, loses_power) in (0..clean.trace.count("")).flat_map(|point| [(point, false), (point, true)]) {
+        let world = pool("2xH100");
+        world.trace.kill_before("", point);
+        assert!(world.trace.unless_killed(|| there_and_back(&world)).is_none());
+        [7, 8].into_iter().for_each(|pid| world.exit(pid));
+        if loses_power {
+            world.reboot()
+        } else {
+            world.restart()
+        };
+        world.pass(60);
+        assert!(world.hardware().iter().all(|gpu| gpu == "on" || gpu == "off"), "{point}: {:?}", world.hardware());
+        assert_eq!((world.leases(), world.state()), (vec![], HostState::Ready), "{point}");
+        assert!(world.trace.access().openings.is_empty(), "{point}");
+        world.acquire(9, request("7g:2")).unwrap();
+    }
 }
 
 #[test]

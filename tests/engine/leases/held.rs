@@ -1,8 +1,6 @@
 //! A lease lasts as long as its work, also while none of that is on the GPU.
 
-use std::time::Duration;
-
-use migd::model::{FaultKind, Grant, Lease, LeaseRequest, LeaseState};
+use migd::model::{FaultKind, Grant, Lease, LeaseState};
 
 use super::pool;
 use crate::world::*;
@@ -17,14 +15,14 @@ fn inherit(world: &World, lease: &Lease, pid: u32) {
 #[track_caller]
 fn assert_ends_with(world: &World, pids: &[u32]) {
     for pid in pids {
-        let outlook = world.turn();
+        let outlook = world.step();
         let lease = world.leases().remove(0);
         assert_eq!((lease.state, outlook.processes[0].pid), (LeaseState::Overdue, *pid));
         assert_says(lease.problem.unwrap(), &[&format!("PID {pid}")]);
         assert_eq!(world.acquire(9, request("7g")).unwrap_err().kind, FaultKind::NoRoom);
         world.exit(*pid);
     }
-    world.turn();
+    world.step();
     assert_eq!((world.leases(), world.hardware()), (vec![], vec!["on".into()]));
 }
 
@@ -40,7 +38,7 @@ fn a_lease_outlasts_its_process_until_the_last_that_has_its_variables_exits() {
 #[test]
 fn a_lease_outlasts_its_time_while_its_process_runs() {
     let world = pool("H100");
-    world.acquire(7, LeaseRequest { duration: Some(Duration::from_secs(60)), ..bound("3g") }).unwrap();
+    world.acquire(7, lasting(60, bound("3g"))).unwrap();
     world.pass(60);
     assert_ends_with(&world, &[7]);
 }
@@ -66,9 +64,9 @@ fn a_lease_stays_while_its_holders_cannot_be_found() {
     world.acquire(7, bound("3g")).unwrap();
     world.host.state().failing.insert("search".to_owned());
     world.exit(7);
-    world.turn();
+    world.step();
     assert_says(world.leases()[0].problem.as_ref().unwrap(), &["the search hangs"]);
     world.host.state().failing.clear();
-    world.pass(1);
+    world.pass(2);
     assert_eq!(world.leases(), []);
 }

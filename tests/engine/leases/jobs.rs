@@ -3,18 +3,10 @@
 use std::sync::mpsc;
 
 use migd::gpu::sim::machine::Machine;
-use migd::model::{DriftAction, FaultKind, GpuRef, HostState, JobResult, LeaseRequest, LeaseState, Request, Viewer};
+use migd::model::{DriftAction, FaultKind, HostState, JobResult, LeaseState, Request, Viewer};
 
-use super::pool;
+use super::{pool, pool_beside};
 use crate::world::*;
-
-fn on_gpu(gpu: u32, request: LeaseRequest) -> LeaseRequest {
-    LeaseRequest { gpus: vec![GpuRef::Index(gpu)], ..request }
-}
-
-fn pool_beside(devices: &str) -> Request {
-    from_file(&format!("{{devices: all, mig-enabled: true, on-demand: true, mig-devices: {devices}}}"))
-}
 
 #[test]
 fn a_lease_stays_where_the_new_layout_has_room_and_otherwise_refuses_it() {
@@ -43,7 +35,7 @@ fn an_instance_that_nobody_leased_is_drift_which_only_a_repair_destroys() {
     world.acquire(7, request("3g")).unwrap();
     world.machine(|machine| machine.create(0, "2g.20gb", Some(0), None)).unwrap();
     assert_eq!(world.acquire(8, request("4g")).unwrap_err().kind, FaultKind::DoesNotFit);
-    assert_eq!(world.acquire(8, request("2g")).unwrap().start, 2);
+    assert_eq!(world.acquire(8, request("2g")).unwrap().device.start, 2);
     assert_eq!(world.state(), HostState::Drifted);
     world.configure(|settings| settings.drift.action = DriftAction::Repair);
     world.engine().repair().unwrap();
@@ -60,9 +52,32 @@ fn a_jobs_gpus_give_no_lease_and_the_others_do() {
         });
         world.expect(&on(&[0], "7g"), JobResult::Applied);
         let [own, other] = answers.try_recv().unwrap();
-        assert_eq!((own.unwrap_err().kind, other.unwrap().gpu), (FaultKind::Busy, 1), "ahead of {effect}");
+        assert_eq!((own.unwrap_err().kind, other.unwrap().device.gpu), (FaultKind::Busy, 1), "ahead of {effect}");
         assert_eq!(world.state(), HostState::Ready);
     }
+}
+
+#[test]
+fn a_job_that_waits_leaves_open_the_pools_that_it_does_not_change() {
+    let world = pool("2xH100");
+    let (outside, (sender, answers)) = (world.clone(), mpsc::channel());
+    world.trace.before("stop", 0, move || sender.send(outside.acquire(7, request("1g"))).unwrap());
+    let entries = "{devices: [0], mig-enabled: true, mig-devices: {7g.80gb: 1}}, \
+                   {devices: [1], mig-enabled: true, on-demand: true}";
+    world.expect(&from_file(entries), JobResult::Applied);
+    assert_eq!(answers.try_recv().unwrap().unwrap().device.gpu, 1);
+    assert_eq!((world.state(), world.trace.access().pools.len()), (HostState::Ready, 1));
+}
+
+#[test]
+fn the_filter_comes_with_the_first_pool_opens_fixed_instances_and_goes_with_the_last() {
+    let world = pool("H100");
+    let open_minors = || world.trace.access().pools.iter().map(|gpu| gpu.open_cap_minors.len()).collect::<Vec<_>>();
+    assert_eq!(open_minors(), [0]);
+    world.expect(&pool_beside("{1g.10gb: 1}"), JobResult::Applied);
+    assert_eq!(open_minors(), [2]);
+    world.apply("7g");
+    assert_eq!(open_minors(), [0; 0]);
 }
 
 #[test]
@@ -81,6 +96,7 @@ fn named_leases_are_back_in_place_before_the_clients_and_run_leases_are_not() {
         world.acquire(8, request("2g")).unwrap();
         let before = world.hardware();
         world.acquire(9, bound("1g")).unwrap();
+        world.exit(9);
         world.trace.clear();
         way(&world);
         assert_eq!((world.hardware(), world.state()), (before, HostState::Ready));
@@ -106,7 +122,7 @@ fn a_lease_whose_card_was_swapped_says_so_and_can_be_released() {
     let findings = world.engine().doctor(&world.engine().read(), &Viewer::Root);
     assert!(findings.iter().any(|finding| finding.check == "leases"));
     world.release(7, "infer").unwrap();
-    assert_eq!(world.acquire(7, named("4g", "infer")).unwrap().id, 2);
+    assert_eq!(world.acquire(7, named("4g", "infer")).unwrap().profiles(), "4g.24gb");
 }
 
 #[test]
@@ -116,7 +132,7 @@ fn a_run_lease_is_work_that_holds_off_a_reboot() {
     world.pass_through(Default::default());
     world.acquire(7, bound("1g")).unwrap();
     assert_says(world.expect(&on(&[1], "7g"), JobResult::RebootRequired).fault().unwrap(), &["lease 1"]);
-    assert_eq!(world.acquire(8, named("1g", "infer")).unwrap().gpu, 0);
+    assert_eq!(world.acquire(8, named("1g", "infer")).unwrap().device.gpu, 0);
     world.exit(7);
     world.expect(&on(&[1], "7g"), JobResult::Rebooting);
     world.reboot();

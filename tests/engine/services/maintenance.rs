@@ -58,7 +58,7 @@ fn a_driver_upgrade_keeps_every_unit_down_until_its_end() {
 fn it_gives_no_new_lease_and_takes_no_scheduler_from_under_its_work() {
     let world = World::with("2xH100", "all-on-demand");
     world.change(&begin_maintenance(&[0]));
-    assert_eq!(world.acquire(7, request("1g")).unwrap().gpu, 1);
+    assert_eq!(world.acquire(7, request("1g")).unwrap().device.gpu, 1);
     world.change(&end_maintenance());
 
     let world = World::with("H100", "7g");

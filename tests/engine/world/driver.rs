@@ -32,9 +32,7 @@ impl Driver for Traced<SimDriver> {
     }
 
     fn enforce_access(&self, access: &Access) -> Result<(), Fault> {
-        for opening in access.openings.iter().filter(|opening| !opening.cap_minors.is_empty()) {
-            self.1.record(format!("give lease {} to {}", opening.lease, opening.uid));
-        }
+        self.1.enforce(access);
         self.0.enforce_access(access)
     }
 

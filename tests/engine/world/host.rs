@@ -8,7 +8,7 @@ use std::time::Duration;
 use migd::gpu::sim::SimDriver;
 use migd::gpu::sim::machine::{Machine, UserKind};
 use migd::host::{FailingUnit, Host, OpenNode, RunningUnit, ServiceFailure, Starter, UnitWait, Verb, Work, WorkKind};
-use migd::model::{Bindings, Fault, FaultKind, Grant, Process, ServiceState, Viewer};
+use migd::model::{Bindings, Fault, FaultKind, Grant, Process, ProcessId, ServiceState, Viewer};
 
 use super::disk::MemoryDisk;
 use super::trace::Trace;
@@ -45,8 +45,16 @@ pub struct HostState {
     pub exited: BTreeSet<u32>,
     /// What each PID has inherited.
     pub grants: BTreeMap<u32, Grant>,
+    /// The PIDs that Ctrl-Z has stopped.
+    pub stopped: BTreeSet<u32>,
+    pub ignores_term: BTreeSet<u32>,
+    pub main_pids: BTreeMap<String, u32>,
+    /// The accounts that can be looked up.
+    pub user_names: BTreeMap<u32, String>,
     /// The clock of the leases.
     pub elapsed: Duration,
+    /// The seconds by which the wall clock has been set.
+    pub clock_step: i64,
     /// The bindings that the last reload or boot has put in force.
     pub bindings: Bindings,
     /// What each bound unit was last started with.
@@ -88,6 +96,11 @@ pub struct FakeHost {
 impl FakeHost {
     pub fn state(&self) -> MutexGuard<'_, HostState> {
         self.state.lock().unwrap()
+    }
+
+    pub fn exit(&self, pid: u32) {
+        self.state().exited.insert(pid);
+        self.sim.steer(|machine| machine.users.retain(|user| user.pid != pid)).unwrap();
     }
 
     fn attempt(&self, effect: String) -> Result<(), Fault> {
@@ -249,7 +262,40 @@ impl Host for FakeHost {
     }
 
     fn now_usec(&self) -> u64 {
-        1_800_000_000_000_000 + self.state().elapsed.as_micros() as u64
+        let step = self.state().clock_step * 1_000_000;
+        (1_800_000_000_000_000 + self.uptime_usec()).strict_add_signed(step)
+    }
+
+    fn uptime_usec(&self) -> u64 {
+        self.state().elapsed.as_micros() as u64
+    }
+
+    fn is_stopped(&self, pid: u32) -> bool {
+        self.state().stopped.contains(&pid)
+    }
+
+    fn command_line(&self, _pid: u32) -> Option<String> {
+        None
+    }
+
+    fn user_name(&self, uid: u32) -> Option<String> {
+        self.state().user_names.get(&uid).cloned().or((uid == 0).then(|| "user0".to_owned()))
+    }
+
+    fn main_process(&self, unit: &str) -> Option<Process> {
+        self.state().main_pids.get(unit).copied().map(Process::new)
+    }
+
+    fn stop_processes(&self, families: &[ProcessId], on_device: &[u32], _: &[u32], is_kill: bool) -> Vec<ProcessId> {
+        let mut pids: BTreeSet<u32> = families.iter().map(|it| it.pid).chain(on_device.iter().copied()).collect();
+        pids.retain(|pid| self.start_time(*pid).is_some());
+        for pid in &pids {
+            self.trace.record(format!("signal {} {pid}", if is_kill { "KILL" } else { "TERM" }));
+            if is_kill || !self.state().ignores_term.contains(pid) {
+                self.exit(*pid);
+            }
+        }
+        pids.into_iter().map(|pid| ProcessId { pid, start_time: 1 }).collect()
     }
 
     fn describe(&self, pid: u32) -> Process {
@@ -269,13 +315,17 @@ impl Host for FakeHost {
         holders.unwrap()
     }
 
-    fn grantees(&self, grants: &[Grant], caller: Option<u32>) -> Result<Vec<Vec<u32>>, Fault> {
+    fn grantees(&self, grants: &[Grant], ignored: &[u32]) -> Result<Vec<Vec<u32>>, Fault> {
         let state = self.state();
         if state.failing.contains("search") {
             return Err(Fault::new(FaultKind::Busy, "the search hangs"));
         }
-        let running = || state.grants.iter().filter(|(pid, _)| !state.exited.contains(pid) && Some(**pid) != caller);
-        let holders = |grant| running().filter(|(_, given)| *given == grant).map(|(pid, _)| *pid).collect();
+        let running = || state.grants.iter().filter(|(pid, _)| !state.exited.contains(pid) && !ignored.contains(pid));
+        let has = |given: &Grant, grant: &Grant| {
+            let variables = given.variables();
+            grant.is_inherited(|name| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.as_str()))
+        };
+        let holders = |grant| running().filter(|(_, given)| has(given, grant)).map(|(pid, _)| *pid).collect();
         Ok(grants.iter().map(holders).collect())
     }
 

@@ -61,8 +61,6 @@ pub struct World {
     pub host: Arc<FakeHost>,
     pub scheduler: FakeScheduler,
     files: Files,
-    /// What the daemon has yet to answer.
-    orders: Arc<Mutex<Vec<migd::lease::Order>>>,
     engine: Arc<Mutex<Option<Arc<Engine>>>>,
 }
 
@@ -117,16 +115,9 @@ impl World {
         let trace = Arc::new(Trace::default());
         let (disk, sim) = (Arc::new(MemoryDisk::new(trace.clone())), SimDriver::in_memory(spec).unwrap());
         let host = FakeHost { trace: trace.clone(), sim, disk: disk.clone(), state: Mutex::default() };
-        let (files, orders, engine) = Default::default();
-        let world = Self {
-            scheduler: FakeScheduler::new(trace.clone()),
-            trace,
-            disk,
-            host: Arc::new(host),
-            files,
-            orders,
-            engine,
-        };
+        let (files, engine) = Default::default();
+        let world =
+            Self { scheduler: FakeScheduler::new(trace.clone()), trace, disk, host: Arc::new(host), files, engine };
         world.configure(|settings| settings.boot.driver_timeout = Duration::ZERO);
         world.host.state().installed.extend([KUBELET, SLURMD, DCGM, CDI_REFRESH].map(String::from));
         world.host.state().enabled.extend([KUBELET, SLURMD].map(String::from));
@@ -161,13 +152,17 @@ impl World {
     }
 
     pub fn engine(&self) -> Arc<Engine> {
-        self.engine.lock().unwrap().get_or_insert_with(|| Arc::new(self.second_engine())).clone()
+        let daemon = || {
+            let engine = self.second_engine();
+            engine.lease_keeper().reside();
+            Arc::new(engine)
+        };
+        self.engine.lock().unwrap().get_or_insert_with(daemon).clone()
     }
 
     /// Starts a new daemon.
     pub fn restart(&self) -> Option<JobReport> {
         self.engine.lock().unwrap().take();
-        self.orders.lock().unwrap().clear();
         self.engine().start().unwrap()
     }
 
@@ -196,6 +191,10 @@ impl World {
         });
     }
 
+    pub fn set_lost(&self, gpu: usize, is_lost: bool) {
+        self.machine(|machine| machine.gpus[gpu].lost = is_lost);
+    }
+
     /// Moves a card to a slot after all the others.
     pub fn move_card(&self, gpu: usize) {
         self.machine(|machine| {
@@ -212,6 +211,8 @@ impl World {
         self.machine(Machine::reboot);
         let mut host = self.host.state();
         host.boots += 1;
+        host.grants.clear();
+        self.trace.enforce(&Default::default());
         host.reboot_asked = false;
         host.running.clear();
         host.held.clear();

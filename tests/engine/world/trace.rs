@@ -3,10 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Mutex;
 
+use migd::model::Access;
+
 #[derive(Default)]
 pub struct Trace {
     effects: Mutex<Vec<String>>,
     triggers: Mutex<Vec<Trigger>>,
+    access: Mutex<Access>,
 }
 
 struct Trigger {
@@ -25,6 +28,20 @@ impl Trace {
         let due: Vec<Trigger> = self.triggers.lock().unwrap().extract_if(.., is_due).collect();
         due.into_iter().for_each(|trigger| (trigger.action)());
         self.effects.lock().unwrap().push(effect);
+    }
+
+    /// Stands in for the device filter.
+    pub fn enforce(&self, access: &Access) {
+        let before = self.access();
+        let has_devices = |it: &&migd::model::Opening| !it.cap_minors.is_empty() || !it.gpu_minors.is_empty();
+        for opening in access.openings.iter().filter(has_devices).filter(|it| !before.openings.contains(it)) {
+            self.record(format!("give lease {} to {}", opening.lease, opening.uid));
+        }
+        self.access.lock().unwrap().clone_from(access);
+    }
+
+    pub fn access(&self) -> Access {
+        self.access.lock().unwrap().clone()
     }
 
     /// Runs `action` ahead of an effect that starts with `prefix`, once `skip` such effects have passed.

@@ -28,7 +28,7 @@ pub fn lease_findings(
         let release = format!("mend that, or {}", Remedy::GiveUp { lease: lease.id });
         findings.extend(match lease.state {
             LeaseState::Missing => Some(Finding::error("leases", trouble(lease), release)),
-            LeaseState::Overdue | LeaseState::Releasing => {
+            LeaseState::Overdue | LeaseState::Releasing if lease.problem.is_some() => {
                 Some(Finding::warning("leases", trouble(lease), "let that process end; migd tries again by itself"))
             }
             _ => None,
