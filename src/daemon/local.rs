@@ -77,12 +77,16 @@ impl Local {
                 receipt.confirm();
                 return answer;
             }
+            if self.service.blocking(Engine::has_daemon).await {
+                let message = "a daemon runs here, and owns the leases; ask it, with --address in place of --direct";
+                return Err(Fault::new(FaultKind::Busy, message));
+            }
             if receipt.position.has_changed().unwrap_or(false) {
                 on_queued(*receipt.position.borrow_and_update());
             }
             watch.next(&self.service, &outlook).await;
         }
-        Err(lease_timeout().and("If a daemon owns these leases, leave out --direct"))
+        Err(lease_timeout())
     }
 }
 

@@ -31,7 +31,7 @@ use crate::model::{
     Account, Accounting, Change, CheckedLayout, Fault, Finding, GpuRef, JobReport, LayoutList, LeaseList, Observation,
     Plan, Request, Requester, Settings, Status, Usage, Viewer,
 };
-use crate::store::{History, Marker, State};
+use crate::store::{History, LockKind, Marker, State};
 use context::Context;
 pub use context::{DriverFactory, Observer, Parts};
 pub use events::Event;
@@ -100,6 +100,11 @@ impl Engine {
     /// Gives up the queue as the daemon stops.
     pub fn leave_leases(&self) {
         leases::leave(&self.0);
+    }
+
+    /// Whether a daemon runs on these files, and so owns the queue.
+    pub fn has_daemon(&self) -> bool {
+        matches!(self.0.store.try_lock(LockKind::NoDaemon), Ok(None))
     }
 
     /// The folders with the files that a step of the queue reads.

@@ -31,7 +31,8 @@ pub fn find_user(word: &str) -> Result<(u32, String), Fault> {
     let unknown = format!("there is no user {word:?} on this host; give a name or a uid that `id` knows");
     let user =
         User::from_name(word).ok().flatten().or_else(by_uid).ok_or(Fault::new(FaultKind::InvalidArgs, unknown))?;
-    Ok((user.uid.as_raw(), user.name))
+    // Two accounts may share a uid, and a lease has the name that its uid gives.
+    Ok((user.uid.as_raw(), user_name(user.uid.as_raw()).unwrap_or(user.name)))
 }
 
 /// The supplementary groups of a process of `uid`.

@@ -54,8 +54,8 @@ pub struct Outlook {
     pub pause: Option<Duration>,
     /// The exit of any of these.
     pub processes: Vec<ProcessId>,
-    /// Whether a job or another process may change the files that this step has read.
-    pub follows_files: bool,
+    /// Whether there is a pool, a lease or a call, so that a change to the files that a step reads calls for one.
+    pub has_leases: bool,
 }
 
 /// Work that may block, to be run on any thread.
@@ -148,8 +148,8 @@ impl Keeper {
         work.extend(sessions.into_iter().map(|session| Work(Box::new(move || drop(session)))));
         let due = queue.next_step_usec().map(|time| Duration::from_micros(time.saturating_sub(now_usec)));
         let pauses = [due, is_locked_out.then_some(LOCK_POLL), (!is_sound).then_some(FAILURE_PAUSE)];
-        let follows_files = at.choice.has_any_pool() || !queue.ledger().is_empty() || self.inbox.has_calls();
-        let outlook = Outlook { pause: pauses.into_iter().flatten().min(), processes: queue.watched(), follows_files };
+        let has_leases = at.choice.has_any_pool() || !queue.ledger().is_empty() || self.inbox.has_calls();
+        let outlook = Outlook { pause: pauses.into_iter().flatten().min(), processes: queue.watched(), has_leases };
         (work, outlook)
     }
 

@@ -91,13 +91,14 @@ impl Records {
         let is_queue_new = !queue.waiters().eq(&self.waiting.requests);
         let has_changed =
             is_queue_new || (*ledger != self.ledger && view::leases(ledger) != view::leases(&self.ledger));
+        // These come first, so that as little time as possible lies between storing a grant and answering it.
+        let access = queue.access(at).and_then(|access| site.driver.enforce_access(&access).err());
+        let files = self.files.follow(site, ledger).err();
         // A request leaves the queue's file last, since a lease whose request is still there ends after a crash.
         let is_upgrade = self.ledger.booted_usec.is_none();
         let first = if is_upgrade { self.save_waiting(queue, is_queue_new) } else { Ok(()) };
         let stored = first.and_then(|()| self.save_ledger(ledger));
         let lasting = self.save_lasting(ledger).err();
-        let access = queue.access(at).and_then(|access| site.driver.enforce_access(&access).err());
-        let files = self.files.follow(site, ledger).err();
         let stored = stored.and_then(|()| self.save_waiting(queue, is_queue_new && !is_upgrade));
         let saved = Saved { has_changed, ledger: stored.err(), lasting, access, files };
         let faults: Vec<Fault> =

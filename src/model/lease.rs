@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, IntoStaticStr};
 
-use super::{Holder, Holding, ParseError, PciAddress, ProfileName, join, with_counts};
+use super::{Holder, Holding, ParseError, PciAddress, ProfileName, join};
 
 /// The word for a whole GPU, where a profile would stand.
 pub const WHOLE_GPU: &str = "gpu";
@@ -39,6 +39,15 @@ impl FromStr for DeviceProfile {
     fn from_str(text: &str) -> Result<Self, ParseError> {
         if text == WHOLE_GPU { Ok(Self::Whole) } else { text.parse().map(Self::Instance) }
     }
+}
+
+/// Profiles as a request spells them, such as `3g,1g:2`.
+pub fn with_counts<T: fmt::Display + PartialEq>(profiles: &[T]) -> String {
+    let spell = |run: &[T]| match run {
+        [first, _, ..] => format!("{first}:{}", run.len()),
+        _ => join(run, ""),
+    };
+    join(profiles.chunk_by(T::eq).map(spell), ",")
 }
 
 /// Where a lease stands.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{GpuRef, MemorySize, ParseError, ProfileName, WHOLE_GPU, join};
+use super::{GpuRef, MemorySize, ParseError, ProfileName, WHOLE_GPU, with_counts};
 
 const LONGEST_NAME: usize = 63;
 /// The most devices in one lease.
@@ -87,15 +87,6 @@ impl FromStr for Demand {
         }
         Ok(Self(devices))
     }
-}
-
-/// Profiles as a request spells them, such as `3g,1g:2`.
-pub fn with_counts<T: fmt::Display + PartialEq>(profiles: &[T]) -> String {
-    let spell = |run: &[T]| match run {
-        [first, _, ..] => format!("{first}:{}", run.len()),
-        _ => join(run, ""),
-    };
-    join(profiles.chunk_by(T::eq).map(spell), ",")
 }
 
 /// A lease's name. It is safe as a file name and as a CDI device name, and is never taken for an id.

@@ -40,6 +40,15 @@ pub fn redact(report: &mut Value, names: &Names) {
     let hosts = names.hosts.iter().map(|name| (name.clone(), "<host>"));
     let mut words: Vec<_> = hosts.chain(names.users.iter().map(|name| (name.clone(), "<user>"))).collect();
     take_processes(report, &mut words);
+    if let Some(Value::Object(users)) = report.pointer_mut("/settings/leases/users") {
+        for ((user, mut own), number) in std::mem::take(users).into_iter().zip(1..) {
+            let names = own["names"].as_array_mut().into_iter().flatten();
+            words.extend(
+                names.filter_map(|name| Some((name.as_str()?.to_owned(), "<lease>"))).chain([(user, "<user>")]),
+            );
+            users.insert(format!("<user {number}>"), own);
+        }
+    }
     let instances = instance_names(report);
     words.extend(instances.iter().map(|name| (name.clone(), "<name>")));
     words.retain(|(word, _)| !word.is_empty());

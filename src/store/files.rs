@@ -80,6 +80,8 @@ pub enum LockKind {
     CdiSpecs,
     /// Held by the daemon for as long as it runs.
     Daemon,
+    /// The same lock, shared for a moment to see that no daemon runs.
+    NoDaemon,
 }
 
 /// A state file's content, as far as it is known.
@@ -238,6 +240,7 @@ impl Store {
             LockKind::LeasesShared => ("lease-lock", false),
             LockKind::Ledger => ("ledger-lock", true),
             LockKind::CdiSpecs => ("cdi-lock", true),
+            LockKind::NoDaemon => ("daemon-lock", false),
             LockKind::Daemon => ("daemon-lock", true),
         };
         let path = self.paths.runtime.join(name);

@@ -202,6 +202,25 @@ fn other_commands_speak_truly_of_pools_and_keep_lease_names_out_of_reports() {
 }
 
 #[test]
+fn a_report_names_no_user_or_lease_of_the_settings_or_of_a_whole_gpu() {
+    let sim = open_to_all("H100");
+    std::fs::write(sim.root().join("etc/migd/config.toml"), "leases.users.someone.names = ['kept-name']").unwrap();
+    sim.run("apply all-on-demand").exits(0);
+    sim.run("acquire gpu --name secret-project").exits(0);
+    let report = sim.run("report").exits(0).prints("<user 1>").out;
+    assert!(["someone", "kept-name", "secret-project"].iter().all(|word| !report.contains(word)), "{report}");
+}
+
+#[test]
+fn a_command_without_a_daemon_leaves_the_leases_to_one_that_runs() {
+    let daemon = Daemon::on(open_to_all("H100"));
+    daemon.run("apply all-on-demand").exits(0);
+    daemon.run("acquire 1g").exits(0);
+    daemon.sim.run("acquire 1g").exits(3).complains("--address");
+    daemon.sim.run("apply all-on-demand").exits(0);
+}
+
+#[test]
 fn commands_without_a_daemon_share_one_queue_in_its_order() {
     let host = pool("A30");
     let count = |key: &str| host.run("leases --json").json()[key].as_array().map(Vec::len);

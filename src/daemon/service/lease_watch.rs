@@ -24,7 +24,7 @@ impl LeaseWatch {
     /// Returns when something that `outlook` lists has happened. Safe to drop and call again.
     pub async fn next(&mut self, service: &Service, outlook: &Outlook) {
         let keeper = service.engine.lease_keeper();
-        if outlook.follows_files && self.files.is_none() {
+        if self.files.is_none() {
             let watch = FolderWatch::new().and_then(|mut it| it.follow(service.engine.lease_folders()).map(|()| it));
             self.files = watch.ok();
             if self.files.is_some() {
@@ -33,21 +33,24 @@ impl LeaseWatch {
             }
         }
         let is_blind =
-            self.processes.follow(&outlook.processes).is_err() || (outlook.follows_files && self.files.is_none());
+            self.processes.follow(&outlook.processes).is_err() || (outlook.has_leases && self.files.is_none());
         let pause = outlook.pause.unwrap_or(FOR_EVER).min(if is_blind { BLIND_POLL } else { FOR_EVER });
         let matters = |name: &str| {
             let is_of_others = !keeper.is_resident() && ["ledger.json", "queue.json"].contains(&name);
-            is_of_others || ["intent.json", "maintenance.json"].contains(&name) || name.ends_with(".toml")
+            let is_read =
+                is_of_others || ["intent.json", "maintenance.json"].contains(&name) || name.ends_with(".toml");
+            // On a host without leases, only a new choice can make a pool.
+            (outlook.has_leases && is_read) || name == "selected.toml"
         };
         let has_changed = async {
-            match self.files.as_mut().filter(|_| outlook.follows_files) {
+            match &mut self.files {
                 Some(files) => files.changed(matters).await.is_ok(),
                 None => std::future::pending().await,
             }
         };
         tokio::select! {
             () = self.processes.ended() => keeper.post(Event::Exited),
-            () = tokio::time::sleep(pause) => is_blind.then(|| keeper.post(Event::Exited)).unwrap_or_default(),
+            () = tokio::time::sleep(pause) => if is_blind { keeper.post(Event::Exited) },
             is_sound = has_changed => drop(self.files.take_if(|_| !is_sound)),
         }
     }

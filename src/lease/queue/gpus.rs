@@ -93,7 +93,9 @@ impl Queue {
     }
 
     fn is_survey_due(&self, at: &Situation) -> bool {
-        let has_use = !self.requests.is_empty() || self.ledger.devices().next().is_some();
+        // The device filter needs one read of the GPUs, even before the first request.
+        let is_first = at.scope == Scope::All && self.lanes.is_empty() && self.survey.trouble.is_none();
+        let has_use = is_first || !self.requests.is_empty() || self.ledger.devices().next().is_some();
         self.survey.is_due
             || (has_use && self.has_unseen_gpu(at) && self.clock.standing(&self.survey.trouble).is_none())
     }
