@@ -1,5 +1,5 @@
 //! Prints how long jobs wait on eight H100s: under migd's own queue and placer on a virtual clock, under the static
-//! layout that is best in hindsight, and with a whole GPU for each job. All three see the same jobs.
+//! layout that is best in hindsight, and with a whole GPU for each job. All see the same jobs.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -17,7 +17,7 @@ use migd::store::{Choice, Device, SavedEntry};
 const GPUS: usize = 8;
 const JOBS: usize = 20_000;
 const USERS: u32 = 8;
-const SEEDS: u64 = 3;
+const SEEDS: u64 = 5;
 const HOUR: f64 = 3600e6;
 const MEAN_HOURS: f64 = 2.0;
 /// The profiles, and the part of a GPU that each counts as in the load.
@@ -35,31 +35,55 @@ struct Job {
     runs: u64,
 }
 
+/// Which instances of a static layout a job may take.
+#[derive(Clone, Copy)]
+enum Fit {
+    /// Only those of its own profile, as with Slurm's types and Kubernetes' resources.
+    Exact,
+    /// Larger ones too.
+    AtLeast,
+}
+
+impl Fit {
+    fn allows(self, job: usize, instance: usize) -> bool {
+        match self {
+            Self::Exact => job == instance,
+            Self::AtLeast => job <= instance,
+        }
+    }
+}
+
 /// How many instances of each size.
 type Slots = [u32; SIZES.len()];
 
 fn main() {
     let gpus = h100s();
     let layouts = static_layouts(&gpus[0]);
-    println!(
-        "| Load | Mix | A GPU for each job | Best static | migd | Of the static wait | 7g, p99: static | 7g, p99: migd |"
-    );
+    println!("Minutes: the mean wait of all jobs / the 99th percentile of the 7g jobs' waits.\n");
+    println!("| Load | Mix | A GPU each | Static | Static, larger allowed | migd | Of static | Of larger allowed |");
     println!("{}|", "|---".repeat(8));
     for (load, (name, mix)) in [0.65, 0.8].into_iter().flat_map(|load| MIXES.map(|mix| (load, mix))) {
-        let mut sums = [0.0; 5];
+        let mut figures = [(0.0, 0.0); 4];
+        let minutes = |usec: f64| usec / 60e6 / SEEDS as f64;
         for seed in 0..SEEDS {
             let jobs = arrivals(&mix, load, seed);
-            let all = layouts.iter().filter_map(|slots| static_waits(&jobs, slots));
-            let best = all.min_by_key(|waits| waits.iter().sum::<u64>()).unwrap();
-            let (own, whole) = (migd_waits(&jobs, gpus.clone()), static_waits(&jobs, &[0, 0, 0, GPUS as u32]).unwrap());
-            let figures = [mean(&whole), mean(&best), mean(&own), whole_p99(&jobs, &best), whole_p99(&jobs, &own)];
-            sums.iter_mut().zip(figures).for_each(|(sum, usec)| *sum += usec / 60e6 / SEEDS as f64);
+            let best = |layouts: &[Slots], fit| {
+                let all = layouts.iter().filter_map(|slots| static_waits(&jobs, slots, fit));
+                all.min_by_key(|waits| waits.iter().sum::<u64>()).unwrap()
+            };
+            let all = [
+                best(&[[0, 0, 0, GPUS as u32]], Fit::AtLeast),
+                best(&layouts, Fit::Exact),
+                best(&layouts, Fit::AtLeast),
+                migd_waits(&jobs, gpus.clone()),
+            ];
+            for (sum, waits) in figures.iter_mut().zip(all) {
+                *sum = (sum.0 + minutes(mean(&waits)), sum.1 + minutes(whole_p99(&jobs, &waits)));
+            }
         }
-        let [whole, best, own, best_p99, own_p99] = sums;
-        let (load, part) = (load * 100.0, own / best);
-        println!(
-            "| {load:.0}% | {name} | {whole:.0} | {best:.1} | {own:.1} | {part:.2} | {best_p99:.0} | {own_p99:.0} |"
-        );
+        let cells = figures.map(|(mean, p99)| format!("{mean:.1} / {p99:.0}")).join(" | ");
+        let [_, exact, larger, own] = figures.map(|(mean, _)| mean);
+        println!("| {:.0}% | {name} | {cells} | {:.2} | {:.2} |", load * 100.0, own / exact, own / larger);
     }
 }
 
@@ -116,21 +140,18 @@ fn static_layouts(gpu: &Gpu) -> Vec<Slots> {
 }
 
 /// Each job takes the smallest free instance that holds it, and a freed instance takes the oldest job that it holds.
-/// `None` if the layout cannot serve a whole GPU.
-fn static_waits(jobs: &[Job], slots: &Slots) -> Option<Vec<u64>> {
-    let mut free = Some(*slots).filter(|slots| slots[WHOLE] > 0)?;
+/// `None` if the layout has no instance for some size.
+fn static_waits(jobs: &[Job], slots: &Slots, fit: Fit) -> Option<Vec<u64>> {
+    let smallest_for = |job, free: &Slots| (0..SIZES.len()).find(|size| fit.allows(job, *size) && free[*size] > 0);
+    let mut free = Some(*slots).filter(|slots| (0..SIZES.len()).all(|job| smallest_for(job, slots).is_some()))?;
     let (mut waits, mut running) = (vec![0; jobs.len()], BinaryHeap::<Reverse<(u64, usize)>>::new());
     let mut waiting: [std::collections::VecDeque<usize>; 4] = Default::default();
     for number in 0..=jobs.len() {
         let now = jobs.get(number).map_or(u64::MAX, |job| job.arrives);
         while let Some(Reverse((ends, size))) = running.peek().copied().filter(|Reverse((ends, _))| *ends <= now) {
             running.pop();
-            match waiting[..=size]
-                .iter_mut()
-                .filter(|it| !it.is_empty())
-                .min_by_key(|it| it[0])
-                .and_then(|it| it.pop_front())
-            {
+            let suited = waiting.iter_mut().enumerate().filter(|(job, it)| fit.allows(*job, size) && !it.is_empty());
+            match suited.min_by_key(|(_, it)| it[0]).and_then(|(_, it)| it.pop_front()) {
                 Some(next) => {
                     waits[next] = ends - jobs[next].arrives;
                     running.push(Reverse((ends + jobs[next].runs, size)));
@@ -139,7 +160,7 @@ fn static_waits(jobs: &[Job], slots: &Slots) -> Option<Vec<u64>> {
             }
         }
         let Some(job) = jobs.get(number) else { break };
-        match (job.size..SIZES.len()).find(|size| free[*size] > 0) {
+        match smallest_for(job.size, &free) {
             Some(size) => {
                 free[size] -= 1;
                 running.push(Reverse((now + job.runs, size)));
