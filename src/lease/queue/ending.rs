@@ -1,6 +1,7 @@
 //! The end of a lease: finding out what holds it, stopping its work where that is asked for, and striking it off.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use humantime::format_duration;
 
@@ -9,6 +10,9 @@ use super::state::{Check, Queue, Release, Retry, Work};
 use crate::lease::view;
 use crate::model::{DeviceProfile, Fault, FaultKind, Lease, ProcessId};
 use crate::store::{Ending, LeaseRecord, Owner, Spare, Stage, Stop};
+
+/// How long work may take to exit after SIGKILL. A lease that is still held then is no longer counted on to end.
+const DYING: Duration = Duration::from_secs(60);
 
 impl Queue {
     /// Looks at each watched process, and makes due whatever waits for one that has exited.
@@ -163,6 +167,12 @@ impl Queue {
         signal.and_then(|is_kill| self.signal(id, is_kill, on_device, callers, at))
     }
 
+    /// Whether a lease is known to be held, and only by processes that get no signal, such as a tmux server.
+    pub(super) fn is_beyond_signals(&self, lease: &LeaseRecord, at: &Situation) -> bool {
+        let is_running = lease.process().is_some_and(|process| at.is_running(process));
+        lease.problem.is_some() && !is_running && self.processes_on(lease).is_empty()
+    }
+
     fn processes_on(&self, lease: &LeaseRecord) -> Vec<u32> {
         let mut pids = BTreeSet::new();
         for device in lease.devices.iter().filter(|device| device.stage == Stage::Made) {
@@ -188,6 +198,9 @@ impl Queue {
                     work.signal = is_wanted.then_some(true);
                     lease.stop.take_if(|_| !is_wanted);
                 }
+                Some(Stop { kill_usec: None, .. }) if work.signal.is_none() => {
+                    lease.stop.take_if(|_| self.clock.has_reached(work.dying_until));
+                }
                 Some(_) => {}
             }
         }
@@ -195,6 +208,7 @@ impl Queue {
 
     fn signal(&mut self, id: u64, is_kill: bool, on_device: Vec<u32>, ignored: Vec<u32>, at: &Situation) -> Option<()> {
         let kill_usec = (!is_kill).then(|| self.clock.after(at.settings.grace));
+        self.work.get_mut(&id)?.dying_until = self.clock.after(DYING);
         let lease = self.lease_mut(id)?;
         let own = lease.process();
         let stop = lease.stop.get_or_insert(Stop { is_forced: false, kill_usec, processes: Vec::new() });

@@ -92,7 +92,7 @@ impl Queue {
         if lease.stop.is_some() {
             Tenure::Leaving
         } else if is_past_time && at.settings.limits(lease.owner.uid, &lease.owner.user).on_overdue == OnOverdue::Stop {
-            Tenure::Stoppable
+            if self.is_beyond_signals(lease, at) { Tenure::OpenEnded } else { Tenure::Stoppable }
         } else if is_endless(lease) {
             Tenure::OpenEnded
         } else {

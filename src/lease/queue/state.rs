@@ -93,6 +93,8 @@ pub(super) struct Work {
     pub releases: Vec<Release>,
     /// Whether its work is to get SIGTERM, or with `true` SIGKILL, after the next check.
     pub signal: Option<bool>,
+    /// Until when its work is taken to be exiting from SIGKILL.
+    pub dying_until: u64,
 }
 
 /// The stage of a look at what holds a lease.

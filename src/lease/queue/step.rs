@@ -137,7 +137,8 @@ impl Queue {
             times.extend(setback.iter_mut().map(|(_, time)| time));
         }
         for work in self.work.values_mut() {
-            times.extend(work.releases.iter_mut().flat_map(|it| &mut it.until_usec).chain([&mut work.retry.at_usec]));
+            times.extend(work.releases.iter_mut().flat_map(|it| &mut it.until_usec));
+            times.extend([&mut work.retry.at_usec, &mut work.dying_until]);
         }
         times.extend(self.refusals.values_mut().map(|refused| &mut refused.retry.at_usec));
         times.extend(self.survey.trouble.iter_mut().map(|trouble| &mut trouble.retry.at_usec));

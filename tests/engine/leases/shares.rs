@@ -155,6 +155,29 @@ fn overdue_work_is_stopped_only_where_that_is_set_and_only_for_a_waiter() {
 }
 
 #[test]
+fn a_lease_that_outlives_its_signals_neither_shields_other_overdue_work_nor_its_own_next_job() {
+    let world = pool("H100");
+    world.configure(|settings| settings.leases.on_overdue = OnOverdue::Stop);
+    let first = world.acquire(7, lasting(HOUR, bound("3g"))).unwrap();
+    world.host.state().grants.insert(500, migd::model::Grant::of_lease(&first));
+    world.acquire(8, lasting(2 * HOUR, bound("3g"))).unwrap();
+    world.pass(HOUR);
+    let mut waiter = world.queue(9, waiting("3g"));
+    for seconds in [300, 60, HOUR - 361] {
+        world.pass(seconds);
+    }
+    assert_eq!((served(&mut waiter), signals(&world)), (None, vec!["signal TERM 7".to_owned()]));
+    world.pass(10);
+    world.step();
+    assert_eq!((served(&mut waiter).is_some(), &signals(&world)[1..]), (true, &["signal TERM 8".to_owned()][..]));
+
+    let next_job = world.occupy(0, Some(first.device.start));
+    let _second = world.queue(10, waiting("3g"));
+    world.pass(120);
+    assert_eq!(signals(&world)[2..], [format!("signal TERM {next_job}")]);
+}
+
+#[test]
 fn one_waiter_stops_one_lease_and_none_is_killed_once_the_waiter_has_left() {
     let world = pool("H100");
     world.configure(|settings| settings.leases.on_overdue = OnOverdue::Stop);
