@@ -246,4 +246,7 @@ pub enum Command {
     /// Write the man pages and shell completions
     #[command(hide = true)]
     GenerateDocs { dir: PathBuf },
+    /// Print the profiles or names that could end a command line, for the shell's completion
+    #[command(hide = true)]
+    Complete { line: String },
 }

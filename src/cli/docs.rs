@@ -4,11 +4,11 @@ use std::path::Path;
 use std::{fs, io};
 
 use clap::{Command, CommandFactory};
-use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::args::Cli;
+use super::completion;
 use crate::model::{Fault, FaultKind};
 use crate::terminal::reply::Reply;
 
@@ -26,10 +26,7 @@ fn write_all(dir: &Path) -> io::Result<()> {
     for command in migctl.get_subcommands().filter(|command| !command.is_hide_set()).chain([&migctl]) {
         write_page(command, &man)?;
     }
-    for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-        clap_complete::generate_to(shell, &mut Cli::command(), "migctl", &completions)?;
-    }
-    Ok(())
+    completion::scripts().into_iter().try_for_each(|(name, script)| fs::write(completions.join(name), script))
 }
 
 /// Writes one man page. The text after the options becomes sections of its own, because `man` would reflow its columns.

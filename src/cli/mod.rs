@@ -4,6 +4,7 @@ mod accounting;
 mod apply;
 mod args;
 mod check_settings;
+mod completion;
 mod docs;
 mod exec;
 mod lease;
@@ -75,6 +76,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::ResetFailed => manage::reset_failed(session).await,
         Command::Compat(command) => command.run(session).await,
         Command::GenerateDocs { dir } => docs::generate(&dir),
+        Command::Complete { line } => Ok(completion::complete(session, &line).await),
     }
 }
 

@@ -41,6 +41,10 @@ fn entry(node: &Node, budget: &mut Budget) -> Result<Entry, Mistake> {
     let want = match (want(node)?, binding(node)?) {
         (want, None) => want,
         (Want::Disabled, Some(binding)) => Want::Whole(binding.into()),
+        (want, Some(_)) if want.is_whole_pool() => {
+            let message = "a pool's GPUs go to leases, so they cannot have a name; remove this, or `on-demand`";
+            return Err(node.get("name").unwrap_or(node).at.mistake(message));
+        }
         (_, Some(_)) => {
             let message = "with MIG on, a name belongs to one instance; write it as \
                            `mig-instances: [{profile: 3g, name: chat}]`, or set mig-enabled to false";
@@ -104,17 +108,12 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
     let enabled = boolean(required(entry, "mig-enabled", "true or false")?)?;
     let given = |key| entry.get(key).filter(|node| !node.is_null());
     let on_demand = given("on-demand").map_or(Ok(false), boolean)?;
-    if on_demand
-        && !enabled
-        && let Some(node) = given("on-demand")
-    {
-        return Err(node.at.mistake("a pool needs MIG, but mig-enabled is false; set that to true, or remove this"));
-    }
+    let mig_off = if on_demand { Want::Disabled.pooled() } else { Want::Disabled };
     let (node, want) = match (given("mig-devices"), given("mig-instances")) {
         (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
         (Some(node), None) => (node, mig_devices(node)?),
         (None, Some(node)) => (node, Want::listed(instances(node)?)),
-        (None, None) if !enabled => return Ok(Want::Disabled),
+        (None, None) if !enabled => return Ok(mig_off),
         (None, None) if on_demand => return Ok(Want::Devices(Counts::new()).pooled()),
         // Either guess could destroy instances, or leave some that should go.
         (None, None) => {
@@ -125,13 +124,13 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
         }
     };
     match want {
-        Want::Keep if on_demand => {
+        Want::Keep if enabled && on_demand => {
             Err(node.at.mistake("a pool cannot have `mig-devices: keep`; list its fixed instances instead"))
         }
-        _ if on_demand => Ok(want.pooled()),
+        _ if enabled && on_demand => Ok(want.pooled()),
         _ if enabled => Ok(want),
-        Want::Devices(counts) if counts.is_empty() => Ok(Want::Disabled),
-        Want::Placed(instances) if instances.is_empty() => Ok(Want::Disabled),
+        Want::Devices(counts) if counts.is_empty() => Ok(mig_off),
+        Want::Placed(instances) if instances.is_empty() => Ok(mig_off),
         _ => Err(node.at.mistake("a GPU has no instances while mig-enabled is false; set it to true, or remove these")),
     }
 }

@@ -95,8 +95,8 @@ pub fn read_marked<E>(context: &Context, mut read: impl FnMut() -> Result<Observ
         let mut observation = read()?;
         let after = ledger(context).unwrap_or_default();
         if !view::has_missed_instances(&before, &after) || rereads == REREADS {
-            let has_spares = !before.spares.is_empty() || !after.spares.is_empty();
-            let saved = has_spares.then(|| context.store.choice().ok().flatten()).flatten().unwrap_or_default();
+            let needs_choice = [&before, &after].iter().any(|it| !it.spares.is_empty() || !it.mig_off.is_empty());
+            let saved = needs_choice.then(|| context.store.choice().ok().flatten()).flatten().unwrap_or_default();
             for gpu in &mut observation.gpus {
                 [&before, &after].into_iter().for_each(|ledger| view::mark(gpu, ledger, &saved));
             }

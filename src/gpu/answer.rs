@@ -26,8 +26,8 @@ impl Code {
 
     /// Whether the driver is saying that it does not offer the thing asked for.
     pub fn is_unoffered(self) -> bool {
-        // 13 is a function that the library lacks, and 25 a struct version that it does not know.
-        matches!(self.0, 2 | 3 | 13 | 25)
+        // 13 is a function that the library lacks, 25 a struct version that it does not know, and 26 a withdrawn call.
+        matches!(self.0, 2 | 3 | 13 | 25 | 26)
     }
 
     /// The error of a call that tried to do `what`.

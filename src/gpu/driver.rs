@@ -87,6 +87,9 @@ pub trait Session: Send {
     /// A GPU's memory in use now, and its utilisation since the sample, which must be [`SAMPLE_WINDOW`] old.
     fn measure(&mut self, gpu: PciAddress) -> Result<Measurements, DriverError>;
 
+    /// How far a GPU has got in registering with the NVLink fabric.
+    fn fabric(&mut self, gpu: PciAddress) -> Result<Fabric, DriverError>;
+
     /// Makes one change. A mode that is left pending is a success, unless the GPU was in use.
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError>;
 
@@ -95,6 +98,18 @@ pub trait Session: Send {
         meanwhile();
         self.change(gpu, step)
     }
+}
+
+/// A GPU's registration with Fabric Manager, which GPUs on an NVSwitch have from Hopper on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fabric {
+    /// The GPU has no fabric, or its driver tells of none.
+    Absent,
+    /// It has not started, or is under way. CUDA does not start on the GPU until it has ended.
+    Registering,
+    Registered,
+    /// It has ended with this NVML code. The GPU works, without peer-to-peer over NVLink.
+    Failed(u32),
 }
 
 /// Why a driver call failed.

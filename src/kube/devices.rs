@@ -19,7 +19,7 @@ pub struct Device {
 pub enum Owner {
     /// It is part of a saved layout, so a plugin must advertise it.
     Layout,
-    /// A user of the host has leased it from a pool, so no plugin may advertise it.
+    /// A user of the host has leased it, or it is a pool's whole GPU, so no plugin may advertise it.
     Lease,
     /// No layout covers its GPU.
     Nobody,
@@ -45,9 +45,10 @@ pub type Devices = BTreeMap<String, Device>;
 
 pub fn devices_of(status: &Status) -> Devices {
     let mut devices = Devices::new();
-    for GpuStatus { gpu, layout, .. } in &status.gpus {
+    for GpuStatus { gpu, layout, on_demand, .. } in &status.gpus {
         let owner = if layout.is_some() { Owner::Layout } else { Owner::Nobody };
         let Some(mig) = gpu.mig.as_ref().filter(|mig| mig.enabled) else {
+            let owner = if *on_demand || gpu.lease.is_some() { Owner::Lease } else { owner };
             devices.insert(gpu.uuid.clone(), Device { gpu: gpu.index, mig: None, owner });
             continue;
         };

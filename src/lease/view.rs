@@ -131,7 +131,10 @@ pub fn uncharged(lease: &LeaseRecord, now_usec: u64) -> Option<Charge> {
 
 /// Gives a GPU and each of its instances the lease that has it.
 pub fn mark(gpu: &mut Gpu, ledger: &Ledger, saved: &Choice) {
-    gpu.is_off_for_leases |= ledger.mig_off.contains(&gpu.address) && gpu.mig.as_ref().is_some_and(|mig| !mig.enabled);
+    // The ledger's note outlives a pool that a job has replaced without changing the mode.
+    gpu.is_off_for_leases |= ledger.mig_off.contains(&gpu.address)
+        && gpu.mig.as_ref().is_some_and(|mig| !mig.enabled)
+        && saved.decides(gpu).is_some_and(|(_, want)| want.is_pool() && want.enabled());
     let mut marks: Vec<(u32, Lease)> = Vec::new();
     marks.extend(ledger.spares.iter().filter_map(|it| Some((spare_on(it, gpu, saved)?.id, spare(it)))));
     for record in &ledger.leases {

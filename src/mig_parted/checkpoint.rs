@@ -159,6 +159,7 @@ impl SavedGpu {
         })?;
         let place = format!("the checkpoint for GPU {}", gpu.index);
         let want = match self.mig_mode {
+            0 if !mode_only && (self.on_demand || snapshot.has_whole_pool(gpu)) => Want::Disabled.pooled(),
             0 => snapshot.mig_off(gpu),
             1 if mode_only => Want::Keep,
             1 => {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use clap::Args;
 
-use crate::model::{Fault, FaultKind, Gpu, GpuRef, LostGpu, ProfileName, join};
+use super::snapshot::Snapshot;
+use crate::model::{Fault, FaultKind, GpuRef, ProfileName, join};
 use crate::publish::{UsableDevice, usable_devices};
 use crate::terminal::gpu_list::GpuList;
 
@@ -25,11 +26,12 @@ impl DeviceFilter {
 
     /// Returns the devices that match. It is an error if none does, because a program with no `CUDA_VISIBLE_DEVICES`
     /// sees every GPU.
-    pub fn select<'a>(&self, gpus: &'a [Gpu], lost: &[LostGpu]) -> Result<Vec<UsableDevice<'a>>, Fault> {
+    pub fn select<'a>(&self, snapshot: &'a Snapshot) -> Result<Vec<UsableDevice<'a>>, Fault> {
+        let Snapshot { gpus, lost, .. } = snapshot;
         let only = GpuList::merge(&self.gpus);
         GpuRef::require_readable(&only, |device| gpus.iter().any(|gpu| device.matches(gpu)), lost)?;
         let mut devices = usable_devices(gpus);
-        devices.retain(|device| GpuRef::selects(&only, device.gpu));
+        devices.retain(|device| GpuRef::selects(&only, device.gpu) && !snapshot.has_whole_pool(device.gpu));
         let present: BTreeSet<ProfileName> = devices.iter().filter_map(UsableDevice::profile).collect();
         devices.retain(|device| self.profiles.is_empty() || self.profiles.iter().any(|name| is_of(device, name)));
         if self.is_empty() || !devices.is_empty() {

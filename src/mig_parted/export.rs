@@ -9,7 +9,7 @@ use serde_json::json;
 use super::device_filter::DeviceFilter;
 use super::snapshot::{Snapshot, write_output};
 use crate::config::{self, Format};
-use crate::model::{Entry, Fault, FaultKind, Filter, Gpu, GpuRef, Layout, ListedInstance, Selector, Want};
+use crate::model::{Entry, Fault, FaultKind, Filter, Gpu, GpuRef, Layout, ListedInstance, Mig, Selector, Want};
 use crate::publish::{Gres, UsableDevice};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -64,7 +64,7 @@ pub async fn export(
         ExportFormat::Json => file(Format::Json),
         ExportFormat::Toml => file(Format::Toml),
         ExportFormat::Slurm => slurm(&snapshot),
-        ExportFormat::Env => cuda_variables(&filter.select(gpus, &snapshot.lost)?),
+        ExportFormat::Env => cuda_variables(&filter.select(&snapshot)?),
     };
     Ok(reply?.warnings(&snapshot.warnings()).warnings(&omissions(&snapshot, format)))
 }
@@ -124,7 +124,7 @@ fn layout_file(layouts: &[Layout], format: Format, path: Option<&Path>) -> Resul
 
 /// Describes the GPUs as layout entries. GPUs with the same mode and devices share an entry, as in nvidia-mig-parted.
 /// That program reads no names, so the drop-in leaves them out.
-fn entries(snapshot @ Snapshot { gpus, pools, lost, .. }: &Snapshot, with_names: bool) -> Vec<Entry> {
+fn entries(snapshot @ Snapshot { gpus, lost, .. }: &Snapshot, with_names: bool) -> Vec<Entry> {
     let mut groups: Vec<(Want, Vec<&Gpu>)> = Vec::new();
     for gpu in gpus {
         let is_named = with_names && gpu.names().next().is_some();
@@ -135,7 +135,7 @@ fn entries(snapshot @ Snapshot { gpus, pools, lost, .. }: &Snapshot, with_names:
             None if is_named => snapshot.mig_off(gpu),
             None => Want::Disabled,
         };
-        let want = if want.enabled() && pools.contains(&gpu.address) { want.pooled() } else { want };
+        let want = if snapshot.pools.contains(&gpu.address) { want.pooled() } else { want };
         match groups.iter_mut().find(|(known, _)| *known == want) {
             Some((_, members)) => members.push(gpu),
             None => groups.push((want, vec![gpu])),
@@ -159,14 +159,16 @@ fn entries(snapshot @ Snapshot { gpus, pools, lost, .. }: &Snapshot, with_names:
 fn omissions(Snapshot { gpus, pools, .. }: &Snapshot, format: ExportFormat) -> Vec<String> {
     let lists_devices = matches!(format, ExportFormat::Slurm | ExportFormat::Env);
     let mut warnings = Vec::new();
-    for (gpu, mig) in gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?))) {
-        let (index, is_empty) = (gpu.index, mig.enabled && mig.instances.is_empty() && lists_devices);
+    let no_mig = Mig::default();
+    for gpu in gpus {
+        let mig = gpu.mig.as_ref().unwrap_or(&no_mig);
+        let (index, is_empty) = (gpu.index, mig.instances.is_empty() && lists_devices);
         if mig.pending != mig.enabled {
             warnings.push(format!("GPU {index} changes its MIG mode at the next reset; this shows the present one"));
         }
         if pools.contains(&gpu.address) && (is_empty || matches!(format, ExportFormat::Slurm)) {
             warnings.push(format!("GPU {index} has a pool, so it is left out"));
-        } else if is_empty {
+        } else if is_empty && mig.enabled {
             warnings.push(format!("GPU {index} has MIG on and no instances, so it is left out"));
         }
         for instance in mig.instances.iter().filter(|instance| instance.compute.is_empty()) {

@@ -38,6 +38,11 @@ impl Snapshot {
         Ok(Self { gpus, pools, lost: status.lost_gpus, bindings: status.names.into_iter().map(binding).collect() })
     }
 
+    /// Whether a GPU is in a pool of whole GPUs.
+    pub fn has_whole_pool(&self, gpu: &Gpu) -> bool {
+        self.pools.contains(&gpu.address) && !gpu.mig.as_ref().is_some_and(|mig| mig.enabled)
+    }
+
     /// What a GPU holds, under the name that all of it has, if it has one.
     pub fn mig_off(&self, gpu: &Gpu) -> Want {
         self.binding(gpu.instance_name.as_ref()).map_or(Want::Disabled, |binding| Want::Whole(binding.into()))

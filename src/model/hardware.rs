@@ -145,9 +145,13 @@ impl Gpu {
         self.instance_name.iter().map(|name| (name, None)).chain(of_instances)
     }
 
-    /// A copy with none of its leased instances.
+    /// A copy as if nothing had been leased: with none of its leased instances, and with MIG on if a lease turned it off.
     pub fn without_leases(&self) -> Self {
-        Self { mig: self.mig.as_ref().map(|mig| mig.without_leases().into_owned()), ..self.clone() }
+        let mut mig = self.mig.as_ref().map(|mig| mig.without_leases().into_owned());
+        if let Some(mig) = mig.as_mut().filter(|_| self.is_off_for_leases) {
+            (mig.enabled, mig.pending) = (true, true);
+        }
+        Self { mig, lease: None, is_off_for_leases: false, ..self.clone() }
     }
 
     pub fn mode_needs_reset(&self) -> bool {

@@ -17,7 +17,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn only_disables(&self) -> bool {
-        self.entries.iter().all(|entry| !entry.want.enabled())
+        self.entries.iter().all(|entry| !entry.want.enabled() && !entry.want.is_pool())
     }
 }
 
@@ -27,6 +27,14 @@ impl Layout {
 pub struct Entry {
     pub selector: Selector,
     pub want: Want,
+}
+
+impl Entry {
+    /// Whether it is for this GPU. With a want that suits any GPU, `all` includes those without MIG.
+    pub fn selects(&self, gpu: &Gpu) -> bool {
+        let is_for_any = self.selector.devices.is_none() && self.want.suits_any_gpu();
+        self.selector.matches(gpu) || (is_for_any && self.selector.passes_filters(gpu))
+    }
 }
 
 /// An entry in JSON. A pool is a key of its own, so that `want` keeps the values that the manual documents.
@@ -54,7 +62,7 @@ impl From<WireEntry> for Entry {
 /// Which GPUs an entry is for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Selector {
-    /// `None` is `all`: every GPU that supports MIG.
+    /// `None` is `all`: every GPU that supports MIG. [`Entry::selects`] adds the others for a want that suits them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub devices: Option<Vec<GpuRef>>,
     /// A GPU must match one of these, if there are any.
@@ -72,11 +80,15 @@ impl Selector {
             None => gpu.mig.is_some(),
             Some(devices) => devices.iter().any(|device| device.matches(gpu)),
         };
-        named && (self.filters.is_empty() || self.filters.iter().any(|filter| filter.matches(gpu)))
+        named && self.passes_filters(gpu)
+    }
+
+    pub fn passes_filters(&self, gpu: &Gpu) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| filter.matches(gpu))
     }
 }
 
-/// What one GPU should hold. Every value but `Disabled` and `Whole` has MIG on.
+/// What one GPU should hold. MIG is off with `Disabled`, `Whole` and a pool of `Disabled`, and otherwise on.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Want {
@@ -94,7 +106,7 @@ pub enum Want {
     Placed(Vec<PlacedInstance>),
     /// These instances, of which some have a name or no place. Build it with [`Want::listed`].
     Listed(Vec<ListedInstance>),
-    /// These fixed instances, and the room beside them as a pool for leases.
+    /// These fixed instances, and the room beside them as a pool for leases. With `Disabled`, a pool of whole GPUs.
     Pool(Box<Want>),
 }
 
@@ -113,7 +125,17 @@ impl Want {
     }
 
     pub fn enabled(&self) -> bool {
-        !matches!(self, Self::Disabled | Self::Whole(_))
+        !matches!(self.fixed(), Self::Disabled | Self::Whole(_))
+    }
+
+    /// The MIG mode that it asks of this GPU now.
+    pub fn enabled_on(&self, gpu: &Gpu) -> bool {
+        self.enabled() && !self.may_stay_off(gpu)
+    }
+
+    /// Whether a GPU without MIG can have it too.
+    pub fn suits_any_gpu(&self) -> bool {
+        *self.fixed() == Self::Disabled
     }
 
     /// Its names, each with its units.
@@ -172,6 +194,11 @@ impl Want {
         matches!(self, Self::Pool(_))
     }
 
+    /// Whether it is a pool that keeps MIG off, and so gives only whole GPUs.
+    pub fn is_whole_pool(&self) -> bool {
+        self.is_pool() && !self.enabled()
+    }
+
     /// Whether it asks for any instance.
     pub fn has_instances(&self) -> bool {
         match self.fixed() {
@@ -184,7 +211,7 @@ impl Want {
 
     /// Whether it is met by a GPU whose MIG is off for leases. The next lease of an instance turns MIG on again.
     pub fn may_stay_off(&self, gpu: &Gpu) -> bool {
-        gpu.is_off_for_leases && self.is_pool() && !self.has_instances()
+        gpu.is_off_for_leases && self.is_pool() && self.enabled() && !self.has_instances()
     }
 
     /// What it asks for apart from a pool.

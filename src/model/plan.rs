@@ -103,6 +103,9 @@ pub struct GpuPlan {
     /// The name that the whole GPU will have.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance_name: Option<String>,
+    /// The lease that has the whole GPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease: Option<u64>,
     pub instances: Vec<PlannedInstance>,
     /// Destroys, then the mode, then creates.
     #[serde(deserialize_with = "super::known_items")]

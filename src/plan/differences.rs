@@ -9,12 +9,13 @@ use crate::model::{Counts, Fault, Gpu, GpuInstance, ListedInstance, Mig, PlacedI
 
 /// How a GPU differs from `want`, in words for operators, without the GPU's name. Empty exactly when the GPU matches.
 pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
+    let stray = gpu.lease.iter().filter(|_| !want.is_pool()).map(|lease| format!("{lease} is in no pool"));
     let Some(mig) = &gpu.mig else {
         let unsupported = "MIG should be on, but this GPU does not support it";
-        return if want.enabled() { vec![unsupported.to_owned()] } else { Vec::new() };
+        return if want.enabled() { vec![unsupported.to_owned()] } else { stray.collect() };
     };
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().filter(|_| !want.may_stay_off(gpu)).collect();
-    found.extend(gpu.lease.iter().filter(|_| !want.is_pool()).map(|lease| format!("{lease} is in no pool")));
+    found.extend(stray);
     if mig.enabled {
         if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_)) {
             found.extend(mig.leases().map(|lease| format!("{lease} is on a GPU that should have no pool")));

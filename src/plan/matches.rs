@@ -34,22 +34,23 @@ impl<'a> Directory<'a> {
         }
     }
 
-    /// The match of each GPU, in their order. It gives what `Selector::matches` gives.
+    /// The match of each GPU, in their order. It gives what `Entry::selects` gives.
     pub fn matches<'l>(&self, layout: &'l Layout) -> Vec<Match<'l>> {
         // A filter looks only at the model, so each is tried once for all the GPUs of one.
         let model = |gpu: &'a Gpu| (gpu.device_id, gpu.subsystem_id, &gpu.name);
         let first_alike = |gpu: &'a Gpu| self.gpus.iter().take_while(|other| model(other) != model(gpu)).count();
         let models: Vec<usize> = self.gpus.iter().map(first_alike).collect();
+        let every: Vec<usize> = (0..self.gpus.len()).collect();
         let with_mig: Vec<usize> = (0..self.gpus.len()).filter(|at| self.gpus[*at].mig.is_some()).collect();
 
         let mut matches = vec![Match::default(); self.gpus.len()];
         let mut passes = vec![None; self.gpus.len()];
         for entry in &layout.entries {
-            let filters = &entry.selector.filters;
+            let all = if entry.want.suits_any_gpu() { &every } else { &with_mig };
             let named = entry.selector.devices.as_ref().map(|devices| self.positions(devices));
             passes.fill(None);
-            for &at in named.as_ref().unwrap_or(&with_mig) {
-                let passes_filters = || filters.is_empty() || filters.iter().any(|it| it.matches(&self.gpus[at]));
+            for &at in named.as_ref().unwrap_or(all) {
+                let passes_filters = || entry.selector.passes_filters(&self.gpus[at]);
                 if *passes[models[at]].get_or_insert_with(passes_filters) {
                     matches[at] = Match { last: Some(entry), overlaps: matches[at].last.is_some() };
                 }

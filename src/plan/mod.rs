@@ -26,7 +26,7 @@ pub use generated::{generated_layout, generated_layouts};
 pub use lease::{Occupant, Offers, Pool, Spot, Tenure, place_after, place_lease};
 pub use misfit::spell;
 pub use names::profile_to_add;
-pub use select::{Selection, select};
+pub use select::{Selection, select, select_beside_pools};
 
 use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Lease, Mig, PlacedInstance, Want};
 use board::{Board, Slot};
@@ -43,17 +43,15 @@ pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuP
 }
 
 fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
-    let Some(mig) = &gpu.mig else {
-        return match want {
-            Want::Disabled | Want::Whole(_) => Ok(steps::towards(gpu, &Mig::default(), false, &[])),
-            _ => {
-                let remedy = gpu.mig_prerequisite().unwrap_or("leave it out of the layout");
-                Err(Fault::new(FaultKind::InvalidLayout, format!("it does not support MIG; {remedy}")))
-            }
-        };
-    };
     let on_demand = want.is_pool();
-    if want.may_stay_off(gpu) {
+    let Some(mig) = &gpu.mig else {
+        if want.enabled() {
+            let remedy = gpu.mig_prerequisite().unwrap_or("leave it out of the layout");
+            return Err(Fault::new(FaultKind::InvalidLayout, format!("it does not support MIG; {remedy}")));
+        }
+        return Ok(GpuPlan { on_demand, ..steps::towards(gpu, &Mig::default(), false, &[]) });
+    };
+    if on_demand && !want.enabled_on(gpu) {
         return Ok(GpuPlan { on_demand, ..steps::towards(gpu, mig, false, &[]) });
     }
     if !mig.enabled && mig.profiles.is_empty() && want.has_instances() {

@@ -9,16 +9,26 @@ use crate::model::{Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Observation, 
 /// The want of each GPU that a layout selects.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selection {
-    /// Only GPUs that support MIG.
+    /// A GPU without MIG is here only if it gets a pool, or loses one.
     pub wants: BTreeMap<PciAddress, Want>,
     pub warnings: Vec<String>,
 }
 
 /// Matches a layout's entries to the host. If `only` names any GPUs, the others are left out.
 pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Selection, Fault> {
+    select_beside_pools(layout, only, host, &|_| false)
+}
+
+/// The same on a host that has pools. A GPU without MIG that `has_pool` is selected by an entry that takes the pool away.
+pub fn select_beside_pools(
+    layout: &Layout,
+    only: &[GpuRef],
+    host: &Observation,
+    has_pool: &dyn Fn(&Gpu) -> bool,
+) -> Result<Selection, Fault> {
     let refuse = |message: String| Fault::new(FaultKind::InvalidLayout, format!("layout {:?} {message}", layout.name));
     let directory = Directory::new(&host.gpus);
-    let host = &Matched { observation: host, matches: directory.matches(layout), directory };
+    let host = &Matched { observation: host, matches: directory.matches(layout), directory, has_pool };
     let mut chosen = BTreeSet::new();
     for device in only {
         chosen.insert(check_only(layout, device, host).map_err(|message| Fault::new(FaultKind::InvalidArgs, message))?);
@@ -42,7 +52,7 @@ pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Se
     let (mut overlapping, mut whole_names) = (Vec::new(), BTreeMap::new());
     for (gpu, matched) in host.gpus().filter(|(gpu, _)| only.is_empty() || chosen.contains(&gpu.address)) {
         let Some(last) = matched.last else { continue };
-        if gpu.mig.is_some() {
+        if host.can_manage(gpu, matched) {
             selection.wants.insert(gpu.address, last.want.for_gpu(gpu.index));
             if let Want::Whole(binding) = last.want.for_gpu(gpu.index)
                 && whole_names.insert(binding.name.clone(), last).is_some_and(|other| !std::ptr::eq(other, last))
@@ -54,7 +64,7 @@ pub fn select(layout: &Layout, only: &[GpuRef], host: &Observation) -> Result<Se
             }
             overlapping.extend(matched.overlaps.then_some(gpu.index));
         } else if last.want.has_names() && !last.want.enabled() {
-            let advice = "migd manages only GPUs with MIG, so take it out of `devices`";
+            let advice = "only a GPU with MIG can have one, so take it out of `devices`";
             return Err(refuse(format!("gives a name to {}, which does not support MIG; {advice}", describe(gpu))));
         } else if last.want.enabled() {
             let (gpu, advice) = (describe(gpu), gpu.mig_prerequisite().unwrap_or("take it out of `devices`"));
@@ -80,11 +90,17 @@ struct Matched<'a> {
     observation: &'a Observation,
     directory: Directory<'a>,
     matches: Vec<Match<'a>>,
+    has_pool: &'a dyn Fn(&Gpu) -> bool,
 }
 
 impl Matched<'_> {
     fn gpus(&self) -> impl Iterator<Item = (&Gpu, &Match<'_>)> {
         self.observation.gpus.iter().zip(&self.matches)
+    }
+
+    fn can_manage(&self, gpu: &Gpu, matched: &Match) -> bool {
+        let is_about_pool = |want: &Want| want.suits_any_gpu() && (want.is_pool() || (self.has_pool)(gpu));
+        gpu.mig.is_some() || matched.last.is_some_and(|entry| is_about_pool(&entry.want))
     }
 
     /// The first lost GPU that `device` may name.
@@ -101,7 +117,7 @@ fn check_only(layout: &Layout, device: &GpuRef, host: &Matched) -> Result<PciAdd
             None => format!("there is no GPU {device}. {}", inventory(host)),
         });
     };
-    if gpu.mig.is_none() {
+    if !host.can_manage(gpu, matched) {
         Err(format!(
             "{} does not support MIG; {}",
             describe(gpu),
@@ -130,7 +146,7 @@ fn could_be(device: &GpuRef, lost: &LostGpu, host: &Matched) -> bool {
 
 fn lost_advice(lost: &LostGpu, host: &Matched) -> String {
     let address = lost.address.map(|address| format!(" ({address})")).unwrap_or_default();
-    let others = host.gpus().filter(|(gpu, matched)| gpu.mig.is_some() && matched.last.is_some());
+    let others = host.gpus().filter(|(gpu, matched)| host.can_manage(gpu, matched) && matched.last.is_some());
     let others = join(others.map(|(gpu, _)| gpu.index), ",");
     let way_round = if others.is_empty() { others } else { format!(", or name the others with --gpu {others}") };
     format!("GPU {}{address}, which the driver cannot read: {}. Repair it{way_round}", lost.index, lost.error)

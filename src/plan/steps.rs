@@ -16,6 +16,7 @@ pub fn towards(gpu: &Gpu, mig: &Mig, enabled: bool, target: &[Slot]) -> GpuPlan 
         provisional: false,
         on_demand: false,
         instance_name: None,
+        lease: gpu.lease.as_ref().map(|lease| lease.id),
         instances: Vec::new(),
         steps: Vec::new(),
         blockers: Vec::new(),

@@ -124,12 +124,13 @@ fn of_gpu(gpu: &GpuStatus, more: &[(&str, &str)]) -> String {
     labels(&[&[("gpu", index.as_str()), ("address", &address)], more].concat())
 }
 
-/// The labels of each MIG device, and of the whole GPU if it has a name.
+/// The labels of each MIG device, and of the whole GPU if it or its lease has a name.
 fn identities(gpu: &GpuStatus) -> Vec<String> {
     let identity = |name: &str, gi_id: &str, uuid: &str, profile: &str| {
         of_gpu(gpu, &[("name", name), ("gi_id", gi_id), ("uuid", uuid), ("profile", profile)])
     };
-    let mut all = Vec::from_iter(gpu.gpu.instance_name.iter().map(|name| identity(name, "", &gpu.gpu.uuid, "")));
+    let whole_name = gpu.gpu.instance_name.as_ref().or_else(|| gpu.gpu.lease.as_ref()?.name.as_ref());
+    let mut all = Vec::from_iter(whole_name.map(|name| identity(name, "", &gpu.gpu.uuid, "")));
     for instance in gpu.gpu.mig.iter().flat_map(|mig| &mig.instances) {
         let name = instance.name.as_deref().or_else(|| instance.lease.as_ref()?.name.as_deref()).unwrap_or_default();
         for compute in &instance.compute {

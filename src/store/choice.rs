@@ -29,8 +29,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Version 2 added pools and profile ids, and version 3 names and their units.
-    pub(super) const VERSION: u32 = 3;
+    /// Version 2 added pools and profile ids, version 3 names and their units, and version 4 pools of whole GPUs.
+    pub(super) const VERSION: u32 = 4;
 
     /// The layout's name, or all the names if the GPUs have different layouts.
     pub fn names(&self) -> String {
@@ -38,10 +38,11 @@ impl Choice {
         if names.len() > 1 { Vec::from_iter(names).join("; ") } else { self.layout.clone() }
     }
 
-    /// The name of the layout that manages this GPU, and what it asks of the GPU.
+    /// The name of the layout that manages this GPU, and what it asks of the GPU. A GPU without MIG is managed only
+    /// as a pool.
     pub fn decides(&self, gpu: &Gpu) -> Option<(&str, &Want)> {
-        let entry = self.entries.iter().rfind(|entry| gpu.mig.is_some() && entry.selector.matches(gpu))?;
-        Some((&entry.layout, entry.want.as_ref()?))
+        let entry = self.entries.iter().rfind(|entry| entry.selector.matches(gpu))?;
+        Some((&entry.layout, entry.want.as_ref().filter(|want| gpu.mig.is_some() || want.is_whole_pool())?))
     }
 
     pub fn has_pool(&self, gpu: &Gpu) -> bool {

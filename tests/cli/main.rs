@@ -1,5 +1,6 @@
 //! The shipped `migctl`, on `--simulate` and through a real `migd` on the simulated library.
 
+mod completion;
 mod compute_profiles;
 mod harness;
 mod input;
@@ -20,3 +21,4 @@ mod spellings;
 #[path = "../support/mod.rs"]
 mod support;
 mod top;
+mod whole_gpus;

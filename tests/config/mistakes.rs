@@ -32,7 +32,7 @@ fn in_a_plain_file_and_at_the_outer_position_inside_a_config_map() {
         ("all", "MIG-1234", 4, 16, "give its GPU's UUID"),
         ("true", "maybe", 5, 20, r#"expected true or false, found "maybe""#),
         ("true", "false", 7, 9, "no instances while mig-enabled is false"),
-        ("true", "false\n      on-demand: true", 6, 18, "needs MIG, but mig-enabled is false"),
+        ("true", "false\n      on-demand: true", 8, 9, "no instances while mig-enabled is false"),
         ("\n        1g.10gb: 7", " keep\n      on-demand: yes", 6, 20, "a pool cannot have"),
         ("true", "true\n      on_demand: true", 6, 7, r#"did you mean "on-demand"?"#),
         ("true", "true\n      devices: 1", 6, 7, r#"duplicate key "devices", first given on line"#),

@@ -56,7 +56,7 @@ fn every_file_is_read_whole() {
     world.disk.put(CHOICE, &fixture("selected.toml"));
     world.save_choice(world.saved().as_ref());
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
-    let in_latest_format = fixture("selected.toml").replace("version = 1", "version = 3");
+    let in_latest_format = fixture("selected.toml").replace("version = 1", "version = 4");
     assert_eq!(parse(world.disk.text(CHOICE).unwrap()), parse(in_latest_format));
 }
 
@@ -183,7 +183,7 @@ fn a_saved_pool_and_its_leases_come_back() {
     let parse = |text: String| text.parse::<toml::Table>().unwrap();
     assert_eq!(
         parse(world.disk.text(CHOICE).unwrap()),
-        parse(fixture_of(2, "selected.toml").replace("version = 2", "version = 3"))
+        parse(fixture_of(2, "selected.toml").replace("version = 2", "version = 4"))
     );
 }
 
@@ -233,9 +233,21 @@ fn saved_names_come_back_and_so_does_maintenance() {
     world.reboot();
     assert_eq!(world.services(), ["chat 0:3g.40gb@4"]);
     world.save_choice(world.saved().as_ref());
-    for (path, version) in [(CHOICE, 3), ("/var/lib/migd/maintenance.json", 1), ("/run/migd/names.json", 1)] {
+    assert_eq!(world.disk.text(CHOICE).unwrap(), fixture_of(3, "selected.toml").replace("version = 3", "version = 4"));
+    for (path, version) in [("/var/lib/migd/maintenance.json", 1), ("/run/migd/names.json", 1)] {
         assert_eq!(world.disk.text(path).unwrap(), fixture_of(version, path.rsplit('/').next().unwrap()));
     }
     world.change(&end_maintenance());
     assert_eq!(world.services(), ["chat 0:3g.40gb@4", "large 1:whole"]);
+}
+
+#[test]
+fn a_saved_pool_of_whole_gpus_comes_back() {
+    let world = World::new("A100,T4");
+    world.machine(|machine| machine.force_mode(0, true)).unwrap();
+    world.disk.put(CHOICE, &fixture_of(4, "selected.toml"));
+    world.reboot();
+    assert_eq!(world.acquire(7, request("gpu:2")).unwrap().devices.len(), 2);
+    world.save_choice(world.saved().as_ref());
+    assert_eq!(world.disk.text(CHOICE).unwrap(), fixture_of(4, "selected.toml"));
 }

@@ -29,6 +29,7 @@ options:
       - C(mig_instances) lists instances, each with C(profile), and optionally with C(start), C(compute), a C(name) and
         the C(units) that run on it.
       - C(on_demand) makes the room that the fixed instances leave a pool, from which users lease instances.
+        With MIG off, it makes a pool of whole GPUs.
       - C(name) and C(units) name the entry's GPUs together, where MIG is off.
     type: list
     elements: dict

@@ -134,8 +134,9 @@ impl Pass<'_, '_> {
     /// Fails the GPUs on which only the pending mode is wrong: a reset or a reboot would bring that about.
     fn fail_pending_modes(&mut self) {
         for address in self.wrong_modes() {
-            let enabled = self.gpu(address).ok().and_then(|gpu| gpu.mig).map(|mig| mig.enabled);
-            if self.open.get(&address).is_some_and(|target| enabled == Some(target.want.enabled())) {
+            let has_mode =
+                |gpu: Gpu, want: &Want| gpu.mig.as_ref().is_some_and(|it| it.enabled == want.enabled_on(&gpu));
+            if self.gpu(address).ok().zip(self.open.get(&address)).is_some_and(|(gpu, it)| has_mode(gpu, &it.want)) {
                 let message =
                     "the driver will not cancel a pending change of MIG mode; see `nvidia-smi -q` and `dmesg`";
                 self.fail(address, gpu_fault(self.job.observation(), address, Fault::new(FaultKind::Driver, message)));
@@ -249,6 +250,5 @@ impl Pass<'_, '_> {
 }
 
 fn mode_is_wrong(gpu: &Gpu, want: &Want) -> bool {
-    let differs = gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled() || mig.pending != want.enabled());
-    differs && !want.may_stay_off(gpu)
+    gpu.mig.as_ref().is_some_and(|mig| mig.enabled != want.enabled_on(gpu) || mig.pending != want.enabled_on(gpu))
 }

@@ -223,6 +223,7 @@ fn is_hopeless(gpu: &Gpu, saved: &Choice, last_job: Option<&JobReport>) -> bool 
 
 fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
     let decided = saved.decides(gpu);
+    let is_for_whole_leases = gpu.lease.is_some() || decided.is_some_and(|(_, want)| want.is_whole_pool());
     GpuStatus {
         gpu: gpu.clone(),
         layout: decided.map(|(layout, _)| layout.to_owned()),
@@ -230,7 +231,7 @@ fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
             .map(|(_, want)| [Target::stored(want.clone()).differences(gpu), names::differences(gpu, want)].concat())
             .unwrap_or_default(),
         devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
-        room: gpu.mig.as_ref().map(plan::room).unwrap_or_default(),
+        room: gpu.mig.as_ref().filter(|_| !is_for_whole_leases).map(plan::room).unwrap_or_default(),
         on_demand: decided.is_some_and(|(_, want)| want.is_pool()),
     }
 }

@@ -211,7 +211,7 @@ fn edits(layouts: &LayoutList, saved: &Choice, observation: &Observation) -> Vec
     for layout in layouts.layouts.iter().map(|known| &known.layout) {
         let mut own = decided.iter().filter(|(_, (name, want))| *name == layout.name && **want != Want::Keep);
         let edit = own.find_map(|(gpu, (_, want))| {
-            let now = &layout.entries.iter().rfind(|entry| entry.selector.matches(gpu))?.want.for_gpu(gpu.index);
+            let now = &layout.entries.iter().rfind(|entry| entry.selects(gpu))?.want.for_gpu(gpu.index);
             let mut differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
             differences.extend((now.is_pool() != want.is_pool()).then(|| "`on-demand` has changed".to_owned()));
             differences

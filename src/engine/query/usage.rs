@@ -155,7 +155,7 @@ fn instances(gpu: &Gpu, measured: &[(Option<u32>, Figures)]) -> Vec<InstanceUsag
                 Some(it) => it.compute.iter().flat_map(|compute| compute.allocated_to.clone()).collect(),
                 None => gpu.allocated_to.clone(),
             },
-            lease: instance.and_then(|it| it.lease.clone()),
+            lease: instance.map_or(gpu.lease.clone(), |it| it.lease.clone()),
             name: instance.map_or(gpu.instance_name.clone(), |it| it.name.clone()),
         }
     };

@@ -169,7 +169,8 @@ fn selected<'a>(basis: Basis<'a>, request: &Request) -> Vec<&'a Gpu> {
     basis.observation.gpus.iter().filter(|gpu| GpuRef::selects(&request.gpus, gpu)).collect()
 }
 
-/// The named GPUs. With none named, those that have MIG on and are migd's to change. There is at least one.
+/// The named GPUs. With none named, those that have MIG on or an idle MIG pool, and are migd's to change.
+/// There is at least one.
 fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'a Mig)>, Fault> {
     let Basis { saved, observation, .. } = basis;
     let want = |gpu: &Gpu| saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
@@ -180,6 +181,13 @@ fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'
         let place = label(observation, gpu.address);
         if want(gpu) == Some(&Want::Keep) {
             return Err(refuse(format!("{place} is saved with `keep`, so another tool manages its instances")));
+        }
+        if want(gpu).is_some_and(Want::is_whole_pool) {
+            return Err(refuse(format!("{place} is in a pool of whole GPUs; apply a layout to give it instances")));
+        }
+        if let Some(lease) = &gpu.lease {
+            let fault = Fault::new(FaultKind::InUse, format!("all of {place} belongs to {lease}")).on_gpu(gpu.address);
+            return Err(fault.advise(Remedy::Release { leases: vec![lease.id] }));
         }
         let lacks_mig = || match gpu.mig_prerequisite() {
             Some(advice) => Fault::new(FaultKind::InvalidArgs, format!("{place} does not support MIG; {advice}")),
@@ -192,7 +200,8 @@ fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'
     }
     let is_own = |gpu: &Gpu| want(gpu).map_or(saved.is_none(), |want| *want != Want::Keep);
     let with_mig = observation.gpus.iter().filter_map(|gpu| Some((gpu, gpu.mig.as_ref()?)));
-    let gpus: Vec<_> = with_mig.filter(|(gpu, mig)| mig.enabled && is_own(gpu)).collect();
+    let is_idle_pool = |gpu: &Gpu| gpu.is_off_for_leases && gpu.lease.is_none();
+    let gpus: Vec<_> = with_mig.filter(|(gpu, mig)| (mig.enabled || is_idle_pool(gpu)) && is_own(gpu)).collect();
     if gpus.is_empty() {
         return Err(refuse("no GPU that migd manages has MIG on; name one with --gpu".to_owned()));
     }

@@ -141,8 +141,33 @@ impl Choice {
             }
             merged.entries.push(SavedEntry { layout: layout.name.clone(), selector, want: Some(entry.want.clone()) });
         }
+        for gpu in observation.gpus.iter().filter(|gpu| gpu.mig.is_none()) {
+            let asked = layout.entries.iter().rfind(|entry| wants.contains_key(&gpu.address) && entry.selects(gpu));
+            match (asked, self.decides(gpu)) {
+                (Some(entry), _) => {
+                    let device = pinned(gpu, entry.selector.devices.as_deref().unwrap_or_default());
+                    merged.set_pool_without_mig(gpu, device, &layout.name, &entry.want);
+                }
+                (None, Some((name, want))) if !merged.has_pool(gpu) => {
+                    merged.set_pool_without_mig(gpu, GpuRef::Address(gpu.address), name, want);
+                }
+                _ => {}
+            }
+        }
         merged.drop_overridden(wants, observation);
         merged
+    }
+
+    /// Saves the pool of a GPU without MIG, or drops it. Such a GPU has an entry of its own, because a saved `all` and a
+    /// later layout for all GPUs with MIG both leave it out.
+    fn set_pool_without_mig(&mut self, gpu: &Gpu, device: GpuRef, layout: &str, want: &Want) {
+        self.remove(|device| device.matches(gpu));
+        if want.is_pool() {
+            let selector = Selector::of(vec![device]);
+            self.entries.push(SavedEntry { layout: layout.to_owned(), selector, want: Some(want.clone()) });
+        } else {
+            self.placements.remove(&gpu.address);
+        }
     }
 
     /// The choice with `layout`'s want saved for just this GPU.

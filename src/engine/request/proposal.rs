@@ -102,8 +102,10 @@ pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<P
 pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Result<Proposal, Fault> {
     let Basis { sources, saved, observation, .. } = basis;
     let name = layout.name.clone();
+    let has_pool = |gpu: &Gpu| saved.is_some_and(|saved| saved.has_pool(gpu));
+    let is_unmanageable = lack_mig(&observation.gpus) && !observation.gpus.iter().any(has_pool);
     // Fleets turn MIG off on every host, and on one whose GPUs cannot have it on, that is done.
-    if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && lack_mig(&observation.gpus) {
+    if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && is_unmanageable {
         return Ok(Proposal { name, ..Proposal::default() });
     }
 
@@ -111,7 +113,8 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
     if is_cut {
         layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
     }
-    let plan::Selection { mut wants, mut warnings } = plan::select(&layout, &request.gpus, observation)?;
+    let plan::Selection { mut wants, mut warnings } =
+        plan::select_beside_pools(&layout, &request.gpus, observation, &has_pool)?;
     // A file that cannot be read at all may hold another definition of this name.
     if request.document().is_none() {
         warnings.extend_from_slice(&sources.layouts().warnings);
@@ -128,6 +131,17 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
     if request.is_mode_only() && !saves_mode_only(request) {
         HostPlan::of_gpus(&saved.targets(&wants, Names::Exact, observation), observation).all_fit()?;
         wants.values_mut().for_each(|want| *want = want.mode_only());
+    }
+    if request.is_mode_only() {
+        // A pool that stays has its leases beside the job.
+        let lasting = choice.as_ref().unwrap_or(&saved);
+        for gpu in &observation.gpus {
+            if let (Some(want), Some((_, pool))) = (wants.get_mut(&gpu.address), lasting.decides(gpu))
+                && ((pool.is_whole_pool() && !want.enabled()) || (pool.may_stay_off(gpu) && want.enabled()))
+            {
+                want.clone_from(pool);
+            }
+        }
     }
     let mut targets = saved.targets(&wants, Names::Exact, observation);
     match &choice {
@@ -179,8 +193,8 @@ fn next_choice(
     let is_narrowed = !request.gpus.is_empty() || replaced.len() < wants.len();
     let mut choice =
         if replaced.is_empty() { saved.clone() } else { saved.merged(layout, &replaced, is_narrowed, observation) };
-    let capable = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).count();
-    let is_for_whole_host = wants.len() == capable
+    let mut capable = observation.gpus.iter().filter(|gpu| gpu.mig.is_some() || saved.has_pool(gpu));
+    let is_for_whole_host = capable.all(|gpu| wants.contains_key(&gpu.address))
         || layout.entries.iter().any(|entry| entry.selector.devices.is_none())
         || saved.entries.iter().all(|entry| entry.want.is_none() || entry.layout == layout.name);
     if !is_narrowed && is_for_whole_host {

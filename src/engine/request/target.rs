@@ -55,7 +55,9 @@ pub fn stored_targets(wants: &Wants) -> Targets {
 pub fn snapshot(observation: &Observation, targets: &Targets) -> Wants {
     let held = |gpu: &Gpu, mig: &Mig, target: &Target| match target.want {
         _ if gpu.is_off_for_leases => Want::Placed(Vec::new()).pooled(),
-        _ if gpu.lease.is_some() => Want::Disabled.pooled(),
+        _ if gpu.lease.is_some() || (!mig.enabled && gpu.instance_name.is_none() && target.want.is_whole_pool()) => {
+            Want::Disabled.pooled()
+        }
         _ if !mig.enabled => {
             gpu.instance_name.as_ref().map_or(Want::Disabled, |name| Want::Whole(Binding::new(name).into()))
         }

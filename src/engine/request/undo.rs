@@ -28,11 +28,12 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
     // Leases come and go by themselves, so the pools of the choice decide whether those of today may stay.
     let lasting = if request.persist { Some(&choice) } else { basis.saved };
     for gpu in &basis.observation.gpus {
-        if let Some(want) =
-            wants.get_mut(&gpu.address).filter(|want| matches!(want.fixed(), Want::Placed(_) | Want::Listed(_)))
-        {
+        let pool = lasting.and_then(|choice| choice.decides(gpu)).map(|(_, want)| want).filter(|want| want.is_pool());
+        let can_have_pool =
+            |want: &&mut Want| matches!(want.fixed(), Want::Placed(_) | Want::Listed(_) | Want::Disabled);
+        if let Some(want) = wants.get_mut(&gpu.address).filter(can_have_pool) {
             let fixed = want.fixed().clone();
-            *want = if lasting.is_some_and(|choice| choice.has_pool(gpu)) { fixed.pooled() } else { fixed };
+            *want = if pool.is_some_and(|pool| pool.enabled() == fixed.enabled()) { fixed.pooled() } else { fixed };
         }
         // A change of the choice alone names no GPU. It may have been a `forget` of names, or have made a pool.
         if let Some((_, want)) =
@@ -42,6 +43,9 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
         }
         if gpu.mig.iter().any(|mig| mig.leases().next().is_some()) {
             wants.entry(gpu.address).or_insert(Want::Keep);
+        }
+        if gpu.lease.is_some() {
+            wants.entry(gpu.address).or_insert_with(|| pool.cloned().unwrap_or(Want::Disabled));
         }
     }
     let mut targets = choice.targets(&wants, Names::Stored, basis.observation);

@@ -88,6 +88,7 @@ impl Server<'_> {
             }
             Request::Sample(gpu) => samples.take(library, gpu).map(Answer::Sampled),
             Request::Measure(gpu) => samples.measure(library, gpu).map(Answer::Measured),
+            Request::Fabric(gpu) => library.by_address(gpu)?.fabric().map(Answer::Fabric),
             Request::Change(gpu, step) => change::make(library, catalogue, gpu, &step).map(|()| Answer::Done),
         }
     }

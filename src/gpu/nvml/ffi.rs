@@ -14,6 +14,7 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings as sys;
 
+use crate::gpu::Fabric;
 use crate::gpu::answer::Code;
 use crate::gpu::policy::ComputeOffer;
 use crate::model::{ComputeProfile, PciAddress, Placement};
@@ -207,6 +208,20 @@ impl<'a> Device<'a> {
 
     pub fn is_ampere(self) -> Result<bool, Code> {
         get!(self.0, nvmlDeviceGetArchitecture(self.1)).map(|it: u32| it == sys::NVML_DEVICE_ARCH_AMPERE)
+    }
+
+    /// The first version of the call has all that is needed, and every driver from R525 on has it.
+    pub fn fabric(self) -> Result<Fabric, Code> {
+        let info: sys::nvmlGpuFabricInfo_t = match get!(self.0, nvmlDeviceGetGpuFabricInfo(self.1)) {
+            Err(code) if code.is_unoffered() => return Ok(Fabric::Absent),
+            answer => answer?,
+        };
+        Ok(match u32::from(info.state) {
+            sys::NVML_GPU_FABRIC_STATE_NOT_STARTED | sys::NVML_GPU_FABRIC_STATE_IN_PROGRESS => Fabric::Registering,
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED if info.status == 0 => Fabric::Registered,
+            sys::NVML_GPU_FABRIC_STATE_COMPLETED => Fabric::Failed(info.status),
+            _ => Fabric::Absent,
+        })
     }
 
     /// The current and the pending mode.

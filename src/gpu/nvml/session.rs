@@ -9,7 +9,7 @@ use super::hangs::{Hangs, PROBE};
 use super::wire::{Answer, Read, Request, Which};
 use super::{lost, users};
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unanswered, unreadable};
-use crate::gpu::{DriverError, DriverErrorKind, Measurements, Session};
+use crate::gpu::{DriverError, DriverErrorKind, Fabric, Measurements, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
 
 /// How many GPUs may take the whole deadline in one session. After that the driver itself is the likely cause, and the
@@ -175,6 +175,14 @@ impl Session for NvmlSession {
         let what = format!("measure GPU {gpu}");
         match self.call(&Request::Measure(gpu), &what)? {
             Answer::Measured(figures) => Ok(figures),
+            _ => Err(Code::UNKNOWN.error(what)),
+        }
+    }
+
+    fn fabric(&mut self, gpu: PciAddress) -> Result<Fabric, DriverError> {
+        let what = format!("read the fabric state of GPU {gpu}");
+        match self.call(&Request::Fabric(gpu), &what)? {
+            Answer::Fabric(fabric) => Ok(fabric),
             _ => Err(Code::UNKNOWN.error(what)),
         }
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::{DriverError, Measurements};
+use crate::gpu::{DriverError, Fabric, Measurements};
 use crate::model::{Gpu, PciAddress, Step};
 
 /// The child's first argument. The second is the driver root.
@@ -23,6 +23,7 @@ pub enum Request {
     Read(Which),
     Sample(PciAddress),
     Measure(PciAddress),
+    Fabric(PciAddress),
     Change(PciAddress, Step),
 }
 
@@ -48,6 +49,7 @@ pub enum Answer {
     Gpu(Box<Read>),
     Sampled(bool),
     Measured(Measurements),
+    Fabric(Fabric),
     Done,
 }
 

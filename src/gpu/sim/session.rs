@@ -5,7 +5,7 @@ use super::machine::{self, Call, Change, Client, Failure, Instance, Machine, cod
 use super::view;
 use crate::gpu::answer::{Code, failed_to, fails_every_gpu, session_lost, unreadable};
 use crate::gpu::policy::{self, ComputeOffer};
-use crate::gpu::{DriverError, DriverErrorKind, Measurements, Session};
+use crate::gpu::{DriverError, DriverErrorKind, Fabric, Measurements, Session};
 use crate::model::{Gpu, LostGpu, Observation, PciAddress, Step};
 
 pub struct SimSession {
@@ -54,6 +54,14 @@ impl Session for SimSession {
 
     fn measure(&mut self, gpu: PciAddress) -> Result<Measurements, DriverError> {
         self.look(gpu, view::measurements)
+    }
+
+    fn fabric(&mut self, gpu: PciAddress) -> Result<Fabric, DriverError> {
+        self.look(gpu, |machine, gpu| match machine.is_registered(gpu) {
+            None => Fabric::Absent,
+            Some(false) => Fabric::Registering,
+            Some(true) => Fabric::Registered,
+        })
     }
 
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {

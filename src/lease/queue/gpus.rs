@@ -307,7 +307,8 @@ impl Queue {
     fn mode_to_mend(&self, gpu: &Gpu, at: &Situation) -> Option<bool> {
         let mig = gpu.mig.as_ref().filter(|it| it.enabled != it.pending || it.profiles.is_empty())?;
         let lane = self.lanes.get(&gpu.address).filter(|_| self.ledger.mig_off.contains(&gpu.address))?;
-        let is_free = at.scope == Scope::All && at.choice.has_pool(gpu) && !at.claims.closes(gpu, at.choice);
+        let has_mig_pool = PoolGpu::of(gpu, at.choice, &self.ledger).is_some_and(|pool| pool.gives_instances);
+        let is_free = at.scope == Scope::All && has_mig_pool && !at.claims.closes(gpu, at.choice);
         let is_due =
             is_free && self.clock.standing(&lane.trouble).or(self.clock.standing(&lane.mode_trouble)).is_none();
         is_due.then_some(mig.enabled || mig.profiles.is_empty())

@@ -1,12 +1,18 @@
 //! Makes and destroys the devices of leases on one GPU, and verifies each change by a read.
 
+use std::time::Duration;
+
 use super::holders;
 use super::session::OpenSession;
-use crate::gpu::{DriverError, DriverErrorKind};
+use crate::backoff::Backoff;
+use crate::gpu::{DriverError, DriverErrorKind, Fabric};
 use crate::lease::queue::{GpuTask, Outcome, Probe};
 use crate::lease::site::Site;
 use crate::model::{DeviceProfile, Fault, FaultKind, Gpu, GpuInstance, PciAddress, Step};
 use crate::store::Device;
+
+/// How long a GPU may take to register with the fabric once MIG is off. NVIDIA gives no figure.
+const REGISTRATION: Duration = Duration::from_secs(30);
 
 /// One GPU during a task.
 struct Hands<'a> {
@@ -58,8 +64,14 @@ impl Hands<'_> {
             let fault = Fault::new(FaultKind::InUse, message);
             return if wants_mig { Err(fault) } else { Ok(Outcome::ModeRefused(fault)) };
         }
+        let changes_mode = !self.has_mode(wants_mig);
         if let refused @ Outcome::ModeRefused(_) = self.set_mode(wants_mig)? {
             return Ok(refused);
+        }
+        // A lease that comes back does not wait, because Fabric Manager may start after the boot job.
+        if is_new && !wants_mig && !self.await_fabric(changes_mode)? {
+            let message = "it has not registered with the NVLink fabric; see `systemctl status nvidia-fabricmanager`";
+            return Ok(Outcome::ModeRefused(Fault::new(FaultKind::Driver, message)));
         }
         let steps: Vec<Step> = devices.iter().flat_map(|device| missing_steps(device, &self.gpu)).collect();
         self.change(&steps)?;
@@ -71,6 +83,26 @@ impl Hands<'_> {
             instance.map_or(Ok(()), |instance| self.site.driver.create_instance_nodes(&self.gpu, instance))?;
         }
         Ok(Outcome::Succeeded)
+    }
+
+    /// Whether CUDA can start on the whole GPU. Only a change of mode is waited out here: the queue tries again later.
+    fn await_fabric(&mut self, has_changed_mode: bool) -> Result<bool, DriverError> {
+        let limit = REGISTRATION.min(self.site.settings.timeouts.driver_call);
+        let mut pauses = Backoff::new(if has_changed_mode { limit } else { Duration::ZERO });
+        loop {
+            match self.session.call(self.site, |session| session.fabric(self.gpu.address))? {
+                Fabric::Absent | Fabric::Registered => return Ok(true),
+                Fabric::Failed(code) => {
+                    let gpu = self.gpu.index;
+                    tracing::warn!("GPU {gpu} has no NVLink, since its fabric registration failed with code {code}");
+                    return Ok(true);
+                }
+                Fabric::Registering => match pauses.next_pause() {
+                    Some(pause) => std::thread::sleep(pause),
+                    None => return Ok(false),
+                },
+            }
+        }
     }
 
     /// Whether an instance that is not the device's own lies in its place.

@@ -48,6 +48,7 @@ fn want(want: &Want) -> String {
         Want::Devices(counts) => text::counts(counts),
         Want::Fill(profile) => format!("as many {profile} as fit"),
         Want::Balanced => "2 x 1g, 1 x 2g, and 1 x 3g if it fits".to_owned(),
+        Want::Pool(_) if want.is_whole_pool() => "whole GPUs on demand".to_owned(),
         Want::Pool(fixed) if **fixed == Want::Devices(Counts::new()) => "instances on demand".to_owned(),
         Want::Pool(fixed) => format!("{}, and the rest on demand", self::want(fixed)),
         Want::Placed(placed) => {

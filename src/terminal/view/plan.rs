@@ -146,7 +146,8 @@ fn draw(map: &mut Map, gpu: &GpuPlan, [before, after]: Tense) -> String {
     let unchanged = if gpu.steps.is_empty() { ", no change" } else { "" };
     let pool = if gpu.on_demand { ", on demand" } else { "" };
     let name = gpu.instance_name.as_ref().map(|name| format!(", as {}", text::line(name))).unwrap_or_default();
-    let mut out = format!("{}{mode}{name}{pool}{unchanged}\n", text::line(&gpu.name));
+    let leased = if gpu.lease.is_some() { ", leased" } else { "" };
+    let mut out = format!("{}{mode}{name}{pool}{leased}{unchanged}\n", text::line(&gpu.name));
     let blocks = |without: Fate| gpu.instances.iter().filter(|each| each.fate != without).map(block).collect();
     if gpu.instances.iter().any(|each| each.fate == Fate::Removed) {
         out += &map.row(before, gpu.memory_slices, blocks(Fate::New));

@@ -70,8 +70,8 @@ fn choices(status: &Status) -> String {
         return field("Layout", &format!("none yet; the `layout` setting names {}", text::line(setting)));
     }
     let Some(last) = &status.layout else { return field("Layout", none) };
-    let with_mig = status.gpus.iter().filter(|each| each.gpu.mig.is_some());
-    layouts(with_mig.map(|each| (each.gpu.index, each.layout.as_deref())), last)
+    let manageable = status.gpus.iter().filter(|each| each.gpu.mig.is_some() || each.on_demand);
+    layouts(manageable.map(|each| (each.gpu.index, each.layout.as_deref())), last)
 }
 
 /// The layout of these GPUs, or a line for each where they have different ones. `last` is the one last saved.
@@ -97,7 +97,12 @@ pub(super) fn layouts<'a>(gpus: impl Iterator<Item = (u32, Option<&'a str>)>, la
 
 fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
     let mut facts = vec![text::line(&each.gpu.name)];
-    let Some(mig) = &each.gpu.mig else { return format!("{}, no MIG support\n", facts.concat()) };
+    let leased = each.gpu.lease.as_ref().map(|lease| text::line(&lease.to_string()));
+    let Some(mig) = &each.gpu.mig else {
+        facts.push("no MIG support".to_owned());
+        facts.extend(each.on_demand.then(|| "on demand".to_owned()).into_iter().chain(leased));
+        return facts.join(", ") + "\n";
+    };
     facts.extend(match (mig.enabled, mig.pending) {
         (true, true) => None,
         (false, false) => Some("MIG off".to_owned()),
@@ -109,7 +114,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
             .push(each.layout.as_deref().map_or("unmanaged".to_owned(), |name| format!("layout {}", text::line(name))));
     }
     facts.extend(each.gpu.instance_name.as_ref().map(|name| format!("as {}", text::line(name))));
-    facts.extend(each.on_demand.then(|| "on demand".to_owned()));
+    facts.extend(each.on_demand.then(|| "on demand".to_owned()).into_iter().chain(leased));
     if each.gpu.holders().next().is_some() {
         facts.push(style("busy").yellow().to_string());
     }

@@ -15,8 +15,8 @@ pub fn heading(usage: &Usage) -> String {
     let job = usage.job.iter().map(|job| format!("job {} in {}", job.id, job.phase));
     let mut out = field("State", &join([state(usage.state)].into_iter().chain(job), ", "));
     if let Some(last) = &usage.layout {
-        let with_mig = usage.gpus.iter().filter(|gpu| gpu.supports_mig);
-        out += &layouts(with_mig.map(|gpu| (gpu.index, gpu.layout.as_deref())), last);
+        let manageable = usage.gpus.iter().filter(|gpu| gpu.supports_mig || gpu.layout.is_some());
+        out += &layouts(manageable.map(|gpu| (gpu.index, gpu.layout.as_deref())), last);
     }
     out += &field("Read", &format!("{} UTC", text::time(usage.read_usec)));
     let indexes = usage.gpus.iter().map(|gpu| gpu.index);

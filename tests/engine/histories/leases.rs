@@ -212,15 +212,21 @@ impl<'a> Leases<'a> {
             return "lease: refuses a job";
         }
         let fixed = self.rng.choice(FIXED).unwrap();
-        let request = from_file(&format!("{{devices: all, mig-enabled: true, on-demand: true, mig-devices: {fixed}}}"));
+        let mut entries = format!("{{devices: all, mig-enabled: true, on-demand: true, mig-devices: {fixed}}}");
+        // In a virtual machine, a change of mode may take a reboot.
+        let is_whole = self.rng.u8(..3) == 0 && self.world.machine(|machine| machine.gpus[0].passthrough.is_none());
+        if is_whole {
+            entries += ", {devices: [0], mig-enabled: false, on-demand: true}";
+        }
+        let request = from_file(&entries);
         let point = if self.rng.bool() { self.rng.usize(..45) } else { usize::MAX };
-        self.story.push(format!("apply {fixed} beside the pool, with a kill at {point}"));
+        self.story.push(format!("apply {entries}, with a kill at {point}"));
         self.has_applied = true;
         self.world.trace.kill_before("", point);
         if self.world.trace.unless_killed(|| self.world.submit(&request)).is_none() {
             self.restart();
         }
-        "lease: beside a job"
+        if is_whole { "lease: pool of whole GPUs" } else { "lease: beside a job" }
     }
 
     /// A new daemon. The commands that waited ask again, the last first, and keep their ids.

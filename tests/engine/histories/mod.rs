@@ -20,6 +20,7 @@ mod services;
 mod troubles;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use history::History;
@@ -35,9 +36,9 @@ const ENDINGS: &str = "applied, unchanged, refused, rolled-back, reboot-required
     remedy: free the disk, remedy: load the driver, lease: asked, lease: given back, lease: work, lease: an hour, \
     lease: kill, lease: power cut, lease: driver error, lease: reload, lease: full disk, lease: refuses a job, \
     lease: beside a job, lease: boot, lease: served after a wait, lease: asked for GPUs, lease: clock step, \
-    lease: fork, lease: stopped, lease: restart, lease: sick GPU, holders: refused, holders: forced, \
-    holders: beside a job, holders: killed, holders: repair, holders: no repair, services: killed, \
-    services: rolled back for one, services: some restarted, services: boot, services: repair";
+    lease: fork, lease: stopped, lease: restart, lease: sick GPU, lease: pool of whole GPUs, \
+    holders: refused, holders: forced, holders: beside a job, holders: killed, holders: repair, holders: no repair, \
+    services: killed, services: rolled back for one, services: some restarted, services: boot, services: repair";
 
 /// Counts how the events ended, and tells the story of the first few histories that break a promise.
 fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<String>) {
@@ -51,12 +52,21 @@ fn run(seeds: impl Iterator<Item = u64>) -> (BTreeMap<&'static str, u32>, Vec<St
     (endings, broken)
 }
 
+fn seeds() -> Range<u64> {
+    let given = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let Some(range) = given("MIGD_SEEDS") else {
+        return 0..if given("MIGD_QUICK").is_some() { QUICK_HISTORIES } else { HISTORIES };
+    };
+    let (first, end) = range.split_once("..").expect("MIGD_SEEDS is a range, such as 7..8");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 #[test]
 fn ten_thousand_histories_keep_the_promises() {
-    let is_quick = std::env::var_os("MIGD_QUICK").is_some_and(|value| !value.is_empty());
-    let histories = if is_quick { QUICK_HISTORIES } else { HISTORIES };
+    let Range { start, end } = seeds();
+    let histories = end - start;
     println!("{histories} histories");
-    let share = |first| std::thread::spawn(move || run((first..histories).step_by(THREADS as usize)));
+    let share = |first| std::thread::spawn(move || run((start + first..end).step_by(THREADS as usize)));
     let threads: Vec<_> = (0..THREADS).map(share).collect();
     let (counts, broken): (Vec<_>, Vec<_>) = threads.into_iter().map(|thread| thread.join().unwrap()).unzip();
     assert!(broken.concat().is_empty(), "{}", broken.concat().join("\n\n"));
@@ -64,6 +74,6 @@ fn ten_thousand_histories_keep_the_promises() {
     for ending in ENDINGS.split(", ") {
         let count: u32 = counts.iter().filter_map(|counts| counts.get(ending)).sum();
         println!("{ending}: {count}");
-        assert!(u64::from(count) > histories / 1000, "the histories hardly reach it");
+        assert!(histories < QUICK_HISTORIES || u64::from(count) > histories / 1000, "the histories hardly reach it");
     }
 }

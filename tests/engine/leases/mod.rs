@@ -8,6 +8,7 @@ mod queue;
 mod shares;
 mod terms;
 mod trouble;
+mod whole_gpus;
 
 use migd::model::Request;
 

@@ -60,6 +60,11 @@ impl Session for Traced<Box<dyn Session>> {
         self.0.measure(gpu)
     }
 
+    fn fabric(&mut self, gpu: PciAddress) -> Result<migd::gpu::Fabric, DriverError> {
+        self.1.record("fabric".to_owned());
+        self.0.fabric(gpu)
+    }
+
     fn change(&mut self, gpu: PciAddress, step: &Step) -> Result<(), DriverError> {
         self.1.record(format!("gpu {step}"));
         self.0.change(gpu, step)

@@ -187,3 +187,12 @@ pub struct Attributes {
     pub counts: [u32; 8],
     pub memory_mib: u64,
 }
+
+#[repr(C)]
+pub struct FabricInfo {
+    pub cluster_uuid: [u8; 16],
+    pub status: Code,
+    pub clique: u32,
+    /// 0 is not supported, 1 not started, 2 in progress and 3 completed.
+    pub state: u8,
+}

@@ -1,6 +1,6 @@
 //! Calls on a GPU or a MIG device.
 
-use crate::abi::{Handle, Kind, MEMORY_V2, MemoryV2, PciInfo, Pointer, field};
+use crate::abi::{FabricInfo, Handle, Kind, MEMORY_V2, MemoryV2, PciInfo, Pointer, field};
 use crate::machine::{Call, Change, Failure, code};
 use crate::mig_device::{self, read_device};
 use crate::session::{client, read_gpu};
@@ -132,6 +132,12 @@ export! {
 
     fn nvmlDeviceGetVirtualizationMode(device: Handle, mode: Pointer<u32>) {
         read_gpu(device.slot()?, |gpu| mode.put(gpu.passthrough.is_some().into()))?
+    }
+
+    fn nvmlDeviceGetGpuFabricInfo(device: Handle, info: Pointer<FabricInfo>) {
+        let is_registered = client()?.read(|machine| Ok(machine.is_registered(machine.gpu(device.slot()?)?)))?;
+        let state = if is_registered.ok_or(code::NOT_SUPPORTED)? { 3 } else { 2 };
+        info.put(FabricInfo { cluster_uuid: [0; 16], status: code::SUCCESS, clique: 0, state })
     }
 
     fn nvmlDeviceGetMigMode(device: Handle, current: Pointer<u32>, pending: Pointer<u32>) {

@@ -38,10 +38,6 @@ export! {
         unsupported(device)
     }
 
-    fn nvmlDeviceGetGpuFabricInfo(device: Handle, _info: Pointer<u8>) {
-        unsupported(device)
-    }
-
     fn nvmlDeviceGetGpuFabricInfoV(device: Handle, _info: Pointer<u8>) {
         unsupported(device)
     }

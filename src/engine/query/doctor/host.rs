@@ -32,7 +32,7 @@ pub fn doctor(context: &Context, reading: &Reading, viewer: &Viewer) -> Vec<Find
     let mut findings = file_findings(context, &files);
     match reading {
         Ok(observation) => {
-            findings.extend(driver_findings(observation));
+            findings.extend(driver_findings(observation, saved.has_any_pool()));
             findings.extend(card_findings(saved, observation));
             if status.state != HostState::Applying {
                 findings.extend(layout_findings(
@@ -105,9 +105,9 @@ fn file_findings(context: &Context, files: &Files) -> Vec<Finding> {
     findings
 }
 
-fn driver_findings(observation: &Observation) -> Vec<Finding> {
+fn driver_findings(observation: &Observation, has_pool: bool) -> Vec<Finding> {
     let capable: Vec<&Gpu> = observation.gpus.iter().filter(|gpu| gpu.mig.is_some()).collect();
-    let mut findings = support_findings(observation);
+    let mut findings = support_findings(observation, has_pool);
     let lost = observation.lost.iter();
     findings.extend(lost.map(|lost| Finding::error("driver", lost.to_string(), "look for Xid errors in `dmesg`")));
     let cold: Vec<u32> = capable.iter().filter(|gpu| gpu.persistence == Some(false)).map(|gpu| gpu.index).collect();

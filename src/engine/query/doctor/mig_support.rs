@@ -3,11 +3,11 @@
 use crate::model::{Finding, Gpu, Observation};
 
 /// The count of GPUs with MIG, then a finding for each card whose firmware rules it out.
-pub fn support_findings(observation: &Observation) -> Vec<Finding> {
+pub fn support_findings(observation: &Observation, has_pool: bool) -> Vec<Finding> {
     let Observation { driver_version, gpus, .. } = observation;
     let capable = gpus.iter().filter(|gpu| gpu.mig.is_some()).count();
     let summary = format!("driver {driver_version}; {capable} of {} GPUs support MIG", gpus.len());
-    let summary = if capable == 0 {
+    let summary = if capable == 0 && !has_pool {
         let other_cards = "use migd on a host with A30, A100, Hopper or Blackwell GPUs";
         Finding::warning("driver", summary, gpus.iter().find_map(Gpu::mig_prerequisite).unwrap_or(other_cards))
     } else {

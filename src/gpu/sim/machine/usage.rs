@@ -9,6 +9,12 @@ impl Machine {
         gpu.architecture >= HOPPER && self.host.branch() >= 520
     }
 
+    /// Whether a GPU has registered with the fabric, which it has while Fabric Manager runs. `None` if it has no fabric.
+    pub fn is_registered(&self, gpu: &Gpu) -> Option<bool> {
+        let has_manager = self.users.iter().any(|user| user.kind == super::UserKind::FabricManager);
+        (self.host.nvswitch && gpu.architecture >= HOPPER).then_some(has_manager)
+    }
+
     /// Whether the counters of a GPU instance, or of the whole GPU, can be sampled.
     pub fn can_sample(&self, gpu: &Gpu, instance: Option<u32>) -> bool {
         self.has_counters(gpu) && !(instance.is_some() && gpu.has(Quirk::HidesInstanceCounters))
