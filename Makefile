@@ -56,6 +56,8 @@ install: $(BIN)/migd
 	install -Dm644 -t $(USR)/share/doc/migd README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md THIRD-PARTY-NOTICES
 	for page in $(wildcard docs/*/*); do install -Dm644 $$page $(USR)/share/doc/migd/$$page || exit; done
 	install -Dm644 -t $(USR)/share/doc/migd/examples $(wildcard etc/examples/*)
+	install -Dm644 -t $(USR)/share/migd slurm/slurm-jobs.conf
+	install -Dm755 -t $(USR)/share/migd slurm/slurm-prolog slurm/slurm-epilog slurm/slurm-task-prolog
 	install -Dm644 -t $(USR)/share/man/man8 systemd/migd.8
 	test -e $(ETC)/migd/config.toml || install -m644 etc/config.toml $(ETC)/migd/config.toml
 	made="$$(mktemp -d)" && trap 'rm -rf "$$made"' EXIT && $(DOCS_TOOL) generate-docs "$$made" && \

@@ -101,6 +101,9 @@
       <arg name="duration_usec" type="t" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <!-- Keeps the caller's cgroup, if it lies in a Slurm job, off the leases of every other job. Anyone may call it. -->
+    <method name="ConfineToJob">
+    </method>
     <!-- Each user's GPU-hours, leases and mean wait between two times since the epoch. An end of 0 is now. -->
     <method name="Accounting">
       <arg name="since_usec" type="t" direction="in"/>

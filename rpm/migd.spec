@@ -73,7 +73,7 @@ if [ "$1" -eq 0 ]; then
     if [ -d /run/systemd/system ]; then
         # The agent may take 16 minutes to stop. Neither this script nor the daemon's stop waits for it.
         systemctl stop --no-block --job-mode=ignore-dependencies mig-node-agent.service || :
-        systemctl stop migd.service migd-slurm.service || :
+        systemctl stop migd.service migd-slurm.service migd-slurm-sweep.service || :
         # The kernel would keep it until the next boot, with nobody to open a pool's devices again.
         /usr/bin/migd --remove-filter || :
     fi
@@ -86,7 +86,7 @@ if [ -d /run/systemd/system ]; then
         # Never the gate: that would restart whatever requires it.
         systemctl try-restart migd.service || :
         # After the daemon's restart, which would wait for these. The agent may take 16 minutes to stop.
-        systemctl try-restart --no-block mig-node-agent.service migd-slurm.service || :
+        systemctl try-restart --no-block mig-node-agent.service migd-slurm.service migd-slurm-sweep.service || :
     fi
 fi
 
@@ -115,6 +115,7 @@ if [ -d /run/systemd/system ]; then systemctl daemon-reload || :; fi
 /usr/share/dbus-1/*/org.nvidia.Mig1.*
 /usr/share/fish/vendor_completions.d/migctl.fish
 /usr/share/man/man*/mig*
+/usr/share/migd
 /usr/share/polkit-1/actions/org.nvidia.mig1.policy
 /usr/share/zsh/site-functions/_migctl
 %doc /usr/share/doc/migd

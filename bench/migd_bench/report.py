@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from . import leases, outage, readers, services
+from . import leases, outage, readers, services, slurm_jobs
 from .measures import CHANGING_JOBS, NOTHING_TO_DO, Timing, count_destroys, own_cost, plan_filtered, time_job
 from .rig import BIN, RELEASE, SIMULATOR, Contender, run
 
@@ -133,6 +133,16 @@ class Bench:
             ["56 requests at once, over the driver's time", "at most 1.05", f"{ratio:.3f} ({waits.all_at_once:.2f} s)"],
         ]
 
+    def slurm(self) -> list[Row]:
+        cost = slurm_jobs.cost(self.driver_root, self.runs)
+        added = (cost.with_hooks - cost.with_empty_hooks - cost.driver) * 1000
+        time = f"{added:.0f} ms ({cost.with_hooks * 1000:.0f} and {cost.with_empty_hooks * 1000:.0f} ms)"
+        requests = ", ".join(map(str, cost.requests))
+        return [
+            ["A Slurm job's start against empty hooks, beyond the driver's time", "at most 100 ms", time],
+            ["Requests to the controller by the prolog, the task prolog and the epilog", "at most 1 each", requests],
+        ]
+
     def placement(self) -> list[Row]:
         self.placement_table = run("cargo", "bench", "--locked", "--bench", "placement", timeout=BUILD_SECONDS)
         return []
@@ -157,6 +167,7 @@ PARTS: dict[str, Callable[[Bench], list[Row]]] = {
         Bench.readers,
         Bench.memory,
         Bench.leases,
+        Bench.slurm,
         Bench.placement,
     )
 }

@@ -13,9 +13,9 @@ SIMCTL = "/opt/nvml-sim/usr/bin/simctl"
 HOST = f"gpu-bench-{os.getpid()}"
 
 
-def testhost(verb: str, *arguments: str) -> str:
+def testhost(verb: str, *arguments: str, system: str = "") -> str:
     sudo = [] if os.geteuid() == 0 else ["sudo", "--preserve-env=TESTHOST_DIR,TESTHOST_ROOT"]
-    return run(*sudo, PROJECT / "tests/testhost.sh", verb, HOST, *arguments)
+    return run(*sudo, "env", f"TESTHOST_SYSTEM={system}", PROJECT / "tests/testhost.sh", verb, HOST, *arguments)
 
 
 def inside(line: str) -> str:
@@ -28,7 +28,7 @@ def daemon_mib(field: str) -> float:
 
 
 @contextlib.contextmanager
-def booted(driver_root: Path, gpus: str, files: Mapping[str, str | Path]) -> Iterator[None]:
+def booted(driver_root: Path, gpus: str, files: Mapping[str, str | Path], system: str = "") -> Iterator[None]:
     """Runs migd on `gpus`. `files` maps paths under the host's root to their text, or to a file to copy."""
     with tempfile.TemporaryDirectory() as folder:
         run("make", "install", f"DESTDIR={folder}", f"BIN={BIN}")
@@ -39,8 +39,8 @@ def booted(driver_root: Path, gpus: str, files: Mapping[str, str | Path]) -> Ite
             else:
                 Path(folder, path).write_text(content)
         try:
-            testhost("build-root")
-            testhost("boot", f"--bind-ro={folder}:/mnt")
+            testhost("build-root", system=system)
+            testhost("boot", f"--bind-ro={folder}:/mnt", system=system)
             testhost("wait-boot")
             inside(f"cp -dR /mnt/* / && {SIMCTL} init {gpus}")
             inside("systemctl daemon-reload && systemctl reload dbus && systemctl start mig-ready")

@@ -74,6 +74,9 @@ pub trait Client: Send + Sync {
     /// Makes a lease last this long from now.
     async fn extend(&self, lease: &str, duration: Duration) -> Result<Lease, Fault>;
 
+    /// Keeps this process's cgroup, if it lies in a Slurm job, off the leases of every other job.
+    async fn confine_to_job(&self) -> Result<(), Fault>;
+
     /// Each user's use of the pools in a period, which ends now unless it says otherwise.
     async fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault>;
 

@@ -9,7 +9,7 @@ use super::arguments::{CallOptions, OptionValue};
 use super::options::{decode_gpus, entries, invalid, microseconds, shown};
 use crate::model::{Fault, LeaseRequest, ParseError, parse_duration, parse_wait};
 
-const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b), user (s)";
+const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b), user (s), job (t)";
 /// The most bytes in one argument, which is far above any profile, lease name, GPU or duration.
 const LONGEST_WORD: usize = 256;
 
@@ -22,6 +22,7 @@ pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Va
         ("wait", (!request.wait.is_zero()).then(|| microseconds(request.wait).into())),
         ("bind", request.bind.then(|| true.into())),
         ("user", request.user.clone().map(Into::into)),
+        ("job", request.job.map(|job| u64::from(job).into())),
     ];
     (request.demand.to_string(), options.into_iter().filter_map(|(key, value)| Some((key, value?))).collect())
 }
@@ -37,6 +38,10 @@ pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequ
             ("user", OptionValue::Text(user)) => {
                 check_lease_word(user).map(|user| request.user = Some(user.to_owned()))
             }
+            ("job", OptionValue::Number(id)) => {
+                let id = u32::try_from(*id).ok().filter(|id| *id != 0);
+                id.map(|id| request.job = Some(id)).ok_or_else(|| invalid("give the id of a Slurm job"))
+            }
             ("for", value) => duration(value, parse_duration).map(|duration| request.duration = Some(duration)),
             ("wait", value) => duration(value, parse_wait).map(|duration| request.wait = duration),
             ("bind", OptionValue::Flag(on)) => {
@@ -46,6 +51,9 @@ pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequ
             _ => Err(invalid(format!("unknown, or of the wrong type; the options are {KNOWN}"))),
         };
         decoded.map_err(|fault| fault.within(format_args!("option \"{}\"", shown(key))))?;
+    }
+    if request.job.is_some() && (request.bind || request.name.is_some() || request.duration.is_some()) {
+        return Err(invalid("a job's lease ends with its job; leave out \"bind\", \"name\" and \"for\""));
     }
     Ok(request)
 }

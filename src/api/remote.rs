@@ -303,6 +303,10 @@ impl Client for Remote {
         parse(&self.change::<_, String>("Extend", &(lease, microseconds(duration))).await?)
     }
 
+    async fn confine_to_job(&self) -> Result<(), Fault> {
+        self.change("ConfineToJob", &()).await
+    }
+
     async fn accounting(&self, since_usec: u64, until_usec: Option<u64>) -> Result<Accounting, Fault> {
         let link = self.link().await?;
         json(&link, link.json_errors.accounting(since_usec, until_usec.map_or(0, |until| until.max(1)))).await

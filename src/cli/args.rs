@@ -148,6 +148,12 @@ pub enum Command {
     },
     /// Show how many GPU-hours each user has leased, and how long they waited
     Usage(UsageArgs),
+    /// The hooks with which Slurm gives each job instances of its own
+    ///
+    /// Slurm runs these, once slurm.conf includes /usr/share/migd/slurm-jobs.conf. On a node that has no pool with
+    /// slurm-shard they do nothing.
+    #[command(subcommand, after_help = "Examples:\n  migctl slurm prolog || exit\n  migctl slurm task-prolog || exit")]
+    Slurm(super::slurm::Hook),
     /// Show what apply would do, and change nothing
     Plan(PlanArgs),
     /// Exit with 0 if the GPUs hold a layout, and with 1 if not

@@ -15,6 +15,7 @@ mod query;
 mod report;
 mod request;
 mod selftest;
+mod slurm;
 mod small_change;
 mod top;
 
@@ -71,6 +72,7 @@ async fn dispatch(command: Command, session: &Session<'_>) -> Result<Reply, Faul
         Command::Doctor { settings: Some(dir) } => check_settings::run(&dir),
         Command::Selftest(args) => selftest::run(session, args).await,
         Command::Report(args) => report::run(session, args).await,
+        Command::Slurm(hook) => hook.run(session).await,
         Command::Cancel => manage::cancel(session).await,
         Command::Forget { only } => manage::forget(session, &only.gpus()).await,
         Command::ResetFailed => manage::reset_failed(session).await,

@@ -9,8 +9,17 @@ use super::suggest;
 use super::tree::{Field, Mistake, Node, Position, Value, parse_at};
 use crate::model::{Counts, Entry, Filter, GpuRef, ListedInstance, MAX_GPUS, ProfileName, Selector, Want};
 
-const ENTRY_KEYS: [&str; 8] =
-    ["devices", "device-filter", "mig-enabled", "mig-devices", "mig-instances", "on-demand", "name", "units"];
+const ENTRY_KEYS: [&str; 9] = [
+    "devices",
+    "device-filter",
+    "mig-enabled",
+    "mig-devices",
+    "mig-instances",
+    "on-demand",
+    "slurm-shard",
+    "name",
+    "units",
+];
 const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or keep";
 
 pub fn entries(layout: &Field, budget: &mut Budget) -> Result<Vec<Entry>, Mistake> {
@@ -38,7 +47,7 @@ fn entry(node: &Node, budget: &mut Budget) -> Result<Entry, Mistake> {
     let devices = devices(required(node, "devices", "all, or a list of GPUs")?)?;
     budget.spend(Counted::ListedGpus, devices.as_ref().map_or(0, Vec::len), node.at)?;
     let filters = node.get("device-filter").map_or(Ok(Vec::new()), filters)?;
-    let want = match (want(node)?, binding(node)?) {
+    let want = match (with_shards(node, want(node)?)?, binding(node)?) {
         (want, None) => want,
         (Want::Disabled, Some(binding)) => Want::Whole(binding.into()),
         (want, Some(_)) if want.is_whole_pool() => {
@@ -133,6 +142,22 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
         Want::Placed(instances) if instances.is_empty() => Ok(mig_off),
         _ => Err(node.at.mistake("a GPU has no instances while mig-enabled is false; set it to true, or remove these")),
     }
+}
+
+/// Gives a pool to Slurm, if the entry has `slurm-shard`.
+fn with_shards(entry: &Node, want: Want) -> Result<Want, Mistake> {
+    let Some(node) = entry.get("slurm-shard").filter(|node| !node.is_null()) else { return Ok(want) };
+    let profile: ProfileName = node.parse("a profile such as 1g.10gb")?;
+    let message = if !want.is_pool() || !want.enabled() {
+        "slurm-shard needs a pool; write `mig-enabled: true` and `on-demand: true` beside it".to_owned()
+    } else if want.has_instances() {
+        "Slurm may give this GPU out whole, so it can have no fixed instances; remove those".to_owned()
+    } else if profile.compute_slices.is_some() {
+        format!("{profile} is a compute instance; write slurm-shard: {}", profile.gpu_instance())
+    } else {
+        return Ok(Want::SlurmShards(profile));
+    };
+    Err(node.at.mistake(message))
 }
 
 fn boolean(node: &Node) -> Result<bool, Mistake> {

@@ -56,6 +56,8 @@ struct WrittenEntry<'a> {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     on_demand: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
+    slurm_shard: Option<&'a ProfileName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     name: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     units: Option<FlowSeq<Vec<String>>>,
@@ -95,7 +97,7 @@ fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>,
             (None, Some(instances.iter().map(|it| written_instance(it.clone().into())).collect()))
         }
         Want::Listed(instances) => (None, Some(instances.iter().cloned().map(written_instance).collect())),
-        Want::Fill(_) | Want::Balanced | Want::Pool(_) => {
+        Want::Fill(_) | Want::Balanced | Want::Pool(_) | Want::SlurmShards(_) => {
             let message = format!(
                 "layout {layout:?} has no counts yet, because this driver lists profiles only while MIG is on; \
                  apply all-enabled first"
@@ -115,7 +117,18 @@ fn written_entry<'a>(layout: &str, entry: &'a Entry) -> Result<WrittenEntry<'a>,
     let (mig_enabled, on_demand) = (entry.want.enabled(), entry.want.is_pool());
     let (name, units) =
         written_binding(if let Want::Whole(binding) = &entry.want { Some(*binding.clone()) } else { None });
-    Ok(WrittenEntry { device_filter, devices, mig_enabled, mig_devices, mig_instances, on_demand, name, units })
+    let slurm_shard = entry.want.slurm_shard();
+    Ok(WrittenEntry {
+        device_filter,
+        devices,
+        mig_enabled,
+        mig_devices,
+        mig_instances,
+        on_demand,
+        slurm_shard,
+        name,
+        units,
+    })
 }
 
 fn written_device(device: &GpuRef) -> WordOr<u32> {

@@ -247,6 +247,10 @@ impl Client for Local {
         self.ask(by, wanted, Duration::ZERO, &|_| ()).await?.ok_or_else(no_answer)
     }
 
+    async fn confine_to_job(&self) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::InvalidArgs, "only the daemon can confine a task; leave out --direct and --simulate"))
+    }
+
     async fn leases(&self) -> Result<LeaseList, Fault> {
         if let Some(daemon) = self.lease_daemon().await {
             return daemon.leases().await;

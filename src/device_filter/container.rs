@@ -30,7 +30,7 @@ pub fn admit(lease: u64, state: impl Read) -> io::Result<()> {
     let Some(map) = root.map()? else { return Ok(()) };
     let cgroup = cgroup_id(&own_cgroup(root.path, pid)?)?;
     forget_ended(&map, root.path)?;
-    map.set(&Entry::Admitted { cgroup, lease }.key(), &value(lease, &[]))
+    map.set(&Entry::Admitted { cgroup, lease }.key(), &value(lease, None, &[]))
 }
 
 fn is_hosts_root() -> bool {
@@ -51,8 +51,8 @@ fn own_cgroup(root: &Path, pid: u32) -> io::Result<PathBuf> {
     )))
 }
 
-/// Drops the admissions of containers that have ended, which would otherwise fill the map under a lease that lasts.
-fn forget_ended(map: &Map, root: &Path) -> io::Result<()> {
+/// Drops the entries of cgroups that are gone, which would otherwise fill the map.
+pub(super) fn forget_ended(map: &Map, root: &Path) -> io::Result<()> {
     // Before the walk, so that a container admitted meanwhile is not taken for one that has ended.
     let keys = map.keys()?;
     let (mut live, mut folders) = (BTreeSet::new(), vec![root.to_owned()]);
@@ -61,6 +61,6 @@ fn forget_ended(map: &Map, root: &Path) -> io::Result<()> {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
         folders.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
     }
-    let has_ended = |key| matches!(Entry::of(key), Entry::Admitted { cgroup, .. } if !live.contains(&cgroup));
+    let has_ended = |key| matches!(Entry::of(key), Entry::Admitted { cgroup, .. } | Entry::Confined { cgroup } if !live.contains(&cgroup));
     keys.iter().filter(|key| has_ended(**key)).try_for_each(|key| map.remove(key))
 }

@@ -1,11 +1,14 @@
-//! What the filter's map holds: an entry for each leased device, and one for each admitted container.
+//! What the filter's map holds: an entry for each leased device, each admitted container and each task of a Slurm job.
 
 use std::ops::RangeInclusive;
 
 use super::sys::{Key, VALUE_WORDS, Value};
 
-/// A device's value is its lease's id, and then the first and the last uid of each range that may open it.
-const FIRST_RANGE: usize = 2;
+/// A device's value is its lease's id, the id of that lease's Slurm job or 0, and then the first and the last uid of
+/// each range that may open it. A confined cgroup's value has only the job.
+const FIRST_RANGE: usize = 3;
+/// Where in a value the job is, in bytes.
+pub const JOB_OFFSET: i16 = 8;
 
 /// A character device, numbered as inside the kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,17 +30,19 @@ impl Device {
     }
 }
 
-/// The meaning of a key. No cgroup has the id 0, which tells the two apart.
+/// The meaning of a key. No cgroup and no lease has the id 0, which tells them apart.
 #[derive(Clone, Copy)]
 pub enum Entry {
     Leased(Device),
     Admitted { cgroup: u64, lease: u64 },
+    Confined { cgroup: u64 },
 }
 
 impl Entry {
     pub fn of(key: Key) -> Self {
         match key {
             [0, device] => Self::Leased(Device(device as u32)),
+            [cgroup, 0] => Self::Confined { cgroup },
             [cgroup, lease] => Self::Admitted { cgroup, lease },
         }
     }
@@ -46,15 +51,17 @@ impl Entry {
         match self {
             Self::Leased(device) => [0, device.0.into()],
             Self::Admitted { cgroup, lease } => [cgroup, lease],
+            Self::Confined { cgroup } => [cgroup, 0],
         }
     }
 }
 
 /// The value of a leased device. Ranges past the sixteenth are left out, and a free slot stands for root.
-pub fn value(lease: u64, uids: &[RangeInclusive<u32>]) -> Value {
+pub fn value(lease: u64, job: Option<u32>, uids: &[RangeInclusive<u32>]) -> Value {
     let (mut value, [a, b, c, d, e, f, g, h]) = ([0; VALUE_WORDS], lease.to_ne_bytes());
     let id = [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes);
-    let words = id.into_iter().chain(uids.iter().flat_map(|range| [*range.start(), *range.end()]));
+    let words =
+        id.into_iter().chain([job.unwrap_or(0)]).chain(uids.iter().flat_map(|range| [*range.start(), *range.end()]));
     value.iter_mut().zip(words).for_each(|(slot, word)| *slot = word);
     value
 }

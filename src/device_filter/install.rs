@@ -26,6 +26,8 @@ pub struct Rules {
 /// The guarded devices that some uids, and the containers admitted to one lease, may open.
 pub struct LeaseRule {
     pub id: u64,
+    /// The Slurm job that it is for. A cgroup that is confined to another job cannot open it.
+    pub job: Option<u32>,
     pub uids: Vec<RangeInclusive<u32>>,
     pub devices: Vec<Device>,
 }
@@ -64,11 +66,12 @@ fn detach_all(root: &Root) -> Result<(), FilterError> {
 fn update(map: &Map, leases: &[LeaseRule]) -> io::Result<()> {
     let mut missing: BTreeMap<Device, Value> = BTreeMap::new();
     for lease in leases {
-        missing.extend(lease.devices.iter().map(|device| (*device, value(lease.id, &lease.uids))));
+        missing.extend(lease.devices.iter().map(|device| (*device, value(lease.id, lease.job, &lease.uids))));
     }
     for key in map.keys()?.into_iter().collect::<BTreeSet<_>>() {
         match Entry::of(key) {
             Entry::Admitted { lease, .. } if leases.iter().any(|rule| rule.id == lease) => {}
+            Entry::Confined { .. } => {}
             Entry::Leased(device) if missing.contains_key(&device) => {
                 if map.get(&key)?.as_ref() == missing.get(&device) {
                     missing.remove(&device);

@@ -10,6 +10,7 @@ mod install;
 mod probe;
 mod program;
 mod root;
+mod slurm_job;
 mod sys;
 
 pub use container::admit;
@@ -17,3 +18,4 @@ pub use entries::Device;
 pub use error::FilterError;
 pub use install::{LeaseRule, Rules, install, remove};
 pub use probe::{is_attached, open_to_strangers};
+pub use slurm_job::confine;

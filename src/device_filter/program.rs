@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use super::entries::{Device, range_offsets};
+use super::entries::{Device, JOB_OFFSET, range_offsets};
 use crate::model::digest;
 
 // Opcodes. Those that end in `_R` take a register, and the others a constant.
@@ -24,6 +24,7 @@ const SHIFT_LEFT: u8 = 0x67;
 const IF_EQUAL: u8 = 0x15;
 const IF_EQUAL_R: u8 = 0x1d;
 const IF_UNEQUAL: u8 = 0x55;
+const IF_UNEQUAL_R: u8 = 0x5d;
 const IF_ABOVE: u8 = 0x25;
 const IF_BELOW: u8 = 0xa5;
 const IF_BELOW_R: u8 = 0xad;
@@ -55,6 +56,7 @@ const DESCRIPTOR: u8 = 1;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Label {
     Guarded,
+    Unconfined,
     Deny,
     Allow,
 }
@@ -88,7 +90,9 @@ impl<'a> Source<'a> {
         self.allow_unguarded(&mut code);
         code.mark(Label::Guarded);
         self.allow_trusted(&mut code);
-        allow_owner(&mut code, map);
+        deny_unleased(&mut code, map);
+        deny_other_jobs(&mut code, map);
+        allow_owner(&mut code);
         allow_container(&mut code, map);
         for (label, verdict) in [(Label::Deny, 0), (Label::Allow, 1)] {
             code.mark(label);
@@ -130,12 +134,30 @@ impl<'a> Source<'a> {
     }
 }
 
-fn allow_owner(code: &mut Code, map: i32) {
+/// Leaves the device's value in `VALUE`.
+fn deny_unleased(code: &mut Code, map: i32) {
     code.push(STORE_64, STACK, 0, -16, 0);
     code.push(STORE_64_R, STACK, DEVICE, -8, 0);
     look_up(code, map);
     code.jump(IF_EQUAL, RESULT, 0, 0, Label::Deny);
     code.push(SET_R, VALUE, RESULT, 0, 0);
+}
+
+fn deny_other_jobs(code: &mut Code, map: i32) {
+    code.push(LOAD_32, FIRST, VALUE, JOB_OFFSET, 0);
+    code.jump(IF_EQUAL, FIRST, 0, 0, Label::Unconfined);
+    code.push(CALL, 0, 0, 0, CURRENT_CGROUP);
+    code.push(STORE_64_R, STACK, RESULT, -16, 0);
+    code.push(STORE_64, STACK, 0, -8, 0);
+    look_up(code, map);
+    code.jump(IF_EQUAL, RESULT, 0, 0, Label::Unconfined);
+    code.push(LOAD_32, FIRST, VALUE, JOB_OFFSET, 0);
+    code.push(LOAD_32, SECOND, RESULT, JOB_OFFSET, 0);
+    code.jump(IF_UNEQUAL_R, FIRST, SECOND, 0, Label::Deny);
+    code.mark(Label::Unconfined);
+}
+
+fn allow_owner(code: &mut Code) {
     for offset in range_offsets() {
         code.push(LOAD_32, FIRST, VALUE, offset, 0);
         code.push(IF_BELOW_R, UID, FIRST, 2, 0);

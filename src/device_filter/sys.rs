@@ -20,7 +20,7 @@ const NO_PREALLOCATION: u32 = 1;
 const MOST_PROGRAMS: usize = 64;
 
 pub const MOST_ENTRIES: usize = 8192;
-pub const VALUE_WORDS: usize = 34;
+pub const VALUE_WORDS: usize = 35;
 
 pub type Key = [u64; 2];
 pub type Value = [u32; VALUE_WORDS];

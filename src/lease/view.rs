@@ -20,6 +20,7 @@ pub fn lease(record: &LeaseRecord) -> Lease {
     Lease {
         name: record.name.as_ref().map(ToString::to_string),
         pid: record.process().map(|process| process.pid),
+        job: record.job,
         expires_usec: record.expires_usec,
         problem: record.problem.clone(),
         ..bare(record.id, &record.owner, &record.devices, record.since_usec, state)
@@ -40,6 +41,7 @@ fn bare(id: u64, owner: &Owner, devices: &[Device], since_usec: u64, state: Leas
         user: owner.user.clone(),
         uid: owner.uid,
         pid: None,
+        job: None,
         command: None,
         device: devices.first().cloned().unwrap_or_default(),
         devices,
@@ -107,6 +109,7 @@ pub fn opening(lease: &LeaseRecord) -> Opening {
     Opening {
         lease: lease.id,
         name: lease.name.as_ref().map(ToString::to_string),
+        job: lease.job,
         uid: lease.owner.uid,
         user: lease.owner.user.clone(),
         cap_minors: lease.devices.iter().filter_map(Device::made).flat_map(|it| it.cap_minors.clone()).collect(),

@@ -171,7 +171,10 @@ impl SavedGpu {
                 let keeps_pool = pools.contains(&gpu.address)
                     && saved_gpu(gpu, mig, false)?.gpu_instances.unwrap_or_default()
                         == self.gpu_instances.as_deref().unwrap_or_default();
-                if self.on_demand || keeps_pool { want.pooled() } else { want }
+                match self.on_demand || keeps_pool {
+                    true => snapshot.slurm_pool(gpu).filter(|_| !want.has_instances()).unwrap_or(want.pooled()),
+                    false => want,
+                }
             }
             other => return Err(invalid(format!("MigMode is {other}; it must be 0 or 1")).within(place)),
         };

@@ -136,6 +136,7 @@ fn entries(snapshot @ Snapshot { gpus, lost, .. }: &Snapshot, with_names: bool) 
             None => Want::Disabled,
         };
         let want = if snapshot.pools.contains(&gpu.address) { want.pooled() } else { want };
+        let want = snapshot.slurm_pool(gpu).unwrap_or(want);
         match groups.iter_mut().find(|(known, _)| *known == want) {
             Some((_, members)) => members.push(gpu),
             None => groups.push((want, vec![gpu])),

@@ -1,12 +1,13 @@
 //! A read of the GPUs while no job changes them, for `export`, `generate-config`, `checkpoint` and `restore`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use crate::api::Client;
 use crate::model::{
-    Binding, Fault, FaultKind, Gpu, HostState, ListedInstance, LostGpu, NameStatus, PciAddress, PlacedInstance, Remedy,
-    Want,
+    Binding, Fault, FaultKind, Gpu, HostState, ListedInstance, LostGpu, NameStatus, PciAddress, PlacedInstance,
+    ProfileName, Remedy, Want,
 };
 
 /// One read of the GPUs, while no job changes them.
@@ -15,6 +16,8 @@ pub struct Snapshot {
     pub gpus: Vec<Gpu>,
     /// The GPUs that have a pool.
     pub pools: Vec<PciAddress>,
+    /// The profile of a shard, for each pool that serves Slurm.
+    pub shards: BTreeMap<PciAddress, ProfileName>,
     pub lost: Vec<LostGpu>,
     /// The layout's names, with their units.
     pub bindings: Vec<Binding>,
@@ -32,10 +35,22 @@ impl Snapshot {
             return Err(Fault::new(FaultKind::NoDriver, [status.problems, status.warnings].concat().join("\n")));
         }
         let pools = status.gpus.iter().filter(|each| each.on_demand).map(|each| each.gpu.address).collect();
+        let shards = status.gpus.iter().filter_map(|it| Some((it.gpu.address, it.slurm_shard.clone()?))).collect();
         let gpus = status.gpus.iter().map(|each| each.gpu.without_leases()).collect();
         let binding =
             |it: NameStatus| Binding { name: it.name, units: it.units.into_iter().map(|it| it.unit).collect() };
-        Ok(Self { gpus, pools, lost: status.lost_gpus, bindings: status.names.into_iter().map(binding).collect() })
+        Ok(Self {
+            gpus,
+            pools,
+            shards,
+            lost: status.lost_gpus,
+            bindings: status.names.into_iter().map(binding).collect(),
+        })
+    }
+
+    /// The want of a GPU whose pool serves Slurm.
+    pub fn slurm_pool(&self, gpu: &Gpu) -> Option<Want> {
+        self.shards.get(&gpu.address).cloned().map(Want::SlurmShards)
     }
 
     /// Whether a GPU is in a pool of whole GPUs.

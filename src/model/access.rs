@@ -26,6 +26,8 @@ pub struct GuardedGpu {
 pub struct Opening {
     pub lease: u64,
     pub name: Option<String>,
+    /// The Slurm job that it is for.
+    pub job: Option<u32>,
     pub uid: u32,
     /// The owner's name, by which `/etc/subuid` lists their subordinate uids. Looking it up could block on the network.
     pub user: String,

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, Counts, Fault, Filter, Gpu, GpuRef, ListedInstance, PlacedInstance, ProfileName, known_items};
+use super::{
+    Binding, Counts, Fault, Filter, Gpu, GpuRef, Lease, ListedInstance, PlacedInstance, ProfileName, known_items,
+};
 
 /// A name, with what GPUs should hold.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,17 +47,24 @@ struct WireEntry {
     want: Want,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     on_demand: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    slurm_shard: Option<ProfileName>,
 }
 
 impl From<Entry> for WireEntry {
     fn from(Entry { selector, want }: Entry) -> Self {
-        Self { selector, want: want.fixed().clone(), on_demand: want.is_pool() }
+        Self {
+            selector,
+            want: want.fixed().clone(),
+            on_demand: want.is_pool(),
+            slurm_shard: want.slurm_shard().cloned(),
+        }
     }
 }
 
 impl From<WireEntry> for Entry {
-    fn from(WireEntry { selector, want, on_demand }: WireEntry) -> Self {
-        Self { selector, want: if on_demand { want.pooled() } else { want } }
+    fn from(WireEntry { selector, want, on_demand, slurm_shard }: WireEntry) -> Self {
+        Self { selector, want: slurm_shard.map_or(if on_demand { want.pooled() } else { want }, Want::SlurmShards) }
     }
 }
 
@@ -108,6 +117,8 @@ pub enum Want {
     Listed(Vec<ListedInstance>),
     /// These fixed instances, and the room beside them as a pool for leases. With `Disabled`, a pool of whole GPUs.
     Pool(Box<Want>),
+    /// A pool of the whole GPU that serves only Slurm's jobs, each of whose shards is an instance of this profile.
+    SlurmShards(ProfileName),
 }
 
 impl Want {
@@ -191,7 +202,11 @@ impl Want {
     }
 
     pub fn is_pool(&self) -> bool {
-        matches!(self, Self::Pool(_))
+        matches!(self, Self::Pool(_) | Self::SlurmShards(_))
+    }
+
+    pub fn slurm_shard(&self) -> Option<&ProfileName> {
+        if let Self::SlurmShards(profile) = self { Some(profile) } else { None }
     }
 
     /// Whether it is a pool that keeps MIG off, and so gives only whole GPUs.
@@ -214,9 +229,19 @@ impl Want {
         gpu.is_off_for_leases && self.is_pool() && self.enabled() && !self.has_instances()
     }
 
+    /// Whether its pool may have this lease. Slurm counts on all of a GPU that has shards.
+    pub fn admits(&self, lease: &Lease) -> bool {
+        self.slurm_shard().is_none() || lease.job.is_some() || lease.has_ended()
+    }
+
     /// What it asks for apart from a pool.
     pub fn fixed(&self) -> &Self {
-        if let Self::Pool(fixed) = self { fixed.fixed() } else { self }
+        static NO_INSTANCES: Want = Want::Devices(Counts::new());
+        match self {
+            Self::Pool(fixed) => fixed.fixed(),
+            Self::SlurmShards(_) => &NO_INSTANCES,
+            _ => self,
+        }
     }
 
     /// The same with a pool beside it.

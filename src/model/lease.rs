@@ -102,6 +102,9 @@ pub struct Lease {
     pub uid: u32,
     /// The process that it ends with, if there is one.
     pub pid: Option<u32>,
+    /// The id of the Slurm job that it is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<u32>,
     /// The command line of that process. Only the list of leases has it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -151,6 +154,7 @@ impl fmt::Display for Lease {
         write!(f, "lease {}", self.id)?;
         self.name.iter().try_for_each(|name| write!(f, " ({name})"))?;
         write!(f, " of {}", self.user.escape_debug())?;
+        self.job.iter().try_for_each(|job| write!(f, " (Slurm job {job})"))?;
         self.pid.iter().try_for_each(|pid| write!(f, " (PID {pid})"))
     }
 }

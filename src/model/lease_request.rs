@@ -141,11 +141,22 @@ pub struct LeaseRequest {
     pub bind: bool,
     /// The name or the uid of the owner, if that is not the caller.
     pub user: Option<String>,
+    /// The Slurm job that it is for. It then comes from a pool with `slurm-shard`, and ends with the boot.
+    pub job: Option<u32>,
 }
 
 impl LeaseRequest {
     pub fn new(demand: Demand) -> Self {
-        Self { demand, name: None, gpus: Vec::new(), duration: None, wait: Duration::ZERO, bind: false, user: None }
+        Self {
+            demand,
+            name: None,
+            gpus: Vec::new(),
+            duration: None,
+            wait: Duration::ZERO,
+            bind: false,
+            user: None,
+            job: None,
+        }
     }
 }
 

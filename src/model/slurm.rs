@@ -66,10 +66,19 @@ pub struct SlurmAnswer {
     pub running: Option<String>,
     /// Why the integration could not tell Slurm of other devices, if it could not.
     pub refusal: Option<Fault>,
+    /// What Slurm's files lack for a pool with `slurm-shard`, if anything.
+    pub unready_for_shards: Option<Fault>,
     /// Whether the controller has GPU GRES for the node.
     pub offers_gpus: bool,
     /// The node's name, if the controller may start a job on it now.
     pub in_service_as: Option<String>,
     pub warnings: Vec<String>,
     pub findings: Vec<Finding>,
+}
+
+/// The Slurm job that a process is in, and the process's cgroup, from the text of its `/proc/PID/cgroup`.
+pub fn slurm_job_cgroup(cgroups: &str) -> Option<(u32, &str)> {
+    let path = cgroups.lines().find_map(|line| line.strip_prefix("0::/"))?;
+    let (_, below) = path.split_once("slurmstepd.scope/job_")?;
+    Some((below.split('/').next()?.parse().ok()?, path))
 }

@@ -68,6 +68,9 @@ pub struct GpuStatus {
     /// Whether that room is a pool.
     #[serde(default)]
     pub on_demand: bool,
+    /// The profile of a shard, if the pool serves Slurm's jobs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slurm_shard: Option<super::ProfileName>,
 }
 
 impl GpuStatus {

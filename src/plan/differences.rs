@@ -16,14 +16,15 @@ pub fn differences(gpu: &Gpu, want: &Want) -> Vec<String> {
     };
     let mut found: Vec<String> = mode(mig, want.enabled()).into_iter().filter(|_| !want.may_stay_off(gpu)).collect();
     found.extend(stray);
+    found.extend(gpu.leases().filter(|it| !want.admits(it)).map(|lease| format!("{lease} is in Slurm's pool")));
     if mig.enabled {
-        if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_)) {
+        if !matches!(want, Want::Disabled | Want::Whole(_) | Want::Keep) && !want.is_pool() {
             found.extend(mig.leases().map(|lease| format!("{lease} is on a GPU that should have no pool")));
         }
         let mig = &*mig.without_leases();
         let board = Board::new(mig);
         let instances = match want.fixed() {
-            Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_) => Ok(Vec::new()),
+            Want::Disabled | Want::Whole(_) | Want::Keep | Want::Pool(_) | Want::SlurmShards(_) => Ok(Vec::new()),
             Want::Devices(counts) => names::resolve_all(&board, counts).map(|counts| devices(mig, &counts)),
             Want::Fill(profile) => names::fill(&board, profile).map(|counts| devices(mig, &counts)),
             Want::Balanced => names::balanced(&board).map(|counts| devices(mig, &counts)),

@@ -16,6 +16,7 @@ mod names;
 mod pool;
 mod search;
 mod select;
+mod split;
 mod steps;
 
 pub use bare_number::{DeviceUse, refuse_bare_number};
@@ -27,6 +28,7 @@ pub use lease::{Occupant, Offers, Pool, Spot, Tenure, place_after, place_lease};
 pub use misfit::spell;
 pub use names::profile_to_add;
 pub use select::{Selection, select, select_beside_pools};
+pub use split::{Split, split};
 
 use crate::model::{Counts, Fault, FaultKind, Gpu, GpuPlan, Lease, Mig, PlacedInstance, Want};
 use board::{Board, Slot};
@@ -36,7 +38,7 @@ use board::{Board, Slot};
 /// Busy instances in the way are no error: they are the plan's `blockers`.
 pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
     let mut plan = plan(gpu, want, hints).map_err(|fault| fault.within(names::describe(gpu)))?;
-    if plan.enabled_after || !plan.on_demand {
+    if plan.enabled_after || !plan.on_demand || gpu.lease.as_ref().is_some_and(|lease| !want.admits(lease)) {
         plan.blockers.extend(gpu.lease.as_ref().map(Lease::holding));
     }
     Ok(plan)
@@ -51,6 +53,9 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
         }
         return Ok(GpuPlan { on_demand, ..steps::towards(gpu, &Mig::default(), false, &[]) });
     };
+    if let Some(shard) = want.slurm_shard().filter(|_| !mig.profiles.is_empty()) {
+        split(gpu, shard)?;
+    }
     if on_demand && !want.enabled_on(gpu) {
         return Ok(GpuPlan { on_demand, ..steps::towards(gpu, mig, false, &[]) });
     }
@@ -60,6 +65,10 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
     let unleased = mig.without_leases();
     let target = match want {
         Want::Keep => Slot::existing(mig),
+        Want::SlurmShards(_) => {
+            let staying = mig.instances.iter().filter(|it| it.lease.as_ref().is_some_and(|lease| want.admits(lease)));
+            staying.map(Slot::of).collect()
+        }
         Want::Pool(fixed) => pool::around_leases(mig, |board| slots(board, &unleased, fixed, hints))?,
         _ => slots(&Board::new(mig), &unleased, want, hints)?,
     };
@@ -77,7 +86,7 @@ fn slots(board: &Board, mig: &Mig, want: &Want, hints: &[PlacedInstance]) -> Res
             arrange(board, mig, &names::resolve_all(board, counts)?, hints)
         }
         Want::Listed(instances) => listed::arrange(board, mig, instances, hints),
-        Want::Devices(_) | Want::Disabled | Want::Whole(_) => Ok(Vec::new()),
+        Want::Devices(_) | Want::Disabled | Want::Whole(_) | Want::SlurmShards(_) => Ok(Vec::new()),
         Want::Fill(profile) => arrange(board, mig, &names::fill(board, profile)?, hints),
         Want::Balanced => arrange(board, mig, &names::balanced(board)?, hints),
     }

@@ -40,6 +40,8 @@ pub struct Answer {
     pub chore: Option<String>,
     /// Why no device may change even if the scheduler is steered. It has then not closed the node.
     pub refusal: Option<Fault>,
+    /// Why no pool may be given to it.
+    pub unready_for_shards: Option<Fault>,
     /// The name of its work on the node, where it knows of work that has no device and no process.
     pub running: Option<String>,
     /// The clients that must not be stopped under its work.

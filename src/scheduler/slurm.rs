@@ -127,7 +127,8 @@ fn ask_unit(site: Site<'_>, question: SlurmQuestion, wait: &UnitWait<'_>) -> Res
 }
 
 fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
-    let SlurmAnswer { allocated, running, refusal, offers_gpus, in_service_as, warnings, findings } = answer;
+    let SlurmAnswer { allocated, running, refusal, unready_for_shards, offers_gpus, in_service_as, warnings, findings } =
+        answer;
     let objection = in_service_as.filter(|_| offers_gpus).map(|node| {
         let message = "this Slurm node is in service, and would go on offering the old devices";
         Fault::new(FaultKind::Vetoed, message).advise(Remedy::DrainSlurmNode { node })
@@ -146,6 +147,7 @@ fn convert(answer: SlurmAnswer, observation: &Observation) -> Answer {
         keep_running: Vec::from_iter(running.as_ref().map(|_| SLURMD_UNIT.to_owned())),
         running,
         refusal,
+        unready_for_shards,
         warnings,
         findings,
     }

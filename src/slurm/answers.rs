@@ -5,25 +5,24 @@ use super::daemons;
 use super::drain::{self, CHANGING};
 use super::node::{Drain, Node};
 use super::refusal::refusal;
-use super::snapshot::NodeSnapshot;
+use super::snapshot::{CHECK, NodeSnapshot, unready_for_jobs};
 use super::update::release_slurmd_for;
-use crate::model::{Fault, Finding, SlurmAnswer};
+use crate::model::{Fault, FaultKind, Finding, SlurmAnswer};
 use crate::slurm::conf::devices::{Device, gres_value};
-
-pub const CHECK: &str = "slurm";
 
 /// Changes nothing in Slurm.
 pub async fn read(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
     let node = snapshot.node().await?;
     let refusal = refusal(snapshot, node.as_ref()).await?;
+    let unready_for_shards = unready_for_jobs(&snapshot.conf).await?.map(|why| Fault::new(FaultKind::Vetoed, why));
     let Some(node) = node else {
         let finding =
             Finding::warning(CHECK, "this dynamic node has not registered with Slurm", "systemctl start slurmd");
-        return Ok(SlurmAnswer { findings: vec![finding], refusal, ..SlurmAnswer::default() });
+        return Ok(SlurmAnswer { findings: vec![finding], refusal, unready_for_shards, ..SlurmAnswer::default() });
     };
     let jobs = snapshot.controller().jobs(&node).await?;
-    let findings = vec![finding(snapshot, &node, refusal.as_ref())?];
-    Ok(SlurmAnswer { findings, refusal, ..allocations(snapshot, &node, &jobs).await })
+    let findings = [finding(snapshot, &node, refusal.as_ref())?].into_iter().chain(snapshot.unused_pools()).collect();
+    Ok(SlurmAnswer { findings, refusal, unready_for_shards, ..allocations(snapshot, &node, &jobs).await })
 }
 
 /// Drains the node, unless Slurm could not be told of other devices afterwards.
@@ -99,7 +98,7 @@ fn finding(snapshot: &NodeSnapshot, node: &Node, refusal: Option<&Fault>) -> Res
         true => format!("see the drain reason, {:?}, and `journalctl -u migd-slurm`", node.reason),
         false => "restore the GPUs with `migctl reapply`, or update Slurm with `systemctl start migd-slurm`".to_owned(),
     };
-    if let Some(obstacle) = snapshot.obstacle {
+    if let Some(obstacle) = &snapshot.obstacle {
         let message = format!("migd cannot update Slurm's GRES for {name}");
         return Ok(Finding::error(CHECK, message, obstacle));
     }

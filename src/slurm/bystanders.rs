@@ -30,6 +30,14 @@ pub async fn awaited(
     if let Some(ids) = harmed(snapshot, node, jobs, next).await? {
         return Ok(waiting(&ids, "Slurm cannot take the new GRES until then"));
     }
+    if snapshot.loses_shards(node)
+        && let Some(id) = snapshot.controller().last_job_with_shards().await?
+    {
+        return Ok(Some(format!(
+            "waiting for the controller to forget job {id}, MinJobAge after its end, because it can crash if the \
+             shards of a job that it remembers change"
+        )));
+    }
     let ids = unconstrained(snapshot, node, jobs).await;
     Ok(waiting(&ids, "ConstrainDevices would not deny a running job the new devices").filter(|_| !ids.is_empty()))
 }
@@ -62,7 +70,7 @@ async fn numbers_hold(
     jobs: &Jobs,
     next: &mut NextNumbering,
 ) -> Result<bool, Fault> {
-    if node.device_count() != snapshot.devices.len() {
+    if node.device_count() != snapshot.devices.len() || snapshot.loses_shards(node) {
         return Ok(false);
     }
     let Some(old) = snapshot.numbering(node).await else { return Ok(false) };

@@ -1,6 +1,6 @@
 //! Runs Slurm's commands and systemctl.
 
-use std::ffi::OsStr;
+use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -23,12 +23,12 @@ impl Output {
     }
 }
 
-/// The name and the value of the variable that tells Slurm's commands where their configuration is.
-pub type Variable<'a> = Option<(&'static str, &'a OsStr)>;
+/// What is added to a command's environment, such as where Slurm's configuration is.
+pub type Variables = BTreeMap<String, String>;
 
-pub async fn run(variable: Variable<'_>, program: &str, arguments: &[&str]) -> Output {
+pub async fn run(variables: &Variables, program: &str, arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::new(program);
-    command.args(arguments).envs(variable).env("SLURM_TIME_FORMAT", "%s");
+    command.args(arguments).env("SLURM_TIME_FORMAT", "%s").envs(variables);
     let failure = |cause: &str| {
         let message = format!("`{program} {}` failed: {}", arguments.join(" "), cause.trim().replace('\n', "; "));
         Some(Fault::new(FaultKind::Vetoed, message))

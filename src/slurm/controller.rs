@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::commands::{Variable, run};
+use super::allocation::{Allocation, time_format};
+use super::commands::{Variables, run};
 use super::node::{Node, OWN_MARK, word};
 use crate::model::{Fault, join};
 use crate::slurm::conf::devices::{Entry, gpu_counts, gres_entries, is_share};
 use crate::slurm::conf::syntax::{abridge, contains, without};
 
-/// More devices than a node has. A job's owner writes some of the text that lists them.
-const MOST_INDEXES: usize = 4096;
+/// The states of a job to which Slurm has given its resources.
+const ALLOCATED: &str = "RUNNING,SUSPENDED,STOPPED,CONFIGURING";
 /// How long a daemon that has been restarted gets to show up.
 const PATIENCE: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
@@ -39,14 +40,14 @@ pub fn name_jobs(ids: &[u64]) -> String {
 }
 
 pub struct Controller<'a> {
-    pub variable: Variable<'a>,
+    pub variables: Variables,
     pub node: &'a str,
 }
 
 impl Controller<'_> {
     /// `None` if the controller answers, and has no such node.
     pub async fn node(&self) -> Result<Option<Node>, Fault> {
-        let shown = run(self.variable, "scontrol", &["--details", "show", "node", self.node]).await;
+        let shown = run(&self.variables, "scontrol", &["--details", "show", "node", self.node]).await;
         match shown.failure {
             None => Ok(Some(Node::parse(&shown.stdout))),
             // scontrol reports on its standard output only what the controller has answered.
@@ -72,29 +73,69 @@ impl Controller<'_> {
 
     /// Read `node` after it was drained, or a job may have started since.
     pub async fn jobs(&self, node: &Node) -> Result<Jobs, Fault> {
-        let states = "--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING,COMPLETING";
-        let arguments = ["--all", "--noheader", "--format=%A", states, "--nodelist", self.node];
-        let listed = run(self.variable, "squeue", &arguments).await.checked()?;
-        let mut jobs =
-            Jobs { ids: listed.lines().filter_map(|id| id.trim().parse().ok()).collect(), ..Jobs::default() };
-        jobs.ids.sort_unstable();
+        let mut jobs = Jobs { ids: self.job_ids(&format!("{ALLOCATED},COMPLETING")).await?, ..Jobs::default() };
         jobs.holders.extend(gpu_indexes(&node.gres_used, node.device_count()).into_iter().map(|index| (index, None)));
         for id in &jobs.ids {
             if jobs.holders.values().all(Option::is_some) {
                 break;
             }
-            // It may have ended since. Its owner writes some of this text, so it only names what is known to be in use.
-            let details = run(self.variable, "scontrol", &["--details", "show", "job", &id.to_string()]).await.stdout;
-            for index in indexes_on(&details, self.node, node.device_count()) {
+            // It may have ended since.
+            for index in self.allocation(*id).await.unwrap_or_default().parts(node.device_count()).into_keys() {
                 jobs.holders.entry(index).and_modify(|holder| *holder = holder.or(Some(*id)));
             }
         }
         Ok(jobs)
     }
 
+    /// The jobs whose resources Slurm has not taken back.
+    pub async fn allocated_jobs(&self) -> Result<Vec<u64>, Fault> {
+        self.job_ids(ALLOCATED).await
+    }
+
+    /// The last job, running or ended, over which the controller would crash if the node lost its shards.
+    pub async fn last_job_with_shards(&self) -> Result<Option<u64>, Fault> {
+        for id in self.job_ids("all").await?.into_iter().rev() {
+            if self.allocation(id).await?.counts_shares_by_gpu() {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn job_ids(&self, states: &str) -> Result<Vec<u64>, Fault> {
+        let arguments = ["--all", "--noheader", "--format=%A", "--states", states, "--nodelist", self.node];
+        let listed = run(&self.variables, "squeue", &arguments).await.checked()?;
+        let mut ids: Vec<u64> = listed.lines().filter_map(|id| id.trim().parse().ok()).collect();
+        ids.sort_unstable();
+        Ok(ids)
+    }
+
+    /// What a job has on this node. A job that the controller has forgotten has nothing.
+    pub async fn allocation(&self, job: u64) -> Result<Allocation, Fault> {
+        let (mut variables, (format, mark)) = (self.variables.clone(), time_format());
+        variables.insert("SLURM_TIME_FORMAT".to_owned(), format);
+        let shown = run(&variables, "scontrol", &["--all", "--details", "show", "job", &job.to_string()]).await;
+        if shown.stderr.contains("Invalid job id") {
+            return Ok(Allocation::default());
+        }
+        Ok(Allocation::parse(&shown.checked()?, &mark, job, self.node))
+    }
+
+    pub async fn requeue(&self, job: u32) -> Result<(), Fault> {
+        self.scontrol(&["requeue", &job.to_string()]).await.map(drop)
+    }
+
+    /// Drains the node for a fault that a person has to mend, so that migd does not resume it. Another's reason stays.
+    pub async fn drain_for(&self, fault: &str) -> Result<(), Fault> {
+        match self.node().await?.filter(|node| !node.is_drained()) {
+            Some(node) => self.drain_as(&node, &format!("{OWN_MARK} has {}", as_reason(fault))).await,
+            None => Ok(()),
+        }
+    }
+
     /// Drains the node as migd.
     pub async fn drain(&self, node: &Node, why: &str) -> Result<(), Fault> {
-        self.drain_as(node, &format!("{OWN_MARK}: {}", why.replace('\n', "; ").replace('"', "'"))).await
+        self.drain_as(node, &format!("{OWN_MARK}: {}", as_reason(why))).await
     }
 
     pub async fn drain_as(&self, node: &Node, reason: &str) -> Result<(), Fault> {
@@ -167,7 +208,7 @@ impl Controller<'_> {
     }
 
     async fn scontrol(&self, arguments: &[&str]) -> Result<String, Fault> {
-        run(self.variable, "scontrol", arguments).await.checked()
+        run(&self.variables, "scontrol", arguments).await.checked()
     }
 
     pub async fn delete(&self) -> Result<(), Fault> {
@@ -180,31 +221,13 @@ impl Controller<'_> {
     }
 }
 
+fn as_reason(text: &str) -> String {
+    text.replace('\n', "; ").replace('"', "'")
+}
+
 /// The devices that are in use, whole or in shares.
 fn gpu_indexes(list: &str, devices: usize) -> Vec<usize> {
     let is_used = |entry: &Entry<'_>| entry.is_gpu() || (is_share(entry.name) && entry.count > 0);
     let gpus: Vec<_> = gres_entries(list).filter(is_used).collect();
-    gpus.iter().flat_map(|entry| entry.indexes(devices)).take(MOST_INDEXES).collect()
-}
-
-/// The devices that a job has on one node.
-fn indexes_on(details: &str, node: &str, devices: usize) -> Vec<usize> {
-    let shares = details.lines().filter_map(|line| line.trim().strip_prefix("Nodes=")?.split_once(' '));
-    let own = shares.filter(|(nodes, _)| contains(nodes, node));
-    own.filter_map(|(_, rest)| rest.split_once(" GRES="))
-        .flat_map(|(_, list)| gpu_indexes(list, devices))
-        .take(MOST_INDEXES)
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_job_on_several_nodes_counts_only_with_its_share_of_this_one() {
-        let details =
-            "   Nodes=n[1,3] CPU_IDs=0 Mem=0 GRES=gpu:a:2(IDX:0,2)\n   Nodes=n2 CPU_IDs=0 Mem=0 GRES=gpu:a:1(IDX:5)\n";
-        assert_eq!((indexes_on(details, "n3", 6), indexes_on(details, "n2", 6)), (vec![0, 2], vec![5]));
-    }
+    gpus.iter().flat_map(|entry| entry.indexes(devices)).collect()
 }

@@ -1,9 +1,10 @@
 //! The units of Slurm's daemons on this host, and of migd's follower.
 
-use super::commands::{Output, run};
+use super::commands::{Output, Variables, run};
 use crate::model::{Fault, SLURM_FOLLOWER_UNIT};
 
 pub const SLURMCTLD: &str = "slurmctld.service";
+const SWEEP: &str = "migd-slurm-sweep.service";
 
 pub async fn is_active(unit: &str) -> bool {
     systemctl(&["is-active", unit]).await.failure.is_none()
@@ -24,6 +25,10 @@ pub async fn start_follower() -> Result<(), Fault> {
     systemctl(&["--no-block", "restart", SLURM_FOLLOWER_UNIT]).await.checked().map(drop)
 }
 
+pub async fn start_sweep() -> Result<(), Fault> {
+    systemctl(&["--no-block", "start", SWEEP]).await.checked().map(drop)
+}
+
 async fn systemctl(arguments: &[&str]) -> Output {
-    run(None, "systemctl", arguments).await
+    run(&Variables::new(), "systemctl", arguments).await
 }

@@ -9,6 +9,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::commands::Variables;
+use super::controller::Controller;
 use crate::model::Fault;
 use crate::slurm::conf::devices::Device;
 use crate::slurm::conf::text_file::{failure, folder};
@@ -41,6 +43,22 @@ pub struct Start {
 pub struct Numbering {
     pub slurmd_start: u64,
     pub files: Vec<String>,
+}
+
+/// What the hooks need on a node that makes instances for jobs. On any other there is none.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub node: String,
+    /// Where Slurm's commands and their configuration are. Slurm gives a prolog no `PATH`.
+    pub variables: Variables,
+    /// In the order in which Slurm numbers them.
+    pub devices: Vec<Device>,
+}
+
+impl Offer {
+    pub fn controller(&self) -> Controller<'_> {
+        Controller { variables: self.variables.clone(), node: &self.node }
+    }
 }
 
 /// A marker: slurmd should run, and migd has stopped it or kept it from starting.
@@ -94,6 +112,7 @@ macro_rules! records {
 records! {
     Start: "slurm/start.json",
     Numbering: "slurm/numbering.json",
+    Offer: "slurm/offer.json",
     Held: "slurm/held.json",
     Reminder: "slurm/reminder.json",
     PendingReboot: "slurm/pending-reboot.json",
@@ -215,6 +234,7 @@ mod tests {
         assert_eq!(agreement.other_drain.as_deref(), Some("bad fan"));
         assert_eq!(read_fixture::<Start>(), Start { devices: Some(agreement.devices), time: 1_790_000_000 });
         assert_eq!(read_fixture::<Numbering>().files, ["/dev/nvidia0"]);
+        assert_eq!(read_fixture::<Offer>().devices[0].shards.as_ref().map(|shards| shards.count), Some(2));
         assert_eq!(read_fixture::<Reminder>().due, 1_790_000_010);
         assert_eq!(read_fixture::<PendingReboot>().reason, "new kernel");
         assert_eq!(read_fixture::<Rejected>().devices[0].files, "/dev/nvidia0");

@@ -2,6 +2,7 @@
 //!
 //! It runs in units of its own, because the daemon has no network and may not write Slurm's files.
 
+mod allocation;
 mod answers;
 mod bystanders;
 mod commands;
@@ -10,6 +11,7 @@ mod controller;
 mod daemons;
 mod drain;
 mod dynamic;
+pub mod jobs;
 mod memory;
 mod node;
 mod refusal;

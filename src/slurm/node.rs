@@ -124,9 +124,9 @@ impl Node {
         self.gpus().values().sum()
     }
 
-    /// Whether the controller gives out its GPUs in shares too.
-    pub fn offers_shares(&self) -> bool {
-        gres_entries(&self.gres).any(|entry| is_share(entry.name) && entry.count > 0)
+    /// Whether the controller gives out its GPUs in shares that are not migd's.
+    pub fn offers_foreign_shares(&self) -> bool {
+        gres_entries(&self.gres).any(|entry| is_share(entry.name) && entry.count > 0 && !entry.is_own_shard())
     }
 
     /// Whether a job has a share of a GPU, and Slurm does not say of which.

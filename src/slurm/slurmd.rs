@@ -15,6 +15,12 @@ use crate::slurm::conf::files::SlurmFiles;
 const TRUE_NAMES_SINCE: [u32; 3] = [23, 2, 6];
 /// The first release whose controller takes another count of devices from `scontrol reconfigure`.
 const RECONFIGURES_SINCE: [u32; 3] = [23, 11, 0];
+/// The first release that takes more than one `Prolog=` and `Epilog=`.
+const SEVERAL_PROLOGS_SINCE: [u32; 3] = [24, 5, 0];
+
+pub async fn takes_several_prologs(conf: &SlurmFiles) -> Result<bool, Fault> {
+    Ok(!is_older_than(conf, SEVERAL_PROLOGS_SINCE).await?)
+}
 
 /// Whether slurmd works out a profile's name from its memory.
 pub async fn makes_up_names(conf: &SlurmFiles) -> Result<bool, Fault> {
@@ -27,7 +33,7 @@ pub async fn needs_controller_restart(conf: &SlurmFiles) -> Result<bool, Fault> 
 }
 
 async fn is_older_than(conf: &SlurmFiles, release: [u32; 3]) -> Result<bool, Fault> {
-    let printed = run(conf.variable(), "slurmd", &["-V"]).await.checked()?;
+    let printed = run(&conf.variables(), "slurmd", &["-V"]).await.checked()?;
     let version = printed.split_whitespace().last().unwrap_or_default().split(['.', '-']);
     Ok(version.map_while(|number| number.parse::<u32>().ok()).lt(release))
 }
@@ -37,7 +43,7 @@ async fn is_older_than(conf: &SlurmFiles, release: [u32; 3]) -> Result<bool, Fau
 pub async fn numbering(conf: &SlurmFiles, devices: &[Device]) -> Option<Vec<String>> {
     let gres = format!("Gres={}", conf.dynamic_gres().unwrap_or_default());
     let dynamic: &[&str] = if conf.is_dynamic() { &["-Z", "--conf", &gres] } else { &[] };
-    let printed = run(conf.variable(), "slurmd", &[&["-G", "-N", &conf.node], dynamic].concat()).await;
+    let printed = run(&conf.variables(), "slurmd", &[&["-G", "-N", &conf.node], dynamic].concat()).await;
     let gpus = printed.stderr.lines().chain(printed.stdout.lines()).filter(|line| line.contains("Gres Name=gpu "));
     let files: Vec<String> = gpus
         .filter_map(|line| line.split(' ').find_map(|word| word.strip_prefix("File=")))

@@ -3,15 +3,20 @@
 use std::time::Instant;
 
 use super::controller::Controller;
-use super::memory::{Agreement, Numbering, RUNTIME_FOLDER, Remembered, Start};
+use super::memory::{Agreement, Numbering, Offer, RUNTIME_FOLDER, Remembered, Start};
 use super::node::{Drain, Node};
-use super::slurmd;
+use super::{daemons, slurmd};
 use crate::engine::{Engine, busy};
-use crate::model::{Fault, FaultKind, GpuStatus, HostState, SlurmSettings, Status};
-use crate::slurm::conf::devices::{Device, Naming, count, devices, look_alike};
+use crate::model::{Fault, FaultKind, Finding, HostState, SlurmSettings, Status, join};
+use crate::slurm::conf::devices::{
+    Device, Naming, count_shards, describes, devices, look_alike, own_shard_counts, sharded,
+};
 use crate::slurm::conf::files::SlurmFiles;
 use crate::slurm::conf::text_file::{TURN_DEADLINE, failure};
 
+/// The name of `doctor`'s check.
+pub const CHECK: &str = "slurm";
+const UNNUMBERED: &str = "`slurmd -G` does not list the GPUs of gres.conf; run it to see why";
 const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
 const DETECTS_LEASES: &str =
     "AutoDetect=nvml would offer leased instances; take it out of gres.conf, or apply a layout without `on-demand`";
@@ -27,12 +32,14 @@ pub enum Written {
 pub struct NodeSnapshot {
     settings: SlurmSettings,
     pub conf: SlurmFiles,
-    /// What Slurm should offer: nothing of a GPU that has a pool.
+    /// What Slurm should offer: nothing of a GPU that has a pool, unless that has `slurm-shard`.
     pub devices: Vec<Device>,
     /// The fixed instances of those GPUs. A job from before the pool may still have one.
     pub beside_pools: Vec<Device>,
+    /// The indexes of those GPUs.
+    pools: Vec<u32>,
     /// Why Slurm cannot be told of `devices`, if it cannot. The node then stays drained.
-    pub obstacle: Option<&'static str>,
+    pub obstacle: Option<String>,
 }
 
 impl NodeSnapshot {
@@ -48,14 +55,70 @@ impl NodeSnapshot {
         let conf = SlurmFiles::read(&settings)?;
         let from_memory = conf.detects && slurmd::makes_up_names(&conf).await?;
         let naming = Naming { own_types: &settings.types, from_memory };
-        let (pools, others): (Vec<_>, Vec<_>) = status.gpus.iter().partition(|gpu| gpu.has_pool());
-        let of = |gpus: &[&GpuStatus]| devices(&Vec::from_iter(gpus.iter().map(|it| it.gpu.without_leases())), naming);
+        let (mut offered, mut beside_pools, mut pools, mut unsplit) = (Vec::new(), Vec::new(), Vec::new(), None);
+        for each in &status.gpus {
+            let fixed = || devices(&[each.gpu.without_leases()], naming);
+            match each.slurm_shard.as_ref().map(|shard| sharded(&each.gpu, shard, naming)) {
+                Some(Ok(device)) => offered.push(device),
+                // Drivers before R550 list no profiles while a job has the GPU with MIG off.
+                Some(Err(fault)) => {
+                    let mut known = Offer::load().filter(|_| each.gpu.is_off_for_leases).unwrap_or_default().devices;
+                    known.retain(|device| device.uuid == each.gpu.uuid);
+                    unsplit = unsplit.or(known.is_empty().then_some(fault.message));
+                    offered.extend(known);
+                }
+                None if each.has_pool() => {
+                    beside_pools.extend(fixed()?);
+                    pools.push(each.gpu.index);
+                }
+                None => offered.extend(fixed()?),
+            }
+        }
+        let has_shards = status.gpus.iter().any(|each| each.slurm_shard.is_some());
         let obstacle = if !status.stable || !status.lost_gpus.is_empty() || !status.missing_gpus.is_empty() {
-            Some(UNREADABLE)
+            Some(UNREADABLE.to_owned())
+        } else if has_shards {
+            unsplit.or(unready_for_jobs(&conf).await?)
         } else {
-            (conf.detects && !pools.is_empty()).then_some(DETECTS_LEASES)
+            (conf.detects && !pools.is_empty()).then(|| DETECTS_LEASES.to_owned())
         };
-        Ok(Self { devices: of(&others)?, beside_pools: of(&pools)?, obstacle, settings, conf })
+        Ok(Self { devices: offered, beside_pools, pools, obstacle, settings, conf })
+    }
+
+    /// Leaves for the hooks what they need to make instances for jobs, or removes it if no GPU has shards.
+    pub async fn tell_hooks(&self) -> Result<(), Fault> {
+        if count_shards(&self.devices).is_empty() {
+            Offer::forget();
+            return Ok(());
+        }
+        let numbering = slurmd::numbering(&self.conf, &self.devices).await;
+        let numbering = numbering.ok_or_else(|| Fault::new(FaultKind::InvalidSettings, UNNUMBERED))?;
+        let device = |files: &String| self.devices.iter().find(|device| device.files == *files).cloned();
+        let mut variables = self.conf.variables();
+        variables.extend(std::env::var("PATH").ok().map(|path| ("PATH".to_owned(), path)));
+        Offer { node: self.conf.node.clone(), variables, devices: numbering.iter().filter_map(device).collect() }
+            .save()?;
+        daemons::start_sweep().await
+    }
+
+    /// Whether Slurm has shards of migd's on this node, and is to get other devices.
+    pub fn loses_shards(&self, node: &Node) -> bool {
+        let has_shards = self.conf.has_own_shards() || !own_shard_counts(&node.gres).is_empty();
+        let has_moved = Agreement::load().is_some() && !self.was_agreed();
+        has_shards && (has_moved || !describes(&node.gres, &self.devices))
+    }
+
+    /// The warning for a node that has the hooks and pools, and gives Slurm none of those.
+    pub fn unused_pools(&self) -> Option<Finding> {
+        let is_unused = !self.pools.is_empty() && count_shards(&self.devices).is_empty();
+        (is_unused && self.conf.hooks(true).has_prolog()).then(|| {
+            let message = format!("Slurm gets nothing of the pool on GPU {}", join(&self.pools, ", "));
+            Finding::warning(
+                "shards",
+                message,
+                "add the size of a job's instance to the layout, as in `slurm-shard: 1g`",
+            )
+        })
     }
 
     /// Writes the files as they should be for the devices. Says whether the node's `Gres=` is right in them now.
@@ -97,7 +160,7 @@ impl NodeSnapshot {
     }
 
     pub fn controller(&self) -> Controller<'_> {
-        Controller { variable: self.conf.variable(), node: &self.conf.node }
+        Controller { variables: self.conf.variables(), node: &self.conf.node }
     }
 
     /// The node as the controller has it. Only a dynamic one may be missing there.
@@ -117,7 +180,7 @@ impl NodeSnapshot {
     /// has refused, and the reason tells why only if nobody has replaced it.
     pub fn agrees(&self, node: &Node) -> bool {
         let has_other_cause = || node.drain() == Some(Drain::Other) && self.was_agreed();
-        node.gpus() == count(&self.devices) && (!node.is_invalid() || has_other_cause())
+        describes(&node.gres, &self.devices) && (!node.is_invalid() || has_other_cause())
     }
 
     /// Whether these are the devices to which the controller last agreed.
@@ -145,6 +208,14 @@ impl NodeSnapshot {
         }
         Ok(())
     }
+}
+
+/// Why the node could not make instances for jobs, and what to write.
+pub async fn unready_for_jobs(conf: &SlurmFiles) -> Result<Option<String>, Fault> {
+    if conf.detects {
+        return Ok(Some(DETECTS_LEASES.to_owned()));
+    }
+    Ok(conf.hooks(slurmd::takes_several_prologs(conf).await?).mistake())
 }
 
 /// Saves the edits, and says whether the node's `Gres=` is right now. `None` if a file has changed since it was read.

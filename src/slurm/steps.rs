@@ -32,7 +32,10 @@ pub async fn answer(question: SlurmQuestion, engine: &Engine) -> Result<(), Faul
                 if matches!(outcome, Outcome::Waiting(_)) {
                     daemons::start_follower().await?;
                 }
-                Ok(SlurmAnswer { warnings: Vec::from_iter(describe(&outcome)), ..SlurmAnswer::default() })
+                let unused =
+                    snapshot.unused_pools().map(|it| format!("{}; {}", it.message, it.remedy.unwrap_or_default()));
+                let warnings = describe(&outcome).into_iter().chain(unused).collect();
+                Ok(SlurmAnswer { warnings, ..SlurmAnswer::default() })
             }
         }
     };
@@ -83,11 +86,16 @@ pub async fn admit(engine: &Engine) -> Result<bool, Fault> {
     if Permit::forget() || !engine.usable_settings().slurm.enabled {
         return Ok(true);
     }
-    let agreed = NodeSnapshot::read(engine).await.ok().filter(|snapshot| {
+    let mut agreed = NodeSnapshot::read(engine).await.ok().filter(|snapshot| {
         snapshot.obstacle.is_none()
             && snapshot.was_agreed()
             && snapshot.conf.needs_edits(&snapshot.devices) == Ok(false)
     });
+    if let Some(snapshot) = &agreed
+        && snapshot.tell_hooks().await.is_err()
+    {
+        agreed = None;
+    }
     match &agreed {
         Some(snapshot) => {
             Held::forget();

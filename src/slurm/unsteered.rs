@@ -1,9 +1,10 @@
 //! How a node stands where the integration is off. migd writes none of Slurm's files there, so it accepts any set-up.
 
-use super::answers::{CHECK, standing};
+use super::answers::standing;
 use super::controller::Controller;
 use super::node::Node;
 use super::slurmd;
+use super::snapshot::CHECK;
 use crate::engine::{Engine, busy};
 use crate::model::{Fault, FaultKind, Finding, Gpu, HostState, ProfileName, SlurmAnswer};
 use crate::publish::usable_devices;
@@ -20,7 +21,8 @@ pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
     let devices = devices(&gpus, Naming { own_types: &settings.types, from_memory: false })?;
     // Without the files, Slurm's commands find their own configuration.
     let (conf, name) = (SlurmFiles::read(&settings).ok(), node_name(&settings));
-    let controller = Controller { variable: conf.as_ref().and_then(SlurmFiles::variable), node: &name };
+    let controller =
+        Controller { variables: conf.as_ref().map(SlurmFiles::variables).unwrap_or_default(), node: &name };
     let node = controller.node().await?.ok_or_else(|| {
         Fault::new(
             FaultKind::InvalidSettings,

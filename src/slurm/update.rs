@@ -6,7 +6,7 @@ use super::bystanders::{self, NextNumbering};
 use super::drain::{self, CHANGING};
 use super::memory::{Agreement, Held, Permit, Rejected, Remembered, Reminder, Start, now};
 use super::node::{Drain, Node};
-use super::refusal::{SHARES, has_shares};
+use super::refusal::{SHARES, has_foreign_shares};
 use super::snapshot::{NodeSnapshot, Written};
 use super::{dynamic, reload, slurmd};
 use crate::model::Fault;
@@ -43,8 +43,8 @@ pub async fn update(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Res
     Permit::forget();
     let mut why = None;
     match snapshot.node().await? {
-        None => match snapshot.obstacle {
-            Some(obstacle) => return Ok(Outcome::Waiting(obstacle.to_owned())),
+        None => match &snapshot.obstacle {
+            Some(obstacle) => return Ok(Outcome::Waiting(obstacle.clone())),
             None => dynamic::create(snapshot).await?,
         },
         Some(node) => {
@@ -102,7 +102,7 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
     }
     if !snapshot.agrees(&node)
         && !attempts.controller
-        && !has_shares(snapshot, &node)
+        && !has_foreign_shares(snapshot, &node)
         && reload::is_possible(snapshot).await
     {
         reload::reload(snapshot).await?;
@@ -121,12 +121,12 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
 
 /// Why Slurm cannot be told of the devices, whatever jobs run. A change is refused for most of this, but not a boot.
 async fn obstacle(snapshot: &NodeSnapshot, node: &Node) -> Result<Option<String>, Fault> {
-    if let Some(obstacle) = snapshot.obstacle {
-        return Ok(Some(obstacle.to_owned()));
+    if let Some(obstacle) = &snapshot.obstacle {
+        return Ok(Some(obstacle.clone()));
     }
     let needs_edits = snapshot.conf.needs_edits(&snapshot.devices)?;
     let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
-    if has_shares(snapshot, node) && (needs_edits || is_replaced) {
+    if has_foreign_shares(snapshot, node) && (needs_edits || is_replaced) {
         return Ok(Some(SHARES.to_owned()));
     }
     if is_replaced {
@@ -144,7 +144,8 @@ pub async fn release_slurmd_for(snapshot: &mut NodeSnapshot, jobs: &[u64]) -> Re
     }
     // Within one boot the old lines still name files that exist, and keep the numbers that the jobs know.
     if Start::load().is_none() {
-        if snapshot.obstacle.is_none() {
+        // The controller must not lose the shards of jobs that it remembers.
+        if snapshot.obstacle.is_none() && !snapshot.conf.has_own_shards() {
             snapshot.write_files_for(&snapshot.devices.clone(), Written::OnlyGresConf).await?;
         }
         // A controller that has just booted too overlooks the first registration, and is slow to ask for another.
@@ -174,6 +175,8 @@ async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Ou
             why = Some(UNREGISTERED.to_owned());
         } else if is_migds && drain::lasts_until_reboot(&node) {
             why = Some(REBOOT.to_owned());
+        } else if let Err(fault) = snapshot.tell_hooks().await {
+            why = Some(fault.message);
         }
     }
     if let Some(why) = why {

@@ -49,6 +49,11 @@ impl Choice {
         self.decides(gpu).is_some_and(|(_, want)| want.is_pool())
     }
 
+    /// Whether this GPU's pool serves Slurm's jobs, and nobody else.
+    pub fn serves_slurm(&self, gpu: &Gpu) -> bool {
+        self.decides(gpu).is_some_and(|(_, want)| want.slurm_shard().is_some())
+    }
+
     /// Whether any entry has a pool, even an entry for a GPU that this host lacks.
     pub fn has_any_pool(&self) -> bool {
         self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::is_pool))

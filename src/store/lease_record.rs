@@ -35,7 +35,7 @@ pub struct LeaseRecord {
     pub lifetime: Lifetime,
     /// The id of the Slurm job that it is for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub job: Option<String>,
+    pub job: Option<u32>,
     pub since_usec: u64,
     pub expires_usec: Option<u64>,
     pub devices: Vec<Device>,
@@ -136,6 +136,9 @@ pub struct Waiter {
     pub name: Option<LeaseName>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<GpuRef>,
+    /// The id of the Slurm job that it is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub job: Option<u32>,
     /// The least share that would serve it.
     pub share: Share,
     pub since_usec: u64,
@@ -152,7 +155,19 @@ impl Owner {
     }
 }
 
+impl Waiter {
+    /// The uid whose limits and share it counts against. Slurm has decided for its jobs, so theirs count against none.
+    pub fn account(&self) -> Option<u32> {
+        self.job.is_none().then_some(self.owner.uid)
+    }
+}
+
 impl LeaseRecord {
+    /// As [`Waiter::account`].
+    pub fn account(&self) -> Option<u32> {
+        self.job.is_none().then_some(self.owner.uid)
+    }
+
     pub fn process(&self) -> Option<ProcessId> {
         if let Lifetime::Process(process) = self.lifetime { Some(process) } else { None }
     }

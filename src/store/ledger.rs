@@ -110,7 +110,7 @@ impl Ledger {
 
     /// What a user's leases take together.
     pub fn share_of(&self, uid: u32) -> Share {
-        self.leases.iter().filter(|lease| lease.owner.uid == uid).map(LeaseRecord::share).sum()
+        self.leases.iter().filter(|lease| lease.account() == Some(uid)).map(LeaseRecord::share).sum()
     }
 
     pub fn lasting(&self) -> Lasting {

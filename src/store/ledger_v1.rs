@@ -114,6 +114,7 @@ impl OldFile {
     /// The requests that wait. This version has no start time for their processes, so that is 0.
     pub fn waiting(self) -> Vec<Waiter> {
         let waiter = |(old, number): (OldWaiter, u64)| Waiter {
+            job: None,
             id: self.last_id.saturating_add(number),
             asker: old.pid.map(|pid| ProcessId { pid, start_time: 0 }),
             owner: old.owner,

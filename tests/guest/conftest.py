@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("channel", "guest", "host_checks")
+pytest.register_assert_rewrite("channel", "guest", "host_checks", "slurm_node")
 
 from guest import Guest  # noqa: E402
 from testhost import Lab  # noqa: E402

@@ -2,13 +2,10 @@
 
 import re
 
-from slurm_settings import slurm_settings
+from slurm_node import node, start_slurm
+
 from testhost import eventually
 
-SETTINGS = slurm_settings(
-    "guest", ProctrackType="proctrack/cgroup", TaskPlugin="task/cgroup", MessageTimeout=100, BatchStartTimeout=300
-)
-SLURM_CONF = SETTINGS + "NodeName=guest NodeAddr=127.0.0.1 CPUs=1 Gres={}\n"
 LIST_OPEN_NODES = """#!/bin/sh
 for node in /dev/nvidia-caps/*; do if (: <"$node") 2>/dev/null; then echo "$node"; fi; done
 """
@@ -19,24 +16,6 @@ until [ -e /tmp/end ]; do
     sleep 1
 done
 """
-
-
-def start_slurm(guest):
-    exported = guest.migctl("export -o slurm")
-    guest.write("/etc/slurm/gres.conf", "\n".join([*exported["gres_conf"], ""]))
-    guest.write("/etc/slurm/slurm.conf", SLURM_CONF.format(exported["gres"]))
-    guest.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v2\nConstrainDevices=yes\n")
-    guest.run("cp /usr/share/doc/migd/examples/slurm.toml /etc/migd/config.d/ && systemctl daemon-reload")
-    # getaddrinfo answers only on a host with an address besides 127.0.0.1.
-    guest.run("ip address add 127.0.0.2/8 dev lo")
-    for unit in "munge", "slurmctld", "slurmd":
-        guest.run(f"systemctl start {unit}")
-    eventually(lambda: node(guest) == "idle", "the node is in service")
-
-
-def node(guest, field="%T"):
-    """A field of sinfo, by default the node's state."""
-    return guest.out(f"sinfo --noheader --format={field}", check=False)
 
 
 def devices(guest, profile):

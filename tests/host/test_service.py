@@ -24,7 +24,7 @@ def test_systemd_finds_nothing_wrong_with_the_units(gpu_host):
     host.run("install /usr/share/doc/migd/examples/slurm-drain /usr/local/sbin")
     # It exits 0 on an ordering cycle, so its output is what counts.
     units = "migd.service mig-ready.service kubelet.service multi-user.target /usr/share/doc/migd/examples/*.service"
-    units += " migd-slurm.service migd-slurm@read.service"
+    units += " migd-slurm.service migd-slurm@read.service migd-slurm-sweep.service"
     verified = host.run(f"systemd-analyze verify --man=no --generators=yes {units}")
     assert verified.stdout + verified.stderr == ""
 

@@ -16,6 +16,7 @@ OPTIONS = "/etc/default/slurmd"
 # A controller that migd cannot tell from one on another machine: another unit, with files of its own.
 REMOTE_CONF = "/srv/controller/slurm.conf"
 SYSTEMS = {"22.05": "debian-12", "24.11": "debian-13"}
+GPUS = "2xA100-80GB"
 SMALL, LARGE = "all-1g.10gb", "all-3g.40gb"
 
 SETTINGS = slurm_settings(
@@ -76,9 +77,9 @@ def on(kinds, always=()):
     )
 
 
-def boot_host(lab, version, name, nspawn_options=()):
+def boot_host(lab, version, name, nspawn_options=(), gpus=GPUS):
     """A host with Slurm's programs, and none of them running."""
-    host = lab("2xA100-80GB", driver_root=True, boot=False, system=SYSTEMS[version])
+    host = lab(gpus, driver_root=True, boot=False, system=SYSTEMS[version])
     host.nspawn_options = nspawn_options
     host.write("/etc/hostname", f"{name}\n")
     host.write("/etc/hosts", f"127.0.0.1 localhost {name}\n")
@@ -99,11 +100,11 @@ class Cluster:
 
     name = NODE
 
-    def __init__(self, lab, version, kind, layout=SMALL, *, autodetect=False, integrated=True):
+    def __init__(self, lab, version, kind, layout=SMALL, *, autodetect=False, integrated=True, gpus=GPUS):
         self.kind = kind
         self.controller = "slurmctld.service" if kind == "local" else "controller.service"
         self.version = version
-        host = self.host = boot_host(lab, version, NODE)
+        host = self.host = boot_host(lab, version, NODE, gpus=gpus)
         host.migctl(f"apply {layout}")
         exported = host.migctl("export -o slurm")
         host.write(

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("cluster")
+pytest.register_assert_rewrite("cluster", "job_node")
 
 from cluster import Cluster  # noqa: E402
 

@@ -277,6 +277,14 @@ impl Manager {
         Ok(json(&lease_calls::change(&self.0, wanted, connection, &header).await?))
     }
 
+    async fn confine_to_job(
+        &self,
+        #[zbus(connection)] connection: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        lease_calls::confine_to_job(&self.0, connection, &header).await
+    }
+
     #[zbus(out_args("json"))]
     async fn accounting(
         &self,

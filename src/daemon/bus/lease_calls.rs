@@ -9,6 +9,7 @@ use super::departure::{departure, is_present};
 use crate::api::{BUS_NAME, BusError, OBJECT_PATH, check_lease_word};
 use crate::daemon::service::handle::{ANSWER_TIMEOUT, FOR_EVER, Service};
 use crate::daemon::service::lease_watch::{LEASE_TIMEOUT, lease_timeout};
+use crate::device_filter;
 use crate::host::accounts;
 use crate::lease::Receipt;
 use crate::lease::queue::Wanted;
@@ -21,7 +22,7 @@ pub async fn acquire(
     header: &Header<'_>,
 ) -> Result<Option<Lease>, BusError> {
     let caller = Caller::admit(service, connection, header).await?;
-    let action = if request.user.is_some() { access::APPLY } else { access::LEASE };
+    let action = if request.user.is_some() || request.job.is_some() { access::APPLY } else { access::LEASE };
     let (allowed, account) = tokio::join!(caller.require(action), caller.account());
     allowed?;
     // Stop counting this call against the user's limits. It may wait for long, and the queue has limits of its own.
@@ -83,6 +84,14 @@ pub async fn change(
         }
         answer => Ok(answer?),
     }
+}
+
+pub async fn confine_to_job(service: &Service, connection: &Connection, header: &Header<'_>) -> Result<(), BusError> {
+    let caller = Caller::admit(service, connection, header).await?;
+    let Some(pid) = caller.pid() else { return Ok(()) };
+    let failure =
+        |error| Fault::new(FaultKind::NoPermission, format!("cannot confine it: {error}; see `migctl doctor`"));
+    Ok(service.blocking(move |_| device_filter::confine(pid)).await.map_err(failure)?)
 }
 
 /// Waits for the answer. Meanwhile it sends `Queued` to this caller, and to no other, for each new position.

@@ -18,7 +18,7 @@ use crate::store::JobState;
 pub fn first_plan(job: &mut Job<'_>, targets: &Targets, request: &Request) -> Result<HostPlan, Fault> {
     let mut host_plan = job.plan(targets)?.all_fit()?;
     // An expected plan has kept clear of what any scheduler has given away.
-    let asks_all = request.expect_plan.is_some() || job.purpose(targets).binds_units();
+    let asks_all = request.expect_plan.is_some() || job.purpose(targets).needs_every_answer();
     let whom = if asks_all { Whom::Unasked } else { Whom::UnaskedAndUnsteered };
     if job.purpose(targets).concerns_schedulers(&host_plan) && schedulers::ask(job, whom)? {
         host_plan = job.plan(targets)?;

@@ -233,5 +233,7 @@ fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
         devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
         room: gpu.mig.as_ref().filter(|_| !is_for_whole_leases).map(plan::room).unwrap_or_default(),
         on_demand: decided.is_some_and(|(_, want)| want.is_pool()),
+        slurm_shard: decided
+            .and_then(|(_, want)| Target::stored(want.clone()).renames(gpu).want(want).slurm_shard().cloned()),
     }
 }

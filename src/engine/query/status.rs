@@ -214,6 +214,8 @@ fn edits(layouts: &LayoutList, saved: &Choice, observation: &Observation) -> Vec
             let now = &layout.entries.iter().rfind(|entry| entry.selects(gpu))?.want.for_gpu(gpu.index);
             let mut differences = if now == *want { Vec::new() } else { plan::differences(gpu, now) };
             differences.extend((now.is_pool() != want.is_pool()).then(|| "`on-demand` has changed".to_owned()));
+            let has_other_shard = now.slurm_shard() != want.slurm_shard();
+            differences.extend(has_other_shard.then(|| "`slurm-shard` has changed".to_owned()));
             differences
                 .extend((now.bindings() != want.bindings()).then(|| "a name or its units have changed".to_owned()));
             (!differences.is_empty()).then(|| format!("GPU {}: {}", gpu.index, differences.join("; ")))

@@ -246,6 +246,11 @@ fn with_pool(basis: Basis<'_>, gpu: &Gpu, fixed: Want) -> Want {
 
 /// Takes `gpu` to `target`, and saves what it then holds, under the name of that inline layout.
 fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, news: &str) -> Result<Proposal, Fault> {
+    if basis.saved.is_some_and(|saved| saved.serves_slurm(gpu)) {
+        let message =
+            format!("GPU {} is split for Slurm's jobs; apply a layout without `slurm-shard` first", gpu.index);
+        return Err(Fault::new(FaultKind::InvalidArgs, message));
+    }
     let named = saved_names(basis, gpu)?;
     let (instances, mut counts) = match &target {
         Want::Placed(instances) => (instances.clone(), Counts::new()),

@@ -27,11 +27,17 @@ pub struct Purpose<'a> {
 impl<'a> Purpose<'a> {
     /// Whether a scheduler could mind. Otherwise none is asked, so that a request for what is in place costs nothing.
     pub fn concerns_schedulers(&self, host_plan: &HostPlan) -> bool {
-        host_plan.disrupts() || self.new_pools().next().is_some() || self.binds_units()
+        host_plan.disrupts() || self.new_pools().next().is_some() || self.needs_every_answer()
     }
 
-    pub fn binds_units(&self) -> bool {
-        self.newly_bound().next().is_some()
+    /// Whether even a scheduler that migd steers could veto it before its node is closed.
+    pub fn needs_every_answer(&self) -> bool {
+        self.newly_bound().next().is_some() || self.gives_slurm_a_pool()
+    }
+
+    fn gives_slurm_a_pool(&self) -> bool {
+        let is_new = |gpu: &Gpu| self.choice.is_some_and(|it| it.serves_slurm(gpu)) && !self.saved.serves_slurm(gpu);
+        self.observation.gpus.iter().any(is_new)
     }
 
     /// The GPUs on which the choice binds a unit that the saved one does not.
@@ -45,7 +51,10 @@ impl<'a> Purpose<'a> {
     }
 
     fn new_pools(&self) -> impl Iterator<Item = &'a Gpu> {
-        let is_new = |gpu: &&Gpu| self.choice.is_some_and(|choice| choice.has_pool(gpu)) && !self.saved.has_pool(gpu);
+        let is_for_users = |choice: &Choice, gpu| choice.has_pool(gpu) && !choice.serves_slurm(gpu);
+        let is_new = move |gpu: &&'a Gpu| {
+            self.choice.is_some_and(|it| is_for_users(it, *gpu)) && !is_for_users(self.saved, *gpu)
+        };
         self.observation.gpus.iter().filter(is_new)
     }
 
@@ -63,12 +72,17 @@ impl<'a> Purpose<'a> {
 /// Adds the schedulers' objections to a plan, or with `force` moves them and their holders to `forced`.
 pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings: &Settings, purpose: Purpose<'_>) {
     let (mut vetoes, mut objections) = (Vec::new(), Vec::new());
+    if purpose.gives_slurm_a_pool() && !settings.slurm.enabled {
+        let message = "`slurm-shard` needs the Slurm integration; set `enabled = true` under [slurm] in the settings";
+        vetoes.push(Fault::new(FaultKind::Vetoed, message));
+    }
     for consulted in holders.schedulers() {
         let Some(answer) = &consulted.answer else { continue };
         if !consulted.is_steered {
             vetoes.extend(consulted.scheduler.veto(holders.site(settings), &purpose.intent(host_plan)));
         }
         if let Ok(answer) = answer {
+            vetoes.extend(answer.unready_for_shards.clone().filter(|_| purpose.gives_slurm_a_pool()));
             let what = "the instances to which the layout binds units";
             vetoes.extend(hand_out_veto(consulted, answer, purpose.newly_bound(), what, Remedy::DropUnits));
         }

@@ -11,7 +11,7 @@ pub struct Renames(BTreeMap<ProfileName, ProfileName>);
 impl Renames {
     pub fn find(want: &Want, gpu: &Gpu) -> Self {
         let names: Vec<&ProfileName> = match want.fixed() {
-            Want::Devices(counts) => counts.keys().collect(),
+            Want::Devices(counts) => counts.keys().chain(want.slurm_shard()).collect(),
             Want::Fill(profile) => vec![profile],
             Want::Placed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
             Want::Listed(instances) => instances.iter().map(|instance| &instance.profile).collect(),
@@ -33,6 +33,7 @@ impl Renames {
             Want::Listed(instances) => Want::listed(
                 instances.iter().map(|it| ListedInstance { profile: self.name(&it.profile), ..it.clone() }),
             ),
+            Want::SlurmShards(profile) => Want::SlurmShards(self.name(profile)),
             Want::Pool(fixed) => self.want(fixed).pooled(),
             other => other.clone(),
         }

@@ -35,6 +35,9 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
             let fixed = want.fixed().clone();
             *want = if pool.is_some_and(|pool| pool.enabled() == fixed.enabled()) { fixed.pooled() } else { fixed };
         }
+        if let Some((_, shards @ Want::SlurmShards(_))) = lasting.and_then(|choice| choice.decides(gpu)) {
+            wants.insert(gpu.address, shards.clone());
+        }
         // A change of the choice alone names no GPU. It may have been a `forget` of names, or have made a pool.
         if let Some((_, want)) =
             choice.decides(gpu).filter(|(_, want)| want.has_names() && gpu.names().next().is_none())

@@ -98,6 +98,7 @@ impl Numbers {
         let accounts = LocalAccounts::read();
         let rule = |opening: &Opening| LeaseRule {
             id: opening.lease,
+            job: opening.job,
             uids: accounts.uids_of(opening.uid, &opening.user),
             devices: self.caps(&opening.cap_minors).chain(opening.gpu_minors.iter().copied().map(gpu)).collect(),
         };

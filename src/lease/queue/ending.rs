@@ -137,8 +137,9 @@ impl Queue {
         let mut holders: Vec<u32> = own.map_or(found, |own| vec![own.pid]);
         holders.extend(on_device.iter().filter(|pid| !holders.contains(pid)).collect::<Vec<_>>());
         let shown = view::lease(&lease);
-        // A plain release changes nothing while a process is on the device.
-        if let Some(release) = releases.iter().find(|release| on_device.is_empty() || release.until_usec.is_some()) {
+        // A plain release changes nothing while a process is on the device, unless nobody would repeat it.
+        let is_final = on_device.is_empty() || lease.job.is_some();
+        if let Some(release) = releases.iter().find(|release| is_final || release.until_usec.is_some()) {
             self.lease_mut(id)?.ending.get_or_insert(Ending::Released(release.user.clone()));
         }
         let reason = self.reason_to_end(self.ledger.lease(id)?);
@@ -148,7 +149,7 @@ impl Queue {
             return Some(());
         }
         let (forced, plain): (Vec<Release>, _) = releases.into_iter().partition(|it| it.until_usec.is_some());
-        let message = match on_device.is_empty() {
+        let message = match is_final {
             true => format!("{shown} is held by {}; it ends once that has exited", at.probe.describe(&holders)),
             false => format!(
                 "{shown} is in use by {}; let that end and release it again, or stop it with --force",

@@ -234,7 +234,7 @@ pub(super) struct Caller {
 
 impl Request {
     pub(super) fn new(waiter: Waiter, caller: Option<Caller>) -> Self {
-        let kind = format!("{} {:?}", waiter.demand, waiter.gpus).into();
+        let kind = format!("{} {:?} {}", waiter.demand, waiter.gpus, waiter.job.is_some()).into();
         Self { is_queued: waiter.id != 0, waiter, caller, kind, is_placed: false, keeps_since: 0, setback: None }
     }
 

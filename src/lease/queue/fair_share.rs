@@ -14,7 +14,7 @@ use super::state::Queue;
 use crate::lease::view::OVERTAKES_PER_PLACE;
 use crate::model::{DeviceProfile, Gpu, OnOverdue, Share};
 use crate::plan::{self, Offers, Spot, Tenure};
-use crate::store::{Device, LeaseRecord, Lifetime, Owner, Spare};
+use crate::store::{Device, LeaseRecord, Lifetime, Spare};
 
 /// How soon a request whose process is stopped is looked at again. The kernel does not announce that it runs again.
 const STOPPED_RECHECK: Duration = Duration::from_secs(2);
@@ -100,17 +100,17 @@ impl Queue {
         }
     }
 
-    /// The standing of each user who has a request with no place.
-    pub(super) fn standings(&self, at: &Situation) -> BTreeMap<u32, Standing> {
+    /// The standing of each user who has a request with no place. Slurm's jobs together count as one, with no limit.
+    pub(super) fn standings(&self, at: &Situation) -> BTreeMap<Option<u32>, Standing> {
         let mut users = BTreeMap::new();
         for (oldest, request) in self.requests.iter().enumerate().filter(|(_, request)| !request.is_placed) {
-            let Owner { uid, user } = &request.waiter.owner;
-            users.entry(*uid).or_insert_with(|| {
-                let own = || self.ledger.leases.iter().filter(|lease| lease.owner.uid == *uid);
+            let (account, user) = (request.waiter.account(), &request.waiter.owner.user);
+            users.entry(account).or_insert_with(|| {
+                let own = || self.ledger.leases.iter().filter(|lease| account.is_some() && lease.account() == account);
                 Standing {
                     held: own().map(LeaseRecord::share).sum(),
                     endless: own().filter(|lease| is_endless(lease)).map(LeaseRecord::share).sum(),
-                    limit: at.settings.limits(*uid, user).max_slices,
+                    limit: account.and_then(|uid| at.settings.limits(uid, user).max_slices),
                     oldest,
                     kept: Share::default(),
                 }
@@ -123,13 +123,13 @@ impl Queue {
     fn next_to_serve(
         &self,
         mut pools: Pools<'_>,
-        users: &mut BTreeMap<u32, Standing>,
+        users: &mut BTreeMap<Option<u32>, Standing>,
         kinds: &mut BTreeMap<Arc<str>, Option<Kind>>,
         needs: &mut Needs,
         at: &Situation,
     ) -> Option<(usize, Vec<Device>)> {
         let rank = |(position, request): (usize, &Request)| {
-            let user = users.get(&request.waiter.owner.uid).filter(|_| !request.is_placed)?;
+            let user = users.get(&request.waiter.account()).filter(|_| !request.is_placed)?;
             let places = if position == user.oldest { request.waiter.overtaken / OVERTAKES_PER_PLACE } else { 0 };
             Some(((places == 0).then_some(user.held.parts()), user.oldest, position, places))
         };
@@ -137,7 +137,7 @@ impl Queue {
         order.sort_unstable();
         for (.., position, places) in order {
             let request = self.requests.get(position)?;
-            let user = users.get_mut(&request.waiter.owner.uid)?;
+            let user = users.get_mut(&request.waiter.account())?;
             if !kinds.contains_key(&request.kind) {
                 kinds.insert(request.kind.clone(), self.kind(&mut pools, request, at));
             }
@@ -252,8 +252,8 @@ impl Queue {
 
     /// Counts an overtake for each user's oldest request that arrived before the one at `served`, or whose user holds
     /// less. One that waits for its quota is overtaken only by its own user.
-    fn count_overtakes(&mut self, served: usize, users: &BTreeMap<u32, Standing>) {
-        let Some(uid) = self.requests.get(served).map(|request| request.waiter.owner.uid) else { return };
+    fn count_overtakes(&mut self, served: usize, users: &BTreeMap<Option<u32>, Standing>) {
+        let Some(uid) = self.requests.get(served).map(|request| request.waiter.account()) else { return };
         let held = users.get(&uid).map_or(0, |user| user.held.parts());
         for (other, user) in users.iter().filter(|(_, user)| user.oldest < served || user.held.parts() < held) {
             let Some(request) = self.requests.get_mut(user.oldest) else { continue };

@@ -21,10 +21,12 @@ impl Queue {
         let Some(request) = self.requests.get_mut(position) else { return };
         request.is_placed = true;
         let (waiter, Some(caller)) = (&request.waiter, &request.caller) else { return };
-        let duration = caller.duration.or(at.settings.limits(waiter.owner.uid, &waiter.owner.user).max_time);
+        let limit = waiter.account().and_then(|uid| at.settings.limits(uid, &waiter.owner.user).max_time);
+        let duration = caller.duration.or(limit);
         self.ledger.placed += 1;
         self.ledger.leases.push(LeaseRecord {
             name: waiter.name.clone(),
+            job: waiter.job,
             expires_usec: duration.map(|duration| self.clock.after(duration)),
             serial: self.ledger.placed,
             is_granted: false,

@@ -22,6 +22,8 @@ pub struct PoolGpu<'a> {
     pub gpu: &'a Gpu,
     pub gives_instances: bool,
     pub gives_whole: bool,
+    /// Whether it serves Slurm's jobs, and nobody else.
+    pub serves_slurm: bool,
     /// Whether its mode is one that its pool may have.
     pub has_right_mode: bool,
     /// Whether its fixed instances are the saved ones too.
@@ -40,6 +42,7 @@ impl<'a> PoolGpu<'a> {
             gpu,
             gives_instances,
             gives_whole: !gives_instances || !mig.mode_needs_reset,
+            serves_slurm: choice.serves_slurm(gpu),
             has_right_mode,
             is_as_saved,
         })
@@ -138,11 +141,16 @@ impl<'a> Pools<'a> {
     }
 }
 
-/// What the pools have free, for the list of leases. `None` if these GPUs have no pool.
+/// What the pools have free, for the list of leases. `None` if these GPUs have no pool for users.
 pub fn free_devices(gpus: &[Arc<Gpu>], choice: &Choice, ledger: &Ledger, claims: &Claims) -> Option<Vec<FreeDevices>> {
     let pools = Pools::new(gpus, choice, ledger, |_| Tenure::Passing, |_| Tenure::Spare);
-    let room = pools.room(Some(Tenure::Spare), |it| it.has_right_mode && !claims.closes(it.gpu, choice));
-    (!pools.gpus.is_empty()).then(|| room.into_iter().map(|(profile, count)| FreeDevices { profile, count }).collect())
+    let room =
+        pools.room(Some(Tenure::Spare), |it| !it.serves_slurm && it.has_right_mode && !claims.closes(it.gpu, choice));
+    pools
+        .gpus
+        .iter()
+        .any(|it| !it.serves_slurm)
+        .then(|| room.into_iter().map(|(profile, count)| FreeDevices { profile, count }).collect())
 }
 
 pub fn mig_of(gpu: &Gpu) -> &Mig {

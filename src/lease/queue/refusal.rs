@@ -31,13 +31,20 @@ pub fn offers(pools: &mut Pools<'_>, request: &Waiter) -> Result<Vec<Offers>, Fa
         let message = format!("there is no pool on GPU {device}; leave out --gpu, or choose from --gpu {pooled}");
         return Err(Fault::new(FaultKind::NoPool, message));
     }
+    if !pools.gpus.iter().any(|it| may_use(request, it)) {
+        let message = match request.job {
+            Some(_) => "no such pool serves Slurm's jobs; add `slurm-shard: 1g` or another size to its layout",
+            None => "only Slurm gives out these GPUs; ask it, as in `srun --gres=shard:1 COMMAND`",
+        };
+        return Err(Fault::new(FaultKind::NoPool, message));
+    }
     let mut all = Vec::new();
     for alike in request.demand.devices().chunk_by(LeaseProfile::eq) {
         let Some(wanted) = alike.first() else { continue };
         all.extend(std::iter::repeat_n(offers_of(pools, wanted, request)?, alike.len()));
     }
     if all.len() > 1 && plan::place_after(&mut pools.pools, &all, EVERY_LEASE, u64::MAX).is_none() {
-        let room = pools.room(Some(EVERY_LEASE), |it| is_named(&request.gpus, it.gpu));
+        let room = pools.room(Some(EVERY_LEASE), |it| may_use(request, it));
         let most = join(room.iter().map(|(profile, count)| format!("{profile}:{count}")), ", ");
         let message = format!("the pools cannot hold {} even when they are empty", request.demand);
         return Err(Fault::new(FaultKind::DoesNotFit, message).and(format!("The most of one profile is {most}")));
@@ -51,7 +58,7 @@ fn offers_of(pools: &Pools<'_>, wanted: &LeaseProfile, request: &Waiter) -> Resu
     }
     let is_whole = *wanted == LeaseProfile::Whole;
     let (mut offers, mut cause) = (Vec::new(), None);
-    let named = pools.iter().filter(|(_, it, _)| is_named(&request.gpus, it.gpu));
+    let named = pools.iter().filter(|(_, it, _)| may_use(request, it));
     for (position, PoolGpu { gpu, .. }, pool) in
         named.filter(|(_, it, _)| if is_whole { it.gives_whole } else { it.gives_instances })
     {
@@ -70,7 +77,7 @@ fn offers_of(pools: &Pools<'_>, wanted: &LeaseProfile, request: &Waiter) -> Resu
             .to_owned(),
         false => "these pools have MIG off, and give only whole GPUs".to_owned(),
     });
-    let advice = match spell(&pools.room(Some(EVERY_LEASE), |it| is_named(&request.gpus, it.gpu))) {
+    let advice = match spell(&pools.room(Some(EVERY_LEASE), |it| may_use(request, it))) {
         Some(possible) => format!("A lease can be {possible}"),
         None => "Those leave no room at all; apply a layout with fewer of them".to_owned(),
     };
@@ -106,14 +113,14 @@ pub fn no_room(pools: &Pools<'_>, request: &Waiter, ahead: usize, is_open: impl 
     };
     let message = format!("there is no room for {} now{queue}; {}", request.demand, wait_advice(request));
     let fault = Fault::new(FaultKind::NoRoom, message);
-    let fault = match spell(&pools.room(None, |it| is_open(it) && is_named(&request.gpus, it.gpu))) {
+    let fault = match spell(&pools.room(None, |it| is_open(it) && may_use(request, it))) {
         Some(fitting) => fault.and(format!("What fits now: {fitting}")),
         None => fault.and("Nothing fits there now; `migctl leases` shows who holds what"),
     };
     let [wanted] = request.demand.devices() else { return fault };
     let others = pools.iter().filter(|(_, it, pool)| {
         let has_room = pool.profile(wanted).is_ok_and(|profile| it.gives(&profile) && pool.room(&profile, None) > 0);
-        has_room && is_open(it) && !is_named(&request.gpus, it.gpu)
+        has_room && is_open(it) && is_for(request, it) && !may_use(request, it)
     });
     match join(others.map(|(_, it, _)| it.gpu.index), ",").as_str() {
         "" => fault,
@@ -139,6 +146,15 @@ pub fn over_quota(request: &Waiter, needed: Share, held: Share, limit: u32) -> F
         ),
     };
     Fault::new(FaultKind::OverQuota, message)
+}
+
+/// Whether a pool is of the kind that serves this request.
+fn is_for(request: &Waiter, pool: &PoolGpu) -> bool {
+    pool.serves_slurm == request.job.is_some()
+}
+
+fn may_use(request: &Waiter, pool: &PoolGpu) -> bool {
+    is_for(request, pool) && is_named(&request.gpus, pool.gpu)
 }
 
 pub fn is_named(gpus: &[GpuRef], gpu: &Gpu) -> bool {

@@ -20,11 +20,12 @@ const FORCE_WAIT: Duration = Duration::from_secs(10);
 impl Queue {
     /// Adds a request, or gives one that is sent again its old place. `by` is the owner, with the PID that asks.
     pub(super) fn acquire(&mut self, call: u64, by: Account, asked: LeaseRequest, at: &Situation) -> Result<(), Fault> {
-        let LeaseRequest { demand, name, gpus, duration, wait, bind, .. } = asked;
+        let LeaseRequest { demand, name, gpus, duration, wait, bind, job, .. } = asked;
         let (asker, owner) = (by.pid.and_then(|pid| at.identify(pid)), Owner { uid: by.uid, user: by.user });
         check_duration(duration, at.settings.limits(owner.uid, &owner.user).max_time)?;
         let unseen = "migd cannot see the caller's process, so it cannot tell when that ends; use `migctl acquire`";
         let lifetime = match asker {
+            _ if job.is_some() => Lifetime::Boot,
             _ if !bind => Lifetime::UntilReleased,
             Some(process) => Lifetime::Process(process),
             None => return Err(Fault::new(FaultKind::InvalidArgs, unseen)),
@@ -35,6 +36,7 @@ impl Queue {
         let is_old = |old: &&mut Request| {
             let Waiter { asker: old_asker, owner: old_owner, demand: old_demand, name: old_name, .. } = &old.waiter;
             old.caller.is_none()
+                && old.waiter.job == job
                 && (old_asker, old_owner.uid, old_demand, old_name) == (&asker, owner.uid, &demand, &name)
         };
         if let Some(old) = self.requests.iter_mut().find(is_old) {
@@ -44,7 +46,8 @@ impl Queue {
         }
         self.look_again(name.as_ref(), at);
         let (since_usec, share) = (self.clock.now, Share::default());
-        let waiter = Waiter { id: 0, asker, owner, demand, name, gpus, share, since_usec, until_usec, overtaken: 0 };
+        let waiter =
+            Waiter { id: 0, asker, owner, demand, name, gpus, job, share, since_usec, until_usec, overtaken: 0 };
         self.requests.push(Request::new(waiter, caller));
         Ok(())
     }
@@ -217,6 +220,10 @@ impl Queue {
     fn find(&self, by: &Account, word: &str, is_admin: bool) -> Result<&LeaseRecord, Fault> {
         let is_called = |it: &&LeaseRecord| word.parse() == Ok(it.id) || it.name.as_ref().is_some_and(|it| it.is(word));
         match self.ledger.leases.iter().filter(|lease| lease.is_granted).find(is_called) {
+            Some(lease) if lease.job.is_some() && !is_admin => {
+                let message = format!("{} ends with its job; use `scancel`", view::lease(lease));
+                Err(Fault::new(FaultKind::AccessDenied, message))
+            }
             Some(lease) if lease.owner.uid == by.uid || is_admin => Ok(lease),
             Some(lease) => Err(not_yours(view::lease(lease))),
             None => Err(no_lease(word)),

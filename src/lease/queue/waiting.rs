@@ -46,7 +46,7 @@ impl Queue {
         let is_freeing = self.is_freeing_room();
         let (mut kinds, mut verdicts) = (BTreeMap::new(), Vec::new());
         for (position, request) in self.requests.iter().enumerate() {
-            let Some(user) = users.get(&request.waiter.owner.uid) else { continue };
+            let Some(user) = users.get(&request.waiter.account()) else { continue };
             if request.is_placed || request.caller.is_none() {
                 continue;
             }

@@ -5,13 +5,20 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::syntax::{numbers, split_list};
-use crate::model::{Fault, Gpu, join};
-use crate::publish::usable_devices;
+use crate::model::{DeviceProfile, Fault, Gpu, PciAddress, ProfileName, join};
+use crate::plan;
+use crate::publish::{UsableDevice, usable_devices};
 
 /// How many devices there are of each type. Slurm's untyped `gpu` has the type "".
 pub type Counts = BTreeMap<String, usize>;
 
-/// What Slurm gives to a job: a MIG device, or a GPU with MIG off.
+/// Stands before the profile in the type of a GPU with shards. Without it, a job that asks for a `gpu` of an instance's
+/// type could get a whole GPU.
+const BY: &str = "by_";
+/// More devices than a node has.
+const MOST_INDEXES: usize = 4096;
+
+/// What Slurm gives to a job: a MIG device, a GPU with MIG off, or a GPU that is split for each job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
     #[serde(rename = "type")]
@@ -19,6 +26,19 @@ pub struct Device {
     /// Its device nodes, separated by commas. The first is the GPU's own node.
     pub files: String,
     pub uuid: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shards: Option<Shards>,
+}
+
+/// How a GPU is split for jobs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shards {
+    pub address: PciAddress,
+    /// The instance that one shard stands for, and how many fit.
+    pub profile: ProfileName,
+    pub count: usize,
+    /// What a job gets that has the whole GPU.
+    pub whole: DeviceProfile,
 }
 
 /// How devices get their types.
@@ -40,12 +60,29 @@ pub fn devices(gpus: &[Gpu], naming: Naming<'_>) -> Result<Vec<Device>, Fault> {
             }
             _ => device.profile().map(|profile| profile.to_string()),
         };
-        let full = device.slurm_type_with(profile.clone());
-        let mut own_types = naming.own_types.iter().map(|name| name.to_lowercase());
-        let type_name = own_types.find(|name| stands_for(name, &full, profile.as_deref())).unwrap_or(full);
-        devices.push(Device { type_name, files: device.slurm_paths()?, uuid: device.uuid()?.to_owned() });
+        devices.push(named(&device, profile, naming)?);
     }
     Ok(devices)
+}
+
+/// A GPU whose pool has `slurm-shard`. It is the same device whatever its jobs have made of it.
+pub fn sharded(gpu: &Gpu, shard: &ProfileName, naming: Naming<'_>) -> Result<Device, Fault> {
+    let plan::Split { profile, count, whole } = plan::split(gpu, shard)?;
+    let device = named(&UsableDevice { gpu, part: None }, Some(format!("{BY}{profile}")), naming)?;
+    Ok(Device { shards: Some(Shards { address: gpu.address, profile, count: count as usize, whole }), ..device })
+}
+
+fn named(device: &UsableDevice<'_>, profile: Option<String>, naming: Naming<'_>) -> Result<Device, Fault> {
+    let full = device.slurm_type_with(profile.clone());
+    let mut own_types = naming.own_types.iter().map(|name| name.to_lowercase());
+    let type_name = own_types.find(|name| stands_for(name, &full, profile.as_deref())).unwrap_or(full);
+    Ok(Device { type_name, files: device.slurm_paths()?, uuid: device.uuid()?.to_owned(), shards: None })
+}
+
+/// Whether GRES of this name and type are shards that migd has written.
+pub fn is_own_shard(name: &str, type_name: &str) -> bool {
+    let ends_in_profile = type_name.rsplit_once(BY).is_some_and(|(_, end)| end.parse::<ProfileName>().is_ok());
+    name.eq_ignore_ascii_case("shard") && ends_in_profile
 }
 
 /// Whether the site's type `name` is short for the type `full`. A MIG device's name has to be an ending of `full` that
@@ -74,18 +111,34 @@ pub fn count(devices: &[Device]) -> Counts {
     counts
 }
 
-/// The value of `Gres=` for these devices, followed by whatever `old` has besides GPUs.
+pub fn count_shards(devices: &[Device]) -> Counts {
+    let mut counts = Counts::new();
+    for (device, shards) in devices.iter().filter_map(|device| Some((device, device.shards.as_ref()?))) {
+        *counts.entry(device.type_name.clone()).or_default() += shards.count;
+    }
+    counts
+}
+
+/// Whether a value of `Gres=` has the types and counts of these devices and of their shards.
+pub fn describes(list: &str, devices: &[Device]) -> bool {
+    gpu_counts(list) == count(devices) && own_shard_counts(list) == count_shards(devices)
+}
+
+/// The value of `Gres=` for these devices, followed by whatever `old` has besides GPUs and migd's shards.
 ///
 /// Slurm numbers the devices in the order of these types. They are listed in the order of the GPUs, so that a change of
 /// a later GPU does not renumber an earlier one's devices.
 pub fn gres_value(devices: &[Device], old: &str) -> String {
-    let mut counts = count(devices);
-    let gpus = devices.iter().filter_map(|device| counts.remove_entry(&device.type_name));
-    let mut entries: Vec<String> = gpus.map(|(type_name, count)| format!("gpu:{type_name}:{count}")).collect();
+    let mut entries = Vec::new();
+    for (name, mut counts) in [("gpu", count(devices)), ("shard", count_shards(devices))] {
+        let ordered = devices.iter().filter_map(|device| counts.remove_entry(&device.type_name));
+        entries.extend(ordered.map(|(type_name, count)| format!("{name}:{type_name}:{count}")));
+    }
     if entries.is_empty() {
         entries.push("gpu:0".to_owned());
     }
-    entries.extend(gres_entries(old).filter(|entry| !entry.is_gpu()).map(|entry| entry.text.to_owned()));
+    let others = gres_entries(old).filter(|entry| !entry.is_gpu() && !entry.is_own_shard());
+    entries.extend(others.map(|entry| entry.text.to_owned()));
     join(entries, ",")
 }
 
@@ -104,17 +157,31 @@ impl Entry<'_> {
         self.name.eq_ignore_ascii_case("gpu")
     }
 
+    pub fn is_own_shard(&self) -> bool {
+        is_own_shard(self.name, self.type_name)
+    }
+
+    /// Whether it has a count for each device, as in `1/4,0/4`.
+    pub fn has_counts(&self) -> bool {
+        self.details.contains('/') && !self.details.starts_with("IDX:")
+    }
+
     /// Slurm's numbers for the devices that are in use, on a node that has `devices`.
+    pub fn indexes(&self, devices: usize) -> impl Iterator<Item = usize> {
+        self.shares(devices).map(|(index, _)| index)
+    }
+
+    /// The same, each with the count that a job has of it. Before 23.11 a job's shares lie on one device.
     ///
     /// Slurm 24.11 writes shares as `1/4,0/4`, for each device of the entry's type. Those positions are Slurm's
     /// numbers only if they cover the node.
-    pub fn indexes(&self, devices: usize) -> Box<dyn Iterator<Item = usize> + '_> {
+    pub fn shares(&self, devices: usize) -> Box<dyn Iterator<Item = (usize, usize)> + '_> {
         if let Some(ranges) = self.details.strip_prefix("IDX:") {
-            return Box::new(numbers(ranges).filter_map(|number| number.parse().ok()));
+            return Box::new(numbers(ranges).take(MOST_INDEXES).filter_map(|it| Some((it.parse().ok()?, self.count))));
         }
         let covers = self.details.matches('/').count() == devices;
-        let is_used = move |share: &str| covers && share.split_once('/').is_some_and(|(used, _)| used != "0");
-        Box::new(self.details.split(',').enumerate().filter(move |(_, share)| is_used(share)).map(|(index, _)| index))
+        let used = move |share: &str| share.split_once('/')?.0.parse().ok().filter(|used| covers && *used > 0);
+        Box::new(self.details.split(',').enumerate().filter_map(move |(index, share)| Some((index, used(share)?))))
     }
 }
 
@@ -137,8 +204,17 @@ pub fn gres_entries(list: &str) -> impl Iterator<Item = Entry<'_>> {
 
 /// Counts the GPUs of each type in a value of `Gres=`.
 pub fn gpu_counts(list: &str) -> Counts {
+    counts_of(gres_entries(list).filter(Entry::is_gpu))
+}
+
+/// The same for migd's shards.
+pub fn own_shard_counts(list: &str) -> Counts {
+    counts_of(gres_entries(list).filter(Entry::is_own_shard))
+}
+
+fn counts_of<'t>(entries: impl Iterator<Item = Entry<'t>>) -> Counts {
     let mut counts = Counts::new();
-    for entry in gres_entries(list).filter(|entry| entry.is_gpu() && entry.count > 0) {
+    for entry in entries.filter(|entry| entry.count > 0) {
         let count = counts.entry(entry.type_name.to_lowercase()).or_default();
         *count = count.saturating_add(entry.count);
     }
@@ -147,7 +223,14 @@ pub fn gpu_counts(list: &str) -> Counts {
 
 #[cfg(test)]
 pub fn sample(type_name: &str, files: &str) -> Device {
-    Device { type_name: type_name.to_owned(), files: files.to_owned(), uuid: String::new() }
+    Device { type_name: type_name.to_owned(), files: files.to_owned(), uuid: String::new(), shards: None }
+}
+
+#[cfg(test)]
+pub fn sample_with_shards(profile: &str, files: &str, count: usize) -> Device {
+    let (address, whole) = (PciAddress::default(), DeviceProfile::Whole);
+    let shards = Some(Shards { address, profile: profile.parse().unwrap(), count, whole });
+    Device { shards, ..sample(&format!("a_{BY}{profile}"), files) }
 }
 
 #[cfg(test)]
@@ -184,5 +267,14 @@ mod tests {
             "gpu:z:2,gpu:a:1,nic:1,bandwidth:lustre:4G"
         );
         assert_eq!(gres_value(&[], "gpu:7"), "gpu:0");
+    }
+
+    #[test]
+    fn migds_shards_come_and_go_with_their_gpus() {
+        let devices = [sample_with_shards("3g.40gb", "", 2), sample("z", ""), sample_with_shards("3g.40gb", "", 2)];
+        let value = gres_value(&devices, "gpu:7,nic:1");
+        assert_eq!(value, "gpu:a_by_3g.40gb:2,gpu:z:1,shard:a_by_3g.40gb:4,nic:1");
+        assert!(describes(&value, &devices) && !describes("gpu:a_by_3g.40gb:2,gpu:z:1", &devices));
+        assert_eq!(gres_value(&devices[1..2], &value), "gpu:z:1,nic:1");
     }
 }

@@ -1,6 +1,6 @@
 //! How Slurm is set up on this host, and which of its files have to change for a list of devices.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::symlink;
@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 
 use super::devices::Device;
 use super::gres_conf;
+use super::hooks::Hooks;
 use super::node_line;
 use super::syntax::{all_lines, ended, lines};
 use super::text_file::{TextFile, bytes, failure, folder};
 use crate::model::{Fault, FaultKind, SlurmSettings};
-use crate::slurm::commands::Variable;
+use crate::slurm::commands::Variables;
 
 /// Where the units of Debian and of SchedMD take slurmd's options from.
 const OPTION_FILES: [&str; 2] = ["/etc/default/slurmd", "/etc/sysconfig/slurmd"];
@@ -84,9 +85,14 @@ impl SlurmFiles {
         Ok(Self { node, config: with_includes(main, &cluster)?, gres, options, server, detects, constrains_devices })
     }
 
-    pub fn variable(&self) -> Variable<'_> {
-        let file = self.config.first().map(|file| ("SLURM_CONF", file.path.as_os_str()));
-        file.or_else(|| Some(("SLURM_CONF_SERVER", OsStr::new(self.server.as_ref()?))))
+    /// What tells Slurm's commands where their configuration is.
+    pub fn variables(&self) -> Variables {
+        let file = self.config.first().map(|file| ("SLURM_CONF".to_owned(), file.path.display().to_string()));
+        file.or_else(|| Some(("SLURM_CONF_SERVER".to_owned(), self.server.clone()?))).into_iter().collect()
+    }
+
+    pub fn hooks(&self, takes_several: bool) -> Hooks<'_> {
+        Hooks { files: &self.config, takes_several }
     }
 
     pub fn is_dynamic(&self) -> bool {
@@ -115,9 +121,14 @@ impl SlurmFiles {
         u64::from(start) + u64::from(message.min(TIMEOUT_SECONDS)) + 1
     }
 
-    /// Whether `gres.conf` gives out this node's GPUs in shares.
-    pub fn has_shares(&self) -> bool {
-        gres_conf::has_shares(&self.gres, &self.node)
+    /// Whether `gres.conf` gives out this node's GPUs in shares that are not migd's.
+    pub fn has_foreign_shares(&self) -> bool {
+        gres_conf::has_foreign_shares(&self.gres, &self.node)
+    }
+
+    /// Whether it has shards that migd wrote.
+    pub fn has_own_shards(&self) -> bool {
+        gres_conf::has_own_shards(&self.gres, &self.node)
     }
 
     /// Whether a GPU line stands for every node that reads it.

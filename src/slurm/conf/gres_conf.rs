@@ -1,8 +1,8 @@
-//! This node's GPU lines in `gres.conf`.
+//! This node's lines for GPUs and their shards in `gres.conf`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::devices::{Device, gpu_node, is_share};
+use super::devices::{Device, gpu_node, is_own_shard, is_share};
 use super::syntax::{Line, all_lines, contains, ended, expand, lines, without};
 use super::text_file::TextFile;
 use crate::model::{Fault, FaultKind};
@@ -29,9 +29,14 @@ pub fn detects(files: &[TextFile], node: &str) -> Result<bool, Fault> {
     }
 }
 
-/// Whether a line gives out this node's GPUs in shares.
-pub fn has_shares(files: &[TextFile], node: &str) -> bool {
-    all_lines(files).iter().any(|(_, line)| applies(line, node) && line.value("Name").is_some_and(is_share))
+/// Whether a line gives out this node's GPUs in shares that are not migd's.
+pub fn has_foreign_shares(files: &[TextFile], node: &str) -> bool {
+    let is_foreign = |line: &Line<'_>| line.value("Name").is_some_and(is_share) && !is_shard_line(line);
+    all_lines(files).iter().any(|(_, line)| applies(line, node) && is_foreign(line))
+}
+
+pub fn has_own_shards(files: &[TextFile], node: &str) -> bool {
+    !lines_of(files, node, is_shard_line).is_empty()
 }
 
 /// Whether a GPU line names no node, and so stands for every node that reads it.
@@ -43,19 +48,47 @@ pub fn has_unnamed_lines(files: &[TextFile], node: &str) -> bool {
 ///
 /// `others` lists the other nodes that have GPUs. Each of them goes on reading what it read before.
 pub fn edits(files: &[TextFile], node: &str, devices: &[Device], others: &str) -> Vec<TextFile> {
+    let edited = with_shards(&with_gpus(files, node, devices, others), node, devices, others);
+    edited.into_iter().zip(files).filter(|(new, old)| new != *old).map(|(new, _)| new).collect()
+}
+
+fn with_gpus(files: &[TextFile], node: &str, devices: &[Device], others: &str) -> Vec<TextFile> {
     let own = own_lines(files, node);
     let active = own.iter().filter(|own| own.is_active);
     let listed: BTreeSet<_> =
         active.flat_map(|own| paths(&own.line).into_iter().map(|files| (type_of(&own.line), files))).collect();
     if listed == devices.iter().map(|device| (device.type_name.clone(), device.files.clone())).collect() {
-        return Vec::new();
+        return files.to_vec();
     }
-    let separated = replaced(files, &own, |own| separate(own, node, others));
-    let edited = with_devices(&separated, node, devices);
-    edited.into_iter().zip(files).filter(|(new, old)| new != *old).map(|(new, _)| new).collect()
+    with_devices(&replaced(files, &own, |own| separate(own, node, others)), node, devices)
 }
 
-/// A GPU line that applies to this node, or one that migd has commented out.
+/// The files with a line for the shards of each device that has some, and no other line for migd's shards.
+fn with_shards(files: &[TextFile], node: &str, devices: &[Device], others: &str) -> Vec<TextFile> {
+    let spell = |type_name: &str, count: &str, file: &str| {
+        format!("NodeName={node} Name=shard Type={type_name} Count={count} File={file}\n")
+    };
+    let of_device = |it: &Device| Some(spell(&it.type_name, &it.shards.as_ref()?.count.to_string(), &it.files));
+    let (own, wanted) = (lines_of(files, node, is_shard_line), String::from_iter(devices.iter().filter_map(of_device)));
+    let of_line = |OwnLine { line, .. }: &OwnLine<'_>| {
+        spell(&type_of(line), line.value("Count").unwrap_or_default(), &paths(line).join(","))
+    };
+    if own.iter().map(of_line).collect::<String>() == wanted {
+        return files.to_vec();
+    }
+    let separated = replaced(files, &own, |own| separate(own, node, others));
+    let mut edited = replaced(&separated, &lines_of(&separated, node, is_shard_line), |_| String::new());
+    if let Some(file) = edited.first_mut().filter(|_| !wanted.is_empty()) {
+        file.text = ended(std::mem::take(&mut file.text)) + &wanted;
+    }
+    edited
+}
+
+fn is_shard_line(line: &Line<'_>) -> bool {
+    is_own_shard(line.value("Name").unwrap_or_default(), &type_of(line))
+}
+
+/// A line that applies to this node, or one that migd has commented out.
 struct OwnLine<'t> {
     file: &'t TextFile,
     /// Its byte range in the file.
@@ -87,7 +120,12 @@ impl OwnLine<'_> {
     }
 }
 
+/// The node's GPU lines.
 fn own_lines<'t>(files: &'t [TextFile], node: &str) -> Vec<OwnLine<'t>> {
+    lines_of(files, node, |line| line.value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu")))
+}
+
+fn lines_of<'t>(files: &'t [TextFile], node: &str, is_meant: fn(&Line<'_>) -> bool) -> Vec<OwnLine<'t>> {
     let of_file = |file: &'t TextFile| {
         lines(&file.text).into_iter().filter_map(move |Line { at, .. }| {
             let whole = &file.text[at.clone()];
@@ -95,11 +133,7 @@ fn own_lines<'t>(files: &'t [TextFile], node: &str) -> Vec<OwnLine<'t>> {
             Some(OwnLine { file, at, text, line: lines(text).pop()?, is_active: text == whole })
         })
     };
-    let is_own = |OwnLine { line, .. }: &OwnLine<'_>| {
-        applies(line, node)
-            && line.value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu"))
-            && !paths(line).is_empty()
-    };
+    let is_own = |OwnLine { line, .. }: &OwnLine<'_>| applies(line, node) && is_meant(line) && !paths(line).is_empty();
     files.iter().flat_map(of_file).filter(is_own).collect()
 }
 
@@ -212,7 +246,7 @@ fn paths(line: &Line<'_>) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::devices::sample;
+    use super::super::devices::{sample, sample_with_shards};
     use super::*;
 
     fn file(text: &str) -> [TextFile; 1] {
@@ -269,6 +303,20 @@ mod tests {
 
         let joined = edited("Name=gpu \\ # both\n File=/dev/nvidia[0-1] # of them");
         assert_eq!(edited_for(&joined, &whole, ""), "Name=gpu File=/dev/nvidia[0-1] Type=a100 # both # of them\n");
+    }
+
+    #[test]
+    fn shard_lines_come_and_go_and_only_the_sites_own_are_foreign() {
+        let old = "NodeName=n2 Name=shard Count=4\nNodeName=n1 Name=gpu Type=a File=/dev/nvidia0\n";
+        let devices = [sample_with_shards("3g.40gb", "/dev/nvidia0", 2)];
+        let new = edited_for(old, &devices, "");
+        assert!(
+            new.ends_with("nvidia0\nNodeName=n1 Name=shard Type=a_by_3g.40gb Count=2 File=/dev/nvidia0\n"),
+            "{new}"
+        );
+        assert_eq!(edited_for(&new, &devices, ""), new);
+        assert_eq!(edited_for(&new, &[sample("a", "/dev/nvidia0")], ""), old);
+        assert!(!has_foreign_shares(&file(&new), "n1") && has_foreign_shares(&file(&new), "n2"));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::devices::{Device, count, gpu_counts, gres_value};
+use super::devices::{Device, describes, gres_value};
 use super::syntax::{Line, all_lines, contains, ended, lines, without};
 use super::text_file::TextFile;
 
@@ -25,7 +25,7 @@ pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<T
             continue;
         }
         let old = line.value("Gres").unwrap_or(inherited);
-        if gpu_counts(old) == count(devices) {
+        if describes(old, devices) {
             return Some(file.clone());
         }
         let mut text = file.text.clone();
@@ -96,7 +96,7 @@ pub fn in_options(options: &TextFile, devices: &[Device], born_drained: bool) ->
     let (conf, Range { start, end }) = conf_gres(&text)?;
     let key = start - KEY.len();
     let old = &text[start..end];
-    let value = if gpu_counts(old) == count(devices) { old.to_owned() } else { gres_value(devices, old) };
+    let value = if describes(old, devices) { old.to_owned() } else { gres_value(devices, old) };
     let mut new = format!("{}{value}", &text[key..start]);
     if born_drained {
         new.insert_str(0, BORN_DRAINED);

@@ -51,6 +51,7 @@ fn want(want: &Want) -> String {
         Want::Pool(_) if want.is_whole_pool() => "whole GPUs on demand".to_owned(),
         Want::Pool(fixed) if **fixed == Want::Devices(Counts::new()) => "instances on demand".to_owned(),
         Want::Pool(fixed) => format!("{}, and the rest on demand", self::want(fixed)),
+        Want::SlurmShards(profile) => format!("whole or as {profile}, for Slurm's jobs"),
         Want::Placed(placed) => {
             text::join(placed.iter().map(|each| format!("{} at {}", each.profile, each.start)), ", ")
         }

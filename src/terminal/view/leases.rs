@@ -54,8 +54,8 @@ fn held_within(leases: &[Lease], now: u64, command_width: Option<usize>) -> Stri
         let mut gpus: Vec<u32> = lease.devices.iter().map(|device| device.gpu).collect();
         gpus.sort_unstable();
         gpus.dedup();
-        let command =
-            text::line(&lease.command.clone().or(lease.pid.map(|pid| format!("PID {pid}"))).unwrap_or("-".to_owned()));
+        let holder = lease.pid.map(|pid| format!("PID {pid}")).or(lease.job.map(|job| format!("Slurm job {job}")));
+        let command = text::line(&lease.command.clone().or(holder).unwrap_or("-".to_owned()));
         table.row([
             lease.id.to_string(),
             text::line(lease.name.as_deref().unwrap_or("-")),

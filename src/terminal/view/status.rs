@@ -115,6 +115,7 @@ fn draw(map: &mut Map, each: &GpuStatus, status: &Status) -> String {
     }
     facts.extend(each.gpu.instance_name.as_ref().map(|name| format!("as {}", text::line(name))));
     facts.extend(each.on_demand.then(|| "on demand".to_owned()).into_iter().chain(leased));
+    facts.extend(each.slurm_shard.iter().map(|profile| format!("Slurm shards of {profile}")));
     if each.gpu.holders().next().is_some() {
         facts.push(style("busy").yellow().to_string());
     }

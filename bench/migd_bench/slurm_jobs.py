@@ -1,0 +1,92 @@
+"""What the hooks add to a job's start under real Slurm, and how often they ask its controller."""
+
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from .systemd_host import SIMCTL, booted, inside
+
+HOOKS = ("prolog", "task-prolog", "epilog")
+SLURM_CONF = """ClusterName=bench
+SlurmctldHost=gpu01(127.0.0.1)
+SlurmUser=slurm
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+SlurmctldPidFile=/var/lib/slurm/slurmctld/pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+GresTypes=gpu,shard
+NodeName=gpu01 NodeAddr=127.0.0.1 CPUs=1
+PartitionName=all Nodes=ALL Default=YES
+Include /usr/share/migd/slurm-jobs.conf
+"""
+LAYOUT = "mig-configs: {shared: [{devices: all, mig-enabled: true, on-demand: true, slurm-shard: 1g}]}\n"
+# getaddrinfo answers only on a host with an address besides 127.0.0.1.
+SET_UP = """hostname gpu01 && echo 127.0.0.1 localhost gpu01 >/etc/hosts && ip address add 127.0.0.2/8 dev lo
+for minor in 0 1 2 3 4 5 6 7; do mknod -m 666 /dev/nvidia$minor c 240 $minor; done
+cp /opt/slurm.conf /etc/slurm && echo CgroupPlugin=disabled >/etc/slurm/cgroup.conf && touch /etc/slurm/gres.conf
+cp /usr/share/doc/migd/examples/slurm.toml /etc/migd/config.d && systemctl daemon-reload
+systemctl start munge slurmctld slurmd
+timeout 120 sh -c 'until sinfo --noheader --format=%T | grep -qx idle; do sleep 0.2; done'
+migctl apply shared
+"""
+AT_REST = """timeout 120 sh -c 'while squeue --noheader | grep -q . || migctl --json leases | grep -q uuid; do sleep 0.2; done'"""
+# Prints when srun was called, and when its task began and on what.
+START = """#!/bin/bash
+echo "$EPOCHREALTIME"
+cd /tmp && exec setpriv --reuid=tester --regid=tester --init-groups \\
+    srun --gres=shard:1 bash -c 'echo "$EPOCHREALTIME $CUDA_VISIBLE_DEVICES"'
+"""
+# Stands in a hook's place, and notes the requests that the controller counted while the hook ran, less slurmd's own.
+COUNTING = r"""#!/bin/sh
+export PATH=/usr/bin
+hook=${0#*/slurm-}
+requests() { sdiag | awk '/^\tREQUEST_/ && !/STATS_INFO|COMPLETE/ { sub(/.*count:/, ""); n += $1 } END { print n }'; }
+before=$(requests)
+migctl slurm "$hook" || exit
+echo $(($(requests) - before)) >>"/tmp/requests-$hook"
+"""
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The times are in seconds, from the call of srun to the start of its task."""
+
+    with_hooks: float
+    with_empty_hooks: float
+    driver: float
+    requests: list[int]
+
+
+def start(has_instance: bool) -> float:
+    called, began, device = inside(f"bash /opt/start && {AT_REST}").split()
+    if device.startswith("MIG-") != has_instance:
+        raise SystemExit(f"a job ran on {device}")
+    return float(began) - float(called)
+
+
+def replace_hooks(script: str) -> None:
+    inside(f"for hook in {' '.join(HOOKS)}; do install {script} /usr/share/migd/slurm-$hook; done")
+
+
+def requests(runs: int) -> list[int]:
+    """For each hook, over batch jobs, whose user asks the controller nothing meanwhile."""
+    replace_hooks("/opt/counting")
+    for run in range(1, runs + 1):
+        ended = f"until [ $(cat /tmp/requests-epilog | wc -l) = {run} ]; do sleep 0.2; done"
+        inside(f"sbatch -o /dev/null --gres=shard:1 --wrap true && timeout 120 sh -c '{ended}' && {AT_REST}")
+    return [statistics.median_high(map(int, inside(f"cat /tmp/requests-{hook}").split())) for hook in HOOKS]
+
+
+def cost(driver_root: Path, runs: int) -> Cost:
+    files = {"opt/slurm.conf": SLURM_CONF, "opt/start": START, "opt/counting": COUNTING, "opt/empty": "#!/bin/sh\n"}
+    with booted(driver_root, "8xH100-80GB", files | {"etc/migd/layouts.d/jobs.yaml": LAYOUT}, system="debian-13"):
+        inside(f"{SIMCTL} caps\n{SET_UP}{SIMCTL} delays baseline")
+        delays = json.loads(inside(f"{SIMCTL} show"))["host"]["delays"]
+        with_hooks = statistics.median(start(has_instance=True) for _ in range(5 * runs))
+        counts = requests(runs)
+        replace_hooks("/opt/empty")
+        empty = statistics.median(start(has_instance=False) for _ in range(5 * runs))
+        return Cost(with_hooks, empty, delays["init"] + delays["create_gi"] + delays["create_ci"], counts)

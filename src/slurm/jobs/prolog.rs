@@ -1,0 +1,131 @@
+//! The prolog: one lease on each GPU of which Slurm has given the job all or some shards.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::ending::{release, sweep};
+use super::given::Given;
+use super::number;
+use crate::model::{Fault, FaultKind, GpuRef, Lease, LeaseRequest, ParseError, join};
+use crate::slurm::allocation::{Allocation, Part};
+use crate::slurm::conf::devices::Shards;
+use crate::slurm::controller::Controller;
+use crate::slurm::daemons;
+use crate::slurm::memory::{Offer, Remembered};
+use crate::terminal::session::Session;
+
+/// How long it waits for room, the daemon or the controller. By default Slurm gives up on a job's processes after 90 s.
+const PATIENCE: Duration = Duration::from_secs(5 * 60);
+/// How long it waits for a GPU that migd is changing. The change may itself be waiting for this job.
+const PATIENCE_WITH_CHANGE: Duration = Duration::from_secs(30);
+/// How long a request waits before the controller is asked whether the leases in its way still have jobs.
+const ROUND: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// Gives the job its devices. An error makes Slurm drain the node, so there is one only if the node is at fault.
+pub async fn prolog(session: &Session<'_>) -> Result<(), Fault> {
+    let Some(offer) = Offer::load() else { return Ok(()) };
+    let (job, controller) = (number("SLURM_JOB_ID")?, offer.controller());
+    let Err(fault) = provide(session, &offer, job, number("SLURM_JOB_UID")?).await else { return Ok(()) };
+    let noted = Given::nothing(&fault.message).save(job);
+    if matches!(fault.kind, FaultKind::Busy | FaultKind::NoPool | FaultKind::Vetoed) {
+        // Slurm requeues only a batch job. The tasks of any other fail with the note.
+        let _ = controller.requeue(job).await;
+        let _ = daemons::start_follower().await;
+        return noted;
+    }
+    let drained = controller.drain_for(&format!("no device for job {job}: {fault}")).await;
+    Err(drained.err().into_iter().fold(fault, |fault, undrained| fault.and(undrained.message)))
+}
+
+async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Result<(), Fault> {
+    let (began, controller) = (Instant::now(), offer.controller());
+    let (mut uuids, mut requests) = (BTreeMap::new(), BTreeMap::new());
+    for (index, part) in allocation(&controller, job, began).await?.parts(offer.devices.len()) {
+        let Some(device) = offer.devices.get(index) else { continue };
+        match &device.shards {
+            Some(shards) => drop(requests.insert(index, request(shards, part, job, uid)?)),
+            None => drop(uuids.insert(index, vec![device.uuid.clone()])),
+        }
+    }
+    if requests.is_empty() {
+        // A requeued job may have had devices in its last run.
+        return if Given::exists(job) { Given::devices(uuids).save(job) } else { Ok(()) };
+    }
+    Given::nothing("its prolog did not finish").save(job)?;
+    let mut leases = BTreeMap::new();
+    while let Err(fault) = acquire(session, job, &requests, &mut leases).await {
+        let patience = match fault.kind {
+            FaultKind::NoRoom | FaultKind::InUse | FaultKind::NoDaemon | FaultKind::TimedOut => PATIENCE,
+            FaultKind::Busy => PATIENCE_WITH_CHANGE,
+            _ => Duration::ZERO,
+        };
+        if began.elapsed() >= patience {
+            return Err(explain(session, fault).await);
+        }
+        if sweep(session, &controller).await.is_ok_and(|running| !running.contains(&job.into())) {
+            return Ok(());
+        }
+        if fault.kind != FaultKind::NoRoom {
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+    let of_lease = |lease: Lease| lease.devices.into_iter().filter_map(|device| device.uuid).collect();
+    uuids.extend(leases.into_iter().map(|(index, lease)| (index, of_lease(lease))));
+    Given::devices(uuids).save(job)
+}
+
+/// The prolog's variables do not tell shards from whole GPUs, and name only the GPUs of one type.
+async fn allocation(controller: &Controller<'_>, job: u32, began: Instant) -> Result<Allocation, Fault> {
+    loop {
+        match controller.allocation(job.into()).await {
+            // A job that shows no sign of a GPU is not held up by a controller that is away.
+            Err(_) if std::env::var_os("SLURM_JOB_GPUS").is_none() => return Ok(Allocation::default()),
+            Err(_) if began.elapsed() < PATIENCE => tokio::time::sleep(PAUSE).await,
+            answer => return answer,
+        }
+    }
+}
+
+fn request(shards: &Shards, part: Part, job: u32, uid: u32) -> Result<LeaseRequest, Fault> {
+    let demand = match part {
+        Part::Whole => shards.whole.to_string(),
+        Part::Shards(count) => format!("{}:{count}", shards.profile),
+    };
+    let demand = demand.parse().map_err(|error: ParseError| Fault::new(FaultKind::InvalidArgs, error.to_string()))?;
+    let (gpus, user) = (vec![GpuRef::Address(shards.address)], Some(uid.to_string()));
+    Ok(LeaseRequest { gpus, user, job: Some(job), wait: ROUND, ..LeaseRequest::new(demand) })
+}
+
+/// Asks for each lease that the job still lacks.
+async fn acquire(
+    session: &Session<'_>,
+    job: u32,
+    requests: &BTreeMap<usize, LeaseRequest>,
+    leases: &mut BTreeMap<usize, Lease>,
+) -> Result<(), Fault> {
+    let client = &*session.client().await?;
+    // The job's last run may have left some, and so may a daemon that stopped before it could answer.
+    release(client, job, &Vec::from_iter(leases.values().map(|lease| lease.id))).await?;
+    let missing = requests.iter().filter(|(index, _)| !leases.contains_key(index));
+    let asked = missing.map(|(index, request)| async move { (*index, client.acquire(request, &|_| ()).await) });
+    let mut outcome = Ok(());
+    for (index, answer) in futures_util::future::join_all(asked).await {
+        outcome = outcome.and(answer.map(|lease| drop(leases.insert(index, lease))));
+    }
+    outcome
+}
+
+/// Replaces the advice that a user of `migctl run` would get.
+async fn explain(session: &Session<'_>, fault: Fault) -> Fault {
+    let message = match fault.kind {
+        FaultKind::Busy | FaultKind::NoPool => "the node's MIG layout was changing; submit the job again".to_owned(),
+        FaultKind::NoRoom => {
+            let listed = async { session.client().await?.leases().await }.await.unwrap_or_default();
+            let held = listed.leases.iter().filter_map(|it| Some(format!("; {it}: {}", it.problem.as_ref()?)));
+            format!("{}{}", fault.cause(), join(held, ""))
+        }
+        _ => return fault,
+    };
+    Fault::new(fault.kind, message)
+}
