@@ -55,6 +55,7 @@ def pytest_runtest_makereport():
 def pytest_collection_modifyitems(config, items):
     """With `--dist loadgroup`, tests that share a costly fixture go to one worker, and long ones start early."""
     unwanted = {"every_case": not os.environ.get("MIGD_EVERY_CASE"), "slow": os.environ.get("MIGD_QUICK")}
+    unwanted["upgrade"] = not os.environ.get("MIGD_UPGRADE_FROM")
     left_out = [item for item in items if any(unwanted.get(marker.name) for marker in item.iter_markers())]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]

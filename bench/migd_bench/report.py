@@ -33,6 +33,10 @@ def table(heading: Row, rows: list[Row]) -> str:
     return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:]])
 
 
+def cargo_bench(name: str) -> str:
+    return run("cargo", "bench", "--locked", "--bench", name, timeout=BUILD_SECONDS)
+
+
 class Bench:
     def __init__(self, driver_root: Path, peer: Path | None, runs: int) -> None:
         self.driver_root = driver_root
@@ -41,7 +45,7 @@ class Bench:
         self.migd = Contender(driver_root)
         self.tools = {"migd": self.migd} | ({"mig-parted": Contender(driver_root, peer)} if peer else {})
         self.job_rows: list[Row] = []
-        self.placement_table = ""
+        self.own_tables: list[str] = []
 
     def jobs(self) -> list[Row]:
         timings = [[time_job(tool, job, self.runs) for job in CHANGING_JOBS] for tool in self.tools.values()]
@@ -96,7 +100,7 @@ class Bench:
         ]
 
     def planner(self) -> list[Row]:
-        output = run("cargo", "bench", "--locked", "--bench", "planner", timeout=BUILD_SECONDS)
+        output = cargo_bench("planner")
         worst = max(map(int, re.findall(r"(\d+) µs", output)))
         return [["Planning or refusing one GPU, worst case", "at most 1 ms", f"{worst / 1000:.2f} ms"]]
 
@@ -124,14 +128,33 @@ class Bench:
         ]
 
     def leases(self) -> list[Row]:
+        return self.lease_starts() + self.lease_queue() + self.lease_usage()
+
+    def lease_starts(self) -> list[Row]:
         waits = leases.waits(self.driver_root, self.runs)
-        alone, beside = (f"{(it - waits.driver_for_one) * 1000:.0f} ms" for it in (waits.alone, waits.beside_others))
+        starts = (waits.alone, waits.beside_others, waits.beside_refusals)
+        alone, beside, refused = (f"{(it - waits.driver_for_one) * 1000:.0f} ms" for it in starts)
         ratio = waits.all_at_once / waits.driver_for_all
         return [
-            ["`migctl run` to its command's start, beyond the driver's time", "at most 25 ms", alone],
-            ["The same beside 55 other leases", "at most 25 ms", beside],
+            ["`migctl run` to its command's start, beyond the driver's time", "at most 15 ms", alone],
+            ["The same beside 55 other leases", "at most 15 ms", beside],
+            ["The same while another GPU refuses seven destroys", "no longer", refused],
             ["56 requests at once, over the driver's time", "at most 1.05", f"{ratio:.3f} ({waits.all_at_once:.2f} s)"],
         ]
+
+    def lease_queue(self) -> list[Row]:
+        cost = leases.queue_cost(self.driver_root, self.runs)
+        few, many = leases.FEW_WAITING, leases.MANY_WAITING
+        ratio = f"{cost.with_many / cost.with_few:.2f} ({cost.with_many * 1000:.1f} and {cost.with_few * 1000:.1f} ms)"
+        return [
+            [f"The daemon's CPU for a handover with {many:,} waiting, against {few}", "at most 2", ratio],
+            [f"The daemon's CPU while {many:,} wait", "none", f"{cost.standing:.3%} of a core"],
+        ]
+
+    def lease_usage(self) -> list[Row]:
+        by_migctl, by_bus = (f"{it * 1000:.0f} ms" for it in leases.usage_seconds(self.driver_root, self.runs))
+        name = f"`migctl usage` over {leases.USAGE_DAYS} days of {leases.LEASES_A_DAY:,} leases a day"
+        return [[name, "at most 200 ms", by_migctl], ["The same through D-Bus", "at most 200 ms", by_bus]]
 
     def slurm(self) -> list[Row]:
         cost = slurm_jobs.cost(self.driver_root, self.runs)
@@ -144,7 +167,11 @@ class Bench:
         ]
 
     def placement(self) -> list[Row]:
-        self.placement_table = run("cargo", "bench", "--locked", "--bench", "placement", timeout=BUILD_SECONDS)
+        self.own_tables.append(cargo_bench("placement"))
+        return []
+
+    def queue(self) -> list[Row]:
+        self.own_tables.append(cargo_bench("queue"))
         return []
 
     def memory(self) -> list[Row]:
@@ -169,6 +196,7 @@ PARTS: dict[str, Callable[[Bench], list[Row]]] = {
         Bench.leases,
         Bench.slurm,
         Bench.placement,
+        Bench.queue,
     )
 }
 
@@ -207,7 +235,7 @@ def main() -> int:
             *(f"{tool}: time, changes, sessions" for tool in bench.tools),
         ]
         print("\n" + table(heading, bench.job_rows))
-    if bench.placement_table:
-        print("\n" + bench.placement_table, end="")
+    for text in bench.own_tables:
+        print("\n" + text, end="")
     print(f"\n{os.cpu_count()} cores; load average {os.getloadavg()[1]:.1f} over the last five minutes.")
     return 0

@@ -78,7 +78,7 @@ pub fn metrics(status: &Status, read_usec: Option<u64>, jobs: &Jobs<'_>) -> Stri
         page.family("leases", "Leases that are held.", tally(leases));
         let waiting = &status.leases.waiting;
         page.single("lease_requests_waiting", "Requests in the queue.", waiting.len() as f64);
-        let oldest = waiting.first().map(|request| (request.since_usec / 1_000_000) as f64);
+        let oldest = waiting.iter().map(|request| request.since_usec).min().map(|usec| (usec / 1_000_000) as f64);
         page.single("lease_queue_head_timestamp_seconds", "When the first waiting request arrived.", oldest);
     }
     add_services(&mut page, status);
@@ -157,7 +157,9 @@ fn devices(gpu: &GpuStatus, busy: bool) -> Vec<(ProfileName, u32)> {
 }
 
 fn room(gpu: &GpuStatus) -> Vec<(ProfileName, u32)> {
-    let profiles = gpu.gpu.mig.iter().filter(|mig| mig.enabled).flat_map(|mig| &mig.profiles);
+    // A pool turns MIG on again when an instance is next wanted.
+    let is_idle_pool = gpu.gpu.is_off_for_leases && gpu.gpu.lease.is_none();
+    let profiles = gpu.gpu.mig.iter().filter(|mig| mig.enabled || is_idle_pool).flat_map(|mig| &mig.profiles);
     let counts: Counts = profiles.map(|it| (it.name.clone(), gpu.room.get(&it.name).copied().unwrap_or(0))).collect();
     counts.into_iter().collect()
 }

@@ -10,6 +10,8 @@ mod rig;
 mod slots;
 mod timings;
 
+use std::collections::BTreeMap;
+
 use crate::gpu::Driver;
 use crate::model::{Check, Fault, Gpu, Observation, PciAddress, SelfTest};
 pub use rig::Watcher;
@@ -17,6 +19,9 @@ use rig::{Case, Rig, Stop};
 
 /// The most failed cases that one check lists. A driver that fails everywhere would otherwise bury the other checks.
 const MAX_FAILURES: usize = 10;
+
+/// The other GPUs that have a pool, each with the starts of its fixed instances. Leases may change all else on them.
+pub type Pools = BTreeMap<PciAddress, Vec<u32>>;
 
 /// One check.
 struct Rule {
@@ -101,6 +106,7 @@ pub fn tests_mode(gpu: &Gpu, is_asked: bool) -> bool {
 pub fn run(
     driver: &dyn Driver,
     gpus: &[PciAddress],
+    pools: &Pools,
     test_mode: bool,
     watcher: Watcher<'_>,
 ) -> (SelfTest, Option<Fault>) {
@@ -111,7 +117,7 @@ pub fn run(
         let gpu = rig.read_gpu(*address)?;
         let share = 1.0 / gpus.len() as f64;
         let mut test =
-            GpuTest { rig: &mut rig, checks: &mut checks, index: gpu.index, start: done as f64 * share, share };
+            GpuTest { rig: &mut rig, checks: &mut checks, pools, index: gpu.index, start: done as f64 * share, share };
         test.run(&gpu, test_mode, &before)
     });
     (SelfTest { checks, timings: rig.finish() }, outcome.err())
@@ -121,6 +127,7 @@ pub fn run(
 struct GpuTest<'t, 'r> {
     rig: &'t mut Rig<'r>,
     checks: &'t mut Vec<Check>,
+    pools: &'t Pools,
     index: u32,
     /// Its part of the whole test's progress.
     start: f64,
@@ -185,7 +192,13 @@ impl GpuTest<'_, '_> {
 
     fn check_others(&mut self, tested: PciAddress, before: &Observation) -> Result<(), Fault> {
         let after = self.rig.read_all()?;
-        let held = |gpu: &Gpu| gpu.mig.as_ref().map(|mig| (mig.enabled, mig.pending, mig.placed()));
+        let pools = self.pools;
+        let held = |gpu: &Gpu| {
+            let (mig, fixed) = (gpu.mig.as_ref()?, pools.get(&gpu.address));
+            let mut instances = mig.placed();
+            instances.retain(|instance| fixed.is_none_or(|starts| starts.contains(&instance.start)));
+            Some((mig.enabled || fixed.is_some(), mig.pending || fixed.is_some(), instances))
+        };
         let describe = |gpu: Option<&Gpu>| match gpu.map(held) {
             None => "cannot be read".to_owned(),
             Some(Some((true, _, instances))) => format!("holds {}", slots::spell(&instances)),

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use migd::gpu::sim::machine::{BOARDS, Call, ComputeRule, Effect, Machine, Passthrough, Quirk, Reset, Trap, UserKind};
 use migd::model::{Fault, FaultKind, SelfTest};
-use migd::selftest;
+use migd::selftest::{self, Pools};
 
 use super::*;
 
 fn run(driver: &dyn Driver, test_mode: bool) -> SelfTest {
-    let (found, halt) = selftest::run(driver, &[GPU0], test_mode, &mut |_, _| Ok(()));
+    let (found, halt) = selftest::run(driver, &[GPU0], &Pools::new(), test_mode, &mut |_, _| Ok(()));
     assert_eq!(halt, None);
     found
 }
@@ -142,6 +142,18 @@ fn a_driver_whose_instances_do_not_stay_put_is_caught() {
 }
 
 #[test]
+fn a_neighbours_pool_may_change_and_its_fixed_instances_may_not() {
+    for (fixed, expected) in [(vec![], vec![]), (vec![0], vec!["other-gpus"])] {
+        let driver = machine("2xA30", |machine| {
+            machine.create(1, "4g.24gb", None, None).unwrap();
+            quirk(Quirk::DisturbsNextGpu)(machine);
+        });
+        let (found, _) = selftest::run(&driver, &[GPU0], &[(GPU1, fixed)].into(), false, &mut |_, _| Ok(()));
+        assert_eq!(Vec::from_iter(red(&found)), expected);
+    }
+}
+
+#[test]
 fn a_driver_that_offers_counters_and_samples_none_is_caught() {
     assert_red("RTX-PRO-4500", quirk(Quirk::HidesInstanceCounters), "usage", "its utilisation is unknown");
 }
@@ -188,7 +200,7 @@ fn a_call_that_lies_fails_hangs_or_crashes_once_turns_its_case_red_and_no_other(
 fn a_gpu_that_cannot_be_emptied_ends_its_own_test_only() {
     let trap = Trap { times: None, slot: Some(0), ..Trap::new(Call::DestroyGi, Effect::Ignore) };
     let driver = machine("2xA30", |machine| machine.faults.push(trap));
-    let (found, halt) = selftest::run(&driver, &[GPU0, GPU1], false, &mut |_, _| Ok(()));
+    let (found, halt) = selftest::run(&driver, &[GPU0, GPU1], &Pools::new(), false, &mut |_, _| Ok(()));
     assert_eq!((red(&found), halt), (["cleanup", "placements"].into(), None));
     assert_eq!(found.checks.iter().filter(|it| it.gpu == 1 && it.passed).count(), 21);
 }
@@ -197,7 +209,7 @@ fn a_gpu_that_cannot_be_emptied_ends_its_own_test_only() {
 fn progress_only_rises_and_the_watcher_or_a_process_ends_the_test() {
     let driver = machine("2xA30", |_| ());
     let mut fractions = Vec::new();
-    selftest::run(&driver, &[GPU0, GPU1], false, &mut |_, fraction| {
+    selftest::run(&driver, &[GPU0, GPU1], &Pools::new(), false, &mut |_, fraction| {
         fractions.push(fraction);
         Ok(())
     });
@@ -205,13 +217,13 @@ fn progress_only_rises_and_the_watcher_or_a_process_ends_the_test() {
 
     let cancel = Fault::new(FaultKind::Cancelled, "cancelled");
     let before = driver.steer(|machine| machine.counters.changes).unwrap();
-    assert_eq!(selftest::run(&driver, &[GPU0], false, &mut |_, _| Err(cancel.clone())).1, Some(cancel));
+    assert_eq!(selftest::run(&driver, &[GPU0], &Pools::new(), false, &mut |_, _| Err(cancel.clone())).1, Some(cancel));
     assert_eq!(driver.steer(|machine| machine.counters.changes).unwrap(), before);
 
     let mut intrude = |_: &str, _| {
         driver.steer(|machine| machine.add_user(0, Some(0), 77, UserKind::Compute).map(drop)).unwrap().ok();
         Ok(())
     };
-    let halt = selftest::run(&driver, &[GPU0], false, &mut intrude).1.unwrap();
+    let halt = selftest::run(&driver, &[GPU0], &Pools::new(), false, &mut intrude).1.unwrap();
     assert!(halt.kind == FaultKind::InUse && halt.message.contains("PID 77"), "{halt}");
 }

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from testhost import DEADLINE, DRIVER_ROOT, TOOLS, eventually
+from testhost import ANNOUNCE_MODULE, DEADLINE, DRIVER_ROOT, TOOLS, eventually
 
 PROGRAMS = TOOLS / "leases"
 USERS = [f"user{number}" for number in range(8)]
@@ -20,6 +20,10 @@ for path in sys.argv[1:]:
         else:
             assert error.errno == errno.EPERM, error
 """
+
+
+def crowd_script(count, arguments):
+    return f"for n in $(seq {count}); do (migctl --json run {arguments}; echo $?) & done; wait"
 
 
 class PoolHost:
@@ -58,6 +62,30 @@ class PoolHost:
         process.stdin = None
         return process.returncode
 
+    def crowd(self, count, arguments, user):
+        """Starts that many `migctl run ARGUMENTS` at once. The process prints the exit code of each."""
+        return self.host.spawn(crowd_script(count, arguments), user)
+
+    def await_waiting(self, count):
+        return eventually(lambda: len(waiting := self.waiting()) == count and waiting, f"{count} requests wait")
+
+    def states(self):
+        return [lease["state"] for lease in self.leases()]
+
+    def reload_driver(self):
+        self.host.sim("reload", "release")
+        self.host.run(["python3", "-c", ANNOUNCE_MODULE])
+
+    def cut_power(self):
+        self.host.power_cut()
+        for node in (self.host.disk / DRIVER_ROOT[1:]).glob("dev/nvidia-caps/*"):
+            node.unlink()
+        self.host.boot()
+
+    def reboot(self):
+        self.host.run(f"rm -rf {CAPS}")
+        self.host.reboot()
+
     def nodes(self):
         return set(self.host.out(f"ls {CAPS} 2>/dev/null || true").split())
 
@@ -75,7 +103,7 @@ class PoolHost:
     def assert_empty(self):
         """In the end there is no lease, request, instance or file, and no user can open a node."""
         eventually(lambda: not any(self.host.instances()), "every instance has gone")
-        eventually(lambda: self.host.migctl("leases") == {"leases": [], "waiting": []}, "the ledger is empty")
+        eventually(lambda: self.leases() == self.waiting() == [], "the ledger is empty")
         assert not any(self.host.instances()) and self.openable(USERS[0]) == set()
         assert self.host.out("find /run/migd/leases /run/cdi -type f -name 'migd*' -o -name '*.env'", check=False) == ""
         assert self.host.migctl("status")["state"] == "ready"

@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from pool_host import PROGRAMS, USERS
+from pool_host import CAPS, PROGRAMS, USERS
 from testhost import DRIVER_ROOT, eventually
 
 LIBRARY = f"{DRIVER_ROOT}/usr/lib/libnvidia-ml.so.1"
@@ -16,6 +16,7 @@ PODMAN = "podman --storage-driver=vfs --network-backend=cni"
 RUN = f"{PODMAN} run --rm --network=none --cgroups=disabled"
 # Each process starts the next and exits, as many times as its argument says.
 LAUNCHER = "if [ $1 = 0 ]; then echo $$; exec sleep infinity; fi\nCUDA_VISIBLE_DEVICES=0 sh $0 $(($1 - 1)) &\n"
+KEEP_OPEN = "import os, signal, sys; os.open(sys.argv[1], os.O_PATH); print(os.getpid()); signal.pause()"
 
 
 def nvidia_spec(origin):
@@ -104,9 +105,6 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     site = container_site(pool, "H100-80GB")
     host, (owner, other) = site.host, USERS[:2]
 
-    def states():
-        return [lease["state"] for lease in site.leases()]
-
     def pretend(lease, user):
         """A process with a lease's variables, and with its device's mount in namespaces that `user` has made."""
         spec = json.loads(host.read(f"/run/cdi/migd-{lease['name']}.json"))
@@ -122,7 +120,7 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     start(host, container("echo up; exec env -i sleep 1000", "--name idle --user 1234", ["infer", "second"]))
     for name in ("infer", "second"):
         assert "(sleep" in host.migctl(f"release {name}", code=3, user=owner)["error"]["message"]
-    assert states() == ["overdue"] * 2 and "sleep" in host.out("migctl leases")
+    assert site.states() == ["overdue"] * 2 and "sleep" in host.out("migctl leases")
     host.migctl("acquire 3g", code=3, user=other)
     assert host.run("migctl exec infer -- true", user=owner, check=False).returncode == 125
     host.run(f"{PODMAN} kill idle")
@@ -132,6 +130,15 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     rootless = pretend(host.migctl("acquire 3g --name own", user=owner), owner)
     assert f"PID {rootless} " in host.migctl("release own", code=3, user=owner)["error"]["message"]
     host.run(f"kill {rootless}")
+    site.assert_empty()
+
+    # An open node holds it too. No driver is behind a simulated one, so only its path can be opened.
+    node = min(site.nodes_of(host.migctl("acquire 3g --name open", user=owner)["uuid"]))
+    keep_open = ["python3", "-IS", "-uc", KEEP_OPEN, f"{CAPS}/{node}"]
+    start(host, keep_open, other)
+    opener = start(host, keep_open, owner)
+    assert f"PID {opener} " in host.migctl("release open", code=3, user=owner)["error"]["message"]
+    host.run(f"kill {opener}")
     site.assert_empty()
 
     # A launcher forks again and again, and the last of its descendants holds the lease across a restart of the daemon.

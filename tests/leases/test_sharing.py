@@ -36,6 +36,17 @@ def test_eight_users_share_two_gpus_and_each_can_open_only_their_own(pool):
     entries = host.journal(f"MIGD_USER={USERS[3]}")
     assert [entry["MESSAGE_ID"][-2:] for entry in entries] == ["10", "11"]
 
+    # An idle pool shows its room, also where a lease has left MIG off.
+    host.run("migctl run gpu -- true")
+    site.assert_empty()
+
+    def room():
+        text = host.read(METRICS)
+        modes = re.findall(r"migd_gpu_mig_enabled{.*} (\d)", text)
+        return re.findall(r'migd_instances_room{.*"1g.10gb"} (\d)', text), sorted(modes)
+
+    eventually(lambda: room() == (["7", "7"], ["0", "1"]), "the room is published")
+
 
 def metrics_with(host, text):
     found = host.out(f"cat {METRICS}", check=False)
@@ -81,7 +92,7 @@ def test_the_bus_members_follow_polkit_and_announce_each_change(pool):
     lease = site.call("Acquire 'sa{sv}' 20gb 2 name s infer for s 30m", owner)
     assert (lease["profile"], lease["user"], lease["pid"]) == ("1g.20gb", owner, None)
     assert any("Member=LeasesChanged" in line for line in monitor.stdout)
-    assert site.call("ListLeases", other) == {"leases": [lease], "waiting": []}
+    assert site.call("ListLeases", other) == host.migctl("leases", user=other) and site.leases() == [lease]
     assert host.migctl("acquire 20gb --name infer", user=owner)["id"] == lease["id"]
     assert "choose another" in host.migctl("acquire 20gb --name infer", code=3, user=other)["error"]["message"]
     assert "max-time" in host.migctl("acquire 1g --for 2h", code=2, user=other)["error"]["message"]
@@ -101,12 +112,16 @@ def test_the_bus_members_follow_polkit_and_announce_each_change(pool):
 def test_a_request_that_cannot_work_is_told_what_would(pool):
     host = pool("H100-80GB").host
 
-    def refusal(arguments):
-        return host.migctl(f"acquire {arguments}", code=2, user="tester")["error"]["message"]
+    def refusal(arguments, user="tester"):
+        return host.migctl(f"acquire {arguments}", code=2, user=user)["error"]["message"]
 
     assert "63 letters, digits" in refusal("1g --name ../infer")
     assert "3g.40gb" in refusal("3g.20gb")
     assert "its largest is 7g.80gb" in refusal("200gb")
+    assert "gpu:1" in refusal("gpu:2")
+    assert "that `id` knows" in refusal("1g --user nobody-here", "root")
+    for option in "--for soon", "--for 8", "--for 0s", "--wait 1h30", "--wait never":
+        assert re.search(r"such as \w*\d[smhd]", refusal(f"1g {option}")), option
     host.migctl("apply all-enabled")
     assert "migctl apply all-on-demand" in refusal("1g")
 

@@ -3,7 +3,7 @@
 import re
 
 from pool_host import PROGRAMS, USERS
-from testhost import DRIVER_ROOT, PROJECT
+from testhost import PROJECT, eventually
 
 SERVE = """#!/usr/bin/python3 -IS
 import os, signal, socket
@@ -35,8 +35,16 @@ def test_a_notify_service_runs_under_its_own_user_and_comes_back_after_a_reboot(
     assert "not authorized" in host.run(f"{dynamic} apply all-disabled", check=False).stderr
     assert "is not yours" in host.run(f"{dynamic} release 1", check=False).stderr
     host.migctl("--address /run/migd/dynamic-users.sock leases", code=7, user=USERS[1])
-    host.run(f"rm -r {DRIVER_ROOT}/dev/nvidia-caps")
-    host.reboot()
+    site.reboot()
+    assert_served()
+
+    # A driver reload takes their devices, so they are restarted.
+    def pids():
+        return {int(host.show(unit, "MainPID")) for unit in accounts if host.active(unit)}
+
+    old = pids()
+    site.reload_driver()
+    eventually(lambda: len(pids() - old) == 2 and site.states() == ["active"] * 2, "both have new leases")
     assert_served()
     host.run(["systemctl", "stop", *accounts])
     site.assert_empty()

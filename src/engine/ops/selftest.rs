@@ -10,8 +10,9 @@ use crate::engine::job::services;
 use crate::engine::job::state::Job;
 use crate::engine::request::selftest_targets::{NAME, left_out, stand_ins};
 use crate::engine::request::target::snapshot;
+use crate::engine::saved::SavedChoice;
 use crate::model::{
-    Fault, FaultKind, JobKind, JobReport, JobResult, PciAddress, Phase, Request, Requester, SelfTestOptions,
+    Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, PciAddress, Phase, Request, Requester, SelfTestOptions,
 };
 use crate::selftest;
 use crate::store::JobState;
@@ -46,9 +47,10 @@ pub fn run(
 
 fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) -> Outcome {
     job.enter(Phase::SetInstances);
+    let pools = other_pools(job, gpus);
     let driver = job.gpus.lend(gpus);
     let (mut shown, mut position) = (String::new(), None);
-    let (found, halt) = selftest::run(&*driver, gpus, options.mode, &mut |activity, fraction| {
+    let (found, halt) = selftest::run(&*driver, gpus, &pools, options.mode, &mut |activity, fraction| {
         // Each GPU has the whole of `timeouts.job`.
         let now = Some((fraction * gpus.len() as f64) as usize);
         if std::mem::replace(&mut position, now) != now {
@@ -76,4 +78,11 @@ fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) -> Out
     };
     job.report.selftest = Some(found);
     outcome.unless_rollback_failed(rollback_error)
+}
+
+fn other_pools(job: &Job<'_>, tested: &[PciAddress]) -> selftest::Pools {
+    let saved = SavedChoice::load(&job.context.store);
+    let fixed = |gpu: &Gpu| saved.or_empty().placements.get(&gpu.address).into_iter().flatten().map(|it| it.start);
+    let pools = job.observation().gpus.iter().filter(|gpu| saved.or_empty().has_pool(gpu));
+    pools.filter(|gpu| !tested.contains(&gpu.address)).map(|gpu| (gpu.address, fixed(gpu).collect())).collect()
 }
