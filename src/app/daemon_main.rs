@@ -1,4 +1,4 @@
-//! The `migd` program, and the unit generator that is a link to it.
+//! The `migd` program: its command line, and the start of the daemon.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -7,17 +7,17 @@ use std::sync::Arc;
 use clap::{Parser, ValueEnum};
 
 use super::runtime::block_on;
-use super::{init, slurm_main, wiring};
+use super::{generator_main, init, slurm_main, wiring};
 use crate::api::DYNAMIC_USERS_SOCKET;
-use crate::config::{EmptyFiles, LastGood};
+use crate::config::EmptyFiles;
 use crate::daemon::{self, FirstJob, Service, Transport, Wakeup};
 use crate::engine::{ConfigFolder, Parts};
-use crate::host::systemd::{SystemdHost, generator};
+use crate::host::systemd::SystemdHost;
 use crate::host::uevents::{ModuleEvent, ModuleEvents};
 use crate::host::{Host, Standalone};
 use crate::model::{Fault, FaultKind, Settings};
-use crate::store::{Lock, LockKind, Paths, RealDisk, Store};
-use crate::{config, device_files, device_filter, gpu};
+use crate::store::{Lock, LockKind, Paths};
+use crate::{device_files, device_filter, gpu};
 
 /// Owns this host's NVIDIA MIG layout. Control it with migctl(1).
 #[derive(Parser)]
@@ -68,7 +68,7 @@ pub fn migd() -> ExitCode {
     }
     let mut words = std::env::args_os().map(PathBuf::from);
     if words.next().is_some_and(|program| program.ends_with("migd-generator")) {
-        return generate(words.next());
+        return generator_main::run(words.next());
     }
     let arguments = Arguments::parse();
     daemon::logging::init();
@@ -78,7 +78,7 @@ pub fn migd() -> ExitCode {
         } else if let Some(step) = arguments.slurm {
             slurm_main::run(step).await.map_err(|fault| fault.message)
         } else if arguments.follow_cdi {
-            let store = Store::new(Arc::new(RealDisk), Paths::under(Path::new("/")));
+            let store = wiring::store(Path::new("/"));
             device_files::follow_nvidia(&store).map(|()| ExitCode::SUCCESS).map_err(|error| error.to_string())
         } else if let Some(lease) = arguments.admit_container {
             // A failed hook would stop the container, which needs no admission if it runs as root or as the owner.
@@ -131,7 +131,7 @@ async fn serve(arguments: Arguments) -> Result<(), Fault> {
 
 /// Takes the lock that keeps a second daemon from starting. A pod's daemon and the package's share its folder.
 fn exclude_other_daemons(root: &Path) -> Result<Option<Lock>, Fault> {
-    match Store::new(Arc::new(RealDisk), Paths::under(root)).try_lock(LockKind::Daemon) {
+    match wiring::store(root).try_lock(LockKind::Daemon) {
         Ok(None) => Err(Fault::new(
             FaultKind::Busy,
             "another migd is already running on this host; stop one of the two, and on a Kubernetes node that has the \
@@ -181,25 +181,4 @@ async fn watch_module(service: Service) {
     };
     let Err(error): std::io::Result<std::convert::Infallible> = watch.await;
     tracing::warn!("cannot watch for driver reloads ({error}); only the drift check will notice one");
-}
-
-fn generate(output: Option<PathBuf>) -> ExitCode {
-    let Some(output) = output else {
-        eprintln!("migd-generator: systemd runs this with a folder to write to; see systemd.generator(7)");
-        return ExitCode::FAILURE;
-    };
-    // A typo in the settings must not take the clients out from behind the gate.
-    let folder = Path::new("/etc/migd");
-    let loaded = config::read_settings(folder, &Settings::default(), Some(&folder.join(LastGood::FILE)));
-    loaded.fault.iter().for_each(|fault| eprintln!("migd-generator: {fault}"));
-    let root = Path::new("/");
-    let bindings =
-        Store::new(Arc::new(RealDisk), Paths::under(root)).bindings(&Standalone.boot_id().unwrap_or_default());
-    match generator::generate(&loaded.settings, &bindings, root, &output) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("migd-generator: cannot write to {}: {error}", output.display());
-            ExitCode::FAILURE
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! What PID 1 of a container owes: reaping orphans and passing signals on.
+//! The work of PID 1 in a container: it reaps orphans, and passes signals on.
 //!
 //! The daemon runs as a child, because a `waitpid(-1)` in its own process would steal the exit status of its helpers.
 

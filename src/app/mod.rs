@@ -2,6 +2,7 @@
 
 mod connector;
 mod daemon_main;
+mod generator_main;
 mod init;
 mod runtime;
 mod slurm_main;

@@ -9,7 +9,7 @@ pub fn block_on(program: impl Future<Output = ExitCode>) -> ExitCode {
     match tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(BLOCKING_THREADS).build() {
         Ok(runtime) => {
             let code = runtime.block_on(program);
-            // A read of a hung driver is not worth waiting for.
+            // Do not wait for a blocking thread, which may be in a read of a hung driver.
             runtime.shutdown_background();
             code
         }

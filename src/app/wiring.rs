@@ -26,6 +26,11 @@ pub fn real(root: &Path, paths: Paths, host: Arc<dyn Host>, defaults: Settings) 
     }
 }
 
+/// The store under `root`, for a step that needs no engine.
+pub fn store(root: &Path) -> Store {
+    Store::new(Arc::new(RealDisk), Paths::under(root))
+}
+
 /// Makes NVML drivers through `adjust`. A driver remembers which GPUs hang, so it is kept until its settings change.
 pub fn nvml(adjust: fn(NvmlDriver) -> NvmlDriver) -> DriverFactory {
     let kept = Mutex::new(None);
@@ -53,7 +58,7 @@ pub fn simulation_root(spec: &str) -> Result<PathBuf, Fault> {
     let state = configured.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
     let state =
         state.ok_or_else(|| Fault::new(FaultKind::Storage, "there is no folder for the simulation; set HOME"))?;
-    // A report goes by the host that it describes, not by its path, under which there may be another tomorrow.
+    // A report's folder is named after the host that it describes, because its path may later hold another report.
     let name = if spec.starts_with('@') { SimDriver::identity(spec)? } else { spec.to_ascii_lowercase() };
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     Ok(state.join("migd/simulate").join(name))

@@ -140,7 +140,7 @@ pub fn sweep<'n>(store: &Store, source: Source, names: impl IntoIterator<Item = 
     }
 }
 
-/// Keeps [`follow_nvidia`] from writing back a spec that another has just changed or removed.
+/// Keeps [`follow_nvidia`] from writing back a spec that another process has just changed or removed.
 fn lock(store: &Store) -> Option<Lock> {
     let mut pauses = Backoff::between(Duration::from_millis(1), Duration::from_millis(20)).within(LOCK_WAIT);
     loop {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::answer::Code;
 use crate::model::{ComputeProfile, Placement, ProfileName};
 
-/// Whether a step that names `wanted` means a GPU instance of the profile `found`.
+/// Whether a step that names `wanted` applies to a GPU instance of the profile `found`.
 pub fn means(wanted: &ProfileName, found: &ProfileName) -> bool {
     (wanted.slices, &wanted.suffix) == (found.slices, &found.suffix)
         && wanted.memory_gb.is_none_or(|size| found.memory_gb == Some(size))

@@ -64,8 +64,21 @@ impl LocalAccounts {
 
     /// The system accounts under which NVIDIA's services run. Debian calls nvidia-persistenced's `nvpd`.
     pub fn nvidias(&self) -> impl Iterator<Item = u32> {
-        let own = self.passwd.lines().filter(|line| line.starts_with("nvidia-") || line.starts_with("nvpd:"));
-        own.filter_map(|line| line.split(':').nth(2)?.parse().ok()).filter(|uid| *uid < FIRST_PERSON)
+        let own = self.all().filter(|(name, _)| name.starts_with("nvidia-") || *name == "nvpd");
+        own.map(|(_, uid)| uid).filter(|uid| *uid < FIRST_PERSON)
+    }
+
+    /// The names of the accounts that belong to people.
+    pub fn people(&self) -> impl Iterator<Item = &str> {
+        const NOBODY: u32 = 65534;
+        self.all().filter(|(_, uid)| (FIRST_PERSON..NOBODY).contains(uid)).map(|(name, _)| name)
+    }
+
+    fn all(&self) -> impl Iterator<Item = (&str, u32)> {
+        self.passwd.lines().filter_map(|line| {
+            let mut fields = line.split(':');
+            Some((fields.next()?, fields.nth(1)?.parse().ok()?))
+        })
     }
 
     /// A user's own uid, and then the subordinate ones that their rootless containers run as.
@@ -92,6 +105,7 @@ mod tests {
             subuid: "ada:100:10\nadam:200:10\n7:300:1\n70:400:1\nada:500:0\nada:4294967295:2\nada:x\n".into(),
         };
         assert_eq!(accounts.nvidias().collect::<Vec<_>>(), [998, 105]);
+        assert_eq!(accounts.people().collect::<Vec<_>>(), ["nvidia-fan"]);
         assert_eq!(accounts.uids_of(7, "ada"), [7..=7, 100..=109, 300..=300]);
     }
 }

@@ -9,8 +9,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
-use procfs::process::{FDTarget, Process, Stat, StatFlags};
+use procfs::process::{Process, Stat, StatFlags};
 
+use super::processes::{entry, open_paths};
 use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, Grant};
 
@@ -64,7 +65,7 @@ struct Search {
 impl Search {
     /// Looks at least twice, because a process may pass its variables to a child and exit during a look.
     fn run(mut self) -> Vec<Vec<u32>> {
-        self.own_pid = stat_of(&self.root, "self").map(|own| own.pid);
+        self.own_pid = entry(&self.root, "self").map(|own| own.pid);
         self.look();
         let mut pauses = Backoff::new(SETTLING);
         while !self.look()
@@ -86,8 +87,7 @@ impl Search {
         for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok()) {
             if self.seen.insert(pid) {
                 self.current.store(pid, Ordering::Relaxed);
-                let process = Process::new_with_root(self.root.join(pid.to_string())).ok();
-                is_complete &= process.and_then(|process| self.examine(&process)).is_some();
+                is_complete &= entry(&self.root, pid).and_then(|process| self.examine(&process)).is_some();
             }
         }
         is_complete
@@ -147,11 +147,7 @@ impl Search {
         if !self.grants.iter().any(counts) {
             return Vec::new();
         }
-        let targets = process.fd().into_iter().flatten().flatten().map(|fd| fd.target);
-        let paths = targets.filter_map(|target| {
-            if let FDTarget::Path(path) = target { path.into_os_string().into_string().ok() } else { None }
-        });
-        let paths: Vec<String> = paths.collect();
+        let paths: Vec<String> = open_paths(process).collect();
         self.positions(|grant| {
             counts(grant) && grant.nodes.iter().any(|node| paths.iter().any(|path| path.ends_with(node)))
         })
@@ -180,7 +176,8 @@ impl Search {
     /// started them, and use no device.
     fn is_migds(&mut self, stat: &Stat) -> bool {
         let is_one = |stat: &Stat| Some(stat.pid) == self.own_pid || stat.comm == "migctl";
-        let parent_is_one = || stat_of(&self.root, &stat.ppid.to_string()).is_some_and(|parent| is_one(&parent));
+        let parent_is_one =
+            || entry(&self.root, stat.ppid).is_some_and(|it| it.stat().is_ok_and(|parent| is_one(&parent)));
         let found = is_one(stat) || (!self.other_parents.contains(&stat.ppid) && parent_is_one());
         self.other_parents.extend((!found).then_some(stat.ppid));
         found
@@ -189,10 +186,6 @@ impl Search {
     fn positions(&self, is_held: impl Fn(&Grant) -> bool) -> Vec<usize> {
         self.grants.iter().enumerate().filter(|(_, grant)| is_held(grant)).map(|(position, _)| position).collect()
     }
-}
-
-fn stat_of(root: &Path, name: &str) -> Option<Stat> {
-    Process::new_with_root(root.join(name)).and_then(|process| process.stat()).ok()
 }
 
 fn read(process: &Process, file: &str) -> Option<Vec<u8>> {
@@ -207,7 +200,7 @@ fn is_setuid(process: &Process) -> bool {
 
 /// The uid of whoever started a container, from its `uid_map` and the uid of one of its processes. That uid alone says
 /// little, since a container can run as any user. A rootless one maps its user's own uid in a range of one, or maps
-/// nothing. Every other container is taken for root's, so that a doubt never costs anyone a device.
+/// nothing. Every other container is taken for root's, so that in doubt it keeps its lease.
 fn starter(uid_map: &str, uid: u32) -> u32 {
     let single = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [_, outside, "1"] => outside.parse().ok(),

@@ -1,8 +1,10 @@
 //! The seam between migd and the machine around the GPUs: units, processes and reboots.
 
 pub mod accounts;
+pub mod folder_watch;
 mod grantees;
-mod processes;
+pub mod process_watch;
+pub(crate) mod processes;
 pub mod sandbox;
 mod signals;
 mod standalone;
@@ -10,8 +12,8 @@ pub mod systemd;
 #[cfg(feature = "talos")]
 pub mod talos;
 pub mod uevents;
+mod units;
 mod visibility;
-pub mod watch;
 mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,85 +24,9 @@ use std::time::{Duration, SystemTime};
 use crate::model::{Bindings, Fault, FaultKind, Finding, Grant, Process, ProcessId, ServiceState, Settings, Viewer};
 pub use processes::OpenNode;
 pub use standalone::{Simulated, Standalone};
+use units::cancelled;
+pub use units::{FailingUnit, RunningUnit, ServiceFailure, Starter, UnitWait, Verb};
 pub use work::{Work, WorkKind};
-
-/// A unit that runs, and what a stop of it ends.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct RunningUnit {
-    pub name: String,
-    pub main_pid: Option<u32>,
-    /// False where a stop ends only the main process, as with slurmd and its job steps.
-    pub stop_ends_all: bool,
-    /// The running units whose stop stops this one too, because it depends on them.
-    pub stops_with: Vec<String>,
-    /// A socket started it for one connection, so it cannot be started again.
-    pub serves_one_connection: bool,
-}
-
-impl RunningUnit {
-    /// A unit whose stop ends all its processes, and that no other unit's stop reaches.
-    pub fn new(name: String) -> Self {
-        Self { name, main_pid: None, stop_ends_all: true, stops_with: Vec::new(), serves_one_connection: false }
-    }
-
-    pub fn stop_ends(&self, process: &Process) -> bool {
-        self.main_pid == Some(process.pid) || (self.stop_ends_all && process.unit.as_ref() == Some(&self.name))
-    }
-}
-
-/// A unit that should run, and has failed or is restarted again and again.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct FailingUnit {
-    pub name: String,
-    /// Whether the service manager goes on restarting it.
-    pub is_looping: bool,
-}
-
-impl std::fmt::Display for FailingUnit {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}", self.name, if self.is_looping { "has failed and is being restarted" } else { "has failed" })
-    }
-}
-
-/// What to do to a unit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verb {
-    Stop,
-    Start,
-    /// Starts a unit, and does not wait for it.
-    QueueStart,
-    /// Runs a oneshot again, whether or not it is still active.
-    Restart,
-    /// Restarts a `before` unit. Its result counts, so it is waited for even while starts are only queued.
-    RunHook,
-}
-
-/// What starts a unit when nobody asks for it by hand.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Starter {
-    /// It is enabled, or a target wants it.
-    Boot,
-    /// A socket, a timer or a unit that depends on it.
-    OtherUnit,
-    Nothing,
-}
-
-/// A service that did not come up.
-#[derive(Debug, Clone)]
-pub struct ServiceFailure {
-    /// `None` if the wait itself failed or was cancelled.
-    pub unit: Option<String>,
-    pub fault: Fault,
-}
-
-/// How a batch of units is waited for.
-pub struct UnitWait<'a> {
-    pub timeout: Duration,
-    /// One unit at a time.
-    pub serial: bool,
-    /// Ends the wait early with a `Cancelled` fault.
-    pub cancel: Option<&'a AtomicBool>,
-}
 
 /// The machine around the GPUs. Every method may block, and none for ever. The provided ones read `/proc`.
 pub trait Host: Send + Sync {

@@ -1,12 +1,15 @@
 //! Who a process is, from `/proc`. Processes come and go, so one that cannot be read is passed over.
 
 use std::collections::BTreeSet;
-use std::io::Read;
+use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use procfs::process::{FDTarget, all_processes_with_root};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use crate::model::Process;
+use crate::model::{Process, ProcessId};
 
 /// A process with `/dev/nvidia<minor>` open.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,15 +18,29 @@ pub struct OpenNode {
     pub pid: u32,
 }
 
+/// The entry of a process under `root`, by its PID or as `self`.
+pub(super) fn entry(root: &Path, name: impl ToString) -> Option<procfs::process::Process> {
+    procfs::process::Process::new_with_root(root.join(name.to_string())).ok()
+}
+
 pub fn describe(root: &Path, pid: u32) -> Process {
-    let found = procfs::process::Process::new_with_root(root.join(pid.to_string()));
-    found.map_or(Process::new(pid), |process| read(&process))
+    entry(root, pid).map_or(Process::new(pid), |process| read(&process))
 }
 
 pub fn start_time(pid: u32) -> Option<u64> {
     let stat = procfs::process::Process::new(pid.try_into().ok()?).ok()?.stat().ok()?;
     // A process whose first thread has exited looks like a zombie too.
     (!matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1).then_some(stat.starttime)
+}
+
+/// A descriptor that stands for this process and for no later one with its PID. `None` if the process has ended.
+pub(super) fn pidfd(process: ProcessId) -> io::Result<Option<OwnedFd>> {
+    let pid = i32::try_from(process.pid).ok().and_then(Pid::from_raw).ok_or(Errno::INVAL)?;
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Err(Errno::SRCH) => Ok(None),
+        // The PID may have gone to another process first.
+        pidfd => Ok(Some(pidfd?).filter(|_| start_time(process.pid) == Some(process.start_time))),
+    }
 }
 
 pub fn is_stopped(pid: u32) -> bool {
@@ -74,14 +91,11 @@ pub(super) fn from_cgroup(path: &str) -> Process {
 }
 
 pub fn open_nodes(root: &Path) -> Vec<OpenNode> {
-    let own = procfs::process::Process::new_with_root(root.join("self")).map_or(-1, |own| own.pid);
+    let own = entry(root, "self").map_or(-1, |own| own.pid);
     let mut holders = BTreeSet::new();
     for process in all_processes_with_root(root).into_iter().flatten().flatten() {
         let pid = process.pid.unsigned_abs();
-        let minors = process.fd().into_iter().flatten().flatten().filter_map(|fd| match fd.target {
-            FDTarget::Path(path) => gpu_minor(&path),
-            _ => None,
-        });
+        let minors = open_paths(&process).filter_map(|path| gpu_minor(&path));
         let is_ours = || process.pid == own || process.stat().is_ok_and(|stat| stat.ppid == own);
         let found: Vec<OpenNode> = minors.map(|minor| OpenNode { minor, pid }).collect();
         if !found.is_empty() && !is_ours() {
@@ -91,9 +105,17 @@ pub fn open_nodes(root: &Path) -> Vec<OpenNode> {
     holders.into_iter().collect()
 }
 
+/// The paths of the files that a process has open.
+pub fn open_paths(process: &procfs::process::Process) -> impl Iterator<Item = String> {
+    process.fd().into_iter().flatten().flatten().filter_map(|fd| match fd.target {
+        FDTarget::Path(path) => path.into_os_string().into_string().ok(),
+        _ => None,
+    })
+}
+
 /// The N of `/dev/nvidiaN`. A driver container has its own `dev` folder, so only the end of the path counts.
-fn gpu_minor(path: &Path) -> Option<u32> {
-    path.to_str()?.rsplit_once("/dev/nvidia")?.1.parse().ok()
+fn gpu_minor(path: &str) -> Option<u32> {
+    path.rsplit_once("/dev/nvidia")?.1.parse().ok()
 }
 
 #[cfg(test)]
@@ -122,9 +144,8 @@ mod tests {
 
     #[test]
     fn only_a_gpu_node_is_a_hold() {
-        let minor = |path: &str| gpu_minor(Path::new(path));
-        assert_eq!(minor("/dev/nvidia3"), Some(3));
-        assert_eq!(minor("/run/nvidia/driver/dev/nvidia12"), Some(12));
-        assert_eq!([minor("/dev/nvidiactl"), minor("/dev/nvidia-caps/nvidia-cap3"), minor("/home/nvidia1")], [None; 3]);
+        assert_eq!(gpu_minor("/dev/nvidia3"), Some(3));
+        assert_eq!(gpu_minor("/run/nvidia/driver/dev/nvidia12"), Some(12));
+        assert_eq!(["/dev/nvidiactl", "/dev/nvidia-caps/nvidia-cap3", "/home/nvidia1"].map(gpu_minor), [None; 3]);
     }
 }

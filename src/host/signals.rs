@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use procfs::process::all_processes;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Signal, pidfd_send_signal};
 
-use super::processes::start_time;
+use super::processes::{pidfd, start_time};
 use crate::model::ProcessId;
 
 /// Sends SIGTERM or SIGKILL to `families` with all their descendants, and to the processes `on_device`. Returns those
@@ -29,9 +29,7 @@ pub fn stop(families: &[ProcessId], on_device: &[u32], ignored: &[u32], is_kill:
     found.into_iter().filter(|process| !is_spared(process.pid) && send(*process, signals).is_some()).collect()
 }
 
-/// The pidfd makes sure that no later process with the same PID gets the signals.
 fn send(process: ProcessId, signals: &[Signal]) -> Option<()> {
-    let pidfd = pidfd_open(Pid::from_raw(process.pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
-    start_time(process.pid).filter(|started| *started == process.start_time)?;
+    let pidfd = pidfd(process).ok()??;
     signals.iter().try_for_each(|signal| pidfd_send_signal(&pidfd, *signal)).ok()
 }

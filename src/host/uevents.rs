@@ -27,8 +27,8 @@ impl ModuleEvents {
         UnixDatagram::from_std(socket.into()).map(Self)
     }
 
-    /// Returns when the module has been loaded or removed. Sending to this group takes `CAP_NET_ADMIN`, so an ordinary user cannot
-    /// fake the event.
+    /// Returns when the module has been loaded or removed. Sending to this group takes `CAP_NET_ADMIN`, so an
+    /// ordinary user cannot fake the event.
     pub async fn next(&self) -> io::Result<ModuleEvent> {
         let mut head = [0; MODULE_REMOVED.len()];
         loop {

@@ -3,16 +3,14 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use procfs::process::Process;
-
+use super::processes::entry;
 use crate::model::Viewer;
 
 /// Those of `pids` that `viewer` could not look at.
 pub fn hidden_from(root: &Path, viewer: &Viewer, mut pids: BTreeSet<u32>) -> BTreeSet<u32> {
     // As PID 1 sees it, since the daemon's sandbox may have a /proc of its own.
-    let mounts = Process::new_with_root(root.join("1")).and_then(|init| init.mountinfo());
-    let proc =
-        mounts.ok().and_then(|mounts| mounts.0.into_iter().rfind(|mount| mount.mount_point == Path::new("/proc")));
+    let mounts = entry(root, 1).and_then(|init| init.mountinfo().ok());
+    let proc = mounts.and_then(|mounts| mounts.0.into_iter().rfind(|mount| mount.mount_point == Path::new("/proc")));
     let options = proc.map(|mount| mount.super_options).unwrap_or_default();
     let option = |name: &str| options.get(name).cloned().flatten();
     let exempt_group: Option<u32> = option("gid").and_then(|gid| gid.parse().ok());
@@ -21,7 +19,7 @@ pub fn hidden_from(root: &Path, viewer: &Viewer, mut pids: BTreeSet<u32>) -> BTr
         Viewer::Root => pids.clear(),
         Viewer::User { groups, .. } if exempt_group.is_some_and(|gid| groups.contains(&gid)) => pids.clear(),
         Viewer::User { uid, .. } => {
-            let owner = |pid: &u32| Process::new_with_root(root.join(pid.to_string())).and_then(|it| it.uid()).ok();
+            let owner = |pid: &u32| entry(root, pid)?.uid().ok();
             pids.retain(|pid| owner(pid) != Some(*uid));
         }
         Viewer::Anyone => {}

@@ -5,7 +5,7 @@ use std::path::Path;
 use procfs::process::all_processes_with_root;
 
 use super::accounts::FIRST_PERSON;
-use super::processes::{cgroup_of, read};
+use super::processes::{cgroup_of, entry, read};
 use crate::model::Process;
 
 /// A process that a reboot would end, and that no boot would start again as it was.
@@ -41,8 +41,7 @@ pub fn all(root: &Path) -> Vec<Work> {
 
 /// The uid of the user from whose login a process comes. `sudo` does not change it.
 pub fn login_of(root: &Path, pid: u32) -> Option<u32> {
-    let process = procfs::process::Process::new_with_root(root.join(pid.to_string())).ok()?;
-    login_in(&cgroup_of(&process))
+    login_in(&cgroup_of(&entry(root, pid)?))
 }
 
 fn kind_of(process: &Process, cgroup: &str) -> Option<WorkKind> {

@@ -24,6 +24,7 @@ use crate::terminal::view::text;
 
 /// The time limit of a hook that has no `timeout`. It is long enough to drain a node.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+/// How long a hook gets to end after each signal.
 const TIME_TO_END: Duration = Duration::from_secs(5);
 
 /// The hooks of one command, and the environment variables that they receive.
@@ -135,13 +136,8 @@ impl Hooks {
         request: &Request,
         job: impl Future<Output = Result<JobReport, JobError>>,
     ) -> Ending {
-        if !self.is_empty()
-            && let Err(fault) = survive_hangup()
-        {
-            return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
-        }
         // As in nvidia-mig-parted, `apply-exit` does not run if `apply-start` failed.
-        if let Err(fault) = self.run_stage(START).await {
+        if let Err(fault) = self.start().await {
             return Ending { job: Err(fault.into()), exit_hook: Ok(()) };
         }
         let job = match self.prepare(client, request).await {
@@ -151,6 +147,14 @@ impl Hooks {
         Ending { job, exit_hook: self.run_stage(EXIT).await }
     }
 
+    async fn start(&self) -> Result<(), Fault> {
+        if !self.is_empty() {
+            survive_hangup()?;
+        }
+        self.run_stage(START).await
+    }
+
+    /// Runs the `pre-apply` hooks that the plan calls for.
     async fn prepare(&self, client: &dyn Client, request: &Request) -> Result<(), Fault> {
         if self.hooks(PRE_MODE).is_empty() && self.hooks(PRE_CONFIG).is_empty() {
             return Ok(());

@@ -33,6 +33,7 @@ mod slurm;
 mod small_change;
 mod status;
 mod text;
+mod units;
 mod usage;
 mod words;
 
@@ -68,6 +69,7 @@ pub use slurm::*;
 pub use small_change::*;
 pub use status::*;
 pub(crate) use text::{digest, is_unprintable, join, printable, printable_lines};
+pub use units::*;
 pub use usage::*;
 pub use words::ParseError;
 use words::known_items;

@@ -51,7 +51,7 @@ pub struct ClientSettings {
 
 /// The units that migd needs in order to work. A job that stopped or waited for one could never finish.
 pub const OWN_UNITS: [&str; 5] =
-    ["migd.service", "mig-ready.service", "dbus.service", "dbus.socket", "dbus-broker.service"];
+    [super::DAEMON_UNIT, super::GATE_UNIT, "dbus.service", "dbus.socket", "dbus-broker.service"];
 
 /// The units that run a kubelet, in each distribution of Kubernetes.
 pub const KUBELET_UNITS: [&str; 9] = [

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::devices::{UsableDevice, usable_devices};
-use crate::model::{Fault, Gpu, join};
+use crate::model::{Fault, Gpu, cap_node, gpu_node, join};
 
 /// What Slurm's configuration has to say of a node's GPUs.
 pub struct Gres {
@@ -49,9 +49,9 @@ impl UsableDevice<'_> {
     /// The device nodes, with commas between.
     pub fn slurm_paths(&self) -> Result<String, Fault> {
         let minor = |minor: Option<u32>| minor.ok_or_else(|| self.unreported("device minor"));
-        let gpu = format!("/dev/nvidia{}", minor(self.gpu.minor)?);
+        let gpu = gpu_node(minor(self.gpu.minor)?);
         let Some((instance, compute)) = self.part else { return Ok(gpu) };
-        let cap = |number| minor(number).map(|number| format!("/dev/nvidia-caps/nvidia-cap{number}"));
+        let cap = |number| minor(number).map(cap_node);
         Ok(format!("{gpu},{},{}", cap(instance.cap_minor)?, cap(compute.cap_minor)?))
     }
 }

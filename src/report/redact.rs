@@ -5,10 +5,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use glob::Pattern;
 use serde_json::Value;
 
-use crate::model::ProfileName;
+use crate::model::{ProfileName, matches_unit};
 
 /// The keys that describe a process.
 const PROCESS_KEYS: [&str; 5] = ["command", "unit", "container", "pod", "holder"];
@@ -28,6 +27,23 @@ const PUBLIC_UNITS: [&str; 7] = ["migd.", "migd-", "mig-ready.", "mig-node-agent
 const AFTER_NAME: [&str; 5] = [" is MIG-", " is GPU-", " added)", " resized)", " removed)"];
 /// What stands for the reason that was given for maintenance.
 const REASON: &str = "<reason>";
+
+/// Finds a private part of a line, given a position in it.
+type Finder = fn(&str, usize) -> Option<Range<usize>>;
+
+/// What is taken out of every line, in this order, each with what stands in its place.
+const PRIVATE_PARTS: [(Finder, &str); 10] = [
+    (lease_name, "<lease>"),
+    (maintenance_reason, REASON),
+    (pod_name, "<pod>"),
+    (lease_user, "<user>"),
+    (releasing_user, "<user>"),
+    (account, "<user>"),
+    (process_details, "<process>"),
+    (|text, at| value_after(text, at, "name=", &[',', '\n']), "<process>"),
+    (|text, at| value_after(text, at, "serial number: ", &[' ', '\n']), "<serial>"),
+    (|text, at| value_after(text, at, "/home/", &['/', ' ', '\n']), "<user>"),
+];
 
 /// The names that a report must not hold.
 #[derive(Debug, Default)]
@@ -128,19 +144,9 @@ impl Redactor {
 
     fn line(&mut self, line: &str) -> String {
         let mut line = self.without_units_and_ids(line);
-        line = replace(&line, lease_name, |_| "<lease>".to_owned());
-        line = replace(&line, maintenance_reason, |_| REASON.to_owned());
-        line = replace(&line, pod_name, |_| "<pod>".to_owned());
-        line = replace(&line, lease_user, |_| "<user>".to_owned());
-        line = replace(&line, account, |_| "<user>".to_owned());
-        line = replace(&line, process_details, |_| "<process>".to_owned());
-        line = replace(&line, |text, at| value_after(text, at, "name=", &[',', '\n']), |_| "<process>".to_owned());
-        line = replace(
-            &line,
-            |text, at| value_after(text, at, "serial number: ", &[' ', '\n']),
-            |_| "<serial>".to_owned(),
-        );
-        line = replace(&line, |text, at| value_after(text, at, "/home/", &['/', ' ', '\n']), |_| "<user>".to_owned());
+        for (find, label) in PRIVATE_PARTS {
+            line = replace(&line, find, |_| label.to_owned());
+        }
         for (word, label) in &self.words {
             if line.to_ascii_lowercase().contains(&word.to_ascii_lowercase()) {
                 line = replace(&line, |text, at| whole_word(text, at, word), |_| (*label).to_owned());
@@ -151,7 +157,7 @@ impl Redactor {
 
     fn without_units_and_ids(&mut self, text: &str) -> String {
         let text = replace(text, unit, |name| {
-            let is_listed = |it: &String| it == name || Pattern::new(it).is_ok_and(|pattern| pattern.matches(name));
+            let is_listed = |it: &String| matches_unit(it, name);
             if PUBLIC_UNITS.iter().any(|start| name.starts_with(start)) || self.clients.iter().any(is_listed) {
                 return name.to_owned();
             }
@@ -230,6 +236,12 @@ fn lease_user(text: &str, at: usize) -> Option<Range<usize>> {
     }
 }
 
+/// The user in `user has released it`. The name begins the text or follows a colon, and may have spaces in it.
+fn releasing_user(text: &str, at: usize) -> Option<Range<usize>> {
+    let clause = (at == 0 || text[..at].ends_with(": ")).then(|| text[at..].split(": ").next())??;
+    Some(at..at + clause.find(" has released it")?)
+}
+
 /// What stands in brackets after `PID 12`. A process chooses its own name, so only the line's last bracket closes them.
 fn process_details(text: &str, at: usize) -> Option<Range<usize>> {
     let number = text[at..].strip_prefix("PID ")?;
@@ -305,6 +317,11 @@ mod tests {
             (
                 "lease 3 (merger) of cy, 1g.10gb at 0: released by di; lease 4 of cy".into(),
                 "lease 3 (<lease>) of <user>, 1g.10gb at 0: released by <user>; lease 4 of <user>",
+            ),
+            ("cy has released it, and it ends".into(), "<user> has released it, and it ends"),
+            (
+                "lease 3 of cy, 1g.10gb at 0: di ng@lab has released it".into(),
+                "lease 3 of <user>, 1g.10gb at 0: <user> has released it",
             ),
             ("in maintenance (for (a) bank), so wait".into(), "in maintenance (<reason>), so wait"),
             ("GPU Board Serial Number: 1652922012345".into(), "GPU Board Serial Number: <serial>"),

@@ -8,11 +8,9 @@ use std::time::Duration;
 use tokio::process::Command;
 
 use super::{Names, Part};
-use crate::host::accounts::FIRST_PERSON;
+use crate::host::accounts::LocalAccounts;
 
 const JOURNAL_DEADLINE: Duration = Duration::from_secs(30);
-/// The uids that distributions give to people. `nobody` is far above.
-const PEOPLE: std::ops::Range<u32> = FIRST_PERSON..65534;
 
 pub fn versions() -> BTreeMap<&'static str, String> {
     let release = read("/etc/os-release");
@@ -31,16 +29,11 @@ pub fn versions() -> BTreeMap<&'static str, String> {
 /// The host's names, its local accounts of people, and whoever runs this.
 pub fn names() -> Names {
     let variables = |keys: &'static [&str]| keys.iter().filter_map(|key| std::env::var(key).ok());
-    // A pod knows its node's name from the last.
+    // In a pod, only the variable has the node's name.
     let full = [read("/proc/sys/kernel/hostname"), read("/etc/hostname")].into_iter().chain(variables(&["NODE_NAME"]));
     let hosts = full.flat_map(|name| [name.split('.').next().unwrap_or_default().to_owned(), name]).collect();
-    let person = |line: &str| {
-        let mut fields = line.split(':');
-        let name = fields.next()?;
-        PEOPLE.contains(&fields.nth(1)?.parse().ok()?).then(|| name.to_owned())
-    };
-    let accounts = read("/etc/passwd");
-    let users = accounts.lines().filter_map(person).chain(variables(&["USER", "LOGNAME", "SUDO_USER"]));
+    let accounts = LocalAccounts::read();
+    let users = accounts.people().map(str::to_owned).chain(variables(&["USER", "LOGNAME", "SUDO_USER"]));
     Names { hosts, users: users.filter(|name| name != "root").collect() }
 }
 

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::contract::{Answer, Question, Scheduler, Site, SteeringUnits, Update};
-use crate::host::systemd::GATE_UNIT;
 use crate::host::{Host, RunningUnit, UnitWait, Verb, WorkKind};
 use crate::model::{
-    Fault, FaultKind, Holder, Observation, Remedy, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, Settings, SlurmAnswer,
+    Fault, FaultKind, GATE_UNIT, Holder, Observation, Remedy, SLURM_FOLLOWER_UNIT, SLURMD_UNIT, Settings, SlurmAnswer,
     SlurmQuestion,
 };
 

@@ -2,10 +2,12 @@
 
 use std::slice::from_ref;
 
-use super::rig::{Case, Outcome, Rig, expect};
+use super::rig::{Case, Rig, expect};
 use super::slots::{self, Slot, spell};
 use crate::model::{Counts, Gpu, Mig, PlacedInstance, Step, Want};
 use crate::plan::{plan_gpu, warnings};
+
+const UNLISTED: &str = "the driver made it, although its list of placements has no room for it";
 
 fn create(instance: &PlacedInstance, width: u32) -> Step {
     Step::CreateCompute { profile: instance.profile.with_compute(width), start: instance.start, compute_profile: None }
@@ -13,10 +15,6 @@ fn create(instance: &PlacedInstance, width: u32) -> Step {
 
 fn bare(instance: &PlacedInstance) -> PlacedInstance {
     PlacedInstance { compute: Vec::new(), ..instance.clone() }
-}
-
-fn case(instance: PlacedInstance, run: impl FnOnce(&mut Rig, PlacedInstance) -> Outcome + 'static) -> Case {
-    Case::new(spell(from_ref(&instance)), move |rig| run(rig, instance))
 }
 
 /// The widths below the whole, widest first: those that the planner accepts, and those that it refuses.
@@ -63,7 +61,7 @@ fn has_places(gpu: &Gpu, instance: &PlacedInstance) -> bool {
 pub fn sms(gpu: &Gpu) -> Vec<Case> {
     let of = |slot: Slot| {
         let listed = slot.profile.sms;
-        case(slot.whole(), move |rig, instance| {
+        Case::of(slot.whole(), move |rig, instance| {
             let made = rig.hold(&[instance])?.mig.unwrap_or_default().instances;
             let sms: u32 = made.iter().flat_map(|it| &it.compute).map(|it| it.sms).fold(0, u32::saturating_add);
             expect(sms == listed, || format!("its compute instance has {sms} of its {listed} SMs"))
@@ -76,7 +74,7 @@ pub fn widths(gpu: &Gpu) -> Vec<Case> {
     let of = |slot: Slot| {
         let steps: Vec<Step> = narrower(gpu, slot).1.into_iter().map(|width| create(&slot.bare(), width)).collect();
         (!steps.is_empty())
-            .then(|| case(slot.bare(), |rig, it| rig.hold(&[it]).and_then(|_| rig.expect_refusals(steps))))
+            .then(|| Case::of(slot.bare(), |rig, it| rig.hold(&[it]).and_then(|_| rig.expect_refusals(steps))))
     };
     slots::first_of_each(gpu).into_iter().filter_map(of).collect()
 }
@@ -85,9 +83,9 @@ pub fn splits(gpu: &Gpu) -> Vec<Case> {
     let run = |rig: &mut Rig, instance: PlacedInstance| {
         let listed = has_places(&rig.hold(&[bare(&instance)])?, &instance);
         rig.hold(&[instance])?;
-        expect(listed, || "the driver made it, although its list of placements has no room for it".to_owned())
+        expect(listed, || UNLISTED.to_owned())
     };
-    all_splits(gpu).filter(|it| !is_unaligned(gpu, it)).map(|it| case(it, run)).collect()
+    all_splits(gpu).filter(|it| !is_unaligned(gpu, it)).map(|it| Case::of(it, run)).collect()
 }
 
 pub fn limits(gpu: &Gpu) -> Vec<Case> {
@@ -95,13 +93,13 @@ pub fn limits(gpu: &Gpu) -> Vec<Case> {
         rig.hold(from_ref(&instance))?;
         rig.expect_refusals([create(&instance, 1)])
     };
-    slots::first_of_each(gpu).into_iter().map(|slot| case(slot.whole(), run)).collect()
+    slots::first_of_each(gpu).into_iter().map(|slot| Case::of(slot.whole(), run)).collect()
 }
 
 pub fn alignment(gpu: &Gpu) -> Vec<Case> {
     let of = |instance: PlacedInstance| {
         let doubted = is_doubted(gpu, &instance);
-        case(instance, move |rig, instance| {
+        Case::of(instance, move |rig, instance| {
             let listed = has_places(&rig.hold(&[bare(&instance)])?, &instance);
             let mut made = true;
             for width in &instance.compute {
@@ -109,9 +107,7 @@ pub fn alignment(gpu: &Gpu) -> Vec<Case> {
             }
             expect(!made || !doubted, || "the driver made it, although the planner warns against it".to_owned())?;
             expect(made || doubted, || "the driver refused it, and the planner gives no warning".to_owned())?;
-            expect(listed || !made, || {
-                "the driver made it, although its list of placements has no room for it".to_owned()
-            })
+            expect(listed || !made, || UNLISTED.to_owned())
         })
     };
     all_splits(gpu).filter(|it| is_unaligned(gpu, it)).map(of).collect()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::rig::{Case, Outcome, expect};
+use super::rig::{Case, Outcome, Rig, expect};
 use super::slots::{self, Slot, spell};
 use crate::model::{Gpu, Mig, PlacedInstance, Placement, Step};
 
@@ -116,49 +116,42 @@ pub fn siblings(gpu: &Gpu) -> Vec<Case> {
     pairs(gpu).into_iter().take(1).map(case).collect()
 }
 
-fn with_one_instance(gpu: &Gpu, case: impl Fn(PlacedInstance) -> Case) -> Vec<Case> {
-    slots::usable(gpu).into_iter().take(1).map(|slot| case(slot.whole())).collect()
+/// One case, on the first instance that the GPU can hold.
+pub fn with_one_instance(gpu: &Gpu, run: impl FnOnce(&mut Rig, PlacedInstance) -> Outcome + 'static) -> Vec<Case> {
+    Vec::from_iter(slots::usable(gpu).first().map(|slot| Case::of(slot.whole(), run)))
 }
 
 pub fn uuids(gpu: &Gpu) -> Vec<Case> {
-    with_one_instance(gpu, |instance| {
-        Case::new(spell(std::slice::from_ref(&instance)), move |rig| {
-            let mut make = || {
-                rig.hold(&[])?;
-                let made = rig.hold(std::slice::from_ref(&instance))?.mig.unwrap_or_default().instances;
-                Outcome::Ok(made.into_iter().flat_map(|it| it.compute).map(|it| it.uuid).collect::<Vec<_>>())
-            };
-            expect(make()? == make()?, || {
-                "it has another UUID after being recreated; do not store MIG UUIDs".to_owned()
-            })
-        })
+    with_one_instance(gpu, move |rig, instance| {
+        let mut make = || {
+            rig.hold(&[])?;
+            let made = rig.hold(std::slice::from_ref(&instance))?.mig.unwrap_or_default().instances;
+            Outcome::Ok(made.into_iter().flat_map(|it| it.compute).map(|it| it.uuid).collect::<Vec<_>>())
+        };
+        expect(make()? == make()?, || "it has another UUID after being recreated; do not store MIG UUIDs".to_owned())
     })
 }
 
 pub fn usage(gpu: &Gpu) -> Vec<Case> {
     let has_memory = gpu.memory_mib > 0;
-    with_one_instance(gpu, |instance| {
-        Case::new(spell(std::slice::from_ref(&instance)), move |rig| {
-            rig.hold(&[instance])?;
-            let (has_counters, measured) = rig.measure()?;
-            let figures = measured.first().map(|(_, figures)| *figures).unwrap_or_default();
-            rig.hold(&[])?;
-            expect(figures.memory_used_mib.is_some() || !has_memory, || "its memory in use is unknown".to_owned())?;
-            expect(figures.sm_percent.is_some() || !has_counters, || {
-                "its utilisation is unknown, although the GPU has performance counters".to_owned()
-            })
+    with_one_instance(gpu, move |rig, instance| {
+        rig.hold(&[instance])?;
+        let (has_counters, measured) = rig.measure()?;
+        let figures = measured.first().map(|(_, figures)| *figures).unwrap_or_default();
+        rig.hold(&[])?;
+        expect(figures.memory_used_mib.is_some() || !has_memory, || "its memory in use is unknown".to_owned())?;
+        expect(figures.sm_percent.is_some() || !has_counters, || {
+            "its utilisation is unknown, although the GPU has performance counters".to_owned()
         })
     })
 }
 
 pub fn sessions(gpu: &Gpu) -> Vec<Case> {
-    with_one_instance(gpu, |instance| {
-        Case::new(spell(std::slice::from_ref(&instance)), move |rig| {
-            let before = rig.hold(&[instance])?.mig;
-            rig.close();
-            let after = rig.mig()?;
-            let why = || format!("a new session finds {}; run nvidia-persistenced", spell(&after.placed()));
-            expect(before.as_ref() == Some(&after), why)
-        })
+    with_one_instance(gpu, move |rig, instance| {
+        let before = rig.hold(&[instance])?.mig;
+        rig.close();
+        let after = rig.mig()?;
+        let why = || format!("a new session finds {}; run nvidia-persistenced", spell(&after.placed()));
+        expect(before.as_ref() == Some(&after), why)
     })
 }

@@ -137,7 +137,7 @@ struct GpuTest<'t, 'r> {
 impl GpuTest<'_, '_> {
     fn run(&mut self, gpu: &Gpu, test_mode: bool, before: &Observation) -> Result<(), Fault> {
         let is_on = gpu.mig.as_ref().is_some_and(|mig| mig.enabled);
-        self.rig.take(gpu.address);
+        self.rig.select(gpu.address);
         self.rig.announce(format!("GPU {}: prepare", self.index), self.start);
         let empty = match self.rig.clear() {
             Ok(empty) => empty,

@@ -1,5 +1,6 @@
 //! The cases that change the MIG mode.
 
+use super::instances::with_one_instance;
 use super::rig::{Case, expect};
 use super::slots;
 use crate::model::{Gpu, Step, Want};
@@ -32,16 +33,13 @@ pub fn profiles(gpu: &Gpu) -> Vec<Case> {
 }
 
 pub fn with_instances(gpu: &Gpu) -> Vec<Case> {
-    let case = |slot: slots::Slot| {
-        let held = [slot.whole()];
-        Case::new(slot, move |rig| {
-            rig.hold(&held)?;
-            rig.attempt(&OFF)?;
-            let mig = rig.mig()?;
-            expect(mig.enabled && mig.placed() == held, || "turning MIG off destroyed it".to_owned())
-        })
-    };
-    slots::usable(gpu).into_iter().take(1).map(case).collect()
+    with_one_instance(gpu, |rig, instance| {
+        let held = [instance];
+        rig.hold(&held)?;
+        rig.attempt(&OFF)?;
+        let mig = rig.mig()?;
+        expect(mig.enabled && mig.placed() == held, || "turning MIG off destroyed it".to_owned())
+    })
 }
 
 pub fn held(gpu: &Gpu) -> Vec<Case> {

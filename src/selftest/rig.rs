@@ -1,5 +1,6 @@
 //! What the checks work with: one GPU at a time, through a session that is opened again whenever it ends.
 
+use super::slots::spell;
 use super::timings::Timings;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, Measurements, SAMPLE_WINDOW, Session};
 use crate::model::{Fault, FaultKind, Gpu, Mig, Observation, PciAddress, PlacedInstance, Step, Timing, Want, join};
@@ -18,6 +19,11 @@ pub struct Case {
 impl Case {
     pub fn new(name: impl ToString, run: impl FnOnce(&mut Rig) -> Outcome + 'static) -> Self {
         Self { name: name.to_string(), run: Box::new(run) }
+    }
+
+    /// A case on one instance, and named after it.
+    pub fn of(instance: PlacedInstance, run: impl FnOnce(&mut Rig, PlacedInstance) -> Outcome + 'static) -> Self {
+        Self::new(spell(std::slice::from_ref(&instance)), move |rig| run(rig, instance))
     }
 }
 
@@ -84,7 +90,7 @@ impl<'a> Rig<'a> {
     }
 
     /// Makes this the GPU under test.
-    pub fn take(&mut self, address: PciAddress) {
+    pub fn select(&mut self, address: PciAddress) {
         self.address = address;
         self.known = None;
     }

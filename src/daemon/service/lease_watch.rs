@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::handle::{FOR_EVER, Service};
-use crate::host::watch::{FolderWatch, ProcessWatch};
+use crate::host::folder_watch::FolderWatch;
+use crate::host::process_watch::ProcessWatch;
 use crate::lease::Outlook;
 use crate::lease::queue::Event;
 use crate::model::{Fault, FaultKind, Remedy};

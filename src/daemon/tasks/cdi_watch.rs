@@ -3,7 +3,7 @@
 use crate::daemon::service::handle::Service;
 use crate::device_files::is_own_cdi_file;
 use crate::engine::Engine;
-use crate::host::watch::FolderWatch;
+use crate::host::folder_watch::FolderWatch;
 
 /// Follows NVIDIA's spec until the daemon stops. It watches only while migd has a CDI device, so that no other host's
 /// daemon is woken.

@@ -14,9 +14,9 @@ use crate::engine::request::layout_setting::due_setting;
 use crate::engine::request::proposal::Basis;
 use crate::engine::saved::SavedChoice;
 use crate::host::FailingUnit;
-use crate::host::systemd::GATE_UNIT;
 use crate::model::{
-    Fault, FaultKind, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status, Viewer, Want,
+    Fault, FaultKind, GATE_UNIT, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status,
+    Viewer, Want, matches_unit,
 };
 use crate::plan;
 use crate::store::{Choice, JobState, State, StoreError};
@@ -132,7 +132,7 @@ pub fn wait_role(context: &Context, pid: u32) -> WaitRole {
         .value
         .running
         .is_some_and(|job| job.stopped.iter().chain(job.services.all()).any(|own| *own == unit));
-    let matches = |pattern: &String| glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(&unit));
+    let matches = |pattern: &String| matches_unit(pattern, &unit);
     if clients.before.contains(&unit) || (is_stopped && activity == Activity::StoppingClients) {
         WaitRole::Awaited
     } else if is_stopped || [clients.holdable(), clients.refresh, clients.after].concat().iter().any(matches) {

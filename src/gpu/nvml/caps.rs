@@ -30,7 +30,7 @@ impl Minors {
 
     /// The minor of an instance's node. `gpu` is the device minor, not the index.
     pub fn of(&self, gpu: u32, instance: u32, compute: Option<u32>) -> Option<u32> {
-        // It has thousands of lines, and a lease waits for two of them, so it is searched and not parsed.
+        // The table has thousands of lines and a new lease needs only two, so a search is quicker than parsing it.
         let table = self.table();
         let compute = compute.map(|id| format!("ci{id}/")).unwrap_or_default();
         let (_, rest) = table.split_once(&format!("\ngpu{gpu}/gi{instance}/{compute}access "))?;

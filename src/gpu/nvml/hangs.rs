@@ -1,4 +1,4 @@
-//! Which GPUs have hung, so that one dead card does not cost the whole deadline at every read.
+//! Which GPUs have hung, so that a read does not wait the whole deadline for a dead card each time.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -1,4 +1,4 @@
-//! The real driver. NVML is open only in a child process, so a hang or a crash in it cannot take migd along.
+//! The real driver. NVML is open only in a child process, so that migd survives a hang or a crash in it.
 
 mod access;
 mod caps;

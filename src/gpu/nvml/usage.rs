@@ -1,4 +1,4 @@
-//! Measures one GPU's instances. A call that fails costs its own figure and no other.
+//! Measures one GPU's instances. If a call fails, only its own figure is missing.
 
 use std::collections::BTreeMap;
 

@@ -7,9 +7,10 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 
-use procfs::process::{FDTarget, all_processes_with_root};
+use procfs::process::all_processes_with_root;
 
 use crate::gpu::{DriverError, DriverErrorKind};
+use crate::host::processes::open_paths;
 use crate::model::{Gpu, Process};
 
 /// A CUDA process, and the names below `/dev/nvidia` that it has open.
@@ -55,10 +56,7 @@ pub fn add<'a>(proc: &Path, replace: bool, gpus: impl IntoIterator<Item = &'a mu
 fn scan(proc: &Path) -> io::Result<Vec<User>> {
     let user = |process: procfs::process::Process| {
         // A container has its own `dev` folder, so only the end of the path counts.
-        let nodes = process.fd().ok()?.flatten().filter_map(|fd| match fd.target {
-            FDTarget::Path(path) => Some(path.to_str()?.rsplit_once("/dev/nvidia")?.1.to_owned()),
-            _ => None,
-        });
+        let nodes = open_paths(&process).filter_map(|path| Some(path.rsplit_once("/dev/nvidia")?.1.to_owned()));
         Some(User { pid: process.pid.unsigned_abs(), nodes: nodes.collect() })
             .filter(|user| user.nodes.contains("-uvm"))
     };

@@ -96,7 +96,7 @@ impl Driver for SimDriver {
 fn build(spec: &str) -> Result<Machine, Fault> {
     let refuse = |message| Fault::new(FaultKind::InvalidArgs, message);
     let machine = Machine::new(spec).map_err(refuse)?;
-    // The machine takes a report's names as text, and only this face parses them.
+    // The machine takes a report's names as text, because it shares no code with the model.
     for gpu in machine.gpus.iter().filter(|gpu| gpu.profiles.is_some()) {
         let names = gpu.table().iter().map(|profile| profile.name.parse::<ProfileName>().map(drop));
         names.chain([gpu.address.parse::<PciAddress>().map(drop)]).collect::<Result<(), _>>().map_err(|error| {

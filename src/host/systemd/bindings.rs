@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
-use super::manager::{Manager, bus_fault, despite_reexec};
+use super::manager::{Manager, call};
 use super::ordering::Ordering;
 use crate::model::{Bindings, Fault, FaultKind};
 
@@ -16,12 +16,13 @@ const HEADER: &str = "# Generated from the MIG layout. `migctl status` shows it.
 
 /// Writes the drop-ins into `output`, for the units installed under `root`.
 pub fn generate(bindings: &Bindings, root: &Path, output: &Path) -> io::Result<()> {
-    for (unit, text) in drop_ins(bindings, root) {
-        let folder = output.join(format!("{unit}.d"));
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join(DROP_IN), text)?;
-    }
-    Ok(())
+    drop_ins(bindings, root).iter().try_for_each(|(unit, text)| write_drop_in(output, unit, DROP_IN, text))
+}
+
+pub fn write_drop_in(output: &Path, unit: &str, file: &str, text: &str) -> io::Result<()> {
+    let folder = output.join(format!("{unit}.d"));
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join(file), text)
 }
 
 /// Reloads systemd if its drop-ins are not those of `bindings`.
@@ -30,7 +31,7 @@ pub async fn enforce(manager: &Manager, bindings: &Bindings) -> Result<(), Fault
     if generated() == wanted {
         return Ok(());
     }
-    despite_reexec(|| manager.proxy.reload()).await.map_err(bus_fault)?;
+    call(|| manager.proxy.reload()).await?;
     if generated() == wanted {
         return Ok(());
     }

@@ -3,9 +3,8 @@
 use zbus::fdo::DBusProxy;
 
 use super::manager::{Manager, bus_fault};
-use super::names::{DAEMON_UNIT, GATE_UNIT};
 use super::rivals;
-use crate::model::{Fault, Finding, Settings};
+use crate::model::{DAEMON_UNIT, Fault, Finding, GATE_UNIT, Settings};
 
 pub async fn run(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {
     let mut findings = ordering(manager, settings).await?;
@@ -34,10 +33,10 @@ async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>
             warn(format!("{name} does not start at boot"), format!("systemctl enable {name}"));
         }
     }
-    let clients = if settings.boot.gate { manager.list(&settings.gated_units()).await? } else { Vec::new() };
-    for client in clients.iter().filter(|unit| unit.loaded && unit.name.ends_with(".service")) {
+    let clients = if settings.boot.gate { manager.loaded(&settings.gated_units()).await? } else { Vec::new() };
+    for client in clients.iter().filter(|unit| unit.name.ends_with(".service")) {
         let properties = manager.properties(client).await?;
-        let lists = |key: &str, unit: &str| properties.get::<Vec<String>>(key).iter().any(|name| name == unit);
+        let lists = |key: &str, unit: &str| properties.units(&[key]).iter().any(|name| name == unit);
         if !lists("After", GATE_UNIT) && !lists("Before", DAEMON_UNIT) {
             let message =
                 format!("{} is not ordered after {GATE_UNIT}, so it may start before the layout", client.name);
@@ -55,8 +54,6 @@ async fn ordering(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>
 }
 
 async fn starts_at_boot(manager: &Manager, name: &str) -> Result<bool, Fault> {
-    let units = manager.list(&[name.to_owned()]).await?;
-    let Some(unit) = units.first().filter(|unit| unit.loaded) else { return Ok(false) };
-    let wanted_by: Vec<String> = manager.properties(unit).await?.get("WantedBy");
-    Ok(wanted_by.iter().any(|unit| unit.ends_with(".target")))
+    let Some(unit) = manager.unit(name).await?.filter(|unit| unit.loaded) else { return Ok(false) };
+    Ok(manager.properties(&unit).await?.units(&["WantedBy"]).iter().any(|unit| unit.ends_with(".target")))
 }

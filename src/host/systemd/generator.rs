@@ -4,12 +4,12 @@
 //! the gate, and ordering a socket makes a cycle.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
-use super::names::{DAEMON_UNIT, GATE_UNIT, is_glob};
+use super::bindings::write_drop_in;
 use super::ordering::Ordering;
-use crate::model::{Bindings, OnFailure, SLURMD_UNIT, Settings};
+use crate::model::{Bindings, DAEMON_UNIT, GATE_UNIT, OnFailure, SLURMD_UNIT, Settings, is_glob, matches_unit};
 
 /// The drop-in that keeps slurmd from starting with other devices than the controller has agreed to.
 const SLURMD_CONDITION: &str = "# Generated from /etc/migd.\n[Service]\nExecCondition=/usr/bin/migd --slurm admit\n";
@@ -23,23 +23,22 @@ const NO_MAINTENANCE: &str = "ConditionPathExists=!/run/migd/maintenance";
 pub fn generate(settings: &Settings, bindings: &Bindings, root: &Path, output: &Path) -> io::Result<()> {
     super::bindings::generate(bindings, root, output)?;
     if settings.slurm.enabled {
-        let folder = output.join(format!("{SLURMD_UNIT}.d"));
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("50-migd-slurm.conf"), SLURMD_CONDITION)?;
+        write_drop_in(output, SLURMD_UNIT, "50-migd-slurm.conf", SLURMD_CONDITION)?;
     }
     for unit in settings.clients.refresh.iter().filter(|unit| unit.ends_with(".service") && !is_glob(unit)) {
-        let folder = output.join(format!("{unit}.d"));
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("50-migd-cdi.conf"), FOLLOW_CDI)?;
+        write_drop_in(output, unit, "50-migd-cdi.conf", FOLLOW_CDI)?;
     }
     if !settings.boot.gate {
         // Or multi-user.target would wait for a driver that comes only after kubelet.
         return std::os::unix::fs::symlink("/dev/null", output.join(GATE_UNIT));
     }
     for (unit, lines) in drop_ins(settings, bindings, Ordering::under(root)) {
-        let folder = output.join(format!("{unit}.d"));
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("50-migd.conf"), format!("# Generated from /etc/migd.\n[Unit]\n{}\n", lines.join("\n")))?;
+        write_drop_in(
+            output,
+            &unit,
+            "50-migd.conf",
+            &format!("# Generated from /etc/migd.\n[Unit]\n{}\n", lines.join("\n")),
+        )?;
     }
     Ok(())
 }
@@ -76,15 +75,17 @@ fn drop_ins(settings: &Settings, bindings: &Bindings, mut ordering: Ordering) ->
 }
 
 fn services(patterns: &[String], ordering: &Ordering) -> BTreeSet<String> {
-    let expand = |pattern: &String| match glob::Pattern::new(pattern) {
-        Ok(glob) if is_glob(pattern) => ordering.unit_files().filter(|file| glob.matches(file)).cloned().collect(),
-        _ => vec![pattern.clone()],
+    let expand = |pattern: &String| match is_glob(pattern) {
+        true => ordering.unit_files().filter(|file| matches_unit(pattern, file)).cloned().collect(),
+        false => vec![pattern.clone()],
     };
     patterns.iter().flat_map(expand).filter(|unit| unit.ends_with(".service")).collect()
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn generated(settings: &Settings, units: &[(&str, &str)]) -> BTreeMap<String, Vec<String>> {

@@ -2,26 +2,21 @@
 
 use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use tokio::time::Instant;
 use zbus::OwnedObjectPath;
 
-use super::manager::{Manager, bus_fault, despite_reexec};
-use super::names::GATE_UNIT;
-use crate::host::{UnitWait, Verb};
-use crate::model::{Fault, FaultKind};
+use super::manager::{Manager, Unit, bus_fault, call, despite_reexec};
+use crate::host::{UnitWait, Verb, cancelled};
+use crate::model::{Fault, FaultKind, GATE_UNIT};
 
 /// How often a wait looks for a cancel, and for a job whose signal was lost in a reload of systemd.
 const RECHECK: Duration = Duration::from_millis(250);
 
 pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Result<Vec<Fault>, Fault> {
-    let mut units = units.to_vec();
-    if verb == Verb::Stop {
-        units.reverse();
-    }
+    let mut units = verb.in_order(units);
     // A live trigger undoes a stop, and a socket refuses to start once its service runs.
     units.sort_by_key(|unit| ![".socket", ".timer", ".path"].iter().any(|kind| unit.ends_with(kind)));
 
@@ -31,7 +26,7 @@ pub async fn run(manager: &Manager, verb: Verb, units: &[String], wait: &UnitWai
         Verb::Start | Verb::Restart => !manager.gate_is_closed().await?,
     };
     let mut faults = Vec::new();
-    for batch in units.chunks(if wait.serial { 1 } else { units.len().max(1) }) {
+    for batch in wait.batches(&units) {
         faults.extend(run_batch(manager, verb, batch, waits.then_some(wait)).await?);
         if verb == Verb::Stop && !faults.is_empty() {
             break;
@@ -78,28 +73,28 @@ pub async fn run_batch(
         let Some(wait) = wait else { return Ok(faults) };
         let deadline = Instant::now() + wait.timeout;
         while jobs.iter().any(|(_, job)| result_of(job).is_none()) && Instant::now() < deadline {
-            if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
-                return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
+            if wait.is_cancelled() {
+                return Ok(vec![cancelled()]);
             }
             let quiet = tokio::time::timeout(RECHECK, arrived.notified()).await.is_err();
-            if quiet && nothing_can_move(manager, verb, units).await? {
+            if quiet && no_job_can_advance(manager, verb, units).await? {
                 break;
             }
         }
-        let mut unfinished = if verb == Verb::RunHook { still_at_work(manager, units).await? } else { Vec::new() };
+        let mut unfinished = if verb == Verb::RunHook { still_running(manager, units).await? } else { Vec::new() };
         while !unfinished.is_empty() && Instant::now() < deadline {
-            if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
-                return Ok(vec![Fault::new(FaultKind::Cancelled, "the job was cancelled")]);
+            if wait.is_cancelled() {
+                return Ok(vec![cancelled()]);
             }
             tokio::time::sleep(RECHECK).await;
-            unfinished = still_at_work(manager, units).await?;
+            unfinished = still_running(manager, units).await?;
         }
         let limit = humantime::format_duration(wait.timeout);
         let unfinished = unfinished.into_iter().map(|unit| {
             Fault::new(FaultKind::Unit, format!("{unit} has not ended after {limit}; see `journalctl -u {unit}`"))
         });
         faults.extend(unfinished);
-        // `done` also covers an unmet condition or a revived unit, so the state has the last word.
+        // `done` also covers an unmet condition or a revived unit, so the unit's state is checked too.
         for state in manager.list(units).await? {
             let Some((unit, job)) = jobs.iter().find(|(unit, _)| **unit == state.name) else { continue };
             let cause = match result_of(job) {
@@ -126,13 +121,13 @@ pub async fn run_batch(
 
 /// The services whose start job is done although their command still runs. systemd calls a unit with no `Type=` started
 /// as soon as it has forked, so only the command's end tells whether it has done its work.
-async fn still_at_work(manager: &Manager, units: &[String]) -> Result<Vec<String>, Fault> {
+async fn still_running(manager: &Manager, units: &[String]) -> Result<Vec<String>, Fault> {
     let mut found = Vec::new();
     for unit in manager.list(units).await? {
-        let has_ended = ["inactive", "failed"].contains(&unit.state.as_str()) || unit.sub_state == "exited";
+        let has_ended = unit.is_down() || unit.sub_state == "exited";
         if !has_ended && unit.name.ends_with(".service") {
             let service = manager.service(&unit).await?;
-            let kind = despite_reexec(|| service.type_property()).await.map_err(bus_fault)?;
+            let kind = call(|| service.type_property()).await?;
             found.extend(["simple", "exec", "idle"].contains(&kind.as_str()).then_some(unit.name));
         }
     }
@@ -140,10 +135,10 @@ async fn still_at_work(manager: &Manager, units: &[String]) -> Result<Vec<String
 }
 
 /// Whether every job has ended, or has not begun and may be held by the gate.
-async fn nothing_can_move(manager: &Manager, verb: Verb, units: &[String]) -> Result<bool, Fault> {
+async fn no_job_can_advance(manager: &Manager, verb: Verb, units: &[String]) -> Result<bool, Fault> {
     let mut queued = manager.list(units).await?;
     queued.retain(|unit| !unit.job.is_empty());
-    let none_began = queued.iter().all(|unit| matches!(unit.state.as_str(), "inactive" | "failed"));
+    let none_began = queued.iter().all(Unit::is_down);
     Ok(queued.is_empty() || (verb == Verb::RunHook && none_began && manager.gate_is_closed().await?))
 }
 

@@ -1,16 +1,16 @@
 //! Reads units from systemd. Nothing is cached: unit state changes under us.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use zbus::proxy::CacheProperties;
 use zbus::{Connection, OwnedObjectPath, OwnedVariant};
 use zbus_systemd::systemd1::{ManagerProxy, ServiceProxy, SocketProxy, UnitProxy};
 
-use super::names::{GATE_UNIT, is_glob};
-use crate::model::{Fault, FaultKind};
+use crate::model::{Fault, FaultKind, GATE_UNIT, is_glob};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(25);
+
 /// A connection to systemd.
 #[derive(Clone)]
 pub struct Manager {
@@ -37,7 +37,26 @@ pub struct Unit {
 impl Unit {
     /// Whether it runs or is about to. A unit that waits to be restarted is `activating`.
     pub fn is_up(&self) -> bool {
-        !matches!(self.state.as_str(), "inactive" | "failed" | "deactivating")
+        !self.is_down() && self.state != "deactivating"
+    }
+
+    /// Whether it has stopped, or has never started.
+    pub fn is_down(&self) -> bool {
+        matches!(self.state.as_str(), "inactive" | "failed")
+    }
+
+    /// Whether it has finished starting, and still runs.
+    pub fn is_active(&self) -> bool {
+        matches!(self.state.as_str(), "active" | "reloading" | "refreshing")
+    }
+
+    pub fn awaits_restart(&self) -> bool {
+        self.sub_state.starts_with("auto-restart")
+    }
+
+    /// Whether a start or a restart is queued or under way.
+    pub fn has_start_job(&self) -> bool {
+        self.job.ends_with("start")
     }
 }
 
@@ -48,6 +67,21 @@ impl Properties {
     /// One property. The default stands for a property that this systemd does not have yet.
     pub fn get<T: TryFrom<OwnedVariant> + Default>(&self, name: &str) -> T {
         self.0.get(name).and_then(|value| T::try_from(value.try_clone().ok()?).ok()).unwrap_or_default()
+    }
+
+    /// The units that these dependencies, such as `After`, name.
+    pub fn units(&self, dependencies: &[&str]) -> Vec<String> {
+        dependencies.iter().flat_map(|name| self.get::<Vec<String>>(name)).collect()
+    }
+
+    /// What `systemctl is-enabled` prints.
+    pub fn file_state(&self) -> String {
+        self.get("UnitFileState")
+    }
+
+    /// When the unit last became active.
+    pub fn active_since(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.get("ActiveEnterTimestamp"))
     }
 }
 
@@ -73,12 +107,12 @@ impl Manager {
         let (globs, names): (Vec<_>, Vec<_>) = patterns.iter().cloned().partition(|pattern| is_glob(pattern));
         let mut rows = Vec::new();
         if !names.is_empty() {
-            rows.extend(despite_reexec(|| self.proxy.list_units_by_names(names.clone())).await.map_err(bus_fault)?);
+            rows.extend(call(|| self.proxy.list_units_by_names(names.clone())).await?);
         }
         // No pattern at all would match every unit.
         if !globs.is_empty() {
             let list = || self.proxy.list_units_by_patterns(Vec::new(), globs.clone());
-            rows.extend(despite_reexec(list).await.map_err(bus_fault)?);
+            rows.extend(call(list).await?);
         }
         let mut units: Vec<Unit> = Vec::new();
         for (name, _, load, state, sub_state, _, path, _, job, _) in rows {
@@ -90,20 +124,28 @@ impl Manager {
         Ok(units)
     }
 
+    /// The units that match, without those that are absent or masked.
+    pub async fn loaded(&self, patterns: &[String]) -> Result<Vec<Unit>, Fault> {
+        Ok(self.list(patterns).await?.into_iter().filter(|unit| unit.loaded).collect())
+    }
+
+    pub async fn unit(&self, name: &str) -> Result<Option<Unit>, Fault> {
+        Ok(self.list(&[name.to_owned()]).await?.into_iter().next())
+    }
+
     pub async fn properties(&self, unit: &Unit) -> Result<Properties, Fault> {
         let destination = Some(self.proxy.inner().destination());
         let interface = Some("org.freedesktop.DBus.Properties");
         let body = &"org.freedesktop.systemd1.Unit";
         let get_all = || self.connection().call_method(destination, &unit.path, interface, "GetAll", body);
-        let reply = despite_reexec(get_all).await;
-        reply.and_then(|reply| reply.body().deserialize()).map(Properties).map_err(bus_fault)
+        call(get_all).await?.body().deserialize().map(Properties).map_err(bus_fault)
     }
 
     /// The units that a unit wants. It costs systemd far less than [`Self::properties`], which looks at the disk.
     pub async fn wants(&self, unit: &Unit) -> Result<Vec<String>, Fault> {
         let builder = UnitProxy::builder(self.connection()).path(unit.path.clone());
         let proxy = builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)?;
-        despite_reexec(|| proxy.wants()).await.map_err(bus_fault)
+        call(|| proxy.wants()).await
     }
 
     pub async fn service(&self, unit: &Unit) -> Result<ServiceProxy<'static>, Fault> {
@@ -118,18 +160,23 @@ impl Manager {
         }
         let builder = SocketProxy::builder(self.connection()).path(unit.path.clone());
         let socket = builder.cache_properties(CacheProperties::No).build().await.map_err(bus_fault)?;
-        despite_reexec(|| socket.accept()).await.map_err(bus_fault)
+        call(|| socket.accept()).await
     }
 
     /// Whether the gate has yet to finish starting. While this holds, clients cannot start, and to wait for one is to
     /// deadlock.
     pub async fn gate_is_closed(&self) -> Result<bool, Fault> {
-        Ok(self.list(&[GATE_UNIT.to_owned()]).await?.iter().any(|gate| gate.job.ends_with("start")))
+        Ok(self.unit(GATE_UNIT).await?.is_some_and(|gate| gate.has_start_job()))
     }
 
     pub async fn is_stopping(&self) -> Result<bool, Fault> {
-        Ok(despite_reexec(|| self.proxy.system_state()).await.map_err(bus_fault)? == "stopping")
+        Ok(call(|| self.proxy.system_state()).await? == "stopping")
     }
+}
+
+/// Makes a call to systemd through [`despite_reexec`], and turns its error into a fault.
+pub async fn call<T, F: Future<Output = zbus::Result<T>>>(request: impl Fn() -> F) -> Result<T, Fault> {
+    despite_reexec(request).await.map_err(bus_fault)
 }
 
 /// Repeats a call that got no answer. systemd leaves the bus for a moment when it is upgraded, and drops the calls that

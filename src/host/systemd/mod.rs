@@ -7,7 +7,6 @@ pub mod generator;
 mod health;
 mod jobs;
 mod manager;
-mod names;
 mod ordering;
 mod rivals;
 mod services;
@@ -16,6 +15,7 @@ mod unit_changes;
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
+
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
 use zbus_systemd::login1;
@@ -23,7 +23,6 @@ use zbus_systemd::login1;
 use super::{FailingUnit, Host, RunningUnit, ServiceFailure, Starter, UnitWait, Verb};
 use crate::model::{Bindings, Fault, FaultKind, Finding, Process, ServiceState, Settings};
 use manager::Manager;
-pub use names::GATE_UNIT;
 pub use unit_changes::UnitChanges;
 
 /// `SD_LOGIND_ROOT_CHECK_INHIBITORS`.
@@ -65,18 +64,15 @@ impl Host for SystemdHost {
     }
 
     fn present(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
-        self.ask(async |manager| {
-            let units = manager.list(patterns).await?;
-            Ok(units.into_iter().filter(|unit| unit.loaded).map(|unit| unit.name).collect())
-        })
+        self.ask(async |manager| Ok(manager.loaded(patterns).await?.into_iter().map(|unit| unit.name).collect()))
     }
 
     fn held(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
-        self.ask(async |manager| clients::held(manager, patterns).await)
+        self.ask(async |manager| health::held(manager, patterns).await)
     }
 
     fn enabled_but_down(&self, patterns: &[String]) -> Result<Vec<String>, Fault> {
-        self.ask(async |manager| clients::enabled_but_down(manager, patterns).await)
+        self.ask(async |manager| health::enabled_but_down(manager, patterns).await)
     }
 
     fn failing(&self, patterns: &[String]) -> Result<Vec<FailingUnit>, Fault> {
@@ -116,7 +112,7 @@ impl Host for SystemdHost {
     }
 
     fn is_coming_up(&self, unit: &str) -> bool {
-        self.ask(async |manager| clients::is_coming_up(manager, unit).await).unwrap_or(false)
+        self.ask(async |manager| health::is_coming_up(manager, unit).await).unwrap_or(false)
     }
 
     fn run_unit(&self, verb: Verb, unit: &str, wait: &UnitWait<'_>) -> Result<(), Fault> {

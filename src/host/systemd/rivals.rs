@@ -4,8 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::manager::{Manager, Unit, bus_fault};
-use super::names::GATE_UNIT;
-use crate::model::{Fault, Finding, Settings};
+use crate::model::{Fault, Finding, GATE_UNIT, Settings};
 
 const CHECK: &str = "rival-managers";
 const OLD_UNIT: &str = "nvidia-mig-manager.service";
@@ -31,7 +30,7 @@ const MAX_SCRIPT_BYTES: u64 = 64 << 10;
 
 pub async fn findings(manager: &Manager, settings: &Settings) -> Result<Vec<Finding>, Fault> {
     let mut findings = Vec::from_iter(old_service(manager, settings).await?);
-    for unit in manager.list(&["*.service".to_owned()]).await?.iter().filter(|unit| unit.loaded) {
+    for unit in &manager.loaded(&["*.service".to_owned()]).await? {
         // A short-lived unit may be gone by now.
         if runs_nvidia_smi_to_change(manager, unit).await.unwrap_or(false) && is_pulled_in(manager, unit).await? {
             let name = &unit.name;
@@ -50,9 +49,9 @@ pub async fn findings(manager: &Manager, settings: &Settings) -> Result<Vec<Find
 
 /// Finds a layout that is selected for nvidia-mig-manager: either that service applies it, or nothing does.
 async fn old_service(manager: &Manager, settings: &Settings) -> Result<Option<Finding>, Fault> {
-    for unit in manager.list(&[OLD_UNIT.to_owned()]).await?.iter().filter(|unit| unit.loaded && unit.name == OLD_UNIT) {
+    if let Some(unit) = &manager.unit(OLD_UNIT).await?.filter(|unit| unit.loaded && unit.name == OLD_UNIT) {
         // migd-mig-parted ships a unit of this name that applies nothing. Only that one is ordered after the gate.
-        if !manager.properties(unit).await?.get::<Vec<String>>("After").iter().any(|name| name == GATE_UNIT) {
+        if !manager.properties(unit).await?.units(&["After"]).iter().any(|name| name == GATE_UNIT) {
             let message = format!("{OLD_UNIT} is enabled, and applies its own layout at every boot");
             return Ok(is_pulled_in(manager, unit).await?.then(|| Finding::error(CHECK, message, "migctl migrate")));
         }
@@ -75,8 +74,7 @@ fn old_selection() -> Option<String> {
 
 /// Whether another unit starts this one, as a target starts an enabled unit.
 async fn is_pulled_in(manager: &Manager, unit: &Unit) -> Result<bool, Fault> {
-    let properties = manager.properties(unit).await?;
-    Ok(["WantedBy", "RequiredBy"].iter().any(|key| !properties.get::<Vec<String>>(key).is_empty()))
+    Ok(!manager.properties(unit).await?.units(&["WantedBy", "RequiredBy"]).is_empty())
 }
 
 /// Whether a start command of the unit, or a script that one names, changes MIG with nvidia-smi.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::manager::{Manager, Unit, bus_fault, despite_reexec};
-use crate::host::{ServiceFailure, Starter};
+use super::manager::{Manager, Unit, call};
+use crate::host::{ServiceFailure, Starter, cancelled};
 use crate::model::{Fault, FaultKind, ServiceState};
 
 /// How long a service must have been active to count as up.
@@ -18,8 +18,8 @@ const USUAL_TARGETS: [&str; 2] = ["multi-user.target", "default.target"];
 
 fn state(unit: &Unit) -> ServiceState {
     match unit.state.as_str() {
-        "active" | "reloading" | "refreshing" => ServiceState::Active,
-        _ if unit.sub_state.starts_with("auto-restart") => ServiceState::Restarting,
+        _ if unit.is_active() => ServiceState::Active,
+        _ if unit.awaits_restart() => ServiceState::Restarting,
         "activating" => ServiceState::Starting,
         _ if !unit.loaded => ServiceState::Absent,
         "failed" => ServiceState::Failed,
@@ -42,7 +42,7 @@ pub async fn starters(manager: &Manager, units: &[String]) -> Result<BTreeMap<St
         wanted.extend(manager.wants(&target).await?);
     }
     let mut starters = BTreeMap::new();
-    for unit in manager.list(units).await?.into_iter().filter(|unit| unit.loaded) {
+    for unit in manager.loaded(units).await? {
         let starter = if wanted.contains(&unit.name) { Starter::Boot } else { starter(manager, &unit).await? };
         starters.insert(unit.name, starter);
     }
@@ -51,9 +51,8 @@ pub async fn starters(manager: &Manager, units: &[String]) -> Result<BTreeMap<St
 
 async fn starter(manager: &Manager, unit: &Unit) -> Result<Starter, Fault> {
     let properties = manager.properties(unit).await?;
-    let others = ["WantedBy", "RequiredBy", "BoundBy", "UpheldBy", "TriggeredBy"];
-    let others = others.map(|key| properties.get::<Vec<String>>(key)).concat();
-    let is_enabled = properties.get::<String>("UnitFileState").starts_with("enabled");
+    let others = properties.units(&["WantedBy", "RequiredBy", "BoundBy", "UpheldBy", "TriggeredBy"]);
+    let is_enabled = properties.file_state().starts_with("enabled");
     Ok(match is_enabled || others.iter().any(|other| other.ends_with(".target")) {
         true => Starter::Boot,
         false if others.is_empty() => Starter::Nothing,
@@ -74,7 +73,7 @@ pub async fn await_up(manager: &Manager, units: &[String], cancel: &AtomicBool) 
             last_progress = Instant::now();
         }
         for unit in listed {
-            match look(manager, &unit, began, last_progress).await.map_err(of_wait)? {
+            match progress(manager, &unit, began, last_progress).await.map_err(of_wait)? {
                 Start::Up(since) => last_active = last_active.max(Some(since)),
                 Start::UnderWay => waiting.push(unit.name),
                 Start::Failed(cause) => {
@@ -85,7 +84,7 @@ pub async fn await_up(manager: &Manager, units: &[String], cancel: &AtomicBool) 
         }
         if !waiting.is_empty() {
             if cancel.load(Ordering::SeqCst) {
-                return Err(of_wait(Fault::new(FaultKind::Cancelled, "the job was cancelled")));
+                return Err(of_wait(cancelled()));
             }
             tokio::time::sleep(POLL).await;
         }
@@ -101,22 +100,21 @@ enum Start {
     Failed(String),
 }
 
-async fn look(manager: &Manager, unit: &Unit, began: Instant, last_progress: Instant) -> Result<Start, Fault> {
-    let (state, is_queued) = (state(unit), unit.job.ends_with("start"));
+async fn progress(manager: &Manager, unit: &Unit, began: Instant, last_progress: Instant) -> Result<Start, Fault> {
+    let (state, is_queued) = (state(unit), unit.has_start_job());
     if state == ServiceState::Absent {
         return Ok(Start::Failed("it is absent or masked".to_owned()));
     }
     if state == ServiceState::Active {
-        let since = manager.properties(unit).await?.get("ActiveEnterTimestamp");
-        let since = SystemTime::UNIX_EPOCH + Duration::from_micros(since);
+        let since = manager.properties(unit).await?.active_since();
         // An error means that the clock was set back.
         if since.elapsed().map_or(true, |time| time >= SETTLING_TIME) {
             return Ok(Start::Up(since));
         }
     }
     let service = manager.service(unit).await?;
-    let restarts = despite_reexec(|| service.n_restarts()).await.map_err(bus_fault)?;
-    let limit = Duration::from_micros(despite_reexec(|| service.timeout_start_u_sec()).await.map_err(bus_fault)?);
+    let restarts = call(|| service.n_restarts()).await?;
+    let limit = Duration::from_micros(call(|| service.timeout_start_u_sec()).await?);
     let is_late = |since: Instant| since.elapsed() > limit;
     Ok(Start::Failed(match state {
         _ if restarts > MOST_RESTARTS || (state == ServiceState::Restarting && is_late(began)) => {
@@ -126,7 +124,7 @@ async fn look(manager: &Manager, unit: &Unit, began: Instant, last_progress: Ins
         _ if (is_queued || unit.state == "deactivating") && !is_late(last_progress) => return Ok(Start::UnderWay),
         _ if is_queued => format!("it still waits for another unit after {}", humantime::format_duration(limit)),
         ServiceState::Failed => {
-            format!("it failed with {}", despite_reexec(|| service.result()).await.map_err(bus_fault)?)
+            format!("it failed with {}", call(|| service.result()).await?)
         }
         _ => "it has ended, or a unit or a condition that it needs has failed".to_owned(),
     }))

@@ -1,13 +1,12 @@
 //! Finds Talos's services by name, and follows them through a stop or a start.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
 use super::machined::{Machined, Service};
-use crate::host::{UnitWait, Verb};
-use crate::model::{Fault, FaultKind};
+use crate::host::{UnitWait, Verb, cancelled};
+use crate::model::{Fault, FaultKind, matches_unit};
 
 /// The pause between looks at a service. machined's own client polls too. This happens only while a job waits for a
 /// service.
@@ -26,10 +25,7 @@ impl Service {
 
 /// The services that match, in the order of the patterns. Settings give every name a `.service`, which Talos's lack.
 pub fn matching(services: Vec<Service>, patterns: &[String]) -> Vec<Service> {
-    let matches = |pattern: &String, id: &str| {
-        let pattern = pattern.strip_suffix(".service").unwrap_or(pattern);
-        glob::Pattern::new(pattern).is_ok_and(|pattern| pattern.matches(id))
-    };
+    let matches = |pattern: &String, id: &str| matches_unit(pattern.strip_suffix(".service").unwrap_or(pattern), id);
     let rank = |service: Service| Some((patterns.iter().position(|pattern| matches(pattern, &service.id))?, service));
     let mut found: Vec<(usize, Service)> = services.into_iter().filter_map(rank).collect();
     found.sort_by_key(|(rank, _)| *rank);
@@ -61,12 +57,8 @@ fn progress(verb: Verb, service: &Service, all: &[Service]) -> Progress {
 }
 
 pub async fn change(machined: &Machined, verb: Verb, ids: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {
-    let mut ids = ids.to_vec();
-    if verb == Verb::Stop {
-        ids.reverse();
-    }
     let mut faults = Vec::new();
-    for batch in ids.chunks(if wait.serial { 1 } else { ids.len().max(1) }) {
+    for batch in wait.batches(&verb.in_order(ids)) {
         let outcomes = join_all(batch.iter().map(|id| change_one(machined, verb, id, wait))).await;
         faults.extend(outcomes.into_iter().filter_map(Result::err));
         if verb == Verb::Stop && !faults.is_empty() {
@@ -101,8 +93,8 @@ async fn change_one(machined: &Machined, verb: Verb, id: &str, wait: &UnitWait<'
             }
             Progress::Queued | Progress::Pending => {}
         }
-        if wait.cancel.is_some_and(|cancel| cancel.load(Ordering::SeqCst)) {
-            return Err(Fault::new(FaultKind::Cancelled, "the job was cancelled"));
+        if wait.is_cancelled() {
+            return Err(cancelled());
         }
         if began.elapsed() >= wait.timeout {
             let limit = humantime::format_duration(wait.timeout);

@@ -11,11 +11,10 @@ use kube::runtime::watcher;
 use kube::{Api, Client, Config, Resource};
 use serde_json::Value;
 
-/// The name that the API server records for our writes.
-pub const COMPONENT: &str = "mig-node-agent";
-
 use crate::model::root_cause;
 
+/// The name that the API server records for our writes.
+pub const COMPONENT: &str = "mig-node-agent";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Why the agent cannot start, or a pass cannot go on.
@@ -54,8 +53,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the same request will fail until a person acts.
-    pub fn needs_person(&self) -> bool {
+    /// Whether the same request will fail until an administrator acts.
+    pub fn needs_administrator(&self) -> bool {
         matches!(self, Self::Forbidden { .. } | Self::Rejected { .. } | Self::NotFound { .. })
     }
 
@@ -134,9 +133,9 @@ pub fn has_expired(error: &watcher::Error) -> bool {
 #[derive(Clone)]
 pub struct Cluster {
     /// Repeats a request that the API server has no room for, after the time in its `Retry-After`.
-    patient: Client,
+    retrying: Client,
     /// Repeats nothing. A disruption budget refuses an eviction with the same 429, which the agent has to see.
-    plain: Client,
+    not_retrying: Client,
 }
 
 impl Cluster {
@@ -153,30 +152,30 @@ impl Cluster {
             config.default_retry = retries;
             Client::try_from(config).map_err(|error| Error::Credentials(error.to_string()))
         };
-        Ok(Self { patient: client(true)?, plain: client(false)? })
+        Ok(Self { retrying: client(true)?, not_retrying: client(false)? })
     }
 
     pub fn nodes(&self) -> Api<DynamicObject> {
-        Api::all_with(self.patient.clone(), &ApiResource::erase::<Node>(&()))
+        Api::all_with(self.retrying.clone(), &ApiResource::erase::<Node>(&()))
     }
 
     pub fn pods(&self) -> Api<DynamicObject> {
-        Api::all_with(self.patient.clone(), &ApiResource::erase::<Pod>(&()))
+        Api::all_with(self.retrying.clone(), &ApiResource::erase::<Pod>(&()))
     }
 
     /// The objects of one kind in a namespace.
     pub fn within<Kind: Resource<DynamicType = ()>>(&self, namespace: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.patient.clone(), namespace, &ApiResource::erase::<Kind>(&()))
+        Api::namespaced_with(self.retrying.clone(), namespace, &ApiResource::erase::<Kind>(&()))
     }
 
     /// The pods of a namespace, for evicting them.
     pub fn evictable(&self, namespace: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.plain.clone(), namespace, &ApiResource::erase::<Pod>(&()))
+        Api::namespaced_with(self.not_retrying.clone(), namespace, &ApiResource::erase::<Pod>(&()))
     }
 
     /// The ResourceClaims of a namespace, in one version of their API.
     pub fn claims(&self, namespace: &str, version: &str) -> Api<DynamicObject> {
         let kind = GroupVersionKind::gvk("resource.k8s.io", version, "ResourceClaim");
-        Api::namespaced_with(self.patient.clone(), namespace, &ApiResource::from_gvk(&kind))
+        Api::namespaced_with(self.retrying.clone(), namespace, &ApiResource::from_gvk(&kind))
     }
 }

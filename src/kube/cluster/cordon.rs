@@ -2,7 +2,7 @@
 //!
 //! The agent's cordon is a taint of its own. `kubectl drain` writes nothing to a node that is `unschedulable` already,
 //! so an agent that set that field would later lift what an administrator takes for their own cordon. Only credentials
-//! that cannot taint use the field, as earlier releases did.
+//! that cannot taint use the field.
 
 use std::time::{Duration, SystemTime};
 

@@ -109,7 +109,7 @@ impl Pod {
     }
 
     /// Whether the change itself stops this pod, so that it does not block the change.
-    pub fn makes_way(&self) -> bool {
+    pub fn stops_for_change(&self) -> bool {
         matches!(self.role, Role::Client | Role::Check)
     }
 

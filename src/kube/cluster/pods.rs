@@ -82,7 +82,7 @@ impl<'a> Pods<'a> {
     /// that a container names.
     pub async fn read_claims(&mut self) -> Result<(), Error> {
         self.claims_gpu.retain(|uid, _| self.by_uid.contains_key(uid));
-        let claimants = self.live().filter(|pod| !pod.claims.is_empty() && !pod.makes_way());
+        let claimants = self.live().filter(|pod| !pod.claims.is_empty() && !pod.stops_for_change());
         let unread: Vec<Pod> = claimants.filter(|pod| self.claims_gpu(pod).is_none()).cloned().collect();
         for pod in unread {
             let mut answers = Vec::new();
@@ -105,7 +105,7 @@ impl<'a> Pods<'a> {
                     let has_gpu = items(&allocation["devices"]["results"]).iter().any(|it| it["driver"] == DRA_DRIVER);
                     return Ok(allocation.is_object().then_some(has_gpu));
                 }
-                Err(error) if error.needs_person() => {}
+                Err(error) if error.needs_administrator() => {}
                 Err(error) => return Err(error),
             }
         }

@@ -27,7 +27,7 @@ impl Allocations {
         let (mut reported, mut prepared) = (BTreeSet::new(), BTreeSet::new());
         for pod in listed.iter().flatten() {
             let key = format!("{}/{}", pod.namespace, pod.name);
-            if pods.by_key(&key).is_some_and(Pod::makes_way) {
+            if pods.by_key(&key).is_some_and(Pod::stops_for_change) {
                 continue;
             }
             for given in pod.containers.iter().flat_map(|container| &container.devices) {
@@ -50,7 +50,7 @@ impl Allocations {
         }
 
         let unlisted = listed.as_ref().map_or_else(ToString::to_string, |_| "kubelet does not list its devices".into());
-        for pod in pods.live().filter(|pod| !pod.makes_way()) {
+        for pod in pods.live().filter(|pod| !pod.stops_for_change()) {
             match pods.claims_gpu(pod) {
                 Some(true) => guesses.push((pod.key(), ANY_RESOURCE, "it has a DRA claim".into())),
                 None if !pod.claims.is_empty() && !prepared.contains(&pod.key()) => {

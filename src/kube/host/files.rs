@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::target::Target;
 use crate::config;
-use crate::host::watch::FolderWatch;
+use crate::host::folder_watch::FolderWatch;
 use crate::kube::options::Options;
 use crate::model::{Fault, LayoutList};
 

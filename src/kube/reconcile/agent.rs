@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::monitor::Monitor;
-use super::retry::{Attempts, Cure};
+use super::retry::{Attempts, RetryAfter};
 use super::verdict::{Reason, Verdict};
 use crate::api::Connector;
 use crate::kube::cluster::client::{Cluster, Error};
@@ -149,7 +149,7 @@ impl<'a> Agent<'a> {
     }
 
     /// Notes a failed attempt.
-    pub fn fail(&mut self, reason: Reason, message: impl Into<String>, cure: Cure) -> Verdict {
-        self.attempts.fail(Verdict::new(reason, message), cure, self.options.retry_interval)
+    pub fn fail(&mut self, reason: Reason, message: impl Into<String>, retry_after: RetryAfter) -> Verdict {
+        self.attempts.fail(Verdict::new(reason, message), retry_after, self.options.retry_interval)
     }
 }

@@ -1,7 +1,7 @@
 //! One attempt at a change: takes a rollout slot, cordons and pauses the node, and runs the daemon's job.
 
 use super::agent::Agent;
-use super::retry::{Cure, jittered};
+use super::retry::{RetryAfter, jittered};
 use super::verdict::{Reason, Verdict};
 use crate::backoff::Backoff;
 use crate::kube::cluster::client::Error;
@@ -134,15 +134,15 @@ impl Agent<'_> {
     /// Notes a job's fault as a failed attempt.
     pub fn failed_job(&mut self, fault: Fault) -> Verdict {
         match fault.kind {
-            FaultKind::InUse => self.fail(Reason::ApplyFailed, fault.message, Cure::FreeGpu),
+            FaultKind::InUse => self.fail(Reason::ApplyFailed, fault.message, RetryAfter::GpuIsFree),
             FaultKind::RebootRequired if self.options.with_reboot => {
-                self.fail(Reason::RebootRequired, fault.message, Cure::Time)
+                self.fail(Reason::RebootRequired, fault.message, RetryAfter::Delay)
             }
             FaultKind::RebootRequired => {
                 let message = format!("{fault}; reboot the node, or set WITH_REBOOT=true");
-                self.fail(Reason::RebootRequired, message, Cure::Reboot)
+                self.fail(Reason::RebootRequired, message, RetryAfter::Reboot)
             }
-            _ => self.fail(Reason::ApplyFailed, fault.message, Cure::Time),
+            _ => self.fail(Reason::ApplyFailed, fault.message, RetryAfter::Delay),
         }
     }
 }

@@ -3,7 +3,7 @@
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::agent::{Agent, Waits};
-use super::retry::Cure;
+use super::retry::RetryAfter;
 use super::verdict::{PENDING, Reason, Verdict};
 use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
@@ -69,13 +69,17 @@ impl Agent<'_> {
                 return Ok(Some(pausing.retry_in(self.poll_interval())));
             }
             let message = format!("kubelet neither admitted nor rejected these pods within {waited}: {pods}");
-            return Ok(Some(self.fail(Reason::PodsDidNotStop, message, Cure::Time)));
+            return Ok(Some(self.fail(Reason::PodsDidNotStop, message, RetryAfter::Delay)));
         }
         self.waits.arrivals = None;
         self.write_pause(files_digest, after_job).await?;
         self.publish(&pausing).await?;
         Ok(self.await_clients().await?.map(|pods| {
-            self.fail(Reason::PodsDidNotStop, format!("these pods did not stop within {waited}: {pods}"), Cure::Time)
+            self.fail(
+                Reason::PodsDidNotStop,
+                format!("these pods did not stop within {waited}: {pods}"),
+                RetryAfter::Delay,
+            )
         }))
     }
 

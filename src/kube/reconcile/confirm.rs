@@ -11,7 +11,6 @@ use crate::kube::cluster::client::Error;
 use crate::kube::cluster::pod::{Pod, Role};
 use crate::kube::cluster::pods::summary;
 use crate::kube::devices::devices_of;
-use crate::kube::host::advertised::Advertised;
 use crate::kube::host::allocations::Allocations;
 use crate::model::{Status, digest};
 
@@ -31,8 +30,8 @@ impl Agent<'_> {
         let condition = &self.api.node.known().condition;
         let is_settled = condition["reason"] == verified.reason.to_string() && !self.api.node.known().is_held();
         let has_failed = condition["reason"] == Reason::DevicesNotAdvertised.to_string() && self.cordon().is_none();
-        let gap = if is_settled { None } else { self.gap(Expect::WholeLayout).await? };
-        let Some(gap) = gap else { return Ok(Some(verified)) };
+        let mismatch = if is_settled { None } else { self.mismatch(Expect::WholeLayout).await? };
+        let Some(mismatch) = mismatch else { return Ok(Some(verified)) };
         if !has_failed && !self.plugin_is_late() {
             let message = format!("the GPUs hold layout {layout}; waiting for the device plugin to advertise it");
             return Ok(Some(Verdict::new(Reason::WaitingForPlugin, message).retry_in(self.poll_interval())));
@@ -41,7 +40,7 @@ impl Agent<'_> {
             return Ok(Some(Verdict::stopped()));
         }
         let message = format!(
-            "the GPUs hold layout {layout}, but {gap}; see the device plugin's log, and give it the MIG strategy \
+            "the GPUs hold layout {layout}, but {mismatch}; see the device plugin's log, and give it the MIG strategy \
              mixed if the layout has several profiles"
         );
         Ok(Some(self.waiting(Reason::DevicesNotAdvertised, message)))
@@ -83,7 +82,7 @@ impl Agent<'_> {
     /// The verdict if the plugin offers pods a leased instance. It is retried, because the plugin will advertise a
     /// device that is gone once that lease ends.
     async fn advertised_lease(&self, status: &Status) -> Option<Verdict> {
-        let advertised = Advertised::new(self.kubelet.allocatable().await.ok()?);
+        let advertised = self.advertised().await.ok()?;
         let message = format!(
             "the device plugin offers pods these leased instances: {}; release the leases, and take the pool out of \
              the layout or hide its GPUs from the plugin",
@@ -95,8 +94,8 @@ impl Agent<'_> {
     /// Whether a client has read the GPUs before they last changed, as after a boot with no gate or an apply on the
     /// host. It would go on advertising what it found then.
     async fn has_stale_clients(&self, status: &Status) -> bool {
-        // A job that release 0.1.0 stored in the history has no time of change, so the job's end is used.
         let job = status.last_job.as_ref().filter(|job| self.restarted_after != Some(job.id));
+        // If the history has no time of change for the job, the job's end is used.
         let changed = job.filter(|job| job.driver_changes > 0).map(|job| {
             let end =
                 Duration::from_micros(job.started_usec) + Duration::try_from_secs_f64(job.seconds).unwrap_or_default();
@@ -107,7 +106,7 @@ impl Agent<'_> {
         if changed.is_some_and(|changed| starts.any(|started| started < changed)) {
             return true;
         }
-        let listed = self.kubelet.allocatable().await.map(Advertised::new);
+        let listed = self.advertised().await;
         let has_dead = listed.is_ok_and(|advertised| advertised.dead(&devices_of(status)) > 0);
         has_dead && self.api.pods.live().filter(is_client).any(|pod| pod.is_plugin)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::agent::Agent;
-use super::retry::Cure;
+use super::retry::RetryAfter;
 use super::verdict::{Reason, Verdict};
 use crate::kube::cluster::client::Error;
 use crate::kube::cluster::cordon::Cordon;
@@ -48,7 +48,7 @@ impl Agent<'_> {
                 });
             }
             match blocker.holder.process().and_then(|process| pods.by_uid(process.pod.as_ref()?)) {
-                Some(pod) if pod.makes_way() => {}
+                Some(pod) if pod.stops_for_change() => {}
                 Some(pod) if pod.role == Role::StandalonePlugin => {
                     let next =
                         "give it the node selector nvidia.com/gpu.deploy.device-plugin=true, and the node that label";
@@ -108,7 +108,7 @@ impl Agent<'_> {
         if self.cordon().is_some_and(|cordon| cordon.age() > self.options.drain_timeout) {
             let waited = humantime::format_duration(self.options.drain_timeout);
             let message = format!("these did not go within MIGD_DRAIN_TIMEOUT, {waited}: {}", blocked.names);
-            return Ok(Some(self.fail(Reason::DrainTimedOut, message, Cure::Time)));
+            return Ok(Some(self.fail(Reason::DrainTimedOut, message, RetryAfter::Delay)));
         }
         if self.options.drain == Drain::Evict {
             // An eviction that cannot clear the way would end a pod for nothing.

@@ -9,6 +9,7 @@ pub mod drain;
 pub mod monitor;
 pub mod passes;
 pub mod publish;
+pub mod pursue;
 pub mod reboot;
 pub mod reopen;
 pub mod retry;

@@ -21,7 +21,7 @@ const UNSYNCED_INTERVAL: Duration = Duration::from_mins(1);
 
 /// Whether the cached Node and pods are current, or have to be read again.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Knowledge {
+enum Cache {
     Stale,
     Current,
 }
@@ -30,23 +30,23 @@ impl Agent<'_> {
     /// Runs passes for ever. If the agent is stopping, it returns once nothing is left to undo or the API server keeps
     /// failing.
     pub async fn reconcile(&mut self) {
-        let mut knowledge = Knowledge::Stale;
+        let mut cache = Cache::Stale;
         let mut errors = 0;
         loop {
             self.monitor.update(|health| health.busy_since = Some(Instant::now()));
-            let settled = self.settle(knowledge).await;
+            let settled = self.settle(cache).await;
             self.monitor.update(|health| health.busy_since = None);
             let woken = match settled {
                 Ok(_) if self.stopping && !self.must_undo() => return,
-                Ok(verdict) => self.rest(&verdict).await,
+                Ok(verdict) => self.await_next_pass(&verdict).await,
                 Err(error) => Err(error),
             };
-            (knowledge, errors) = match woken {
-                Ok(knowledge) => (knowledge, 0),
+            (cache, errors) = match woken {
+                Ok(cache) => (cache, 0),
                 Err(_) if self.stopping && errors >= WIND_DOWN_ERRORS => return,
                 Err(error) => {
                     self.recover(&error, errors).await;
-                    (Knowledge::Stale, errors.saturating_add(1))
+                    (Cache::Stale, errors.saturating_add(1))
                 }
             };
         }
@@ -76,9 +76,9 @@ impl Agent<'_> {
     }
 
     /// Takes steps until there is a verdict, and publishes it.
-    async fn settle(&mut self, mut knowledge: Knowledge) -> Result<Verdict, Error> {
+    async fn settle(&mut self, mut cache: Cache) -> Result<Verdict, Error> {
         loop {
-            let passed = self.pass(knowledge).await;
+            let passed = self.pass(cache).await;
             self.failing_since.take_if(|_| passed.is_ok());
             let published = match passed {
                 Ok(Some(verdict)) => self.publish(&verdict).await.map(|()| Some(verdict)),
@@ -88,20 +88,20 @@ impl Agent<'_> {
                 }
                 other => other,
             };
-            knowledge = match published {
+            cache = match published {
                 Ok(Some(verdict)) => return Ok(self.with_next_pass(verdict)),
-                Ok(None) => Knowledge::Current,
-                Err(Error::Superseded) => Knowledge::Stale,
+                Ok(None) => Cache::Current,
+                Err(Error::Superseded) => Cache::Stale,
                 Err(error) => return Err(error),
             };
         }
     }
 
-    async fn pass(&mut self, knowledge: Knowledge) -> Result<Option<Verdict>, Error> {
+    async fn pass(&mut self, cache: Cache) -> Result<Option<Verdict>, Error> {
         if let Some(job) = self.job {
             self.conclude(job).await;
             self.api.refresh().await?;
-        } else if knowledge == Knowledge::Stale {
+        } else if cache == Cache::Stale {
             self.api.refresh().await?;
         }
         self.api.rollout.resume().await?;
@@ -115,9 +115,9 @@ impl Agent<'_> {
         let has_lasted = self.failing_since.get_or_insert_with(Instant::now).elapsed() > self.options.pod_timeout;
         match self.pause() {
             _ if matches!(error, Error::Superseded) => false,
-            None => error.needs_person() && !self.api.node.known().uid.is_empty(),
+            None => error.needs_administrator() && !self.api.node.known().uid.is_empty(),
             Some(pause) if pause.time_left().is_none() => true,
-            Some(_) if !(error.needs_person() || has_lasted || self.stopping) => false,
+            Some(_) if !(error.needs_administrator() || has_lasted || self.stopping) => false,
             Some(pause) => !pause.rebooting && !self.daemon.status().await.is_ok_and(|status| status.job.is_some()),
         }
     }
@@ -131,7 +131,7 @@ impl Agent<'_> {
     }
 
     /// Sleeps until the next pass is due. If only the timer has fired, that pass uses the cached Node.
-    async fn rest(&mut self, verdict: &Verdict) -> Result<Knowledge, Error> {
+    async fn await_next_pass(&mut self, verdict: &Verdict) -> Result<Cache, Error> {
         let due = verdict.retry.map(|delay| Instant::now() + delay);
         let rival = match verdict.reason {
             Reason::ConflictingManager => Some(Role::Manager),
@@ -141,34 +141,34 @@ impl Agent<'_> {
         self.api.pods.expire();
         loop {
             tokio::select! {
-                news = self.api.watch.differs_from(self.api.node.known()) => news?,
-                edit = self.files.edited() => return edit.map(|()| Knowledge::Stale).map_err(Error::Inotify),
-                () = self.daemon.changed() => return Ok(self.after_host_news().await),
+                changed = self.api.watch.differs_from(self.api.node.known()) => changed?,
+                edit = self.files.edited() => return edit.map(|()| Cache::Stale).map_err(Error::Inotify),
+                () = self.daemon.changed() => return Ok(self.cache_after_signal().await),
                 gone = self.api.pods.gone(|pod| rival.is_some_and(|role| pod.runs_as(role))), if rival.is_some() => {
-                    return gone.map(|()| Knowledge::Stale);
+                    return gone.map(|()| Cache::Stale);
                 }
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return Ok(Knowledge::Current),
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => return Ok(Cache::Current),
             }
             // The watch may have reported only the agent's own writes.
             let before = self.api.node.known().clone();
             self.api.node.refresh().await?;
             if *self.api.node.known() != before {
                 self.api.refresh_pods().await?;
-                return Ok(Knowledge::Current);
+                return Ok(Cache::Current);
             }
         }
     }
 
     /// Whether a signal from the daemon requires reading the Node and the pods again. A change of leases does not,
     /// because those are too frequent.
-    async fn after_host_news(&mut self) -> Knowledge {
+    async fn cache_after_signal(&mut self) -> Cache {
         let is_of_leases = self.digest_without_leases.is_some()
             && self
                 .daemon
                 .status()
                 .await
                 .is_ok_and(|status| digest_without_leases(&status) == self.digest_without_leases);
-        if is_of_leases { Knowledge::Current } else { Knowledge::Stale }
+        if is_of_leases { Cache::Current } else { Cache::Stale }
     }
 
     /// Waits after an error of the API server: about a tenth of the retry interval at first, and at most three intervals.

@@ -33,8 +33,7 @@ impl Agent<'_> {
         self.set_condition(verdict).await?;
         // Remove the taint without waiting for the plugin, which the taint may be keeping away. The node advertises no
         // GPU until the plugin runs.
-        let holds_layout = matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin);
-        if holds_layout && self.api.node.known().has_startup_taint {
+        if reason.holds_layout() && self.api.node.known().has_startup_taint {
             self.remove_taint().await?;
         }
         if reason == Reason::LayoutVerified {
@@ -44,7 +43,8 @@ impl Agent<'_> {
             self.api.rollout.release().await?;
         }
         self.monitor.update(|health| {
-            (health.reason, health.problem) = (Some(reason), reason.is_blind().then(|| verdict.message.clone()));
+            (health.reason, health.problem) =
+                (Some(reason), reason.is_state_unknown().then(|| verdict.message.clone()));
             (health.paused, health.cordoned) = (self.pause().is_some(), self.cordon().is_some());
             health.holds_slot = self.api.rollout.holds_slot();
         });
@@ -71,7 +71,7 @@ impl Agent<'_> {
             if reason != Reason::ConflictingManager {
                 edit.label(STATE_LABEL, node.request().map(|_| reason.state()));
             }
-            if matches!(reason, Reason::LayoutVerified | Reason::WaitingForPlugin) && node.request().is_some() {
+            if reason.holds_layout() && node.request().is_some() {
                 pause::resume_all(node, edit);
             }
             if let Some(pause) = &ended {
@@ -136,7 +136,7 @@ impl Agent<'_> {
     pub async fn delete_pods(&mut self, role: Role) -> Result<(), Error> {
         let is_overdue = self.pause().is_some_and(|pause| pause.time_left().is_none());
         match self.api.pods.delete(role).await {
-            Err(error) if error.needs_person() || is_overdue => {
+            Err(error) if error.needs_administrator() || is_overdue => {
                 let is_plugin = role == Role::StandalonePlugin;
                 let reason = if is_plugin { Reason::PluginNotRestarted } else { Reason::ValidationSkipped };
                 self.event(reason, &error.to_string()).await;

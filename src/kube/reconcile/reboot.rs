@@ -31,7 +31,7 @@ impl Agent<'_> {
             return None;
         }
         let request = self.reboot_request(proposal, Vec::new()).await;
-        let stays_on_gpu = |pod: &&Pod| pod.pinned && !pod.makes_way() && !pod.resources.is_empty();
+        let stays_on_gpu = |pod: &&Pod| pod.pinned && !pod.stops_for_change() && !pod.resources.is_empty();
         let holder = self.api.pods.live().find(stays_on_gpu).filter(|_| request.reboot != Some(RebootPolicy::Always));
         if let Some(pod) = holder {
             return Some(format!("pod {} holds a device, and a drain would not remove it", pod.key()));

@@ -52,10 +52,10 @@ impl Agent<'_> {
         if !self.expects_plugin() {
             return Ok(true);
         }
-        let has_gap = self.gap(Expect::NothingWrong).await?.is_some();
+        let has_mismatch = self.mismatch(Expect::NothingWrong).await?.is_some();
         // If the pause was undone right after it began, the plugin's pod may be deleted only now.
         let has_just_resumed = self.waits.resumed.is_some_and(|time| time.elapsed() < self.options.cordon_delay);
-        Ok(!(has_gap || (has_just_resumed && self.api.pods.has_plugin())) || self.plugin_is_late())
+        Ok(!(has_mismatch || (has_just_resumed && self.api.pods.has_plugin())) || self.plugin_is_late())
     }
 
     /// Whether pods that were paused have yet to get their time on an open node. The taint keeps them away.
@@ -69,7 +69,7 @@ impl Agent<'_> {
         if self.options.plugin_selector.is_some() || self.api.node.known().is_held() || self.api.pods.has_plugin() {
             return Ok(false);
         }
-        let listed = self.kubelet.allocatable().await.map(Advertised::new);
+        let listed = self.advertised().await;
         if listed.map_or(self.api.node.known().allocatable.is_empty(), |advertised| advertised.is_empty()) {
             return Ok(false);
         }
@@ -85,8 +85,12 @@ impl Agent<'_> {
         will_return || self.api.pods.has_plugin() || !node.allocatable.is_empty()
     }
 
+    pub async fn advertised(&self) -> Result<Advertised, KubeletError> {
+        self.kubelet.allocatable().await.map(Advertised::new)
+    }
+
     /// Describes how the advertised devices differ from what is expected. `None` means that they do not.
-    pub async fn gap(&mut self, expect: Expect) -> Result<Option<String>, Error> {
+    pub async fn mismatch(&mut self, expect: Expect) -> Result<Option<String>, Error> {
         if !self.expects_plugin() {
             return Ok(None);
         }
@@ -94,7 +98,7 @@ impl Agent<'_> {
             return Ok(Some("the device plugin is paused, or the GPUs cannot be read".to_owned()));
         };
         let allocatable = &self.api.node.known().allocatable;
-        let gap = match self.kubelet.allocatable().await.map(Advertised::new) {
+        let mismatch = match self.advertised().await {
             Ok(advertised) => match (advertised.dead(devices), advertised.missing(devices)) {
                 (dead @ 1.., _) => Some(format!("the node advertises {dead} devices that do not exist")),
                 (_, missing @ 1..) if expect == Expect::WholeLayout => {
@@ -113,8 +117,8 @@ impl Agent<'_> {
             Err(KubeletError::NoSocket(_)) => Some("the Node's allocatable does not match it".to_owned()),
             Err(error) => Some(error.to_string()),
         };
-        if gap.is_some() {
-            return Ok(gap);
+        if mismatch.is_some() {
+            return Ok(mismatch);
         }
         self.api.pods.ensure_fresh().await?;
         let leaving = self.api.pods.live().find(|pod| pod.is_plugin && pod.leaving);

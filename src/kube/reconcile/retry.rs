@@ -17,10 +17,10 @@ pub fn jittered(delay: Duration) -> Duration {
 
 /// What lets a failed request be tried again, apart from a new request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cure {
-    Time,
+pub enum RetryAfter {
+    Delay,
     /// A GPU was in use. If the plan names who uses it, the agent waits for that user in place of the delay.
-    FreeGpu,
+    GpuIsFree,
     /// Only a reboot helps, so there is no retry while the daemon waits for one.
     Reboot,
 }
@@ -28,7 +28,7 @@ pub enum Cure {
 #[derive(Debug)]
 struct Failure {
     verdict: Verdict,
-    cure: Cure,
+    retry_after: RetryAfter,
     retry_at: Instant,
 }
 
@@ -52,22 +52,22 @@ pub struct Attempts {
 
 impl Attempts {
     /// Forgets the earlier attempts if the request or the layout files have changed.
-    pub fn turn_to(&mut self, digest: &str) {
+    pub fn reset_unless_for(&mut self, digest: &str) {
         if self.digest != digest {
             *self = Self { digest: digest.to_owned(), ..Self::default() };
         }
     }
 
     /// Notes a failure, and adds the time of the next attempt to its verdict.
-    pub fn fail(&mut self, mut verdict: Verdict, cure: Cure, interval: Duration) -> Verdict {
+    pub fn fail(&mut self, mut verdict: Verdict, retry_after: RetryAfter, interval: Duration) -> Verdict {
         self.failures = self.failures.saturating_add(1);
         (self.succeeded, self.reboot_ahead) = (false, false);
         let delay = Backoff::between(interval, interval * LONGEST_DELAY_INTERVALS).after(self.failures);
-        if cure != Cure::Reboot {
+        if retry_after != RetryAfter::Reboot {
             verdict.message += &format!("; next attempt in {}", humantime::format_duration(delay));
             verdict.retry = Some(delay);
         }
-        self.last_failure = Some(Failure { verdict: verdict.clone(), cure, retry_at: Instant::now() + delay });
+        self.last_failure = Some(Failure { verdict: verdict.clone(), retry_after, retry_at: Instant::now() + delay });
         verdict
     }
 
@@ -78,13 +78,13 @@ impl Attempts {
     }
 
     pub fn awaits_free_gpu(&self) -> bool {
-        self.last_failure.as_ref().is_some_and(|failure| failure.cure == Cure::FreeGpu)
+        self.last_failure.as_ref().is_some_and(|failure| failure.retry_after == RetryAfter::GpuIsFree)
     }
 
     /// The verdict of the last failure, for as long as no new attempt is allowed.
     pub fn standing_failure(&self, reboot_pending: bool) -> Option<Verdict> {
         let failure = self.last_failure.as_ref()?;
-        if failure.cure == Cure::Reboot && reboot_pending {
+        if failure.retry_after == RetryAfter::Reboot && reboot_pending {
             return Some(failure.verdict.clone());
         }
         let left = failure.retry_at.checked_duration_since(Instant::now())?;

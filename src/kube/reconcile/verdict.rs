@@ -61,14 +61,19 @@ impl Reason {
     pub fn condition_status(self) -> &'static str {
         match self {
             Self::LayoutVerified => "True",
-            _ if self.is_blind() => "Unknown",
+            _ if self.is_state_unknown() => "Unknown",
             _ => "False",
         }
     }
 
     /// Whether the agent cannot use the daemon or the API server, and so cannot tell the node's state.
-    pub fn is_blind(self) -> bool {
+    pub fn is_state_unknown(self) -> bool {
         matches!(self, Self::DaemonUnreachable | Self::ApiError)
+    }
+
+    /// Whether the GPUs hold the layout, and at most the plugin has yet to advertise it.
+    pub fn holds_layout(self) -> bool {
+        matches!(self, Self::LayoutVerified | Self::WaitingForPlugin)
     }
 
     /// Whether the pods stay paused. Publishing any other reason resumes them, so no code path can leave them paused by

@@ -2,14 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use glob::Pattern;
-
 use super::old_service::{self, DROP_INS, UNIT};
 use super::record::{Record, WrittenFile};
 use crate::config;
 use crate::mig_parted::packaged::StopClients;
 use crate::mig_parted::{flags, hook_file, packaged};
-use crate::model::{Fault, FaultKind, LayoutRequest, Settings};
+use crate::model::{Fault, FaultKind, LayoutRequest, Settings, matches_unit};
 use crate::terminal::layout_file::LayoutFile;
 
 pub const SAVED_CHOICE: &str = "etc/migd/selected.toml";
@@ -146,9 +144,8 @@ impl Adoption {
     fn unlisted_units(&mut self, listed: &[String], old: Vec<String>) -> Vec<String> {
         let mut list = Vec::new();
         for word in old {
-            let covers = |unit: &str, known: &String| Pattern::new(known).is_ok_and(|pattern| pattern.matches(unit));
             match config::client_unit(&word) {
-                Ok(unit) if list.iter().chain(listed).any(|known| covers(&unit, known)) => {}
+                Ok(unit) if list.iter().chain(listed).any(|known| matches_unit(known, &unit)) => {}
                 Ok(unit) => list.push(unit),
                 Err(cause) => self.warnings.push(format!("a client in hooks.sh is not carried over: {cause}")),
             }

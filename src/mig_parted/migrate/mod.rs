@@ -12,6 +12,7 @@ use zbus_systemd::systemd1::ManagerProxy;
 
 use super::packaged;
 use crate::api::Endpoint;
+use crate::host::systemd::SystemdHost;
 use crate::model::{Fault, FaultKind, LayoutRequest, Request};
 use crate::terminal::reply::Reply;
 use crate::terminal::session::Session;
@@ -21,6 +22,7 @@ use old_service::UNIT;
 use record::{Change, Record};
 
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(90);
+const DRY_RUN: &str = "Nothing was changed. Run this again without --dry-run.";
 
 pub async fn adopt(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> {
     let root = root(&session.endpoint)?;
@@ -40,7 +42,7 @@ pub async fn adopt(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault>
         warnings.extend(reload(&root).await);
     }
     let summary = match &record.layout {
-        _ if dry_run => "Nothing was changed. Run this again without --dry-run.".to_owned(),
+        _ if dry_run => DRY_RUN.to_owned(),
         _ if changes.is_empty() => "This host was migrated before. Nothing was changed.".to_owned(),
         Some(layout) => format!("No GPU was changed. migd applies {layout:?} from the next boot on."),
         None => "No GPU was changed, and no layout is chosen yet.".to_owned(),
@@ -76,7 +78,7 @@ pub async fn undo(session: &Session<'_>, dry_run: bool) -> Result<Reply, Fault> 
         warnings.extend(reload(&root).await);
     }
     let summary = match dry_run {
-        true => "Nothing was changed. Run this again without --dry-run.",
+        true => DRY_RUN,
         false => "The migration is undone. No GPU was changed.",
     };
     Ok(reply(&root, &record, &changes, dry_run, summary, &warnings))
@@ -110,7 +112,7 @@ async fn compare_with_gpus(session: &Session<'_>, request: &LayoutRequest, is_ad
 
 /// Reloads systemd's units. A failure is only a warning, because the next boot loads them anyway.
 async fn reload(root: &Path) -> Option<String> {
-    if root != Path::new("/") || !Path::new("/run/systemd/system").exists() {
+    if root != Path::new("/") || !SystemdHost::is_running() {
         return None;
     }
     let calls = async {

@@ -68,17 +68,8 @@ pub fn environment(root: &Path) -> Result<HashMap<String, String>, Fault> {
 
 /// Splits `"A=b c" D=e` at the spaces outside quotes.
 fn assignments(line: &str) -> Vec<(String, String)> {
-    let mut words = vec![String::new()];
-    let mut quote = None;
-    for character in line.chars() {
-        match (quote, character) {
-            (None, '"' | '\'') => quote = Some(character),
-            (Some(open), _) if open == character => quote = None,
-            (None, ' ' | '\t') => words.push(String::new()),
-            _ => words.last_mut().into_iter().for_each(|word| word.push(character)),
-        }
-    }
-    words.iter().filter_map(|word| word.split_once('=')).map(|(key, value)| (key.into(), value.into())).collect()
+    let pair = |word: String| word.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
+    shlex::Shlex::new(line).filter_map(pair).collect()
 }
 
 /// Puts an absolute path of the host under `root`.

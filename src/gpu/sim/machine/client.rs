@@ -13,7 +13,7 @@ use super::{Call, Change, Confidential, Effect, Gpu, Machine, Quirk, Store, Trap
 const NO_INSTANCE: u32 = super::gpu::MAX_ID;
 const PAUSE_POLL: Duration = Duration::from_millis(5);
 
-/// Why a call gave no result. Each face acts out a hang or a crash in its own way.
+/// Why a call gave no result. The in-process driver and the stand-in library each act out a hang or a crash.
 #[derive(Debug)]
 pub enum Failure {
     Code(Code),

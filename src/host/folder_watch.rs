@@ -1,65 +1,11 @@
-//! Waits for a process to end, or for a folder to change, without polling.
+//! Waits for a folder to change, without polling.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use futures_util::future::select_all;
 use futures_util::{FutureExt, StreamExt};
 use inotify::{EventMask, EventOwned, EventStream, Inotify, WatchDescriptor, WatchMask};
-use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use tokio::net::unix::pipe::Receiver;
-
-use super::processes::start_time;
-use crate::model::ProcessId;
-
-/// A pidfd for each of some processes, or `None` for a process that has ended already. A pidfd is held as a pipe's end,
-/// because that is tokio's one safe type for a descriptor that can be polled.
-#[derive(Default)]
-pub struct ProcessWatch(BTreeMap<ProcessId, Option<Receiver>>);
-
-impl ProcessWatch {
-    /// Watches these processes and no others. After an error, some are not watched.
-    pub fn follow(&mut self, processes: &[ProcessId]) -> io::Result<()> {
-        self.0.retain(|process, _| processes.contains(process));
-        for process in processes {
-            if !self.0.contains_key(process) {
-                self.0.insert(*process, open(*process)?);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns when one has ended, which is then no longer watched.
-    pub async fn ended(&mut self) {
-        if self.0.is_empty() {
-            return std::future::pending().await;
-        }
-        let ends = self.0.iter().map(|(process, pidfd)| {
-            async move {
-                if let Some(pidfd) = pidfd {
-                    let _ = pidfd.readable().await;
-                }
-                *process
-            }
-            .boxed()
-        });
-        let process = select_all(ends).await.0;
-        self.0.remove(&process);
-    }
-}
-
-fn open(process: ProcessId) -> io::Result<Option<Receiver>> {
-    let pid = i32::try_from(process.pid).ok().and_then(Pid::from_raw).ok_or(Errno::INVAL)?;
-    match pidfd_open(pid, PidfdFlags::empty()) {
-        Err(Errno::SRCH) => Ok(None),
-        // The PID may have gone to another process first.
-        Ok(_) if start_time(process.pid) != Some(process.start_time) => Ok(None),
-        pidfd => Receiver::from_owned_fd_unchecked(pidfd?).map(Some),
-    }
-}
 
 /// An inotify watch on the files of some folders.
 pub struct FolderWatch {
