@@ -1,6 +1,6 @@
 //! What the commands show of a GPU that is leased whole.
 
-use crate::harness::{Daemon, Simulated, Target};
+use crate::harness::{Daemon, Simulated, Target, open_to_all};
 
 const LAB: &str = "mig-configs: {lab: [{devices: all, mig-enabled: false, on-demand: true}, \
                    {devices: [0], mig-enabled: true, on-demand: true}]}";
@@ -42,7 +42,7 @@ fn a_pool_of_whole_gpus_has_no_name() {
 
 #[test]
 fn the_library_is_asked_for_the_fabric() {
-    let daemon = Daemon::new("H100");
+    let daemon = Daemon::on(open_to_all("H100"));
     daemon.feed("apply -f -", "mig-configs: {lab: [{devices: all, mig-enabled: false, on-demand: true}]}").exits(0);
     daemon.run("acquire gpu --name first").exits(0);
     daemon.run("release first").exits(0);

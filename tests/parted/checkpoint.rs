@@ -99,6 +99,7 @@ fn a_restore_keeps_a_pool_or_brings_it_back() {
         host.migctl(&format!("restore -f {arguments}")).ok();
         assert_eq!(pools(&host), expected, "{arguments}");
     }
+    host.write("etc/migd/config.d/leases.toml", "leases.private = false");
     host.migctl("acquire 2g --name infer").ok();
     let leased = host.instances(0);
     host.migctl("checkpoint -f leased.json").ok();

@@ -327,7 +327,9 @@ impl<'a> Leases<'a> {
     /// Holds the device filter against a read of the GPUs.
     fn check_privacy(&self, leases: &[Lease]) {
         let (access, gpus) = (self.world.trace.access(), self.world.engine().read().unwrap().gpus);
-        assert_eq!(Vec::from_iter(access.openings.iter().map(|it| (it.lease, it.uid))).len(), leases.len(), "1");
+        // What an ended lease leaves behind is open to nobody.
+        let leases = Vec::from_iter(leases.iter().filter(|lease| !lease.has_ended()));
+        assert_eq!(access.openings.len(), leases.len(), "1");
         let mut taken = BTreeSet::new();
         for (lease, device) in leases.iter().flat_map(|lease| lease.devices.iter().map(move |device| (lease, device))) {
             assert!(taken.insert(&device.uuid), "1: two leases share a device");

@@ -67,6 +67,10 @@ impl Troubles<'_> {
                 self.assert_healthy_is_true();
                 self.world.assert_clients_run();
                 self.world.reboot();
+                // The boot may be the first to write to a disk that has filled up.
+                if matches!(self.world.status().remedy, Some(Remedy::MendDisk { .. })) {
+                    continue;
+                }
                 assert_eq!(self.world.state(), status.state, "the remedy did not outlast a reboot");
                 return self.assert_healthy_is_true();
             };
