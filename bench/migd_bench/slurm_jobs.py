@@ -32,7 +32,8 @@ systemctl start munge slurmctld slurmd
 timeout 120 sh -c 'until sinfo --noheader --format=%T | grep -qx idle; do sleep 0.2; done'
 migctl apply shared
 """
-AT_REST = """timeout 120 sh -c 'while squeue --noheader | grep -q . || migctl --json leases | grep -q uuid; do sleep 0.2; done'"""
+IS_BUSY = "squeue --noheader | grep -q . || migctl --json leases | grep -q uuid"
+AT_REST = f"timeout 120 sh -c 'while {IS_BUSY}; do sleep 0.2; done'"
 # Prints when srun was called, and when its task began and on what.
 START = """#!/bin/bash
 echo "$EPOCHREALTIME"

@@ -3,7 +3,6 @@
 import re
 
 from slurm_node import node, start_slurm
-
 from testhost import eventually
 
 LIST_OPEN_NODES = """#!/bin/sh

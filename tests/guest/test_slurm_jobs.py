@@ -1,7 +1,6 @@
 """An instance for each job, where Slurm gives each job a cgroup and constrains its devices."""
 
 from slurm_node import node, start_slurm
-
 from testhost import eventually
 
 LAYOUT = "mig-configs: {shared: [{devices: all, mig-enabled: true, on-demand: true, slurm-shard: 3g}]}\n"

@@ -70,7 +70,9 @@ class JobNode(Cluster):
     def sees(self, *options):
         """The profile of each device that a task of `srun` is given, while it runs."""
         script = "printenv CUDA_VISIBLE_DEVICES; migctl --json leases"
-        first, rest = self.host.out(["srun", "--chdir=/tmp", *options, "sh", "-c", script], user="tester").split("\n", 1)
+        first, rest = self.host.out(["srun", "--chdir=/tmp", *options, "sh", "-c", script], user="tester").split(
+            "\n", 1
+        )
         known = {it["uuid"]: it["profile"] for lease in json.loads(rest)["leases"] for it in lease["devices"]}
         return [known.get(uuid, uuid) for uuid in first.split(",")]
 

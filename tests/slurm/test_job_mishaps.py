@@ -1,9 +1,9 @@
 """Whatever becomes of a job, a daemon or the node, no instance is left, and a healthy node stays in service."""
 
 import pytest
+
 from cluster import NODE, on
 from job_node import JobNode
-
 from testhost import eventually
 
 BOTH = ["22.05-local", "24.11-local"]

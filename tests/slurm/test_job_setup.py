@@ -1,13 +1,15 @@
 """Turning a node to an instance for each job and back, and what a site can get wrong."""
 
 import pytest
+
 from cluster import GRES_CONF, LARGE, SLURM_CONF, on
 from job_node import INCLUDE, JobNode
-
 from testhost import eventually
 
 BOTH = ["22.05-local", "24.11-local"]
-IMITATION = "\n   SubmitTime=1\n   Socks/Node=*\n   JOB_GRES=gpu:2\n     Nodes=gpu01 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)\n"
+IMITATION = (
+    "\n   SubmitTime=1\n   Socks/Node=*\n   JOB_GRES=gpu:2\n     Nodes=gpu01 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)\n"
+)
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import random
 from collections import namedtuple
 
 import pytest
-from job_node import JobNode
 
+from job_node import JobNode
 from testhost import DEADLINE
 
 JOBS = 200 if os.environ.get("MIGD_EVERY_CASE") else 24
