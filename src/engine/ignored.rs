@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::sources::Sources;
 use crate::config;
 use crate::host::Host;
-use crate::model::{ClientSettings, Fault, FaultKind};
+use crate::model::{ClientSettings, Fault, FaultKind, is_glob};
 
 /// A name in a list of units that this host has no unit for.
 pub struct AbsentUnit {
@@ -67,7 +67,7 @@ pub fn absent_units(
 /// Whether the host lacks a unit that none of `excused` names. A pattern finds only the units that are loaded just now,
 /// so it never counts as absent.
 fn is_absent(host: &dyn Host, unit: &str, excused: &[&ClientSettings]) -> bool {
-    !unit.contains(['*', '?', '['])
+    !is_glob(unit)
         && !excused.iter().flat_map(|clients| stems(clients)).any(|known| known == stem(unit))
         && host.present(&[config::with_type(unit)]).is_ok_and(|found| found.is_empty())
 }

@@ -9,17 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, EnumString, VariantNames};
 
-use super::{LeaseName, ParseError};
-
-/// The units of DCGM and its exporter, as NVIDIA's packages and the snap name them.
-pub const MONITOR_UNITS: [&str; 6] = [
-    "nvidia-dcgm.service",
-    "dcgm.service",
-    "dcgm-exporter.service",
-    "nvidia-dcgm-exporter.service",
-    "snap.dcgm.nv-hostengine.service",
-    "snap.dcgm.dcgm-exporter.service",
-];
+use super::{LeaseName, MONITOR_UNITS, ParseError};
 
 /// The word that lifts a limit.
 pub const NO_LIMIT: &str = "none";

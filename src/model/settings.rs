@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 use strum::{Display, EnumString, IntoStaticStr, VariantNames};
 
-use super::{LeaseSettings, ParseError, SLURMD_UNIT, SlurmSettings};
+use super::{KUBELET_UNITS, LeaseSettings, MONITOR_UNITS, ParseError, SLURMD_UNIT, SlurmSettings};
 
 /// All settings. `etc/config.toml` describes each.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,23 +48,6 @@ pub struct ClientSettings {
     pub after: Vec<String>,
     pub serial: bool,
 }
-
-/// The units that migd needs in order to work. A job that stopped or waited for one could never finish.
-pub const OWN_UNITS: [&str; 5] =
-    [super::DAEMON_UNIT, super::GATE_UNIT, "dbus.service", "dbus.socket", "dbus-broker.service"];
-
-/// The units that run a kubelet, in each distribution of Kubernetes.
-pub const KUBELET_UNITS: [&str; 9] = [
-    "kubelet.service",
-    "k3s.service",
-    "k3s-agent.service",
-    "rke2-server.service",
-    "rke2-agent.service",
-    "k0sworker.service",
-    "k0scontroller.service",
-    "snap.microk8s.daemon-kubelite.service",
-    "snap.k8s.kubelet.service",
-];
 
 /// The units of the default `gate-only` that do more than GPU work: container engines and display managers.
 const GENERAL_UNITS: [&str; 8] = [
@@ -222,18 +205,9 @@ impl Default for ClientSettings {
         let services = |names: &[&str]| names.iter().map(|name| format!("{name}.service")).collect::<Vec<_>>();
         // kubelet and slurmd stand here too, so that they keep their gate when `stop` is emptied.
         let schedulers = [&KUBELET_UNITS[..1], &[SLURMD_UNIT], &KUBELET_UNITS[1..]].concat();
+        let monitors = MONITOR_UNITS.map(String::from).to_vec();
         Self {
-            stop: services(&[
-                "kubelet",
-                "slurmd",
-                "nvidia-dcgm",
-                "dcgm",
-                "dcgm-exporter",
-                "nvidia-dcgm-exporter",
-                "snap.dcgm.nv-hostengine",
-                "snap.dcgm.dcgm-exporter",
-                "nvidia-device-plugin",
-            ]),
+            stop: [services(&["kubelet", "slurmd"]), monitors, services(&["nvidia-device-plugin"])].concat(),
             stop_for_mode: services(&["nvsm*", "nv_peer_mem"]),
             gate_only: schedulers.into_iter().chain(GENERAL_UNITS).map(String::from).collect(),
             refresh: services(&["nvidia-cdi-refresh"]),

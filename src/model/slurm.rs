@@ -8,11 +8,6 @@ use strum::Display;
 
 use super::{Fault, Finding};
 
-/// The unit of Slurm's node daemon.
-pub const SLURMD_UNIT: &str = "slurmd.service";
-/// The unit that goes on until the node is true to its GPUs, whatever becomes of the job that drained it.
-pub const SLURM_FOLLOWER_UNIT: &str = "migd-slurm.service";
-
 /// The `[slurm]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

@@ -1,6 +1,6 @@
 //! What a job does to units: the `before` units, stopping the clients, and bringing them back.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::schedulers::{self, Whom};
 use super::state::Job;
@@ -9,7 +9,7 @@ use crate::engine::context::Context;
 use crate::engine::kind::Strategy;
 use crate::engine::live::Activity;
 use crate::engine::request::host_plan::HostPlan;
-use crate::engine::request::stops::{running_clients, spare_dependent_work};
+use crate::engine::request::stops::{restartable, running_clients, spare_dependent_work};
 use crate::host::{RunningUnit, UnitWait, Verb};
 use crate::model::{Fault, FaultKind, OnFailure, Phase, Settings, join};
 use crate::store::{Marker, PendingUnits, add_units};
@@ -29,8 +29,7 @@ pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
     }
     let veto = job.while_waiting(|job| {
         job.enter(Phase::Before);
-        let wait =
-            UnitWait { cancel: Some(&job.context.live.cancel), ..wait_of(&job.settings, job.settings.timeouts.hook) };
+        let wait = UnitWait { cancel: Some(&job.context.live.cancel), ..hook_wait(&job.settings) };
         let veto = Fault::combine(&change(job, Verb::RunHook, &units, &wait));
         if veto.is_some() {
             stop_before_units(job);
@@ -51,7 +50,7 @@ pub fn run_before_units(job: &mut Job<'_>) -> Result<bool, Fault> {
 /// Stops the `before` units. A drain that went on by itself would end after the resume.
 pub fn stop_before_units(job: &mut Job<'_>) -> Vec<String> {
     let units = job.host().present(&job.settings.clients.before).unwrap_or_default();
-    let failures = change(job, Verb::Stop, &units, &wait_of(&job.settings, job.settings.timeouts.unit));
+    let failures = change(job, Verb::Stop, &units, &unit_wait(&job.settings));
     failures.into_iter().for_each(|fault| job.warn(fault));
     units
 }
@@ -61,7 +60,7 @@ pub fn note_clients(job: &mut Job<'_>, host_plan: &HostPlan) {
     if !host_plan.client_patterns.is_empty() {
         job.client_patterns.clone_from(&host_plan.client_patterns);
     }
-    note_stopped(job, &host_plan.clients);
+    add_units(&mut job.record.stopped, restartable(&host_plan.clients));
 }
 
 /// Stops clients, and watches from now on that they come back.
@@ -83,8 +82,7 @@ pub fn stop_units(job: &mut Job<'_>, units: &[RunningUnit], strategy: Strategy) 
     job.enter(Phase::StopClients);
     let names: Vec<String> = units.iter().map(|unit| unit.name.clone()).collect();
     let cancel = (strategy == Strategy::AllOrNothing).then_some(&job.context.live.cancel);
-    let failures =
-        change(job, Verb::Stop, &names, &UnitWait { cancel, ..wait_of(&job.settings, job.settings.timeouts.unit) });
+    let failures = change(job, Verb::Stop, &names, &UnitWait { cancel, ..unit_wait(&job.settings) });
     job.lock.set_activity(Activity::Changing);
     Fault::combine(&failures).map_or(Ok(()), |fault| {
         // The wait does not know who cancelled it.
@@ -104,7 +102,7 @@ pub fn stop_late_clients(job: &mut Job<'_>) {
             if job.outage_began.is_some() || job.record.stopped.is_empty() {
                 job.warn(format!("{names} started in the middle of the job, and so is restarted"));
             }
-            note_stopped(job, &late);
+            add_units(&mut job.record.stopped, restartable(&late));
             job.proceed(job.record.state);
         }
         stop_clients(job, &late, Strategy::EachGpu)
@@ -126,7 +124,7 @@ pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
         return faults;
     }
     let failures = match job.host().present(&job.settings.clients.refresh) {
-        Ok(units) => change(job, Verb::Restart, &units, &wait_of(&job.settings, job.settings.timeouts.unit)),
+        Ok(units) => change(job, Verb::Restart, &units, &unit_wait(&job.settings)),
         Err(fault) => vec![fault],
     };
     // nvidia-ctk fails on a GPU with MIG on and nothing in it.
@@ -142,8 +140,7 @@ pub fn refresh(job: &mut Job<'_>) -> Vec<Fault> {
 /// Starts the stopped clients ahead of the job's end, so that they do not wait for its services. The end starts them
 /// once more, and reports those that fail.
 pub fn start_stopped_clients(job: &mut Job<'_>) {
-    let wait =
-        UnitWait { cancel: Some(&job.context.live.cancel), ..wait_of(&job.settings, job.settings.timeouts.unit) };
+    let wait = UnitWait { cancel: Some(&job.context.live.cancel), ..unit_wait(&job.settings) };
     change(job, Verb::Start, &job.record.stopped, &wait);
     job.has_started_clients = true;
     end_outage(job);
@@ -160,7 +157,7 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
     if !due.clients.is_empty() {
         job.enter(Phase::StartClients);
     }
-    let mut faults = change(job, Verb::Start, &due.clients, &wait_of(&job.settings, job.settings.timeouts.unit));
+    let mut faults = change(job, Verb::Start, &due.clients, &unit_wait(&job.settings));
     end_outage(job);
     if !faults.is_empty() {
         // If all have come up by now they are listed all the same, so that the next look at them clears the failure.
@@ -170,7 +167,7 @@ pub fn start_clients(job: &mut Job<'_>, due: &PendingUnits) -> (PendingUnits, Ve
     schedulers::update(job);
     if !due.after.is_empty() && !job.is_host_in_maintenance() {
         job.enter(Phase::After);
-        let failures = change(job, Verb::Restart, &due.after, &wait_of(&job.settings, job.settings.timeouts.hook));
+        let failures = change(job, Verb::Restart, &due.after, &hook_wait(&job.settings));
         if !failures.is_empty() {
             failed.after.clone_from(&due.after);
         }
@@ -192,18 +189,19 @@ pub fn release_held_clients(context: &Context, settings: &Settings) -> Vec<Fault
     }
     match context.host.held(&settings.clients.holdable()) {
         Ok(held) if held.is_empty() => Vec::new(),
-        Ok(held) => context.host.change_units(Verb::Start, &held, &wait_of(settings, settings.timeouts.unit)),
+        Ok(held) => context.host.change_units(Verb::Start, &held, &unit_wait(settings)),
         Err(fault) => vec![fault],
     }
 }
 
-fn note_stopped(job: &mut Job<'_>, units: &[RunningUnit]) {
-    let restartable = units.iter().filter(|unit| !unit.serves_one_connection);
-    add_units(&mut job.record.stopped, restartable.map(|unit| unit.name.clone()));
+/// The wait for one batch of stops or starts.
+pub fn unit_wait(settings: &Settings) -> UnitWait<'static> {
+    UnitWait { timeout: settings.timeouts.unit, serial: settings.clients.serial, cancel: None }
 }
 
-pub fn wait_of(settings: &Settings, timeout: Duration) -> UnitWait<'static> {
-    UnitWait { timeout, serial: settings.clients.serial, cancel: None }
+/// The wait for the `before` or `after` units.
+fn hook_wait(settings: &Settings) -> UnitWait<'static> {
+    UnitWait { timeout: settings.timeouts.hook, ..unit_wait(settings) }
 }
 
 fn change(job: &Job<'_>, verb: Verb, units: &[String], wait: &UnitWait<'_>) -> Vec<Fault> {

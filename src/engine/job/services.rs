@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::clients::{refresh, start_stopped_clients, stop_late_clients, stop_units, wait_of};
+use super::clients::{refresh, start_stopped_clients, stop_late_clients, stop_units, unit_wait};
 use super::naming::{self, has_bindings};
 use super::state::Job;
 use crate::engine::events::Event;
@@ -10,6 +10,7 @@ use crate::engine::kind::Strategy;
 use crate::engine::live::Activity;
 use crate::engine::names::{self, Writing};
 use crate::engine::request::services::ServicePlan;
+use crate::engine::request::stops::restartable;
 use crate::host::{RunningUnit, ServiceFailure, Verb};
 use crate::lease::queue::Scope;
 use crate::model::{Fault, Phase};
@@ -17,7 +18,7 @@ use crate::store::{DueServices, JobState, MaintenanceRecord, add_units};
 
 /// Notes a plan's services as the ones to start. Store the job before they are stopped.
 pub fn note(job: &mut Job<'_>, plan: &ServicePlan) {
-    let stopped = plan.stop.iter().filter(|unit| !unit.serves_one_connection).map(|unit| unit.name.clone()).collect();
+    let stopped = restartable(&plan.stop);
     // A rollback starts only what ran.
     let is_undoing = job.record.state == JobState::RollingBack && !job.rules().is_fresh_start;
     let new = plan.start.iter().filter(|unit| !is_undoing && !plan.leaving.contains_key(*unit)).cloned().collect();
@@ -119,9 +120,7 @@ pub fn queue_starts(job: &mut Job<'_>) -> Vec<String> {
     if !units.is_empty() {
         job.enter(Phase::StartServices);
         // A start that is refused shows in the wait, with its cause in the journal.
-        for fault in
-            job.host().change_units(Verb::QueueStart, &units, &wait_of(&job.settings, job.settings.timeouts.unit))
-        {
+        for fault in job.host().change_units(Verb::QueueStart, &units, &unit_wait(&job.settings)) {
             job.warn(fault);
         }
     }

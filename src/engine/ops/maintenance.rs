@@ -13,7 +13,7 @@ use crate::engine::kind::Strategy;
 use crate::engine::names;
 use crate::engine::processes::{for_report, open_handles};
 use crate::engine::request::host_plan::HostPlan;
-use crate::engine::request::stops::{dependent_work, running_clients, without_bound};
+use crate::engine::request::stops::{dependent_work, restartable, running_clients, without_bound};
 use crate::engine::request::target::Targets;
 use crate::host::RunningUnit;
 use crate::model::{Fault, Gpu, GpuRef, JobKind, JobReport, JobResult, Maintenance, Request, Requester, join};
@@ -42,11 +42,8 @@ pub fn begin(
     refuse_to_stop_caller(&job, &host_plan, by)?;
     refusal(&job, &host_plan).map_or(Ok(()), Err)?;
 
-    let names = |units: &[RunningUnit]| -> Vec<String> {
-        units.iter().filter(|unit| !unit.serves_one_connection).map(|unit| unit.name.clone()).collect()
-    };
-    add_units(&mut record.clients, names(&host_plan.clients));
-    add_units(&mut record.services, names(&host_plan.services.stop));
+    add_units(&mut record.clients, restartable(&host_plan.clients));
+    add_units(&mut record.services, restartable(&host_plan.services.stop));
     job.rename("begin");
     job.begin()?;
     job.announce_start("begin");

@@ -1,7 +1,7 @@
 //! Keeps the files of names true between jobs, when the driver goes or another program destroys an instance.
 
 use crate::engine::context::Context;
-use crate::engine::job::clients::wait_of;
+use crate::engine::job::clients::unit_wait;
 use crate::engine::job::naming;
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::live::Reading;
@@ -35,7 +35,6 @@ pub fn tend_names(context: &Context, reading: &Reading) -> Result<(), Fault> {
     }
     let enabled = context.host.starters(&units)?.into_iter().filter(|(_, starter)| *starter == Starter::Boot);
     let enabled: Vec<String> = enabled.map(|(unit, _)| unit).collect();
-    let faults =
-        context.host.change_units(Verb::QueueStart, &enabled, &wait_of(&job.settings, job.settings.timeouts.unit));
+    let faults = context.host.change_units(Verb::QueueStart, &enabled, &unit_wait(&job.settings));
     Fault::combine(&faults).map_or(Ok(()), Err)
 }

@@ -1,7 +1,7 @@
 //! Which units a job stops. A stop spreads to the units that depend on a client, and those may be somebody's work.
 
 use crate::host::{Host, RunningUnit};
-use crate::model::{ClientSettings, Fault, FaultKind, Gpu, Holder, Holding, Observation, join};
+use crate::model::{ClientSettings, Fault, FaultKind, Gpu, Holder, Holding, Observation, join, matches_unit};
 use crate::store::Permissions;
 
 /// The running units that `patterns` reach, less those that the job has to leave running.
@@ -23,6 +23,11 @@ pub fn running_clients(
     Ok(units)
 }
 
+/// The names of those of `units` that start again after a stop. One that serves a single connection has ended with it.
+pub fn restartable(units: &[RunningUnit]) -> Vec<String> {
+    units.iter().filter(|unit| !unit.serves_one_connection).map(|unit| unit.name.clone()).collect()
+}
+
 /// The patterns of `[clients]` without the bound units. A pattern that matches one is replaced by its other matches.
 pub fn without_bound<'u>(
     host: &dyn Host,
@@ -30,10 +35,8 @@ pub fn without_bound<'u>(
     bound: impl IntoIterator<Item = &'u String>,
 ) -> Result<Vec<String>, Fault> {
     let bound: Vec<&String> = bound.into_iter().collect();
-    let matches_bound =
-        |text: &String| glob::Pattern::new(text).is_ok_and(|it| bound.iter().any(|unit| it.matches(unit)));
-    let (shared, mut own): (Vec<String>, Vec<String>) =
-        patterns.into_iter().partition(|it| !bound.is_empty() && matches_bound(it));
+    let matches_bound = |pattern: &String| bound.iter().any(|unit| matches_unit(pattern, unit));
+    let (shared, mut own): (Vec<String>, Vec<String>) = patterns.into_iter().partition(matches_bound);
     if !shared.is_empty() {
         own.extend(host.present(&shared)?.into_iter().filter(|unit| !bound.contains(&unit)));
     }
@@ -47,16 +50,16 @@ pub fn dependent_work(
     settings: &ClientSettings,
     observation: &Observation,
 ) -> Vec<(String, Holding)> {
-    let patterns: Vec<_> = settings.stoppable().iter().filter_map(|it| glob::Pattern::new(it).ok()).collect();
-    let is_listed = |name: &String| patterns.iter().any(|pattern| pattern.matches(name));
+    if clients.iter().all(|unit| unit.stops_with.is_empty()) {
+        return Vec::new();
+    }
+    let patterns = settings.stoppable();
+    let is_listed = |name: &String| patterns.iter().any(|pattern| matches_unit(pattern, name));
     // A listed target stands for the units that are part of it.
     let is_in_listed_target = |name: &String| name.ends_with(".target") && is_listed(name);
     let is_unlisted = |unit: &&RunningUnit| {
         !unit.stops_with.is_empty() && !is_listed(&unit.name) && !unit.stops_with.iter().any(is_in_listed_target)
     };
-    if clients.iter().all(|unit| unit.stops_with.is_empty()) {
-        return Vec::new();
-    }
     let dependents: Vec<&RunningUnit> = clients.iter().filter(is_unlisted).collect();
     let as_work = |unit: &RunningUnit, holding: Holding| {
         let reason = Some(format!("{} would stop with {}", unit.name, join(&unit.stops_with, " and ")));
