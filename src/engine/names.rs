@@ -44,7 +44,7 @@ pub fn add_grantees(context: &Context, observation: &mut Observation, saved: &Ch
         let is_saved = |it: &GpuInstance| {
             saved.placements.get(&gpu.address).into_iter().flatten().any(|own| own.unnamed() == it.placed())
         };
-        let strays = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|it| it.lease.is_none() && !is_saved(it));
+        let strays = gpu.instances().filter(|it| it.lease.is_none() && !is_saved(it));
         grants.extend(strays.flat_map(|it| &it.compute).filter_map(|it| it.uuid.clone()).map(Grant::of_lost_lease));
     }
     if grants.is_empty() {

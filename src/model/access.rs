@@ -39,7 +39,7 @@ pub struct Opening {
 impl GuardedGpu {
     /// A pool's GPU as it was read. `None` if the driver gives it no device node.
     pub fn of(gpu: &Gpu, is_fixed: impl Fn(&GpuInstance) -> bool) -> Option<Self> {
-        let fixed = gpu.mig.iter().flat_map(|mig| &mig.instances).filter(|instance| is_fixed(instance));
+        let fixed = gpu.instances().filter(|instance| is_fixed(instance));
         Some(Self {
             gpu_minor: gpu.minor?,
             is_whole: gpu.mig.as_ref().is_none_or(|mig| !mig.enabled),

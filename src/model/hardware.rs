@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Allocations, Counts, Holder, Holding, Lease, PciAddress, PlacedInstance, Process, ProfileName};
+use super::{
+    Allocations, Counts, Fault, FaultKind, Holder, Holding, Lease, PciAddress, PlacedInstance, Process, ProfileName,
+};
 
 /// How far a profile's memory may differ under another driver. Drivers round the same memory differently. Another
 /// board's profile differs by more.
@@ -38,6 +40,12 @@ pub struct LostGpu {
     pub address: Option<PciAddress>,
     /// The cause and the next step, without the GPU's name.
     pub error: String,
+}
+
+impl LostGpu {
+    pub fn fault(&self) -> Fault {
+        self.address.into_iter().fold(Fault::new(FaultKind::Driver, self.to_string()), Fault::on_gpu)
+    }
 }
 
 impl std::fmt::Display for LostGpu {
@@ -81,6 +89,11 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// Its GPU instances, in order of placement.
+    pub fn instances(&self) -> impl Iterator<Item = &GpuInstance> {
+        self.mig.iter().flat_map(|mig| &mig.instances)
+    }
+
     /// The processes on the GPU itself, and whoever has been given all of it.
     pub fn holders(&self) -> impl Iterator<Item = Holder> {
         holders(&self.users, &self.allocated_to)
@@ -95,7 +108,7 @@ impl Gpu {
     pub fn holdings(&self) -> Vec<Holding> {
         let mut all: Vec<Holding> = self.holders().map(|holder| self.holding(None, holder)).collect();
         all.extend(self.lease.as_ref().map(Lease::holding));
-        for instance in self.mig.iter().flat_map(|mig| &mig.instances) {
+        for instance in self.instances() {
             all.extend(instance.live_lease().map(Lease::holding));
             all.extend(instance.compute.iter().flat_map(|compute| self.holdings_of(instance, compute)));
         }
@@ -135,13 +148,12 @@ impl Gpu {
 
     /// The instance that starts at a slice.
     pub fn instance_at(&self, start: u32) -> Option<&GpuInstance> {
-        self.mig.as_ref()?.instances.iter().find(|instance| instance.placement.start == start)
+        self.instances().find(|instance| instance.placement.start == start)
     }
 
     /// The names on the GPU, each with the start of its instance, or with `None` if it is the whole GPU's.
     pub fn names(&self) -> impl Iterator<Item = (&String, Option<u32>)> {
-        let instances = self.mig.iter().flat_map(|mig| &mig.instances);
-        let of_instances = instances.filter_map(|it| Some((it.name.as_ref()?, Some(it.placement.start))));
+        let of_instances = self.instances().filter_map(|it| Some((it.name.as_ref()?, Some(it.placement.start))));
         self.instance_name.iter().map(|name| (name, None)).chain(of_instances)
     }
 

@@ -242,7 +242,7 @@ impl<'e> Gpus<'e> {
     }
 
     fn instances_vanished(&self, now: &Observation) -> bool {
-        let has_instances = |gpu: &Gpu| gpu.mig.as_ref().is_some_and(|mig| !mig.instances.is_empty());
+        let has_instances = |gpu: &Gpu| gpu.instances().next().is_some();
         let untouched = self.observation.gpus.iter().filter(|gpu| !self.touched.contains(&gpu.address));
         untouched
             .filter(|gpu| has_instances(gpu))

@@ -57,10 +57,8 @@ pub fn assign(job: &mut Job<'_>, targets: &Targets) -> Result<(), Fault> {
 /// A name's record, if all its devices are there.
 fn record(name: &str, site: &Site, observation: &Observation, lasting: &Choice) -> Option<NameRecord> {
     let gpus: Vec<_> = site.places.iter().filter_map(|(address, _)| observation.gpu(*address)).collect();
-    let is_saved_whole = gpus
-        .iter()
-        .filter_map(|gpu| lasting.decides(gpu))
-        .any(|(_, want)| matches!(want, Want::Whole(it) if it.name == name));
+    let is_saved_whole =
+        gpus.iter().filter_map(|gpu| lasting.want(gpu)).any(|want| matches!(want, Want::Whole(it) if it.name == name));
     let is_among = |device: &GpuRef| gpus.iter().any(|gpu| device.matches(gpu));
     let is_repeated = site.places.len() > 1 && !site.is_whole();
     if site.is_pending || is_repeated || (is_saved_whole && !lasting.gpus_named(name).all(is_among)) {

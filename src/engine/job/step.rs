@@ -96,8 +96,7 @@ fn judge(
 
 /// Whether a process runs on some instance, and not on the one at `start`.
 fn works_elsewhere(gpu: &Gpu, start: u32, pid: u32) -> bool {
-    let instances = gpu.mig.iter().flat_map(|mig| &mig.instances);
-    let own: Vec<_> = instances.filter(|instance| instance.users().any(|user| user.pid == pid)).collect();
+    let own: Vec<_> = gpu.instances().filter(|instance| instance.users().any(|user| user.pid == pid)).collect();
     !own.is_empty() && own.iter().all(|instance| instance.placement.start != start)
 }
 

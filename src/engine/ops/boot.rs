@@ -154,8 +154,7 @@ fn set_parked(job: &mut Job<'_>, parked: Option<JobRecord>) {
 fn stranded<'j>(job: &'j Job<'_>, wants: &Wants) -> Vec<&'j Gpu> {
     let is_stranded = |gpu: &&Gpu| {
         let modes = gpu.mig.as_ref().zip(wants.get(&gpu.address));
-        gpu.mode_may_need_reboot()
-            && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled() && !want.may_stay_off(gpu))
+        gpu.mode_may_need_reboot() && modes.is_some_and(|(mig, want)| mig.enabled != want.enabled_on(gpu))
     };
     job.observation().gpus.iter().filter(is_stranded).collect()
 }

@@ -89,7 +89,7 @@ fn take_unreachable(layout: &mut Layout, observation: &Observation) -> Vec<Fault
     let named = layout.entries.iter_mut().filter_map(|entry| entry.selector.devices.as_mut());
     let taken = named.flat_map(|devices| devices.extract_if(.., is_unreachable).collect::<Vec<_>>());
     let fault = |device: GpuRef| match lost(&device) {
-        Some(lost) => lost.address.into_iter().fold(Fault::new(FaultKind::Driver, lost.to_string()), Fault::on_gpu),
+        Some(lost) => lost.fault(),
         None => {
             let message = format!("GPU {device} is missing or cannot be read; repair it, or take it out of the layout");
             Fault::new(FaultKind::Driver, message)

@@ -10,7 +10,7 @@ use crate::engine::job::services;
 use crate::engine::job::state::Job;
 use crate::engine::request::selftest_targets::{NAME, left_out, stand_ins};
 use crate::engine::request::target::snapshot;
-use crate::engine::saved::SavedChoice;
+
 use crate::model::{
     Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, PciAddress, Phase, Request, Requester, SelfTestOptions,
 };
@@ -81,8 +81,8 @@ fn test(job: &mut Job<'_>, gpus: &[PciAddress], options: SelfTestOptions) -> Out
 }
 
 fn other_pools(job: &Job<'_>, tested: &[PciAddress]) -> selftest::Pools {
-    let saved = SavedChoice::load(&job.context.store);
-    let fixed = |gpu: &Gpu| saved.or_empty().placements.get(&gpu.address).into_iter().flatten().map(|it| it.start);
-    let pools = job.observation().gpus.iter().filter(|gpu| saved.or_empty().has_pool(gpu));
+    let saved = job.saved();
+    let fixed = |gpu: &Gpu| saved.placements.get(&gpu.address).into_iter().flatten().map(|it| it.start);
+    let pools = job.observation().gpus.iter().filter(|gpu| saved.has_pool(gpu));
     pools.filter(|gpu| !tested.contains(&gpu.address)).map(|gpu| (gpu.address, fixed(gpu).collect())).collect()
 }

@@ -4,9 +4,11 @@ use crate::engine::live::Reading;
 use crate::engine::names;
 use crate::engine::request::choice::Unreachable;
 use crate::engine::request::layout_setting::DueSetting;
-use crate::engine::request::target::{Target, label};
+use crate::engine::request::target::label;
 use crate::host::FailingUnit;
-use crate::model::{Fault, Gpu, GpuRef, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status, join};
+use crate::model::{
+    Fault, Gpu, GpuRef, GpuStatus, HostState, JobReport, LeaseList, Observation, Remedy, Status, Want, join,
+};
 use crate::plan;
 use crate::store::{Choice, FailureCause, JobState, State};
 
@@ -146,7 +148,7 @@ fn warnings(evidence: &Evidence<'_>, saved: &Choice, observation: &Observation, 
     }
     warnings.extend(departure_warning(departed));
     for gpu in &observation.gpus {
-        let renames = saved.decides(gpu).map(|(_, want)| Target::stored(want.clone()).renames(gpu)).unwrap_or_default();
+        let renames = saved.target(gpu).map(|target| target.renames(gpu)).unwrap_or_default();
         let new: Vec<String> = renames.warnings().filter(|warning| !warnings.contains(warning)).collect();
         warnings.extend(new);
     }
@@ -218,22 +220,20 @@ fn remedy(evidence: &Evidence<'_>, saved: &Choice, gpus: &[GpuStatus], unreachab
 fn is_hopeless(gpu: &Gpu, saved: &Choice, last_job: Option<&JobReport>) -> bool {
     let blamed = last_job.and_then(|job| job.error.as_ref()?.details.remedy.as_ref());
     matches!(blamed, Some(Remedy::Forget { gpus }) if gpus.contains(&GpuRef::Address(gpu.address)))
-        || saved.decides(gpu).is_some_and(|(_, want)| Target::stored(want.clone()).plan(gpu).is_err())
+        || saved.misfit(gpu).is_some()
 }
 
 fn gpu_status(gpu: &Gpu, saved: &Choice) -> GpuStatus {
-    let decided = saved.decides(gpu);
-    let is_for_whole_leases = gpu.lease.is_some() || decided.is_some_and(|(_, want)| want.is_whole_pool());
+    let (layout, want) = saved.decides(gpu).unzip();
+    let missing_names = want.map(|want| names::differences(gpu, want)).unwrap_or_default();
+    let is_for_whole_leases = gpu.lease.is_some() || want.is_some_and(Want::is_whole_pool);
     GpuStatus {
         gpu: gpu.clone(),
-        layout: decided.map(|(layout, _)| layout.to_owned()),
-        differences: decided
-            .map(|(_, want)| [Target::stored(want.clone()).differences(gpu), names::differences(gpu, want)].concat())
-            .unwrap_or_default(),
+        layout: layout.map(str::to_owned),
+        differences: [saved.differences(gpu), missing_names].concat(),
         devices: gpu.mig.as_ref().map(|mig| mig.devices()).unwrap_or_default(),
         room: gpu.mig.as_ref().filter(|_| !is_for_whole_leases).map(plan::room).unwrap_or_default(),
-        on_demand: decided.is_some_and(|(_, want)| want.is_pool()),
-        slurm_shard: decided
-            .and_then(|(_, want)| Target::stored(want.clone()).renames(gpu).want(want).slurm_shard().cloned()),
+        on_demand: want.is_some_and(Want::is_pool),
+        slurm_shard: saved.target(gpu).and_then(|target| target.want_on(gpu).slurm_shard().cloned()),
     }
 }

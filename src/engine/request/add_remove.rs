@@ -48,12 +48,12 @@ fn add_to(
         // It gets a GPU instance of its own, because one that is split anew would change a name's devices.
         let new = ListedInstance::of_device(&profile, binding);
         let alone = Want::listed([new.clone()]);
-        place_beside(gpu, mig.named(), new, has_pool(basis, gpu))
+        place_beside(basis, gpu, mig.named(), new)
             .map(|instances| Some(instances.map_or(alone.clone(), |instances| alone.with_instances(instances))))
     } else {
         let want = Want::Devices(one_more(mig, &profile));
         let destroys = |step: &Step| matches!(step, Step::DestroyInstance { .. } | Step::DestroyCompute { .. });
-        plan::plan_gpu(gpu, &with_pool(basis, gpu, want.clone()), &[]).map(|plan| match plan.provisional {
+        plan::plan_gpu(gpu, &basis.with_pool(gpu, want.clone()), &[]).map(|plan| match plan.provisional {
             true => Some(want),
             false => (!plan.steps.iter().any(destroys)).then(|| Want::Placed(plan.fixed_outcome())),
         })
@@ -74,7 +74,7 @@ pub fn for_resize(basis: Basis<'_>, request: &Request, name: &str, device: &NewD
     let mut others = mig.named();
     others.retain(|instance| instance.start != old.placement.start);
     let new = ListedInstance::of_device(&profile, Some(Binding::new(name)));
-    match place_beside(gpu, others, new, has_pool(basis, gpu)) {
+    match place_beside(basis, gpu, others, new) {
         Err(fault) if fault.kind == FaultKind::DoesNotFit => {
             let mut rest = mig.clone();
             rest.instances.retain(|instance| instance.id != old.id);
@@ -173,7 +173,7 @@ fn selected<'a>(basis: Basis<'a>, request: &Request) -> Vec<&'a Gpu> {
 /// There is at least one.
 fn candidates<'a>(basis: Basis<'a>, named: &[GpuRef]) -> Result<Vec<(&'a Gpu, &'a Mig)>, Fault> {
     let Basis { saved, observation, .. } = basis;
-    let want = |gpu: &Gpu| saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
+    let want = |gpu: &Gpu| basis.saved_want(gpu);
     let refuse = |message: String| Fault::new(FaultKind::InvalidArgs, message).advise(Remedy::ListGpus);
     let find = |device: &GpuRef| {
         let gpu = observation.gpus.iter().find(|gpu| device.matches(gpu));
@@ -235,15 +235,6 @@ fn one_more(mig: &Mig, profile: &ProfileName) -> Counts {
     counts
 }
 
-fn has_pool(basis: Basis<'_>, gpu: &Gpu) -> bool {
-    basis.saved.is_some_and(|saved| saved.has_pool(gpu))
-}
-
-/// `fixed`, with a pool beside it if the GPU has one now.
-fn with_pool(basis: Basis<'_>, gpu: &Gpu, fixed: Want) -> Want {
-    if has_pool(basis, gpu) { fixed.pooled() } else { fixed }
-}
-
 /// Takes `gpu` to `target`, and saves what it then holds, under the name of that inline layout.
 fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, news: &str) -> Result<Proposal, Fault> {
     if basis.saved.is_some_and(|saved| saved.serves_slurm(gpu)) {
@@ -271,12 +262,12 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, new
         true => target.clone(),
         false => Want::Devices(counts),
     };
-    let want = with_pool(basis, gpu, want);
+    let want = basis.with_pool(gpu, want);
     if want.is_pool() {
         layout += " and a pool";
     }
     let saved = basis.saved.cloned().unwrap_or_default();
-    let drift = saved.decides(gpu).map(|(_, want)| Target::stored(want.clone()).differences(gpu)).unwrap_or_default();
+    let drift = saved.differences(gpu);
     let mut warnings = Vec::new();
     if request.persist && !drift.is_empty() {
         let place = label(basis.observation, gpu.address);
@@ -287,7 +278,7 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, new
     }
     let mut choice = Choice { configured: configured(basis), ..saved.with_gpu(gpu, &layout, &want) };
     choice.placements.insert(gpu.address, instances);
-    let target = with_pool(basis, gpu, target);
+    let target = basis.with_pool(gpu, target);
     Ok(Proposal {
         name: format!("{layout} ({news})"),
         wants: [(gpu.address, target.clone())].into(),
@@ -315,7 +306,7 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault
             message += &format!("; some of it is leased, and {}", Remedy::ListLeases);
         } else if gpu.names().next().is_some() {
             message += "; a layout that lists all the names can make room by moving instances";
-        } else if !has_pool(basis, gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
+        } else if !basis.has_pool(gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
             let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
             message += &format!("; to make room by moving instances, {remedy}");
         }

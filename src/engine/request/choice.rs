@@ -17,14 +17,34 @@ pub struct Unreachable {
 }
 
 impl Choice {
+    /// What is saved for a GPU. `None` if it is unmanaged.
+    pub(crate) fn want(&self, gpu: &Gpu) -> Option<&Want> {
+        self.decides(gpu).map(|(_, want)| want)
+    }
+
+    /// The same as a target, which follows the profiles that the driver has renamed.
+    pub(crate) fn target(&self, gpu: &Gpu) -> Option<Target> {
+        self.want(gpu).cloned().map(Target::stored)
+    }
+
+    /// How a GPU differs from what is saved for it, apart from its names.
+    pub(crate) fn differences(&self, gpu: &Gpu) -> Vec<String> {
+        self.target(gpu).map(|target| target.differences(gpu)).unwrap_or_default()
+    }
+
+    /// Why a GPU cannot hold what is saved for it, if it cannot.
+    pub(crate) fn misfit(&self, gpu: &Gpu) -> Option<Fault> {
+        self.target(gpu)?.plan(gpu).err()
+    }
+
     pub(crate) fn wants(&self, observation: &Observation) -> Wants {
-        observation.gpus.iter().filter_map(|gpu| Some((gpu.address, self.decides(gpu)?.1.clone()))).collect()
+        observation.gpus.iter().filter_map(|gpu| Some((gpu.address, self.want(gpu)?.clone()))).collect()
     }
 
     /// Targets for `wants`. A saved placement is offered only for the want or the name that it was saved with.
     pub(crate) fn targets(&self, wants: &Wants, names: Names, observation: &Observation) -> Targets {
         let target = |(address, want): (&PciAddress, &Want)| {
-            let saved = observation.gpu(*address).and_then(|gpu| self.decides(gpu)).map(|(_, saved)| saved);
+            let saved = observation.gpu(*address).and_then(|gpu| self.want(gpu));
             let mut hints = self.placements.get(address).cloned().unwrap_or_default();
             hints.retain(|hint| saved == Some(want) || hint.name.as_ref().is_some_and(|name| want.has_name(name)));
             (*address, Target { want: want.clone(), hints, names })
@@ -34,10 +54,7 @@ impl Choice {
 
     /// Whether every managed GPU is there and holds what is saved for it.
     pub(crate) fn holds(&self, observation: &Observation) -> bool {
-        let matches = |gpu: &Gpu| {
-            self.decides(gpu).is_none_or(|(_, want)| Target::stored(want.clone()).differences(gpu).is_empty())
-        };
-        observation.gpus.iter().all(matches) && self.unreachable(observation).is_empty()
+        observation.gpus.iter().all(|gpu| self.differences(gpu).is_empty()) && self.unreachable(observation).is_empty()
     }
 
     /// The managed GPUs that are lost, and those that an entry names and the host lacks or has without MIG.
@@ -51,11 +68,7 @@ impl Choice {
             self.entries.iter().rfind(names).map_or(covers_all, |entry| entry.want.is_some())
         };
         let mut found: Vec<Unreachable> = (observation.lost.iter().filter(is_managed))
-            .map(|lost| {
-                let fault =
-                    lost.address.into_iter().fold(Fault::new(FaultKind::Driver, lost.to_string()), Fault::on_gpu);
-                Unreachable { device: lost.address.map(GpuRef::Address), fault }
-            })
+            .map(|lost| Unreachable { device: lost.address.map(GpuRef::Address), fault: lost.fault() })
             .collect();
         let named: BTreeSet<&GpuRef> = managing().flat_map(|entry| entry.selector.devices.iter().flatten()).collect();
         for device in named {
@@ -81,6 +94,11 @@ impl Choice {
         found
     }
 
+    /// The names by which those GPUs can be released.
+    pub(crate) fn unreachable_names(&self, observation: &Observation) -> Vec<GpuRef> {
+        self.unreachable(observation).into_iter().filter_map(|gpu| gpu.device).collect()
+    }
+
     /// The cards that were managed and have gone with none in their place. `all` asks for no particular card, so
     /// only the saved placements show that there were more. A card that an entry names is `unreachable` instead.
     pub(crate) fn departed(&self, observation: &Observation) -> Vec<GpuRef> {
@@ -91,7 +109,7 @@ impl Choice {
         if gone.len() <= newcomers + nameless {
             return Vec::new();
         }
-        let named: Vec<GpuRef> = self.unreachable(observation).into_iter().filter_map(|gpu| gpu.device).collect();
+        let named = self.unreachable_names(observation);
         gone.into_iter().map(GpuRef::Address).filter(|gpu| !named.contains(gpu)).collect()
     }
 
@@ -182,7 +200,7 @@ impl Choice {
     pub(crate) fn pin_placements(&mut self, wants: &Wants, observation: &Observation) {
         let mut gone = self.absent_addresses(observation);
         for gpu in observation.gpus.iter().filter(|gpu| wants.contains_key(&gpu.address)) {
-            let placed = match self.decides(gpu).map(|(_, want)| want) {
+            let placed = match self.want(gpu) {
                 None => continue,
                 Some(saved) if wants.get(&gpu.address) != Some(saved) => continue,
                 Some(Want::Keep) => Vec::new(),

@@ -81,7 +81,7 @@ fn retire_units(context: &Context, choice: &mut Choice, saved: &Choice) -> Resul
 fn refuse_to_split(Basis { saved, observation, .. }: Basis<'_>, proposal: &Proposal) -> Result<(), Fault> {
     let lasting = proposal.choice.as_ref().or(saved);
     for (gpu, name) in observation.gpus.iter().filter_map(|gpu| Some((gpu, gpu.instance_name.as_ref()?))) {
-        let stays_saved = lasting.and_then(|choice| choice.decides(gpu)).is_some_and(|(_, want)| want.has_name(name));
+        let stays_saved = lasting.and_then(|choice| choice.want(gpu)).is_some_and(|want| want.has_name(name));
         let loses = |want: &Want| !want.has_name(name) && (want.enabled() || !stays_saved);
         let all = || observation.gpus.iter().filter(|other| other.instance_name.as_ref() == Some(name));
         if proposal.wants.get(&gpu.address).is_some_and(loses)
@@ -103,7 +103,7 @@ fn refuse_repeats(Basis { saved, observation, .. }: Basis<'_>, proposal: &Propos
         all.extend(want.bindings().into_iter().map(|binding| (binding.clone(), !want.enabled(), place.clone())));
     };
     for gpu in &observation.gpus {
-        let (asked, kept) = (proposal.wants.get(&gpu.address), lasting.decides(gpu).map(|(_, want)| want));
+        let (asked, kept) = (proposal.wants.get(&gpu.address), lasting.want(gpu));
         asked.or(kept).into_iter().for_each(|want| add(want, format!("GPU {}", gpu.index)));
         let unsaved = gpu.names().filter(|(name, _)| asked.is_none() && !kept.is_some_and(|want| want.has_name(name)));
         for (name, start) in unsaved {

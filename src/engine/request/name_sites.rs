@@ -49,7 +49,7 @@ pub fn sites(
         let (Some(gpu), Some(target)) = (observation.gpu(plan.address), targets.get(&plan.address)) else { continue };
         // A want for the mode alone says nothing of names, so they stay for as long as the choice has them.
         if matches!(target.want, Want::Keep | Want::Disabled) && !plan.changes_mode() {
-            let saved = gpu.names().filter(|(name, _)| lasting.decides(gpu).is_some_and(|(_, it)| it.has_name(name)));
+            let saved = gpu.names().filter(|(name, _)| lasting.want(gpu).is_some_and(|it| it.has_name(name)));
             saved.for_each(|(name, start)| add(name, Some((gpu.address, start)), true));
         }
         plan.instance_name.iter().for_each(|name| add(name, Some((gpu.address, None)), !plan.changes_mode()));

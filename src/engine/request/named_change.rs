@@ -1,4 +1,4 @@
-//! Small changes on a GPU that has names: `resize`, and the parts of `add` and `remove` that keep the other names.
+//! The parts of `add`, `remove` and `resize` that find a name, and keep the other names of its GPU.
 
 use super::proposal::Basis;
 use super::target::label;
@@ -40,7 +40,7 @@ pub fn saved_names<'a>(basis: Basis<'a>, gpu: &Gpu) -> Result<Option<&'a Want>, 
             format!("all of {place} belongs to {name}; apply a layout to change that"),
         ));
     }
-    let want = basis.saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want).filter(|want| want.has_names());
+    let want = basis.saved_want(gpu).filter(|want| want.has_names());
     match want.map(|want| names::differences(gpu, want)).unwrap_or_default().first() {
         Some(missing) => Err(Fault::new(FaultKind::InvalidArgs, format!("{place}: {missing}")).advise(Remedy::Reapply)),
         None => Ok(want),
@@ -50,13 +50,13 @@ pub fn saved_names<'a>(basis: Basis<'a>, gpu: &Gpu) -> Result<Option<&'a Want>, 
 /// The instances of a GPU once `new` has a place beside those that are `staying`. `None` if the driver lists no
 /// profiles yet, so that the place is found later.
 pub fn place_beside(
+    basis: Basis<'_>,
     gpu: &Gpu,
     staying: Vec<PlacedInstance>,
     new: ListedInstance,
-    has_pool: bool,
 ) -> Result<Option<Vec<PlacedInstance>>, Fault> {
     let want = Want::listed(staying.into_iter().map(ListedInstance::from).chain([new]));
-    let plan = plan::plan_gpu(gpu, &if has_pool { want.pooled() } else { want }, &[])?;
+    let plan = plan::plan_gpu(gpu, &basis.with_pool(gpu, want), &[])?;
     if plan.instances.iter().any(|it| it.lease.is_some() && it.busy && it.fate == Fate::Removed) {
         return Err(
             Fault::new(FaultKind::DoesNotFit, "a lease occupies the slices that this needs").advise(Remedy::ListLeases)

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::host_plan::HostPlan;
 use super::target::Targets;
 use crate::engine::holders::{Consulted, Holders};
-use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, join};
+use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, Want, join};
 use crate::scheduler::{Answer, Intent};
 use crate::store::Choice;
 
@@ -43,7 +43,7 @@ impl<'a> Purpose<'a> {
     /// The GPUs on which the choice binds a unit that the saved one does not.
     fn newly_bound(&self) -> impl Iterator<Item = &'a Gpu> {
         let units = |choice: &'a Choice, gpu: &Gpu| {
-            let bindings = choice.decides(gpu).map(|(_, want)| want.bindings()).unwrap_or_default();
+            let bindings = choice.want(gpu).map(Want::bindings).unwrap_or_default();
             bindings.into_iter().flat_map(|binding| &binding.units).collect::<BTreeSet<_>>()
         };
         let is_new = move |gpu: &&Gpu| self.choice.is_some_and(|it| !units(it, gpu).is_subset(&units(self.saved, gpu)));

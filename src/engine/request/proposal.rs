@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::host_plan::HostPlan;
 use super::lookup::{find_layout, parse_document};
-use super::target::{Names, Target, Targets, label};
+use super::target::{Names, Targets, label};
 use crate::engine::holders::Holders;
 use crate::engine::sources::Sources;
 use crate::model::{
@@ -30,6 +30,13 @@ pub struct Proposal {
     pub spared: BTreeMap<String, String>,
 }
 
+impl Proposal {
+    /// The proposal of a job that only starts units, on a host with nothing saved.
+    pub fn for_units() -> Self {
+        Self { name: "(units)".to_owned(), ..Self::default() }
+    }
+}
+
 /// What a request is resolved against.
 #[derive(Clone, Copy)]
 pub struct Basis<'a> {
@@ -37,6 +44,21 @@ pub struct Basis<'a> {
     pub settings: &'a Settings,
     pub saved: Option<&'a Choice>,
     pub observation: &'a Observation,
+}
+
+impl<'a> Basis<'a> {
+    pub fn saved_want(self, gpu: &Gpu) -> Option<&'a Want> {
+        self.saved?.want(gpu)
+    }
+
+    pub fn has_pool(self, gpu: &Gpu) -> bool {
+        self.saved_want(gpu).is_some_and(Want::is_pool)
+    }
+
+    /// `fixed`, with a pool beside it if the GPU has one now.
+    pub fn with_pool(self, gpu: &Gpu, fixed: Want) -> Want {
+        if self.has_pool(gpu) { fixed.pooled() } else { fixed }
+    }
 }
 
 /// What a request allows its job.
@@ -74,7 +96,7 @@ pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<P
     let Some(saved) = saved else {
         // With nothing saved there may still be units to try again.
         if state.failure.as_ref().is_some_and(|failure| !failure.units.is_empty()) {
-            return Ok(Proposal { name: "(units)".to_owned(), ..Proposal::default() });
+            return Ok(Proposal::for_units());
         }
         let message = "no layout is saved, so there is none to reapply; apply one";
         return Err(Fault::new(FaultKind::UnknownLayout, message).advise(Remedy::ListLayouts));
@@ -102,15 +124,16 @@ pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<P
 pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Result<Proposal, Fault> {
     let Basis { sources, saved, observation, .. } = basis;
     let name = layout.name.clone();
-    let has_pool = |gpu: &Gpu| saved.is_some_and(|saved| saved.has_pool(gpu));
-    let is_unmanageable = lack_mig(&observation.gpus) && !observation.gpus.iter().any(has_pool);
+    let has_pool = |gpu: &Gpu| basis.has_pool(gpu);
+    let has_nothing_to_manage = lack_mig(&observation.gpus) && !observation.gpus.iter().any(has_pool);
     // Fleets turn MIG off on every host, and on one whose GPUs cannot have it on, that is done.
-    if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && is_unmanageable {
+    if layout.only_disables() && request.gpus.is_empty() && observation.lost.is_empty() && has_nothing_to_manage {
         return Ok(Proposal { name, ..Proposal::default() });
     }
 
-    let is_cut = saves_mode_only(request) && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
-    if is_cut {
+    let drops_instances =
+        saves_mode_only(request) && layout.entries.iter().any(|entry| entry.want != entry.want.mode_only());
+    if drops_instances {
         layout.entries.iter_mut().for_each(|entry| entry.want = entry.want.mode_only());
     }
     let plan::Selection { mut wants, mut warnings } =
@@ -120,7 +143,7 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         warnings.extend_from_slice(&sources.layouts().warnings);
     }
     let saved = saved.cloned().unwrap_or_default();
-    if is_cut {
+    if drops_instances {
         // Status and node labels show the saved name, and must not promise the instances.
         layout.name += " (mode only)";
     }
@@ -133,10 +156,10 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         wants.values_mut().for_each(|want| *want = want.mode_only());
     }
     if request.is_mode_only() {
-        // A pool that stays has its leases beside the job.
+        // A pool that already has the mode stays the target, so that its whole-GPU lease is not in the way.
         let lasting = choice.as_ref().unwrap_or(&saved);
         for gpu in &observation.gpus {
-            if let (Some(want), Some((_, pool))) = (wants.get_mut(&gpu.address), lasting.decides(gpu))
+            if let (Some(want), Some(pool)) = (wants.get_mut(&gpu.address), lasting.want(gpu))
                 && ((pool.is_whole_pool() && !want.enabled()) || (pool.may_stay_off(gpu) && want.enabled()))
             {
                 want.clone_from(pool);
@@ -208,16 +231,13 @@ fn next_choice(
 fn drop_outdated(choice: &mut Choice, selected: &Wants, observation: &Observation) -> Vec<String> {
     let mut warnings = Vec::new();
     if observation.lost.is_empty() {
-        let gone: Vec<GpuRef> = choice.unreachable(observation).into_iter().filter_map(|gpu| gpu.device).collect();
+        let gone = choice.unreachable_names(observation);
         choice.remove(|device| gone.contains(device));
         if !gone.is_empty() {
             warnings.push(format!("the saved layout no longer names {}, which this host lacks", join(gone, ", ")));
         }
     }
-    let cannot_follow = |gpu: &&Gpu| {
-        !selected.contains_key(&gpu.address)
-            && choice.decides(gpu).is_some_and(|(_, want)| Target::stored(want.clone()).plan(gpu).is_err())
-    };
+    let cannot_follow = |gpu: &&Gpu| !selected.contains_key(&gpu.address) && choice.misfit(gpu).is_some();
     let misfits: Vec<&Gpu> = observation.gpus.iter().filter(cannot_follow).collect();
     for gpu in misfits {
         choice.release(&[GpuRef::Address(gpu.address)], observation);

@@ -23,9 +23,7 @@ pub fn resolve(context: &Context, basis: Basis<'_>, request: &Request, state: &S
         Change::Small(SmallChange::Undo) => for_undo(basis, request, &context.store, state),
         Change::Small(SmallChange::Add(device, binding)) => for_add(basis, request, device, binding.as_ref()),
         Change::Small(SmallChange::Resize(name, device)) => for_resize(basis, request, name, device),
-        Change::Small(SmallChange::EndMaintenance) if basis.saved.is_none() => {
-            Ok(Proposal { name: "(units)".to_owned(), ..Proposal::default() })
-        }
+        Change::Small(SmallChange::EndMaintenance) if basis.saved.is_none() => Ok(Proposal::for_units()),
         Change::Small(SmallChange::EndMaintenance) => for_saved(basis, request, state)
             .map(|proposal| Proposal { name: format!("{} (maintenance ended)", proposal.name), ..proposal }),
         Change::BeginMaintenance(_) => {

@@ -250,7 +250,7 @@ fn runs_only_at(unit: &String, site: &Site, observation: &Observation) -> bool {
     let is_at = |gpu: &Gpu, start| holdings_at(gpu, start).iter().any(|it| it.holder.service() == Some(unit));
     let mut places = BTreeSet::new();
     for gpu in &observation.gpus {
-        let starts = gpu.mig.iter().flat_map(|mig| &mig.instances).map(|instance| Some(instance.placement.start));
+        let starts = gpu.instances().map(|instance| Some(instance.placement.start));
         places.extend(starts.chain([None]).filter(|start| is_at(gpu, *start)).map(|start| (gpu.address, start)));
     }
     !site.is_pending && !places.is_empty() && places.is_subset(&site.places)

@@ -37,13 +37,18 @@ impl Target {
         if self.names == Names::Stored { Renames::find(&self.want, gpu) } else { Renames::default() }
     }
 
+    /// The want under the profile names that this GPU's driver has now.
+    pub fn want_on(&self, gpu: &Gpu) -> Want {
+        self.renames(gpu).want(&self.want)
+    }
+
     pub fn plan(&self, gpu: &Gpu) -> Result<GpuPlan, Fault> {
         let hints = Renames::find(&Want::Placed(self.hints.clone()), gpu).instances(&self.hints);
-        plan::plan_gpu(gpu, &self.renames(gpu).want(&self.want), &hints).map_err(|fault| fault.on_gpu(gpu.address))
+        plan::plan_gpu(gpu, &self.want_on(gpu), &hints).map_err(|fault| fault.on_gpu(gpu.address))
     }
 
     pub fn differences(&self, gpu: &Gpu) -> Vec<String> {
-        plan::differences(gpu, &self.renames(gpu).want(&self.want))
+        plan::differences(gpu, &self.want_on(gpu))
     }
 }
 

@@ -28,20 +28,18 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
     // Leases come and go by themselves, so the pools of the choice decide whether those of today may stay.
     let lasting = if request.persist { Some(&choice) } else { basis.saved };
     for gpu in &basis.observation.gpus {
-        let pool = lasting.and_then(|choice| choice.decides(gpu)).map(|(_, want)| want).filter(|want| want.is_pool());
+        let pool = lasting.and_then(|choice| choice.want(gpu)).filter(|want| want.is_pool());
         let can_have_pool =
             |want: &&mut Want| matches!(want.fixed(), Want::Placed(_) | Want::Listed(_) | Want::Disabled);
         if let Some(want) = wants.get_mut(&gpu.address).filter(can_have_pool) {
             let fixed = want.fixed().clone();
             *want = if pool.is_some_and(|pool| pool.enabled() == fixed.enabled()) { fixed.pooled() } else { fixed };
         }
-        if let Some((_, shards @ Want::SlurmShards(_))) = lasting.and_then(|choice| choice.decides(gpu)) {
+        if let Some(shards @ Want::SlurmShards(_)) = pool {
             wants.insert(gpu.address, shards.clone());
         }
         // A change of the choice alone names no GPU. It may have been a `forget` of names, or have made a pool.
-        if let Some((_, want)) =
-            choice.decides(gpu).filter(|(_, want)| want.has_names() && gpu.names().next().is_none())
-        {
+        if let Some(want) = choice.want(gpu).filter(|want| want.has_names() && gpu.names().next().is_none()) {
             wants.entry(gpu.address).or_insert_with(|| want.clone());
         }
         if gpu.mig.iter().any(|mig| mig.leases().next().is_some()) {

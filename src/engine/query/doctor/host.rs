@@ -128,8 +128,7 @@ fn card_findings(saved: &Choice, observation: &Observation) -> Option<Finding> {
     let is_lost = |device: &GpuRef| {
         observation.lost.iter().any(|lost| lost.address.map(GpuRef::Address).as_ref() == Some(device))
     };
-    let named = saved.unreachable(observation).into_iter().filter_map(|gpu| gpu.device);
-    let mut gpus: Vec<GpuRef> = named.chain(saved.departed(observation)).collect();
+    let mut gpus = [saved.unreachable_names(observation), saved.departed(observation)].concat();
     gpus.retain(|device| !is_lost(device));
     gpus.sort();
     gpus.dedup();

@@ -32,8 +32,8 @@ pub fn layout_findings(
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
     for gpu in &observation.gpus {
-        let want = saved.and_then(|saved| saved.decides(gpu)).map(|(_, want)| want);
-        findings.extend(want.and_then(|want| misfit(gpu, want)));
+        let want = saved.and_then(|saved| saved.want(gpu));
+        findings.extend(saved.and_then(|saved| misfit(gpu, saved)));
         // The state already says to reboot, and any other remedy would withdraw the job that waits for that.
         if parked.is_none_or(|job| !job.target.contains_key(&gpu.address)) {
             findings.extend(unusable_parts(gpu, want, &label(observation, gpu.address)));
@@ -48,8 +48,8 @@ pub fn layout_findings(
     findings
 }
 
-fn misfit(gpu: &Gpu, want: &Want) -> Option<Finding> {
-    let fault = Target::stored(want.clone()).plan(gpu).err()?;
+fn misfit(gpu: &Gpu, saved: &Choice) -> Option<Finding> {
+    let fault = saved.misfit(gpu)?;
     let forget = Remedy::Forget { gpus: vec![GpuRef::Address(gpu.address)] };
     let remedy = format!("apply another layout with `--gpu {}`, or {forget}", gpu.index);
     Some(Finding::error("layout", format!("the saved layout can no longer be applied: {fault}"), remedy))
