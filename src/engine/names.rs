@@ -10,10 +10,15 @@ use crate::model::{
 use crate::publish::NamedDevices;
 use crate::store::{Choice, NameRecord};
 
-/// Marks each name, and its units as holders, on the devices that it still has. It replaces any earlier marks.
-pub fn mark(context: &Context, observation: &mut Observation) {
+/// The names whose own devices are still on these GPUs.
+pub fn intact(context: &Context, gpus: &[Gpu]) -> Vec<NameRecord> {
     let mut records = context.store.names();
-    records.retain(|record| record.is_intact(&observation.gpus));
+    records.retain(|record| record.is_intact(gpus));
+    records
+}
+
+/// Marks each [`intact`] name, and its units as holders, on its devices. It replaces any earlier marks.
+pub fn mark(observation: &mut Observation, records: &[NameRecord]) {
     for gpu in &mut observation.gpus {
         let address = gpu.address;
         let at = |start: Option<u32>| {
@@ -36,9 +41,7 @@ pub fn mark(context: &Context, observation: &mut Observation) {
 ///
 /// The same goes for an instance in a pool that is neither saved nor leased, as after damage to the ledger. If the search
 /// fails, each of these devices counts as held.
-pub fn add_grantees(context: &Context, observation: &mut Observation, saved: &Choice) {
-    let mut records = context.store.names();
-    records.retain(|record| record.is_intact(&observation.gpus));
+pub fn add_grantees(context: &Context, observation: &mut Observation, records: &[NameRecord], saved: &Choice) {
     let mut grants: Vec<Grant> = records.iter().map(|record| Grant::new(None, &record.name, record.uuids())).collect();
     for gpu in observation.gpus.iter().filter(|gpu| saved.has_pool(gpu)) {
         let is_saved = |it: &GpuInstance| {
@@ -84,9 +87,9 @@ pub fn is_withheld(record: &NameRecord, maintenance: Option<&Maintenance>) -> bo
 
 /// The names that should have their files on these GPUs.
 pub fn usable(context: &Context, gpus: &[Gpu]) -> Vec<NameRecord> {
-    let mut records = context.store.names();
+    let mut records = intact(context, gpus);
     let maintenance = if records.is_empty() { None } else { context.store.maintenance().map(|record| record.terms) };
-    records.retain(|record| record.is_intact(gpus) && !is_withheld(record, maintenance.as_ref()));
+    records.retain(|record| !is_withheld(record, maintenance.as_ref()));
     records
 }
 

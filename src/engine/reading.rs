@@ -60,12 +60,16 @@ pub fn read(context: &Context) -> Reading {
 pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice) {
     context.live.shared().read_usec = Some(context.host.now_usec());
     observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
-    names::mark(context, observation);
-    names::add_grantees(context, observation, saved);
-    if observation.lost.iter().all(|lost| lost.address.is_some()) {
-        return;
+    let records = names::intact(context, &observation.gpus);
+    names::mark(observation, &records);
+    names::add_grantees(context, observation, &records, saved);
+    if observation.lost.iter().any(|lost| lost.address.is_none()) {
+        infer_lost_addresses(observation, saved);
     }
+}
 
+/// Gives the lost GPUs that have no address those of the saved GPUs that the read lacks.
+fn infer_lost_addresses(observation: &mut Observation, saved: &Choice) {
     let is_accounted_for = |address: PciAddress| {
         observation.gpu(address).is_some() || observation.lost.iter().any(|lost| lost.address == Some(address))
     };

@@ -14,7 +14,7 @@ use crate::engine::query::publisher::publish;
 use crate::engine::query::status::status_at_rest;
 use crate::engine::request::services::Revival;
 use crate::lease::queue::Scope;
-use crate::model::{Fault, FaultKind, GpuRef, JobReport, JobResult, PciAddress, Phase, Remedy};
+use crate::model::{Fault, JobReport, JobResult, Phase};
 use crate::store::{Failure, FailureCause, JobRecord, Marker, PendingUnits, add_units};
 
 /// Ends the job: starts its units again, stores its report, and announces it.
@@ -67,20 +67,6 @@ pub fn finish(mut job: Job<'_>, outcome: Outcome) -> JobReport {
     report
 }
 
-/// Marks a fault as one that no retry mends, where these GPUs cannot hold what is saved for them.
-pub fn blame_choice(job: &Job<'_>, fault: Fault, hopeless: impl IntoIterator<Item = PciAddress>) -> Fault {
-    let saved = job.saved().wants(job.observation());
-    let is_saved =
-        |address: &PciAddress| saved.get(address).is_some_and(|want| job.record.target.get(address) == Some(want));
-    let gpus: Vec<GpuRef> = hopeless.into_iter().filter(is_saved).map(GpuRef::Address).collect();
-    if gpus.is_empty() { fault } else { fault.with_remedy(Remedy::Forget { gpus }) }
-}
-
-/// Whether a fault says that a GPU cannot hold its target.
-pub fn is_misfit(fault: &Fault) -> bool {
-    matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit)
-}
-
 /// Makes the instances usable, in this order: the files of names, device nodes, `refresh` units, services, held
 /// clients, stopped clients, `after` units. Returns the failure that stands afterwards.
 fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) -> Option<Failure> {
@@ -91,24 +77,16 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         clients: job.record.stopped.clone(),
         after: job.record.after.clone(),
     };
-    if is_ready {
-        due.add(PendingUnits { clients: failed_without_layout(job, standing.as_ref()), ..PendingUnits::default() });
-    }
-    if is_ready
-        && job.services.revival != Revival::None
-        && job.record.permissions.manage_clients
-        && !job.rules().is_fresh_start
-    {
-        let failed = failing_since_restart(job.context).into_iter().filter(|unit| !unit.is_looping);
-        due.add(PendingUnits { clients: failed.map(|unit| unit.name).collect(), ..PendingUnits::default() });
+    if is_ready && job.record.permissions.manage_clients {
+        due.add(PendingUnits { clients: failed_clients(job, standing.as_ref()), ..PendingUnits::default() });
     }
     if job.report.result.is_success() {
-        due.add(answer(job, &mut standing, is_ready));
+        due.add(clear_earlier_failure(job, &mut standing, is_ready));
     }
     // The gate opens next, and the bound units behind it need their files.
     let unpublished = naming::bind(job).and(naming::publish(job, Writing::All)).err();
     job.services.faults.extend(unpublished);
-    job.context.live.shared().final_failure = failure(job, standing.clone(), PendingUnits::default(), ending);
+    job.context.live.shared().final_failure = lasting_failure(job, standing.clone(), PendingUnits::default(), ending);
     job.lock.set_activity(Activity::StartingClients);
     (job.context.observer)(Event::GpusFinal);
 
@@ -124,24 +102,40 @@ fn bring_back(job: &mut Job<'_>, mut standing: Option<Failure>, ending: Ending) 
         faults.extend(release_held_clients(job.context, &job.settings));
     }
     let (failed, more) = start_clients(job, &due);
-    job.report.unit_errors = faults.iter().chain(&more).map(Fault::to_string).collect();
-    if !job.report.unit_errors.is_empty() && job.report.result != JobResult::Failed {
-        job.report.result = JobResult::Degraded;
-    }
-    let failure = failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending);
+    faults.extend(more);
+    report_unit_errors(&mut job.report, &faults);
+    // A service that fails degrades the job and not the host, so the failure is settled before the wait for them.
+    let failure = lasting_failure(job, standing, PendingUnits { refresh: refresh_failed, ..failed }, ending);
     services::await_at_end(job, started);
-    job.report.unit_errors.extend(job.services.faults.iter().map(Fault::to_string));
-    if !job.services.faults.is_empty() && job.report.result != JobResult::Failed {
-        job.report.result = JobResult::Degraded;
-    }
+    report_unit_errors(&mut job.report, &job.services.faults);
     failure
+}
+
+fn report_unit_errors(report: &mut JobReport, faults: &[Fault]) {
+    report.unit_errors.extend(faults.iter().map(Fault::to_string));
+    if !faults.is_empty() && report.result != JobResult::Failed {
+        report.result = JobResult::Degraded;
+    }
+}
+
+/// The failed clients that the job starts although it has not stopped them. A reapply also takes those that have failed
+/// since an earlier job restarted them.
+fn failed_clients(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String> {
+    let mut names = failed_without_layout(job, earlier);
+    if job.services.revival != Revival::None && !job.rules().is_fresh_start {
+        add_units(
+            &mut names,
+            failing_since_restart(job.context).into_iter().filter(|unit| !unit.is_looping).map(|unit| unit.name),
+        );
+    }
+    names
 }
 
 /// The listed units that have failed, where this job ends a time in which the host ran without its layout: after a
 /// failed boot job, or a driver reload. systemd has given up on them, so the job starts them.
 fn failed_without_layout(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String> {
     let has_lacked_layout = job.rules().is_fresh_start || earlier.is_some_and(|it| it.cause >= FailureCause::Boot);
-    if !has_lacked_layout || !job.record.permissions.manage_clients || !job.context.store.is_marked(Marker::Booted) {
+    if !has_lacked_layout || !job.context.store.is_marked(Marker::Booted) {
         return Vec::new();
     }
     let failed = failing_among(job.context, &job.settings.gated_units()).into_iter().filter(|unit| !unit.is_looping);
@@ -151,8 +145,8 @@ fn failed_without_layout(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String
     names
 }
 
-/// Takes out of an earlier failure what this job's success answers. Returns the units to try again.
-fn answer(job: &Job<'_>, earlier: &mut Option<Failure>, is_ready: bool) -> PendingUnits {
+/// Takes out of an earlier failure what this job's success has mended. Returns the units to try again.
+fn clear_earlier_failure(job: &Job<'_>, earlier: &mut Option<Failure>, is_ready: bool) -> PendingUnits {
     let Some(failure) = earlier else { return PendingUnits::default() };
     if job.rules().is_fresh_start {
         let units = std::mem::take(&mut failure.units);
@@ -167,7 +161,7 @@ fn answer(job: &Job<'_>, earlier: &mut Option<Failure>, is_ready: bool) -> Pendi
 }
 
 /// The failure that lasts, given the job's result and what still stands of an earlier one.
-fn failure(job: &Job<'_>, standing: Option<Failure>, units: PendingUnits, ending: Ending) -> Option<Failure> {
+fn lasting_failure(job: &Job<'_>, standing: Option<Failure>, units: PendingUnits, ending: Ending) -> Option<Failure> {
     let cause = match job.report.result {
         _ if ending == Ending::Postponed => return standing,
         JobResult::Failed if ending == Ending::AfterReboot => FailureCause::AfterReboot,

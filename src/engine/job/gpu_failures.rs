@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::model::{Fault, PciAddress};
+use super::state::Job;
+use crate::model::{Fault, FaultKind, GpuRef, PciAddress, Remedy};
 
 /// The way in which a GPU missed its target, which decides whether a reboot is tried.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,8 +53,23 @@ impl GpuFailures {
         wrong.map(|(address, ..)| address).collect()
     }
 
+    /// The GPUs that cannot hold their targets.
+    pub fn misfits(&self) -> Vec<PciAddress> {
+        let is_misfit = |fault: &Fault| matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit);
+        self.iter().filter(|(.., fault)| is_misfit(fault)).map(|(address, ..)| address).collect()
+    }
+
     /// All of them as one fault.
     pub fn fault(&self) -> Option<Fault> {
         Fault::combine(self.iter().map(|(.., fault)| fault))
     }
+}
+
+/// Makes `forget` the remedy for those of the `hopeless` GPUs whose target is the saved one, since no retry mends that.
+pub fn blame_choice(job: &Job<'_>, fault: Fault, hopeless: Vec<PciAddress>) -> Fault {
+    let saved = job.saved().wants(job.observation());
+    let is_saved =
+        |address: &PciAddress| saved.get(address).is_some_and(|want| job.record.target.get(address) == Some(want));
+    let gpus: Vec<GpuRef> = hopeless.into_iter().filter(is_saved).map(GpuRef::Address).collect();
+    if gpus.is_empty() { fault } else { fault.with_remedy(Remedy::Forget { gpus }) }
 }

@@ -127,9 +127,10 @@ impl<'e> Gpus<'e> {
 
     /// Marks the names anew in the latest read, and in the copy that readers get.
     pub fn mark_names(&mut self) {
-        names::mark(self.context, &mut self.observation);
+        let records = names::intact(self.context, &self.observation.gpus);
+        names::mark(&mut self.observation, &records);
         if let Ok(mut shared) = self.reading() {
-            names::mark(self.context, &mut shared);
+            names::mark(&mut shared, &records);
             self.context.live.shared().reading = Some(Ok(shared));
         }
     }

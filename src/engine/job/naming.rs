@@ -5,7 +5,7 @@ use crate::device_files::{self, Source};
 use crate::engine::events::id;
 use crate::engine::names::{self, Writing};
 use crate::engine::request::host_plan::HostPlan;
-use crate::engine::request::name_sites::{Site, sites};
+use crate::engine::request::name_sites::{Site, is_concerned, sites};
 use crate::engine::request::target::Targets;
 use crate::model::{Fault, GpuRef, NameFate, Observation, Want};
 use crate::store::{Choice, NamePart, NameRecord};
@@ -29,10 +29,7 @@ pub fn assign(job: &mut Job<'_>, targets: &Targets) -> Result<(), Fault> {
     }
     let (observation, lasting) = (job.observation(), job.lasting_choice());
     let sites = sites(observation, targets, &HostPlan::of_gpus(targets, observation).plans, lasting);
-    let is_replaced = |record: &mut NameRecord| {
-        sites.contains_key(&record.name) || record.parts.iter().any(|part| targets.contains_key(&part.address))
-    };
-    let replaced: Vec<NameRecord> = records.extract_if(.., is_replaced).collect();
+    let replaced: Vec<NameRecord> = records.extract_if(.., |record| is_concerned(record, &sites, targets)).collect();
     let new: Vec<NameRecord> =
         sites.iter().filter_map(|(name, site)| record(name, site, observation, lasting)).collect();
     for NameRecord { name, parts, .. } in &new {

@@ -4,8 +4,8 @@ use super::maintenance;
 use super::open::open;
 use crate::engine::context::Context;
 use crate::engine::job::converge::converge;
-use crate::engine::job::finish::{blame_choice, finish, is_misfit};
-use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures};
+use crate::engine::job::finish::finish;
+use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures, blame_choice};
 use crate::engine::job::outcome::Outcome;
 use crate::engine::job::prepare::{begin, first_plan, give_up, note_forced, prepare};
 use crate::engine::job::reboot::{Escalation, escalate};
@@ -115,8 +115,7 @@ fn handle_failed_gpus(job: &mut Job<'_>, fault: Fault, failed: &GpuFailures, req
     if failed.any(GpuFailureKind::Error) {
         // A driver that lets this process read but not write shows it only at the first change.
         let is_refusal = fault.kind == FaultKind::NoPermission && job.report.driver_changes == 0;
-        let misfits = failed.iter().filter(|(.., fault)| is_misfit(fault)).map(|(address, ..)| address);
-        let fault = blame_choice(job, fault, misfits);
+        let fault = blame_choice(job, fault, failed.misfits());
         return roll_back(
             job,
             Outcome::missed(if is_refusal { JobResult::Refused } else { JobResult::RolledBack }, fault),

@@ -4,8 +4,8 @@ use super::boot_setting::{adopt_setting, may_adopt_setting, save_for_this_boot};
 use super::recovery_table::{Action, Observed, next_step};
 use crate::engine::context::Context;
 use crate::engine::job::clients::release_held_clients;
-use crate::engine::job::finish::{blame_choice, finish, is_misfit};
-use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures};
+use crate::engine::job::finish::finish;
+use crate::engine::job::gpu_failures::{GpuFailureKind, GpuFailures, blame_choice};
 use crate::engine::job::outcome::{Ending, Outcome};
 use crate::engine::job::reboot::{Escalation, escalate, is_going_down};
 use crate::engine::job::rollback::restore;
@@ -261,8 +261,7 @@ fn conclude(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures, fallback: &Want
 /// Returns the result if the job ends with a reboot, made or asked for, and what went wrong.
 fn consider_reboot(job: &mut Job<'_>, goal: Goal, failed: &GpuFailures) -> (Option<JobResult>, Option<Fault>) {
     let Some(fault) = failed.fault() else { return (None, None) };
-    let mut hopeless: Vec<PciAddress> =
-        failed.iter().filter(|(.., fault)| is_misfit(fault)).map(|(gpu, ..)| gpu).collect();
+    let mut hopeless = failed.misfits();
     let stuck: Vec<PciAddress> =
         failed.iter().filter(|(_, kind, _)| *kind != GpuFailureKind::Error).map(|(gpu, ..)| gpu).collect();
     if stuck.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicBool;
 
 use crate::engine::context::Context;
-use crate::engine::names::{has_files, is_withheld};
+use crate::engine::names::{has_files, intact, is_withheld};
 use crate::engine::saved::SavedChoice;
 use crate::host::Starter;
 use crate::model::{Maintenance, NameStatus, NamedDevice, Observation, Remedy, ServiceState, ServiceStatus};
@@ -17,8 +17,7 @@ pub fn name_statuses(
     saved: &Choice,
     maintenance: Option<&Maintenance>,
 ) -> Vec<NameStatus> {
-    let mut records = context.store.names();
-    records.retain(|record| record.is_intact(&observation.gpus));
+    let records = intact(context, &observation.gpus);
     let mut units: BTreeMap<&String, &[String]> = records.iter().map(|record| (&record.name, &[][..])).collect();
     units.extend(saved.instance_names().map(|binding| (&binding.name, &binding.units[..])));
     let services = services(context, &units.values().copied().flatten().cloned().collect::<Vec<_>>());

@@ -70,6 +70,11 @@ pub fn sites(
     sites
 }
 
+/// Whether a job bears on a name: it gives the name a site, or has one of the name's GPUs among its targets.
+pub fn is_concerned(record: &NameRecord, sites: &BTreeMap<String, Site>, targets: &Targets) -> bool {
+    sites.contains_key(&record.name) || record.parts.iter().any(|part| targets.contains_key(&part.address))
+}
+
 /// Whether the plans leave the devices at a place as they are.
 pub fn is_untouched((address, start): Place, plans: &[GpuPlan]) -> bool {
     plans.iter().filter(|plan| plan.address == address).all(|plan| match start {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::name_sites::{Place, Site, is_untouched, places_of, sites};
+use super::name_sites::{Place, Site, is_concerned, is_untouched, places_of, sites};
 use super::target::Targets;
 use crate::engine::context::Context;
 use crate::engine::processes::GIVEN_TO_SERVICE;
@@ -123,12 +123,9 @@ impl<'a> Services<'a> {
     /// Works out which services stop and start. `observation` comes from [`Self::as_holders`].
     pub fn plan(&self, observation: &Observation, targets: &Targets, plans: &[GpuPlan]) -> Result<ServicePlan, Fault> {
         let sites = sites(observation, targets, plans, self.lasting);
-        let is_concerned = |record: &&NameRecord| {
-            sites.contains_key(&record.name) || record.parts.iter().any(|part| targets.contains_key(&part.address))
-        };
         let site_of = |unit: &String| sites.get(self.name_of(unit)?);
         let mut plan = ServicePlan::default();
-        for record in self.records.iter().filter(is_concerned) {
+        for record in self.records.iter().filter(|record| is_concerned(record, &sites, targets)) {
             let (places, is_intact) = (places_of(record), record.is_intact(&observation.gpus));
             let fate = match sites.get(&record.name) {
                 None => NameFate::Gone,
