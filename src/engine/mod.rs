@@ -97,6 +97,11 @@ impl Engine {
         leases::settle(&self.0, Scope::All)
     }
 
+    /// Ends the leases that are over, where no daemon watches them.
+    pub fn end_leases_that_are_over(&self) {
+        leases::end_what_is_over(&self.0);
+    }
+
     /// Gives up the queue as the daemon stops.
     pub fn leave_leases(&self) {
         leases::leave(&self.0);
@@ -115,11 +120,6 @@ impl Engine {
     }
 
     // What the daemon does unasked
-
-    /// Ends the leases that are over, where no daemon watches them.
-    pub fn end_leases_that_are_over(&self) {
-        leases::end_what_is_over(&self.0);
-    }
 
     /// Ends an interrupted job, then runs the boot job unless this boot has had it.
     pub fn start(&self) -> Result<Option<JobReport>, Fault> {

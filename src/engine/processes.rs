@@ -11,9 +11,10 @@ use crate::model::{Fault, FaultKind, Gpu, Holder, HolderKind, Holding, Observati
 /// 15 bytes.
 const COOPERATIVE: [&str; 2] = ["nvidia-persiste", FABRIC_MANAGER];
 const FABRIC_MANAGER: &str = "nv-fabricmanage";
-const OPERATOR_PODS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
+/// The commands of the GPU Operator's pods.
+const OPERATOR_COMMANDS: [&str; 4] = ["nvidia-device-p", "gpu-feature-dis", "dcgm-exporter", "nv-hostengine"];
 
-/// How the reason begins of a blocker whose device stays, and would go to a service.
+/// The start of a blocker's reason, where its device stays and would go to a service.
 pub const GIVEN_TO_SERVICE: &str = "the layout would give that device to the units of";
 
 /// The lists of processes of a GPU and of each of its MIG devices.
@@ -26,7 +27,7 @@ pub fn all_users(observation: &mut Observation) -> impl Iterator<Item = &mut Pro
 }
 
 /// Fills in what the host knows of each PID.
-pub fn name_users(host: &dyn Host, gpu: &mut Gpu) {
+pub fn describe_users(host: &dyn Host, gpu: &mut Gpu) {
     user_lists(gpu).flatten().for_each(|user| *user = host.describe(user.pid));
 }
 
@@ -116,7 +117,7 @@ pub fn held_by(host: &dyn Host, blockers: &[Holding]) -> Fault {
 
 /// The fault of a job that these holders are in the way of.
 pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
-    let is_operators = |process: &Process| process.pod.is_some() && runs_one_of(process, &OPERATOR_PODS);
+    let is_operators = |process: &Process| process.pod.is_some() && runs_one_of(process, &OPERATOR_COMMANDS);
     let remedy = remedy(blockers, layout);
     let fault = held_by(host, blockers).and(&remedy).with_remedy(remedy.clone());
     if remedy == Remedy::AwaitIdle

@@ -8,7 +8,7 @@ use super::leases;
 use super::live::{Activity, Reading, busy};
 use super::lock::{LockOwner, lock_owner};
 use super::names;
-use super::processes::{name_owners, name_users};
+use super::processes::{describe_users, name_owners};
 use super::saved::SavedChoice;
 use crate::backoff::Backoff;
 use crate::model::{Observation, PciAddress};
@@ -59,7 +59,7 @@ pub fn read(context: &Context) -> Reading {
 /// Adds to a read what the driver does not report: who each process is, the names, and the PCI address of each lost GPU.
 pub fn complete(context: &Context, observation: &mut Observation, saved: &Choice) {
     context.live.shared().read_usec = Some(context.host.now_usec());
-    observation.gpus.iter_mut().for_each(|gpu| name_users(&*context.host, gpu));
+    observation.gpus.iter_mut().for_each(|gpu| describe_users(&*context.host, gpu));
     let records = names::intact(context, &observation.gpus);
     names::mark(observation, &records);
     names::add_grantees(context, observation, &records, saved);

@@ -18,6 +18,7 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Whether every entry turns MIG off, and none makes a pool.
     pub fn only_disables(&self) -> bool {
         self.entries.iter().all(|entry| !entry.want.enabled() && !entry.want.is_pool())
     }
@@ -135,6 +136,7 @@ impl Want {
         )
     }
 
+    /// Whether it asks for MIG to be on.
     pub fn enabled(&self) -> bool {
         !matches!(self.fixed(), Self::Disabled | Self::Whole(_))
     }
@@ -201,6 +203,7 @@ impl Want {
         if self.is_pool() { fixed.pooled() } else { fixed }
     }
 
+    /// Whether it has a pool of any kind: of instances, of whole GPUs, or for Slurm's jobs.
     pub fn is_pool(&self) -> bool {
         matches!(self, Self::Pool(_) | Self::SlurmShards(_))
     }
@@ -249,6 +252,7 @@ impl Want {
         if self.is_pool() { self } else { Self::Pool(Box::new(self)) }
     }
 
+    /// The want for its MIG mode alone.
     pub fn mode_only(&self) -> Self {
         if self.enabled() { Self::Keep } else { Self::Disabled }
     }

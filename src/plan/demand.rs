@@ -6,12 +6,12 @@ use super::board::{Board, Shape, UNIT_NAMES};
 use crate::model::{Counts, ProfileName};
 
 /// Compute instances by width: the whole GPU instance, then 4, 3, 2 and 1 slices of it.
-pub type Split = [u32; 5];
+pub type WidthCounts = [u32; 5];
 
 /// The devices that are wanted in GPU instances of one profile.
 pub struct Demand<'a> {
     pub shape: &'a Shape<'a>,
-    pub devices: Split,
+    pub devices: WidthCounts,
 }
 
 impl<'a> Demand<'a> {
@@ -19,7 +19,7 @@ impl<'a> Demand<'a> {
     /// full names.
     pub fn all(board: &'a Board<'a>, devices: &Counts) -> Vec<Self> {
         let demand = |shape: &'a Shape<'a>| {
-            let mut split = Split::default();
+            let mut split = WidthCounts::default();
             let own = |device: &ProfileName| {
                 (device.slices, device.memory_gb) == (shape.name.slices, shape.name.memory_gb)
                     && device.suffix == shape.name.suffix
@@ -27,7 +27,7 @@ impl<'a> Demand<'a> {
             for (device, count) in devices.iter().filter(|(device, _)| own(device)) {
                 tally(&mut split, shape, device.width(), *count);
             }
-            (split != Split::default()).then_some(Self { shape, devices: split })
+            (split != WidthCounts::default()).then_some(Self { shape, devices: split })
         };
         board.shapes.iter().filter_map(demand).collect()
     }
@@ -40,10 +40,10 @@ impl<'a> Demand<'a> {
     }
 
     /// Every way to fill one GPU instance from these devices, widest and fullest first.
-    pub fn splits(&self) -> Vec<Split> {
-        let mut splits = vec![Split::default()];
+    pub fn splits(&self) -> Vec<WidthCounts> {
+        let mut splits = vec![WidthCounts::default()];
         for (width, wanted) in widths(self.shape).into_iter().zip(self.devices).filter(|(_, wanted)| *wanted > 0) {
-            let grow = |split: &Split| {
+            let grow = |split: &WidthCounts| {
                 let free = self.shape.name.slices - slices_of(self.shape, split) as u32;
                 let mut split = *split;
                 (0..=wanted.min(free / width)).rev().map(move |count| {
@@ -53,27 +53,27 @@ impl<'a> Demand<'a> {
             };
             splits = splits.iter().flat_map(grow).collect();
         }
-        splits.retain(|split| *split != Split::default());
+        splits.retain(|split| *split != WidthCounts::default());
         splits
     }
 }
 
-fn widths(shape: &Shape) -> Split {
+fn widths(shape: &Shape) -> WidthCounts {
     [shape.name.slices, 4, 3, 2, 1]
 }
 
 /// Sets the count of one width.
-fn tally(split: &mut Split, shape: &Shape, width: u32, count: u32) {
+fn tally(split: &mut WidthCounts, shape: &Shape, width: u32, count: u32) {
     if let Some((_, slot)) = widths(shape).into_iter().zip(split).find(|(known, _)| *known == width) {
         *slot = count;
     }
 }
 
-fn slices_of(shape: &Shape, split: &Split) -> u64 {
+fn slices_of(shape: &Shape, split: &WidthCounts) -> u64 {
     widths(shape).into_iter().zip(split).map(|(width, count)| u64::from(width) * u64::from(*count)).sum()
 }
 
-pub fn compute_of(shape: &Shape, split: Split) -> impl Iterator<Item = u32> {
+pub fn compute_of(shape: &Shape, split: WidthCounts) -> impl Iterator<Item = u32> {
     widths(shape).into_iter().zip(split).flat_map(|(width, count)| std::iter::repeat_n(width, count as usize))
 }
 

@@ -38,9 +38,10 @@ use board::{Board, Slot};
 /// Busy instances in the way are no error: they are the plan's `blockers`.
 pub fn plan_gpu(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fault> {
     let mut plan = plan(gpu, want, hints).map_err(|fault| fault.within(names::describe(gpu)))?;
-    if plan.enabled_after || !plan.on_demand || gpu.lease.as_ref().is_some_and(|lease| !want.admits(lease)) {
-        plan.blockers.extend(gpu.lease.as_ref().map(Lease::holding));
-    }
+    // A lease of the whole GPU may stay only in a pool that admits it, and only while MIG stays off.
+    let may_stay = |lease: &Lease| plan.on_demand && !plan.enabled_after && want.admits(lease);
+    let in_the_way = gpu.lease.as_ref().filter(|lease| !may_stay(lease)).map(Lease::holding);
+    plan.blockers.extend(in_the_way);
     Ok(plan)
 }
 
@@ -54,6 +55,7 @@ fn plan(gpu: &Gpu, want: &Want, hints: &[PlacedInstance]) -> Result<GpuPlan, Fau
         return Ok(GpuPlan { on_demand, ..steps::towards(gpu, &Mig::default(), false, &[]) });
     };
     if let Some(shard) = want.slurm_shard().filter(|_| !mig.profiles.is_empty()) {
+        // Refuses a shard that the GPU has no profile for.
         split(gpu, shard)?;
     }
     if on_demand && !want.enabled_on(gpu) {

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::board::{Board, Load, Shape, Slot};
 use super::compute;
-use super::demand::{Demand, Split, compute_of, shortage};
+use super::demand::{Demand, WidthCounts, compute_of, shortage};
 use super::kept::Kept;
 use crate::model::{Counts, GpuInstance, PlacedInstance, Placement};
 
@@ -13,7 +13,12 @@ use crate::model::{Counts, GpuInstance, PlacedInstance, Placement};
 const MAX_TRIES: u32 = 200_000;
 
 /// What one GPU instance preserves. `None` if the existing GPU instance has no places for this split.
-fn kept(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Option<&PlacedInstance>) -> Option<Kept> {
+fn kept(
+    shape: &Shape,
+    split: WidthCounts,
+    existing: Option<&GpuInstance>,
+    hint: Option<&PlacedInstance>,
+) -> Option<Kept> {
     let hints = hint.is_some_and(|hint| compute_of(shape, split).eq(hint.compute.iter().copied())).into();
     let Some(existing) = existing else { return Some(Kept { hints, ..Kept::default() }) };
     let kept = compute::resplit(existing, &compute_of(shape, split).collect::<Vec<_>>())?.kept;
@@ -26,7 +31,7 @@ fn kept(shape: &Shape, split: Split, existing: Option<&GpuInstance>, hint: Optio
 struct Candidate<'a> {
     shape: &'a Shape<'a>,
     placement: Placement,
-    split: Split,
+    split: WidthCounts,
     kept: Kept,
 }
 
@@ -58,8 +63,16 @@ impl<'a> Search<'a> {
     }
 
     /// Houses the devices that are `left` in at most `limit` of the candidates, then goes on to the other groups.
-    fn place(&mut self, from: &[Candidate<'a>], left: Split, limit: usize, rest: &[Group<'a>], load: Load, kept: Kept) {
-        if left == Split::default() {
+    fn place(
+        &mut self,
+        from: &[Candidate<'a>],
+        left: WidthCounts,
+        limit: usize,
+        rest: &[Group<'a>],
+        load: Load,
+        kept: Kept,
+    ) {
+        if left == WidthCounts::default() {
             return self.next_group(rest, load, kept);
         }
         let mut later = from;
@@ -95,7 +108,7 @@ impl<'a> Search<'a> {
     }
 }
 
-fn minus(mut left: Split, taken: Split) -> Option<Split> {
+fn minus(mut left: WidthCounts, taken: WidthCounts) -> Option<WidthCounts> {
     for (left, taken) in left.iter_mut().zip(taken) {
         *left = left.checked_sub(taken)?;
     }

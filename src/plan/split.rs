@@ -13,6 +13,7 @@ pub struct Split {
     pub whole: DeviceProfile,
 }
 
+/// How a GPU is offered to Slurm, or why it has no profile for `shard`.
 pub fn split(gpu: &Gpu, shard: &ProfileName) -> Result<Split, Fault> {
     let no_mig = Mig::default();
     let mig = gpu.mig.as_ref().unwrap_or(&no_mig);

@@ -118,8 +118,8 @@ fn report_unit_errors(report: &mut JobReport, faults: &[Fault]) {
     }
 }
 
-/// The failed clients that the job starts although it has not stopped them. A reapply also takes those that have failed
-/// since an earlier job restarted them.
+/// The failed clients that the job starts although it has not stopped them. A reapply, or the end of maintenance, also
+/// takes those that have failed since an earlier job restarted them.
 fn failed_clients(job: &Job<'_>, earlier: Option<&Failure>) -> Vec<String> {
     let mut names = failed_without_layout(job, earlier);
     if job.services.revival != Revival::None && !job.rules().is_fresh_start {

@@ -9,7 +9,7 @@ use crate::engine::context::Context;
 use crate::engine::leases;
 use crate::engine::live::Reading;
 use crate::engine::names;
-use crate::engine::processes::name_users;
+use crate::engine::processes::describe_users;
 use crate::engine::reading::complete;
 use crate::gpu::{Driver, DriverError, DriverErrorKind, LazySession, Session};
 use crate::lease::queue::Scope;
@@ -84,7 +84,7 @@ impl<'e> Gpus<'e> {
         let mut reading: Reading = reading.map_err(Fault::from);
         if let Ok(observation) = &mut reading {
             complete(self.context, observation, saved);
-            // This read is shared for as long as the job runs, which brings those leases back.
+            // Readers get this read for as long as the job runs, and the job may bring lost leases back meanwhile.
             observation.lost_leases.clear();
         }
         self.context.live.update(|shared| shared.reading = Some(reading.clone()));
@@ -105,7 +105,7 @@ impl<'e> Gpus<'e> {
     /// Reads one GPU, and leaves the latest read of all as it is.
     pub fn observe_one(&mut self, address: PciAddress) -> Result<Gpu, DriverError> {
         let mut gpu = self.call(|session| session.observe_gpu(address))?;
-        name_users(&*self.context.host, &mut gpu);
+        describe_users(&*self.context.host, &mut gpu);
         Ok(gpu)
     }
 

@@ -8,7 +8,7 @@ use super::{naming, services};
 use crate::engine::kind::Strategy;
 use crate::engine::request::name_sites::pinned;
 use crate::engine::request::parked::remainder;
-use crate::engine::request::target::{Names, Targets, withdrawal};
+use crate::engine::request::target::{ProfileNames, Targets, withdrawal};
 use crate::model::{Fault, JobResult, Phase};
 use crate::store::{JobState, Wants};
 
@@ -37,7 +37,7 @@ pub fn restore(job: &mut Job<'_>, wants: &Wants) -> Result<(), Fault> {
     let mut failure = None;
     for _ in 0..ATTEMPTS {
         job.observe_again()?;
-        let targets = make_way(job, &job.saved().targets(wants, Names::Stored, job.observation()))?;
+        let targets = make_way(job, &job.saved().targets(wants, ProfileNames::Stored, job.observation()))?;
         failure = converge(job, &targets, Strategy::RollBack).fault();
         failure = failure.or(naming::assign(job, &targets).err());
         if failure.is_none() {

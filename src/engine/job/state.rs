@@ -213,6 +213,7 @@ impl<'e> Job<'e> {
         }
     }
 
+    /// Turns a failed write into a warning.
     pub fn warn_unless(&mut self, stored: Result<(), StoreError>) {
         stored.unwrap_or_else(|error| self.warn(error));
     }

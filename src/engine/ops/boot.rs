@@ -12,7 +12,7 @@ use crate::engine::job::rollback::restore;
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::{is_postponed, reach_each, wait_for_driver};
 use crate::engine::kind::{Interrupted, rules};
-use crate::engine::request::target::{Names, label, withdrawal};
+use crate::engine::request::target::{ProfileNames, label, withdrawal};
 use crate::model::{Fault, FaultKind, Gpu, JobKind, JobReport, JobResult, PciAddress, Want};
 use crate::store::{Choice, FailureCause, JobRecord, JobState, Marker, State, Wants};
 
@@ -70,8 +70,8 @@ pub fn reboot_is_coming(context: &Context) -> bool {
         .is_some_and(|job| is_going_down(context, &job) && context.host.boot_id().is_ok_and(|now| now == job.boot_id))
 }
 
-/// Does the boot job's work. No ending is plain: whatever writes the CDI files may have run before the instances
-/// existed.
+/// Does the boot job's work. The `refresh` units run however it ends, because whatever writes the CDI files may have
+/// run before the instances existed.
 fn run(job: &mut Job<'_>) -> Outcome {
     let mut faults = Vec::from_iter(job.choice.get().err());
     let saved = job.choice.get().ok().flatten().cloned();
@@ -217,7 +217,7 @@ fn reach(job: &mut Job<'_>, saved: &Choice, fallback: &Wants) -> GpuFailures {
     if target.keys().any(|address| observation.gpu(*address).is_some()) {
         wants.retain(|address, _| observation.gpu(*address).is_some());
     }
-    let targets = saved.targets(&wants, Names::Stored, observation);
+    let targets = saved.targets(&wants, ProfileNames::Stored, observation);
     reach_each(job, &targets, job.rules().strategy)
 }
 

@@ -13,7 +13,7 @@ use crate::engine::job::state::Job;
 use crate::engine::job::unattended::{is_postponed, reach_each, wait_for_driver};
 use crate::engine::kind::{Interrupted, Strategy, rules};
 use crate::engine::lock::JobLock;
-use crate::engine::request::target::Names;
+use crate::engine::request::target::ProfileNames;
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult, Phase, Remedy};
 use crate::store::{History, JobState, Marker, State, Wants};
 
@@ -104,7 +104,7 @@ fn carry_out(job: &mut Job<'_>, action: Action) -> Outcome {
             if action == Action::RollBack {
                 job.enter(Phase::RollBack);
             }
-            let targets = job.saved().targets(&wants, Names::Stored, job.observation());
+            let targets = job.saved().targets(&wants, ProfileNames::Stored, job.observation());
             reach_each(job, &targets, Strategy::RollBack).fault()
         }
     };

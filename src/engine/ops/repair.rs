@@ -9,7 +9,7 @@ use crate::engine::job::schedulers::{self, Whom};
 use crate::engine::job::state::{Job, OWN_NAME};
 use crate::engine::job::unattended::reach_each;
 use crate::engine::names;
-use crate::engine::request::target::{Names, Targets};
+use crate::engine::request::target::{ProfileNames, Targets};
 use crate::model::{Fault, FaultKind, JobKind, JobReport, JobResult};
 
 /// Mends drift wherever nothing busy is in the way. If that is nowhere, there is no job.
@@ -24,7 +24,7 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
     job.observe()?;
     schedulers::ask(&mut job, Whom::Unasked)?;
     let mut wants = saved.wants(job.observation());
-    let host_plan = job.plan(&saved.targets(&wants, Names::Stored, job.observation()))?;
+    let host_plan = job.plan(&saved.targets(&wants, ProfileNames::Stored, job.observation()))?;
     let maintenance = context.store.maintenance();
     wants.retain(|address, want| {
         let lacks_names = job.observation().gpu(*address).is_some_and(|gpu| !names::differences(gpu, want).is_empty());
@@ -32,7 +32,7 @@ pub fn repair(context: &Context) -> Result<Option<JobReport>, Fault> {
             && maintenance.as_ref().is_none_or(|record| !record.terms.covers(*address))
             && host_plan.blockers.iter().all(|blocker| blocker.address != *address)
     });
-    let targets = saved.targets(&wants, Names::Stored, job.observation());
+    let targets = saved.targets(&wants, ProfileNames::Stored, job.observation());
     let host_plan = job.plan(&targets)?;
     // The `before` units may drain a scheduler that objects. Nothing else would change its answer.
     let is_hopeless = host_plan.objection.is_some() && job.host().present(&job.settings.clients.before)?.is_empty();

@@ -15,8 +15,8 @@ use crate::engine::request::proposal::Basis;
 use crate::engine::saved::SavedChoice;
 use crate::host::FailingUnit;
 use crate::model::{
-    Fault, FaultKind, GATE_UNIT, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Status,
-    Viewer, Want, matches_unit,
+    Fault, FaultKind, GATE_UNIT, HostState, JobReport, LayoutList, Observation, PublishSettings, Remedy, Settings,
+    Status, Viewer, Want, matches_unit,
 };
 use crate::plan;
 use crate::store::{Choice, JobState, State, StoreError};
@@ -26,7 +26,7 @@ use crate::store::{Choice, JobState, State, StoreError};
 pub enum WaitRole {
     /// The job does not wait for it.
     Bystander,
-    /// The boot gate: a bystander that runs at every boot, so that it is nobody's question and needs only the state.
+    /// The boot gate. The job does not wait for it either, and it needs only the host's state.
     Gate,
     /// It runs in a unit that the job starts, so it must have its answer as soon as the GPUs are final.
     Client,
@@ -104,8 +104,7 @@ pub fn redact_status(context: &Context, status: &mut Status, viewer: &Viewer) {
 /// Whether nothing is chosen, amiss or published, so that nobody would learn anything from a read of the GPUs.
 pub fn has_nothing_to_watch(context: &Context) -> bool {
     let state = context.store.load::<State>();
-    let is_idle =
-        |settings: crate::model::Settings| settings.layout.is_none() && settings.publish == PublishSettings::default();
+    let is_idle = |settings: Settings| settings.layout.is_none() && settings.publish == PublishSettings::default();
     context.store.choice() == Ok(None)
         && state.value.is_clear()
         && state.problem().is_none()

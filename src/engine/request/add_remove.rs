@@ -2,7 +2,7 @@
 
 use super::named_change::{find, place_beside, saved_names, to_save};
 use super::proposal::{Basis, Proposal, configured};
-use super::target::{Names, Target, label};
+use super::target::{ProfileNames, Target, label};
 use crate::model::{
     Binding, ComputeInstance, Counts, Fault, FaultKind, Gpu, GpuInstance, GpuRef, InstanceName, ListedInstance, Mig,
     NewDevice, PlacedInstance, ProfileName, Remedy, Request, Step, Want, join,
@@ -282,7 +282,7 @@ fn propose(basis: Basis<'_>, request: &Request, gpu: &Gpu, mut target: Want, new
     Ok(Proposal {
         name: format!("{layout} ({news})"),
         wants: [(gpu.address, target.clone())].into(),
-        targets: [(gpu.address, Target { want: target, hints: Vec::new(), names: Names::Exact })].into(),
+        targets: [(gpu.address, Target { want: target, hints: Vec::new(), profile_names: ProfileNames::Exact })].into(),
         choice: request.persist.then_some(choice),
         warnings,
         ..Proposal::default()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::target::{Names, Target, Targets};
+use super::target::{ProfileNames, Target, Targets};
 use crate::model::{
     Fault, FaultKind, Gpu, GpuRef, Layout, LostGpu, Mig, Observation, PciAddress, PlacedInstance, Remedy, Selector,
     Want,
@@ -42,12 +42,12 @@ impl Choice {
     }
 
     /// Targets for `wants`. A saved placement is offered only for the want or the name that it was saved with.
-    pub(crate) fn targets(&self, wants: &Wants, names: Names, observation: &Observation) -> Targets {
+    pub(crate) fn targets(&self, wants: &Wants, profile_names: ProfileNames, observation: &Observation) -> Targets {
         let target = |(address, want): (&PciAddress, &Want)| {
             let saved = observation.gpu(*address).and_then(|gpu| self.want(gpu));
             let mut hints = self.placements.get(address).cloned().unwrap_or_default();
             hints.retain(|hint| saved == Some(want) || hint.name.as_ref().is_some_and(|name| want.has_name(name)));
-            (*address, Target { want: want.clone(), hints, names })
+            (*address, Target { want: want.clone(), hints, profile_names })
         };
         wants.iter().map(target).collect()
     }
@@ -135,7 +135,7 @@ impl Choice {
                 {
                     merged.remove(|device| device.matches(gpu));
                     let selector =
-                        Selector::of(vec![pinned(gpu, entry.selector.devices.as_deref().unwrap_or_default())]);
+                        Selector::of(vec![lasting_ref(gpu, entry.selector.devices.as_deref().unwrap_or_default())]);
                     let want = Some(entry.want.for_gpu(gpu.index));
                     merged.entries.push(SavedEntry { layout: layout.name.clone(), selector, want });
                 }
@@ -148,9 +148,9 @@ impl Choice {
             let selector = match &entry.selector.devices {
                 None if !pin_all => entry.selector.clone(),
                 _ if gpus.is_empty() => continue,
-                named => {
-                    Selector::of(gpus.iter().map(|gpu| pinned(gpu, named.as_deref().unwrap_or_default())).collect())
-                }
+                named => Selector::of(
+                    gpus.iter().map(|gpu| lasting_ref(gpu, named.as_deref().unwrap_or_default())).collect(),
+                ),
             };
             if selector == Selector::default() {
                 merged.entries.clear();
@@ -163,7 +163,7 @@ impl Choice {
             let asked = layout.entries.iter().rfind(|entry| wants.contains_key(&gpu.address) && entry.selects(gpu));
             match (asked, self.decides(gpu)) {
                 (Some(entry), _) => {
-                    let device = pinned(gpu, entry.selector.devices.as_deref().unwrap_or_default());
+                    let device = lasting_ref(gpu, entry.selector.devices.as_deref().unwrap_or_default());
                     merged.set_pool_without_mig(gpu, device, &layout.name, &entry.want);
                 }
                 (None, Some((name, want))) if !merged.has_pool(gpu) => {
@@ -277,7 +277,7 @@ impl Choice {
 }
 
 /// The name to save for a GPU. An index shifts when a card goes missing, so it becomes an address. A UUID means that very card.
-fn pinned(gpu: &Gpu, named: &[GpuRef]) -> GpuRef {
+fn lasting_ref(gpu: &Gpu, named: &[GpuRef]) -> GpuRef {
     let by_uuid = named.iter().find(|device| matches!(device, GpuRef::Uuid(_)) && device.matches(gpu));
     by_uuid.cloned().unwrap_or(GpuRef::Address(gpu.address))
 }

@@ -161,7 +161,7 @@ impl HostPlan {
         }
     }
 
-    /// Whether any GPU has a step, or would lose its pool under a lease of all of it, which takes none.
+    /// Whether any GPU has a step or a blocker. A lease of a whole GPU blocks the end of its pool, which takes no step.
     pub fn changes(&self) -> bool {
         self.plans.iter().any(|plan| !plan.steps.is_empty() || !plan.blockers.is_empty())
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::host_plan::HostPlan;
 use super::lookup::{find_layout, parse_document};
-use super::target::{Names, Targets, label};
+use super::target::{ProfileNames, Targets, label};
 use crate::engine::holders::Holders;
 use crate::engine::sources::Sources;
 use crate::model::{
@@ -116,7 +116,7 @@ pub fn for_saved(basis: Basis<'_>, request: &Request, state: &State) -> Result<P
         let named = request.gpus.iter().map(managed).collect::<Result<Vec<_>, _>>()?;
         wants.retain(|address, _| named.contains(address));
     }
-    let targets = saved.targets(&wants, Names::Stored, observation);
+    let targets = saved.targets(&wants, ProfileNames::Stored, observation);
     Ok(Proposal { name: saved.names(), wants, targets, choice: Some(saved.clone()), warnings, ..Proposal::default() })
 }
 
@@ -152,7 +152,7 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
         choice = Some(next_choice(basis, &saved, &layout, &wants, request, &mut warnings));
     }
     if request.is_mode_only() && !saves_mode_only(request) {
-        HostPlan::of_gpus(&saved.targets(&wants, Names::Exact, observation), observation).all_fit()?;
+        HostPlan::of_gpus(&saved.targets(&wants, ProfileNames::Exact, observation), observation).all_fit()?;
         wants.values_mut().for_each(|want| *want = want.mode_only());
     }
     if request.is_mode_only() {
@@ -166,7 +166,7 @@ pub fn for_layout(basis: Basis<'_>, mut layout: Layout, request: &Request) -> Re
             }
         }
     }
-    let mut targets = saved.targets(&wants, Names::Exact, observation);
+    let mut targets = saved.targets(&wants, ProfileNames::Exact, observation);
     match &choice {
         Some(choice) => require_pools(&mut targets, choice, observation),
         None if observation

@@ -13,12 +13,12 @@ pub struct Target {
     pub want: Want,
     /// Where the instances lay before.
     pub hints: Vec<PlacedInstance>,
-    pub names: Names,
+    pub profile_names: ProfileNames,
 }
 
 /// How the profile names of a target are read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Names {
+pub enum ProfileNames {
     /// Someone has just written them, and is told if one is wrong.
     Exact,
     /// They were right once, and the driver may have changed since.
@@ -30,11 +30,11 @@ pub type Targets = BTreeMap<PciAddress, Target>;
 
 impl Target {
     pub fn stored(want: Want) -> Self {
-        Self { want, hints: Vec::new(), names: Names::Stored }
+        Self { want, hints: Vec::new(), profile_names: ProfileNames::Stored }
     }
 
     pub fn renames(&self, gpu: &Gpu) -> Renames {
-        if self.names == Names::Stored { Renames::find(&self.want, gpu) } else { Renames::default() }
+        if self.profile_names == ProfileNames::Stored { Renames::find(&self.want, gpu) } else { Renames::default() }
     }
 
     /// The want under the profile names that this GPU's driver has now.

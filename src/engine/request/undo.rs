@@ -1,7 +1,7 @@
 //! `undo`: back to the instances and the saved choice from before the last change.
 
 use super::proposal::{Basis, Proposal, configured, require_pools};
-use super::target::Names;
+use super::target::ProfileNames;
 use crate::model::{Fault, FaultKind, Remedy, Request, Want};
 use crate::store::{Choice, LastChange, Loaded, State, Store};
 
@@ -49,9 +49,10 @@ pub fn for_undo(basis: Basis<'_>, request: &Request, store: &Store, state: &Stat
             wants.entry(gpu.address).or_insert_with(|| pool.cloned().unwrap_or(Want::Disabled));
         }
     }
-    let mut targets = choice.targets(&wants, Names::Stored, basis.observation);
+    let mut targets = choice.targets(&wants, ProfileNames::Stored, basis.observation);
     lasting.into_iter().for_each(|choice| require_pools(&mut targets, choice, basis.observation));
-    // To its caller that job is the last change. An undo that waits for its own reboot may be asked for again.
+    // A later job that is parked is what the caller takes for the last change.
+    // An undo that waits for its own reboot may be asked for again.
     if let Some(parked) = state.parked.as_ref().filter(|parked| parked.id > job && parked.target != wants) {
         let message = format!("job {} waits for a reboot, and has changed nothing yet", parked.id);
         return Err(refuse(message).advise(Remedy::Cancel));

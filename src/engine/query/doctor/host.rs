@@ -1,4 +1,4 @@
-//! `migctl doctor`: what would go wrong at the next apply or boot, and the remedy.
+//! The doctor's findings in their order, and those about the files, the driver, resets and holders.
 
 use super::layout::{layout_findings, state_findings};
 use super::leases::lease_findings;
