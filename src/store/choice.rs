@@ -18,8 +18,8 @@ pub struct Choice {
     pub configured: Option<Configured>,
     /// The last entry that selects a GPU decides for it.
     pub entries: Vec<SavedEntry>,
-    /// The instances of each managed GPU. A boot puts them and their names back at the same places, and a missing card is noticed by
-    /// its address here.
+    /// The instances of each managed GPU. A boot puts them and their names back at the same places, and a missing card
+    /// is noticed by its address here.
     #[serde(default)]
     pub placements: BTreeMap<PciAddress, Vec<PlacedInstance>>,
     /// The units that were bound, and that no entry names any more. They stay down, since they would otherwise start
@@ -29,7 +29,8 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Version 2 added pools and profile ids, version 3 names and their units, and version 4 pools of whole GPUs.
+    /// Version 2 added pools and profile ids, version 3 names and their units, and version 4 pools of whole GPUs and
+    /// Slurm's pools.
     pub(super) const VERSION: u32 = 4;
 
     /// The layout's name, or all the names if the GPUs have different layouts.
@@ -59,7 +60,8 @@ impl Choice {
         self.entries.iter().any(|entry| entry.want.as_ref().is_some_and(Want::is_pool))
     }
 
-    /// Every name with its units. An entry with names is saved for one GPU, so a name for whole GPUs comes once for each.
+    /// Every name with its units. An entry with names is saved for one GPU, so a name that covers several whole GPUs
+    /// comes once for each of them.
     pub fn instance_names(&self) -> impl Iterator<Item = &Binding> {
         self.entries.iter().flat_map(|entry| &entry.want).flat_map(Want::bindings)
     }

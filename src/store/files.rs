@@ -3,18 +3,16 @@
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use super::atomic::{folder, remove_file, replace_file, stage, sync_name};
+use super::atomic::{self, folder, replace_file};
 use super::choice::Choice;
 use super::disk::{Disk, Lock};
 use super::error::{Obstacle, StoreError};
 use super::format::Format;
-use crate::model::{Remedy, digest};
-
-const CHOICE_HEADER: &str = "# Written by migd. Change it with `migctl apply` or `migctl forget`.\n";
+use crate::model::Remedy;
 
 /// Where the files lie.
 #[derive(Debug, Clone)]
@@ -96,8 +94,9 @@ pub struct Loaded<T> {
     pub stale: Option<(T, StoreError)>,
 }
 
+/// A file's content under its version.
 #[derive(Serialize)]
-struct Versioned<'a, T> {
+pub(super) struct Versioned<'a, T> {
     version: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     unsaved: Option<Unsaved>,
@@ -105,10 +104,16 @@ struct Versioned<'a, T> {
     body: &'a T,
 }
 
+impl<'a, T> Versioned<'a, T> {
+    pub fn new(version: u32, body: &'a T) -> Self {
+        Self { version, unsaved: None, body }
+    }
+}
+
 /// The one key that every version of every file has.
 #[derive(Deserialize)]
-struct Version {
-    version: u32,
+pub(super) struct Version {
+    pub version: u32,
 }
 
 #[derive(Deserialize)]
@@ -127,11 +132,11 @@ struct Unsaved {
 /// migd's files on one disk.
 #[derive(Clone)]
 pub struct Store {
-    disk: Arc<dyn Disk>,
+    pub(super) disk: Arc<dyn Disk>,
     paths: Paths,
     /// A cache of the parsed choice, with the text that it was parsed from. A large choice is slow to parse, and is
     /// read often.
-    parsed_choice: Arc<Mutex<Option<(String, Choice)>>>,
+    pub(super) parsed_choice: Arc<Mutex<Option<(String, Choice)>>>,
 }
 
 impl Store {
@@ -140,37 +145,18 @@ impl Store {
     }
 
     pub fn load<T: Format>(&self) -> Loaded<T> {
-        let path = self.paths.state.join(T::FILE);
+        let path = self.state_path::<T>();
         let (on_disk, unreadable) = match self.parse::<T>(&path) {
             Ok(found) => (found.map(|(value, _)| value).unwrap_or_default(), None),
             Err(error) => (T::default(), Some(error)),
         };
-        match self.parse::<T>(&self.copy_path::<T>()) {
+        match self.parse::<T>(&self.runtime_path::<T>()) {
             Ok(Some((value, Some(Unsaved { cause, obstacle })))) => {
                 Loaded { value, unreadable, stale: Some((on_disk, StoreError::Write { path, cause, obstacle })) }
             }
             Err(later) if later.is_later_version() => Loaded { value: on_disk, unreadable: Some(later), stale: None },
             _ => Loaded { value: on_disk, unreadable, stale: None },
         }
-    }
-
-    pub fn choice(&self) -> Result<Option<Choice>, StoreError> {
-        let path = &self.paths.choice;
-        let remedy = Remedy::Forget { gpus: Vec::new() };
-        let on_disk = self.read(path, &remedy)?;
-        let stand_in = self.disk.read(&self.stand_in_path()).ok();
-        let stand_in = stand_in.filter(|text| text.starts_with(&stand_in_header(on_disk.as_deref())));
-        let Some(text) = stand_in.or(on_disk) else { return Ok(None) };
-        let mut parsed = self.parsed_choice.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, choice)) = parsed.as_ref().filter(|(known, _)| *known == text) {
-            return Ok(Some(choice.clone()));
-        }
-        let damaged = |error: toml::de::Error| damage(path, error.message(), &remedy);
-        let Version { version } = toml::from_str(&text).map_err(damaged)?;
-        check_version(path, version, Choice::VERSION, &remedy)?;
-        let choice: Choice = toml::from_str(&text).map_err(damaged)?;
-        *parsed = Some((text, choice.clone()));
-        Ok(Some(choice))
     }
 
     /// Replaces a file that another program reads, unless it already has this text.
@@ -183,7 +169,7 @@ impl Store {
 
     /// Removes a file that `publish` wrote. It is no error if the file is absent.
     pub fn unpublish(&self, path: &Path) -> Result<(), StoreError> {
-        remove_file(&*self.disk, path).map_err(StoreError::writing(path))
+        atomic::remove_file(&*self.disk, path).map_err(StoreError::writing(path))
     }
 
     /// Lists another program's folder, sorted. A folder that cannot be read gives an empty list.
@@ -212,7 +198,7 @@ impl Store {
     }
 
     pub fn mark(&self, marker: Marker) -> Result<(), StoreError> {
-        self.write_runtime(&self.marker_path(marker), "")
+        self.write_unsynced(&self.marker_path(marker), "")
     }
 
     pub fn unmark(&self, marker: Marker) -> Result<(), StoreError> {
@@ -226,7 +212,7 @@ impl Store {
     }
 
     pub fn set_activity(&self, line: &str) -> Result<(), StoreError> {
-        self.write_runtime(&self.paths.runtime.join("activity"), line)
+        self.write_unsynced(&self.paths.runtime.join("activity"), line)
     }
 
     /// Takes a lock without waiting. `None` means that another holds it.
@@ -249,7 +235,7 @@ impl Store {
     }
 
     pub(super) fn save<T: Format>(&self, value: &T) -> Result<(), StoreError> {
-        self.write_json(&self.paths.state.join(T::FILE), value, None)
+        self.write_json(&self.state_path::<T>(), value, None)
     }
 
     /// Saves `value` as a copy in the runtime folder. It is read in place of the file until the file is written or the
@@ -259,55 +245,11 @@ impl Store {
             StoreError::Write { cause, obstacle, .. } => Unsaved { cause: cause.clone(), obstacle: *obstacle },
             _ => Unsaved { cause: "it could not be read".to_owned(), obstacle: Obstacle::Other },
         };
-        self.write_json(&self.copy_path::<T>(), value, Some(unsaved))
+        self.write_json(&self.runtime_path::<T>(), value, Some(unsaved))
     }
 
     pub(super) fn remove_copy<T: Format>(&self) -> Result<(), StoreError> {
-        self.remove_json::<T>(&self.copy_path::<T>())
-    }
-
-    /// Replaces `selected.toml`. `None` removes the file.
-    pub(super) fn save_choice(&self, choice: Option<&Choice>) -> Result<(), StoreError> {
-        self.refuse_later_choice()?;
-        let path = &self.paths.choice;
-        match choice {
-            Some(choice) => choice_text(choice).and_then(|text| replace_file(&*self.disk, path, &text)),
-            None => remove_file(&*self.disk, path),
-        }
-        .map_err(StoreError::writing(path))?;
-        let stand_in = self.stand_in_path();
-        if self.disk.read(&stand_in).is_ok() { self.unpublish(&stand_in) } else { Ok(()) }
-    }
-
-    /// Writes the choice that `choice` gives for as long as `selected.toml` stays as it is now.
-    pub(super) fn save_stand_in(&self, choice: &Choice) -> Result<(), StoreError> {
-        self.refuse_later_choice()?;
-        let (path, header) = (self.stand_in_path(), stand_in_header(self.text(&self.paths.choice).as_deref()));
-        let written = choice_text(choice).and_then(|text| replace_file(&*self.disk, &path, &(header + &text)));
-        written.map_err(StoreError::writing(&path))
-    }
-
-    /// Fails if a later release wrote `selected.toml`. Such a file is never replaced or removed.
-    pub fn refuse_later_choice(&self) -> Result<(), StoreError> {
-        self.choice().err().filter(StoreError::is_later_version).map_or(Ok(()), Err)
-    }
-
-    /// Makes the saved choice durable. A process may have been killed between its rename and its sync.
-    pub fn sync_choice(&self) -> Result<(), StoreError> {
-        let path = &self.paths.choice;
-        match sync_name(&*self.disk, path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            synced => synced.map_err(StoreError::writing(path)),
-        }
-    }
-
-    /// Writes a choice beside its file and removes it again, to find a full or read-only disk in time.
-    pub fn check_choice_writable(&self, choice: &Choice) -> Result<(), StoreError> {
-        let path = &self.paths.choice;
-        choice_text(choice)
-            .and_then(|text| stage(&*self.disk, path, &text))
-            .and_then(|staged| self.disk.remove(&staged))
-            .map_err(StoreError::writing(path))
+        self.remove_file::<T>(&self.runtime_path::<T>())
     }
 
     pub(super) fn read_file<T: Format>(&self, path: &Path) -> Result<Option<T>, StoreError> {
@@ -336,9 +278,9 @@ impl Store {
             .map_err(StoreError::writing(path))
     }
 
-    pub(super) fn remove_json<T: Format>(&self, path: &Path) -> Result<(), StoreError> {
+    pub(super) fn remove_file<T: Format>(&self, path: &Path) -> Result<(), StoreError> {
         self.refuse_later::<T>(path)?;
-        remove_file(&*self.disk, path).map_err(StoreError::writing(path))
+        atomic::remove_file(&*self.disk, path).map_err(StoreError::writing(path))
     }
 
     /// Fails if a later release wrote the file. Every write and every removal asks this first.
@@ -351,17 +293,17 @@ impl Store {
         }
     }
 
-    pub(super) fn write_runtime(&self, path: &Path, text: &str) -> Result<(), StoreError> {
+    pub(super) fn write_unsynced(&self, path: &Path, text: &str) -> Result<(), StoreError> {
         let created = self.disk.create_dir(folder(path));
         created.and_then(|()| self.disk.write(path, text)).map_err(StoreError::writing(path))
     }
 
-    fn copy_path<T: Format>(&self) -> PathBuf {
-        self.paths.runtime.join(T::FILE)
+    pub(super) fn state_path<T: Format>(&self) -> PathBuf {
+        self.paths.state.join(T::FILE)
     }
 
-    fn stand_in_path(&self) -> PathBuf {
-        self.paths.runtime.join("selected.toml")
+    pub(super) fn runtime_path<T: Format>(&self) -> PathBuf {
+        self.paths.runtime.join(T::FILE)
     }
 
     fn marker_path(&self, marker: Marker) -> PathBuf {
@@ -374,7 +316,7 @@ impl Store {
         })
     }
 
-    fn read(&self, path: &Path, remedy: &Remedy) -> Result<Option<String>, StoreError> {
+    pub(super) fn read(&self, path: &Path, remedy: &Remedy) -> Result<Option<String>, StoreError> {
         match self.disk.read(path) {
             Ok(text) => Ok(Some(text)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -385,17 +327,7 @@ impl Store {
     }
 }
 
-/// The first line of a choice in the runtime folder, which ties it to the text of the file that it stands in for.
-fn stand_in_header(on_disk: Option<&str>) -> String {
-    format!("# Stands in for the saved choice whose digest is {}.\n", digest(&on_disk))
-}
-
-fn choice_text(body: &Choice) -> io::Result<String> {
-    let text = toml::to_string(&Versioned { version: Choice::VERSION, unsaved: None, body });
-    Ok(format!("{CHOICE_HEADER}{}", text.map_err(io::Error::other)?))
-}
-
-fn check_version(path: &Path, found: u32, known: u32, remedy: &Remedy) -> Result<(), StoreError> {
+pub(super) fn check_version(path: &Path, found: u32, known: u32, remedy: &Remedy) -> Result<(), StoreError> {
     match found {
         0 => Err(damage(path, "no format has version 0", remedy)),
         _ if found > known => Err(StoreError::LaterVersion { path: path.to_owned(), found, known }),
@@ -403,6 +335,6 @@ fn check_version(path: &Path, found: u32, known: u32, remedy: &Remedy) -> Result
     }
 }
 
-fn damage(path: &Path, cause: impl ToString, remedy: &Remedy) -> StoreError {
+pub(super) fn damage(path: &Path, cause: impl ToString, remedy: &Remedy) -> StoreError {
     StoreError::Damaged { path: path.to_owned(), cause: cause.to_string(), remedy: remedy.clone() }
 }

@@ -165,7 +165,7 @@ impl<'s> StateGuard<'s> {
         self.store.save_choice(choice.filter(|choice| !choice.entries.is_empty()))
     }
 
-    /// Keeps a choice in the runtime folder, where it stands in for `selected.toml` until that changes or the host boots.
+    /// Keeps a choice in the runtime folder. It stands in for `selected.toml` until that changes or the host boots.
     pub fn save_choice_for_this_boot(&mut self, choice: &Choice) -> Result<(), StoreError> {
         self.store.save_stand_in(choice)
     }
@@ -184,7 +184,8 @@ impl<'s> StateGuard<'s> {
         file.keep(change)
     }
 
-    /// Whether this target has ended an earlier boot. One from this very boot is a reboot that never came.
+    /// Whether the host has been rebooted for this target. An entry from the present boot does not count, because that
+    /// reboot never happened.
     pub fn has_had_reboot(&self, target: &Wants, boot_id: &str) -> Result<bool, StoreError> {
         if let Some(error) = self.reboots.unreadable() {
             return Err(error.clone());

@@ -104,7 +104,7 @@ pub fn add_units(units: &mut Vec<String>, more: impl IntoIterator<Item = String>
 }
 
 impl JobRecord {
-    /// The same with no unit left to start or run.
+    /// The job with no unit left to start or run.
     pub fn without_units(self) -> Self {
         Self { stopped: Vec::new(), after: Vec::new(), services: DueServices::default(), ..self }
     }

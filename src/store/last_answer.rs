@@ -1,13 +1,13 @@
 //! `holders.json`, in the runtime folder: who had which device when the schedulers were last asked.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::error::StoreError;
 use super::files::Store;
 use super::format::Format;
+use super::record::Record;
 use crate::model::Allocations;
 
 /// A scheduler's last answer. `status`, `top` and the metrics show it, so that readers put no load on a controller.
@@ -31,18 +31,16 @@ impl Format for AnswersFile {
     const VERSION: u32 = 1;
 }
 
+impl Record for AnswersFile {}
+
 impl Store {
     /// The last answers. A file that cannot be read counts as none, because no job relies on it.
     pub fn last_answers(&self) -> LastAnswers {
-        self.read_file::<AnswersFile>(&self.answers_path()).ok().flatten().unwrap_or_default().schedulers
+        self.record::<AnswersFile>().ok().flatten().unwrap_or_default().schedulers
     }
 
     pub fn set_last_answers(&self, schedulers: LastAnswers) -> Result<(), StoreError> {
-        self.write_file(&self.answers_path(), &AnswersFile { schedulers })
-    }
-
-    fn answers_path(&self) -> PathBuf {
-        self.paths().runtime.join(AnswersFile::FILE)
+        self.save_record(&AnswersFile { schedulers })
     }
 }
 

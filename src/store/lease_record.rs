@@ -85,7 +85,7 @@ pub struct Device {
     pub placement: Placement,
     pub share: Share,
     pub stage: Stage,
-    /// What it was when it was last made.
+    /// Its UUID and device numbers when it was last made.
     pub identity: Option<Identity>,
 }
 
@@ -94,9 +94,9 @@ pub struct Device {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
-    /// It does not exist, and whatever lies in its place is another's.
+    /// It does not exist. An instance at its placement belongs to someone else.
     Absent,
-    /// It may exist in part, and an instance of its profile in its place is its own.
+    /// The driver has been asked, so it may exist in part. An instance of its profile at its placement belongs to it.
     Partial,
     Made,
 }
@@ -113,7 +113,7 @@ pub struct Identity {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spare {
     pub device: Device,
-    /// The id, the owner and the beginning of the ended lease.
+    /// The id of the ended lease. `owner` and `since_usec` are that lease's too.
     pub lease: u64,
     pub owner: Owner,
     pub since_usec: u64,
@@ -224,7 +224,7 @@ impl Device {
         (is_own && self.profile.instance() == Some(&instance.profile)).then_some(instance)
     }
 
-    /// What a read of its GPU shows it to be, if it is there and can be used.
+    /// Its UUID and device numbers in a read of its GPU, if it is there and can be used.
     pub fn identity_on(&self, gpu: &Gpu) -> Option<Identity> {
         if self.profile == DeviceProfile::Whole {
             let is_whole = gpu.mig.as_ref().is_none_or(|mig| !mig.enabled);
@@ -254,7 +254,7 @@ impl Device {
         (self.address, self.placement.start)
     }
 
-    /// The nodes that are its alone.
+    /// The device nodes that no other lease needs.
     pub fn nodes(&self) -> Vec<String> {
         let Some(Identity { gpu_minor, cap_minors, .. }) = &self.identity else { return Vec::new() };
         let whole = gpu_minor.filter(|_| self.profile == DeviceProfile::Whole).map(gpu_node);

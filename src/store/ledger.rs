@@ -5,7 +5,6 @@
 //! the ledger. `leases.json` in the state folder has only the leases that the next boot restores.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
@@ -151,11 +150,11 @@ impl Store {
 
     /// What `leases.json` holds, if it can be read.
     pub fn lasting(&self) -> Option<Lasting> {
-        self.read_file(&self.lasting_path()).ok().map(Option::unwrap_or_default)
+        self.read_file(&self.state_path::<Lasting>()).ok().map(Option::unwrap_or_default)
     }
 
     fn ledger_from(&self, found: Option<Ledger>, boot_id: impl FnOnce() -> String) -> Result<Ledger, StoreError> {
-        let lasting = || self.read_file::<Lasting>(&self.lasting_path());
+        let lasting = || self.read_file::<Lasting>(&self.state_path::<Lasting>());
         if found.is_none() && lasting()?.is_none() {
             return Ok(Ledger::default());
         }
@@ -165,14 +164,6 @@ impl Store {
         }
         let Lasting { last_id, leases } = lasting()?.unwrap_or_default();
         Ok(Ledger { boot_id, last_id, leases, ..Ledger::default() })
-    }
-
-    fn runtime_path<T: Format>(&self) -> PathBuf {
-        self.paths().runtime.join(T::FILE)
-    }
-
-    fn lasting_path(&self) -> PathBuf {
-        self.paths().state.join(Lasting::FILE)
     }
 }
 
@@ -198,7 +189,7 @@ impl LedgerLock {
     }
 
     pub fn save_lasting(&self, lasting: &Lasting) -> Result<(), StoreError> {
-        self.store.write_file(&self.store.lasting_path(), lasting)
+        self.store.write_file(&self.store.state_path::<Lasting>(), lasting)
     }
 
     /// Empties `leases.json` if it is damaged and this boot has no ledger to rewrite it from.

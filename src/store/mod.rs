@@ -4,6 +4,7 @@
 
 mod atomic;
 mod choice;
+mod choice_file;
 mod disk;
 mod error;
 mod files;

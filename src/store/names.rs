@@ -92,7 +92,7 @@ impl Store {
             || self.choice().ok().flatten().is_some_and(|choice| choice.gpus_named(name).next().is_some())
     }
 
-    /// Replaces them. Only the holder of the job lock may.
+    /// Replaces the names of this boot. Only the holder of the job lock may.
     pub fn set_names(&self, names: Vec<NameRecord>) -> Result<(), StoreError> {
         if names == self.names() { Ok(()) } else { self.save_record(&NamesFile { names }) }
     }

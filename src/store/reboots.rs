@@ -9,7 +9,7 @@ use super::format::Format;
 /// The content of `reboot-guard.json`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reboots {
-    /// From a target's digest to the boot that it ended.
+    /// From a target's digest to the id of the boot in which its reboot was asked for.
     pub spent: BTreeMap<String, String>,
 }
 

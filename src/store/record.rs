@@ -25,10 +25,10 @@ impl Store {
     /// Removes a record, and says whether there was one.
     pub fn remove_record<T: Record>(&self) -> Result<bool, StoreError> {
         let existed = !matches!(self.record::<T>(), Ok(None));
-        self.remove_json::<T>(&self.record_path::<T>()).map(|()| existed)
+        self.remove_file::<T>(&self.record_path::<T>()).map(|()| existed)
     }
 
     fn record_path<T: Record>(&self) -> PathBuf {
-        if T::OUTLASTS_BOOT { &self.paths().state } else { &self.paths().runtime }.join(T::FILE)
+        if T::OUTLASTS_BOOT { self.state_path::<T>() } else { self.runtime_path::<T>() }
     }
 }

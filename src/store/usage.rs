@@ -47,7 +47,7 @@ impl Format for UsageDay {
 impl Store {
     /// The days that have charges, and those that have a summary.
     pub fn usage_days(&self) -> (BTreeSet<u64>, BTreeSet<u64>) {
-        let files = self.files_in(&self.paths().state.join(UsageDay::FILE));
+        let files = self.files_in(&self.state_path::<UsageDay>());
         let with = |ending: &str| {
             files.iter().filter_map(|path| path.file_name()?.to_str()?.strip_suffix(ending)?.parse().ok()).collect()
         };
@@ -63,11 +63,11 @@ impl Store {
     }
 
     pub fn remove_usage(&self, file: UsageFile) -> Result<(), StoreError> {
-        self.remove_json::<UsageDay>(&self.usage_path(file))
+        self.remove_file::<UsageDay>(&self.usage_path(file))
     }
 
     fn usage_path(&self, file: UsageFile) -> PathBuf {
-        self.paths().state.join(UsageDay::FILE).join(match file {
+        self.state_path::<UsageDay>().join(match file {
             UsageFile::Charges(day) => format!("{day}.json"),
             UsageFile::Summary(day) => format!("{day}.summary.json"),
         })

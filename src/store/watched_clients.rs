@@ -14,7 +14,7 @@ impl Store {
     /// Adds the services among `units`.
     pub fn watch_clients(&self, units: &[String]) -> Result<(), StoreError> {
         let mut services = units.iter().filter(|unit| unit.ends_with(".service"));
-        services.try_for_each(|unit| self.write_runtime(&self.watched_folder().join(unit), ""))
+        services.try_for_each(|unit| self.write_unsynced(&self.watched_folder().join(unit), ""))
     }
 
     pub fn unwatch_clients(&self) -> Result<(), StoreError> {
