@@ -25,13 +25,13 @@ pub fn binding(map: &Node) -> Result<Option<Binding>, Mistake> {
         bound_unit(text.trim()).map_err(|message| node.at.mistake(message))
     };
     let units = units.iter().take(MAX_UNITS + 1).map(unit).collect::<Result<_, _>>()?;
-    sorted(text, units).map(Some).map_err(|message| map.at.mistake(message))
+    with_units(text, units).map(Some).map_err(|message| map.at.mistake(message))
 }
 
 /// The binding of a request's `--name` and `--unit`, or what is wrong with it.
 pub fn parse_binding(name: &str, units: &[impl AsRef<str>]) -> Result<Binding, String> {
     check_name(name)?;
-    sorted(name, units.iter().map(|unit| bound_unit(unit.as_ref())).collect::<Result<_, _>>()?)
+    with_units(name, units.iter().map(|unit| bound_unit(unit.as_ref())).collect::<Result<_, _>>()?)
 }
 
 /// Refuses a name or a unit that one entry has twice.
@@ -48,7 +48,7 @@ pub fn check_unique<'a>(bindings: impl Iterator<Item = (Position, &'a Binding)>)
     Ok(())
 }
 
-fn sorted(name: &str, mut units: Vec<String>) -> Result<Binding, String> {
+fn with_units(name: &str, mut units: Vec<String>) -> Result<Binding, String> {
     units.sort();
     if units.len() > MAX_UNITS {
         return Err(format!("a name has at most {MAX_UNITS} units; list fewer"));

@@ -38,18 +38,18 @@ impl Document {
         Self::parse_within(origin, text, &mut Budget::default())
     }
 
-    /// The same for one of several files that share the limits.
+    /// Like `parse`, for one of several files that share the limits.
     pub(super) fn parse_within(origin: &str, text: &str, budget: &mut Budget) -> Result<Self, Fault> {
         Self::parse_some(origin, text, &|_, _| true, budget)
     }
 
-    /// The same for a caller that will ask for one layout: that of this name, or with an empty name the only one.
+    /// Like `parse`, but reads only the entries of the layout `name` and of the first, which `only` may return.
     /// The others keep just their names, because their entries take ten times the memory of their text.
     pub fn parse_for(origin: &str, text: &str, name: &str) -> Result<Self, Fault> {
         Self::parse_some(origin, text, &|index, found| found == name || index == 0, &mut Budget::default())
     }
 
-    /// The same for a caller that will ask for the layouts of these names.
+    /// Like `parse`, but reads only the entries of the layouts `names`.
     pub fn parse_for_each(origin: &str, text: &str, names: &[String]) -> Result<Self, Fault> {
         Self::parse_some(origin, text, &|_, found| names.iter().any(|name| name == found), &mut Budget::default())
     }
@@ -76,7 +76,7 @@ impl Document {
         self.definitions.iter().map(|definition| (definition.name.as_str(), self.build(definition)))
     }
 
-    /// The same without a copy of each.
+    /// Like `layouts`, without copying them.
     pub fn into_layouts(self) -> impl Iterator<Item = (String, Result<Layout, Fault>)> {
         self.definitions
             .into_iter()
@@ -93,7 +93,7 @@ impl Document {
         Err(Fault::new(FaultKind::InvalidArgs, format!("{} holds {holds}", self.origin)))
     }
 
-    /// Puts the file, line and column before a refusal that took the hardware to find. Other faults pass through.
+    /// Adds the file, line and column to a fault that the planner found in this layout. Other faults pass through.
     pub fn locate(&self, name: &str, fault: Fault) -> Fault {
         let is_about_layout = matches!(fault.kind, FaultKind::InvalidLayout | FaultKind::DoesNotFit);
         let found = self.definitions.iter().find(|definition| is_about_layout && definition.name == name);

@@ -24,7 +24,7 @@ const COUNTS: &str = "a map of profile to count, such as {\"3g.40gb\": 2}, or ke
 
 pub fn entries(layout: &Field, budget: &mut Budget) -> Result<Vec<Entry>, Mistake> {
     match &layout.node.value {
-        // By way of a box, which has no room to spare: the daemon keeps every layout of `layouts.d`.
+        // Collecting into a box leaves no spare capacity, which matters because the daemon keeps every layout.
         Value::List(items) if !items.is_empty() => {
             items.iter().map(|item| entry(item, budget)).collect::<Result<Box<_>, _>>().map(Vec::from)
         }
@@ -50,13 +50,13 @@ fn entry(node: &Node, budget: &mut Budget) -> Result<Entry, Mistake> {
     let want = match (with_shards(node, want(node)?)?, binding(node)?) {
         (want, None) => want,
         (Want::Disabled, Some(binding)) => Want::Whole(binding.into()),
-        (want, Some(_)) if want.is_whole_pool() => {
-            let message = "a pool's GPUs go to leases, so they cannot have a name; remove this, or `on-demand`";
-            return Err(node.get("name").unwrap_or(node).at.mistake(message));
-        }
-        (_, Some(_)) => {
-            let message = "with MIG on, a name belongs to one instance; write it as \
-                           `mig-instances: [{profile: 3g, name: chat}]`, or set mig-enabled to false";
+        (want, Some(_)) => {
+            let message = if want.is_whole_pool() {
+                "a pool's GPUs go to leases, so they cannot have a name; remove this, or `on-demand`"
+            } else {
+                "with MIG on, a name belongs to one instance; write it as \
+                 `mig-instances: [{profile: 3g, name: chat}]`, or set mig-enabled to false"
+            };
             return Err(node.get("name").unwrap_or(node).at.mistake(message));
         }
     };
@@ -115,10 +115,9 @@ fn filters(node: &Node) -> Result<Vec<Filter>, Mistake> {
 
 fn want(entry: &Node) -> Result<Want, Mistake> {
     let enabled = boolean(required(entry, "mig-enabled", "true or false")?)?;
-    let given = |key| entry.get(key).filter(|node| !node.is_null());
-    let on_demand = given("on-demand").map_or(Ok(false), boolean)?;
+    let on_demand = entry.given("on-demand").map_or(Ok(false), boolean)?;
     let mig_off = if on_demand { Want::Disabled.pooled() } else { Want::Disabled };
-    let (node, want) = match (given("mig-devices"), given("mig-instances")) {
+    let (node, want) = match (entry.given("mig-devices"), entry.given("mig-instances")) {
         (Some(_), Some(second)) => return Err(second.at.mistake("give mig-devices or mig-instances, not both")),
         (Some(node), None) => (node, mig_devices(node)?),
         (None, Some(node)) => (node, Want::listed(instances(node)?)),
@@ -146,7 +145,7 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
 
 /// Gives a pool to Slurm, if the entry has `slurm-shard`.
 fn with_shards(entry: &Node, want: Want) -> Result<Want, Mistake> {
-    let Some(node) = entry.get("slurm-shard").filter(|node| !node.is_null()) else { return Ok(want) };
+    let Some(node) = entry.given("slurm-shard") else { return Ok(want) };
     let profile: ProfileName = node.parse("a profile such as 1g.10gb")?;
     let message = if !want.is_pool() || !want.enabled() {
         "slurm-shard needs a pool; write `mig-enabled: true` and `on-demand: true` beside it".to_owned()
@@ -233,11 +232,11 @@ fn instance(node: &Node) -> Result<ListedInstance, Mistake> {
         return Err(named.at.mistake(message));
     }
     let start = node.get("start").map(|start| number(start, "a memory slice such as 4")).transpose()?;
-    let compute = match node.get("compute").filter(|widths| !widths.is_null()) {
+    let compute = match node.given("compute") {
         Some(widths) => compute_widths(widths, &profile)?,
         None => vec![profile.slices],
     };
-    let compute_profile = match node.get("compute-profile").filter(|id| !id.is_null()) {
+    let compute_profile = match node.given("compute-profile") {
         Some(id) if compute.len() != 1 => {
             return Err(id.at.mistake("compute-profile is for a GPU instance with one compute instance; remove it"));
         }
@@ -249,7 +248,7 @@ fn instance(node: &Node) -> Result<ListedInstance, Mistake> {
 fn compute_widths(node: &Node, profile: &ProfileName) -> Result<Vec<u32>, Mistake> {
     let widths = node.items().iter().map(|item| number(item, "a number of slices such as 1"));
     let mut widths: Vec<u32> = widths.collect::<Result<_, _>>()?;
-    // Only the GPU knows how wide an id is.
+    // For a profile that is given by its id, only the GPU knows the number of slices.
     let is_overfull = profile.id.is_none() && widths.iter().copied().fold(0, u32::saturating_add) > profile.slices;
     if widths.contains(&0) || is_overfull {
         let total = if profile.id.is_none() { format!(", {} in all", profile.slices) } else { String::new() };

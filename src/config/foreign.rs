@@ -1,6 +1,6 @@
 //! Files that describe MIG for another tool. Each is named, with what to write instead.
 
-use super::manifest::LAYOUTS_KEY;
+use super::manifest::{LAYOUTS_KEY, mentions_layouts};
 use super::tree::{Mistake, Position};
 use crate::model::ProfileName;
 
@@ -72,7 +72,7 @@ const FORMATS: [Format; 6] = [
 /// Names the format of a text that holds no layouts, if it is a known one.
 pub fn recognise(text: &str) -> Option<Mistake> {
     let lines = || text.lines().zip(1..).filter(|(line, _)| !line.trim_start().starts_with('#'));
-    if lines().any(|(line, _)| line.contains(LAYOUTS_KEY) || line.contains("mig-enabled")) {
+    if lines().any(|(line, _)| mentions_layouts(line)) {
         return None;
     }
     FORMATS.iter().find_map(|Format { marks, name, advice }| {

@@ -32,16 +32,16 @@ impl Nesting {
 }
 
 /// The top-level map of each layout file in `text`. There is at least one.
-pub fn layout_files(text: &str, size: &mut Budget) -> Result<Vec<Node>, Mistake> {
+pub fn layout_files(text: &str, budget: &mut Budget) -> Result<Vec<Node>, Mistake> {
     let documents = match toml_syntax::is_toml(text) {
         true => {
-            size.grow(text.len() / TOML_VALUE_BYTES, text.len(), Position::START)?;
+            budget.grow(text.len() / TOML_VALUE_BYTES, text.len(), Position::START)?;
             vec![toml_syntax::parse(text)?]
         }
-        false => yaml_syntax::parse(text, size, &|at| at)?,
+        false => yaml_syntax::parse(text, budget, &|at| at)?,
     };
     let mut files = Vec::new();
-    search_documents(&documents, Nesting::default(), size, &mut files)?;
+    search_documents(&documents, Nesting::default(), budget, &mut files)?;
     if !files.is_empty() {
         return Ok(files);
     }
@@ -51,6 +51,11 @@ pub fn layout_files(text: &str, size: &mut Budget) -> Result<Vec<Node>, Mistake>
             "no layouts found; they go under a {LAYOUTS_KEY:?} key, at the top of the file or in a ConfigMap's data"
         )),
     })
+}
+
+/// Whether a text has a key that only a layout file has.
+pub fn mentions_layouts(text: &str) -> bool {
+    text.contains(LAYOUTS_KEY) || text.contains("mig-enabled")
 }
 
 /// Whether a map has the key of the layouts. A misspelt key counts, so that the schema gets to name it.
@@ -65,35 +70,35 @@ fn is_layout_file(node: &Node) -> bool {
 fn search_documents(
     documents: &[Node],
     nesting: Nesting,
-    size: &mut Budget,
+    budget: &mut Budget,
     files: &mut Vec<Node>,
 ) -> Result<(), Mistake> {
     for document in documents {
         if is_layout_file(document) {
             files.push(document.clone());
         } else {
-            search(document, nesting, size, files)?;
+            search(document, nesting, budget, files)?;
         }
     }
     Ok(())
 }
 
-fn search(node: &Node, nesting: Nesting, size: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
+fn search(node: &Node, nesting: Nesting, budget: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
     if let Value::List(items) = &node.value {
-        return items.iter().try_for_each(|item| search(item, nesting, size, files));
+        return items.iter().try_for_each(|item| search(item, nesting, budget, files));
     }
     for field in node.fields() {
         if *field.key != *"data" {
-            search_values(field, nesting, size, files)?;
-            search(&field.node, nesting, size, files)?;
+            search_values(field, nesting, budget, files)?;
+            search(&field.node, nesting, budget, files)?;
             continue;
         }
         for named in field.node.fields() {
             let (file, found) = (&named.node, files.len());
-            search_values(named, nesting, size, files)?;
+            search_values(named, nesting, budget, files)?;
             match file.text() {
                 Some(text) if files.len() == found && looks_like_layouts(text) => {
-                    files.extend(embedded(file, text, nesting.enter(file)?, size)?)
+                    files.extend(embedded(file, text, nesting.enter(file)?, budget)?)
                 }
                 None if is_layout_file(file) => files.push(file.clone()),
                 _ => {}
@@ -104,14 +109,14 @@ fn search(node: &Node, nesting: Nesting, size: &mut Budget, files: &mut Vec<Node
 }
 
 /// Searches the text, or the list of texts, under a key such as `values`, `valuesContent` or `values.yaml`.
-fn search_values(field: &Field, nesting: Nesting, size: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
+fn search_values(field: &Field, nesting: Nesting, budget: &mut Budget, files: &mut Vec<Node>) -> Result<(), Mistake> {
     if !field.key.to_ascii_lowercase().contains("values") {
         return Ok(());
     }
     for holder in field.node.items() {
-        if let Some(text) = holder.text().filter(|text| text.contains(LAYOUTS_KEY) || text.contains("mig-enabled")) {
+        if let Some(text) = holder.text().filter(|text| mentions_layouts(text)) {
             let inner = nesting.enter(holder)?;
-            search_documents(&embedded(holder, text, inner, size)?, inner, size, files)?;
+            search_documents(&embedded(holder, text, inner, budget)?, inner, budget, files)?;
         }
     }
     Ok(())
@@ -125,7 +130,8 @@ fn looks_like_layouts(text: &str) -> bool {
     keys.any(|key| key.starts_with("mig-config") || key.starts_with("mig-enabled"))
 }
 
-fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Budget) -> Result<Vec<Node>, Mistake> {
+/// Parses a text that lies inside another, with positions in the user's file.
+fn embedded(holder: &Node, text: &str, nesting: Nesting, budget: &mut Budget) -> Result<Vec<Node>, Mistake> {
     let blank_lines = text.bytes().take_while(|byte| *byte == b'\n').count();
     let place = |at: Position| match nesting.is_quoted {
         false => Position {
@@ -135,11 +141,11 @@ fn embedded(holder: &Node, text: &str, nesting: Nesting, size: &mut Budget) -> R
         true => holder.at,
     };
     if !toml_syntax::is_toml(text) {
-        let documents = yaml_syntax::parse(text, size, &place)?;
+        let documents = yaml_syntax::parse(text, budget, &place)?;
         return Ok(documents.into_iter().filter(|document| !document.is_null()).collect());
     }
     // Aliases can repeat the text, and each copy becomes a tree of its own.
-    size.grow(text.len() / TOML_VALUE_BYTES, 0, holder.at)?;
+    budget.grow(text.len() / TOML_VALUE_BYTES, 0, holder.at)?;
     let root = toml_syntax::parse(text).map_err(|mistake| place(mistake.at).mistake(mistake.message))?;
     Ok(vec![moved(&root, &place)])
 }

@@ -53,7 +53,7 @@ impl Layers {
         for (list, before) in self.settings.clients.lists() {
             match fields().find(|field| *field.key == *list).map(|field| field.node.items()) {
                 None => {}
-                // Nobody empties a list in the belief that it adds to it.
+                // An empty list drops its units on purpose, so they need no warning.
                 Some([]) => self.dropped.retain(|dropped| dropped.list != list),
                 Some(_) => self.dropped.extend(before.iter().map(|unit| DroppedUnit { list, unit: unit.clone() })),
             }
@@ -77,7 +77,7 @@ impl Layers {
         }
     }
 
-    /// The settings, with full unit names, and the units that have dropped out of every list that would do.
+    /// The settings, with full unit names, and the dropped units that no other list covers.
     pub fn finish(self) -> (Settings, Vec<DroppedUnit>) {
         let Self { mut settings, mut extensions, dropped } = self;
         settings.slurm.types.extend(extensions.remove("types").unwrap_or_default());

@@ -39,7 +39,7 @@ pub fn load_settings(dir: &Path, defaults: Settings) -> Result<Settings, Fault> 
     fault.map_or(Ok(settings), Err)
 }
 
-/// The same for a caller that has to go on in spite of a mistake. `last_good` is the path of a [`LastGood`].
+/// Like `load_settings`, but goes on after a mistake. `last_good` is the path of a [`LastGood`].
 pub fn read_settings(dir: &Path, defaults: &Settings, last_good: Option<&Path>) -> LoadedSettings {
     let drop_ins = folder::list(&dir.join("config.d"), KIND);
     // Without the site's layouts, a request would get the generated layout of the same name.
@@ -109,8 +109,8 @@ fn merge_all(dir: &Path, defaults: &Settings, files: &[File]) -> Result<Layers, 
     Ok(layers)
 }
 
-/// Merges each file as it last was good, and over that the keys of it that are sound now. Those count too, because
-/// a file may never have been good, and the edit that broke it may also have named a new client.
+/// Merges each file's last good text, and then the valid keys of its present text. Those keys count because a file may
+/// never have been good, and the edit that broke it may also have named a new client.
 fn merge_sound(defaults: &Settings, files: &[File], last_good: Option<&LastGood>) -> Layers {
     let none = BTreeMap::new();
     let earlier = last_good.map_or(&none, |good| &good.files);

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::tree::{Field, MAX_DEPTH, Mistake, Node, Position, Value};
-use super::yaml_syntax::too_deep;
+use super::tree::{Field, Mistake, Node, Position, Value, check_depth};
 
 /// The most dots, commas and brackets in a file. The parser spends a kilobyte on a table, and two bytes (`a.`) can open
 /// one.
@@ -57,7 +56,7 @@ fn advance(from: Position, text: &str) -> Position {
     })
 }
 
-/// The position of every so many bytes, so that no look-up has to count from the top.
+/// The position of every 64th character, so that a look-up does not count lines from the top of the file.
 struct Positions<'a> {
     text: &'a str,
     marks: BTreeMap<usize, Position>,
@@ -80,9 +79,7 @@ impl<'a> Positions<'a> {
 
 fn node(spanned: &Spanned<DeValue<'_>>, positions: &Positions<'_>, depth: usize) -> Result<Node, Mistake> {
     let at = positions.at(spanned.span().start);
-    if depth > MAX_DEPTH {
-        return Err(at.mistake(too_deep()));
-    }
+    check_depth(depth, at)?;
     let child = |value| node(value, positions, depth + 1);
     let value = match spanned.get_ref() {
         DeValue::String(text) => Value::Text(text.as_ref().into()),

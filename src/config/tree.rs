@@ -9,7 +9,7 @@ use super::printable::printable;
 use super::suggest;
 use crate::model::{Fault, FaultKind, ParseError};
 
-pub const MAX_DEPTH: usize = 64;
+const MAX_DEPTH: usize = 64;
 
 /// A line and a column. Both count from 1, and the column counts characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -116,6 +116,11 @@ impl Node {
         self.fields().iter().find(|field| *field.key == *key).map(|field| &field.node)
     }
 
+    /// The value of a key, unless it is absent or null.
+    pub fn given(&self, key: &str) -> Option<&Node> {
+        self.get(key).filter(|node| !node.is_null())
+    }
+
     pub fn expected(&self, what: &str) -> Mistake {
         let found = match &self.value {
             Value::Null => "nothing".to_owned(),
@@ -138,6 +143,15 @@ impl Node {
             _ => Err(self.expected(what)),
         }
     }
+}
+
+/// Refuses a value that is nested too deeply.
+pub fn check_depth(depth: usize, at: Position) -> Result<(), Mistake> {
+    if depth > MAX_DEPTH { Err(at.mistake(too_deep())) } else { Ok(()) }
+}
+
+pub fn too_deep() -> String {
+    format!("nested more than {MAX_DEPTH} levels deep; check the brackets and the indentation")
 }
 
 pub fn parse_at<T: FromStr<Err = ParseError>>(at: Position, text: &str) -> Result<T, Mistake> {

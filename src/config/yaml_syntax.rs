@@ -8,7 +8,7 @@ use std::rc::Rc;
 use serde_saphyr::granit_parser::{ErrorKind, Event, Marker, Parser, ScalarStyle, ScanError};
 
 use super::budget::{Budget, Counted};
-use super::tree::{Field, MAX_DEPTH, Mistake, Node, Position, Value};
+use super::tree::{Field, Mistake, Node, Position, Value, check_depth, too_deep};
 
 /// The most anchors in a text. Each takes as much memory as several values.
 const MAX_ANCHORS: usize = 15_000;
@@ -17,7 +17,7 @@ const MAX_ANCHORS: usize = 15_000;
 struct Open {
     at: Position,
     anchor: usize,
-    size_before: Budget,
+    budget_before: Budget,
     children: Vec<Node>,
     height: usize,
 }
@@ -46,7 +46,7 @@ impl Texts {
 }
 
 /// One node for each document. `place` turns a position in `text` into one in the user's file.
-pub fn parse(text: &str, size: &mut Budget, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
+pub fn parse(text: &str, budget: &mut Budget, place: &dyn Fn(Position) -> Position) -> Result<Vec<Node>, Mistake> {
     let locate = |marker: &Marker| place(Position { line: marker.line(), column: marker.col() + 1 });
     let mut documents = Vec::new();
     let mut open: Vec<Open> = Vec::new();
@@ -55,38 +55,38 @@ pub fn parse(text: &str, size: &mut Budget, place: &dyn Fn(Position) -> Position
     for event in Parser::new_from_str(text) {
         let (event, span) = event.map_err(|error| locate(error.marker()).mistake(explain(&error)))?;
         let at = locate(&span.start);
-        let size_before = *size;
-        let (mut node, anchor, size_before, height) = match event {
+        let budget_before = *budget;
+        let (mut node, anchor, budget_before, height) = match event {
             Event::SequenceStart { anchor_id, .. } | Event::MappingStart { anchor_id, .. } => {
-                size.grow(1, 0, at)?;
-                open.push(Open { at, anchor: anchor_id, size_before, children: Vec::new(), height: 0 });
+                budget.grow(1, 0, at)?;
+                open.push(Open { at, anchor: anchor_id, budget_before, children: Vec::new(), height: 0 });
                 check_depth(open.len(), at)?;
                 continue;
             }
             Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
-                let Some(Open { at, anchor, size_before, children, height }) = open.pop() else { continue };
+                let Some(Open { at, anchor, budget_before, children, height }) = open.pop() else { continue };
                 let anchored = children.iter().any(|child| child.anchored);
                 let is_list = matches!(event, Event::SequenceEnd { .. });
                 let value = if is_list { Value::List(children.into()) } else { map(&children)? };
-                (Node { at, value, anchored }, anchor, size_before, height + 1)
+                (Node { at, value, anchored }, anchor, budget_before, height + 1)
             }
             Event::Scalar { value, style, anchor_id, .. } => {
-                size.grow(1, value.len(), at)?;
-                (Node::new(at, scalar(&value, style, &mut texts)), anchor_id, size_before, 0)
+                budget.grow(1, value.len(), at)?;
+                (Node::new(at, scalar(&value, style, &mut texts)), anchor_id, budget_before, 0)
             }
             Event::Alias { anchor_id, .. } => {
                 let target = anchors.get(&anchor_id);
                 let target = target.ok_or_else(|| at.mistake("this alias is inside its own anchor; remove it"))?;
-                size.grow(target.values, target.bytes, at)?;
+                budget.grow(target.values, target.bytes, at)?;
                 check_depth(open.len() + target.height, at)?;
-                (Node { anchored: false, ..target.node.clone() }, 0, size_before, target.height)
+                (Node { anchored: false, ..target.node.clone() }, 0, budget_before, target.height)
             }
             _ => continue,
         };
         if anchor != 0 {
             node.anchored = true;
             let [values, bytes] =
-                [Counted::Values, Counted::TextBytes].map(|it| size.spent(it) - size_before.spent(it));
+                [Counted::Values, Counted::TextBytes].map(|it| budget.spent(it) - budget_before.spent(it));
             anchors.insert(anchor, Anchored { node: node.clone(), values, bytes, height });
             if anchors.len() > MAX_ANCHORS {
                 return Err(at.mistake(format!("too large: more than {MAX_ANCHORS} anchors; use fewer")));
@@ -101,14 +101,6 @@ pub fn parse(text: &str, size: &mut Budget, place: &dyn Fn(Position) -> Position
         }
     }
     Ok(documents)
-}
-
-fn check_depth(depth: usize, at: Position) -> Result<(), Mistake> {
-    if depth > MAX_DEPTH { Err(at.mistake(too_deep())) } else { Ok(()) }
-}
-
-pub fn too_deep() -> String {
-    format!("nested more than {MAX_DEPTH} levels deep; check the brackets and the indentation")
 }
 
 fn scalar(text: &str, style: ScalarStyle, texts: &mut Texts) -> Value {
