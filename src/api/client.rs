@@ -22,7 +22,7 @@ pub trait Client: Send + Sync {
     /// Returns what an apply would do. Whatever blocks it is part of the plan, and is not an error.
     async fn plan(&self, request: &Request) -> Result<Plan, Fault>;
 
-    /// The same for each of a few layouts, with the options of `request`. Its document stands in for `layouts.d`.
+    /// Plans each of a few layouts, with the options of `request`. Its document stands in for `layouts.d`.
     async fn plan_each(&self, names: &[String], request: &Request) -> Result<Vec<CheckedLayout>, Fault>;
 
     /// Validates the request and starts its job. An error means that nothing was started.
@@ -38,7 +38,7 @@ pub trait Client: Send + Sync {
     /// The state is `applying` only if the time ran out.
     async fn wait(&self, timeout: Duration) -> Result<Status, Fault>;
 
-    /// The same, and then until every enabled bound unit is up on its instance. The status shows whether they are.
+    /// Waits as `wait` does, and then until every enabled bound unit is up on its instance.
     async fn wait_serving(&self, timeout: Duration) -> Result<Status, Fault>;
 
     /// Returns once the state or the layout may have changed since this client connected or last asked.

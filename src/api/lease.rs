@@ -6,8 +6,8 @@ use std::time::Duration;
 use zbus::Variant;
 
 use super::arguments::{CallOptions, OptionValue};
-use super::options::{decode_gpus, entries, invalid, microseconds, shown};
-use crate::model::{Fault, LeaseRequest, ParseError, parse_duration, parse_wait};
+use super::options::{decode_gpus, entries, in_option, invalid, unknown_option};
+use crate::model::{Fault, LeaseRequest, ParseError, in_usec, parse_duration, parse_wait};
 
 const KNOWN: &str = "name (s), gpus (as), for (s or t), wait (s or t), bind (b), user (s), job (t)";
 /// The most bytes in one argument, which is far above any profile, lease name, GPU or duration.
@@ -18,8 +18,8 @@ pub fn encode_lease(request: &LeaseRequest) -> (String, HashMap<&'static str, Va
     let options = [
         ("name", request.name.as_ref().map(|name| name.to_string().into())),
         ("gpus", (!gpus.is_empty()).then(|| gpus.into())),
-        ("for", request.duration.map(|duration| microseconds(duration).into())),
-        ("wait", (!request.wait.is_zero()).then(|| microseconds(request.wait).into())),
+        ("for", request.duration.map(|duration| in_usec(duration).into())),
+        ("wait", (!request.wait.is_zero()).then(|| in_usec(request.wait).into())),
         ("bind", request.bind.then(|| true.into())),
         ("user", request.user.clone().map(Into::into)),
         ("job", request.job.map(|job| u64::from(job).into())),
@@ -48,9 +48,9 @@ pub fn decode_lease(profile: &str, options: CallOptions<'_>) -> Result<LeaseRequ
                 request.bind = *on;
                 Ok(())
             }
-            _ => Err(invalid(format!("unknown, or of the wrong type; the options are {KNOWN}"))),
+            _ => Err(unknown_option(KNOWN)),
         };
-        decoded.map_err(|fault| fault.within(format_args!("option \"{}\"", shown(key))))?;
+        decoded.map_err(|fault| in_option(key, &fault))?;
     }
     if request.job.is_some() && (request.bind || request.name.is_some() || request.duration.is_some()) {
         return Err(invalid("a job's lease ends with its job; leave out \"bind\", \"name\" and \"for\""));

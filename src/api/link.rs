@@ -51,12 +51,12 @@ pub struct Link {
     pub host: tokio::sync::Mutex<watch::Receiver<HostNews>>,
     /// This connection's place in the queue for leases.
     pub queue: watch::Sender<u32>,
-    drain: tokio::task::JoinHandle<()>,
+    signal_reader: tokio::task::JoinHandle<()>,
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.drain.abort();
+        self.signal_reader.abort();
     }
 }
 
@@ -104,7 +104,7 @@ impl Link {
         let queue = watch::Sender::new(0);
         let (job_news, queue_news) = (jobs.clone(), queue.clone());
         let mut not_yet_queued = Some(connection.clone());
-        let drain = tokio::spawn(async move {
+        let signal_reader = tokio::spawn(async move {
             while let Some(Ok(signal)) = signals.next().await {
                 match signal.header().member().map(|member| member.as_str()) {
                     Some("Changed") => _ = host_news.send(HostNews::Changed),
@@ -124,7 +124,7 @@ impl Link {
                 }
             }
         });
-        Ok(Self { connection, manager, json_errors, jobs, host: host.into(), queue, drain })
+        Ok(Self { connection, manager, json_errors, jobs, host: host.into(), queue, signal_reader })
     }
 
     /// Waits for the answer to a call, for at most `limit`. If it is slow to come, a ping tells a call that takes long
@@ -141,7 +141,7 @@ impl Link {
         }
     }
 
-    /// Makes a call that changes something. It pings first, so that nothing is changed whose result cannot be heard.
+    /// Makes a call that changes something. It pings first, and changes nothing if replies do not arrive.
     pub async fn change<B, R>(
         &self,
         object: &Proxy<'_>,

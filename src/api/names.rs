@@ -3,8 +3,8 @@
 pub const BUS_NAME: &str = "org.nvidia.Mig1";
 pub const OBJECT_PATH: &str = "/org/nvidia/Mig1";
 pub const JOBS_PATH: &str = "/org/nvidia/Mig1/job";
-/// A copy of the objects under [`OBJECT_PATH`], on which the message of an error is the whole fault as JSON. An ordinary
-/// error cannot carry that as a second argument, because GLib would then drop its message.
+/// A copy of the objects under [`OBJECT_PATH`], on which the message of an error is the whole fault as JSON. An
+/// ordinary error cannot carry that as a second argument, because GLib would then drop its message.
 pub const JSON_ERRORS_PATH: &str = "/org/nvidia/Mig1/json_errors";
 pub const JSON_ERRORS_JOBS_PATH: &str = "/org/nvidia/Mig1/json_errors/job";
 pub const JOB_INTERFACE: &str = "org.nvidia.Mig1.Job";

@@ -9,7 +9,7 @@ use super::arguments::{CallOptions, MOST_ITEMS, MOST_OPTIONS, OptionValue};
 use crate::config::parse_binding;
 use crate::model::{
     Change, CheckedLayout, Fault, FaultKind, GpuRef, LayoutRequest, MAX_DOCUMENT_BYTES, MAX_GPUS, ParseError,
-    RebootPolicy, Request, SmallChange, parse_duration,
+    RebootPolicy, Request, SmallChange, in_usec, parse_duration,
 };
 
 /// An `a{sv}` from the daemon, such as the properties of a job.
@@ -36,7 +36,7 @@ pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant
         ("persist", (!request.persist).then(|| false.into())),
         ("manage-clients", (!request.manage_clients).then(|| false.into())),
         ("expect-plan", request.expect_plan.as_deref().map(Variant::from)),
-        ("wait-idle", request.wait_idle.map(|limit| microseconds(limit).into())),
+        ("wait-idle", request.wait_idle.map(|limit| in_usec(limit).into())),
         ("keep-running", (!request.keep_running.is_empty()).then(|| request.keep_running.clone().into())),
         ("working-pods", request.working_pods.clone().map(Variant::from)),
         ("allocated", (!allocated.is_empty()).then(|| allocated.into())),
@@ -72,10 +72,6 @@ pub fn encode_request(request: &Request) -> (&str, HashMap<&'static str, Variant
     (request.layout().map_or("", |layout| &layout.name), options)
 }
 
-pub fn microseconds(duration: Duration) -> u64 {
-    duration.as_micros().try_into().unwrap_or(u64::MAX)
-}
-
 /// Reads the arguments of `Apply` and `Plan` into the request and its `wait` option. An ignored safety option is
 /// dangerous, so an unknown one is refused.
 pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request, bool), Fault> {
@@ -87,9 +83,9 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
     }
     let (mut request, mut layout) = (Request::new(""), LayoutRequest::new(layout));
     let (mut wait, mut small_changes, mut details) = (false, Vec::new(), Details::default());
-    let mut begins = false;
+    let mut begins_maintenance = false;
     for (key, value) in entries(options)? {
-        let bad = |cause: &dyn std::fmt::Display| invalid(format!("option \"{}\": {cause}", shown(key)));
+        let bad = |cause: &dyn std::fmt::Display| in_option(key, cause);
         match (key, value) {
             ("document", Text(text)) if text.len() > MAX_DOCUMENT_BYTES => {
                 let message =
@@ -110,7 +106,7 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
                 small_changes.push(SmallChange::Resize(String::new(), name.parse().map_err(|error| bad(&error))?));
             }
             ("maintenance", Text("end")) => small_changes.push(SmallChange::EndMaintenance),
-            ("maintenance", Text("begin")) => begins = true,
+            ("maintenance", Text("begin")) => begins_maintenance = true,
             ("maintenance", Text(_)) => return Err(bad(&"it is \"begin\" or \"end\"")),
             ("reason", Text(text)) if !is_short(text) => {
                 return Err(bad(&format!("it has at most {LONGEST_NAME} bytes")));
@@ -148,11 +144,14 @@ pub fn decode_options(layout: &str, options: CallOptions<'_>) -> Result<(Request
                 }
                 request.allocated = pairs.into_iter().map(|(uuid, holder)| (uuid.into(), holder.into())).collect();
             }
-            _ => return Err(bad(&format!("unknown, or of the wrong type; the options are {KNOWN}"))),
+            _ => return Err(bad(&unknown_option(KNOWN))),
         }
     }
-    let is_layout = (small_changes.is_empty() && !begins) || layout != LayoutRequest::default();
-    let others = [begins.then(|| Change::BeginMaintenance(String::new())), is_layout.then_some(Change::Layout(layout))];
+    let is_layout = (small_changes.is_empty() && !begins_maintenance) || layout != LayoutRequest::default();
+    let others = [
+        begins_maintenance.then(|| Change::BeginMaintenance(String::new())),
+        is_layout.then_some(Change::Layout(layout)),
+    ];
     let mut changes = small_changes.into_iter().map(Change::Small).chain(others.into_iter().flatten());
     let (Some(change), None) = (changes.next(), changes.next()) else {
         return Err(invalid(
@@ -233,9 +232,13 @@ pub fn entries(options: CallOptions<'_>) -> Result<Vec<(&str, OptionValue<'_>)>,
     Ok(options.0)
 }
 
-/// As much of a caller's key as is fit to quote back.
-pub fn shown(key: &str) -> String {
-    key.escape_debug().take(64).collect()
+/// The refusal of the option `key`. A caller chooses the key, so only its start is quoted.
+pub fn in_option(key: &str, cause: &dyn std::fmt::Display) -> Fault {
+    invalid(format!("option \"{}\": {cause}", String::from_iter(key.escape_debug().take(64))))
+}
+
+pub fn unknown_option(known: &str) -> Fault {
+    invalid(format!("unknown, or of the wrong type; the options are {known}"))
 }
 
 /// The refusal of an argument.

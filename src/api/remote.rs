@@ -13,12 +13,12 @@ use zbus::{OwnedObjectPath, Proxy};
 use super::error::{no_daemon, to_fault};
 use super::lease::encode_lease;
 use super::link::{self, CALL_TIMEOUT, HostNews, JobNews, Link, PING_TIMEOUT};
-use super::options::{encode_request, microseconds};
+use super::options::encode_request;
 use super::selftest::encode_selftest;
 use super::{BUS_NAME, Client, JOB_INTERFACE, JSON_ERRORS_JOBS_PATH, Options, job_id, job_path};
 use crate::model::{
     Accounting, Change, CheckedLayout, FOREVER, Fault, FaultKind, Finding, GpuRef, JobReport, LayoutList, Lease,
-    LeaseList, LeaseRequest, Plan, Progress, Request, Settings, Status, Usage,
+    LeaseList, LeaseRequest, Plan, Progress, Request, Settings, Status, Usage, in_usec,
 };
 
 /// How long `follow` waits for a daemon that has gone to come back.
@@ -100,9 +100,9 @@ impl Remote {
                 has_answered = true;
                 let call = async {
                     if serving {
-                        link.manager.wait_serving(microseconds(left)).await
+                        link.manager.wait_serving(in_usec(left)).await
                     } else {
-                        link.manager.wait(microseconds(left)).await
+                        link.manager.wait(in_usec(left)).await
                     }
                 };
                 link.answer(left.saturating_add(CALL_TIMEOUT), call).await
@@ -136,7 +136,7 @@ async fn json<T: DeserializeOwned>(link: &Link, call: impl Future<Output = zbus:
 }
 
 /// Whether a request that may wait should be sent again after this fault.
-fn is_passing(fault: &Fault, was_queued: bool) -> bool {
+fn is_worth_retrying(fault: &Fault, was_queued: bool) -> bool {
     fault.kind == FaultKind::Busy || (fault.kind == FaultKind::NoDaemon && was_queued)
 }
 
@@ -286,7 +286,7 @@ impl Client for Remote {
             };
             match self.acquire_once(&request, queued).await {
                 // After a restart of the daemon, the request is sent again and gets its old place.
-                Err(fault) if is_passing(&fault, was_queued) && began.elapsed() < wait => {
+                Err(fault) if is_worth_retrying(&fault, was_queued) && began.elapsed() < wait => {
                     tokio::time::sleep(RECHECK).await;
                     request.wait = if wait == FOREVER { wait } else { wait.saturating_sub(began.elapsed()) };
                 }
@@ -300,7 +300,7 @@ impl Client for Remote {
     }
 
     async fn extend(&self, lease: &str, duration: Duration) -> Result<Lease, Fault> {
-        parse(&self.change::<_, String>("Extend", &(lease, microseconds(duration))).await?)
+        parse(&self.change::<_, String>("Extend", &(lease, in_usec(duration))).await?)
     }
 
     async fn confine_to_job(&self) -> Result<(), Fault> {

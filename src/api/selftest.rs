@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use zbus::Variant;
 
 use super::arguments::{CallOptions, OptionValue, Pairs};
-use super::options::{decode_gpus, decode_options, encode_request, entries, invalid, shown};
+use super::options::{decode_gpus, decode_options, encode_request, entries, in_option, unknown_option};
 use crate::model::{Change, Fault, Request, SelfTestOptions};
+
+const KNOWN: &str = "mode (b), wait (b), wait-idle (s or t)";
 
 /// The arguments of `SelfTest` and `PlanSelfTest`.
 pub fn encode_selftest(request: &Request) -> (Vec<String>, HashMap<&'static str, Variant<'_>>) {
@@ -22,12 +24,7 @@ pub fn decode_selftest(gpus: &[&str], options: CallOptions<'_>) -> Result<(Reque
         match option {
             ("mode", OptionValue::Flag(on)) => mode = on,
             ("wait" | "wait-idle", _) => common.push(option),
-            (key, _) => {
-                let (key, known) = (shown(key), "mode (b), wait (b), wait-idle (s or t)");
-                return Err(invalid(format!(
-                    "option \"{key}\": unknown, or of the wrong type; the options are {known}"
-                )));
-            }
+            (key, _) => return Err(in_option(key, &unknown_option(KNOWN))),
         }
     }
     let (request, wait) = decode_options("", Pairs(common))?;
