@@ -44,7 +44,6 @@ pub struct ApplyArgs {
     hooks_file: Option<PathBuf>,
 }
 
-/// `migctl apply`.
 pub async fn run(session: &Session<'_>, args: ApplyArgs) -> Result<Reply, Fault> {
     let request = args.change.onto(args.layout.request()?);
     let request = Request { expect_plan: args.expect_plan, wait_idle: args.wait_idle, ..request };

@@ -123,7 +123,8 @@ pub enum Command {
     Acquire(AcquireArgs),
     /// End a lease, or remove a waiting request from the queue
     ///
-    /// Its owner may, and so may whoever may apply. Exits with 3 while a process or a container holds the lease.
+    /// For another user's lease, you need the right to apply layouts. Exits with 3 while a process or a container holds
+    /// the lease.
     Release(ReleaseArgs),
     /// Give a lease more time
     Extend(ExtendArgs),
@@ -174,9 +175,8 @@ pub enum Command {
     /// Watch each instance's memory, utilisation, user and lease
     ///
     /// Needs no root, and shows no figures while a job runs. Into a pipe, or with --json, it prints once. A figure that
-    /// the
-    /// driver does not report is shown as ?, and utilisation is reported only from Hopper on. The arrow keys scroll,
-    /// and q quits.
+    /// the driver does not report is shown as ?, and utilisation is reported only from Hopper on. The arrow keys
+    /// scroll, and q quits.
     Top(TopArgs),
     /// List the layouts that can be applied by name
     #[command(after_help = "Examples:\n  migctl layouts\n  migctl layouts -f site.yaml")]

@@ -2,12 +2,10 @@
 
 use std::path::Path;
 
-use serde_json::json;
-
+use super::query::findings_reply;
 use crate::config::{self, LoadedSettings};
-use crate::model::{Fault, FaultKind, Finding, LayoutList, Settings, Severity};
-use crate::terminal::reply::{EXIT_DIFFERS, Reply};
-use crate::terminal::view;
+use crate::model::{Fault, FaultKind, Finding, LayoutList, Settings};
+use crate::terminal::reply::Reply;
 
 /// Refuses a folder that is not like `/etc/migd`. Every settings file is optional, so a mistyped folder would pass.
 pub fn require_settings_folder(dir: &Path) -> Result<(), Fault> {
@@ -35,9 +33,7 @@ pub fn run(dir: &Path) -> Result<Reply, Fault> {
     if findings.is_empty() {
         findings.push(Finding::ok("files", "the settings are valid"));
     }
-    let failed = findings.iter().any(|finding| finding.severity == Severity::Error);
-    let reply = Reply::new(&json!({ "findings": findings }), view::doctor::findings(&findings));
-    Ok(reply.code(if failed { EXIT_DIFFERS } else { 0 }))
+    Ok(findings_reply(&findings))
 }
 
 /// The finding for a `layout` setting that names nothing, as far as that shows without a GPU.

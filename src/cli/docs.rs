@@ -14,7 +14,7 @@ use crate::terminal::reply::Reply;
 
 pub fn generate(dir: &Path) -> Result<Reply, Fault> {
     write_all(dir).map_err(|error| Fault::new(FaultKind::Storage, error.to_string()).within(dir.display()))?;
-    Ok(Reply::new(&serde_json::json!({ "result": "done" }), ""))
+    Ok(Reply::done(""))
 }
 
 fn write_all(dir: &Path) -> io::Result<()> {

@@ -62,7 +62,7 @@ Examples:
 pub struct AcquireArgs {
     #[command(flatten)]
     lease: LeaseArgs,
-    /// Make this user the owner, under that user's limits. It takes the right to apply
+    /// Make this user the owner, under that user's limits. You need the right to apply layouts
     #[arg(long, value_hint = clap::ValueHint::Username)]
     user: Option<String>,
 }
@@ -148,8 +148,8 @@ pub async fn list(session: &Session<'_>, is_mine: bool) -> Result<Reply, Fault> 
     Ok(Reply::new(&list, view::leases::list(&list)))
 }
 
-/// Gets a lease, and shows its place in the queue meanwhile. Ctrl-C needs no handler: a caller that has gone leaves the
-/// queue.
+/// Gets a lease, and shows its place in the queue meanwhile. Ctrl-C needs no handler, because the daemon removes the
+/// request of a caller that has gone.
 async fn obtain(session: &Session<'_>, request: &LeaseRequest) -> Result<Lease, Fault> {
     let show = |position: u32| {
         if !session.json {

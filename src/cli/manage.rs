@@ -1,7 +1,5 @@
 //! The commands that change what migd intends, without asking for a layout.
 
-use serde_json::json;
-
 use crate::model::{Fault, GpuRef, JobResult, Remedy};
 use crate::terminal::job::JobError;
 use crate::terminal::password::PasswordAgent;
@@ -17,7 +15,7 @@ pub async fn cancel(session: &Session<'_>) -> Result<Reply, Fault> {
     let _agent = PasswordAgent::start(&session.endpoint).await;
     client.cancel(running).await?;
     let Some(id) = running else {
-        return Ok(done(match status.remedy {
+        return Ok(Reply::done(match status.remedy {
             Some(Remedy::Cancel) => "Ended the job that was interrupted; `migctl history` has its result.",
             _ => "Withdrew the layout that was waiting for a reboot.",
         }));
@@ -48,15 +46,12 @@ pub async fn forget(session: &Session<'_>, gpus: &[GpuRef]) -> Result<Reply, Fau
         format!("the next boot will apply {layout:?}, which the `layout` setting names; unset that to prevent it")
     });
     let until = if warning.is_some() { ", until the next boot" } else { "" };
-    Ok(done(&format!("migd no longer manages {which}{until}. No instance was changed.")).warnings(warning.as_slice()))
+    Ok(Reply::done(format!("migd no longer manages {which}{until}. No instance was changed."))
+        .warnings(warning.as_slice()))
 }
 
 pub async fn reset_failed(session: &Session<'_>) -> Result<Reply, Fault> {
     let _agent = PasswordAgent::start(&session.endpoint).await;
     session.client().await?.reset_failed().await?;
-    Ok(done("Cleared the failed state. migd may reboot again for a layout that needs it."))
-}
-
-fn done(text: &str) -> Reply {
-    Reply::new(&json!({ "result": "done" }), text)
+    Ok(Reply::done("Cleared the failed state. migd may reboot again for a layout that needs it."))
 }

@@ -103,7 +103,7 @@ fn refusal(fault: &Fault) -> Reply {
     Reply::failure(fault).code(usage_code())
 }
 
-/// The exit code of bad usage. That of `run` or `exec` must not pass for its command's.
+/// The exit code of bad usage. `run` and `exec` have their own, so that it is not mistaken for their command's.
 fn usage_code() -> u8 {
     let matches = Cli::command().ignore_errors(true).try_get_matches();
     let is_run = matches.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "exec")));

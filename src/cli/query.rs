@@ -19,7 +19,7 @@ pub async fn status(session: &Session<'_>, brief: bool, only: &[GpuRef]) -> Repl
         Err(fault) => return state_unknown(&fault),
     };
     let code = match status.driver_version {
-        // A job that has yet to read the driver says nothing against it.
+        // A job may not have read the driver yet, so during one a missing version is no error.
         None if status.state != HostState::Applying => FaultKind::NoDriver.exit_code(),
         _ if status.state.is_healthy() => 0,
         _ => EXIT_DIFFERS,
@@ -54,7 +54,7 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
     if status.state.is_healthy() {
         return reply;
     }
-    // The layout is there. A client that waits for it as it starts would otherwise keep itself from ever recovering.
+    // Only a client has failed, so succeed. Otherwise one that runs `migctl wait` as it starts could never restart.
     if status.state == HostState::Degraded && matches!(status.remedy, Some(Remedy::MendClients { .. })) {
         return reply.warnings(&status.problems);
     }
@@ -124,11 +124,7 @@ pub async fn history(session: &Session<'_>, job: Option<u64>, last: Option<usize
 
 pub async fn doctor(session: &Session<'_>) -> Result<Reply, Fault> {
     match async { session.client().await?.doctor().await }.await {
-        Ok(findings) => {
-            let failed = findings.iter().any(|finding| finding.severity == Severity::Error);
-            let reply = Reply::new(&json!({ "findings": findings }), view::doctor::findings(&findings));
-            Ok(reply.code(if failed { EXIT_DIFFERS } else { 0 }))
-        }
+        Ok(findings) => Ok(findings_reply(&findings)),
         Err(fault) if fault.kind == FaultKind::NoDaemon => {
             let remedy = "run the other checks without it: `sudo migctl --direct doctor`";
             let findings = [Finding::error("daemon", &fault.message, remedy)];
@@ -137,4 +133,14 @@ pub async fn doctor(session: &Session<'_>) -> Result<Reply, Fault> {
         }
         Err(fault) => Err(fault),
     }
+}
+
+/// The reply of `doctor`, which fails if any finding is an error.
+pub fn findings_reply(findings: &[Finding]) -> Reply {
+    let failed = findings.iter().any(|finding| finding.severity == Severity::Error);
+    Reply::new(&json!({ "findings": findings }), view::doctor::findings(findings)).code(if failed {
+        EXIT_DIFFERS
+    } else {
+        0
+    })
 }

@@ -22,13 +22,13 @@ pub enum Hook {
 
 impl Hook {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
-        let done = |text: String| Reply::new(&json!({ "result": "done" }), text);
-        let silent = || done(String::new());
         Ok(match self {
-            Self::Prolog => jobs::prolog(session).await.map(|()| silent())?,
-            Self::Epilog => silent().warnings(jobs::epilog(session).await.err().map(|it| it.message).as_slice()),
+            Self::Prolog => jobs::prolog(session).await.map(|()| Reply::done(""))?,
+            Self::Epilog => Reply::done("").warnings(jobs::epilog(session).await.err().map(|it| it.message).as_slice()),
             Self::TaskProlog => match jobs::task_prolog(session).await {
-                Ok(uuids) => done(uuids.map(|it| format!("export CUDA_VISIBLE_DEVICES={it}")).unwrap_or_default()),
+                Ok(uuids) => {
+                    Reply::done(uuids.map(|it| format!("export CUDA_VISIBLE_DEVICES={it}")).unwrap_or_default())
+                }
                 // Slurm shows the user only what follows `print`.
                 Err(fault) => {
                     let text = format!("print migd: {}", fault.message.replace('\n', "; "));
@@ -37,7 +37,7 @@ impl Hook {
             },
             Self::Sweep => {
                 jobs::keep_sweeping(session).await;
-                silent()
+                Reply::done("")
             }
         })
     }

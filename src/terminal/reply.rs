@@ -27,6 +27,11 @@ impl Reply {
         Self { json: serde_json::to_string_pretty(json), text: text.into(), messages: Vec::new(), code: 0 }
     }
 
+    /// A command that succeeded, and has no other result.
+    pub fn done(text: impl Into<String>) -> Self {
+        Self::new(&json!({ "result": "done" }), text)
+    }
+
     /// A command that stopped before it changed anything. The object reads like a refused job.
     pub fn failure(fault: &Fault) -> Self {
         Self::new(&json!({ "result": JobResult::Refused, "changed": false, "error": fault }), "").fault(fault)

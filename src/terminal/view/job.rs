@@ -106,7 +106,7 @@ pub fn history(jobs: &[JobReport]) -> String {
         let what = if is_named { job.layout.clone() } else { format!("{} {}", job.kind, job.layout) };
         table.row([
             job.id.to_string(),
-            format!("{:.16}", started(job)),
+            text::minute(job.started_usec),
             truncate_str(&text::line(what.trim_end()), LAYOUT_COLUMNS, "...").into_owned(),
             result(job),
             text::seconds(job.seconds),

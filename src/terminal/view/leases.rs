@@ -5,12 +5,12 @@ use std::time::SystemTime;
 use console::{Term, measure_text_width, style, truncate_str};
 
 use super::table::Table;
-use super::text::{self, field, rough_time};
+use super::text::{self, COLUMNS, field, rough_time};
 use crate::model::{FreeDevices, Lease, LeaseList, Quota, WaitingRequest, in_usec};
 
-/// The width that the table of leases keeps to, by cutting commands short.
-const COLUMNS: usize = 80;
+/// Commands are cut short so that the table fits, but to no fewer columns than this.
 const SHORTEST_COMMAND: usize = 12;
+const NOTE_INDENT: &str = "    ";
 
 pub fn granted(lease: &Lease) -> String {
     let name = lease.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -44,8 +44,6 @@ fn held(leases: &[Lease], now: u64) -> String {
     let left = COLUMNS.saturating_sub(rows.map(measure_text_width).min().unwrap_or(0) + 1);
     held_within(leases, now, Some(left.max(SHORTEST_COMMAND)))
 }
-
-const NOTE_INDENT: &str = "    ";
 
 /// The table with its commands cut to a width, or with one character in place of each.
 fn held_within(leases: &[Lease], now: u64, command_width: Option<usize>) -> String {

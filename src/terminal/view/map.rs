@@ -98,7 +98,7 @@ impl Map {
     }
 }
 
-/// The fullest label that fits. Memory goes first, since the block's width shows it, and the instance's name last.
+/// The fullest label that fits. The memory is left out first, since the block's width shows it, and the name last.
 fn label(instance: &PlacedInstance, room: usize) -> String {
     let PlacedInstance { profile, compute, .. } = instance;
     let short = ProfileName { memory_gb: None, ..profile.clone() };

@@ -11,7 +11,7 @@ pub fn notices(status: &Status) -> String {
         let covered = status.gpus.iter().filter(|each| terms.covers(each.gpu.address)).map(|each| each.gpu.index);
         let gpus = match terms.is_for_whole_host() {
             true => "the whole host".to_owned(),
-            false => format!("GPU {}", text::ranges(&covered.collect::<Vec<_>>())),
+            false => text::gpus(covered),
         };
         let since = text::time(terms.since_usec);
         out += &text::message_field("Paused", &format!("{gpus} is in {} since {since} UTC", terms.describe()));

@@ -27,7 +27,7 @@ pub fn plan(plan: &Plan) -> String {
     let reset: Vec<u32> =
         plan.gpus.iter().filter(|gpu| plan.reset.contains(&gpu.address)).map(|gpu| gpu.index).collect();
     if !reset.is_empty() {
-        out += &field("Reset", &format!("GPU {}", text::ranges(&reset)));
+        out += &field("Reset", &text::gpus(reset));
     }
     if plan.reboot_likely {
         let policy = match plan.reboot {
@@ -89,7 +89,7 @@ pub fn assertion(plan: &Plan) -> String {
 }
 
 fn indexes(gpus: &[GpuPlan]) -> String {
-    format!("GPU {}", text::ranges(&gpus.iter().map(|gpu| gpu.index).collect::<Vec<_>>()))
+    text::gpus(gpus.iter().map(|gpu| gpu.index))
 }
 
 /// The verdicts of `plan --all`.

@@ -11,7 +11,7 @@ const INDENT: usize = 6;
 pub fn intention(plan: &Plan) -> String {
     let gpus = |is_meant: fn(&&GpuPlan) -> bool| {
         let indexes: Vec<u32> = plan.gpus.iter().filter(is_meant).map(|gpu| gpu.index).collect();
-        (!indexes.is_empty()).then(|| format!("GPU {}", text::ranges(&indexes)))
+        (!indexes.is_empty()).then(|| text::gpus(indexes))
     };
     let existing = plan.gpus.iter().flat_map(|gpu| &gpu.instances).filter(|it| it.fate != Fate::New).count();
     let tested = gpus(|_| true).unwrap_or_default();
@@ -28,9 +28,7 @@ pub fn intention(plan: &Plan) -> String {
             }),
     );
     for (label, units) in [("Before", &plan.units.before), ("Stop", &plan.units.stop), ("After", &plan.units.after)] {
-        if !units.is_empty() {
-            out += &text::list_field(label, units);
-        }
+        out += &text::list_field(label, units);
     }
     out.extend(plan.warnings.iter().map(|warning| text::message_field("Warning", warning)));
     out

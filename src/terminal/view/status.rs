@@ -76,13 +76,7 @@ fn choices(status: &Status) -> String {
 
 /// The layout of these GPUs, or a line for each where they have different ones. `last` is the one last saved.
 pub(super) fn layouts<'a>(gpus: impl Iterator<Item = (u32, Option<&'a str>)>, last: &str) -> String {
-    let mut groups: Vec<(Option<&str>, Vec<u32>)> = Vec::new();
-    for (index, own) in gpus {
-        match groups.iter_mut().find(|(layout, _)| *layout == own) {
-            Some((_, indexes)) => indexes.push(index),
-            None => groups.push((own, vec![index])),
-        }
-    }
+    let groups = text::group(gpus);
     match groups[..] {
         [] => return field("Layout", &text::line(last)),
         [(Some(layout), _)] => return field("Layout", &text::line(layout)),

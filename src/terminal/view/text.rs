@@ -38,8 +38,8 @@ pub fn rough_time(usec: u64) -> String {
     }
 }
 
-/// Finished output, with nothing left in it that a terminal would obey but line breaks, tabs and, if it `is_styled`,
-/// migctl's own styles. The output may be JSON, so a character is spelt as JSON spells it, which keeps its value.
+/// Escapes every control character but line breaks, tabs and, if `is_styled`, migctl's own styles. It uses JSON's
+/// escapes, so that output which is JSON keeps its value.
 pub fn for_terminal(output: &str, is_styled: bool) -> String {
     let mut shown = String::with_capacity(output.len());
     for (at, c) in output.char_indices() {
@@ -112,6 +112,11 @@ pub fn ranges(indexes: &[u32]) -> String {
     join(runs, ",")
 }
 
+/// GPUs by their indexes: `GPU 0-3,6`.
+pub fn gpus(indexes: impl IntoIterator<Item = u32>) -> String {
+    format!("GPU {}", ranges(&Vec::from_iter(indexes)))
+}
+
 pub fn devices(devices: &[GpuRef]) -> String {
     let index = |device: &GpuRef| if let GpuRef::Index(index) = device { Some(*index) } else { None };
     devices.iter().map(index).collect::<Option<Vec<u32>>>().map_or_else(|| join(devices, ", "), |all| ranges(&all))
@@ -133,18 +138,23 @@ pub fn seconds(seconds: f64) -> String {
     }
 }
 
-/// Prints each distinct text once, headed by the GPUs that share it.
-pub fn fold(gpus: impl IntoIterator<Item = (u32, String)>, separator: &str) -> String {
-    let mut groups: Vec<(Vec<u32>, String)> = Vec::new();
-    for (index, text) in gpus {
-        match groups.iter_mut().find(|(_, known)| *known == text) {
-            Some((indexes, _)) => indexes.push(index),
-            None => groups.push((vec![index], text)),
+/// Each distinct value with the indexes of the GPUs that have it, in order of first appearance.
+pub fn group<T: PartialEq>(values: impl IntoIterator<Item = (u32, T)>) -> Vec<(T, Vec<u32>)> {
+    let mut groups: Vec<(T, Vec<u32>)> = Vec::new();
+    for (index, value) in values {
+        match groups.iter_mut().find(|(known, _)| *known == value) {
+            Some((_, indexes)) => indexes.push(index),
+            None => groups.push((value, vec![index])),
         }
     }
-    let headed = groups.iter().map(|(indexes, text)| {
-        let (title, body) = text.split_once('\n').unwrap_or((text, ""));
-        let title = format!("{}  {title}", style(format!("GPU {}", ranges(indexes))).bold());
+    groups
+}
+
+/// Prints each distinct text once, headed by the GPUs that share it.
+pub fn fold(texts: impl IntoIterator<Item = (u32, String)>, separator: &str) -> String {
+    let headed = group(texts).into_iter().map(|(text, indexes)| {
+        let (title, body) = text.split_once('\n').unwrap_or((&text, ""));
+        let title = format!("{}  {title}", style(gpus(indexes)).bold());
         format!("{}\n{body}", wrap(&title, COLUMNS - 2).join("\n  "))
     });
     join(headed, separator)

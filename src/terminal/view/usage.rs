@@ -22,7 +22,7 @@ pub fn heading(usage: &Usage) -> String {
     let indexes = usage.gpus.iter().map(|gpu| gpu.index);
     let empty: Vec<u32> = indexes.filter(|index| usage.instances.iter().all(|it| it.gpu != *index)).collect();
     if !empty.is_empty() {
-        out += &field("Empty", &format!("GPU {}", text::ranges(&empty)));
+        out += &field("Empty", &text::gpus(empty));
     }
     out
 }
