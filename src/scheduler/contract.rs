@@ -40,7 +40,7 @@ pub struct Answer {
     pub chore: Option<String>,
     /// Why no device may change even if the scheduler is steered. It has then not closed the node.
     pub refusal: Option<Fault>,
-    /// Why no pool may be given to it.
+    /// Why it could not serve a pool with `slurm-shard`.
     pub unready_for_shards: Option<Fault>,
     /// The name of its work on the node, where it knows of work that has no device and no process.
     pub running: Option<String>,
@@ -108,7 +108,7 @@ pub trait Scheduler: Send + Sync {
         None
     }
 
-    /// How a job that stops `clients` would harm even the work whose devices stay, where nobody steers the scheduler.
+    /// How a job that stops `clients` would harm work whose devices do not change. Asked only if it is not steered.
     fn harm_to_all(&self, clients: &[RunningUnit]) -> Option<String>;
 
     /// Whether a holder is work that ends by itself on a closed node, so that a job waits for it unasked.

@@ -36,7 +36,7 @@ impl Scheduler for Slurm {
         "Slurm"
     }
 
-    /// A login node has only the configuration, and a unit that has only slurmd's name is an ordinary client.
+    /// A `slurm.conf` alone does not count, because a login node has one. Nor does a unit that only has slurmd's name.
     fn is_here(&self, Site { host, settings, .. }: Site<'_>) -> bool {
         let is_installed = PROGRAMS.iter().any(|program| self.has(program.as_ref()));
         settings.slurm.enabled
@@ -45,9 +45,9 @@ impl Scheduler for Slurm {
     }
 
     fn ask(&self, site: Site<'_>, question: Question<'_>, observation: &Observation) -> Result<Answer, Fault> {
-        let for_job = |cancel| UnitWait { timeout: site.settings.timeouts.unit, serial: false, cancel: Some(cancel) };
+        let for_job = |cancel| UnitWait { cancel: Some(cancel), ..wait_for(site.settings.timeouts.unit) };
         let (question, wait) = match question {
-            Question::Read => (SlurmQuestion::Read, UnitWait { timeout: READ_TIMEOUT, serial: false, cancel: None }),
+            Question::Read => (SlurmQuestion::Read, wait_for(READ_TIMEOUT)),
             Question::Check(cancel) => (SlurmQuestion::Check, for_job(cancel)),
             Question::Close(cancel) => (SlurmQuestion::Drain, for_job(cancel)),
         };
@@ -84,7 +84,7 @@ impl Scheduler for Slurm {
         }
     }
 
-    /// What cannot be done at once is left to the follower unit.
+    /// Leaves to the follower unit whatever cannot be done at once.
     fn update(&self, site: Site<'_>, when: Update) -> Vec<String> {
         let warning = match when {
             Update::Withheld => {
@@ -100,7 +100,7 @@ impl Scheduler for Slurm {
                 }
             },
         };
-        let only_queued = UnitWait { timeout: Duration::ZERO, serial: false, cancel: None };
+        let only_queued = wait_for(Duration::ZERO);
         site.host.change_units(Verb::Restart, &[SLURM_FOLLOWER_UNIT.to_owned()], &only_queued);
         Vec::from_iter(warning)
     }
@@ -110,8 +110,11 @@ fn update_now(site: Site<'_>) -> Result<SlurmAnswer, Fault> {
     if site.host.gate_is_closed() {
         return Err(Fault::new(FaultKind::Busy, format!("slurmd cannot start until {GATE_UNIT} has ended")));
     }
-    let wait = UnitWait { timeout: site.settings.timeouts.unit, serial: false, cancel: None };
-    ask_unit(site, SlurmQuestion::Update, &wait)
+    ask_unit(site, SlurmQuestion::Update, &wait_for(site.settings.timeouts.unit))
+}
+
+fn wait_for<'a>(timeout: Duration) -> UnitWait<'a> {
+    UnitWait { timeout, serial: false, cancel: None }
 }
 
 /// Runs the unit of a question, and reads the answer that it leaves.

@@ -40,7 +40,7 @@ impl Allocation {
     /// The job's part of each GPU, by Slurm's numbers, on a node that has `devices`.
     pub fn parts(&self, devices: usize) -> BTreeMap<usize, Part> {
         let mut parts = BTreeMap::new();
-        for entry in gres_entries(&self.0).filter(|entry| is_share(entry.name) && entry.count > 0) {
+        for entry in gres_entries(&self.0).filter(|entry| entry.has_shares()) {
             parts.extend(entry.shares(devices).map(|(index, count)| (index, Part::Shards(count))));
         }
         // A job that has the whole node may be given each GPU and all of its shards.

@@ -1,5 +1,6 @@
 //! The steps before a change: what Slurm has given away, and the drain.
 
+use super::conf::devices::{Device, gres_value};
 use super::controller::{Jobs, name_jobs};
 use super::daemons;
 use super::drain::{self, CHANGING};
@@ -8,9 +9,8 @@ use super::refusal::refusal;
 use super::snapshot::{CHECK, NodeSnapshot, unready_for_jobs};
 use super::update::release_slurmd_for;
 use crate::model::{Fault, FaultKind, Finding, SlurmAnswer};
-use crate::slurm::conf::devices::{Device, gres_value};
 
-/// Changes nothing in Slurm.
+/// The node's jobs, refusals and findings. It changes nothing in Slurm.
 pub async fn read(snapshot: &NodeSnapshot) -> Result<SlurmAnswer, Fault> {
     let node = snapshot.node().await?;
     let refusal = refusal(snapshot, node.as_ref()).await?;
@@ -36,7 +36,7 @@ pub async fn drain(snapshot: &mut NodeSnapshot) -> Result<SlurmAnswer, Fault> {
     snapshot.note_running_slurmd(&node).await?;
     let was_drained = node.is_drained();
     if !was_drained {
-        // First, so that the node comes back whatever becomes of the job.
+        // Start the follower before the drain, so that the node is resumed whatever becomes of the job.
         daemons::start_follower().await?;
     }
     drain::keep(&snapshot.controller(), &node, CHANGING).await?;
@@ -103,10 +103,10 @@ fn finding(snapshot: &NodeSnapshot, node: &Node, refusal: Option<&Fault>) -> Res
         return Ok(Finding::error(CHECK, message, obstacle));
     }
     if !snapshot.agrees(node) {
-        let true_gres = gres_value(&snapshot.devices, &node.gres);
+        let actual_gres = gres_value(&snapshot.devices, &node.gres);
         let message = match node.is_invalid() {
-            true => format!("Slurm has refused the registration of {name}, whose GPUs are Gres={true_gres}"),
-            false => format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres),
+            true => format!("Slurm has refused the registration of {name}, whose GPUs are Gres={actual_gres}"),
+            false => format!("Slurm has Gres={} for {name}, and its GPUs are Gres={actual_gres}", node.gres),
         };
         return Ok(Finding::error(CHECK, message, remedy));
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::conf::devices::{Device, gpu_node};
 use super::controller::{Jobs, name_jobs};
-use super::memory::{Remembered, Start};
+use super::memory::Start;
 use super::node::Node;
 use super::snapshot::NodeSnapshot;
 use crate::model::Fault;
@@ -52,8 +52,7 @@ async fn harmed(
     jobs: &Jobs,
     next: &mut NextNumbering,
 ) -> Result<Option<Vec<u64>>, Fault> {
-    let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
-    let ids = if is_replaced || node.has_unplaced_shares() {
+    let ids = if snapshot.must_replace(node) || node.has_unplaced_shares() {
         jobs.ids.clone()
     } else if jobs.holders.is_empty() || numbers_hold(snapshot, node, jobs, next).await? {
         return Ok(None);
@@ -89,7 +88,7 @@ async fn unconstrained(snapshot: &NodeSnapshot, node: &Node, jobs: &Jobs) -> Vec
     if !snapshot.conf.constrains_devices || jobs.ids.is_empty() {
         return Vec::new();
     }
-    let listed = Start::load().and_then(|start| start.devices).unwrap_or_default();
+    let listed = Start::last_devices().unwrap_or_default();
     let is_new = |device: &&Device| listed.iter().all(|old| old.files != device.files);
     let changed: Vec<&str> = snapshot.devices.iter().filter(is_new).map(|device| gpu_node(&device.files)).collect();
     if changed.is_empty() {

@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::allocation::{Allocation, time_format};
 use super::commands::{Variables, run};
+use super::conf::devices::{Entry, gpu_counts, gres_entries};
+use super::conf::syntax::{abridge, contains, without};
 use super::node::{Node, OWN_MARK, word};
-use crate::model::{Fault, join};
-use crate::slurm::conf::devices::{Entry, gpu_counts, gres_entries, is_share};
-use crate::slurm::conf::syntax::{abridge, contains, without};
+use crate::model::{Fault, FaultKind, join};
 
 /// The states of a job to which Slurm has given its resources.
 const ALLOCATED: &str = "RUNNING,SUSPENDED,STOPPED,CONFIGURING";
 /// How long a daemon that has been restarted gets to show up.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(100);
 
 /// What runs on a node.
@@ -58,10 +58,16 @@ impl Controller<'_> {
         }
     }
 
+    /// The fault for a node that the controller should have, and lacks.
+    pub fn no_such_node(&self) -> Fault {
+        let message = format!("Slurm has no node {:?}; give this one's name in slurm.node", self.node);
+        Fault::new(FaultKind::InvalidSettings, message)
+    }
+
     /// The node, once the controller answers and it is ready.
     pub async fn await_node(&self, is_ready: impl AsyncFn(Option<&Node>) -> bool) -> Option<Node> {
         let began = Instant::now();
-        while began.elapsed() < PATIENCE {
+        while began.elapsed() < RESTART_TIMEOUT {
             let node = self.node().await.ok().flatten();
             if is_ready(node.as_ref()).await {
                 return node;
@@ -227,7 +233,7 @@ fn as_reason(text: &str) -> String {
 
 /// The devices that are in use, whole or in shares.
 fn gpu_indexes(list: &str, devices: usize) -> Vec<usize> {
-    let is_used = |entry: &Entry<'_>| entry.is_gpu() || (is_share(entry.name) && entry.count > 0);
+    let is_used = |entry: &Entry<'_>| entry.is_gpu() || entry.has_shares();
     let gpus: Vec<_> = gres_entries(list).filter(is_used).collect();
     gpus.iter().flat_map(|entry| entry.indexes(devices)).collect()
 }

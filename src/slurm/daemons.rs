@@ -20,7 +20,7 @@ pub async fn restart(unit: &str) -> Result<(), Fault> {
     systemctl(&["restart", unit]).await.checked().map(drop)
 }
 
-/// A restart, because a follower that runs may be just about to end.
+/// Starts the follower. One that runs is restarted, because it may be just about to end.
 pub async fn start_follower() -> Result<(), Fault> {
     systemctl(&["--no-block", "restart", SLURM_FOLLOWER_UNIT]).await.checked().map(drop)
 }

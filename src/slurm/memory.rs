@@ -10,10 +10,10 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::commands::Variables;
+use super::conf::devices::Device;
+use super::conf::text_file::{failure, folder};
 use super::controller::Controller;
 use crate::model::Fault;
-use crate::slurm::conf::devices::Device;
-use crate::slurm::conf::text_file::{failure, folder};
 use crate::store::{Format, Paths, RealDisk, Record, Store, StoreError};
 
 pub const RUNTIME_FOLDER: &str = "/run/migd/slurm";
@@ -166,6 +166,11 @@ impl Agreement {
 }
 
 impl Start {
+    /// The devices with which slurmd last started in this boot, if its files described them.
+    pub fn last_devices() -> Option<Vec<Device>> {
+        Self::load()?.devices
+    }
+
     /// Notes that slurmd is about to start.
     pub fn note(devices: Option<&[Device]>) -> Result<(), Fault> {
         Numbering::forget();
@@ -182,7 +187,7 @@ fn store() -> Store {
     Store::new(Arc::new(RealDisk), Paths::under(Path::new("/")))
 }
 
-/// Writes the file in which a step answers the daemon.
+/// Writes a file that another process reads: a step's answer to the daemon, or a job's devices.
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), Fault> {
     let text = serde_json::to_string(value).map_err(|error| failure("write", path, error))?;
     Ok(store().publish(path, &text)?)

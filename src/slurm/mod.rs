@@ -1,4 +1,4 @@
-//! Keeps a Slurm node true to its GPUs. See docs/guides/slurm.md.
+//! Keeps Slurm's list of this node's devices equal to its GPUs. See docs/guides/slurm.md.
 //!
 //! It runs in units of its own, because the daemon has no network and may not write Slurm's files.
 

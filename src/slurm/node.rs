@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::conf::devices::{Counts, gpu_counts, gres_entries, is_share};
 use super::memory::Attributes;
-use crate::slurm::conf::devices::{Counts, gpu_counts, gres_entries, is_share};
 
 /// Begins each drain reason that migd gives.
 pub const OWN_MARK: &str = "migd";
@@ -126,12 +126,12 @@ impl Node {
 
     /// Whether the controller gives out its GPUs in shares that are not migd's.
     pub fn offers_foreign_shares(&self) -> bool {
-        gres_entries(&self.gres).any(|entry| is_share(entry.name) && entry.count > 0 && !entry.is_own_shard())
+        gres_entries(&self.gres).any(|entry| entry.has_shares() && !entry.is_own_shard())
     }
 
     /// Whether a job has a share of a GPU, and Slurm does not say of which.
     pub fn has_unplaced_shares(&self) -> bool {
-        let mut shares = gres_entries(&self.gres_used).filter(|entry| is_share(entry.name) && entry.count > 0);
+        let mut shares = gres_entries(&self.gres_used).filter(|entry| entry.has_shares());
         shares.any(|entry| entry.indexes(self.device_count()).next().is_none())
     }
 }

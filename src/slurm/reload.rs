@@ -26,13 +26,13 @@ pub async fn would_risk_controller(snapshot: &NodeSnapshot) -> Result<bool, Faul
 
 /// Has the controller read its files. If it fails at that, it gets back those of the old devices.
 pub async fn reload(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
-    // Or the new controller would have the old slurmd register.
+    // Stop slurmd first, or it would register its old devices with the new controller.
     slurmd::hold().await?;
     let Err(fault) = take_files(snapshot).await else { return Ok(()) };
     let message =
         format!("slurmctld failed with the new GRES: {fault}; fix the error in its journal, and run `migctl reapply`");
     let noted = Rejected { devices: snapshot.devices.clone(), message: message.clone() }.save();
-    let old = Start::load().and_then(|start| start.devices).or_else(|| Some(Agreement::load()?.devices));
+    let old = Start::last_devices().or_else(|| Some(Agreement::load()?.devices));
     let put_back = old.map_or(Ok(()), |old| snapshot.put_back_files(&old));
     if !daemons::is_active(SLURMCTLD).await {
         daemons::restart(SLURMCTLD).await?;

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use super::commands::run;
+use super::conf::devices::{Device, look_alike};
+use super::conf::files::SlurmFiles;
 use super::controller::Controller;
 use super::daemons;
 use super::memory::{Held, Permit, Remembered, Start, now};
 use super::node::Node;
 use crate::model::{Fault, SLURMD_UNIT};
-use crate::slurm::conf::devices::{Device, look_alike};
-use crate::slurm::conf::files::SlurmFiles;
 
 /// The first release whose `AutoDetect=nvml` takes a profile's name from the driver.
-const TRUE_NAMES_SINCE: [u32; 3] = [23, 2, 6];
+const DRIVER_NAMES_SINCE: [u32; 3] = [23, 2, 6];
 /// The first release whose controller takes another count of devices from `scontrol reconfigure`.
 const RECONFIGURES_SINCE: [u32; 3] = [23, 11, 0];
 /// The first release that takes more than one `Prolog=` and `Epilog=`.
@@ -23,8 +23,8 @@ pub async fn takes_several_prologs(conf: &SlurmFiles) -> Result<bool, Fault> {
 }
 
 /// Whether slurmd works out a profile's name from its memory.
-pub async fn makes_up_names(conf: &SlurmFiles) -> Result<bool, Fault> {
-    is_older_than(conf, TRUE_NAMES_SINCE).await
+pub async fn names_by_memory(conf: &SlurmFiles) -> Result<bool, Fault> {
+    is_older_than(conf, DRIVER_NAMES_SINCE).await
 }
 
 /// Whether a controller of slurmd's release has to be restarted for another count of devices.
@@ -63,12 +63,12 @@ pub async fn is_wanted() -> bool {
 
 /// Whether it runs with other devices than these.
 pub async fn is_stale(devices: &[Device]) -> bool {
-    Start::load().is_none_or(|start| start.devices.as_deref() != Some(devices)) && runs().await
+    Start::last_devices().as_deref() != Some(devices) && runs().await
 }
 
 /// Whether it was last started with devices that are known, and that Slurm's files would list otherwise than these.
 pub fn had_other_files(devices: &[Device]) -> bool {
-    Start::load().and_then(|start| start.devices).is_some_and(|old| !look_alike(&old, devices))
+    Start::last_devices().is_some_and(|old| !look_alike(&old, devices))
 }
 
 /// Whether the controller has heard from the slurmd that was started last.

@@ -2,17 +2,15 @@
 
 use std::time::Instant;
 
+use super::conf::devices::{Device, Naming, count_shards, describes, devices, look_alike, own_shard_counts, sharded};
+use super::conf::files::SlurmFiles;
+use super::conf::text_file::{TURN_DEADLINE, failure};
 use super::controller::Controller;
 use super::memory::{Agreement, Numbering, Offer, RUNTIME_FOLDER, Remembered, Start};
 use super::node::{Drain, Node};
 use super::{daemons, slurmd};
 use crate::engine::{Engine, busy};
 use crate::model::{Fault, FaultKind, Finding, HostState, SlurmSettings, Status, join};
-use crate::slurm::conf::devices::{
-    Device, Naming, count_shards, describes, devices, look_alike, own_shard_counts, sharded,
-};
-use crate::slurm::conf::files::SlurmFiles;
-use crate::slurm::conf::text_file::{TURN_DEADLINE, failure};
 
 /// The name of `doctor`'s check.
 pub const CHECK: &str = "slurm";
@@ -53,7 +51,7 @@ impl NodeSnapshot {
         }
         Agreement::refuse_later_version()?;
         let conf = SlurmFiles::read(&settings)?;
-        let from_memory = conf.detects && slurmd::makes_up_names(&conf).await?;
+        let from_memory = conf.detects && slurmd::names_by_memory(&conf).await?;
         let naming = Naming { own_types: &settings.types, from_memory };
         let (mut offered, mut beside_pools, mut pools, mut unsplit) = (Vec::new(), Vec::new(), Vec::new(), None);
         for each in &status.gpus {
@@ -116,7 +114,7 @@ impl NodeSnapshot {
             Finding::warning(
                 "shards",
                 message,
-                "add the size of a job's instance to the layout, as in `slurm-shard: 1g`",
+                "give a pool with MIG on the size of a job's instance, as in `slurm-shard: 1g`",
             )
         })
     }
@@ -126,7 +124,7 @@ impl NodeSnapshot {
         self.write_files_for(&self.devices.clone(), Written::All).await
     }
 
-    /// The same for any devices.
+    /// Like `write_files`, for any devices.
     pub async fn write_files_for(&mut self, devices: &[Device], written: Written) -> Result<bool, Fault> {
         let is_shared = SlurmFiles::read(&self.settings)?.has_unnamed_lines();
         let others = if is_shared { self.controller().other_gpu_nodes().await? } else { String::new() };
@@ -138,7 +136,7 @@ impl NodeSnapshot {
         self.write_beside(old, "", Written::All).map(drop)
     }
 
-    /// It reads the files again for as long as other nodes change them meanwhile.
+    /// Writes the files, and keeps the lines of the nodes `others`. It starts again if another node changes a file.
     fn write_beside(&mut self, devices: &[Device], others: &str, written: Written) -> Result<bool, Fault> {
         let began = Instant::now();
         while began.elapsed() < TURN_DEADLINE {
@@ -166,14 +164,16 @@ impl NodeSnapshot {
     /// The node as the controller has it. Only a dynamic one may be missing there.
     pub async fn node(&self) -> Result<Option<Node>, Fault> {
         let (node, name) = (self.controller().node().await?, &self.conf.node);
-        let message = match (&node, self.conf.is_dynamic()) {
-            (None, false) => format!("Slurm has no node {name:?}; give this one's name in slurm.node"),
+        match (&node, self.conf.is_dynamic()) {
+            (None, false) => Err(self.controller().no_such_node()),
             (Some(node), false) if node.is_dynamic() => {
-                format!("{name} is a dynamic node; move its -Z and --conf to SLURMD_OPTIONS in /etc/default/slurmd")
+                let message = format!(
+                    "{name} is a dynamic node; move its -Z and --conf to SLURMD_OPTIONS in /etc/default/slurmd"
+                );
+                Err(Fault::new(FaultKind::InvalidSettings, message))
             }
-            _ => return Ok(node),
-        };
-        Err(Fault::new(FaultKind::InvalidSettings, message))
+            _ => Ok(node),
+        }
     }
 
     /// Whether the controller has the types and counts of the devices. It also shows those of a registration that it
@@ -181,6 +181,11 @@ impl NodeSnapshot {
     pub fn agrees(&self, node: &Node) -> bool {
         let has_other_cause = || node.drain() == Some(Drain::Other) && self.was_agreed();
         describes(&node.gres, &self.devices) && (!node.is_invalid() || has_other_cause())
+    }
+
+    /// Whether it is a dynamic node that has to be deleted and registered anew, to get the devices.
+    pub fn must_replace(&self, node: &Node) -> bool {
+        self.conf.is_dynamic() && !self.agrees(node)
     }
 
     /// Whether these are the devices to which the controller last agreed.
@@ -232,6 +237,6 @@ fn save(conf: &SlurmFiles, devices: &[Device], others: &str, written: Written) -
             tracing::debug!("{fault}");
             Ok(Some(false))
         }
-        saved => Ok(saved?.then_some(!edits.needs_person)),
+        saved => Ok(saved?.then_some(!edits.needs_admin)),
     }
 }

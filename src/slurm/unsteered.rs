@@ -1,17 +1,17 @@
 //! How a node stands where the integration is off. migd writes none of Slurm's files there, so it accepts any set-up.
 
 use super::answers::standing;
+use super::conf::devices::{Naming, devices, gres_value};
+use super::conf::files::{SlurmFiles, node_name};
 use super::controller::Controller;
 use super::node::Node;
 use super::slurmd;
 use super::snapshot::CHECK;
 use crate::engine::{Engine, busy};
-use crate::model::{Fault, FaultKind, Finding, Gpu, HostState, ProfileName, SlurmAnswer};
+use crate::model::{Fault, Finding, Gpu, HostState, ProfileName, SlurmAnswer};
 use crate::publish::usable_devices;
-use crate::slurm::conf::devices::{Naming, devices, gres_value};
-use crate::slurm::conf::files::{SlurmFiles, node_name};
 
-/// Changes nothing in Slurm.
+/// The node's jobs and findings. It changes nothing in Slurm.
 pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
     let (settings, status) = (engine.usable_settings().slurm, engine.status(&engine.read()));
     if status.state == HostState::Applying && !status.stable {
@@ -23,25 +23,21 @@ pub async fn read(engine: &Engine) -> Result<SlurmAnswer, Fault> {
     let (conf, name) = (SlurmFiles::read(&settings).ok(), node_name(&settings));
     let controller =
         Controller { variables: conf.as_ref().map(SlurmFiles::variables).unwrap_or_default(), node: &name };
-    let node = controller.node().await?.ok_or_else(|| {
-        Fault::new(
-            FaultKind::InvalidSettings,
-            format!("Slurm has no node {name:?}; give this one's name in slurm.node"),
-        )
-    })?;
+    let node = controller.node().await?.ok_or_else(|| controller.no_such_node())?;
     let jobs = controller.jobs(&node).await?;
-    let numbering = match conf.as_ref().filter(|_| !jobs.holders.is_empty() && !offers_gone_devices(&node, &gpus)) {
+    let is_stale = offers_gone_devices(&node, &gpus);
+    let numbering = match conf.as_ref().filter(|_| !jobs.holders.is_empty() && !is_stale) {
         Some(conf) => slurmd::numbering(conf, &devices).await,
         None => None,
     };
 
-    let (offered, true_gres) = (node.device_count(), gres_value(&devices, &node.gres));
-    let difference = format!("Slurm has Gres={} for {name}, and its GPUs are Gres={true_gres}", node.gres);
+    let (offered, actual_gres) = (node.device_count(), gres_value(&devices, &node.gres));
+    let difference = format!("Slurm has Gres={} for {name}, and its GPUs are Gres={actual_gres}", node.gres);
     let remedy =
         "set `enabled = true` under [slurm]; or drain the node, and write what `migctl export -o slurm` prints";
     let finding = if status.driver_version.is_none() {
         None
-    } else if offers_gone_devices(&node, &gpus) {
+    } else if is_stale {
         Some(Finding::error(CHECK, difference, remedy))
     } else if (1..devices.len()).contains(&offered) {
         Some(Finding::warning(CHECK, difference, remedy))

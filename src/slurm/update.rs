@@ -3,6 +3,7 @@
 //! Each pass starts from what it finds, so one that is killed anywhere is finished by the next.
 
 use super::bystanders::{self, NextNumbering};
+use super::conf::devices::{Device, gres_value};
 use super::drain::{self, CHANGING};
 use super::memory::{Agreement, Held, Permit, Rejected, Remembered, Reminder, Start, now};
 use super::node::{Drain, Node};
@@ -10,7 +11,6 @@ use super::refusal::{SHARES, has_foreign_shares};
 use super::snapshot::{NodeSnapshot, Written};
 use super::{dynamic, reload, slurmd};
 use crate::model::Fault;
-use crate::slurm::conf::devices::{Device, gres_value};
 
 const REBOOT: &str = "Slurm has been asked to reboot the node";
 const UNREGISTERED: &str = "slurmd has to register the new devices; see `systemctl status slurmd`";
@@ -71,7 +71,8 @@ async fn is_out_of_date(snapshot: &NodeSnapshot, node: &Node) -> bool {
         || (snapshot.conf.constrains_devices && slurmd::had_other_files(&snapshot.devices))
 }
 
-/// Works on a node that is drained. Returns what it has to wait for, if anything.
+/// Updates Slurm's files, the controller and slurmd while the node is drained. Returns what it has to wait for, if
+/// anything.
 async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Option<String>, Fault> {
     // Read again, since a job may have started before the drain.
     let Some(node) = snapshot.node().await? else { return Ok(Some(CHANGING.to_owned())) };
@@ -84,7 +85,7 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
         release_slurmd_for(snapshot, &jobs.ids).await?;
         return Ok(obstacle);
     }
-    if snapshot.conf.is_dynamic() && !snapshot.agrees(&node) {
+    if snapshot.must_replace(&node) {
         if attempts.controller {
             return Ok(Some("the node registers with other GRES than slurmd's options have".to_owned()));
         }
@@ -119,13 +120,14 @@ async fn mend(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Result<Op
     Ok(is_refused.then(|| format!("{set_gres} on the controller, then {reload}")))
 }
 
-/// Why Slurm cannot be told of the devices, whatever jobs run. A change is refused for most of this, but not a boot.
+/// Why Slurm cannot be told of the devices, whatever jobs run. An apply is refused for most of these, but a boot
+/// is not.
 async fn obstacle(snapshot: &NodeSnapshot, node: &Node) -> Result<Option<String>, Fault> {
     if let Some(obstacle) = &snapshot.obstacle {
         return Ok(Some(obstacle.clone()));
     }
     let needs_edits = snapshot.conf.needs_edits(&snapshot.devices)?;
-    let is_replaced = snapshot.conf.is_dynamic() && !snapshot.agrees(node);
+    let is_replaced = snapshot.must_replace(node);
     if has_foreign_shares(snapshot, node) && (needs_edits || is_replaced) {
         return Ok(Some(SHARES.to_owned()));
     }
@@ -158,7 +160,7 @@ pub async fn release_slurmd_for(snapshot: &mut NodeSnapshot, jobs: &[u64]) -> Re
     Ok(())
 }
 
-/// Resumes a node that is true, or else says in its drain reason what it waits for.
+/// Resumes a node whose GRES match its GPUs, or else says in its drain reason what it waits for.
 async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Outcome, Fault> {
     let Some(mut node) = snapshot.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
     if let Err(fault) = dynamic::restore(&snapshot.controller(), &node).await {
@@ -170,8 +172,8 @@ async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Ou
     }
     if why.is_none() {
         let is_migds = drain::note_other_reason(&node)?.is_none() && node.drain().is_some();
-        let is_true = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
-        if !snapshot.agrees(&node) || (is_migds && !is_true().await) {
+        let is_registered = async || slurmd::has_registered(&node) && !node.is_invalid() && slurmd::runs().await;
+        if !snapshot.agrees(&node) || (is_migds && !is_registered().await) {
             why = Some(UNREGISTERED.to_owned());
         } else if is_migds && drain::lasts_until_reboot(&node) {
             why = Some(REBOOT.to_owned());
@@ -187,7 +189,7 @@ async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Ou
     if !snapshot.was_agreed() {
         Agreement { devices: snapshot.devices.clone(), ..Agreement::load().unwrap_or_default() }.save()?;
     }
-    // Learnt now, because an instance that vanishes would make it too late.
+    // Store the numbering now, because it cannot be found once an instance has vanished.
     snapshot.numbering(&node).await;
     Ok(drain::lift(&snapshot.controller(), &node).await?.map_or(Outcome::Agreed, Outcome::LeftDrained))
 }

@@ -14,7 +14,7 @@ pub type Counts = BTreeMap<String, usize>;
 
 /// Stands before the profile in the type of a GPU with shards. Without it, a job that asks for a `gpu` of an instance's
 /// type could get a whole GPU.
-const BY: &str = "by_";
+const SHARDED_MARK: &str = "by_";
 /// More devices than a node has.
 const MOST_INDEXES: usize = 4096;
 
@@ -68,7 +68,7 @@ pub fn devices(gpus: &[Gpu], naming: Naming<'_>) -> Result<Vec<Device>, Fault> {
 /// A GPU whose pool has `slurm-shard`. It is the same device whatever its jobs have made of it.
 pub fn sharded(gpu: &Gpu, shard: &ProfileName, naming: Naming<'_>) -> Result<Device, Fault> {
     let plan::Split { profile, count, whole } = plan::split(gpu, shard)?;
-    let device = named(&UsableDevice { gpu, part: None }, Some(format!("{BY}{profile}")), naming)?;
+    let device = named(&UsableDevice { gpu, part: None }, Some(format!("{SHARDED_MARK}{profile}")), naming)?;
     Ok(Device { shards: Some(Shards { address: gpu.address, profile, count: count as usize, whole }), ..device })
 }
 
@@ -81,7 +81,8 @@ fn named(device: &UsableDevice<'_>, profile: Option<String>, naming: Naming<'_>)
 
 /// Whether GRES of this name and type are shards that migd has written.
 pub fn is_own_shard(name: &str, type_name: &str) -> bool {
-    let ends_in_profile = type_name.rsplit_once(BY).is_some_and(|(_, end)| end.parse::<ProfileName>().is_ok());
+    let ends_in_profile =
+        type_name.rsplit_once(SHARDED_MARK).is_some_and(|(_, end)| end.parse::<ProfileName>().is_ok());
     name.eq_ignore_ascii_case("shard") && ends_in_profile
 }
 
@@ -161,6 +162,11 @@ impl Entry<'_> {
         is_own_shard(self.name, self.type_name)
     }
 
+    /// Whether it counts one or more shares of a GPU.
+    pub fn has_shares(&self) -> bool {
+        is_share(self.name) && self.count > 0
+    }
+
     /// Whether it has a count for each device, as in `1/4,0/4`.
     pub fn has_counts(&self) -> bool {
         self.details.contains('/') && !self.details.starts_with("IDX:")
@@ -230,7 +236,7 @@ pub fn sample(type_name: &str, files: &str) -> Device {
 pub fn sample_with_shards(profile: &str, files: &str, count: usize) -> Device {
     let (address, whole) = (PciAddress::default(), DeviceProfile::Whole);
     let shards = Some(Shards { address, profile: profile.parse().unwrap(), count, whole });
-    Device { shards, ..sample(&format!("a_{BY}{profile}"), files) }
+    Device { shards, ..sample(&format!("a_{SHARDED_MARK}{profile}"), files) }
 }
 
 #[cfg(test)]

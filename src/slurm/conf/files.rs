@@ -48,12 +48,12 @@ pub struct Edits {
     pub node: Option<TextFile>,
     /// Whether an administrator has to correct the node's `Gres=`. migd does not if it has no line, or shares one that
     /// lists addresses.
-    pub needs_person: bool,
+    pub needs_admin: bool,
 }
 
 impl Edits {
     pub fn are_none(&self) -> bool {
-        !self.needs_person && self.files().next().is_none()
+        !self.needs_admin && self.files().next().is_none()
     }
 
     pub fn files(&self) -> impl Iterator<Item = &TextFile> {
@@ -150,11 +150,11 @@ impl SlurmFiles {
     pub fn edits_beside(&self, devices: &[Device], others: &str) -> Result<Edits, Fault> {
         let gres = gres_conf::edits(&self.gres, &self.node, if self.detects { &[] } else { devices }, others);
         let node = match &self.options {
-            Some(options) => Some(dynamic(options, devices, false)?),
+            Some(options) => Some(options_for(options, devices, false)?),
             None => node_line::in_config(&self.config, &self.node, devices),
         };
         let is_new = |file: &TextFile| !self.config.iter().chain(&self.options).any(|old| old == file);
-        Ok(Edits { gres, needs_person: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
+        Ok(Edits { gres, needs_admin: node.is_none() && !self.config.is_empty(), node: node.filter(is_new) })
     }
 
     /// Saves one of the edits. It does not, and returns false, if someone has changed the file since it was read.
@@ -171,7 +171,7 @@ impl SlurmFiles {
         self.changing_gres()?.iter().chain(&self.options).try_for_each(TextFile::check_access)
     }
 
-    /// The same, by trying all that can be tried without a change.
+    /// Like `check_access`, but takes the locks and writes temporary files too.
     pub fn rehearse(&self) -> Result<(), Fault> {
         let gres = self.changing_gres()?;
         gres.iter().try_for_each(TextFile::rehearse_lock)?;
@@ -211,7 +211,7 @@ impl SlurmFiles {
 
     /// slurmd's options, changed so that a new dynamic node registers as drained.
     pub fn options_for_creation(&self, devices: &[Device]) -> Result<Option<TextFile>, Fault> {
-        self.options.as_ref().map(|options| dynamic(options, devices, true)).transpose()
+        self.options.as_ref().map(|options| options_for(options, devices, true)).transpose()
     }
 }
 
@@ -244,7 +244,8 @@ fn constrains_devices(cgroup_conf: &Path, cluster: &str) -> Result<bool, Fault> 
     Ok(value.is_some_and(|value| ["yes", "up", "true", "1"].contains(&value.to_lowercase().as_str())))
 }
 
-fn dynamic(options: &TextFile, devices: &[Device], born_drained: bool) -> Result<TextFile, Fault> {
+/// A dynamic node's options as they would be for `devices`.
+fn options_for(options: &TextFile, devices: &[Device], born_drained: bool) -> Result<TextFile, Fault> {
     node_line::in_options(options, devices, born_drained).ok_or_else(|| {
         let message = format!("SLURMD_OPTIONS in {} has no Gres=; add --conf 'Gres=gpu:0'", options.path.display());
         Fault::new(FaultKind::InvalidSettings, message)

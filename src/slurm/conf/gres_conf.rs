@@ -41,7 +41,7 @@ pub fn has_own_shards(files: &[TextFile], node: &str) -> bool {
 
 /// Whether a GPU line names no node, and so stands for every node that reads it.
 pub fn has_unnamed_lines(files: &[TextFile], node: &str) -> bool {
-    own_lines(files, node).iter().any(|own| own.line.pair("NodeName").is_none())
+    gpu_lines(files, node).iter().any(|own| own.line.pair("NodeName").is_none())
 }
 
 /// The files that have to change so that the node has a line for each of `devices`, and no other for a GPU.
@@ -53,7 +53,7 @@ pub fn edits(files: &[TextFile], node: &str, devices: &[Device], others: &str) -
 }
 
 fn with_gpus(files: &[TextFile], node: &str, devices: &[Device], others: &str) -> Vec<TextFile> {
-    let own = own_lines(files, node);
+    let own = gpu_lines(files, node);
     let active = own.iter().filter(|own| own.is_active);
     let listed: BTreeSet<_> =
         active.flat_map(|own| paths(&own.line).into_iter().map(|files| (type_of(&own.line), files))).collect();
@@ -105,7 +105,7 @@ impl OwnLine<'_> {
     }
 
     /// Whether it has something that the lines of other devices cannot take over.
-    fn is_precious(&self) -> bool {
+    fn must_be_kept(&self) -> bool {
         self.has_links() || self.text.contains('#')
     }
 
@@ -121,7 +121,7 @@ impl OwnLine<'_> {
 }
 
 /// The node's GPU lines.
-fn own_lines<'t>(files: &'t [TextFile], node: &str) -> Vec<OwnLine<'t>> {
+fn gpu_lines<'t>(files: &'t [TextFile], node: &str) -> Vec<OwnLine<'t>> {
     lines_of(files, node, |line| line.value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu")))
 }
 
@@ -150,7 +150,7 @@ fn replaced<'t>(files: &[TextFile], own: &[OwnLine<'t>], mut new: impl FnMut(&Ow
     files.iter().map(edit).collect()
 }
 
-/// Makes of a line that stands for other nodes too one for them and one for this node.
+/// Splits a line that also applies to other nodes into one for them and one for this node.
 fn separate(own: &OwnLine<'_>, node: &str, others: &str) -> String {
     let rest = own.line.value("NodeName").map_or_else(|| others.to_owned(), |names| without(names, node));
     if rest.is_empty() {
@@ -163,15 +163,16 @@ fn separate(own: &OwnLine<'_>, node: &str, others: &str) -> String {
     if own.is_active { of(&rest) + &of(node) } else { format!("{UNUSED}{}", of(node)) }
 }
 
-/// The files with a line for each device. A precious line stays in its place, as a comment while it is not true.
+/// The files with a line for each device. A line that must be kept stays in its place, as a comment
+/// while its devices do not exist.
 fn with_devices(files: &[TextFile], node: &str, devices: &[Device]) -> Vec<TextFile> {
-    let own = own_lines(files, node);
+    let own = gpu_lines(files, node);
     // `Links` has a number for each device of the node, so it holds only for the list that it was written for.
     let linked: BTreeSet<String> = own.iter().filter(|own| own.has_links()).flat_map(|own| paths(&own.line)).collect();
     let links_hold = linked == devices.iter().map(|device| device.files.clone()).collect();
     let mut unlisted: Vec<&Device> = devices.iter().collect();
     let mut kept = Vec::new();
-    for own in own.iter().filter(|own| own.is_precious()) {
+    for own in own.iter().filter(|own| own.must_be_kept()) {
         let revived = if links_hold || !own.has_links() { revive(own, &mut unlisted) } else { None };
         kept.push(revived.unwrap_or_else(|| own.commented_out()));
     }
@@ -180,7 +181,7 @@ fn with_devices(files: &[TextFile], node: &str, devices: &[Device]) -> Vec<TextF
     let prefix = if is_named { format!("NodeName={node} ") } else { String::new() };
     let (mut new_lines, mut kept) = (Some(lines_for(&unlisted, devices, &own, &prefix)), kept.into_iter());
     let mut edited = replaced(files, &own, |own| {
-        new_lines.take().into_iter().chain(own.is_precious().then(|| kept.next()).flatten()).collect()
+        new_lines.take().into_iter().chain(own.must_be_kept().then(|| kept.next()).flatten()).collect()
     });
     if let Some((file, new_lines)) = edited.first_mut().zip(new_lines) {
         file.text = ended(std::mem::take(&mut file.text)) + &new_lines;

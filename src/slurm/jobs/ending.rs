@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::given::Given;
-use super::number;
+use super::number_in;
 use crate::api::Client;
 use crate::model::{Fault, FaultKind, Lease};
 use crate::slurm::controller::Controller;
@@ -13,9 +13,9 @@ use crate::terminal::session::Session;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Ends the job's leases. What it fails at is left to the sweep.
+/// Ends the job's leases. If that fails, the sweep ends them.
 pub async fn epilog(session: &Session<'_>) -> Result<(), Fault> {
-    let job = number("SLURM_JOB_ID")?;
+    let job = number_in("SLURM_JOB_ID")?;
     if Given::exists(job) { end(&*session.client().await?, job).await } else { Ok(()) }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::ending::{release, sweep};
 use super::given::Given;
-use super::number;
+use super::number_in;
 use crate::model::{Fault, FaultKind, GpuRef, Lease, LeaseRequest, ParseError, join};
 use crate::slurm::allocation::{Allocation, Part};
 use crate::slurm::conf::devices::Shards;
@@ -15,9 +15,9 @@ use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::session::Session;
 
 /// How long it waits for room, the daemon or the controller. By default Slurm gives up on a job's processes after 90 s.
-const PATIENCE: Duration = Duration::from_secs(5 * 60);
+const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// How long it waits for a GPU that migd is changing. The change may itself be waiting for this job.
-const PATIENCE_WITH_CHANGE: Duration = Duration::from_secs(30);
+const TIMEOUT_DURING_CHANGE: Duration = Duration::from_secs(30);
 /// How long a request waits before the controller is asked whether the leases in its way still have jobs.
 const ROUND: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
@@ -25,8 +25,8 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// Gives the job its devices. An error makes Slurm drain the node, so there is one only if the node is at fault.
 pub async fn prolog(session: &Session<'_>) -> Result<(), Fault> {
     let Some(offer) = Offer::load() else { return Ok(()) };
-    let (job, controller) = (number("SLURM_JOB_ID")?, offer.controller());
-    let Err(fault) = provide(session, &offer, job, number("SLURM_JOB_UID")?).await else { return Ok(()) };
+    let (job, controller) = (number_in("SLURM_JOB_ID")?, offer.controller());
+    let Err(fault) = provide(session, &offer, job, number_in("SLURM_JOB_UID")?).await else { return Ok(()) };
     let noted = Given::nothing(&fault.message).save(job);
     if matches!(fault.kind, FaultKind::Busy | FaultKind::NoPool | FaultKind::Vetoed) {
         // Slurm requeues only a batch job. The tasks of any other fail with the note.
@@ -55,12 +55,12 @@ async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Re
     Given::nothing("its prolog did not finish").save(job)?;
     let mut leases = BTreeMap::new();
     while let Err(fault) = acquire(session, job, &requests, &mut leases).await {
-        let patience = match fault.kind {
-            FaultKind::NoRoom | FaultKind::InUse | FaultKind::NoDaemon | FaultKind::TimedOut => PATIENCE,
-            FaultKind::Busy => PATIENCE_WITH_CHANGE,
+        let timeout = match fault.kind {
+            FaultKind::NoRoom | FaultKind::InUse | FaultKind::NoDaemon | FaultKind::TimedOut => TIMEOUT,
+            FaultKind::Busy => TIMEOUT_DURING_CHANGE,
             _ => Duration::ZERO,
         };
-        if began.elapsed() >= patience {
+        if began.elapsed() >= timeout {
             return Err(explain(session, fault).await);
         }
         if sweep(session, &controller).await.is_ok_and(|running| !running.contains(&job.into())) {
@@ -75,13 +75,14 @@ async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Re
     Given::devices(uuids).save(job)
 }
 
-/// The prolog's variables do not tell shards from whole GPUs, and name only the GPUs of one type.
+/// Asks the controller what the job has. The prolog's variables would not do: they do not tell shards from whole GPUs,
+/// and name only the GPUs of one type.
 async fn allocation(controller: &Controller<'_>, job: u32, began: Instant) -> Result<Allocation, Fault> {
     loop {
         match controller.allocation(job.into()).await {
             // A job that shows no sign of a GPU is not held up by a controller that is away.
             Err(_) if std::env::var_os("SLURM_JOB_GPUS").is_none() => return Ok(Allocation::default()),
-            Err(_) if began.elapsed() < PATIENCE => tokio::time::sleep(PAUSE).await,
+            Err(_) if began.elapsed() < TIMEOUT => tokio::time::sleep(PAUSE).await,
             answer => return answer,
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::given::Given;
-use super::number;
+use super::number_in;
 use crate::model::{Fault, FaultKind, join, slurm_job_cgroup};
 use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::reply::tell;
@@ -16,9 +16,9 @@ const NO_PROLOG: &str =
 /// task as Slurm has set it up.
 pub async fn task_prolog(session: &Session<'_>) -> Result<Option<String>, Fault> {
     let Some(offer) = Offer::load() else { return Ok(None) };
-    let job = number("SLURM_JOB_ID")?;
+    let job = number_in("SLURM_JOB_ID")?;
     if std::fs::read_to_string("/proc/self/cgroup").is_ok_and(|cgroups| slurm_job_cgroup(&cgroups).is_some()) {
-        // Other users are kept out all the same, so this is not worth the job.
+        // A failure only warns, because the device filter still keeps other users out.
         let confined = async { session.client().await?.confine_to_job().await }.await;
         confined.unwrap_or_else(|fault| tell(&format!("this task can open the devices of your other jobs: {fault}")));
     }
