@@ -110,12 +110,12 @@ async fn read_status(session: &Session<'_>, matches: &ArgMatches) -> Result<Stat
     session.connect(&global.endpoint()?).await?.status().await
 }
 
-/// What a GPU's pool can give.
-fn profiles(GpuStatus { gpu, on_demand, .. }: &GpuStatus) -> Vec<String> {
+/// What a GPU's pool can give to a user. A pool that serves Slurm gives nothing.
+fn profiles(GpuStatus { gpu, on_demand, slurm_shard, .. }: &GpuStatus) -> Vec<String> {
     let mig = gpu.mig.as_ref().filter(|mig| mig.enabled || gpu.is_off_for_leases);
     let instances = mig.iter().flat_map(|mig| &mig.profiles).map(|profile| profile.name.to_string());
     let whole = mig.is_none_or(|mig| !mig.mode_needs_reset).then(|| DeviceProfile::Whole.to_string());
-    instances.chain(whole).filter(|_| *on_demand).collect()
+    instances.chain(whole).filter(|_| *on_demand && slurm_shard.is_none()).collect()
 }
 
 /// The names that a command takes from this user, and the ids of what has no name.

@@ -70,3 +70,12 @@ fn an_ampere_pool_offers_no_whole_gpu_and_nothing_on_the_line_is_run() {
     }
     assert!(!host.home.path().join("ran").exists());
 }
+
+#[test]
+fn a_pool_that_serves_slurm_offers_nothing() {
+    let host = host("2xH100");
+    let layout = "mig-configs: {lab: [{devices: [0], mig-enabled: true, on-demand: true, slurm-shard: 1g.10gb}, \
+                  {devices: [1], mig-enabled: false, on-demand: true}]}";
+    host.feed("apply --force -f -", layout).exits(0);
+    assert_eq!(completed(&host, "run "), "gpu");
+}
