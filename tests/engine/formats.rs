@@ -251,3 +251,15 @@ fn a_saved_pool_of_whole_gpus_comes_back() {
     world.save_choice(world.saved().as_ref());
     assert_eq!(world.disk.text(CHOICE).unwrap(), fixture_of(4, "selected.toml"));
 }
+
+#[test]
+fn a_saved_pool_for_slurm_is_read_whole_beside_one_of_whole_gpus() {
+    let (world, text) = (World::new("2xH100"), fixture_of(4, "selected-slurm.toml"));
+    world.disk.put(CHOICE, &text);
+    let saved = world.saved().unwrap();
+    let wants: Vec<_> = saved.entries.iter().flat_map(|entry| &entry.want).collect();
+    assert_eq!(wants[0].slurm_shard().unwrap().to_string(), "1g.10gb");
+    assert!(wants[1].is_whole_pool());
+    world.save_choice(Some(&saved));
+    assert_eq!(world.disk.text(CHOICE).unwrap(), text);
+}
