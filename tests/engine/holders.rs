@@ -140,6 +140,24 @@ fn a_new_pool_is_refused_where_the_scheduler_would_hand_it_out_even_if_no_gpu_ch
 }
 
 #[test]
+fn a_pool_of_whole_gpus_takes_no_gpu_from_a_steered_schedulers_job_although_no_gpu_changes() {
+    let world = World::new("2xH100");
+    world.expect(&Request::new("all-disabled"), JobResult::Unchanged);
+    world.scheduler.state().manner = Some(Manner::SteeredJobs);
+    world.give("train", 0, None);
+    let pool = |gpu: u32| from_file(&format!("{{devices: [{gpu}], mig-enabled: false, on-demand: true}}"));
+
+    assert_says(world.refusal(&pool(0)), &["train on GPU 0", "scancel"]);
+    assert_eq!(plan(&world, &pool(0)).blockers[0].holder, Holder::SlurmJob("train".into()));
+    assert_eq!(plan(&world, &forced(pool(0))).forced, ["train on GPU 0"]);
+    world.expect(&pool(1), JobResult::Unchanged);
+
+    world.scheduler.state().given.clear();
+    world.expect(&pool(0), JobResult::Unchanged);
+    assert!(world.status().gpus.iter().all(|gpu| gpu.on_demand));
+}
+
+#[test]
 fn force_overrides_the_scheduler_and_records_whom_it_harmed_but_never_overrides_a_process() {
     let world = node(Manner::Jobs);
     world.occupy(0, Some(0));

@@ -32,7 +32,15 @@ impl<'a> Purpose<'a> {
 
     /// Whether even a scheduler that migd steers could veto it before its node is closed.
     pub fn needs_every_answer(&self) -> bool {
-        self.newly_bound().next().is_some() || self.gives_slurm_a_pool()
+        self.newly_bound().next().is_some() || self.gives_slurm_a_pool() || self.pooled_as_they_are().next().is_some()
+    }
+
+    /// The GPUs that join a pool of whole GPUs with MIG already off. That takes no step, so the planner finds no holder
+    /// in the way, and yet the pool closes the GPU to whoever has it.
+    fn pooled_as_they_are(&self) -> impl Iterator<Item = &'a Gpu> {
+        let is_pooled = |choice: &Choice, gpu: &Gpu| choice.want(gpu).is_some_and(Want::is_whole_pool);
+        let is_new = move |gpu: &&Gpu| self.choice.is_some_and(|it| is_pooled(it, gpu)) && !is_pooled(self.saved, gpu);
+        self.observation.gpus.iter().filter(|gpu| gpu.mig.as_ref().is_none_or(|mig| !mig.enabled)).filter(is_new)
     }
 
     fn gives_slurm_a_pool(&self) -> bool {
@@ -105,6 +113,8 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
             _ => {}
         }
     }
+    let holdings = purpose.pooled_as_they_are().flat_map(Gpu::holdings);
+    holdings.filter(|it| it.holder.is_scheduled()).for_each(|it| host_plan.add_blocker(it));
     if !holders.force {
         (host_plan.veto, host_plan.objection) = (Fault::combine(&vetoes), Fault::combine(&objections));
         return;
