@@ -7,6 +7,7 @@ use super::allocation::{Allocation, time_format};
 use super::commands::{Variables, run};
 use super::conf::devices::{Entry, gpu_counts, gres_entries};
 use super::conf::syntax::{abridge, contains, without};
+use super::memory::Offer;
 use super::node::{Node, OWN_MARK, word};
 use crate::model::{Fault, FaultKind, join};
 
@@ -42,6 +43,12 @@ pub fn name_jobs(ids: &[u64]) -> String {
 pub struct Controller<'a> {
     pub variables: Variables,
     pub node: &'a str,
+}
+
+impl Offer {
+    pub fn controller(&self) -> Controller<'_> {
+        Controller { variables: self.variables.clone(), node: &self.node }
+    }
 }
 
 impl Controller<'_> {

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::commands::Variables;
 use super::conf::devices::Device;
 use super::conf::text_file::{failure, folder};
-use super::controller::Controller;
 use crate::model::Fault;
 use crate::store::{Format, Paths, RealDisk, Record, Store, StoreError};
 
@@ -53,12 +52,6 @@ pub struct Offer {
     pub variables: Variables,
     /// In the order in which Slurm numbers them.
     pub devices: Vec<Device>,
-}
-
-impl Offer {
-    pub fn controller(&self) -> Controller<'_> {
-        Controller { variables: self.variables.clone(), node: &self.node }
-    }
 }
 
 /// A marker: slurmd should run, and migd has stopped it or kept it from starting.

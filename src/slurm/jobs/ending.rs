@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use super::given::Given;
-use super::number_in;
+use super::variables::number_in;
 use crate::api::Client;
 use crate::model::{Fault, FaultKind, Lease};
 use crate::slurm::controller::Controller;

@@ -4,17 +4,8 @@ mod ending;
 mod given;
 mod prolog;
 mod task;
+mod variables;
 
 pub use ending::{epilog, keep_sweeping};
 pub use prolog::prolog;
 pub use task::task_prolog;
-
-use crate::model::{Fault, FaultKind};
-
-/// A number that Slurm gives its hooks.
-fn number_in(variable: &str) -> Result<u32, Fault> {
-    std::env::var(variable).ok().and_then(|value| value.parse().ok()).ok_or_else(|| {
-        let message = format!("{variable} is not set to a number; this command is for Slurm to run, as a hook");
-        Fault::new(FaultKind::InvalidArgs, message)
-    })
-}

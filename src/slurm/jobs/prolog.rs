@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::ending::{release, sweep};
 use super::given::Given;
-use super::number_in;
+use super::variables::number_in;
 use crate::model::{Fault, FaultKind, GpuRef, Lease, LeaseRequest, ParseError, join};
 use crate::slurm::allocation::{Allocation, Part};
 use crate::slurm::conf::devices::Shards;

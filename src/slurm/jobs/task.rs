@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::given::Given;
-use super::number_in;
+use super::variables::number_in;
 use crate::model::{Fault, FaultKind, join, slurm_job_cgroup};
 use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::reply::tell;
