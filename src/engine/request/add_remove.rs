@@ -316,6 +316,7 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault
         own.is_some_and(|own| plan::room(mig).contains_key(&own.gpu_instance()))
     };
     let others = candidates(basis, &[]).unwrap_or_default().into_iter().filter(|other| !gpus.contains(other));
+    let others = others.filter(|(gpu, _)| !basis.saved.is_some_and(|saved| saved.serves_slurm(gpu)));
     let roomy: Vec<u32> = others.filter(|(gpu, mig)| has_room(gpu, mig)).map(|(gpu, _)| gpu.index).collect();
     if !roomy.is_empty() {
         message += &format!("\n  It would fit with `--gpu {}`", join(roomy, ","));

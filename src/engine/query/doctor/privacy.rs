@@ -16,7 +16,7 @@ pub fn privacy_findings(
         return Vec::new();
     }
     let mut findings = vec![privacy(context, &pools, settings)];
-    if context.host.lacks_polkit() {
+    if pools.iter().any(|gpu| !saved.serves_slurm(gpu)) && context.host.lacks_polkit() {
         let message = "polkit is not installed, so only root can take a lease";
         findings.push(Finding::warning("polkit", message, "install the package polkitd, or polkit"));
     }
