@@ -21,7 +21,7 @@ def test_one_users_200_requests_keep_their_order_through_a_restart_and_all_are_s
     site = pool("H100-80GB")
     host = site.host
     host.migctl("acquire 7g --name full")
-    crowd = site.crowd(MOST_OF_ONE_USER, "1g --wait 1h -- true", USERS[0])
+    crowd = site.crowd(MOST_OF_ONE_USER, "7g --wait 1h -- true", USERS[0])
     order = [request["id"] for request in site.await_waiting(MOST_OF_ONE_USER)]
     assert "200 of this user's requests wait already" in refusal(site, USERS[0])
 
@@ -37,6 +37,9 @@ def test_one_users_200_requests_keep_their_order_through_a_restart_and_all_are_s
 def test_a_full_queue_outlasts_a_restart_and_loses_only_a_caller_that_is_killed(pool):
     site = pool("H100-80GB")
     host = site.host
+    # dbus-daemon asks for 65,536 descriptors, and keeps its 1,024 where a container may not have that many.
+    host.write("/etc/systemd/system/dbus.service.d/files.conf", "[Service]\nLimitNOFILE=4096\n")
+    site.reboot()
     host.migctl("acquire 7g --name full")
     for user, count in zip(USERS, [MOST_OF_ONE_USER] * 5 + [23], strict=False):
         site.crowd(count, "7g --wait forever -- sleep infinity", user)

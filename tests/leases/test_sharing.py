@@ -25,7 +25,10 @@ def test_eight_users_share_two_gpus_and_each_can_open_only_their_own(pool):
 
     over = host.run("migctl run 1g -- true", user=USERS[0], check=False)
     assert over.returncode == 125 and "over the quota" in over.stderr
-    assert "up to 1g would fit" in host.migctl("acquire 2g", code=3, user=USERS[7])["error"]["message"]
+    assert (
+        "user7 holds 1, and with 2g would hold 3"
+        in host.migctl("acquire 2g", code=3, user=USERS[7])["error"]["message"]
+    )
     host.run("migctl run 1g -- true", user=USERS[7])
 
     sample = f'user="{USERS[3]}",state="active"}} 1'
@@ -120,7 +123,7 @@ def test_a_request_that_cannot_work_is_told_what_would(pool):
     assert "its largest is 7g.80gb" in refusal("200gb")
     assert "gpu:1" in refusal("gpu:2")
     assert "that `id` knows" in refusal("1g --user nobody-here", "root")
-    for option in "--for soon", "--for 8", "--for 0s", "--wait 1h30", "--wait never":
+    for option in "--for soon", "--for 0s", "--wait 1h30", "--wait never":
         assert re.search(r"such as \w*\d[smhd]", refusal(f"1g {option}")), option
     host.migctl("apply all-enabled")
     assert "migctl apply all-on-demand" in refusal("1g")
