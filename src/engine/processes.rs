@@ -132,14 +132,15 @@ pub fn in_use(host: &dyn Host, blockers: &[Holding], layout: &str) -> Fault {
 
 /// The next step for these blockers. A lease, a pod or a job comes before the processes that it may own.
 fn remedy(blockers: &[Holding], layout: &str) -> Remedy {
-    let lease = |blocker: &Holding| if let Holder::Lease { id, .. } = blocker.holder { id } else { None };
+    let lease =
+        |blocker: &Holding| if let Holder::Lease { id, is_for_job: false, .. } = blocker.holder { id } else { None };
     let leases: Vec<u64> = blockers.iter().filter(|blocker| blocker.reason.is_none()).filter_map(lease).collect();
     let has = |kind| blockers.iter().any(|blocker| blocker.holder.kind() == kind);
     if !leases.is_empty() {
         Remedy::Release { leases }
     } else if has(HolderKind::Pod) {
         Remedy::DrainPods { layout: layout.to_owned() }
-    } else if has(HolderKind::SlurmJob) {
+    } else if blockers.iter().any(|blocker| blocker.holder.is_of_slurm_job()) {
         Remedy::AwaitSlurmJobs
     } else if blockers.iter().any(|blocker| blocker.reason.as_ref().is_some_and(|it| it.starts_with(GIVEN_TO_SERVICE)))
     {

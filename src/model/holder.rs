@@ -16,6 +16,8 @@ pub enum Holder {
     Lease {
         id: Option<u64>,
         name: String,
+        /// Whether it ends with a Slurm job. Only the planning of a job knows that.
+        is_for_job: bool,
     },
     /// A unit that the layout binds to the device. It is the one holder that a job may stop.
     Service(String),
@@ -60,6 +62,11 @@ impl Holder {
     /// Whether a scheduler reported it. `force` overrides only these.
     pub fn is_scheduled(&self) -> bool {
         matches!(self, Self::Pod(_) | Self::SlurmJob(_))
+    }
+
+    /// Whether it is a Slurm job, or a lease of one.
+    pub fn is_of_slurm_job(&self) -> bool {
+        matches!(self, Self::SlurmJob(_) | Self::Lease { is_for_job: true, .. })
     }
 
     /// Its unit, if it is a service.
@@ -123,7 +130,7 @@ impl From<FlatHolder> for Holder {
     fn from(FlatHolder { kind, process, holder, lease }: FlatHolder) -> Self {
         match (kind, holder) {
             (_, None) => Self::Process(process),
-            (Some(HolderKind::Lease), Some(name)) => Self::Lease { id: lease, name },
+            (Some(HolderKind::Lease), Some(name)) => Self::Lease { id: lease, name, is_for_job: false },
             (Some(HolderKind::Service), Some(unit)) => Self::Service(unit),
             (Some(HolderKind::Pod), Some(name)) => Self::Pod(name),
             (Some(HolderKind::SlurmJob), Some(name)) => Self::SlurmJob(name),

@@ -134,7 +134,8 @@ impl Lease {
 
     /// The lease as the holder of its device.
     pub fn holding(&self) -> Holding {
-        let (device, holder) = (&self.device, Holder::Lease { id: Some(self.id), name: self.to_string() });
+        let device = &self.device;
+        let holder = Holder::Lease { id: Some(self.id), name: self.to_string(), is_for_job: self.job.is_some() };
         Holding { gpu: device.gpu, address: device.address, instance: device.instance(), holder, reason: None }
     }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use strum::Display;
 
-use super::{Fault, Finding};
+use super::{Fault, FaultKind, Finding, join};
 
 /// The `[slurm]` table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,4 +76,17 @@ pub fn slurm_job_cgroup(cgroups: &str) -> Option<(u32, &str)> {
     let path = cgroups.lines().find_map(|line| line.strip_prefix("0::/"))?;
     let (_, below) = path.split_once("slurmstepd.scope/job_")?;
     Some((below.split('/').next()?.parse().ok()?, path))
+}
+
+/// The refusal of these GPUs on a node whose others have shards, if there are any.
+///
+/// Beside shards, slurmd takes each file of a MIG device for a GPU, and a controller of 24.11 refuses the node for a
+/// GPU that has none.
+pub fn mixed_shards(gpus: &[u32]) -> Option<Fault> {
+    let message = format!(
+        "Slurm cannot have shards on only some GPUs of a node; give GPU {} `slurm-shard` too, or keep it from Slurm \
+         with `on-demand: true` alone",
+        join(gpus, ",")
+    );
+    (!gpus.is_empty()).then(|| Fault::new(FaultKind::Vetoed, message))
 }

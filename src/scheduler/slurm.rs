@@ -75,12 +75,11 @@ impl Scheduler for Slurm {
     fn drains(&self, answer: &Answer, holder: &Holder) -> bool {
         let is_in_step = |unit: &String| unit == SLURMD_UNIT || unit.contains("slurmstepd");
         match holder {
-            Holder::SlurmJob(_) => true,
             // A job that is ending has given up its devices, and may still have a process on them.
             Holder::Process(process) => {
                 !answer.keep_running.is_empty() && process.unit.as_ref().is_some_and(is_in_step)
             }
-            _ => false,
+            _ => holder.is_of_slurm_job(),
         }
     }
 

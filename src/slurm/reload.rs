@@ -36,12 +36,21 @@ pub async fn reload(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
     let put_back = old.map_or(Ok(()), |old| snapshot.put_back_files(&old));
     if !daemons::is_active(SLURMCTLD).await {
         daemons::restart(SLURMCTLD).await?;
-        await_controller(snapshot).await?;
+        await_controller(snapshot, true).await?;
     }
     noted.and(put_back).and(Err(Fault::new(FaultKind::Unit, message)))
 }
 
+/// Has the controller start once more, now that the node has registered its first shards. This also reaches a
+/// controller on another host, whose administrator has just reconfigured it for those shards.
+pub async fn tie_shards(snapshot: &NodeSnapshot) -> Result<(), Fault> {
+    slurmd::hold().await?;
+    take_files(snapshot).await?;
+    slurmd::restart(&snapshot.controller(), Some(&snapshot.devices)).await
+}
+
 async fn take_files(snapshot: &NodeSnapshot) -> Result<(), Fault> {
+    let is_local = daemons::is_active(SLURMCTLD).await;
     if slurmd::needs_controller_restart(&snapshot.conf).await? {
         tracing::info!("restarting {SLURMCTLD}");
         daemons::restart(SLURMCTLD).await?;
@@ -50,11 +59,11 @@ async fn take_files(snapshot: &NodeSnapshot) -> Result<(), Fault> {
         tracing::info!("reconfiguring the controller");
         snapshot.controller().reconfigure().await?;
     }
-    await_controller(snapshot).await
+    await_controller(snapshot, is_local).await
 }
 
-async fn await_controller(snapshot: &NodeSnapshot) -> Result<(), Fault> {
-    let node =
-        snapshot.controller().await_node(async |node| node.is_some() || !daemons::is_active(SLURMCTLD).await).await;
+async fn await_controller(snapshot: &NodeSnapshot, is_local: bool) -> Result<(), Fault> {
+    let has_stopped = async || is_local && !daemons::is_active(SLURMCTLD).await;
+    let node = snapshot.controller().await_node(async |node| node.is_some() || has_stopped().await).await;
     node.map(drop).ok_or_else(|| Fault::new(FaultKind::Unit, format!("{SLURMCTLD} does not answer")))
 }

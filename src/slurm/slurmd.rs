@@ -17,6 +17,15 @@ const DRIVER_NAMES_SINCE: [u32; 3] = [23, 2, 6];
 const RECONFIGURES_SINCE: [u32; 3] = [23, 11, 0];
 /// The first release that takes more than one `Prolog=` and `Epilog=`.
 const SEVERAL_PROLOGS_SINCE: [u32; 3] = [24, 5, 0];
+/// The first release whose controller restores a node's GRES flags from its saved state.
+const SAVES_FLAGS_SINCE: [u32; 3] = [23, 2, 0];
+
+/// Whether the controller keeps a node's first shards apart from their GPUs, and so gives out both at once.
+///
+/// It ties them only as it starts, and only if the flags that it saved from the node's last registration say so.
+pub async fn unties_new_shards(conf: &SlurmFiles) -> Result<bool, Fault> {
+    Ok(!conf.is_dynamic() && !is_older_than(conf, SAVES_FLAGS_SINCE).await?)
+}
 
 pub async fn takes_several_prologs(conf: &SlurmFiles) -> Result<bool, Fault> {
     Ok(!is_older_than(conf, SEVERAL_PROLOGS_SINCE).await?)

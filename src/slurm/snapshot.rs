@@ -10,7 +10,7 @@ use super::memory::{Agreement, Numbering, Offer, RUNTIME_FOLDER, Remembered, Sta
 use super::node::{Drain, Node};
 use super::{daemons, slurmd};
 use crate::engine::{Engine, busy};
-use crate::model::{Fault, FaultKind, Finding, HostState, SlurmSettings, Status, join};
+use crate::model::{Fault, FaultKind, Finding, GpuStatus, HostState, SlurmSettings, Status, join, mixed_shards};
 
 /// The name of `doctor`'s check.
 pub const CHECK: &str = "slurm";
@@ -18,6 +18,8 @@ const UNNUMBERED: &str = "`slurmd -G` does not list the GPUs of gres.conf; run i
 const UNREADABLE: &str = "a GPU cannot be read; see `migctl status`";
 const DETECTS_LEASES: &str =
     "AutoDetect=nvml would offer leased instances; take it out of gres.conf, or apply a layout without `on-demand`";
+const RESTARTS_TWICE: &str = "a controller of 23.02 on another host would give a GPU out whole beside its shards; \
+    upgrade Slurm, or make this a dynamic node";
 
 /// Which of Slurm's files are written.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,7 +78,9 @@ impl NodeSnapshot {
         let obstacle = if !status.stable || !status.lost_gpus.is_empty() || !status.missing_gpus.is_empty() {
             Some(UNREADABLE.to_owned())
         } else if has_shards {
-            unsplit.or(unready_for_jobs(&conf).await?)
+            let is_plain = |each: &&GpuStatus| !each.has_pool();
+            let plain = Vec::from_iter(status.gpus.iter().filter(is_plain).map(|each| each.gpu.index));
+            unsplit.or(mixed_shards(&plain).map(|fault| fault.message)).or(unready_for_jobs(&conf).await?)
         } else {
             (conf.detects && !pools.is_empty()).then(|| DETECTS_LEASES.to_owned())
         };
@@ -97,6 +101,12 @@ impl NodeSnapshot {
         Offer { node: self.conf.node.clone(), variables, devices: numbering.iter().filter_map(device).collect() }
             .save()?;
         daemons::start_sweep().await
+    }
+
+    /// Whether the node has shards, and had none when the controller last agreed.
+    pub fn gains_shards(&self) -> bool {
+        let had_none = Agreement::load().is_none_or(|agreed| count_shards(&agreed.devices).is_empty());
+        had_none && !count_shards(&self.devices).is_empty()
     }
 
     /// Whether Slurm has shards of migd's on this node, and is to get other devices.
@@ -219,6 +229,10 @@ impl NodeSnapshot {
 pub async fn unready_for_jobs(conf: &SlurmFiles) -> Result<Option<String>, Fault> {
     if conf.detects {
         return Ok(Some(DETECTS_LEASES.to_owned()));
+    }
+    let is_local = conf.is_read_by_the_only_controller() && daemons::is_active(daemons::SLURMCTLD).await;
+    if !is_local && slurmd::unties_new_shards(conf).await? && slurmd::needs_controller_restart(conf).await? {
+        return Ok(Some(RESTARTS_TWICE.to_owned()));
     }
     Ok(conf.hooks(slurmd::takes_several_prologs(conf).await?).mistake())
 }

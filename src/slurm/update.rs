@@ -33,6 +33,8 @@ pub struct Attempts {
     controller: bool,
     slurmd: bool,
     numbering: NextNumbering,
+    /// Why the controller could not be made to tie new shards to their GPUs.
+    untied: Option<Fault>,
 }
 
 /// Makes one pass. Call it under the lock.
@@ -58,7 +60,7 @@ pub async fn update(snapshot: &mut NodeSnapshot, attempts: &mut Attempts) -> Res
             }
         }
     }
-    conclude(snapshot, why).await
+    conclude(snapshot, why, attempts).await
 }
 
 async fn is_out_of_date(snapshot: &NodeSnapshot, node: &Node) -> bool {
@@ -161,7 +163,7 @@ pub async fn release_slurmd_for(snapshot: &mut NodeSnapshot, jobs: &[u64]) -> Re
 }
 
 /// Resumes a node whose GRES match its GPUs, or else says in its drain reason what it waits for.
-async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Outcome, Fault> {
+async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>, attempts: &mut Attempts) -> Result<Outcome, Fault> {
     let Some(mut node) = snapshot.node().await? else { return Ok(Outcome::Waiting(UNREGISTERED.to_owned())) };
     if let Err(fault) = dynamic::restore(&snapshot.controller(), &node).await {
         why = why.or(Some(fault.message));
@@ -179,6 +181,12 @@ async fn conclude(snapshot: &NodeSnapshot, mut why: Option<String>) -> Result<Ou
             why = Some(REBOOT.to_owned());
         } else if let Err(fault) = snapshot.tell_hooks().await {
             why = Some(fault.message);
+        } else if snapshot.gains_shards() && slurmd::unties_new_shards(&snapshot.conf).await? {
+            if attempts.untied.is_none() {
+                attempts.untied = reload::tie_shards(snapshot).await.err();
+                node = snapshot.node().await?.unwrap_or(node);
+            }
+            why = attempts.untied.as_ref().map(|fault| format!("{fault}; mend that, and run `migctl reapply`"));
         }
     }
     if let Some(why) = why {

@@ -13,6 +13,9 @@ LAYOUTS = """mig-configs:
   mixed:
     - {devices: [0], mig-enabled: true, mig-devices: {3g.40gb: 2}}
     - {devices: [1], mig-enabled: true, on-demand: true, slurm-shard: 2g}
+  beside-a-pool:
+    - {devices: [0], mig-enabled: true, on-demand: true}
+    - {devices: [1], mig-enabled: true, on-demand: true, slurm-shard: 2g}
   too-large:
     - {devices: all, mig-enabled: true, on-demand: true, slurm-shard: 3g.71gb}
 """

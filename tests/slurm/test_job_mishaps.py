@@ -50,9 +50,12 @@ def test_a_cancel_a_requeue_a_restart_a_down_node_and_a_reboot_leak_nothing(host
 
     node.start(node.shard("3g.40gb"), "--no-requeue")
     node.start("gpu:1", "--no-requeue")
-    host.reboot()
+    host.power_cut()
+    host.boot()
     assert not node.leases()
-    eventually(lambda: not host.out("squeue --noheader"), "Slurm has missed the jobs")
+    # A container keeps its machine's boot time, so the controller misses the jobs only at a later registration.
+    register = "systemctl reset-failed; systemctl restart slurmd && sleep 4 && squeue --noheader"
+    eventually(lambda: not host.out(register), "Slurm has missed the jobs")
     host.run(f"scontrol update NodeName={NODE} State=RESUME", check=False)
     node.assert_clean()
     assert node.sees("--gres=gpu:2") == ["gpu"] * 2 and node.sees(f"--gres={node.shard('3g.40gb')}") == ["3g.40gb"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cluster import GRES_CONF, LARGE, SLURM_CONF, on
+from cluster import GRES_CONF, LARGE, REMOTE_CONF, SLURM_CONF, on
 from job_node import INCLUDE, JobNode
 from testhost import eventually
 
@@ -22,7 +22,10 @@ def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_
     assert node.doctor()["severity"] == "ok"
     assert node.sees(f"--gres={node.shard('3g.40gb', 2)}") == ["3g.40gb"] * 2
     host.run("scontrol create PartitionName=alone Nodes=ALL OverSubscribe=EXCLUSIVE")
-    assert node.sees("--gres=gpu:2") == node.sees("--partition=alone") == ["7g.80gb"] * 2
+    assert node.sees("--gres=gpu:2") == ["7g.80gb"] * 2
+    job = node.start("gpu:1", "--partition=alone")
+    assert host.instances() == [["7g.80gb"]] * 2
+    node.finish(job)
     small = node.shard("1g.10gb")
     assert node.sees(f"--gres={small}", f"--job-name={IMITATION}", f"--comment={IMITATION}") == ["1g.10gb"]
     assert "srun --gres=shard:1" in host.migctl("acquire 1g", code=2, user="tester")["error"]["message"]
@@ -55,6 +58,24 @@ def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_
     assert node.srun("3g.40gb").isdigit() and not node.leases()
 
 
+@on(["local", "remote", "dynamic"], always=["24.11-local", "24.11-remote"])
+def test_a_gpu_is_never_given_out_whole_beside_its_new_shards(hosts, version, kind):
+    node = JobNode(hosts, version, kind)
+    node.prepare()
+    node.host.migctl("apply shared")
+    if kind == "remote":
+        node.host.write(REMOTE_CONF, node.host.read(SLURM_CONF))
+        node.reload_controller()
+    node.await_service()
+
+    for profile in "1g.10gb", "3g.40gb":
+        jobs = [node.start(node.shard(profile)), node.start("gpu:1")]
+        assert sorted(node.host.instances()) == [[profile], ["7g.80gb"]]
+        for job in jobs:
+            node.finish(job)
+        node.assert_clean()
+
+
 @pytest.mark.slow
 @on(["local"], always=BOTH)
 def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, kind):
@@ -85,15 +106,17 @@ def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, 
     (warning,) = host.migctl("apply all-on-demand")["warnings"]
     assert "slurm-shard: 1g" in warning
     host.migctl("acquire 1g --gpu 1 --name notebook")
-    assert "notebook" in refusal("mixed")
+    assert "notebook" in refusal("beside-a-pool")
     host.migctl("release notebook")
-    assert host.migctl("apply mixed")["warnings"] == []
+    assert "give GPU 0 `slurm-shard` too" in refusal("mixed")
+    assert host.migctl("apply beside-a-pool")["warnings"] == []
+    assert "give GPU 0 `slurm-shard` too" in refusal("all-disabled --gpu 0")
 
     job = node.start("shard:2", command="echo $SITE >site; hold")
     assert host.read("/tmp/site") == "ours\n" and host.exists(f"/tmp/prolog-{job}")
-    assert host.instances() == [["3g.40gb"] * 2, ["2g.20gb"] * 2]
+    assert host.instances() == [[], ["2g.20gb"] * 2]
     assert node.uuids(job) == [it["uuid"] for it in node.leases()[0]["devices"]]
-    assert node.srun("3g.40gb").isdigit()
+    host.run("migctl run 3g -- true")
     node.finish(job)
 
     host.run("sed -i /migctl/d /etc/slurm/task-prolog")

@@ -1,21 +1,21 @@
 """A seeded stream of jobs of every size, through sbatch, srun and salloc."""
 
 import itertools
-import json
 import os
 import random
+import re
 from collections import namedtuple
 
 import pytest
 
 from job_node import JobNode
-from testhost import DEADLINE
+from testhost import DEADLINE, DRIVER_ROOT
 
 JOBS = 200 if os.environ.get("MIGD_EVERY_CASE") else 24
-# Notes the time and the simulator's machine at its start and at its end, and its devices.
-PROBE = """#!/bin/sh
-{{ date +%s.%N; {simctl} show | tr -d '\\n'; echo; sleep "$2"; {simctl} show | tr -d '\\n'; echo; date +%s.%N
-echo "$CUDA_VISIBLE_DEVICES"; }} >/tmp/probe-$1
+# Notes the time and the driver's devices at its start and at its end, and its own devices.
+PROBE = f"""#!/bin/sh
+devices() {{ {DRIVER_ROOT}/usr/bin/nvidia-smi -L | tr '\\n' ';'; echo; }}
+{{ date +%s.%N; devices; sleep "$2"; devices; date +%s.%N; echo "$CUDA_VISIBLE_DEVICES"; }} >/tmp/probe-$1
 """
 WAYS = [
     "sbatch --wait --quiet -o /dev/null --gres={} --wrap 'probe {}'",
@@ -26,12 +26,12 @@ WAYS = [
 Run = namedtuple("Run", "began ended places")
 
 
-def devices(machine):
+def devices(listed):
     """From each usable device's UUID to its GPU and its profile."""
     found = {}
-    for index, gpu in enumerate(json.loads(machine)["gpus"]):
-        found |= {} if gpu["enabled"] else {gpu["uuid"]: (index, "gpu")}
-        found |= {part["uuid"]: (index, it["profile"]) for it in gpu["instances"] for part in it["compute"]}
+    for index, gpu in enumerate(listed.split(";GPU ")):
+        instances = re.findall(r"MIG (\S+) [^;]*UUID: (\S+)\)", gpu) or [("gpu", re.search(r"UUID: (\S+)\)", gpu)[1])]
+        found |= {uuid: (index, profile) for profile, uuid in instances}
     return found
 
 
@@ -46,7 +46,7 @@ def every_case(*values):
 def test_each_job_runs_on_devices_of_its_own_and_nothing_is_left(hosts, version, model):
     node = JobNode(hosts, version, "local", model).share()
     host, chance = node.host, random.Random(27)
-    host.write("/usr/local/bin/probe", PROBE.format(simctl=host.simctl), mode=0o755)
+    host.write("/usr/local/bin/probe", PROBE, mode=0o755)
     whole = "gpu" if model == "H100" else "7g.80gb"
     sizes = [(node.shard("1g.10gb", count), ["1g.10gb"] * count) for count in (1, 1, 1, 3)]
     sizes += [(node.shard("3g.40gb", count), ["3g.40gb"] * count) for count in (1, 1, 2)]

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use super::host_plan::HostPlan;
 use super::target::Targets;
 use crate::engine::holders::{Consulted, Holders};
-use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, Want, join};
+use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, Want, join, mixed_shards};
 use crate::scheduler::{Answer, Intent};
 use crate::store::Choice;
 
@@ -32,7 +32,8 @@ impl<'a> Purpose<'a> {
 
     /// Whether even a scheduler that migd steers could veto it before its node is closed.
     pub fn needs_every_answer(&self) -> bool {
-        self.newly_bound().next().is_some() || self.gives_slurm_a_pool() || self.pooled_as_they_are().next().is_some()
+        let changes_hands = self.newly_bound().chain(self.pooled_as_they_are()).next().is_some();
+        changes_hands || self.gives_slurm_a_pool() || !self.beside_shards().is_empty()
     }
 
     /// The GPUs that join a pool of whole GPUs with MIG already off. That takes no step, so the planner finds no holder
@@ -46,6 +47,15 @@ impl<'a> Purpose<'a> {
     fn gives_slurm_a_pool(&self) -> bool {
         let is_new = |gpu: &Gpu| self.choice.is_some_and(|it| it.serves_slurm(gpu)) && !self.saved.serves_slurm(gpu);
         self.observation.gpus.iter().any(is_new)
+    }
+
+    /// The indexes of the GPUs that Slurm would get beside others that have shards.
+    fn beside_shards(&self) -> Vec<u32> {
+        let gpus = &self.observation.gpus;
+        let Some(choice) = self.choice.filter(|it| gpus.iter().any(|gpu| it.serves_slurm(gpu))) else {
+            return Vec::new();
+        };
+        gpus.iter().filter(|gpu| !choice.has_pool(gpu)).map(|gpu| gpu.index).collect()
     }
 
     /// The GPUs on which the choice binds a unit that the saved one does not.
@@ -84,6 +94,7 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
         let message = "`slurm-shard` needs the Slurm integration; set `enabled = true` under [slurm] in the settings";
         vetoes.push(Fault::new(FaultKind::Vetoed, message));
     }
+    vetoes.extend(mixed_shards(&purpose.beside_shards()));
     for consulted in holders.schedulers() {
         let Some(answer) = &consulted.answer else { continue };
         if !consulted.is_steered {
