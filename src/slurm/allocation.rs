@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::conf::devices::{gres_entries, is_share};
+use super::conf::devices::gres_entries;
 use super::conf::syntax::contains;
 
 /// How much of a GPU a job has.
@@ -15,9 +15,14 @@ pub enum Part {
     Shards(usize),
 }
 
-/// A job's list of GRES on one node, such as `shard:a:1(0/7,1/2)`. It is empty if the job has none there.
+/// A job's GRES.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Allocation(String);
+pub struct Allocation {
+    /// Its list on this node, such as `shard:a:1(0/7,1/2)`. Slurm empties it when the job ends.
+    here: String,
+    /// Whether it has shares of a GPU on any node, or had them until it ended.
+    pub has_shares: bool,
+}
 
 /// A value of `SLURM_TIME_FORMAT`, which must have a `%` and fewer than 32 bytes, and the mark that it prints.
 pub fn time_format() -> (String, String) {
@@ -31,29 +36,24 @@ impl Allocation {
         let record = shown.strip_prefix(&format!("JobId={job} ")).unwrap_or_default();
         let (_, rest) = record.split_once(&format!("SubmitTime={mark}")).unwrap_or_default();
         let mut lines = rest.lines().map(str::trim).skip_while(|line| !line.starts_with("Socks/Node=")).skip(1);
-        let has_block = lines.next().is_some_and(|line| line.starts_with("JOB_GRES="));
-        let mut block = lines.map_while(|line| line.strip_prefix("Nodes=").filter(|_| has_block)?.split_once(' '));
+        let Some(total) = lines.next().and_then(|line| line.strip_prefix("JOB_GRES=")) else { return Self::default() };
+        let mut block = lines.map_while(|line| line.strip_prefix("Nodes=")?.split_once(' '));
         let own = block.find(|(nodes, _)| contains(nodes, node)).and_then(|(_, rest)| rest.split_once(" GRES="));
-        Self(own.unwrap_or_default().1.to_owned())
+        let has_shares = gres_entries(total).any(|entry| entry.has_shares());
+        Self { here: own.unwrap_or_default().1.to_owned(), has_shares }
     }
 
     /// The job's part of each GPU, by Slurm's numbers, on a node that has `devices`.
     pub fn parts(&self, devices: usize) -> BTreeMap<usize, Part> {
         let mut parts = BTreeMap::new();
-        for entry in gres_entries(&self.0).filter(|entry| entry.has_shares()) {
+        for entry in gres_entries(&self.here).filter(|entry| entry.has_shares()) {
             parts.extend(entry.shares(devices).map(|(index, count)| (index, Part::Shards(count))));
         }
         // A job that has the whole node may be given each GPU and all of its shards.
-        for entry in gres_entries(&self.0).filter(|entry| entry.is_gpu()) {
+        for entry in gres_entries(&self.here).filter(|entry| entry.is_gpu()) {
             parts.extend(entry.indexes(devices).map(|index| (index, Part::Whole)));
         }
         parts
-    }
-
-    /// Whether it has a count of shares for each GPU, as from Slurm 23.11. A controller works that out anew at each
-    /// start for every job that it remembers, and crashes if the node no longer has those shares.
-    pub fn counts_shares_by_gpu(&self) -> bool {
-        gres_entries(&self.0).any(|entry| is_share(entry.name) && entry.has_counts())
     }
 }
 
@@ -82,6 +82,12 @@ mod tests {
         assert_eq!(of("gpu:a:1(IDX:0),gpu:b:0(IDX:),nic(CNT:1)"), [(0, Part::Whole)]);
         assert_eq!(of("gpu:2(IDX:0-1),shard:9(IDX:0-1)"), [(0, Part::Whole), (1, Part::Whole)]);
         assert_eq!([of(""), parts("", "n1")], [[], []]);
+    }
+
+    #[test]
+    fn an_ended_job_still_shows_that_it_had_shards() {
+        let shown = "JobId=7 \nSubmitTime=mark1\nSocks/Node=*\nJOB_GRES=shard:a:2\nNodes=n1 CPU_IDs=0 Mem=0 GRES=\n";
+        assert_eq!(Allocation::parse(shown, "mark", 7, "n1"), Allocation { here: String::new(), has_shares: true });
     }
 
     #[test]

@@ -6,6 +6,7 @@ use super::conf::devices::{Device, gpu_node};
 use super::controller::{Jobs, name_jobs};
 use super::memory::Start;
 use super::node::Node;
+use super::slurmd;
 use super::snapshot::NodeSnapshot;
 use crate::model::Fault;
 
@@ -31,6 +32,7 @@ pub async fn awaited(
         return Ok(waiting(&ids, "Slurm cannot take the new GRES until then"));
     }
     if snapshot.loses_shards(node)
+        && slurmd::recounts_old_shards(&snapshot.conf).await?
         && let Some(id) = snapshot.controller().last_job_with_shards().await?
     {
         return Ok(Some(format!(

@@ -105,10 +105,10 @@ impl Controller<'_> {
         self.job_ids(ALLOCATED).await
     }
 
-    /// The last job, running or ended, over which the controller would crash if the node lost its shards.
+    /// The last job with shards, running or ended, that the controller remembers on this node.
     pub async fn last_job_with_shards(&self) -> Result<Option<u64>, Fault> {
         for id in self.job_ids("all").await?.into_iter().rev() {
-            if self.allocation(id).await?.counts_shares_by_gpu() {
+            if self.allocation(id).await?.has_shares {
                 return Ok(Some(id));
             }
         }

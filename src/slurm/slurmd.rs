@@ -19,6 +19,14 @@ const RECONFIGURES_SINCE: [u32; 3] = [23, 11, 0];
 const SEVERAL_PROLOGS_SINCE: [u32; 3] = [24, 5, 0];
 /// The first release whose controller restores a node's GRES flags from its saved state.
 const SAVES_FLAGS_SINCE: [u32; 3] = [23, 2, 0];
+/// The first release that counts a job's shards on each GPU.
+const SHARDS_BY_GPU_SINCE: [u32; 3] = [23, 11, 0];
+
+/// Whether the controller counts the shards of each job that it remembers anew as it starts. It can crash at that if
+/// the node no longer has them.
+pub async fn recounts_old_shards(conf: &SlurmFiles) -> Result<bool, Fault> {
+    Ok(!is_older_than(conf, SHARDS_BY_GPU_SINCE).await?)
+}
 
 /// Whether the controller keeps a node's first shards apart from their GPUs, and so gives out both at once.
 ///

@@ -28,7 +28,7 @@ def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_
     node.finish(job)
     small = node.shard("1g.10gb")
     assert node.sees(f"--gres={small}", f"--job-name={IMITATION}", f"--comment={IMITATION}") == ["1g.10gb"]
-    assert "srun --gres=shard:1" in host.migctl("acquire 1g", code=2, user="tester")["error"]["message"]
+    assert "srun --gres=shard:1" in host.migctl("acquire 1g", code=2)["error"]["message"]
     assert "slurm-shard" in host.migctl("add 1g --gpu 0", code=2)["error"]["message"]
 
     # Each step sees its own part, and each task of an array its own instances.

@@ -167,11 +167,6 @@ impl Entry<'_> {
         is_share(self.name) && self.count > 0
     }
 
-    /// Whether it has a count for each device, as in `1/4,0/4`.
-    pub fn has_counts(&self) -> bool {
-        self.details.contains('/') && !self.details.starts_with("IDX:")
-    }
-
     /// Slurm's numbers for the devices that are in use, on a node that has `devices`.
     pub fn indexes(&self, devices: usize) -> impl Iterator<Item = usize> {
         self.shares(devices).map(|(index, _)| index)

@@ -15,7 +15,7 @@ use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::session::Session;
 
 /// How long it waits for room, the daemon or the controller. By default Slurm gives up on a job's processes after 90 s.
-const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+pub const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// How long it waits for a GPU that migd is changing. The change may itself be waiting for this job.
 const TIMEOUT_DURING_CHANGE: Duration = Duration::from_secs(30);
 /// How long a request waits before the controller is asked whether the leases in its way still have jobs.
@@ -40,19 +40,17 @@ pub async fn prolog(session: &Session<'_>) -> Result<(), Fault> {
 
 async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Result<(), Fault> {
     let (began, controller) = (Instant::now(), offer.controller());
-    let (mut uuids, mut requests) = (BTreeMap::new(), BTreeMap::new());
+    let mut requests = BTreeMap::new();
     for (index, part) in allocation(&controller, job, began).await?.parts(offer.devices.len()) {
-        let Some(device) = offer.devices.get(index) else { continue };
-        match &device.shards {
-            Some(shards) => drop(requests.insert(index, request(shards, part, job, uid)?)),
-            None => drop(uuids.insert(index, vec![device.uuid.clone()])),
+        if let Some(shards) = offer.devices.get(index).and_then(|device| device.shards.as_ref()) {
+            requests.insert(index, request(shards, part, job, uid)?);
         }
     }
     if requests.is_empty() {
         // A requeued job may have had devices in its last run.
-        return if Given::exists(job) { Given::devices(uuids).save(job) } else { Ok(()) };
+        return if Given::exists(job) { Given::devices(BTreeMap::new()).save(job) } else { Ok(()) };
     }
-    Given::nothing("its prolog did not finish").save(job)?;
+    Given::unfinished().save(job)?;
     let mut leases = BTreeMap::new();
     while let Err(fault) = acquire(session, job, &requests, &mut leases).await {
         let timeout = match fault.kind {
@@ -71,8 +69,7 @@ async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Re
         }
     }
     let of_lease = |lease: Lease| lease.devices.into_iter().filter_map(|device| device.uuid).collect();
-    uuids.extend(leases.into_iter().map(|(index, lease)| (index, of_lease(lease))));
-    Given::devices(uuids).save(job)
+    Given::devices(leases.into_iter().map(|(index, lease)| (index, of_lease(lease))).collect()).save(job)
 }
 
 /// Asks the controller what the job has. The prolog's variables would not do: they do not tell shards from whole GPUs,
