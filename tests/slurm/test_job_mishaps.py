@@ -7,7 +7,6 @@ from job_node import JobNode
 from testhost import eventually
 
 BOTH = ["22.05-local", "24.11-local"]
-LATE_PROLOG = "/usr/bin/systemd-run -E SLURM_JOB_ID -E SLURM_JOB_UID sh -c 'sleep 2; migctl slurm prolog'"
 
 
 @pytest.mark.slow
@@ -60,15 +59,6 @@ def test_a_cancel_a_requeue_a_restart_a_down_node_and_a_reboot_leak_nothing(host
     host.run(f"scontrol update NodeName={NODE} State=RESUME", check=False)
     node.assert_clean()
     assert node.sees("--gres=gpu:2") == ["gpu"] * 2 and node.sees(f"--gres={node.shard('3g.40gb')}") == ["3g.40gb"]
-
-
-@on(["local"], always=["22.05-local"])
-def test_a_task_that_overtakes_its_prolog_waits_for_it(hosts, version, kind):
-    node = JobNode(hosts, version, kind).share()
-    host = node.host
-    host.write("/usr/share/migd/slurm-prolog", f"#!/bin/sh\n{LATE_PROLOG}\n", mode=0o755)
-    assert node.sees(f"--gres={node.shard('3g.40gb')}") == ["3g.40gb"]
-    node.assert_clean()
 
 
 @pytest.mark.slow

@@ -63,12 +63,10 @@ impl Hooks<'_> {
 
     /// The site's own settings that the included file overrides.
     fn replaced(&self) -> impl Iterator<Item = String> {
-        let keys = HOOKS.into_iter().map(|(key, command)| (key, Some(command))).chain([("PrologFlags", None)]);
-        keys.filter(|(key, _)| !self.counts_all(key)).filter_map(|(key, command)| {
+        HOOKS.into_iter().filter(|(key, _)| !self.counts_all(key)).filter_map(|(key, command)| {
             let [.., (own, false), (_, true)] = self.values(key)[..] else { return None };
-            let call = command.map(|it| format!(", and add `/usr/bin/migctl slurm {it}` to that script"));
-            let call = call.unwrap_or_default();
-            Some(format!("{INCLUDED} replaces {key}={own}; move that line below the Include{call}"))
+            let call = format!("add `/usr/bin/migctl slurm {command}` to that script");
+            Some(format!("{INCLUDED} replaces {key}={own}; move that line below the Include, and {call}"))
         })
     }
 
@@ -103,7 +101,6 @@ mod tests {
             ("", "add `Include /usr/share/migd/slurm-jobs.conf`"),
             ("Include x\nProlog=plain", "Prolog=plain does not call migd; add `/usr/bin/migctl slurm prolog`"),
             ("Prolog=plain\nInclude x", "replaces Prolog=plain; move that line below the Include, and add"),
-            ("PrologFlags=Contain\nInclude x", "replaces PrologFlags=Contain"),
             ("TaskProlog=calls", "add `Epilog=/usr/share/migd/slurm-epilog`"),
             ("Include x\nGresTypes=gpu,nic", "write `GresTypes=gpu,nic,shard`"),
         ] {

@@ -15,7 +15,7 @@ use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::session::Session;
 
 /// How long it waits for room, the daemon or the controller. By default Slurm gives up on a job's processes after 90 s.
-pub const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// How long it waits for a GPU that migd is changing. The change may itself be waiting for this job.
 const TIMEOUT_DURING_CHANGE: Duration = Duration::from_secs(30);
 /// How long a request waits before the controller is asked whether the leases in its way still have jobs.
@@ -50,7 +50,7 @@ async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Re
         // A requeued job may have had devices in its last run.
         return if Given::exists(job) { Given::devices(BTreeMap::new()).save(job) } else { Ok(()) };
     }
-    Given::unfinished().save(job)?;
+    Given::nothing("its prolog did not finish").save(job)?;
     let mut leases = BTreeMap::new();
     while let Err(fault) = acquire(session, job, &requests, &mut leases).await {
         let timeout = match fault.kind {

@@ -1,19 +1,14 @@
 //! The task prolog, which Slurm runs as the job's user before each task, and whose output edits the task's environment.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use super::given::Given;
-use super::prolog::TIMEOUT;
 use super::variables::number_in;
-use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, join, slurm_job_cgroup};
 use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::reply::tell;
 use crate::terminal::session::Session;
 
-/// How long after a task its prolog may begin.
-const PROLOG_START: Duration = Duration::from_secs(30);
 const NO_PROLOG: &str =
     "Slurm did not run `migctl slurm prolog` for it; `migctl doctor` on this node says what to write";
 
@@ -30,29 +25,14 @@ pub async fn task_prolog(session: &Session<'_>) -> Result<Option<String>, Fault>
     // Slurm sets this only for a task that has a GPU or a shard.
     let visible = list("CUDA_VISIBLE_DEVICES").len();
     let step = Vec::from_iter(list("SLURM_STEP_GPUS").iter().filter_map(|number| number.parse().ok()));
-    if visible == 0 || (step.is_empty() && list("SLURM_JOB_GPUS").is_empty() && !Given::exists(job)) {
-        return Ok(None);
-    }
-    let problem = match await_prolog(job).await {
+    let problem = match Given::load(job) {
+        _ if visible == 0 => return Ok(None),
         Some(Given { problem: Some(problem), .. }) => problem,
         Some(Given { uuids, .. }) => return Ok(Some(of_task(&uuids, visible, &step))),
+        None if step.is_empty() && list("SLURM_JOB_GPUS").is_empty() => return Ok(None),
         None => NO_PROLOG.to_owned(),
     };
     Err(Fault::new(FaultKind::NoLease, format!("job {job} has no device on {}: {problem}", offer.node)))
-}
-
-/// What the prolog has given the job. With `PrologFlags=NoHold`, a task can reach the node before its prolog does, and
-/// Slurm then starts it without waiting.
-async fn await_prolog(job: u32) -> Option<Given> {
-    let (began, mut pauses) = (Instant::now(), Backoff::new(TIMEOUT + PROLOG_START));
-    loop {
-        let given = Given::load(job);
-        let is_due = given.as_ref().map_or(began.elapsed() < PROLOG_START, |given| *given == Given::unfinished());
-        match pauses.next_pause().filter(|_| is_due) {
-            Some(pause) => tokio::time::sleep(pause).await,
-            None => return given,
-        }
-    }
 }
 
 fn list(variable: &str) -> Vec<String> {
