@@ -7,6 +7,8 @@ ENABLE ?= yes
 USR := $(DESTDIR)/usr
 ETC := $(DESTDIR)/etc
 UNITS := /usr/lib/systemd/system
+LINKED_FROM_MANUAL := bench/README.md dbus/*.xml etc/examples/alerts.yml kubernetes/chart/values.yaml talos/examples/* \
+	tests/README.md tests/nvml-sim/README.md
 
 .PHONY: build demo test test-guest lint bench install packages
 
@@ -54,7 +56,7 @@ install: $(BIN)/migd
 	install -Dm644 -t $(USR)/share/dbus-1/interfaces dbus/org.nvidia.Mig1.xml
 	install -Dm644 -t $(USR)/share/polkit-1/actions dbus/org.nvidia.mig1.policy
 	install -Dm644 -t $(USR)/share/doc/migd README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md THIRD-PARTY-NOTICES
-	for page in $(wildcard docs/*/*); do install -Dm644 $$page $(USR)/share/doc/migd/$$page || exit; done
+	for page in $(wildcard docs/*/* $(LINKED_FROM_MANUAL)); do install -Dm644 $$page $(USR)/share/doc/migd/$$page || exit; done
 	install -Dm644 -t $(USR)/share/doc/migd/examples $(wildcard etc/examples/*)
 	install -Dm644 -t $(USR)/share/migd slurm/slurm-jobs.conf
 	install -Dm755 -t $(USR)/share/migd slurm/slurm-prolog slurm/slurm-epilog slurm/slurm-task-prolog

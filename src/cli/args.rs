@@ -29,6 +29,7 @@ Examples:
   migctl run 20gb -- python train.py    Run a command on an instance of its own
   migctl --simulate 8xA100-80GB status  Try it all without a GPU";
 
+const MANUAL: &str = "Manual:\n  /usr/share/doc/migd/README.md";
 const EXIT_CODES: &str = "\
 Exit status:
   0  Done, and verified against the hardware
@@ -44,7 +45,7 @@ Exit status:
 /// Partition NVIDIA GPUs with MIG, through the migd daemon
 #[derive(Parser)]
 #[command(name = "migctl", version, max_term_width = 80)]
-#[command(after_help = EXAMPLES, after_long_help = format!("{EXAMPLES}\n\n{EXIT_CODES}"))]
+#[command(after_help = EXAMPLES, after_long_help = format!("{EXAMPLES}\n\n{EXIT_CODES}\n\n{MANUAL}"))]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -23,10 +23,13 @@ fn write_all(dir: &Path) -> io::Result<()> {
     fs::create_dir_all(&completions)?;
     let mut migctl = Cli::command().disable_help_subcommand(true);
     migctl.build();
-    for command in migctl.get_subcommands().filter(|command| !command.is_hide_set()).chain([&migctl]) {
-        write_page(command, &man)?;
-    }
+    write_pages(&migctl, &man)?;
     completion::scripts().into_iter().try_for_each(|(name, script)| fs::write(completions.join(name), script))
+}
+
+fn write_pages(command: &Command, dir: &Path) -> io::Result<()> {
+    write_page(command, dir)?;
+    command.get_subcommands().filter(|command| !command.is_hide_set()).try_for_each(|it| write_pages(it, dir))
 }
 
 /// Writes one man page. The text after the options becomes sections of its own, because `man` would reflow its columns.

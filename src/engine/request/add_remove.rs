@@ -309,6 +309,8 @@ fn no_room(basis: Basis<'_>, gpus: &[(&Gpu, &Mig)], device: &NewDevice) -> Fault
         } else if !basis.has_pool(gpu) && plan::plan_gpu(gpu, &Want::Devices(counts.clone()), &[]).is_ok() {
             let remedy = Remedy::Apply { layout: spell(&counts), gpu: gpu.index };
             message += &format!("; to make room by moving instances, {remedy}");
+        } else {
+            message += "; make room with `migctl remove`";
         }
     }
     let has_room = |gpu: &Gpu, mig: &Mig| {

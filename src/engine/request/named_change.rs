@@ -24,7 +24,9 @@ pub fn find<'a>(basis: Basis<'a>, name: &str) -> Result<(&'a Gpu, &'a Mig, &'a G
     let hint = match closest(name, &known) {
         Some(meant) => format!("did you mean {meant}?"),
         None if known.is_empty() => {
-            "give a profile such as 3g.40gb or a whole UUID, since the layout has no names".to_owned()
+            "the layout has no names; `migctl add PROFILE --name NAME` makes a named instance, \
+            and `migctl remove` also takes a profile such as 3g.40gb or a whole UUID"
+                .to_owned()
         }
         None => format!("the names are {}", join(known, ", ")),
     };

@@ -88,7 +88,7 @@ fn details(report: &JobReport) -> String {
         units => format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))),
     };
     field("Devices", &text::counts(&report.devices))
-        + &plan::names(&report.names)
+        + &plan::names(if report.result == JobResult::RolledBack { &[] } else { &report.names })
         + &text::list_field("Services", &report.started)
         + &field("Phases", &text::join(phases, ", "))
         + &field("Outage", &outage)
