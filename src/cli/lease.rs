@@ -85,8 +85,16 @@ pub struct ExtendArgs {
     #[arg(value_name = "NAME|ID")]
     lease: String,
     /// How long it is to last from now, within the `max-time` setting
-    #[arg(value_parser = parse_duration)]
+    #[arg(value_parser = parse_duration_with_unit)]
     duration: Duration,
+}
+
+/// Refuses a bare number, which as seconds would cut a lease short that was meant to get hours.
+fn parse_duration_with_unit(text: &str) -> Result<Duration, String> {
+    match text.trim().parse::<u64>() {
+        Ok(number) => Err(format!("expected a unit, as in {number}h or {number}m")),
+        Err(_) => parse_duration(text),
+    }
 }
 
 impl LeaseArgs {

@@ -145,7 +145,7 @@ fn want(entry: &Node) -> Result<Want, Mistake> {
 
 /// Gives a pool to Slurm, if the entry has `slurm-shard`.
 fn with_shards(entry: &Node, want: Want) -> Result<Want, Mistake> {
-    let Some(node) = entry.given("slurm-shard") else { return Ok(want) };
+    let Some(node) = entry.get("slurm-shard") else { return Ok(want) };
     let profile: ProfileName = node.parse("a profile such as 1g.10gb")?;
     let message = if !want.is_pool() || !want.enabled() {
         "slurm-shard needs a pool; write `mig-enabled: true` and `on-demand: true` beside it".to_owned()

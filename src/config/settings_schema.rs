@@ -102,6 +102,9 @@ fn check_value(table: &str, key: &str, node: &Node) -> Result<(), Mistake> {
         ("leases", "max-slices-per-user") if node.text().is_some_and(|text| text.trim().parse::<u32>().is_err()) => {
             Err(node.expected("a number of slices, of which a GPU has 7, or \"none\""))
         }
+        ("leases", "max-time") if node.text().is_some_and(|text| !text.contains(|it: char| it.is_ascii_digit())) => {
+            Err(node.expected("a time such as \"8h\", or \"none\""))
+        }
         ("leases", "on-overdue") => node.parse::<OnOverdue>("a word in quotes").map(drop),
         ("leases", "names") if matches!(node.value, Value::List(_)) => {
             node.items().iter().try_for_each(|name| name.parse::<LeaseName>("a lease name in quotes").map(drop))

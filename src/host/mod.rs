@@ -150,6 +150,11 @@ pub trait Host: Send + Sync {
         processes::describe(self.proc_root(), pid)
     }
 
+    /// Whether this system is known to have no such account. It may block on the network.
+    fn lacks_user(&self, name: &str) -> bool {
+        self.proc_root() == Path::new("/proc") && accounts::find_user(name).is_err()
+    }
+
     /// The name of an account. It may block on the network. Where the processes are another system's, so are their
     /// accounts.
     fn user_name(&self, uid: u32) -> Option<String> {

@@ -158,7 +158,7 @@ impl fmt::Display for Remedy {
             }
             Self::Release { leases } => {
                 let commands = join(leases.iter().map(|id| format!("`migctl release {id}`")), ", ");
-                write!(f, "let the leases end, or end them with {commands}")
+                write!(f, "let the leases end, or end them with {commands}; `--force` stops their work")
             }
             Self::AwaitLeases => f.write_str(
                 "use `--wait-idle`, which holds the queue back; a released lease would go to the next request",

@@ -9,6 +9,7 @@ use crate::model::{Fault, FaultKind, Gpu, ProfileName, join};
 pub enum DeviceUse {
     Create,
     Remove,
+    Lease,
 }
 
 /// Refuses a device that is named by a number alone, with what to write for each of its meanings on these GPUs.
@@ -29,6 +30,7 @@ pub fn refuse_bare_number(device: &ProfileName, gpus: &[&Gpu], device_use: Devic
         }
     } else if number > 0 {
         readings.push(format!("{number}gb for that much memory"));
+        readings.extend((device_use == DeviceUse::Lease).then(|| format!("gpu:{number} for that many whole GPUs")));
     }
     if profiles.clone().any(|profile| profile.name.slices == number) {
         readings.push(format!("{number}g for that many compute slices"));

@@ -247,6 +247,8 @@ fn extend_and_usage_say_what_they_did_or_what_would_work() {
     host.run("extend train 50h").exits(0);
     let list = host.run("leases --mine").exits(0).prints("gpu:2").prints("2d2h").prints("you hold 14 slices");
     assert!(list.out.lines().all(|line| line.len() <= 80), "{}", list.out);
+    host.run("extend train 8").exits(2).complains("as in 8h");
+    host.run("acquire 2").exits(2).complains("gpu:2 for that many whole GPUs");
     host.run("extend train soon").exits(2).complains("such as 90s");
     host.run("extend other 1h").exits(2).complains("migctl leases");
     host.run("acquire 1g --user no-such-user").exits(2).complains("that `id` knows");

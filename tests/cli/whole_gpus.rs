@@ -41,6 +41,12 @@ fn a_pool_of_whole_gpus_has_no_name() {
 }
 
 #[test]
+fn an_empty_shard_size_does_not_make_a_pool_for_users() {
+    let layout = "mig-configs: {lab: [{devices: all, mig-enabled: true, on-demand: true, slurm-shard: }]}";
+    Simulated::new("H100").feed("plan -f -", layout).exits(2).complains("a profile such as 1g.10gb");
+}
+
+#[test]
 fn the_library_is_asked_for_the_fabric() {
     let daemon = Daemon::on(open_to_all("H100"));
     daemon.feed("apply -f -", "mig-configs: {lab: [{devices: all, mig-enabled: false, on-demand: true}]}").exits(0);

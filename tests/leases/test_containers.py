@@ -144,6 +144,7 @@ def test_a_lease_lasts_as_long_as_its_owners_idle_containers_and_processes(pool)
     # A launcher forks again and again, and the last of its descendants holds the lease across a restart of the daemon.
     host.write("/opt/launch", LAUNCHER)
     worker = start(host, "migctl run 7g -- sh /opt/launch 30", owner)
+    assert host.migctl(f"extend {site.leases()[0]['id']} 8h", user=owner)["expires_usec"]
     host.run("systemctl restart migd")
     eventually(lambda: f"PID {worker} " in (site.leases()[0]["problem"] or ""), "the worker is named")
     host.run(f"kill {worker}")

@@ -125,6 +125,9 @@ def test_a_request_that_cannot_work_is_told_what_would(pool):
     assert "that `id` knows" in refusal("1g --user nobody-here", "root")
     for option in "--for soon", "--for 0s", "--wait 1h30", "--wait never":
         assert re.search(r"such as \w*\d[smhd]", refusal(f"1g {option}")), option
+    host.configure('[leases.users.testr]\nmax-time = "none"\n[leases.users.tester]\nmax-time = "none"')
+    (finding,) = [it for it in host.migctl("doctor", code=None)["findings"] if it["check"] == "lease-users"]
+    assert "testr" in finding["message"]
     host.migctl("apply all-enabled")
     assert "migctl apply all-on-demand" in refusal("1g")
 

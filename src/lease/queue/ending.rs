@@ -150,7 +150,10 @@ impl Queue {
         }
         let (forced, plain): (Vec<Release>, _) = releases.into_iter().partition(|it| it.until_usec.is_some());
         let message = match is_final {
-            true => format!("{shown} is held by {}; it ends once that has exited", at.probe.describe(&holders)),
+            true => format!(
+                "{shown} is held by {}; it ends once that has exited, or stop its work with --force",
+                at.probe.describe(&holders)
+            ),
             false => format!(
                 "{shown} is in use by {}; let that end and release it again, or stop it with --force",
                 at.probe.describe(&on_device)
@@ -255,7 +258,7 @@ impl Queue {
             {
                 let message = format!(
                     "{} has not ended yet: {}; what ignores SIGTERM gets SIGKILL after {}, and what only has the lease's \
-                     variables gets no signal",
+                     variables gets no signal, so end that with `kill`",
                     view::lease(lease),
                     lease.problem.as_deref().unwrap_or("it is held"),
                     format_duration(at.settings.grace),

@@ -54,7 +54,7 @@ pub fn offers(pools: &mut Pools<'_>, request: &Waiter) -> Result<Vec<Offers>, Fa
 
 fn offers_of(pools: &Pools<'_>, wanted: &LeaseProfile, request: &Waiter) -> Result<Offers, Fault> {
     if let LeaseProfile::Named(profile) = wanted {
-        refuse_bare_number(profile, &Vec::from_iter(pools.gpus.iter().map(|it| it.gpu)), DeviceUse::Create)?;
+        refuse_bare_number(profile, &Vec::from_iter(pools.gpus.iter().map(|it| it.gpu)), DeviceUse::Lease)?;
     }
     let is_whole = *wanted == LeaseProfile::Whole;
     let (mut offers, mut cause) = (Vec::new(), None);

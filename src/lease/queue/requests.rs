@@ -10,7 +10,7 @@ use super::state::{Check, Queue, Release};
 use crate::lease::view;
 use crate::model::{Account, FOREVER, Fault, FaultKind, Lease, LeaseName, LeaseRequest, Remedy, Share, join};
 use crate::plan::Pool;
-use crate::store::{Device, LeaseRecord, Lifetime, Owner, Stop, Waiter};
+use crate::store::{Device, Ending, LeaseRecord, Lifetime, Owner, Stop, Waiter};
 
 /// How long a request whose lease could not be stored or made private waits before it gets another.
 const SETBACK: Duration = Duration::from_secs(10);
@@ -203,7 +203,9 @@ impl Queue {
         let lease = self.find(by, word, is_admin)?;
         let limit = at.settings.limits(lease.owner.uid, &lease.owner.user).max_time;
         check_duration(Some(duration), limit.filter(|_| !is_admin))?;
-        if lease.ending.is_some() || lease.stop.as_ref().is_some_and(|stop| stop.is_forced) {
+        // Work that has outlived the lease's own process may need more time too.
+        let is_given_up = lease.ending.as_ref().is_some_and(|ending| !matches!(ending, Ending::Exited));
+        if is_given_up || lease.stop.as_ref().is_some_and(|stop| stop.is_forced) {
             let message = format!("{} is ending, and cannot be extended; take a new lease", view::lease(lease));
             return Err(Fault::new(FaultKind::InUse, message));
         }

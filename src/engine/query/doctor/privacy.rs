@@ -20,6 +20,10 @@ pub fn privacy_findings(
         let message = "polkit is not installed, so only root can take a lease";
         findings.push(Finding::warning("polkit", message, "install the package polkitd, or polkit"));
     }
+    for name in settings.leases.users.keys().filter(|name| context.host.lacks_user(name)) {
+        let message = format!("[leases.users] has limits for {name:?}, which is no account on this host");
+        findings.push(Finding::warning("lease-users", message, "correct the name, or make the account"));
+    }
     findings
 }
 
