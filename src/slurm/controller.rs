@@ -89,12 +89,14 @@ impl Controller<'_> {
         let mut jobs = Jobs { ids: self.job_ids(&format!("{ALLOCATED},COMPLETING")).await?, ..Jobs::default() };
         jobs.holders.extend(gpu_indexes(&node.gres_used, node.device_count()).into_iter().map(|index| (index, None)));
         for id in &jobs.ids {
-            if jobs.holders.values().all(Option::is_some) {
+            if jobs.holders.values().all(Option::is_some) && !node.has_own_shards_in_use() {
                 break;
             }
             // It may have ended since.
             for index in self.allocation(*id).await.unwrap_or_default().parts(node.device_count()).into_keys() {
-                jobs.holders.entry(index).and_modify(|holder| *holder = holder.or(Some(*id)));
+                if node.has_own_shards_in_use() || jobs.holders.contains_key(&index) {
+                    jobs.holders.entry(index).or_default().get_or_insert(*id);
+                }
             }
         }
         Ok(jobs)

@@ -26,6 +26,9 @@ pub struct Agreement {
     pub devices: Vec<Device>,
     /// The reason of a drain that is not migd's, kept because Slurm may overwrite it.
     pub other_drain: Option<String>,
+    /// The types that the node's `Gres=` has had, latest first, so that a device that comes back gets the site's name.
+    #[serde(default)]
+    pub types: Vec<String>,
 }
 
 /// The last start of slurmd in this boot.

@@ -129,9 +129,14 @@ impl Node {
         gres_entries(&self.gres).any(|entry| entry.has_shares() && !entry.is_own_shard())
     }
 
-    /// Whether a job has a share of a GPU, and Slurm does not say of which.
+    /// Whether a job has one of migd's shards. Only that job's own record says on which GPU.
+    pub fn has_own_shards_in_use(&self) -> bool {
+        gres_entries(&self.gres_used).any(|entry| entry.has_shares() && entry.is_own_shard())
+    }
+
+    /// Whether a job has another share of a GPU, and Slurm does not say of which.
     pub fn has_unplaced_shares(&self) -> bool {
-        let mut shares = gres_entries(&self.gres_used).filter(|entry| entry.has_shares());
+        let mut shares = gres_entries(&self.gres_used).filter(|entry| entry.has_shares() && !entry.is_own_shard());
         shares.any(|entry| entry.indexes(self.device_count()).next().is_none())
     }
 }

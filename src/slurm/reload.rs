@@ -32,7 +32,7 @@ pub async fn reload(snapshot: &mut NodeSnapshot) -> Result<(), Fault> {
     let message =
         format!("slurmctld failed with the new GRES: {fault}; fix the error in its journal, and run `migctl reapply`");
     let noted = Rejected { devices: snapshot.devices.clone(), message: message.clone() }.save();
-    let old = Start::last_devices().or_else(|| Some(Agreement::load()?.devices));
+    let old = Start::last_devices().or_else(|| Some(Agreement::load()?.devices).filter(|it| !it.is_empty()));
     let put_back = old.map_or(Ok(()), |old| snapshot.put_back_files(&old));
     if !daemons::is_active(SLURMCTLD).await {
         daemons::restart(SLURMCTLD).await?;

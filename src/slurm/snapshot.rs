@@ -54,7 +54,8 @@ impl NodeSnapshot {
         Agreement::refuse_later_version()?;
         let conf = SlurmFiles::read(&settings)?;
         let from_memory = conf.detects && slurmd::names_by_memory(&conf).await?;
-        let naming = Naming { own_types: &settings.types, from_memory };
+        let own_types = [settings.types.clone(), known_types(&conf)].concat();
+        let naming = Naming { own_types: &own_types, from_memory };
         let (mut offered, mut beside_pools, mut pools, mut unsplit) = (Vec::new(), Vec::new(), Vec::new(), None);
         for each in &status.gpus {
             let fixed = || devices(&[each.gpu.without_leases()], naming);
@@ -136,7 +137,11 @@ impl NodeSnapshot {
 
     /// Like `write_files`, for any devices.
     pub async fn write_files_for(&mut self, devices: &[Device], written: Written) -> Result<bool, Fault> {
-        let is_shared = SlurmFiles::read(&self.settings)?.has_unnamed_lines();
+        let (conf, known) = (SlurmFiles::read(&self.settings)?, Agreement::load().unwrap_or_default());
+        let (types, is_shared) = (known_types(&conf), conf.has_unnamed_lines());
+        if types != known.types {
+            Agreement { types, ..known }.save()?;
+        }
         let others = if is_shared { self.controller().other_gpu_nodes().await? } else { String::new() };
         self.write_beside(devices, &others, written)
     }
@@ -223,6 +228,13 @@ impl NodeSnapshot {
         }
         Ok(())
     }
+}
+
+/// The types that the node has now, and then those that it had before.
+fn known_types(conf: &SlurmFiles) -> Vec<String> {
+    let (now, mut earlier) = (conf.gpu_types(), Agreement::load().unwrap_or_default().types);
+    earlier.retain(|name| !now.contains(name));
+    [now, earlier].concat()
 }
 
 /// Why the node could not make instances for jobs, and what to write.

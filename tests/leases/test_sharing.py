@@ -69,8 +69,8 @@ def test_a_whole_gpu_is_served_while_small_requests_keep_arriving(pool):
     site.host.run(f"kill -INT {site.waiting()[0]['pid']}")
     assert site.end(leaving) == 130 and "number 1 in the queue" in whole.stderr.readline()
 
-    # Each small one that ends is followed by another, so no GPU would ever fall empty by itself.
-    for _ in range(14):
+    # Each small one that ends is followed by another, so no GPU would ever fall empty by itself. Eight overtake.
+    for _ in range(14 + 8):
         if any(lease["user"] == USERS[6] for lease in site.leases()):
             break
         small.append(site.start("1g --wait 10m", USERS[4]))

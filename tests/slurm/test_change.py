@@ -274,3 +274,17 @@ def test_autodetect_gives_a_job_its_mig_uuid(slurm, version, kind):
         instances = host.migctl("status")["gpus"][blocker["gpu"]]["mig"]["instances"]
         (held,) = [it for it in instances if blocker["instance"] == f"{it['profile']} at {it['placement']['start']}"]
         assert host.read(f"/tmp/began-{job}").strip() == held["compute"][0]["uuid"]
+
+
+@on(["local"], always=["24.11-local"])
+def test_the_sites_own_type_comes_back_with_its_gpus(slurm, version, kind):
+    cluster = slurm(version, kind, "all-disabled", integrated=False)
+    host = cluster.host
+    cluster.set_up_anew("gpu:a100:2", "Name=gpu Type=a100 File=/dev/nvidia[0-1]\n")
+    host.configure("[slurm]\nenabled = true")
+    host.run("systemctl daemon-reload")
+    assert cluster.doctor()["severity"] == "ok"
+
+    for layout in LARGE, "all-disabled":
+        assert host.migctl(f"apply {layout}")["warnings"] == []
+    host.run("srun --immediate=20 --gres=gpu:a100:2 true")

@@ -42,6 +42,10 @@ def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_
     assert (lease["user"], lease["expires_usec"], [lease["uuid"]]) == ("tester", None, node.uuids(job))
     assert "scancel" in host.migctl(f"release {lease['id']}", code=7, user="tester")["error"]["message"]
 
+    plan = host.migctl(f"plan {LARGE}", code=None)
+    assert {it["gpu"] for it in plan["blockers"]} == {0}
+    (warning,) = plan["warnings"]
+    assert "from 1g.10gb to none on GPU 0" in warning
     apply = host.spawn(f"migctl apply {LARGE}")
     eventually(lambda: "DRAIN" in node.node()[0], "the node drains")
     assert host.instances()[0] == ["1g.10gb"] * 2
@@ -99,7 +103,7 @@ def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, 
     assert ("replaces Prolog=" in message) == (version == "22.05")
     host.write(SLURM_CONF, plain)
     node.prepare(INCLUDE + own)
-    assert "add `/usr/bin/migctl slurm task-prolog`" in refusal()
+    assert "add `/usr/bin/migctl slurm task-prolog || exit`" in refusal()
     for hook in ["task-prolog", *(["prolog"] if version == "22.05" else [])]:
         host.run(f"echo '/usr/bin/migctl slurm {hook} || exit' >>/etc/slurm/{hook}")
 
@@ -122,3 +126,4 @@ def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, 
     host.run("sed -i /migctl/d /etc/slurm/task-prolog")
     finding = node.doctor()
     assert finding["severity"] == "error" and "migctl slurm task-prolog" in finding["remedy"]
+    assert "migctl slurm task-prolog" in refusal()

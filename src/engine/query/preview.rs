@@ -132,7 +132,10 @@ fn planned_units(
 fn bystander_warning(holders: &Holders<'_>, host_plan: &HostPlan) -> Option<String> {
     let steered = holders.answers().filter(|(it, _)| it.is_steered);
     let held = steered.flat_map(|(_, answer)| answer.allocated.values().flatten());
-    let is_bystander = |holder: &&Holder| host_plan.blockers.iter().all(|blocker| blocker.holder != **holder);
+    // A job's lease has the job's name in parentheses.
+    let stands_for =
+        |blocker: &Holder, job: &Holder| blocker == job || blocker.to_string().contains(&format!("({job})"));
+    let is_bystander = |holder: &&Holder| !host_plan.blockers.iter().any(|it| stands_for(&it.holder, holder));
     let names: BTreeSet<String> = held.filter(is_bystander).map(Holder::to_string).collect();
     (!names.is_empty()).then(|| {
         let names = join(names, ", ");

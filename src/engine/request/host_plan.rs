@@ -32,7 +32,7 @@ pub struct HostPlan {
     pub veto: Option<Fault>,
     /// A scheduler's refusal that counts once the `before` units have run.
     pub objection: Option<Fault>,
-    /// What the change leaves to do in a scheduler that is not steered.
+    /// What the change means for a scheduler, or leaves to do in one that is not steered.
     pub chores: Vec<String>,
     /// What `force` overrides.
     pub forced: Vec<String>,

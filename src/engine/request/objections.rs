@@ -8,7 +8,9 @@ use std::collections::BTreeSet;
 use super::host_plan::HostPlan;
 use super::target::Targets;
 use crate::engine::holders::{Consulted, Holders};
-use crate::model::{Fault, FaultKind, Gpu, Holder, Holding, Observation, Remedy, Settings, Want, join, mixed_shards};
+use crate::model::{
+    Fault, FaultKind, Gpu, Holder, Holding, Observation, ProfileName, Remedy, Settings, Want, join, mixed_shards,
+};
 use crate::scheduler::{Answer, Intent};
 use crate::store::Choice;
 
@@ -33,7 +35,7 @@ impl<'a> Purpose<'a> {
     /// Whether even a scheduler that migd steers could veto it before its node is closed.
     pub fn needs_every_answer(&self) -> bool {
         let changes_hands = self.newly_bound().chain(self.pooled_as_they_are()).next().is_some();
-        changes_hands || self.gives_slurm_a_pool() || !self.beside_shards().is_empty()
+        changes_hands || self.new_shards().next().is_some() || !self.beside_shards().is_empty()
     }
 
     /// The GPUs that join a pool of whole GPUs with MIG already off. That takes no step, so the planner finds no holder
@@ -44,9 +46,24 @@ impl<'a> Purpose<'a> {
         self.observation.gpus.iter().filter(|gpu| gpu.mig.as_ref().is_none_or(|mig| !mig.enabled)).filter(is_new)
     }
 
+    /// Each GPU whose `slurm-shard` changes, with the old size and the new.
+    fn new_shards(&self) -> impl Iterator<Item = (u32, [Option<&'a ProfileName>; 2])> {
+        let sizes = |gpu: &Gpu| Some([self.saved, self.choice?].map(|it| it.want(gpu).and_then(Want::slurm_shard)));
+        let all = self.observation.gpus.iter().filter_map(move |gpu| Some((gpu.index, sizes(gpu)?)));
+        all.filter(|(_, [old, new])| old != new)
+    }
+
     fn gives_slurm_a_pool(&self) -> bool {
-        let is_new = |gpu: &Gpu| self.choice.is_some_and(|it| it.serves_slurm(gpu)) && !self.saved.serves_slurm(gpu);
-        self.observation.gpus.iter().any(is_new)
+        self.new_shards().any(|(_, [_, new])| new.is_some())
+    }
+
+    /// The warning that shards are resized or taken away, which needs no step and so shows nowhere else in a plan.
+    fn shard_warning(&self) -> Option<String> {
+        let changes = self.new_shards().filter_map(|(gpu, [old, new])| {
+            Some(format!("from {} to {} on GPU {gpu}", old?, new.map_or("none".to_owned(), ToString::to_string)))
+        });
+        let changes = Some(join(changes, ", ")).filter(|changes| !changes.is_empty())?;
+        Some(format!("Slurm's shards change {changes}; the node is drained until its jobs have ended"))
     }
 
     /// The indexes of the GPUs that Slurm would get beside others that have shards.
@@ -94,6 +111,7 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
         let message = "`slurm-shard` needs the Slurm integration; set `enabled = true` under [slurm] in the settings";
         vetoes.push(Fault::new(FaultKind::Vetoed, message));
     }
+    host_plan.chores.extend(purpose.shard_warning());
     vetoes.extend(mixed_shards(&purpose.beside_shards()));
     for consulted in holders.schedulers() {
         let Some(answer) = &consulted.answer else { continue };

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use super::devices::Device;
+use super::devices::{Device, gpu_counts};
 use super::gres_conf;
 use super::hooks::Hooks;
 use super::node_line;
@@ -102,6 +102,12 @@ impl SlurmFiles {
     /// The value of `Gres=` in a dynamic node's options.
     pub fn dynamic_gres(&self) -> Option<&str> {
         self.options.as_ref().and_then(node_line::gres_in_options)
+    }
+
+    /// The types of GPU in the node's `Gres=`.
+    pub fn gpu_types(&self) -> Vec<String> {
+        let gres = self.dynamic_gres().or_else(|| Some(node_line::line_of(&self.config, &self.node)?.2));
+        gpu_counts(gres.unwrap_or_default()).into_keys().collect()
     }
 
     /// Whether the controller runs on this host and reads these files, and there is no backup controller with files of

@@ -26,7 +26,7 @@ impl Hooks<'_> {
         }
         let unmet = missing.into_iter().map(|(key, command)| match self.values(key).last() {
             Some((script, _)) => {
-                format!("{key}={script} does not call migd; add `/usr/bin/migctl slurm {command}` to it")
+                format!("{key}={script} does not call migd; add `{}` to it", call(command))
             }
             None => format!("slurm.conf has no {key}; add `{key}=/usr/share/migd/slurm-{command}`"),
         });
@@ -65,8 +65,10 @@ impl Hooks<'_> {
     fn replaced(&self) -> impl Iterator<Item = String> {
         HOOKS.into_iter().filter(|(key, _)| !self.counts_all(key)).filter_map(|(key, command)| {
             let [.., (own, false), (_, true)] = self.values(key)[..] else { return None };
-            let call = format!("add `/usr/bin/migctl slurm {command}` to that script");
-            Some(format!("{INCLUDED} replaces {key}={own}; move that line below the Include, and {call}"))
+            let call = call(command);
+            Some(format!(
+                "{INCLUDED} replaces {key}={own}; move that line below the Include, and add `{call}` to {own}"
+            ))
         })
     }
 
@@ -75,6 +77,11 @@ impl Hooks<'_> {
         let has_shard = types.split(',').any(|name| name.eq_ignore_ascii_case("shard"));
         (!has_shard).then(|| format!("slurm.conf does not know shards; write `GresTypes={types},shard`"))
     }
+}
+
+/// The line that a site's own script needs.
+fn call(command: &str) -> String {
+    format!("/usr/bin/migctl slurm {command} || exit")
 }
 
 #[cfg(test)]
@@ -99,7 +106,7 @@ mod tests {
         }
         for (text, words) in [
             ("", "add `Include /usr/share/migd/slurm-jobs.conf`"),
-            ("Include x\nProlog=plain", "Prolog=plain does not call migd; add `/usr/bin/migctl slurm prolog`"),
+            ("Include x\nProlog=plain", "Prolog=plain does not call migd; add `/usr/bin/migctl slurm prolog || exit`"),
             ("Prolog=plain\nInclude x", "replaces Prolog=plain; move that line below the Include, and add"),
             ("TaskProlog=calls", "add `Epilog=/usr/share/migd/slurm-epilog`"),
             ("Include x\nGresTypes=gpu,nic", "write `GresTypes=gpu,nic,shard`"),

@@ -15,34 +15,38 @@ const KEY: &str = "gres=";
 /// The file that holds the node's `Gres=`, as it would be for `devices`. It is taken out of a line that it shares
 /// with other nodes. `None` if it has no line, or if that one also lists the nodes' addresses.
 pub fn in_config(files: &[TextFile], node: &str, devices: &[Device]) -> Option<TextFile> {
+    let (file, line, old) = line_of(files, node)?;
+    if describes(old, devices) {
+        return Some(file.clone());
+    }
+    let (names, mut text) = (line.pairs.first()?, file.text.clone());
+    match line.pair("Gres") {
+        Some(pair) => text.replace_range(pair.value_at.clone(), &gres_value(devices, old)),
+        None => text.insert_str(line.end_of_words, &format!(" Gres={}", gres_value(devices, old))),
+    }
+    let others = without(names.value, node);
+    if !others.is_empty() {
+        if LISTS.iter().any(|key| line.value(key).is_some_and(|value| value.contains([',', '[', '-']))) {
+            return None;
+        }
+        let (before, after) = (line.at.start..names.value_at.start, names.value_at.end..line.at.end);
+        text.replace_range(names.value_at.clone(), node);
+        text.insert_str(line.at.start, &ended([&file.text[before], &others, &file.text[after]].concat()));
+    }
+    Some(file.with_text(text))
+}
+
+/// The node's line with its file, and the value of `Gres=` that it has or inherits.
+pub fn line_of<'t>(files: &'t [TextFile], node: &str) -> Option<(&'t TextFile, Line<'t>, &'t str)> {
     let mut inherited = "";
     for (file, line) in all_lines(files) {
         let Some(names) = line.pairs.first().filter(|pair| pair.key.eq_ignore_ascii_case("NodeName")) else { continue };
+        let gres = line.value("Gres").unwrap_or(inherited);
         if names.value.eq_ignore_ascii_case("DEFAULT") {
-            inherited = line.value("Gres").unwrap_or(inherited);
+            inherited = gres;
+        } else if contains(names.value, node) {
+            return Some((file, line, gres));
         }
-        if !contains(names.value, node) {
-            continue;
-        }
-        let old = line.value("Gres").unwrap_or(inherited);
-        if describes(old, devices) {
-            return Some(file.clone());
-        }
-        let mut text = file.text.clone();
-        match line.pair("Gres") {
-            Some(pair) => text.replace_range(pair.value_at.clone(), &gres_value(devices, old)),
-            None => text.insert_str(line.end_of_words, &format!(" Gres={}", gres_value(devices, old))),
-        }
-        let others = without(names.value, node);
-        if !others.is_empty() {
-            if LISTS.iter().any(|key| line.value(key).is_some_and(|value| value.contains([',', '[', '-']))) {
-                return None;
-            }
-            let (before, after) = (line.at.start..names.value_at.start, names.value_at.end..line.at.end);
-            text.replace_range(names.value_at.clone(), node);
-            text.insert_str(line.at.start, &ended([&file.text[before], &others, &file.text[after]].concat()));
-        }
-        return Some(file.with_text(text));
     }
     None
 }
