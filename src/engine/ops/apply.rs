@@ -32,9 +32,10 @@ pub fn apply(
     }
     let targets = propose(&mut job, request)?;
     let host_plan = first_plan(&mut job, &targets, request)?;
-    if !host_plan.changes() && !host_plan.services.has_work() && !request.ends_maintenance() {
+    let has_work = host_plan.changes() || host_plan.services.has_work() || !host_plan.blockers.is_empty();
+    if !has_work && !request.ends_maintenance() {
         note_forced(&mut job, &host_plan);
-        job.report.warnings.extend(host_plan.services.warnings);
+        job.report.warnings.extend(host_plan.services.warnings.into_iter().chain(host_plan.chores));
         let outcome = save_only(&mut job)?;
         let report = finish(job, outcome);
         // Only now is the id on disk, so that it can never be handed out twice.
