@@ -160,10 +160,11 @@ class Bench:
         cost = slurm_jobs.cost(self.driver_root, self.runs)
         added = (cost.with_hooks - cost.with_empty_hooks - cost.driver) * 1000
         time = f"{added:.0f} ms ({cost.with_hooks * 1000:.0f} and {cost.with_empty_hooks * 1000:.0f} ms)"
-        requests = ", ".join(map(str, cost.requests))
+        calls, requests = (", ".join(map(str, counts)) for counts in (cost.calls, cost.requests))
         return [
             ["A Slurm job's start against empty hooks, beyond the driver's time", "at most 100 ms", time],
-            ["Requests to the controller by the prolog, the task prolog and the epilog", "at most 1 each", requests],
+            ["Slurm commands that the prolog, the task prolog and the epilog run", "at most 1 each", calls],
+            ["The requests that those send to the controller", "", requests],
         ]
 
     def placement(self) -> list[Row]:

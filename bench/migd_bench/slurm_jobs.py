@@ -40,14 +40,20 @@ echo "$EPOCHREALTIME"
 cd /tmp && exec setpriv --reuid=tester --regid=tester --init-groups \\
     srun --gres=shard:1 bash -c 'echo "$EPOCHREALTIME $CUDA_VISIBLE_DEVICES"'
 """
-# Stands in a hook's place, and notes the requests that the controller counted while the hook ran, less slurmd's own.
+# Stands in a hook's place, and notes the Slurm commands that it ran and the requests that the controller counted.
 COUNTING = r"""#!/bin/sh
-export PATH=/usr/bin
+export PATH=/usr/local/bin:/usr/bin
 hook=${0#*/slurm-}
 requests() { sdiag | awk '/^\tREQUEST_/ && !/STATS_INFO|COMPLETE/ { sub(/.*count:/, ""); n += $1 } END { print n }'; }
-before=$(requests)
+before=$(requests) called=$(wc -l </tmp/calls)
 migctl slurm "$hook" || exit
+echo $(($(wc -l </tmp/calls) - called)) >>"/tmp/calls-$hook"
 echo $(($(requests) - before)) >>"/tmp/requests-$hook"
+"""
+# Stands before a Slurm command on the PATH.
+WRAPPER = """#!/bin/sh
+if [ "$(cat /proc/$PPID/comm)" = migctl ]; then echo "$0" >>/tmp/calls; fi
+exec "/usr/bin/${0##*/}" "$@"
 """
 
 
@@ -58,6 +64,7 @@ class Cost:
     with_hooks: float
     with_empty_hooks: float
     driver: float
+    calls: list[int]
     requests: list[int]
 
 
@@ -72,22 +79,27 @@ def replace_hooks(script: str) -> None:
     inside(f"for hook in {' '.join(HOOKS)}; do install {script} /usr/share/migd/slurm-$hook; done")
 
 
-def requests(runs: int) -> list[int]:
-    """For each hook, over batch jobs, whose user asks the controller nothing meanwhile."""
+def questions(runs: int) -> list[list[int]]:
+    """The commands and the requests of each hook, over batch jobs, whose user asks the controller nothing meanwhile."""
     replace_hooks("/opt/counting")
+    inside("install -m666 /dev/null /tmp/calls")
+    inside("for command in scontrol squeue sinfo; do install /opt/wrapper /usr/local/bin/$command; done")
     for run in range(1, runs + 1):
         ended = f"until [ $(cat /tmp/requests-epilog | wc -l) = {run} ]; do sleep 0.2; done"
         inside(f"sbatch -o /dev/null --gres=shard:1 --wrap true && timeout 120 sh -c '{ended}' && {AT_REST}")
-    return [statistics.median_high(map(int, inside(f"cat /tmp/requests-{hook}").split())) for hook in HOOKS]
+    inside("rm /usr/local/bin/scontrol /usr/local/bin/squeue /usr/local/bin/sinfo")
+    noted = [[inside(f"cat /tmp/{kind}-{hook}").split() for hook in HOOKS] for kind in ("calls", "requests")]
+    return [[statistics.median_high(map(int, counts)) for counts in of_kind] for of_kind in noted]
 
 
 def cost(driver_root: Path, runs: int) -> Cost:
     files = {"opt/slurm.conf": SLURM_CONF, "opt/start": START, "opt/counting": COUNTING, "opt/empty": "#!/bin/sh\n"}
-    with booted(driver_root, "8xH100-80GB", files | {"etc/migd/layouts.d/jobs.yaml": LAYOUT}, system="debian-13"):
+    files |= {"opt/wrapper": WRAPPER, "etc/migd/layouts.d/jobs.yaml": LAYOUT}
+    with booted(driver_root, "8xH100-80GB", files, system="debian-13"):
         inside(f"{SIMCTL} caps\n{SET_UP}{SIMCTL} delays baseline")
         delays = json.loads(inside(f"{SIMCTL} show"))["host"]["delays"]
         with_hooks = statistics.median(start(has_instance=True) for _ in range(5 * runs))
-        counts = requests(runs)
+        calls, requests = questions(runs)
         replace_hooks("/opt/empty")
         empty = statistics.median(start(has_instance=False) for _ in range(5 * runs))
-        return Cost(with_hooks, empty, delays["init"] + delays["create_gi"] + delays["create_ci"], counts)
+        return Cost(with_hooks, empty, delays["init"] + delays["create_gi"] + delays["create_ci"], calls, requests)
