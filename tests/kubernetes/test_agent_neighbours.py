@@ -152,6 +152,8 @@ def test_a_lease_restarts_no_plugin_that_only_seems_older_than_the_job(node, mac
     # The API cuts a start to the second, which can put it before the job's last change.
     node.run_as_kubelet(node.await_pod(PLUGIN), since=before_job)
     await_pass()
+    (machine.root / "etc/migd/config.d").mkdir(exist_ok=True)
+    (machine.root / "etc/migd/config.d/leases.toml").write_text("[leases]\nprivate = false\n")
     machine.migctl("acquire", "1g", "--name", "new").check_returncode()
     await_pass()
     assert node.pauses() == 1

@@ -135,7 +135,9 @@ def test_an_instance_that_dcgm_keeps_serves_the_next_request_or_goes_with_its_re
     site.granted(whole)
     eventually(lambda: [event.what for event in host.events(since=began)] == ["stop", "start"], "DCGM is back")
     assert site.end(whole) == 0
-    host.run("systemctl stop nvidia-dcgm")
+    eventually(lambda: site.states() == ["releasing"] and site.leases()[0]["problem"], "DCGM keeps the instance")
+    # Nothing announces that a holder which migd cannot see has gone, so a release has it try again.
+    host.run(f"systemctl stop nvidia-dcgm && migctl release {site.leases()[0]['id']}")
     site.assert_empty()
 
 

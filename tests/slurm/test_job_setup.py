@@ -12,7 +12,6 @@ IMITATION = (
 )
 
 
-@pytest.mark.slow
 @on(["local", "dynamic"], always=BOTH)
 def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_back(hosts, version, kind):
     node = JobNode(hosts, version, kind)

@@ -39,7 +39,6 @@ def every_case(*values):
     return pytest.param(*values, marks=pytest.mark.every_case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "version, model", [("22.05", "A100"), ("24.11", "H100"), every_case("22.05", "H100"), every_case("24.11", "A100")]
 )
