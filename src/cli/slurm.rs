@@ -11,7 +11,11 @@ use crate::terminal::session::Session;
 #[derive(Subcommand)]
 pub enum Hook {
     /// Make the devices of the job that starts. If the driver fails, drain the node with the cause
-    Prolog,
+    Prolog {
+        /// Wait here for as long as it takes. A prolog that has to wait starts itself again with this
+        #[arg(long, hide = true)]
+        in_background: bool,
+    },
     /// End the job's leases. Always exits with 0, so that Slurm never drains the node for it
     Epilog,
     /// Print the line that gives a task its CUDA_VISIBLE_DEVICES
@@ -23,7 +27,7 @@ pub enum Hook {
 impl Hook {
     pub async fn run(self, session: &Session<'_>) -> Result<Reply, Fault> {
         Ok(match self {
-            Self::Prolog => jobs::prolog(session).await.map(|()| Reply::done(""))?,
+            Self::Prolog { in_background } => jobs::prolog(session, in_background).await.map(|()| Reply::done(""))?,
             Self::Epilog => Reply::done("").warnings(jobs::epilog(session).await.err().map(|it| it.message).as_slice()),
             Self::TaskProlog => match jobs::task_prolog(session).await {
                 Ok(uuids) => {

@@ -1,10 +1,12 @@
 """Whatever becomes of a job, a daemon or the node, no instance is left, and a healthy node stays in service."""
 
+import time
+
 import pytest
 
 from cluster import NODE, on
 from job_node import JobNode
-from testhost import eventually
+from testhost import DEADLINE, eventually
 
 BOTH = ["22.05-local", "24.11-local"]
 
@@ -86,3 +88,31 @@ def test_a_busy_instance_delays_the_next_job_and_only_a_failing_driver_drains_th
     node.resume()
     node.assert_clean()
     assert node.sees(f"--gres={both}") == ["3g.40gb"] * 2
+
+
+@pytest.mark.slow
+@on(["local"], always=BOTH)
+def test_an_srun_outlasts_a_long_wait_for_room_and_a_cancel_or_a_failure_meanwhile_leaks_nothing(hosts, version, kind):
+    node = JobNode(hosts, version, kind).share()
+    host, both = node.host, node.shard("3g.40gb", 2)
+
+    def leave_busy():
+        first = node.start(both)
+        host.sim("busy 1 at=0")
+        node.finish(first)
+
+    leave_busy()
+    cancelled = node.queue(both)
+    time.sleep(6)
+    host.run(f"scancel {cancelled}")
+    srun = host.spawn(f"srun --chdir=/tmp --gres={both} printenv CUDA_VISIBLE_DEVICES", "tester")
+    time.sleep(15)  # Longer than this cluster gives a launch.
+    host.sim("idle 1")
+    assert srun.communicate(timeout=DEADLINE)[0].count("MIG-") == 2
+    node.assert_clean()
+
+    leave_busy()
+    job = node.queue(both)
+    time.sleep(6)
+    host.sim("fault create-gi fail times=forever", "idle 1")
+    eventually(lambda: "DRAIN" in node.node()[0] and node.job_state(job) == "PENDING", "the job is requeued")

@@ -12,6 +12,7 @@ use crate::slurm::memory::write_json;
 
 const FOLDER: &str = "/run/migd/slurm/jobs";
 const VERSION: u32 = 1;
+const UNFINISHED: &str = "its prolog did not finish";
 
 /// A job's devices on this node. Its tasks read them here, so that they start while the daemon is down.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +31,11 @@ impl Given {
 
     pub fn nothing(problem: &str) -> Self {
         Self { problem: Some(problem.to_owned()), ..Self::devices(BTreeMap::new()) }
+    }
+
+    /// What stands for a job while its prolog runs.
+    pub fn unfinished() -> Self {
+        Self::nothing(UNFINISHED)
     }
 
     pub fn load(job: u32) -> Option<Self> {

@@ -8,6 +8,7 @@ use super::given::Given;
 use super::variables::number_in;
 use crate::model::{Fault, FaultKind, GpuRef, Lease, LeaseRequest, ParseError, join};
 use crate::slurm::allocation::{Allocation, Part};
+use crate::slurm::commands::run;
 use crate::slurm::conf::devices::Shards;
 use crate::slurm::controller::Controller;
 use crate::slurm::daemons;
@@ -15,27 +16,51 @@ use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::session::Session;
 
 /// How long it waits for room, the daemon or the controller. By default Slurm gives up on a job's processes after 90 s.
-const TIMEOUT: Duration = Duration::from_secs(5 * 60);
+pub const TIMEOUT: Duration = Duration::from_secs(5 * 60);
 /// How long it waits for a GPU that migd is changing. The change may itself be waiting for this job.
 const TIMEOUT_DURING_CHANGE: Duration = Duration::from_secs(30);
 /// How long a request waits before the controller is asked whether the leases in its way still have jobs.
 const ROUND: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
+/// How long it keeps Slurm waiting. `srun` gives up on a launch after 20 s by default, and waits far longer for its tasks.
+const IN_FOREGROUND: Duration = Duration::from_secs(3);
 
 /// Gives the job its devices. An error makes Slurm drain the node, so there is one only if the node is at fault.
-pub async fn prolog(session: &Session<'_>) -> Result<(), Fault> {
+pub async fn prolog(session: &Session<'_>, is_in_background: bool) -> Result<(), Fault> {
     let Some(offer) = Offer::load() else { return Ok(()) };
-    let (job, controller) = (number_in("SLURM_JOB_ID")?, offer.controller());
-    let Err(fault) = provide(session, &offer, job, number_in("SLURM_JOB_UID")?).await else { return Ok(()) };
-    let noted = Given::nothing(&fault.message).save(job);
-    if matches!(fault.kind, FaultKind::Busy | FaultKind::NoPool | FaultKind::Vetoed) {
+    let (job, uid, controller) = (number_in("SLURM_JOB_ID")?, number_in("SLURM_JOB_UID")?, offer.controller());
+    let limit = if is_in_background { Duration::MAX } else { IN_FOREGROUND };
+    let provided = tokio::time::timeout(limit, provide(session, &offer, job, uid)).await;
+    let Err(fault) = (match provided {
+        Ok(outcome) => outcome,
+        Err(_) => go_on_in_background(&offer, job).await,
+    }) else {
+        return Ok(());
+    };
+    let is_nodes_fault = !matches!(fault.kind, FaultKind::Busy | FaultKind::NoPool | FaultKind::Vetoed);
+    let reason = format!("no device for job {job}: {fault}");
+    let drained = if is_nodes_fault { controller.drain_for(&reason).await } else { Ok(()) };
+    if is_in_background || !is_nodes_fault {
         // Slurm requeues only a batch job. The tasks of any other fail with the note.
         let _ = controller.requeue(job).await;
+    }
+    let noted = Given::nothing(&fault.message).save(job);
+    if !is_nodes_fault {
         let _ = daemons::start_follower().await;
         return noted;
     }
-    let drained = controller.drain_for(&format!("no device for job {job}: {fault}")).await;
     Err(drained.err().into_iter().fold(fault, |fault, undrained| fault.and(undrained.message)))
+}
+
+/// Starts the prolog again as a unit of its own. The job's tasks wait for that one in their task prolog.
+async fn go_on_in_background(offer: &Offer, job: u32) -> Result<(), Fault> {
+    Given::unfinished().save(job)?;
+    let variables = ["SLURM_JOB_ID", "SLURM_JOB_UID", "SLURM_JOB_GPUS"].into_iter();
+    let passed = variables.filter_map(|name| Some(format!("--setenv={name}={}", std::env::var(name).ok()?)));
+    let passed: Vec<String> = passed.collect();
+    let command = ["--collect", "/usr/bin/migctl", "slurm", "prolog", "--in-background"];
+    let arguments: Vec<&str> = passed.iter().map(String::as_str).chain(command).collect();
+    run(&offer.variables, "systemd-run", &arguments).await.checked().map(drop)
 }
 
 async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Result<(), Fault> {
@@ -50,7 +75,7 @@ async fn provide(session: &Session<'_>, offer: &Offer, job: u32, uid: u32) -> Re
         // A requeued job may have had devices in its last run.
         return if Given::exists(job) { Given::devices(BTreeMap::new()).save(job) } else { Ok(()) };
     }
-    Given::nothing("its prolog did not finish").save(job)?;
+    Given::unfinished().save(job)?;
     let mut leases = BTreeMap::new();
     while let Err(fault) = acquire(session, job, &requests, &mut leases).await {
         let timeout = match fault.kind {

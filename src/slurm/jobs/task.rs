@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::given::Given;
+use super::prolog::TIMEOUT;
 use super::variables::number_in;
+use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, join, slurm_job_cgroup};
 use crate::slurm::memory::{Offer, Remembered};
 use crate::terminal::reply::tell;
@@ -25,14 +27,28 @@ pub async fn task_prolog(session: &Session<'_>) -> Result<Option<String>, Fault>
     // Slurm sets this only for a task that has a GPU or a shard.
     let visible = list("CUDA_VISIBLE_DEVICES").len();
     let step = Vec::from_iter(list("SLURM_STEP_GPUS").iter().filter_map(|number| number.parse().ok()));
-    let problem = match Given::load(job) {
-        _ if visible == 0 => return Ok(None),
+    if visible == 0 {
+        return Ok(None);
+    }
+    let problem = match await_prolog(job).await {
         Some(Given { problem: Some(problem), .. }) => problem,
         Some(Given { uuids, .. }) => return Ok(Some(of_task(&uuids, visible, &step))),
         None if step.is_empty() && list("SLURM_JOB_GPUS").is_empty() => return Ok(None),
         None => NO_PROLOG.to_owned(),
     };
     Err(Fault::new(FaultKind::NoLease, format!("job {job} has no device on {}: {problem}", offer.node)))
+}
+
+/// What the prolog has given the job. One that has to wait goes on in the background, and Slurm starts the tasks meanwhile.
+async fn await_prolog(job: u32) -> Option<Given> {
+    let mut pauses = Backoff::new(2 * TIMEOUT);
+    loop {
+        let given = Given::load(job);
+        match pauses.next_pause().filter(|_| given == Some(Given::unfinished())) {
+            Some(pause) => tokio::time::sleep(pause).await,
+            None => return given,
+        }
+    }
 }
 
 fn list(variable: &str) -> Vec<String> {
