@@ -7,8 +7,7 @@ ENABLE ?= yes
 USR := $(DESTDIR)/usr
 ETC := $(DESTDIR)/etc
 UNITS := /usr/lib/systemd/system
-LINKED_FROM_MANUAL := bench/README.md dbus/*.xml etc/examples/alerts.yml kubernetes/chart/values.yaml talos/examples/* \
-	tests/README.md tests/nvml-sim/README.md
+LINKED_FROM_MANUAL := bench/README.md kubernetes/chart/values.yaml talos/examples/* tests/README.md tests/nvml-sim/README.md
 
 .PHONY: build demo test test-guest lint bench install packages
 
@@ -58,6 +57,9 @@ install: $(BIN)/migd
 	install -Dm644 -t $(USR)/share/doc/migd README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md THIRD-PARTY-NOTICES
 	for page in $(wildcard docs/*/* $(LINKED_FROM_MANUAL)); do install -Dm644 $$page $(USR)/share/doc/migd/$$page || exit; done
 	install -Dm644 -t $(USR)/share/doc/migd/examples $(wildcard etc/examples/*)
+	install -dm755 $(USR)/share/doc/migd/etc $(USR)/share/doc/migd/dbus
+	ln -sfn ../examples $(USR)/share/doc/migd/etc/examples
+	ln -sf ../../../dbus-1/interfaces/org.nvidia.Mig1.xml $(USR)/share/doc/migd/dbus/
 	install -Dm644 -t $(USR)/share/migd slurm/slurm-jobs.conf
 	install -Dm755 -t $(USR)/share/migd slurm/slurm-prolog slurm/slurm-epilog slurm/slurm-task-prolog
 	install -Dm644 -t $(USR)/share/man/man8 systemd/migd.8
