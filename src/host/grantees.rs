@@ -15,7 +15,7 @@ use super::processes::{entry, open_paths};
 use crate::backoff::Backoff;
 use crate::model::{Fault, FaultKind, Grant};
 
-/// How long a search may take. Reading an environment hangs while its process waits for a dead file server.
+/// How long a search may take. It hangs at a process that waits for a dead file server.
 const DEADLINE: Duration = Duration::from_secs(5);
 /// How long a search goes on looking again, on a host where processes never stop coming and going.
 const SETTLING: Duration = Duration::from_millis(300);
@@ -93,7 +93,7 @@ impl Search {
         is_complete
     }
 
-    /// `None` if the process has exited, or is in the middle of an `exec`.
+    /// `None` if the process has exited, or has begun an `exec` meanwhile.
     fn examine(&mut self, process: &Process) -> Option<()> {
         let pid = process.pid.unsigned_abs();
         let stat = process.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X'))?;
@@ -122,7 +122,8 @@ impl Search {
         if !is_candidate {
             return Some(Vec::new());
         }
-        // The kernel gives no bounds where this user may not read the variables, and at the start of an `exec`.
+        let stat = if is_in_exec(stat) { &after_exec(process)? } else { stat };
+        // The kernel gives no bounds where this user may not read the variables.
         let length = stat.env_end.filter(|end| *end != 0).zip(stat.env_start).map(|(end, start)| end.abs_diff(start));
         let Some(bytes) = read(process, "environ") else { return length.is_none().then(Vec::new) };
         if length != Some(bytes.len() as u64) {
@@ -193,6 +194,23 @@ fn read(process: &Process, file: &str) -> Option<Vec<u8>> {
     process.open_relative(file).ok()?.read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
+/// Whether a process is loading a program. The kernel shows its variables only afterwards, and sets `startcode` last.
+fn is_in_exec(stat: &Stat) -> bool {
+    stat.vsize != 0 && stat.startcode == 0
+}
+
+/// Waits for a process's `exec`, which is slow from a file server. The search's `DEADLINE` ends its caller's wait.
+fn after_exec(process: &Process) -> Option<Stat> {
+    let mut pauses = Backoff::between(Duration::from_micros(100), Duration::from_millis(100));
+    loop {
+        std::thread::sleep(pauses.next_pause()?);
+        let stat = process.stat().ok()?;
+        if !is_in_exec(&stat) {
+            return Some(stat);
+        }
+    }
+}
+
 /// Whether a process is one such as `sudo`, which runs as root with the variables of whoever started it.
 fn is_setuid(process: &Process) -> bool {
     process.auxv().is_ok_and(|values| values.get(&libc::AT_UID) != values.get(&libc::AT_EUID))
@@ -211,7 +229,43 @@ fn starter(uid_map: &str, uid: u32) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use super::starter;
+    use super::*;
+
+    /// This process's `stat` as PID 7, with fields replaced by their numbers in proc(5).
+    fn stat_with(changes: &[(usize, usize)]) -> String {
+        let own = std::fs::read_to_string("/proc/self/stat").unwrap();
+        let mut fields: Vec<String> = own.rsplit_once(") ").unwrap().1.split(' ').map(str::to_owned).collect();
+        changes.iter().for_each(|(number, value)| fields[number - 3] = value.to_string());
+        format!("7 (worker) {}", fields.join(" "))
+    }
+
+    #[test]
+    fn a_worker_whose_exec_outlasts_the_settling_is_found() {
+        const START_CODE: usize = 26;
+        const ENV_START: usize = 50;
+        const ENV_END: usize = 51;
+        let variables = "MIGD_LEASE=1\0CUDA_VISIBLE_DEVICES=MIG-1\0";
+        // The kernel first shows no bounds, and then for a moment equal ones.
+        for bound in [0, 4096] {
+            let root = tempfile::tempdir().unwrap();
+            let write = |name: &str, text: &str| {
+                std::fs::write(root.path().join("new"), text).unwrap();
+                std::fs::rename(root.path().join("new"), root.path().join("7").join(name)).unwrap();
+            };
+            std::fs::create_dir(root.path().join("7")).unwrap();
+            write("environ", "");
+            write("stat", &stat_with(&[(START_CODE, 0), (ENV_START, bound), (ENV_END, bound)]));
+            let found = std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    std::thread::sleep(SETTLING * 2);
+                    write("environ", variables);
+                    write("stat", &stat_with(&[(ENV_START, 4096), (ENV_END, 4096 + variables.len())]));
+                });
+                find(root.path(), &[Grant::new(Some(1), "", vec!["MIG-1".to_owned()])], &[])
+            });
+            assert_eq!(found, Ok(vec![vec![7]]), "{bound}");
+        }
+    }
 
     #[test]
     fn a_container_belongs_to_the_user_whose_uid_it_maps_and_otherwise_to_root() {
