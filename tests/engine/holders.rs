@@ -145,12 +145,19 @@ fn a_pool_of_whole_gpus_takes_no_gpu_from_a_steered_schedulers_job_although_no_g
     world.expect(&Request::new("all-disabled"), JobResult::Unchanged);
     world.scheduler.state().manner = Some(Manner::SteeredJobs);
     world.give("train", 0, None);
+    world.configure(|settings| settings.timeouts.hook = Duration::from_millis(10));
     let pool = |gpu: u32| from_file(&format!("{{devices: [{gpu}], mig-enabled: false, on-demand: true}}"));
 
     assert_says(world.refusal(&pool(0)), &["train on GPU 0", "scancel"]);
     assert_eq!(plan(&world, &pool(0)).blockers[0].holder, Holder::SlurmJob("train".into()));
     assert_eq!(plan(&world, &forced(pool(0))).forced, ["train on GPU 0"]);
+    assert_eq!(plan(&world, &pool(1)).units.before, ["close"]);
+    world.trace.clear();
     world.expect(&pool(1), JobResult::Unchanged);
+    assert_eq!(world.trace.only(&["ask to close", "update"]), ["ask to close", "update Now"]);
+    world.trace.clear();
+    world.expect(&pool(1), JobResult::Unchanged);
+    assert_eq!(world.trace.count("ask"), 0);
 
     world.scheduler.state().given.clear();
     world.expect(&pool(0), JobResult::Unchanged);

@@ -126,3 +126,20 @@ def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, 
     finding = node.doctor()
     assert finding["severity"] == "error" and "migctl slurm task-prolog" in finding["remedy"]
     assert "migctl slurm task-prolog" in refusal()
+
+
+@on(["local"], always=["24.11-local"])
+def test_no_job_starts_on_a_gpu_that_is_joining_a_pool_of_whole_gpus(hosts, version, kind):
+    node = JobNode(hosts, version, kind)
+    host = node.host
+    host.write("/etc/migd/layouts.d/lab.yaml", "mig-configs: {lab: [{devices: all, mig-enabled: false, on-demand: true}]}")
+    first = node.start("gpu:1")
+    assert host.migctl("plan lab", code=None)["units"]["before"] == ["migd-slurm@drain.service"]
+
+    apply = host.spawn("migctl apply lab")
+    eventually(lambda: "DRAIN" in node.node()[0], "the node drains")
+    late = node.queue("gpu:1")
+    node.finish(first)
+    assert apply.wait(120) == 0, apply.communicate()
+    node.await_service()
+    assert "gpu:0" in host.out("sinfo --noheader --format=%G") and not host.exists(f"/tmp/began-{late}")

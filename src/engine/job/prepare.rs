@@ -81,7 +81,11 @@ fn clear_the_way(
     targets: &Targets,
     request: &Request,
 ) -> Result<Targets, Fault> {
-    if request.manage_clients && host_plan.disrupts() && run_before_units(job)? {
+    let has_prepared = match request.manage_clients && host_plan.disrupts() {
+        true => run_before_units(job)?,
+        false => host_plan.takes_from_scheduler && schedulers::close(job)?,
+    };
+    if has_prepared {
         job.observe()?;
         host_plan = check(job, job.plan(targets)?, request)?;
     }

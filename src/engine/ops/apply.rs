@@ -32,7 +32,10 @@ pub fn apply(
     }
     let targets = propose(&mut job, request)?;
     let host_plan = first_plan(&mut job, &targets, request)?;
-    let has_work = host_plan.changes() || host_plan.services.has_work() || !host_plan.blockers.is_empty();
+    let has_work = host_plan.changes()
+        || host_plan.services.has_work()
+        || host_plan.takes_from_scheduler
+        || !host_plan.blockers.is_empty();
     if !has_work && !request.ends_maintenance() {
         note_forced(&mut job, &host_plan);
         job.report.warnings.extend(host_plan.services.warnings.into_iter().chain(host_plan.chores));

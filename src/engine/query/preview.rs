@@ -61,6 +61,8 @@ pub fn plan(
     if request.manage_clients && host_plan.disrupts() {
         units = planned_units(context, &settings, &holders, &host_plan)?;
         proposal.warnings.extend(bystander_warning(&holders, &host_plan));
+    } else if host_plan.takes_from_scheduler {
+        (units.before, units.after) = steering_units(&settings, &holders);
     }
     units.stop.extend(host_plan.services.stop.iter().rev().map(|unit| unit.name.clone()));
     units.start.clone_from(&host_plan.services.start);
@@ -117,8 +119,7 @@ fn planned_units(
     holders: &Holders<'_>,
     host_plan: &HostPlan,
 ) -> Result<PlannedUnits, Fault> {
-    let steering = holders.schedulers().iter().filter_map(|it| it.scheduler.steering_units(settings));
-    let (close, update): (Vec<String>, Vec<String>) = steering.map(|units| (units.close, units.update)).unzip();
+    let (close, update) = steering_units(settings, holders);
     Ok(PlannedUnits {
         before: [close, context.host.present(&settings.clients.before)?].concat(),
         stop: host_plan.clients.iter().rev().map(|unit| unit.name.clone()).collect(),
@@ -126,6 +127,12 @@ fn planned_units(
         start: Vec::new(),
         after: [update, context.host.present(&settings.clients.after)?].concat(),
     })
+}
+
+/// The units that close the steered schedulers' nodes, and those that update them.
+fn steering_units(settings: &Settings, holders: &Holders<'_>) -> (Vec<String>, Vec<String>) {
+    let steering = holders.schedulers().iter().filter_map(|it| it.scheduler.steering_units(settings));
+    steering.map(|units| (units.close, units.update)).unzip()
 }
 
 /// A warning of the work that the change leaves running, and that a steered scheduler may yet make the node wait for.

@@ -26,6 +26,8 @@ pub struct HostPlan {
     pub services: ServicePlan,
     /// Whether it stops every client with no change to a GPU, as maintenance does.
     pub stops_all: bool,
+    /// Whether it takes GPUs or shards from a steered scheduler, which may need no step.
+    pub takes_from_scheduler: bool,
     /// The holders in the way, less the processes that stopping the clients ends.
     pub blockers: Vec<Holding>,
     /// A scheduler's refusal that no drain would lift.

@@ -34,8 +34,12 @@ impl<'a> Purpose<'a> {
 
     /// Whether even a scheduler that migd steers could veto it before its node is closed.
     pub fn needs_every_answer(&self) -> bool {
-        let changes_hands = self.newly_bound().chain(self.pooled_as_they_are()).next().is_some();
-        changes_hands || self.new_shards().next().is_some() || !self.beside_shards().is_empty()
+        self.newly_bound().next().is_some() || self.changes_hands() || !self.beside_shards().is_empty()
+    }
+
+    /// Whether saving the choice alone would take a device from a job that has just been given it.
+    fn changes_hands(&self) -> bool {
+        self.pooled_as_they_are().next().is_some() || self.new_shards().next().is_some()
     }
 
     /// The GPUs that join a pool of whole GPUs with MIG already off. That takes no step, so the planner finds no holder
@@ -111,6 +115,7 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
         let message = "`slurm-shard` needs the Slurm integration; set `enabled = true` under [slurm] in the settings";
         vetoes.push(Fault::new(FaultKind::Vetoed, message));
     }
+    host_plan.takes_from_scheduler = purpose.changes_hands() && holders.schedulers().iter().any(|it| it.is_steered);
     host_plan.chores.extend(purpose.shard_warning());
     vetoes.extend(mixed_shards(&purpose.beside_shards()));
     for consulted in holders.schedulers() {
@@ -138,7 +143,9 @@ pub fn add_objections(host_plan: &mut HostPlan, holders: &Holders<'_>, settings:
                     harm.into_iter().for_each(|harm| block_with_all(host_plan, answer, purpose.observation, &harm));
                 }
             }
-            Ok(answer) if host_plan.disrupts() => objections.extend(answer.refusal.clone()),
+            Ok(answer) if host_plan.disrupts() || host_plan.takes_from_scheduler => {
+                objections.extend(answer.refusal.clone())
+            }
             _ => {}
         }
     }
