@@ -36,7 +36,11 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
         Ok(status) => status,
         Err(fault) => return state_unknown(&fault),
     };
-    let mut reply = Reply::new(&status, view::status::headline(&status));
+    let mut shown = view::status::headline(&status);
+    if serving && !status.names.is_empty() {
+        shown += &format!("\n{}", view::names::table(&status.names));
+    }
+    let mut reply = Reply::new(&status, shown);
     if serving {
         let ignored = status.names.iter().flat_map(|name| &name.units).filter(|it| !it.enabled && !it.state.runs());
         let ignored =

@@ -16,7 +16,7 @@ use super::lock::lock_owner;
 use crate::backoff::Backoff;
 use crate::lease::queue::{self, Claims, Scope, Sighting};
 use crate::lease::{Jobs, Outlook, Site, Work, view};
-use crate::model::{Fault, JobKind, Lease, LeaseList, LeaseState, Observation, PciAddress, Remedy};
+use crate::model::{Fault, JobKind, Lease, LeaseList, LeaseSettings, LeaseState, Observation, PciAddress, Remedy};
 use crate::store::{Choice, JobRecord, JobState, Ledger, LedgerLock, Lock, LockKind, State, StoreError};
 
 /// How often at most a read is made again because a lease began and ended during it.
@@ -36,7 +36,9 @@ pub fn list_of(context: &Context, ledger: &Ledger) -> Result<LeaseList, StoreErr
     if !context.keeper.is_resident() {
         waiters.retain(|waiter| waiter.asker.is_some_and(|asker| context.host.start_time(asker.pid).is_some()));
     }
-    Ok(view::list(ledger, &waiters))
+    // Only a queue needs the settings, and reading them takes time.
+    let settings = if waiters.is_empty() { LeaseSettings::default() } else { context.usable_settings().leases };
+    Ok(view::list(ledger, &waiters, &settings))
 }
 
 /// Shows the leases whose devices a read did not find as missing, before the ledger has that.

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::model::{
-    DeviceProfile, Gpu, GpuInstance, Grant, Lease, LeaseDevice, LeaseList, LeaseState, Opening, WaitingRequest,
+    DeviceProfile, Gpu, GpuInstance, Grant, Lease, LeaseDevice, LeaseList, LeaseSettings, LeaseState, Opening,
+    WaitingRequest,
 };
 use crate::store::{Charge, Choice, Device, LeaseRecord, Ledger, Owner, Spare, Stage, Waiter};
 
@@ -66,7 +67,10 @@ pub fn leases(ledger: &Ledger) -> Vec<Lease> {
     all
 }
 
-pub fn list(ledger: &Ledger, waiters: &[Waiter]) -> LeaseList {
+pub fn list(ledger: &Ledger, waiters: &[Waiter], settings: &LeaseSettings) -> LeaseList {
+    let is_over_quota = |waiter: &Waiter, uid| {
+        !(ledger.share_of(uid) + waiter.share).is_within(settings.limits(uid, &waiter.owner.user).max_slices)
+    };
     let unplaced = waiters.iter().filter(|waiter| ledger.lease(waiter.id).is_none());
     let request = |(waiter, position): (&Waiter, u32)| WaitingRequest {
         id: waiter.id,
@@ -78,6 +82,7 @@ pub fn list(ledger: &Ledger, waiters: &[Waiter]) -> LeaseList {
         pid: waiter.asker.map(|asker| asker.pid),
         since_usec: waiter.since_usec,
         until_usec: waiter.until_usec,
+        is_over_quota: waiter.account().is_some_and(|uid| is_over_quota(waiter, uid)),
     };
     let waiting = in_order(ledger, unplaced.map(|waiter| (waiter, waiter))).into_iter().zip(1..).map(request).collect();
     LeaseList { leases: leases(ledger), waiting, ..LeaseList::default() }

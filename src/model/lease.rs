@@ -176,6 +176,9 @@ pub struct WaitingRequest {
     pub since_usec: u64,
     /// When it gives up, if ever.
     pub until_usec: Option<u64>,
+    /// Whether its user has to hold less first, however much is free.
+    #[serde(default, rename = "over_quota")]
+    pub is_over_quota: bool,
 }
 
 /// Who holds what, and who waits.

@@ -35,6 +35,11 @@ impl Share {
     pub fn sevenths(self) -> u32 {
         self.parts() / (Self::PARTS_OF_A_GPU / SEVENTHS)
     }
+
+    /// Whether a quota of this many sevenths, if there is one, allows it.
+    pub fn is_within(self, quota: Option<u32>) -> bool {
+        quota.is_none_or(|quota| self.sevenths() <= quota)
+    }
 }
 
 impl Add for Share {

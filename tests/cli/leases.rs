@@ -230,7 +230,7 @@ fn commands_without_a_daemon_share_one_queue_in_its_order() {
         waiters.push(host.command(&format!("acquire 4g --wait forever --name {name}")).spawn().unwrap());
         until("it waits", || count("waiting") == Some(waiters.len()));
     }
-    host.run("leases").prints("WAITING").prints("third").prints("Free").prints("nothing");
+    host.run("leases").prints("WAITING").prints("a place").prints("third").prints("Free").prints("nothing");
     host.run("release removed").exits(0).prints("Removed request");
     Ran::of(waiters.remove(0)).exits(4).complains("removed this request");
     for name in ["first", "second"] {

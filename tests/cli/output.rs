@@ -66,6 +66,15 @@ fn everything_fits_80_columns_on_every_board() {
 }
 
 #[test]
+fn the_history_has_all_of_a_long_layout_name() {
+    let host = Simulated::new("A100");
+    host.run("apply 3g.40gb:1,2g.20gb:1,1g.10gb:2").exits(0);
+    let name = host.run("history --json").json()["jobs"][0]["layout"].as_str().unwrap().to_owned();
+    assert!(name.len() > 18, "{name}");
+    host.run("history").prints(&name);
+}
+
+#[test]
 fn json_is_one_object_for_every_command_and_every_failure() {
     let host = Simulated::new("A30-24GB");
     for line in ["apply all-balanced", "doctor", "reset-failed", "forget"].iter().chain(&READERS) {

@@ -42,7 +42,7 @@ pub struct Standing {
 
 impl Standing {
     pub fn allows(&self, more: Share) -> bool {
-        self.limit.is_none_or(|limit| (self.held + self.kept + more).sevenths() <= limit)
+        (self.held + self.kept + more).is_within(self.limit)
     }
 }
 
@@ -165,7 +165,7 @@ impl Queue {
                     None => self.make_way(&mut pools, request, kind, places, needs, at),
                 }
             }
-            if places > 0 && user.limit.is_none_or(|limit| (user.endless + kind.share).sevenths() <= limit) {
+            if places > 0 && (user.endless + kind.share).is_within(user.limit) {
                 user.kept = user.kept + kind.share;
             }
         }
@@ -257,7 +257,7 @@ impl Queue {
         let held = users.get(&uid).map_or(0, |user| user.held.parts());
         for (other, user) in users.iter().filter(|(_, user)| user.oldest < served || user.held.parts() < held) {
             let Some(request) = self.requests.get_mut(user.oldest) else { continue };
-            if *other == uid || user.limit.is_none_or(|limit| (user.held + request.waiter.share).sevenths() <= limit) {
+            if *other == uid || (user.held + request.waiter.share).is_within(user.limit) {
                 request.waiter.overtaken = request.waiter.overtaken.saturating_add(1);
                 if request.waiter.overtaken == OVERTAKES_PER_PLACE {
                     request.keeps_since = self.ledger.placed + 1;

@@ -82,16 +82,18 @@ fn details(report: &JobReport) -> String {
     }
     let phases = report.phase_seconds.iter().map(|(phase, seconds)| format!("{phase} {}", text::seconds(*seconds)));
     let outage = match report.stopped.as_slice() {
-        [] => "none; no unit was stopped".to_owned(),
+        [] => field("Outage", "none; no unit was stopped"),
         // They stay down, or an earlier job has stopped them.
-        units if report.outage_seconds == 0.0 => text::line(&units.join(", ")),
-        units => format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))),
+        units if report.outage_seconds == 0.0 => text::list_field("Stopped", units),
+        units => {
+            field("Outage", &format!("{} for {}", text::seconds(report.outage_seconds), text::line(&units.join(", "))))
+        }
     };
     field("Devices", &text::counts(&report.devices))
         + &plan::names(if report.result == JobResult::RolledBack { &[] } else { &report.names })
         + &text::list_field("Services", &report.started)
         + &field("Phases", &text::join(phases, ", "))
-        + &field("Outage", &outage)
+        + &outage
 }
 
 pub fn history(jobs: &[JobReport]) -> String {
@@ -104,14 +106,20 @@ pub fn history(jobs: &[JobReport]) -> String {
         let by = if is_own { job.kind.to_string() } else { text::line(&job.requested_by) };
         let is_named = job.kind.is_layout_job() || job.kind == JobKind::SelfTest;
         let what = if is_named { job.layout.clone() } else { format!("{} {}", job.kind, job.layout) };
+        let what = text::line(what.trim_end());
+        let short = truncate_str(&what, LAYOUT_COLUMNS, "...").into_owned();
+        let is_cut = short != what;
         table.row([
             job.id.to_string(),
             text::minute(job.started_usec),
-            truncate_str(&text::line(what.trim_end()), LAYOUT_COLUMNS, "...").into_owned(),
+            short,
             result(job),
             text::seconds(job.seconds),
             by,
         ]);
+        if is_cut {
+            table.remark(&what, &Style::new().dim());
+        }
     }
     table.render()
 }

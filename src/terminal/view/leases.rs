@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use console::{Term, measure_text_width, style, truncate_str};
+use console::{Style, measure_text_width, truncate_str};
 
 use super::table::Table;
 use super::text::{self, COLUMNS, field, rough_time};
@@ -10,7 +10,6 @@ use crate::model::{FreeDevices, Lease, LeaseList, Quota, WaitingRequest, in_usec
 
 /// Commands are cut short so that the table fits, but to no fewer columns than this.
 const SHORTEST_COMMAND: usize = 12;
-const NOTE_INDENT: &str = "    ";
 
 pub fn granted(lease: &Lease) -> String {
     let name = lease.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -40,8 +39,7 @@ pub fn list(list: &LeaseList) -> String {
 
 fn held(leases: &[Lease], now: u64) -> String {
     let bare = held_within(leases, now, None);
-    let rows = bare.lines().filter(|line| !line.starts_with(NOTE_INDENT));
-    let left = COLUMNS.saturating_sub(rows.map(measure_text_width).min().unwrap_or(0) + 1);
+    let left = COLUMNS.saturating_sub(bare.lines().map(measure_text_width).min().unwrap_or(0) + 1);
     held_within(leases, now, Some(left.max(SHORTEST_COMMAND)))
 }
 
@@ -65,16 +63,14 @@ fn held_within(leases: &[Lease], now: u64, command_width: Option<usize>) -> Stri
             command_width.map_or("-".to_owned(), |width| truncate_str(&command, width, "...").into_owned()),
         ]);
         if let Some(problem) = lease.problem.as_ref().filter(|_| command_width.is_some()) {
-            let note =
-                text::hang(&text::lines(&format!("{}: {problem}", lease.state)), NOTE_INDENT.len(), &Term::stdout());
-            table.note(format!("{NOTE_INDENT}{}", style(note).yellow()));
+            table.remark(&format!("{}: {problem}", lease.state), &Style::new().yellow());
         }
     }
     table.render()
 }
 
 fn waiting(requests: &[WaitingRequest], now: u64) -> String {
-    let mut table = Table::new([">WAITING", ">ID", "NAME", "USER", "PROFILE", ">WAITED", ">GIVES UP IN"]);
+    let mut table = Table::new([">WAITING", ">ID", "NAME", "USER", "PROFILE", ">WAITED", ">GIVES UP IN", "FOR"]);
     for request in requests {
         table.row([
             request.position.to_string(),
@@ -84,6 +80,7 @@ fn waiting(requests: &[WaitingRequest], now: u64) -> String {
             text::line(&request.profile),
             rough_time(now.saturating_sub(request.since_usec)),
             time_left(request.until_usec, now),
+            if request.is_over_quota { "quota" } else { "a place" }.to_owned(),
         ]);
     }
     table.render()

@@ -1,10 +1,11 @@
 //! Aligned columns.
 
-use console::{Alignment, measure_text_width, pad_str, style};
+use console::{Alignment, Style, Term, measure_text_width, pad_str, style};
 
 use super::text::{self, COLUMNS};
 
 const GAP: &str = "  ";
+const REMARK_INDENT: &str = "    ";
 /// The least width of the last column. That wraps, but not into a sliver, and never inside a UUID.
 const LAST_COLUMN_MIN: usize = 20;
 
@@ -35,6 +36,12 @@ impl<const N: usize> Table<N> {
 
     pub fn note(&mut self, note: String) {
         self.rows.push(Row::Note(note));
+    }
+
+    /// Adds an indented note on the row above.
+    pub fn remark(&mut self, remark: &str, style: &Style) {
+        let remark = text::hang(&text::lines(remark), REMARK_INDENT.len(), &Term::stdout());
+        self.note(format!("{REMARK_INDENT}{}", style.apply_to(remark)));
     }
 
     pub fn render(&self) -> String {

@@ -57,6 +57,7 @@ fn a_sweep_under_a_quota_runs_to_its_end_and_keeps_no_place_from_others() {
     let world = with_quota("2xH100", 7);
     let mut jobs = sweep(&world, 7, "20gb", 40);
     assert_eq!(pids_of(&world, 7).len(), 4);
+    assert!(world.lease_list(7).waiting.iter().map(|it| it.is_over_quota).eq([true; 36]));
     world.acquire(8, bound("7g")).unwrap();
     while let Some(pid) = pids_of(&world, 7).first() {
         assert!(pids_of(&world, 7).len() <= 4);
