@@ -83,7 +83,7 @@ fn main() {
         }
         let cells = figures.map(|(mean, p99)| format!("{mean:.1} / {p99:.0}")).join(" | ");
         let [_, exact, larger, own] = figures.map(|(mean, _)| mean);
-        println!("| {:.0}% | {name} | {cells} | {:.2} | {:.2} |", load * 100.0, own / exact, own / larger);
+        println!("| {:.0}% | {name} | {cells} | {:.3} | {:.2} |", load * 100.0, own / exact, own / larger);
     }
 }
 

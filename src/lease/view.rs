@@ -8,8 +8,8 @@ use crate::model::{
 };
 use crate::store::{Charge, Choice, Device, LeaseRecord, Ledger, Owner, Spare, Stage, Waiter};
 
-/// A user's oldest request keeps one place for each time that this many others have been served ahead of it.
-pub const OVERTAKES_PER_PLACE: u32 = 8;
+/// A user's oldest request goes first, and keeps a place, once this many others have been served ahead of it.
+pub const MOST_OVERTAKES: u32 = 8;
 
 pub fn lease(record: &LeaseRecord) -> Lease {
     let state = match &record.problem {
@@ -92,7 +92,7 @@ pub fn list(ledger: &Ledger, waiters: &[Waiter], settings: &LeaseSettings) -> Le
 pub fn in_order<'w, T>(ledger: &Ledger, waiters: impl Iterator<Item = (T, &'w Waiter)>) -> Vec<T> {
     let mut held = BTreeMap::new();
     let rank = |(item, waiter): (T, &Waiter)| {
-        let is_overdue = !held.contains_key(&waiter.owner.uid) && waiter.overtaken >= OVERTAKES_PER_PLACE;
+        let is_overdue = !held.contains_key(&waiter.owner.uid) && waiter.overtaken >= MOST_OVERTAKES;
         let share = held.entry(waiter.owner.uid).or_insert_with(|| ledger.share_of(waiter.owner.uid));
         let before = std::mem::replace(share, *share + waiter.share);
         ((!is_overdue).then_some(before.parts()), item)

@@ -1,5 +1,6 @@
 //! Where a lease's devices go, and which places to keep free for a request that has to wait.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::board::{Board, Load, Shape};
@@ -8,6 +9,8 @@ use crate::model::{DeviceProfile, Fault, LeaseProfile, Mig, Placement, ProfileNa
 
 /// How likely a lease is taken to have ended by the time that its place is needed. Results hardly depend on it.
 const ENDS_IN_TIME: f64 = 0.3;
+/// How much the room for a profile counts while no lease has that profile and no place is kept for it.
+const UNUSED_WEIGHT: f64 = 0.1;
 /// The most places that one search tries. Only a request for several profiles ever has to take one back.
 const MOST_TRIES: u32 = 500;
 /// The place of a whole GPU, which overlaps every other.
@@ -47,6 +50,13 @@ pub struct Pool<'a> {
     board: Board<'a>,
     is_mig_on: bool,
     pub occupants: Vec<Occupant>,
+}
+
+/// How scarce a profile is on the whole host, and how much that matters.
+struct Supply {
+    /// How many of its places are likely to be free when they are needed.
+    room: f64,
+    weight: f64,
 }
 
 /// A place for a device.
@@ -156,16 +166,33 @@ impl<'a> Pool<'a> {
     }
 
     /// What a lease at `at` costs later requests: for each profile, the share of the host's room that it takes away,
-    /// weighted by that profile's size.
-    fn cost(&self, at: Placement, room: &BTreeMap<&ProfileName, f64>) -> f64 {
+    /// weighted by that profile's size and use.
+    fn cost(&self, at: Placement, supplies: &BTreeMap<&ProfileName, Supply>) -> f64 {
         let loss = |shape: &Shape| {
+            let Supply { room, weight } = supplies.get(shape.name)?;
             let hit = shape.placements.iter().filter(|place| place.overlaps(&at));
             let lost: f64 = hit.map(|place| self.chance(*place) * (1.0 - ENDS_IN_TIME)).sum();
-            let before = 1.0 + room.get(shape.name).unwrap_or(&0.0);
-            f64::from(shape.size) * (before / (before - lost)).ln()
+            Some(weight * f64::from(shape.size) * ((1.0 + room) / (1.0 + room - lost)).ln())
         };
-        self.plain_shapes().map(loss).sum()
+        self.plain_shapes().filter_map(loss).sum()
     }
+}
+
+/// The supply of each plain profile. One that nobody uses counts little, because the room that is kept for it splits
+/// the GPUs badly for the others. One that fills a GPU always counts, since a whole GPU needs the same room.
+fn supplies<'a>(pools: &[Pool<'a>]) -> BTreeMap<&'a ProfileName, Supply> {
+    let mut supplies = BTreeMap::new();
+    for pool in pools {
+        for shape in pool.plain_shapes() {
+            let supply = supplies.entry(shape.name).or_insert(Supply { room: 0.0, weight: UNUSED_WEIGHT });
+            supply.room += shape.placements.iter().map(|at| pool.chance(*at)).sum::<f64>();
+            let has_it = |it: &Occupant| it.tenure != Tenure::Fixed && it.profile.instance() == Some(shape.name);
+            if shape.size == pool.board.memory_slices || pool.occupants.iter().any(has_it) {
+                supply.weight = 1.0;
+            }
+        }
+    }
+    supplies
 }
 
 fn is_spare_for(occupant: &Occupant, profile: &DeviceProfile, at: Placement) -> bool {
@@ -177,16 +204,11 @@ fn is_spare_for(occupant: &Occupant, profile: &DeviceProfile, at: Placement) -> 
 pub fn place_lease(pools: &mut [Pool], devices: &[Offers]) -> Option<Vec<Spot>> {
     let ranked = |pools: &[Pool], offers: &Offers| {
         let mut found = spots(pools, offers, Pool::fits_now);
-        let mut room: BTreeMap<&ProfileName, f64> = BTreeMap::new();
-        for pool in pools.iter().filter(|_| found.len() > 1) {
-            for shape in pool.plain_shapes() {
-                *room.entry(shape.name).or_default() += shape.placements.iter().map(|at| pool.chance(*at)).sum::<f64>();
-            }
-        }
+        let supplies = supplies(if found.len() > 1 { pools } else { &[] });
         found.sort_by_cached_key(|(pool, Spot { profile, placement, .. })| {
             let is_new = !pool.occupants.iter().any(|other| is_spare_for(other, profile, *placement));
             // Rounded, so that the order of a sum cannot break a tie.
-            let cost = (pool.cost(*placement, &room) * 1e9).round() as u64;
+            let cost = (pool.cost(*placement, &supplies) * 1e9).round() as u64;
             (is_new, cost, pool.is_mig_on != profile.instance().is_some())
         });
         found.into_iter().map(|(_, spot)| spot).collect()
@@ -203,7 +225,9 @@ pub fn place_after(pools: &mut [Pool], devices: &[Offers], gone: Tenure, since: 
         let mut found = spots(pools, offers, |pool, profile, at| pool.fits_beside(profile, at, |it| it.tenure > gone));
         found.sort_by_cached_key(|(pool, spot)| {
             let staying = || pool.in_the_way(spot.placement).filter(|other| other.tenure > Tenure::Spare);
-            (staying().any(|other| other.serial > since), staying().count())
+            // Work that has run for long tends to go on for longer than new work does.
+            let oldest = staying().filter(|other| other.tenure == Tenure::Passing).map(|other| other.serial).min();
+            (staying().any(|other| other.serial > since), staying().count(), Reverse(oldest))
         });
         found.into_iter().map(|(_, spot)| spot).collect()
     };
@@ -244,7 +268,7 @@ impl<'s> Search<'s> {
     ) -> Option<Vec<Spot>> {
         let size = |offers: &Offers| offers.first().and_then(|(at, profile)| Some(pools.get(*at)?.share(profile)));
         let mut order: Vec<(usize, &Offers)> = devices.iter().enumerate().collect();
-        order.sort_by_cached_key(|(_, offers)| (std::cmp::Reverse(size(offers).map(Share::parts)), *offers));
+        order.sort_by_cached_key(|(_, offers)| (Reverse(size(offers).map(Share::parts)), *offers));
         let mut found = Self { ranked, chosen_as, gone, tries: 0 }.descend(pools, &order)?;
         found.sort_by_key(|(position, _)| *position);
         Some(found.into_iter().map(|(_, spot)| spot).collect())

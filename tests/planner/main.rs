@@ -3,6 +3,7 @@
 mod brute_force;
 mod compute;
 mod generated;
+mod leases;
 mod named;
 mod odd_data;
 mod proof;

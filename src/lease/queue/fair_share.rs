@@ -11,7 +11,7 @@ use super::event::{Request, Situation};
 use super::pools::{PoolGpu, Pools};
 use super::refusal;
 use super::state::Queue;
-use crate::lease::view::OVERTAKES_PER_PLACE;
+use crate::lease::view::MOST_OVERTAKES;
 use crate::model::{DeviceProfile, Gpu, OnOverdue, Share};
 use crate::plan::{self, Offers, Spot, Tenure};
 use crate::store::{Device, LeaseRecord, Lifetime, Spare};
@@ -130,7 +130,7 @@ impl Queue {
     ) -> Option<(usize, Vec<Device>)> {
         let rank = |(position, request): (usize, &Request)| {
             let user = users.get(&request.waiter.account()).filter(|_| !request.is_placed)?;
-            let places = if position == user.oldest { request.waiter.overtaken / OVERTAKES_PER_PLACE } else { 0 };
+            let places = if position == user.oldest { kept_places(request.waiter.overtaken) } else { 0 };
             Some(((places == 0).then_some(user.held.parts()), user.oldest, position, places))
         };
         let mut order: Vec<_> = self.requests.iter().enumerate().filter_map(rank).collect();
@@ -259,12 +259,17 @@ impl Queue {
             let Some(request) = self.requests.get_mut(user.oldest) else { continue };
             if *other == uid || (user.held + request.waiter.share).is_within(user.limit) {
                 request.waiter.overtaken = request.waiter.overtaken.saturating_add(1);
-                if request.waiter.overtaken == OVERTAKES_PER_PLACE {
+                if request.waiter.overtaken == MOST_OVERTAKES {
                     request.keeps_since = self.ledger.placed + 1;
                 }
             }
         }
     }
+}
+
+/// How many places are kept for a request. Each one stands empty for a while, so the later ones take twice as long.
+fn kept_places(overtaken: u32) -> u32 {
+    (overtaken / MOST_OVERTAKES).div_ceil(2)
 }
 
 fn is_endless(lease: &LeaseRecord) -> bool {

@@ -77,7 +77,25 @@ fn newcomers_ahead_of_a_whole_gpu(staying: &[u32]) -> usize {
 #[test]
 fn a_whole_gpu_is_served_while_small_requests_keep_arriving() {
     for staying in [100, 103, 107, 113] {
-        assert!(newcomers_ahead_of_a_whole_gpu(&[staying]) <= 16, "with the lease of {staying} staying");
+        // If the first place has the lease that stays, the request waits for its second.
+        assert!(newcomers_ahead_of_a_whole_gpu(&[staying]) <= 8 + 16, "with the lease of {staying} staying");
+    }
+}
+
+#[test]
+fn of_two_gpus_with_as_many_leases_the_one_with_the_younger_is_kept() {
+    for (older, younger) in [(0, 1), (1, 0)] {
+        let world = pool("2xH100");
+        world.acquire(100, on_gpu(older, bound("1g"))).unwrap();
+        world.acquire(101, on_gpu(younger, bound("1g"))).unwrap();
+        let _whole = world.queue(7, waiting("7g"));
+        for uid in 200..208 {
+            world.acquire(uid, bound("1g")).unwrap();
+            world.exit(uid);
+            world.step();
+        }
+        assert_eq!(world.acquire(300, on_gpu(younger, bound("1g"))).unwrap_err().kind, FaultKind::NoRoom);
+        world.acquire(300, on_gpu(older, bound("1g"))).unwrap();
     }
 }
 
