@@ -17,7 +17,8 @@ use migd::store::{Choice, Device, SavedEntry};
 const GPUS: usize = 8;
 const JOBS: usize = 20_000;
 const USERS: u32 = 8;
-const SEEDS: u64 = 5;
+/// Each load, and its number of seeds. The one with a target has more, since the mean of five is too noisy to judge it.
+const LOADS: [(f64, u64); 2] = [(0.65, 40), (0.8, 5)];
 const HOUR: f64 = 3600e6;
 const MEAN_HOURS: f64 = 2.0;
 /// The profiles, and the part of a GPU that each counts as in the load.
@@ -62,29 +63,36 @@ fn main() {
     println!("Minutes: the mean wait of all jobs / the 99th percentile of the 7g jobs' waits.\n");
     println!("| Load | Mix | A GPU each | Static | Static, larger allowed | migd | Of static | Of larger allowed |");
     println!("{}|", "|---".repeat(8));
-    for (load, (name, mix)) in [0.65, 0.8].into_iter().flat_map(|load| MIXES.map(|mix| (load, mix))) {
-        let mut figures = [(0.0, 0.0); 4];
-        let minutes = |usec: f64| usec / 60e6 / SEEDS as f64;
-        for seed in 0..SEEDS {
-            let jobs = arrivals(&mix, load, seed);
-            let best = |layouts: &[Slots], fit| {
-                let all = layouts.iter().filter_map(|slots| static_waits(&jobs, slots, fit));
-                all.min_by_key(|waits| waits.iter().sum::<u64>()).unwrap()
-            };
-            let all = [
-                best(&[[0, 0, 0, GPUS as u32]], Fit::AtLeast),
-                best(&layouts, Fit::Exact),
-                best(&layouts, Fit::AtLeast),
-                migd_waits(&jobs, gpus.clone()),
-            ];
-            for (sum, waits) in figures.iter_mut().zip(all) {
-                *sum = (sum.0 + minutes(mean(&waits)), sum.1 + minutes(whole_p99(&jobs, &waits)));
-            }
-        }
+    for ((load, seeds), (name, mix)) in LOADS.into_iter().flat_map(|load| MIXES.map(|mix| (load, mix))) {
+        let runs: Vec<_> = std::thread::scope(|scope| {
+            let (gpus, layouts) = (&gpus, &layouts);
+            let start = |seed| scope.spawn(move || compare(&arrivals(&mix, load, seed), gpus, layouts));
+            let threads: Vec<_> = (0..seeds).map(start).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        });
+        let minutes = |usec: f64| usec / 60e6 / seeds as f64;
+        let figures = [0, 1, 2, 3].map(|column| {
+            runs.iter().fold((0.0, 0.0), |sum, run| (sum.0 + minutes(run[column].0), sum.1 + minutes(run[column].1)))
+        });
         let cells = figures.map(|(mean, p99)| format!("{mean:.1} / {p99:.0}")).join(" | ");
         let [_, exact, larger, own] = figures.map(|(mean, _)| mean);
         println!("| {:.0}% | {name} | {cells} | {:.3} | {:.2} |", load * 100.0, own / exact, own / larger);
     }
+}
+
+/// The mean wait and the whole-GPU jobs' 99th percentile, for each column of the table.
+fn compare(jobs: &[Job], gpus: &[Gpu], layouts: &[Slots]) -> [(f64, f64); 4] {
+    let best = |layouts: &[Slots], fit| {
+        let all = layouts.iter().filter_map(|slots| static_waits(jobs, slots, fit));
+        all.min_by_key(|waits| waits.iter().sum::<u64>()).unwrap()
+    };
+    let all = [
+        best(&[[0, 0, 0, GPUS as u32]], Fit::AtLeast),
+        best(layouts, Fit::Exact),
+        best(layouts, Fit::AtLeast),
+        migd_waits(jobs, gpus.to_vec()),
+    ];
+    all.map(|waits| (mean(&waits), whole_p99(jobs, &waits)))
 }
 
 fn mean(waits: &[u64]) -> f64 {
