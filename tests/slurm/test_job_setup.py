@@ -132,7 +132,8 @@ def test_a_site_keeps_its_own_scripts_and_is_told_what_to_write(hosts, version, 
 def test_no_job_starts_on_a_gpu_that_is_joining_a_pool_of_whole_gpus(hosts, version, kind):
     node = JobNode(hosts, version, kind)
     host = node.host
-    host.write("/etc/migd/layouts.d/lab.yaml", "mig-configs: {lab: [{devices: all, mig-enabled: false, on-demand: true}]}")
+    pool = "{devices: all, mig-enabled: false, on-demand: true}"
+    host.write("/etc/migd/layouts.d/lab.yaml", f"mig-configs: {{lab: [{pool}]}}")
     first = node.start("gpu:1")
     assert host.migctl("plan lab", code=None)["units"]["before"] == ["migd-slurm@drain.service"]
 
