@@ -100,11 +100,21 @@ impl<'a> Leases<'a> {
         } else if !survived && self.rng.bool() {
             count("lease: power cut");
             self.restore(true);
+            if event == "lease: clock step" {
+                self.forget_expired();
+            }
         } else if !survived {
             self.restart();
         }
         count(trouble);
         event
+    }
+
+    /// After a boot, a step of the clock that was not stored looks like time for which the host was off.
+    fn forget_expired(&mut self) {
+        self.world.step();
+        let left = self.world.leases();
+        self.told.retain(|told| told.expires_usec.is_none() || left.iter().any(|lease| lease.id == told.id));
     }
 
     /// Does one thing that a user would, up to the daemon's next step.
