@@ -58,6 +58,8 @@ def test_one_include_and_one_apply_turn_a_node_to_shards_and_one_apply_turns_it_
     assert "shard" not in host.read(GRES_CONF) + host.out("sinfo --format=%G")
     for _ in range(2):
         node.restart_controller()
+        # A controller that is stopped while it calls its nodes may leave them out until its next ping.
+        eventually(lambda: "SlurmdStartTime=2" in host.out("scontrol show node"), "the node has registered")
     assert node.srun("3g.40gb").isdigit() and not node.leases()
 
 
