@@ -37,8 +37,8 @@ pub async fn wait(session: &Session<'_>, serving: bool, timeout: Duration) -> Re
         Err(fault) => return state_unknown(&fault),
     };
     let mut shown = view::status::headline(&status);
-    if serving && !status.names.is_empty() {
-        shown += &format!("\n{}", view::names::table(&status.names));
+    if serving {
+        shown += &view::status::named_instances(&status);
     }
     let mut reply = Reply::new(&status, shown);
     if serving {

@@ -193,6 +193,6 @@ impl Queue {
 }
 
 fn never_within_quota(request: &Request, user: &Standing) -> Option<Fault> {
-    let limit = user.limit.filter(|limit| request.waiter.share.sevenths() > *limit)?;
+    let limit = user.limit.filter(|_| !request.waiter.share.is_within(user.limit))?;
     Some(refusal::over_quota(&request.waiter, request.waiter.share, user.held, limit))
 }

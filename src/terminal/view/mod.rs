@@ -6,7 +6,7 @@ pub mod job;
 pub mod layouts;
 pub mod leases;
 mod map;
-pub mod names;
+mod names;
 pub mod plan;
 pub mod profiles;
 pub mod selftest;

@@ -36,9 +36,7 @@ pub fn status(status: &Status, brief: bool) -> String {
     });
     out += &format!("\n{}", text::fold(present.chain(lost), ""));
     out += &map.legend();
-    if !status.names.is_empty() {
-        out += &format!("\n{}", names::table(&status.names));
-    }
+    out += &named_instances(status);
     if status.leases != LeaseList::default() {
         out += &format!("\n{}", leases::list(&status.leases));
     }
@@ -46,6 +44,11 @@ pub fn status(status: &Status, brief: bool) -> String {
         out += &format!("\n{}", devices(&status.gpus));
     }
     out
+}
+
+/// The named instances and their services after a blank line, or nothing on a host that has none.
+pub fn named_instances(status: &Status) -> String {
+    if status.names.is_empty() { String::new() } else { format!("\n{}", names::table(&status.names)) }
 }
 
 pub fn headline(status: &Status) -> String {
