@@ -32,7 +32,9 @@ def test_the_whole_host_through_a_driver_upgrade(site):
     assert (site.serving(), host.active(DCGM), failed_units(host)) == ({}, False, [])
     assert status(host)["maintenance"]["reason"] == "for acme"
 
-    assert "Outage    " + DCGM not in host.out("migctl maintenance end")
+    ended = host.out("migctl maintenance end")
+    assert "Outage    " + DCGM not in ended
+    assert any(line.startswith("Stopped") and DCGM in line for line in ended.splitlines()), ended
     assert (site.serving(), host.active(DCGM)) == (OWN | {"asr": (1, ONE)}, True)
     assert "model@asr.service" in host.out("migctl wait --serving --timeout 10s")
     assert status(host)["maintenance"] is None
